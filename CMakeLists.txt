@@ -1,0 +1,41 @@
+cmake_minimum_required(VERSION 3.25)
+project(burnish LANGUAGES CXX)
+
+option(BURNISH_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  # ccache passes over anything that uses a precompiled header unless told these two are harmless.
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CMAKE_COMMAND}" -E env CCACHE_SLOPPINESS=pch_defines,time_macros "${CCACHE}")
+  set(CMAKE_CUDA_COMPILER_LAUNCHER "${CCACHE}")
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+include(cmake/torch.cmake)
+
+add_library(burnish_settings INTERFACE)
+target_include_directories(burnish_settings INTERFACE "${PROJECT_SOURCE_DIR}/src")
+# Options are written as designated initialisers, which leave the other members at their defaults.
+target_compile_options(burnish_settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+# Gives a target LibTorch, and the precompiled header that burnish_core builds.
+function(burnish_use_aten target)
+  target_link_libraries(${target} PUBLIC burnish_settings burnish_torch)
+  target_precompile_headers(${target} REUSE_FROM burnish_core)
+endfunction()
+
+add_subdirectory(src/burnish)
+add_subdirectory(python/binding)
+
+if(BURNISH_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

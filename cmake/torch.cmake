@@ -1,0 +1,28 @@
+# The target burnish_torch: LibTorch, fmt and pybind11 from the torch wheel, and nlohmann-json from its own.
+# The wheel is linked by path because find_package(Torch) wants a CUDA toolkit even for a CPU build.
+
+function(find_python_package name result)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0], end='')"
+    OUTPUT_VARIABLE folder RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    message(FATAL_ERROR "${Python_EXECUTABLE} has no package ${name}. `make build` installs it.")
+  endif()
+  set(${result} "${folder}" PARENT_SCOPE)
+endfunction()
+
+find_python_package(torch TORCH_ROOT)
+find_python_package(nlohmann_json JSON_ROOT)
+
+add_library(burnish_torch INTERFACE)
+target_include_directories(burnish_torch SYSTEM INTERFACE "${TORCH_ROOT}/include" "${JSON_ROOT}/include")
+target_link_directories(burnish_torch INTERFACE "${TORCH_ROOT}/lib")
+target_link_libraries(burnish_torch INTERFACE torch_cpu c10)
+target_compile_definitions(burnish_torch INTERFACE FMT_HEADER_ONLY)
+
+# at::parallel_for is a template that runs on one thread unless its caller is compiled with OpenMP.
+find_package(OpenMP COMPONENTS CXX)
+if(OpenMP_CXX_FOUND)
+  target_link_libraries(burnish_torch INTERFACE OpenMP::OpenMP_CXX)
+endif()

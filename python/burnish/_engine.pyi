@@ -1,0 +1,170 @@
+"""The C++ engine. Options cross as JSON objects, keyed by the names that the configs use.
+
+The engine reads the keys that it knows and keeps its default for one that is absent or null. Long calls release
+the GIL, and call back on the calling thread. An exception raised in a callback comes out of the call unchanged.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol, TypeAlias
+
+import torch
+
+class Error(ValueError):
+    """A mistake that the user can mend."""
+
+def best_device() -> str: ...
+def default_options(trainer: str) -> str:
+    """The options that a trainer reads, with the engine's defaults."""
+
+def check_options(trainer: str, options: str) -> None:
+    """Raises for a value, or a pair of values, that the trainer would refuse."""
+
+def check_config(config: str) -> None:
+    """Raises, naming it, for an architecture or a value of a `config.json` that the engine does not implement."""
+
+def best_fit_bins(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Best-fit-decreasing packing: the indices in each bin."""
+
+def check_device(device: str) -> list[tuple[str, float, float]]:
+    """The rows of `burnish check`: name, error and tolerance."""
+
+class Model:
+    """A decoder's weights on a device.
+
+    `config` is a transformers config as JSON. `weights` is a list of safetensors files, or tensors by their
+    transformers names, or None for random ones. `adapter` is likewise, by PEFT's names on disk. `options` has:
+
+    - device, bf16, use_fused_kernels, seed
+    - trainable: false for a model that only generates or scores
+    - frozen: names of parameters that do not train
+    - vocab_size: a larger size grows the embedding and head; new rows start at the mean of the old
+    - head: "language", "scores" (a sequence classifier or critic, with `num_labels`), or "language_and_value"
+    - lora: r, lora_alpha, lora_dropout, use_rslora, target_modules (a list of name endings), modules_to_save
+      (likewise), ensure_weight_tying
+    """
+
+    def __init__(
+        self,
+        config: str,
+        options: str,
+        weights: list[str] | dict[str, torch.Tensor] | None,
+        adapter: list[str] | dict[str, torch.Tensor] | None = None,
+    ) -> None: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def bf16(self) -> bool: ...
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def tied(self) -> bool: ...
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """Live views, in transformers' names and shapes: float32 if trained, else in the compute dtype.
+
+        An adapter's are `<module>.lora_A.weight` and `<module>.lora_B.weight`. A tied head is not listed.
+        """
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """Live views of the trained parameters' gradients, before clipping. An update zeroes them."""
+
+    def save(self, folder: str, dtype: Literal["float32", "bfloat16", "float16"], shard_bytes: int) -> None:
+        """Writes `model.safetensors`, or shards and their index, with any adapter merged in."""
+
+    def save_adapter(self, folder: str) -> None:
+        """Writes PEFT's `adapter_model.safetensors`."""
+
+    def logits(self, tokens: Sequence[int]) -> torch.Tensor:
+        """[tokens, vocabulary]"""
+
+    def scores(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
+        """A classifier's outputs at each sequence's last token: [sequences, labels]."""
+
+    def generate(
+        self,
+        prompts: Sequence[Sequence[int]],
+        options: str,
+        on_token: Callable[[int, int], None] | None = None,
+    ) -> list[list[int]]:
+        """`num_generations` completions a prompt, in order, each with its stop token if it reached one.
+
+        `options` has num_generations, max_completion_length, temperature (0 is greedy), top_k, top_p, min_p,
+        repetition_penalty, stop_token_ids, seed, cuda_graphs and the memory plan's options. `on_token` gets a
+        completion's index and its next token.
+        """
+
+# Token ids, and for each whether the model learns to predict it. The marks are None where there are no labels:
+# in a prompt, and in a reward model's sequences.
+TokenSequence: TypeAlias = tuple[Sequence[int], Sequence[int] | None]
+# A row: for SFT one sequence, or several if packed; for DPO and reward models chosen then rejected; for RL the
+# prompt. The number is a reward model's margin, else 0.
+Example: TypeAlias = tuple[Sequence[TokenSequence], float]
+
+class Dataset(Protocol):
+    def size(self) -> int | None:
+        """None for a stream."""
+
+    def fetch(self, rows: list[int]) -> list[Example]:
+        """A stream is asked for consecutive rows, from 0 again each epoch, and gives fewer at its end."""
+
+class PromptDataset(Dataset, Protocol):
+    def rewards(self, rows: list[int], completions: list[list[int]]) -> list[list[float]]:
+        """Each completion's reward from each function, NaN for None. `rows` come from the latest `fetch`."""
+
+    def advantages(self, values: list[float]) -> None:
+        """Tells the advantages of the completions last given to `rewards`, for `log_completions`."""
+
+class Progress:
+    """Where the loop stands, and what it does next. An observer may change the flags."""
+
+    step: int
+    max_steps: int
+    epoch: float
+    epochs: int
+    tokens: int
+    logging_steps: int
+    eval_steps: int
+    save_steps: int
+    learning_rate: float
+    should_log: bool
+    should_evaluate: bool
+    should_save: bool
+    should_epoch_stop: bool
+    should_training_stop: bool
+
+# "log" carries the means since the last one, and "step_end" that step's own metrics. On "evaluate" and "save" the
+# observer does that work: it may call `Trainer.evaluate`. After "evaluate" it returns the metric that a
+# `reduce_lr_on_plateau` schedule watches.
+Event: TypeAlias = Literal[
+    "train_begin",
+    "epoch_begin",
+    "step_begin",
+    "pre_optimizer_step",
+    "optimizer_step",
+    "step_end",
+    "log",
+    "evaluate",
+    "save",
+    "epoch_end",
+    "train_end",
+]
+
+class Trainer:
+    """`kind` is sft, reward, dpo, grpo, rloo, ppo or prime.
+
+    Beside a config's own options, RL trainers read `stop_token_ids` and `reward_names`. A `reference` that is
+    needed and not given is the model as it is now. `second` is PPO's separate critic or PRIME's reward model.
+    """
+
+    def __init__(
+        self, kind: str, options: str, model: Model, reference: Model | None = None, second: Model | None = None
+    ) -> None: ...
+    def memory_plan(self) -> dict[str, int]:
+        """Limits, and bytes by purpose."""
+
+    def train(
+        self, dataset: Dataset, observer: Callable[[Event, Progress, dict[str, float]], float | None]
+    ) -> dict[str, float]:
+        """Returns train_loss, train_runtime, train_samples_per_second, train_steps_per_second and total_flos."""
+
+    def evaluate(self, dataset: Dataset) -> dict[str, float]:
+        """`loss` and the trainer's other metrics, with no prefix."""

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "burnish/core/tensor.h"
+#include "burnish/ops/backend.h"
+#include "burnish/ops/heads.h"
+
+namespace burnish::ops {
+
+/// A run of one or more tokens in a packed batch. It sees its own earlier tokens and all of its prefix, which
+/// may have a prefix in turn. Segments tile the batch in depth-first order, so those that continue a segment
+/// directly follow it.
+struct Segment {
+  int64_t start = 0;
+  int64_t length = 0;
+  int64_t prefix = -1;   ///< Index of the segment that this one continues, or -1.
+  int64_t position = 0;  ///< Of its first token: the summed length of its prefixes.
+};
+
+/// What a back end works out once from the segments, for all layers.
+struct LayoutIndex;
+
+/// The segments of a packed batch.
+struct Layout {
+  std::vector<Segment> segments;
+  std::shared_ptr<const LayoutIndex> index;
+};
+
+Layout make_layout(Backend backend, std::vector<Segment> segments, at::Device device);
+
+struct Attended {
+  Tensor output;       ///< [tokens, heads.query_width()] in the compute dtype.
+  Tensor log_sum_exp;  ///< [tokens, heads.queries] float32, of the scaled scores.
+};
+
+/// Causal attention, with scores scaled by 1 / sqrt(heads.width). With `window` > 0, a token at position p sees
+/// only positions above p - window. The fused back ends need memory linear in the tokens.
+Attended attention(Backend backend, const Tensor& qkv, Heads heads, const Layout& layout, int64_t window);
+
+/// The gradient of `qkv`. `attended` may come from `attention` or, row by row, from `paged_attention`.
+Tensor attention_backward(Backend backend, const Tensor& output_gradient, const Tensor& qkv,
+                          const Attended& attended, Heads heads, const Layout& layout, int64_t window);
+
+}  // namespace burnish::ops

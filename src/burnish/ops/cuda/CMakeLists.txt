@@ -1,0 +1,1 @@
+add_library(burnish_cuda_device INTERFACE)

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+
+#include "burnish/core/tensor.h"
+#include "burnish/ops/backend.h"
+
+namespace burnish::ops {
+
+/// The language-model head: logits = hidden · weightᵀ / temperature, in float32. The fused back ends hold the
+/// logits of only one chunk of tokens at a time.
+struct HeadInputs {
+  Tensor hidden;   ///< [tokens, width] in the compute dtype.
+  Tensor weight;   ///< [vocabulary, width] in the compute dtype.
+  Tensor targets;  ///< [tokens] int64.
+  float temperature = 1;
+  int64_t chunk_tokens = 512;  ///< The most in a chunk.
+};
+
+/// Each is [tokens] float32.
+struct TokenScores {
+  Tensor log_probs;  ///< Of the targets.
+  Tensor entropy;
+  Tensor is_top;  ///< 1 where no logit is above the target's, else 0.
+};
+
+/// A loss's gradients by `TokenScores`, each [tokens] float32. That by entropy is optional.
+struct ScoreGradients {
+  Tensor log_probs;
+  Tensor entropy;
+};
+
+TokenScores head_scores(Backend backend, const HeadInputs& inputs);
+
+/// Given the scores of the chunk that starts at token `first`, returns that chunk's gradients.
+using ChunkGradients = std::function<ScoreGradients(int64_t first, const TokenScores& scores)>;
+
+struct HeadBackward {
+  TokenScores scores;
+  Tensor hidden_gradient;  ///< [tokens, width] in the compute dtype.
+};
+
+/// Scores and gradients in one pass, adding into the optional weight_gradient [vocabulary, width] float32.
+/// A per-token loss is differentiated inside `gradients`. Any other loss calls `head_scores` first and hands
+/// back slices of its gradients here, so its logits are computed twice.
+HeadBackward head_backward(Backend backend, const HeadInputs& inputs, const ChunkGradients& gradients,
+                           const Tensor& weight_gradient);
+
+}  // namespace burnish::ops

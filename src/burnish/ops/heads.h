@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+namespace burnish::ops {
+
+/// The shape of attention. A `qkv` tensor is [tokens, qkv_width()]: the query heads, then the key heads, then
+/// the value heads. Query head h reads key head h / (queries / keys).
+struct Heads {
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t width = 0;  ///< Of one head; even.
+
+  int64_t query_width() const { return queries * width; }
+  int64_t key_width() const { return keys * width; }
+  int64_t qkv_width() const { return query_width() + 2 * key_width(); }
+};
+
+/// Tokens in a page of the key-value cache.
+inline constexpr int64_t page_tokens = 16;
+
+}  // namespace burnish::ops

@@ -1,0 +1,1 @@
+"""Burnish post-trains language models behind TRL's interface."""

@@ -1,0 +1,136 @@
+"""Options of TRL and transformers that Burnish knows by name only: they have no effect, or are refused."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.configs.base import Options
+from burnish.configs.declare import inert, refused
+
+_SEVERAL_DEVICES = "train on several devices"
+
+
+@dataclass(kw_only=True)
+class TrainerCompatibility(Options):
+    optim_args: str | None = refused(None, "have an optimizer other than AdamW")
+    optim_target_modules: list[str] | str | None = refused(None, "have an optimizer other than AdamW")
+    label_smoothing_factor: float = refused(0.0, "smooth the labels of the language loss")
+    neftune_noise_alpha: float | None = refused(None, "add noise to embeddings")
+    resume_from_checkpoint: str | None = refused(None, "resume a run: a checkpoint holds the model alone")
+    load_best_model_at_end: bool = refused(False, "go back to an earlier checkpoint")
+    enable_jit_checkpoint: bool = refused(False, "save a checkpoint on a signal")
+    push_to_hub: bool = refused(False, "upload models")
+    fsdp: str | None = refused(None, _SEVERAL_DEVICES)
+    deepspeed: dict[str, Any] | str | None = refused(None, _SEVERAL_DEVICES)
+    parallelism_config: Any = refused(None, _SEVERAL_DEVICES)
+
+    # How transformers computes. The engine has its own kernels and memory plan, and no float16.
+    fp16: bool = inert(False)
+    fp16_full_eval: bool = inert(False)
+    bf16_full_eval: bool = inert(False)
+    torch_compile: bool = inert(False)
+    torch_compile_backend: str | None = inert(None)
+    torch_compile_mode: str | None = inert(None)
+    use_liger_kernel: bool = inert(False)
+    liger_kernel_config: dict[str, Any] | str | None = inert(None)
+    activation_checkpointing_kwargs: dict[str, Any] | str | None = inert(None)
+    gradient_checkpointing_kwargs: dict[str, Any] | str | None = inert(None)
+    activation_offloading: bool = inert(False)
+    use_cache: bool = inert(False)
+    auto_find_batch_size: bool = inert(False)
+    full_determinism: bool = inert(False)
+    torch_empty_cache_steps: int | None = inert(None)
+    pad_to_multiple_of: int | str | None = inert("auto")
+    router_aux_loss_coef: float | None = inert(None)
+
+    # How it loads rows.
+    dataloader_num_workers: int = inert(0)
+    dataloader_pin_memory: bool = inert(True)
+    dataloader_in_order: bool = inert(True)
+    dataloader_persistent_workers: bool = inert(False)
+    dataloader_prefetch_factor: int | None = inert(None)
+    dataset_num_proc: int | None = inert(None)
+    dataloader_multiprocessing_context: str | None = inert(None)
+    remove_unused_columns: bool = inert(True)
+    label_names: list[str] | None = inert(None)
+    length_column_name: str = inert("length")
+
+    # How it logs, and gathers predictions.
+    log_level: str = inert("passive")
+    log_level_replica: str = inert("warning")
+    logging_nan_inf_filter: bool = inert(True)
+    skip_memory_metrics: bool = inert(True)
+    eval_do_concat_batches: bool = inert(True)
+    include_num_input_tokens_seen: str | bool = inert("no")
+    debug: str = inert("")
+    prediction_loss_only: bool = inert(False)
+    eval_use_gather_object: bool = inert(False)
+    batch_eval_metrics: bool = inert(False)
+    do_train: bool = inert(False)
+    do_predict: bool = inert(False)
+    eval_accumulation_steps: int | None = inert(None)
+    include_for_metrics: list[str] = inert([])
+
+    # Details of pushing, resuming and running on several devices, which are refused above.
+    hub_token: str | None = inert(None)
+    hub_model_id: str | None = inert(None)
+    hub_revision: str | None = inert(None)
+    hub_strategy: str = inert("every_save")
+    hub_always_push: bool = inert(False)
+    ignore_data_skip: bool = inert(False)
+    restore_callback_states_from_checkpoint: bool = inert(False)
+    save_on_each_node: bool = inert(False)
+    log_on_each_node: bool = inert(True)
+    average_tokens_across_devices: bool = inert(True)
+    accelerator_config: dict[str, Any] | str | None = inert(None)
+    fsdp_config: dict[str, Any] | str | None = inert(None)
+    ddp_find_unused_parameters: bool | None = inert(None)
+    ddp_broadcast_buffers: bool | None = inert(None)
+    ddp_static_graph: bool | None = inert(None)
+    ddp_bucket_cap_mb: int | None = inert(None)
+    ddp_backend: str | None = inert(None)
+    ddp_timeout: int = inert(1800)
+    local_rank: int = inert(-1)
+
+    # Gone from TRL and transformers, but still in scripts.
+    overwrite_output_dir: bool = inert(False)
+    include_tokens_per_second: bool = inert(False)
+    use_liger: bool = inert(False)
+    use_liger_loss: bool = inert(False)
+    save_safetensors: bool = inert(True)
+    logging_dir: str | None = inert(None)
+    dataset_batch_size: int | None = inert(None)
+
+
+@dataclass(kw_only=True)
+class GenerationCompatibility(Options):
+    """The engine generates on the training weights, so there is no other generator to choose or tune."""
+
+    vllm_structured_outputs_regex: str | None = refused(None, "constrain generation")
+    vllm_guided_decoding_regex: str | None = refused(None, "constrain generation")
+
+    use_vllm: bool = inert(False)
+    vllm_enable_sleep_mode: bool = inert(False)
+    vllm_mode: str = inert("colocate")
+    vllm_model_impl: str = inert("vllm")
+    vllm_server_base_url: str | None = inert(None)
+    vllm_server_host: str = inert("0.0.0.0")
+    vllm_server_port: int = inert(8000)
+    vllm_server_timeout: float = inert(240.0)
+    vllm_group_port: int = inert(51216)
+    vllm_gpu_memory_utilization: float = inert(0.3)
+    vllm_max_model_length: int | None = inert(None)
+    vllm_tensor_parallel_size: int = inert(1)
+    use_transformers_continuous_batching: bool = inert(False)
+    use_transformers_paged: bool = inert(False)
+    transformers_continuous_batching_config: dict[str, Any] | str | None = inert(None)
+    cache_implementation: str | None = inert(None)
+    ds3_gather_for_generation: bool = inert(True)
+    log_multimodal: bool = inert(True)
+    log_unique_prompts: bool = inert(False)
+
+    # Gone from TRL, but still in scripts.
+    vllm_device: str | None = inert(None)
+    vllm_dtype: str | None = inert(None)
+    vllm_max_model_len: int | None = inert(None)
+    vllm_enable_prefix_caching: bool | None = inert(None)
+    wandb_log_unique_prompts: bool = inert(False)

@@ -1,0 +1,99 @@
+"""How an option is declared: once, as a dataclass field, with its help and what Burnish does with it."""
+
+import dataclasses
+import enum
+import inspect
+from collections.abc import Sequence
+from typing import Any, Self, TypeVar, cast
+
+T = TypeVar("T")
+
+
+class Use(enum.Enum):
+    ENGINE = "sent to the engine"
+    PYTHON = "read by the package"
+    INERT = "accepted with a notice, since it cannot change the result beyond rounding"
+    REFUSED = "an error when set, since it needs something that Burnish lacks"
+
+
+class Help(str):
+    """An option's help, carrying the rest of its declaration.
+
+    transformers' `HfArgumentParser` hands a field's whole metadata to argparse, so no other key may go there.
+    """
+
+    use: Use
+    other_names: Sequence[str]
+
+    def __new__(cls, text: str, use: Use = Use.PYTHON, other_names: Sequence[str] = ()) -> Self:
+        self = super().__new__(cls, text)
+        self.use, self.other_names = use, other_names
+        return self
+
+
+def _field(default: T, help: Help) -> T:
+    if isinstance(default, list):
+        return cast(T, dataclasses.field(default_factory=default.copy, metadata={"help": help}))
+    return dataclasses.field(default=default, metadata={"help": help})
+
+
+def engine(default: T, help: str, *, also: Sequence[str] = ()) -> T:
+    """An option that the engine reads. `also` gives its other names."""
+    return _field(default, Help(help, Use.ENGINE, also))
+
+
+def option(default: T, help: str, *, also: Sequence[str] = ()) -> T:
+    """An option that the Python package reads."""
+    return _field(default, Help(help, Use.PYTHON, also))
+
+
+def inert(default: T) -> T:
+    """An option of TRL's or transformers' that has no effect here."""
+    return _field(default, Help("Has no effect in Burnish.", Use.INERT))
+
+
+def refused(default: T, lack: str) -> T:
+    """An option that must keep its default. `lack` completes the sentence "Burnish does not ..."."""
+    return _field(default, Help(f"Burnish does not {lack}.", Use.REFUSED))
+
+
+@dataclasses.dataclass(frozen=True)
+class Declaration:
+    name: str
+    type: Any
+    default: Any
+    help: Help
+    owner: type
+
+    def is_set(self, value: Any) -> bool:
+        """Whether `value` asks for something. Scripts write "off" as None, False or an empty string or list."""
+        if value is None or value == self.default:
+            return False
+        return bool(self.default or value) or isinstance(value, float)
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
+def declarations(cls: Any) -> dict[str, Declaration]:
+    """Burnish's options in a dataclass. A subclass that gives one a new default need not declare it again."""
+    found = {}
+    for owner in reversed(cls.__mro__):
+        for name in inspect.get_annotations(owner):
+            field = vars(owner).get("__dataclass_fields__", {}).get(name)
+            if field and isinstance(help := field.metadata.get("help"), Help):
+                found[name] = Declaration(
+                    name, field.type, default_of(cls.__dataclass_fields__[name]), help, owner
+                )
+    return found
+
+
+def other_names(cls: Any) -> dict[str, str]:
+    """The option that each other name stands for. A name that a subclass makes a field is that field's."""
+    return {
+        other: name
+        for name, declaration in declarations(cls).items()
+        for other in declaration.help.other_names
+        if other not in cls.__dataclass_fields__
+    }

@@ -1,0 +1,113 @@
+"""The configs of the trainers that learn from given text: SFT, reward models and DPO."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from burnish.configs.base import Options
+from burnish.configs.declare import engine, inert, option, refused
+from burnish.configs.training import TrainingConfig
+
+
+@dataclass(kw_only=True)
+class ReferenceSync(Options):
+    """Options of the trainers whose reference model can follow the policy."""
+
+    sync_ref_model: bool = engine(False, "Move the reference towards the policy at intervals.")
+    ref_model_mixup_alpha: float = engine(0.6, "The policy's share in the reference after each move.")
+    ref_model_sync_steps: int = engine(512, "Steps between moves of the reference.")
+
+
+@dataclass
+class OfflineConfig(TrainingConfig):
+    """Options of SFT, reward models and DPO."""
+
+    max_length: int | None = option(
+        1024,
+        "Most tokens in a sequence. Longer ones are cut, or dropped for a reward model.",
+        also=["max_seq_length"],
+    )
+    chat_template_path: str | None = option(None, "A Jinja file, or a tokenizer whose chat template to use.")
+    eos_token: str | None = option(None, "The token that ends a sequence. Unset: the tokenizer's.")
+    pad_token: str | None = option(
+        None, "The padding token of the saved tokenizer. Batches are never padded."
+    )
+    truncation_mode: Literal["keep_start", "keep_end"] = option(
+        "keep_start", "Which end of a long sequence stays."
+    )
+    padding_free: bool = inert(False)
+
+
+@dataclass
+class SFTConfig(OfflineConfig):
+    """Options of supervised fine-tuning."""
+
+    kind: ClassVar[str] = "sft"
+
+    learning_rate: float = 2e-5
+    loss_type: str = engine(
+        "nll", "nll or chunked_nll, the same loss; or dft, which weights a token by its probability."
+    )
+    dataset_text_field: str = option("text", "The column that holds plain text.")
+    completion_only_loss: bool | None = option(
+        None, "Learn only completions. Unset: where rows have a prompt."
+    )
+    assistant_only_loss: bool = option(
+        False, "Learn only the assistant's turns, as the chat template marks them."
+    )
+    shuffle_dataset: bool = option(False, "Shuffle the rows once, before packing.")
+    packing: bool = option(False, "Join sequences into rows of max_length tokens.")
+    packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option(
+        "bfd",
+        "Best fit that cuts long sequences (bfd) or splits them (bfd_split), or one run cut into rows (wrapped).",
+    )
+    eval_packing: bool | None = option(None, "Pack the evaluation rows. Unset: as packing.")
+    dataset_kwargs: dict[str, Any] | str | None = inert(None)
+
+    def _normalize(self) -> None:
+        super()._normalize()
+        older_words: dict[str, Any] = {"ffd": "bfd", "bfd-requeue": "bfd_split"}
+        self.packing_strategy = older_words.get(str(self.packing_strategy), self.packing_strategy)
+
+
+@dataclass
+class RewardConfig(OfflineConfig):
+    """Options of reward model training."""
+
+    kind: ClassVar[str] = "reward"
+
+    learning_rate: float = 1e-4
+    center_rewards_coefficient: float | None = engine(
+        None, "Weight of a penalty on the square of a pair's sum."
+    )
+    disable_dropout: bool = option(True, "Turn LoRA's dropout off. A model's own is always off.")
+
+
+@dataclass
+class DPOConfig(OfflineConfig, ReferenceSync):
+    """Options of direct preference optimization."""
+
+    kind: ClassVar[str] = "dpo"
+
+    learning_rate: float = 1e-6
+    beta: float = engine(0.1, "Scale of the log-ratios. A larger one keeps the policy nearer the reference.")
+    loss_type: list[str] | str = engine(
+        ["sigmoid"], "Losses to add up, of sigmoid, ipo, hinge, robust and sft."
+    )
+    loss_weights: list[float] | None = engine(None, "A weight for each loss. Unset: 1 for all.")
+    label_smoothing: float = engine(0.0, "The share of pairs taken to be mislabelled, for the robust loss.")
+    precompute_ref_log_probs: bool = engine(
+        False, "Score every pair with the reference once, before training."
+    )
+    max_prompt_length: int | None = option(None, "Keep only the last tokens of a longer prompt.")
+    disable_dropout: bool = option(True, "Turn LoRA's dropout off. A model's own is always off.")
+    f_divergence_type: str = refused("reverse_kl", "have a divergence other than reverse KL")
+    ld_alpha: float | None = refused(None, "have LD-DPO's weighting by length")
+    use_weighting: bool = refused(False, "have WPO's weighting of pairs")
+    precompute_ref_batch_size: int | None = inert(None)
+    f_alpha_divergence_coef: float = inert(0.5)
+    discopop_tau: float = inert(0.05)
+
+    def _normalize(self) -> None:
+        super()._normalize()
+        if isinstance(self.loss_type, str):
+            self.loss_type = [self.loss_type]

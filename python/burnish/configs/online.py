@@ -1,0 +1,259 @@
+"""The configs of the trainers that learn from their own completions: GRPO, RLOO, PPO and PRIME."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from burnish.configs.base import unknown_option
+from burnish.configs.compatibility import GenerationCompatibility
+from burnish.configs.declare import engine, inert, option, refused
+from burnish.configs.offline import ReferenceSync
+from burnish.configs.training import TrainingConfig
+
+# The keys that `generation_kwargs` may hold, and the option that each overrides.
+_SAMPLING_KEYS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_completion_length",
+    "max_tokens": "max_completion_length",
+}
+
+
+@dataclass
+class OnlineConfig(TrainingConfig, GenerationCompatibility):
+    """Options of GRPO, RLOO, PPO and PRIME."""
+
+    learning_rate: float = 1e-6
+    remove_unused_columns: bool = False
+
+    num_generations: int = engine(8, "Completions for each prompt.")
+    num_generations_eval: int | None = engine(
+        None, "Completions for each prompt in evaluation. Unset: as in training."
+    )
+    generation_batch_size: int | None = engine(
+        None, "Completions in a rollout. Give this or steps_per_generation."
+    )
+    steps_per_generation: int | None = engine(
+        None, "Batches in a rollout. Unset: gradient_accumulation_steps."
+    )
+    shuffle_dataset: bool = engine(True, "Take the prompts in a random order.")
+    max_prompt_length: int | None = option(None, "Keep only the last tokens of a longer prompt.")
+    chat_template_kwargs: dict[str, Any] | None = option(None, "Variables for the chat template.")
+
+    max_completion_length: int = engine(512, "Most tokens in a completion.", also=["response_length"])
+    temperature: float = engine(1.0, "Logits are divided by this, both to sample and to train.")
+    top_k: int | None = engine(0, "Sample among this many likeliest tokens; 0 is all.")
+    top_p: float = engine(1.0, "Sample among the likeliest tokens that together have this probability.")
+    min_p: float | None = engine(None, "Leave out tokens less likely than this share of the likeliest.")
+    repetition_penalty: float = engine(1.0, "Above 1, makes tokens that have already appeared less likely.")
+    generation_kwargs: dict[str, Any] | None = option(
+        None, f"Overrides for any of {', '.join(_SAMPLING_KEYS)}."
+    )
+    stop_token: str | None = option(None, "One more token that ends a completion; eos is the tokenizer's.")
+    stop_token_id: int | None = option(None, "Likewise, by its id.")
+
+    reward_weights: list[float] | None = engine(None, "A weight for each reward function. Unset: 1 for all.")
+    reward_label: int | str | None = option(
+        None, "The label of a classifier that is the reward, by name or index."
+    )
+    mask_truncated_completions: bool = engine(
+        False, "Learn nothing from a completion that reached the length limit."
+    )
+    overlong_buffer_len: int = engine(
+        0, "Tokens before the length limit over which DAPO's penalty grows; 0 is none."
+    )
+    overlong_penalty_factor: float = engine(1.0, "That penalty at the length limit.")
+    epsilon_high: float | None = engine(None, "The upper clip range, where it differs from the lower.")
+    disable_dropout: bool = option(False, "Turn LoRA's dropout off. A model's own is always off.")
+
+    max_live_sequences: int | None = engine(
+        None, "Most completions generated at once. Unset: as memory allows."
+    )
+    cuda_graphs: bool = engine(True, "On a GPU, replay each decoding step as one graph.")
+    reuse_rollout_activations: bool = engine(
+        True, "Keep generation's activations for the update, as memory allows."
+    )
+    log_completions: bool = option(False, "Show completions and their rewards with each log.")
+    num_completions_to_print: int | None = option(None, "How many of them to show. Unset: all.")
+
+    def engine_options(self) -> dict[str, Any]:
+        options = super().engine_options()
+        options |= {_SAMPLING_KEYS[key]: value for key, value in (self.generation_kwargs or {}).items()}
+        return options
+
+    def _normalize(self) -> None:
+        super()._normalize()
+        if isinstance(self.reward_label, str) and self.reward_label.isdecimal():
+            self.reward_label = int(self.reward_label)
+
+    def _problems(self) -> list[str]:
+        unknown = [key for key in self.generation_kwargs or {} if key not in _SAMPLING_KEYS]
+        return super()._problems() + [
+            unknown_option(key, _SAMPLING_KEYS, "generation_kwargs") for key in unknown
+        ]
+
+
+@dataclass
+class GroupConfig(OnlineConfig, ReferenceSync):
+    """Options of GRPO and RLOO."""
+
+    beta: float = engine(0.0, "Weight of the KL penalty against the reference. At 0 there is no reference.")
+    num_iterations: int = engine(1, "Times that each rollout is trained on.")
+    epsilon: float = engine(0.2, "How far the probability ratio may move from 1 before it is clipped.")
+
+
+@dataclass
+class GRPOConfig(GroupConfig):
+    """Options of group relative policy optimization."""
+
+    kind: ClassVar[str] = "grpo"
+
+    loss_type: str = engine(
+        "dapo", "dapo, grpo, dr_grpo and bnpo differ in how they average tokens; or cispo."
+    )
+    delta: float | None = engine(None, "A cap on the ratio where the advantage is negative.")
+    importance_sampling_level: str = engine(
+        "token", "A ratio for each token, or for each sequence as in GSPO."
+    )
+    use_bias_correction_kl: bool = engine(True, "Weight the KL penalty by the probability ratio.")
+    entropy_coef: float = engine(0.0, "Weight of the entropy bonus.")
+    adv_estimator: str = engine("grpo", "grpo, reinforce_plus_plus, reinforce_plus_plus_baseline or remax.")
+    gamma: float = engine(1.0, "Discount for each token, in reinforce_plus_plus.")
+    scale_rewards: str | bool = engine(
+        "group", "Divide advantages by the deviation of the group or batch, or none."
+    )
+    multi_objective_aggregation: str = engine(
+        "sum_then_normalize", "How several rewards combine: sum_then_normalize or normalize_then_sum."
+    )
+    filter_groups: bool = engine(
+        False, "Replace groups whose rewards are all equal with new ones, as in DAPO."
+    )
+    max_num_gen_batches: int = engine(10, "Most rollouts that filter_groups may take to fill one.")
+
+    top_entropy_quantile: float = refused(1.0, "mask tokens by their entropy")
+    use_adaptive_entropy: bool = refused(False, "adapt the entropy bonus")
+    off_policy_mask_threshold: float | None = refused(None, "mask sequences that drift from the policy")
+    log_completions_hub_repo: str | None = refused(None, "upload completions")
+    cast_lm_head_to_fp32: bool = inert(False)
+    # Corrections for a sampler that differs from the trainer. Here they are one.
+    vllm_importance_sampling_correction: bool = inert(True)
+    vllm_importance_sampling_mode: str = inert("sequence_mask")
+    vllm_importance_sampling_clip_max: float | None = inert(3.0)
+    vllm_importance_sampling_clip_min: float | None = inert(None)
+    vllm_importance_sampling_cap: float | None = inert(None)
+    # Details of losses and features that are refused.
+    sapo_temperature_neg: float = inert(1.05)
+    sapo_temperature_pos: float = inert(1.0)
+    vespo_k_pos: float = inert(2.0)
+    vespo_lambda_pos: float = inert(3.0)
+    vespo_k_neg: float = inert(3.0)
+    vespo_lambda_neg: float = inert(2.0)
+    entropy_coef_min: float = inert(0.0)
+    entropy_coef_max: float = inert(1.0)
+    entropy_coef_delta: float = inert(0.005)
+    entropy_target: float = inert(0.2)
+    max_tool_calling_iterations: int | None = inert(None)
+
+    def _normalize(self) -> None:
+        super()._normalize()
+        words = {"true": "group", "false": "none"}
+        self.scale_rewards = words.get(str(self.scale_rewards).lower(), self.scale_rewards)
+
+
+@dataclass
+class RLOOConfig(GroupConfig):
+    """Options of REINFORCE with a leave-one-out baseline."""
+
+    kind: ClassVar[str] = "rloo"
+
+    num_generations: int = 2
+    beta: float = 0.05
+    normalize_advantages: bool = engine(False, "Bring a rollout's advantages to mean 0 and deviation 1.")
+    reward_clip_range: tuple[float, float] | None = engine(
+        None, "The lowest and highest reward; others are clipped."
+    )
+
+
+@dataclass
+class ProximalConfig(OnlineConfig):
+    """Options of PPO and PRIME, in which a step is one rollout and all its updates."""
+
+    disable_dropout: bool = True
+    num_ppo_epochs: int = engine(1, "Passes over each rollout.", also=["num_iterations"])
+    num_mini_batches: int = engine(1, "Updates in each pass.")
+    cliprange: float = engine(
+        0.2, "How far the probability ratio may move from 1 before it is clipped.", also=["epsilon"]
+    )
+    clip_ratio_c: float | None = engine(
+        None, "Dual clip: a cap on the ratio where the advantage is negative."
+    )
+    entropy_coef: float = engine(0.0, "Weight of the entropy bonus.")
+
+
+@dataclass
+class PPOConfig(ProximalConfig):
+    """Options of proximal policy optimization."""
+
+    kind: ClassVar[str] = "ppo"
+
+    learning_rate: float = 3e-6
+    num_generations: int = 1
+    max_completion_length: int = 53
+    temperature: float = 0.7
+    num_ppo_epochs: int = 4
+
+    total_episodes: int | None = engine(None, "Completions in the whole run, in place of num_train_epochs.")
+    kl_coef: float = engine(0.05, "Weight of the KL penalty in each token's reward.", also=["beta"])
+    kl_estimator: str = engine("k1", "How KL is estimated from a token's log-ratio: k1, k2 or k3.")
+    adap_kl_ctrl: bool = engine(False, "Adapt kl_coef to bring the KL to kl_target.")
+    kl_target: float = engine(6.0, "The KL to aim for, summed over a completion.")
+    kl_horizon: int = engine(10000, "Completions over which kl_coef adapts.")
+    gamma: float = engine(1.0, "Discount for each token.")
+    lam: float = engine(0.95, "The lambda of generalized advantage estimation.")
+    whiten_rewards: bool = engine(False, "Scale the tokens' rewards to deviation 1, keeping their mean.")
+    missing_eos_penalty: float | None = engine(
+        None, "Taken from the reward of a completion that never stopped."
+    )
+    vf_coef: float = engine(0.1, "Weight of the value loss.")
+    cliprange_value: float = engine(0.2, "How far a value may move from the rollout's before it is clipped.")
+    critic_learning_rate: float | None = engine(
+        None, "A separate critic's learning rate. Unset: learning_rate."
+    )
+    value_model_path: str | None = option(
+        None, "A separate critic. Unset: a value head on the policy's trunk."
+    )
+    sft_model_path: str | None = option(None, "The policy to start from, where no model is given.")
+    reward_model_path: str | None = option(None, "The reward model, where no reward function is given.")
+
+    local_rollout_forward_batch_size: int = inert(64)
+    num_sample_generations: int = inert(10)
+    exp_name: str | None = inert(None)
+
+
+@dataclass
+class PRIMEConfig(ProximalConfig):
+    """Options of PRIME, which learns a reward for each token from the outcomes alone."""
+
+    kind: ClassVar[str] = "prime"
+
+    num_generations: int = 4
+    clip_ratio_c: float = engine(3.0, "Dual clip: a cap on the ratio where the advantage is negative.")
+    entropy_coef: float = 0.001
+
+    prm_model_path: str | None = option(
+        None, "The model that the process reward model starts as. Unset: the policy."
+    )
+    prm_use_fused_kernels: bool = option(True, "As use_fused_kernels, for the process reward model.")
+    prm_update: str = engine("before", "Update the process reward model before or after it scores a rollout.")
+    prm_learning_rate: float = engine(1e-6, "Its learning rate.")
+    prm_beta: float = engine(0.05, "Scale of its log-ratios against its own starting weights.")
+    prm_max_grad_norm: float = engine(10.0, "Its gradients are scaled down to this norm.")
+    reward_dpo_coef: float = engine(5.0, "Weight of the process reward in the advantage.")
+    reward_gt_coef: float = engine(5.0, "Weight of the outcome in the advantage.")
+    oversample_factor: int = engine(4, "Sample this many times the prompts that are kept.")
+    filter_accuracy: bool = engine(True, "Prefer groups whose accuracy is within the bounds.")
+    accuracy_lower_bound: float = engine(0.2, "The lowest accuracy of a preferred group.")
+    accuracy_upper_bound: float = engine(0.8, "The highest accuracy of a preferred group.")
+    filter_truncate: bool = engine(True, "Prefer groups with no completion at the length limit.")

@@ -1,0 +1,192 @@
+"""The options that every trainer shares."""
+
+import dataclasses
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+from burnish.configs.base import Options
+from burnish.configs.compatibility import TrainerCompatibility
+from burnish.configs.declare import Use, declarations, default_of, engine, option, other_names
+from burnish.configs.values import parse_bytes
+from burnish.errors import BurnishError
+
+# TRL's configs fill these in by themselves, so an object's value says nothing of what its user chose.
+_FILLED_IN_BY_TRL = ("accelerator_config", "dataloader_pin_memory", "activation_checkpointing")
+
+
+@dataclass
+class TrainingConfig(TrainerCompatibility):
+    """Options of every trainer."""
+
+    kind: ClassVar[str]
+    # What transformers' callbacks and TRL's scripts read of the process.
+    world_size: ClassVar[int] = 1
+    process_index: ClassVar[int] = 0
+    local_process_index: ClassVar[int] = 0
+    should_save: ClassVar[bool] = True
+
+    output_dir: str = option("trainer_output", "Folder for the model, its checkpoints and metrics.jsonl.")
+
+    num_train_epochs: float = engine(3.0, "Passes over the training rows.")
+    max_steps: int = engine(
+        -1, "If positive, the number of steps, in place of num_train_epochs. A stream needs it."
+    )
+    per_device_train_batch_size: int = engine(8, "Rows in a batch; completions, in an RL trainer.")
+    gradient_accumulation_steps: int = engine(
+        1, "Batches in a step. Memory use does not depend on the split."
+    )
+    dataloader_drop_last: bool = engine(False, "Leave out an epoch's last batch if it is short.")
+    train_sampling_strategy: str = engine(
+        "random", "Order of the rows: random, sequential or group_by_length."
+    )
+    group_by_length: bool = option(False, "The older way to set train_sampling_strategy to group_by_length.")
+    seed: int = engine(
+        42, "Seeds new weights, sampling, dropout and, without data_seed, the order of the rows."
+    )
+    data_seed: int | None = engine(None, "Seeds the order of the rows.")
+
+    learning_rate: float = engine(5e-5, "The schedule's peak learning rate.")
+    lr_scheduler_type: str = engine(
+        "linear", "Any of transformers' schedules but greedy, such as cosine or constant."
+    )
+    lr_scheduler_kwargs: dict[str, Any] | None = engine(None, "The schedule's own arguments, such as min_lr.")
+    warmup_steps: float = engine(0, "Steps of warm-up; below 1, a share of all steps.")
+    warmup_ratio: float | None = option(None, "Warm-up as a share of all steps, where warmup_steps is 0.")
+    optim: str = engine("adamw_torch_fused", "The optimizer, by any of transformers' names for plain AdamW.")
+    adam_beta1: float = engine(0.9, "Decay of AdamW's mean gradient.")
+    adam_beta2: float = engine(0.999, "Decay of AdamW's mean squared gradient.")
+    adam_epsilon: float = engine(1e-8, "Added to the denominator of AdamW's update.")
+    weight_decay: float = engine(0.0, "Decoupled decay of all weights but biases and norms.")
+    max_grad_norm: float | None = engine(
+        1.0, "Gradients are scaled down to this norm; 0 or None leaves them."
+    )
+
+    use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.", also=["no_cuda"])
+    bf16: bool | None = engine(
+        None, "Compute in bfloat16 over float32 weights. Unset: where the hardware has it."
+    )
+    tf32: bool | None = engine(None, "Let a GPU multiply float32 matrices in TensorFloat-32.")
+    use_fused_kernels: bool = engine(
+        True, "False runs each operator's plain definition in place of its kernel."
+    )
+    activation_checkpointing: bool | None = engine(
+        None,
+        "Recompute activations in every layer, or in none. Unset: in as many as memory demands.",
+        also=["gradient_checkpointing"],
+    )
+    micro_batch_tokens: int | None = engine(
+        None, "Most tokens in one pass through the model. Unset: as memory allows."
+    )
+    memory_budget: int | str | None = engine(
+        None, "Memory to plan for, in bytes or as 12GiB. Unset: what is free."
+    )
+    model_init_kwargs: dict[str, Any] | None = option(
+        None, "Arguments for loading a model by name, such as revision."
+    )
+    trust_remote_code: bool = option(
+        False, "Let a tokenizer or a transformers reward model run its own code."
+    )
+
+    logging_strategy: str = engine("steps", "When to log: no, steps or epoch.")
+    logging_steps: float = engine(10, "Steps between logs; below 1, a share of all steps.")
+    logging_first_step: bool = engine(False, "Also log the first step.")
+    disable_tqdm: bool | None = option(None, "Show no progress bar.")
+    profile: bool = engine(False, "Write a trace of where the time goes into output_dir.")
+    report_to: list[str] | str | None = option(
+        "none", "transformers' trackers to log to, such as tensorboard."
+    )
+    run_name: str | None = option(None, "The run's name in trackers.")
+    project: str = option("huggingface", "The project's name in Trackio.")
+    trackio_space_id: str | None = option(None, "The Space that Trackio logs to.")
+    trackio_bucket_id: str | None = option(None, "The bucket that Trackio keeps its data in.")
+    trackio_static_space_id: str | bool | None = option(None, "The static Space that Trackio publishes.")
+    hub_private_repo: bool | None = option(None, "Whether Trackio's Space is private.")
+
+    eval_strategy: str = engine("no", "When to evaluate: no, steps or epoch.", also=["evaluation_strategy"])
+    eval_steps: float | None = engine(
+        None, "Steps between evaluations; below 1, a share. Unset: logging_steps."
+    )
+    eval_delay: float = engine(0, "Steps, or epochs, before the first evaluation.")
+    eval_on_start: bool = engine(False, "Also evaluate before the first step.")
+    do_eval: bool = option(False, "Have a command evaluate after training, whatever eval_strategy is.")
+    per_device_eval_batch_size: int = engine(8, "Rows in a batch of evaluation.")
+    metric_for_best_model: str | None = option(
+        None, "What a plateau schedule or early stopping watches. Unset: loss."
+    )
+    greater_is_better: bool | None = option(
+        None, "Whether that metric should rise. Unset: unless it is a loss."
+    )
+
+    save_strategy: str = engine("steps", "When to save a checkpoint: no, steps or epoch.")
+    save_steps: float = engine(500, "Steps between checkpoints; below 1, a share of all steps.")
+    save_total_limit: int | None = option(None, "Keep only this many of the latest checkpoints.")
+    save_only_model: bool = option(False, "A checkpoint holds the model alone, whichever this is.")
+    save_merged_model: bool = option(False, "With LoRA, save a whole model with the adapter merged in.")
+
+    def engine_options(self) -> dict[str, Any]:
+        """The options that the engine reads, as JSON values."""
+        self._check()
+        values = self.to_dict()
+        options = {
+            name: values[name]
+            for name, declared in declarations(type(self)).items()
+            if declared.help.use is Use.ENGINE
+        }
+        options["max_grad_norm"] = self.max_grad_norm or 0.0
+        if self.warmup_ratio and not self.warmup_steps:
+            # The engine would read a whole 1 as one step.
+            options["warmup_steps"] = min(self.warmup_ratio, math.nextafter(1, 0))
+        if self.group_by_length:
+            options["train_sampling_strategy"] = "group_by_length"
+        if self.memory_budget is not None:
+            options["memory_budget"] = parse_bytes(self.memory_budget)
+        return options
+
+    @classmethod
+    def adopt(cls, config: object) -> Self:
+        """`config` itself if it is of this class, the defaults for None, or a copy of TRL's or transformers'."""
+        if config is None or isinstance(config, cls):
+            return config or cls()
+        if isinstance(config, Options | type) or not dataclasses.is_dataclass(config):
+            raise BurnishError(f"args must be a {cls.__name__}, but is a {type(config).__name__}.")
+        ours, theirs = declarations(cls), _library_fields(type(config))
+        values, extras = {}, {}
+        for field in dataclasses.fields(config):
+            name, value = field.name, getattr(config, field.name)
+            if not field.init or name in _FILLED_IN_BY_TRL or (name in theirs and name in other_names(cls)):
+                continue
+            if name not in ours and name not in theirs:
+                extras[name] = value
+            elif value != default_of(field) or (name in ours and ours[name].help.use is not Use.INERT):
+                values[name] = value
+        if getattr(config, "activation_checkpointing", None) is False:
+            values["activation_checkpointing"] = False
+        if values.get("generation_batch_size"):
+            values["steps_per_generation"] = None  # TRL derives each from the other.
+        adopted = cls(**values)
+        vars(adopted).update(extras)
+        return adopted
+
+    def _normalize(self) -> None:
+        if isinstance(self.output_dir, str | os.PathLike | None):
+            self.output_dir = os.path.expanduser(self.output_dir or TrainingConfig.output_dir)
+        trackers = self.report_to if isinstance(self.report_to, list | tuple) else [self.report_to]
+        self.report_to = [tracker for tracker in trackers if tracker and tracker != "none"]
+
+    def _problems(self) -> list[str]:
+        problems = []
+        if not 0 <= (self.warmup_ratio or 0) <= 1:
+            problems.append(f"warmup_ratio must be between 0 and 1, but is {self.warmup_ratio}.")
+        try:
+            parse_bytes(self.memory_budget or 0)
+        except ValueError as error:
+            problems.append(f"memory_budget {error}.")
+        return problems
+
+
+def _library_fields(cls: type) -> set[str]:
+    """The fields that TRL or transformers declare, as against those of a user's subclass."""
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] in ("trl", "transformers")]
+    return {name for base in bases for name in getattr(base, "__dataclass_fields__", ())}

@@ -1,0 +1,141 @@
+"""Brings a value from Python, YAML or a command line to the type that its option declares."""
+
+import contextlib
+import enum
+import json
+import math
+import numbers
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_TRUTH = {"true": True, "yes": True, "y": True, "t": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "n": False, "f": False, "0": False}
+_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a finite number",
+    str: "text",
+    dict: "a mapping (JSON, or key=value)",
+    types.NoneType: "None",
+}
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the type alone."""
+    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+
+
+def kind_of(hint: Any) -> Any:
+    """`list` for `list[str]`."""
+    return typing.get_origin(hint) or hint
+
+
+def describe(hint: Any) -> str:
+    """A type in words, for a message."""
+    words = []
+    for member in alternatives(hint):
+        kind, items = kind_of(member), typing.get_args(member)
+        if kind in (list, tuple):
+            count = f" of {len(items)}" if kind is tuple and ... not in items else ""
+            words.append(f"a list{count}, each {describe(items[0])}" if items else "a list")
+        elif kind is typing.Literal:
+            words += map(repr, items)
+        else:
+            words.append(_WORDS.get(kind) or getattr(kind, "__name__", str(kind)))
+    return " or ".join(words)
+
+
+def conform(value: Any, hint: Any) -> Any:
+    """`value` as a `hint`, or ValueError. A member of a union that it already is comes before a conversion."""
+    for member in sorted(alternatives(hint), key=lambda member: kind_of(member) is not type(value)):
+        with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
+            return _convert(value, member)
+    raise ValueError(f"must be {describe(hint)}, but is {value!r}")
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    kind, items = kind_of(hint), typing.get_args(hint)
+    if kind is Any:
+        return value
+    if kind is typing.Literal:
+        return {str(item): item for item in items}[str(value)]
+    if kind in (list, tuple):
+        return kind(_sequence(value, items if kind is tuple and ... not in items else None, (*items, Any)[0]))
+    if kind in _CONVERTERS:
+        return _CONVERTERS[kind](value.value if isinstance(value, enum.Enum) else value)
+    return kind(value) if isinstance(value, str) else value
+
+
+def _sequence(value: Any, fixed: tuple[Any, ...] | None, item: Any) -> list[Any]:
+    values = list(value) if isinstance(value, list | tuple | set) else [value]
+    return [conform(one, hint) for one, hint in zip(values, fixed or [item] * len(values), strict=True)]
+
+
+def _none(value: Any) -> None:
+    if value not in (None, "None", "none", "null", ["None"], ["none"], ["null"]):
+        raise ValueError(value)
+
+
+def _float(value: Any) -> float:
+    # YAML 1.1 reads 2e-5 as text.
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, str | numbers.Real)
+        or not math.isfinite(float(value))
+    ):
+        raise ValueError(value)
+    return float(value)
+
+
+def _int(value: Any) -> int:
+    if not _float(value).is_integer():
+        raise ValueError(value)
+    return int(value) if str(value).isdigit() else int(float(value))
+
+
+def _text(value: Any) -> str:
+    # YAML 1.1 reads the `no` of `eval_strategy: no` as false.
+    if value is False:
+        return "no"
+    if isinstance(value, bool) or not isinstance(value, str | os.PathLike | numbers.Real):
+        raise ValueError(value)
+    return str(value)
+
+
+def _mapping(value: Any) -> dict[Any, Any]:
+    if isinstance(value, Mapping):
+        return dict(value)
+    words = [value] if isinstance(value, str) else value
+    if all(re.match(r"[^{=]+=", word) for word in words):
+        return {key: _literal(text) for key, text in (word.split("=", 1) for word in words)}
+    return {**json.loads(" ".join(words))}
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text
+
+
+_CONVERTERS: Mapping[Any, Callable[[Any], Any]] = {
+    types.NoneType: _none,
+    bool: lambda value: _TRUTH[str(value).lower()],
+    int: _int,
+    float: _float,
+    str: _text,
+    dict: _mapping,
+}
+
+
+def parse_bytes(size: int | str) -> int:
+    """Bytes from a count, or from text such as "12GiB" or "500 MB"."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if not match:
+        raise ValueError(f'must be a number of bytes or a size such as "12GiB", but is {size!r}')
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))

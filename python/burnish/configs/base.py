@@ -1,4 +1,4 @@
-"""What every dataclass of options does: takes other names, checks names and types, and refuses what we lack."""
+"""What every dataclass of options does: takes other names, checks names and types, refuses what we lack."""
 
 import dataclasses
 import difflib
@@ -70,7 +70,7 @@ class Options(metaclass=_TakesOtherNames):
         self._check()
 
     def validate(self) -> None:
-        """Checks the options again, as they may have changed, and lists in one notice those with no effect."""
+        """Checks the options again, as they may have changed, and lists those with no effect in a notice."""
         self._check()
         if names := self.without_effect():
             notice(f"these options have no effect here: {', '.join(names)}")

@@ -1,5 +1,7 @@
 """Options of TRL and transformers that Burnish knows by name only: they have no effect, or are refused."""
 
+# ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
+
 from dataclasses import dataclass
 from typing import Any
 

@@ -66,7 +66,7 @@ class Declaration:
     owner: type
 
     def is_set(self, value: Any) -> bool:
-        """Whether `value` asks for something. Scripts write "off" as None, False or an empty string or list."""
+        """Whether `value` asks for something. Scripts write "off" as None, False or an empty value."""
         if value is None or value == self.default:
             return False
         return bool(self.default or value) or isinstance(value, float)

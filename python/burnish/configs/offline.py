@@ -1,5 +1,7 @@
 """The configs of the trainers that learn from given text: SFT, reward models and DPO."""
 
+# ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
+
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -58,7 +60,7 @@ class SFTConfig(OfflineConfig):
     packing: bool = option(False, "Join sequences into rows of max_length tokens.")
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option(
         "bfd",
-        "Best fit that cuts long sequences (bfd) or splits them (bfd_split), or one run cut into rows (wrapped).",
+        "Best fit, cutting (bfd) or splitting (bfd_split) long sequences; or one run cut into rows (wrapped).",
     )
     eval_packing: bool | None = option(None, "Pack the evaluation rows. Unset: as packing.")
     dataset_kwargs: dict[str, Any] | str | None = inert(None)

@@ -1,5 +1,7 @@
 """The configs of the trainers that learn from their own completions: GRPO, RLOO, PPO and PRIME."""
 
+# ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
+
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -21,7 +23,7 @@ _SAMPLING_KEYS = {
 }
 
 
-@dataclass
+@dataclass(kw_only=True)
 class OnlineConfig(TrainingConfig, GenerationCompatibility):
     """Options of GRPO, RLOO, PPO and PRIME."""
 

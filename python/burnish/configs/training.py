@@ -1,5 +1,7 @@
 """The options that every trainer shares."""
 
+# ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
+
 import dataclasses
 import math
 import os
@@ -146,7 +148,7 @@ class TrainingConfig(TrainerCompatibility):
 
     @classmethod
     def adopt(cls, config: object) -> Self:
-        """`config` itself if it is of this class, the defaults for None, or a copy of TRL's or transformers'."""
+        """`config` if it is of this class, the defaults for None, or a copy of TRL's or transformers'."""
         if config is None or isinstance(config, cls):
             return config or cls()
         if isinstance(config, Options | type) or not dataclasses.is_dataclass(config):

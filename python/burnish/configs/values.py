@@ -50,7 +50,7 @@ def describe(hint: Any) -> str:
 
 
 def conform(value: Any, hint: Any) -> Any:
-    """`value` as a `hint`, or ValueError. A member of a union that it already is comes before a conversion."""
+    """`value` as a `hint`, or ValueError. In a union, the type that it already has is tried first."""
     for member in sorted(alternatives(hint), key=lambda member: kind_of(member) is not type(value)):
         with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
             return _convert(value, member)

@@ -1,0 +1,77 @@
+"""Gives a file's own columns the names that trainers read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from burnish.data.rows import Row, RowError, Rows, as_rows, blame, cell, find_column, is_stream, numbered
+from burnish.data.storage import Stream, View
+from burnish.errors import BurnishError
+
+
+def map_columns(dataset: Any, columns: Mapping[str, str], prompt_format: str | None = None) -> Rows:
+    """Renames columns, as in `{"prompt": "question"}`, and may build each prompt from a template.
+
+    `prompt_format` is filled from the row's columns by `str.format` and becomes a user's message. A plain
+    `completion` then becomes the assistant's.
+    """
+    rows = as_rows(dataset)
+    if not columns and prompt_format is None:
+        return rows
+
+    def mapped(index: int, row: Row) -> Row:
+        with blame(index):
+            sources = {new: _source(row, old) for new, old in columns.items()}
+            renamed = {name: value for name, value in row.items() if name not in sources.values()}
+            renamed |= {new: row[old] for new, old in sources.items()}
+            return (
+                renamed
+                if prompt_format is None
+                else _as_chat(renamed, _filled(prompt_format, {**renamed, **row}))
+            )
+
+    if is_stream(rows):
+        return Stream(lambda: (mapped(index, row) for index, row in numbered(rows)))
+    return View(range(len(rows)), lambda index: mapped(index, rows[index]))
+
+
+def _source(row: Row, name: str) -> str:
+    column = find_column(row, name)
+    if column is None:
+        raise RowError(f"has no column `{name}`. Its columns are: {', '.join(row)}.")
+    return column
+
+
+class _Fields:
+    """A row as `str.format_map` reads it, in which an empty cell is empty text."""
+
+    def __init__(self, row: Row) -> None:
+        self._row = row
+        self.used: list[Any] = []
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._row[_source(self._row, name)]
+        self.used.append("" if value is None else value)
+        return self.used[-1]
+
+
+def _filled(template: str, row: Row) -> str:
+    fields = _Fields(row)
+    try:
+        text = template.format_map(fields)
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        raise BurnishError(
+            f"prompt_format {template!r} cannot be filled in: {error}. "
+            "Write a column as {name}, and a brace as {{ or }}."
+        ) from None
+    if not fields.used:
+        raise BurnishError(f"prompt_format {template!r} names no column. Write one as {{name}}.")
+    if all(value == "" for value in fields.used):
+        raise RowError("is empty in every column that prompt_format uses. Fill it in or remove the row.")
+    return text
+
+
+def _as_chat(row: Row, prompt: str) -> Row:
+    chat = {**row, "prompt": [{"role": "user", "content": prompt}]}
+    if isinstance(completion := cell(row, "completion"), str):
+        chat["completion"] = [{"role": "assistant", "content": completion}]
+    return chat

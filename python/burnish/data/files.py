@@ -1,0 +1,156 @@
+"""Reads JSON, JSON Lines, CSV, TSV and text files, plain or gzipped, and keeps every value as it was typed.
+
+The readers in `datasets` guess types, so `007` would become 7, `NA` nothing, and "2024-01-01" a timestamp.
+"""
+
+import csv
+import gzip
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from burnish.data.rows import Row
+from burnish.errors import BurnishError
+
+MAX_ROW_CHARACTERS = 1 << 26
+# Bytes that are not UTF-8 are read as these code points. UTF-16 is valid but full of zeros.
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+
+class _LineError(Exception):
+    """A line's number, and what is wrong with it."""
+
+
+def file_type(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_file(path: Path) -> Iterator[Row]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            yield from READERS[file_type(path)](_checked(file))
+    except _LineError as error:
+        raise BurnishError("{}, line {}: {}".format(path, *error.args)) from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise BurnishError(f"Cannot read {path}: {error}") from None
+
+
+def _checked(lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if NOT_TEXT.search(line):
+            raise _LineError(number, "this is not UTF-8. Save the file as UTF-8 (in Excel, 'CSV UTF-8').")
+        yield line
+
+
+def _read_text(lines: Iterator[str]) -> Iterator[Row]:
+    return ({"text": line.removesuffix("\n")} for line in lines if line.strip())
+
+
+def _read_json(lines: Iterator[str]) -> Iterator[Row]:
+    """An object a line, or one document that is or holds a list of objects. Either suffix is used for both."""
+    filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+    for number, line in filled:
+        if line.lstrip().startswith("[") or line.strip() == "{":
+            yield from _read_document(line + "".join(lines), number)
+        else:
+            for number, line in chain([(number, line)], filled):  # noqa: B020
+                yield _as_row(_parse(line.rstrip(), number), number)
+
+
+def _read_document(text: str, number: int) -> Iterator[Row]:
+    document = _parse(text, number)
+    if isinstance(document, dict):
+        lists = [value for value in document.values() if isinstance(value, list)]
+        if len(lists) != 1:
+            raise _LineError(number, "this object is not a list of rows. Write a list, or one object a line.")
+        [document] = lists
+    return (_as_row({"text": row} if isinstance(row, str) else row, number) for row in document)
+
+
+def _parse(text: str, number: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise _LineError(
+            number + error.lineno - 1, f"this is not valid JSON ({error.msg}, column {error.colno})."
+        ) from None
+    except (RecursionError, ValueError):
+        raise _LineError(number, "this JSON is nested too deeply, or has too long a number.") from None
+
+
+def _as_row(value: Any, number: int) -> Row:
+    if not isinstance(value, dict):
+        raise _LineError(number, f'each row must be an object such as {{"text": "..."}}, not {value!r:.40}.')
+    return value
+
+
+def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The records that are not blank, each with the line on which it starts."""
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    reader, number = csv.reader(lines, delimiter=delimiter, strict=True), 1
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield number, cells
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise _LineError(
+            number, f'{error}. A cell that starts with " must end with one, and any inside it are doubled.'
+        ) from None
+
+
+def _read_table(lines: Iterator[str], delimiter: str) -> Iterator[Row]:
+    header: list[str] = []
+    for number, cells in _records(_with_checked_separator(lines, delimiter), delimiter):
+        if not header:
+            header = _read_header(cells, number)
+            continue
+        unnamed = any(cell and not name for name, cell in zip(header[1:], cells[1:], strict=False))
+        if len(cells) != len(header) or unnamed:
+            raise _LineError(
+                number,
+                f"{len(cells)} cells do not fit the header ({', '.join(filter(None, header))}). Remove any "
+                f"title above the header, and put cells that hold a {delimiter!r} in double quotes.",
+            )
+        yield {name: _read_cell(cell, number) for name, cell in zip(header, cells, strict=True) if name}
+
+
+def _with_checked_separator(lines: Iterator[str], delimiter: str) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        for other, name in {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}.items():
+            if other in line and delimiter not in line:
+                raise _LineError(
+                    number,
+                    f"the columns are separated by {name}. Use commas in a .csv file, or tabs in a .tsv file.",
+                )
+        yield line
+        if line.strip():
+            yield from lines
+
+
+def _read_header(cells: list[str], number: int) -> list[str]:
+    header = [cell.strip() for cell in cells]
+    for name in filter(None, header):
+        if header.count(name) > 1:
+            raise _LineError(number, f"two columns are called {name!r}. The first line must name each once.")
+    return header
+
+
+def _read_cell(cell: str, number: int) -> Any:
+    return _parse(cell, number) if MESSAGES.match(cell) else cell or None
+
+
+READERS: dict[str, Callable[[Iterator[str]], Iterator[Row]]] = {
+    ".jsonl": _read_json,
+    ".ndjson": _read_json,
+    ".json": _read_json,
+    ".csv": lambda lines: _read_table(lines, ","),
+    ".tsv": lambda lines: _read_table(lines, "\t"),
+    ".txt": _read_text,
+}

@@ -1,0 +1,109 @@
+"""Prompts for reinforcement learning, and the way back from their completions to the reward functions."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from burnish.data.chat import Writer
+from burnish.data.messages import Content
+from burnish.data.rows import Row, RowError, Tally, as_rows, blame, cell, is_stream, numbered, token_ids
+from burnish.data.storage import Example, Fetcher, Stream, View, shuffled
+from burnish.data.tokens import Piece, encode_rows
+
+if TYPE_CHECKING:
+    from burnish.rewards import Scorer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A row as the model and the reward functions see it. `index` is its place in the user's dataset."""
+
+    index: int
+    row: Row
+    content: Content
+    ids: list[int]
+
+
+class Prompts:
+    """The engine's `PromptDataset`. Rows are tokenised as they are fetched, so nothing is stored."""
+
+    def __init__(
+        self, dataset: Any, tokenizer: Any, args: Any, scorer: "Scorer", context_length: int
+    ) -> None:
+        rows = as_rows(dataset)
+        self._tokenizer = tokenizer
+        self._args = args
+        self._scorer = scorer
+        self._context_length = context_length
+        self._writer = Writer(tokenizer)
+        self._tally = Tally(rows)
+        self._columns: dict[str, None] = {}
+        self._fetched: dict[int, Prompt] = {}
+        if is_stream(rows):
+            stream = Stream(lambda: numbered(rows))
+            self._source = Fetcher(shuffled(stream, args.seed) if args.shuffle_dataset else stream)
+        else:
+            self._source = Fetcher(View(range(len(rows)), lambda index: (index, rows[index])))
+        # A bad row is found now, and not hours into the run.
+        for _ in self._read(self._source.fetch([0]) if is_stream(rows) else numbered(rows)):
+            pass
+        self._tally.announce()
+        scorer.check_columns(list(self._columns))
+
+    def size(self) -> int | None:
+        return self._source.size()
+
+    def fetch(self, rows: list[int]) -> list[Example]:
+        prompts = list(self._read(self._source.fetch(rows)))
+        self._fetched = dict(zip(rows, prompts, strict=False))
+        return [([(prompt.ids, None)], 0.0) for prompt in prompts]
+
+    def rewards(self, rows: list[int], completions: list[list[int]]) -> list[list[float]]:
+        """`rows` names the row of each completion, or of each equal group of them."""
+        group = len(completions) // len(rows)
+        prompts = [self._fetched[row] for row in rows for _ in range(group)]
+        return self._scorer.score(prompts, completions, list(self._columns))
+
+    def advantages(self, values: list[float]) -> None:
+        self._scorer.latest["advantage"] = list(values)
+
+    def _read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Prompt]:
+        for index, row, [(ids, _)] in encode_rows(rows, self._tokenizer, self._write):
+            self._columns.update(dict.fromkeys(row))
+            with blame(index):
+                ids = self._fitted(index, ids)
+            if _is_tokenised(row):
+                yield Prompt(index, row, self._tokenizer.decode(ids, skip_special_tokens=True), ids)
+            else:
+                yield Prompt(index, row, self._writer.read(row, "prompt"), ids)
+
+    def _write(self, row: Row) -> list[Piece]:
+        if _is_tokenised(row):
+            return [(token_ids(row, "input_ids"), None)]
+        return [self._writer.prompt(self._writer.read(row, "prompt"), self._args.chat_template_kwargs or {})]
+
+    def _fitted(self, index: int, ids: list[int]) -> list[int]:
+        if not ids:
+            raise RowError("has an empty `prompt`. Fill it in or remove the row.")
+        limit = self._args.max_prompt_length
+        if limit is not None and len(ids) > limit:
+            self._tally.add(index, f"the prompt is cut to its last max_prompt_length={limit} tokens.")
+            ids = ids[-limit:]
+        if len(ids) + (self._args.max_completion_length or 1) > self._context_length:
+            self._tally.add(
+                index,
+                f"the prompt leaves no room for a full answer in the model's {self._context_length} tokens. "
+                "Lower max_prompt_length or max_completion_length.",
+            )
+        return ids
+
+
+def _is_tokenised(row: Row) -> bool:
+    return cell(row, "prompt") is None and cell(row, "input_ids") is not None
+
+
+def prompt_dataset(
+    dataset: Any, tokenizer: Any, args: Any, scorer: "Scorer", *, context_length: int | None = None
+) -> Prompts:
+    """`context_length` is the most tokens that the model can attend to. It defaults to the tokenizer's."""
+    return Prompts(dataset, tokenizer, args, scorer, context_length or tokenizer.model_max_length)

@@ -1,0 +1,118 @@
+"""Where rows and examples wait to be fetched: in a temporary file, or in the stream that makes them."""
+
+import marshal
+import os
+import tempfile
+import weakref
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, Generic, TypeAlias
+
+import numpy as np
+
+from burnish.data.rows import Item, Rows, is_stream
+from burnish.errors import BurnishError
+
+# Token ids, and for each whether the model learns to predict it.
+Tokens: TypeAlias = tuple[list[int], list[int] | None]
+# A row's sequences, and a reward model's margin.
+Example: TypeAlias = tuple[list[Tokens], float]
+
+SHUFFLE_BUFFER = 1000
+
+
+class Spool(Generic[Item]):
+    """A read-only list of plain values in an unnamed file, which takes eight bytes of memory an item."""
+
+    def __init__(self, items: Iterable[Item]) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._offsets = array("q", [0])
+        for item in items:
+            self._offsets.append(self._offsets[-1] + self._file.write(marshal.dumps(item)))  # type: ignore[arg-type]
+        self._file.flush()
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Item:
+        index = range(len(self))[index]
+        start, end = self._offsets[index : index + 2]
+        item: Item = marshal.loads(os.pread(self._file.fileno(), end - start, start))
+        return item
+
+
+class View(Generic[Item]):
+    """A list whose items are worked out when they are read: `read(key)` for each key."""
+
+    def __init__(self, keys: Sequence[int], read: Callable[[int], Item]) -> None:
+        self._keys = keys
+        self._read = read
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def __getitem__(self, index: int) -> Item:
+        return self._read(self._keys[index])
+
+    def __iter__(self) -> Iterator[Item]:
+        return map(self._read, self._keys)
+
+
+class Stream(Generic[Item]):
+    """Items of unknown number, which `start` makes afresh for each pass."""
+
+    def __init__(self, start: Callable[[], Iterable[Item]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._start())
+
+
+def keep(start: Callable[[], Iterable[Item]], *, streaming: bool) -> Rows:
+    return Stream(start) if streaming else Spool(start())
+
+
+def shuffled(items: Rows, seed: int) -> Rows:
+    """A list in the order that `datasets` gives for this seed, or a stream shuffled through a buffer."""
+    if is_stream(items):
+        return Stream(lambda: _through_buffer(items, np.random.default_rng(seed)))
+    order = np.random.default_rng(seed).permutation(len(items))
+    return View(range(len(items)), lambda index: items[int(order[index])])
+
+
+def _through_buffer(items: Iterable[Item], random: np.random.Generator) -> Iterator[Item]:
+    source = iter(items)
+    buffer = list(islice(source, SHUFFLE_BUFFER))
+    for item in source:
+        slot = random.integers(len(buffer))
+        yield buffer[slot]
+        buffer[slot] = item
+    yield from (buffer[slot] for slot in random.permutation(len(buffer)))
+
+
+class Fetcher:
+    """The engine's `Dataset` over a list or a stream, which must not be empty."""
+
+    def __init__(self, items: Rows) -> None:
+        self._items = items
+        self._iterator: Iterator[Any] | None = None
+        self._position = 0
+        if (len(items) == 0) if not is_stream(items) else not self.fetch([0]):
+            raise BurnishError(
+                "The dataset has no rows to train on. If its rows were dropped for their length, raise max_length."
+            )
+
+    def size(self) -> int | None:
+        return None if is_stream(self._items) else len(self._items)
+
+    def fetch(self, rows: list[int]) -> list[Any]:
+        if not rows or not is_stream(self._items):
+            return [self._items[row] for row in rows]
+        if self._iterator is None or rows[0] < self._position:
+            self._iterator, self._position = iter(self._items), 0
+        # A resumed run begins in the middle of the stream.
+        skipped = rows[0] - self._position
+        self._position = rows[0] + len(rows)
+        return list(islice(self._iterator, skipped, skipped + len(rows)))

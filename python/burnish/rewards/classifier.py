@@ -1,0 +1,131 @@
+"""A sequence classifier as a reward function."""
+
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
+
+from burnish.data.chat import Writer
+from burnish.data.messages import Content, joined
+from burnish.data.rows import batches
+from burnish.data.tokens import Piece, Text, encode, without_padding
+from burnish.errors import BurnishError
+from burnish.notices import notice
+
+BATCH_SEQUENCES = 32
+
+
+class Classifier:
+    """Rewards a prompt and its completion with the logit of one label.
+
+    `source` is a hub id, a folder or a loaded model. The engine runs its own families, and transformers the rest.
+    """
+
+    def __init__(self, source: Any, tokenizer: Any, args: Any) -> None:
+        import transformers
+
+        config = _load(transformers.AutoConfig, source) if isinstance(source, str) else source.config
+        name = source if isinstance(source, str) else config.name_or_path
+        self.__name__ = PurePath(name).name or type(source).__name__
+        _check_is_classifier(source, config, self.__name__)
+        self._label = _choose_label(config, args.reward_label, self.__name__)
+        if tokenizer is None and not name:
+            raise BurnishError(
+                f"Give the tokenizer of the reward model {self.__name__} in reward_processing_classes."
+            )
+        self._tokenizer = _load(transformers.AutoTokenizer, name) if tokenizer is None else tokenizer
+        self._writer = Writer(self._tokenizer)
+        self._options = args.chat_template_kwargs or {}
+        self._limit = min(
+            self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 30)
+        )
+        self._noticed_cut = False
+        self._logits = self._load_model(source, config, args)
+
+    def __call__(self, prompts: list[Content], completions: list[Content]) -> list[float]:
+        pieces = [self._write(joined(*pair)) for pair in zip(prompts, completions, strict=True)]
+        sequences = [self._fitted(ids) for ids, _ in encode(pieces, self._tokenizer)]
+        rewards: list[float] = self._logits(sequences)[:, self._label].tolist()
+        return rewards
+
+    def _write(self, content: Content) -> Piece:
+        if isinstance(content, list) and self._tokenizer.chat_template:
+            return self._writer.whole(content, self._options)
+        text = content if isinstance(content, str) else "\n".join(str(turn["content"]) for turn in content)
+        # An encoder reads its verdict from the [CLS] token, so it must have one.
+        return Text(text, special_tokens=self._tokenizer.cls_token is not None)
+
+    def _fitted(self, ids: list[int]) -> list[int]:
+        if len(ids) <= self._limit:
+            return ids
+        if not self._noticed_cut:
+            self._noticed_cut = True
+            notice(
+                f"The reward model {self.__name__} reads {self._limit} tokens, so longer texts lose their start."
+            )
+        return ids[:1] + ids[1 - self._limit :]
+
+    def _load_model(self, source: Any, config: Any, args: Any) -> Callable[[list[list[int]]], Any]:
+        """A function from sequences to their logits, [sequences, labels]."""
+        from burnish import _engine, models
+
+        if models.is_supported(config) and not hasattr(source, "peft_config"):
+            engine = models.load_classifier(source, use_cpu=args.use_cpu, bf16=args.bf16)
+            return lambda sequences: engine.scores(
+                [without_padding(ids, self._tokenizer) for ids in sequences]
+            )
+        return self._run_in_transformers(source, "cpu" if args.use_cpu else _engine.best_device())
+
+    def _run_in_transformers(self, source: Any, device: str) -> Callable[[list[list[int]]], Any]:
+        import torch
+        import transformers
+
+        model = source
+        if isinstance(source, str):
+            model = _load(transformers.AutoModelForSequenceClassification, source, use_safetensors=True)
+        model.to(device).eval()
+        if self._tokenizer.pad_token is None:
+            self._tokenizer.pad_token = self._tokenizer.eos_token
+        model.config.pad_token_id = self._tokenizer.pad_token_id
+
+        @torch.inference_mode()
+        def logits(sequences: list[list[int]]) -> Any:
+            padded = (
+                self._tokenizer.pad({"input_ids": batch}, padding_side="right", return_tensors="pt")
+                for batch in batches(sequences, BATCH_SEQUENCES)
+            )
+            return torch.cat([model(**batch.to(device)).logits.float() for batch in padded])
+
+        return logits
+
+
+def _load(loader: Any, name: str, **options: Any) -> Any:
+    try:
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except (OSError, ValueError) as error:
+        raise BurnishError(
+            f"Cannot load {name} as a reward model: {str(error).splitlines()[0]} "
+            "A function is named as module.function or file.py:function."
+        ) from error
+
+
+def _check_is_classifier(source: Any, config: Any, name: str) -> None:
+    kinds = config.architectures if isinstance(source, str) else [type(source).__name__]
+    if kinds and any(kind.endswith(("ForCausalLM", "LMHeadModel", "ForMaskedLM")) for kind in kinds):
+        raise BurnishError(
+            f"The reward model {name} is a {kinds[0]}, which has no trained score head. "
+            "Name a sequence classifier, or train one with `burnish reward`."
+        )
+
+
+def _choose_label(config: Any, chosen: str | int | None, name: str) -> int:
+    labels = [str(config.id2label[index]) for index in range(config.num_labels)]
+    if len(labels) == 1:
+        return 0
+    for choices in ([label.lower() for label in labels], [str(index) for index in range(len(labels))]):
+        if chosen is not None and str(chosen).lower() in choices:
+            return choices.index(str(chosen).lower())
+    problem = "none is chosen" if chosen is None else f"{chosen!r} is not among them"
+    raise BurnishError(
+        f"The reward model {name} has the labels {', '.join(labels)}, and {problem}. "
+        "Set reward_label to the name or index of the one to reward."
+    )

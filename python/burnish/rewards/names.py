@@ -1,0 +1,116 @@
+"""Finds a reward function by the name that a command line or a recipe gives it."""
+
+import ast
+import difflib
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import ModuleType
+
+from burnish.errors import BurnishError
+from burnish.rewards import gsm8k, maths, style
+from burnish.rewards.batch import RewardFunction
+from burnish.rewards.functions import describe
+
+BUILT_IN: dict[str, RewardFunction] = {
+    function.__name__: function  # type: ignore[misc]
+    for function in (
+        gsm8k.gsm8k_reward,
+        gsm8k.gsm8k_lenient_reward,
+        maths.accuracy_reward,
+        maths.reasoning_accuracy_reward,
+        maths.get_cosine_scaled_reward,
+        style.think_format_reward,
+        style.get_repetition_penalty_reward,
+        style.get_soft_overlong_punishment,
+    )
+}
+
+
+def resolve(spec: str) -> RewardFunction | str:
+    """The function that `spec` names, or `spec` itself if it names a model."""
+    call = re.fullmatch(r"(?:(?:trl|burnish)\.rewards\.)?(\w+)(\(.*\))?", spec)
+    if call and call[1] in BUILT_IN:
+        return _built_in(call[1], call[2])
+    if in_file := re.fullmatch(r"(.+\.py)(?::(\w+))?", spec):
+        path = Path(in_file[1]).expanduser()
+        if not path.is_file():
+            raise BurnishError(
+                f"There is no file {path} for reward_funcs (the working directory is {Path.cwd()})."
+            )
+        return _function(
+            _imported(spec, path.parent, lambda: _run_file(path)), in_file[2] or "compute_score", spec
+        )
+    if Path(spec).is_dir():
+        return spec
+    if call and (near := _nearest(call[1], BUILT_IN, cutoff=0.75)):
+        raise BurnishError(f"There is no built-in reward {call[1]}.{near}")
+    if dotted := re.fullmatch(r"([A-Za-z_][\w.]*)[.:]([A-Za-z_]\w*)", spec):
+        return _function(_imported(spec, Path(), lambda: importlib.import_module(dotted[1])), dotted[2], spec)
+    return spec
+
+
+def _built_in(name: str, arguments: str | None) -> RewardFunction:
+    """A name that starts with `get_` makes the function, from any arguments written after it."""
+    if not name.startswith("get_"):
+        if arguments:
+            raise BurnishError(f"The reward {name} takes no arguments. Name it alone.")
+        return BUILT_IN[name]
+    try:
+        call = ast.parse(name + (arguments or "()"), mode="eval").body
+        if not isinstance(call, ast.Call):
+            raise ValueError("this is not one call")
+        keywords = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        function: RewardFunction = BUILT_IN[name](*map(ast.literal_eval, call.args), **keywords)
+    except (SyntaxError, TypeError, ValueError) as error:
+        raise BurnishError(
+            f"Cannot make the reward {name}: {error}. Write it as '{name}(name=value, ...)'."
+        ) from None
+    return function
+
+
+def _imported(spec: str, folder: Path, load: Callable[[], ModuleType]) -> ModuleType:
+    # The folder stays importable, since the function may import its neighbours only when it is called.
+    if str(folder.absolute()) not in sys.path:
+        sys.path.insert(0, str(folder.absolute()))
+    try:
+        return load()
+    except Exception as error:
+        raise BurnishError(f"Cannot import the reward function {spec}: {describe(error)}") from error
+
+
+def _run_file(path: Path) -> ModuleType:
+    name = f"burnish_rewards_{path.stem}"
+    loaded = sys.modules.get(name)
+    if loaded is not None and loaded.__file__ == str(path.absolute()):
+        return loaded
+    spec = importlib.util.spec_from_file_location(name, path.absolute())
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _function(module: ModuleType, name: str, spec: str) -> RewardFunction:
+    function: RewardFunction | None = getattr(module, name, None)
+    if not callable(function):
+        functions = [key for key, value in vars(module).items() if callable(value)]
+        raise BurnishError(
+            f"reward_funcs names {spec}, but {module.__file__} has no function {name}.{_nearest(name, functions)}"
+        )
+    return function
+
+
+def _nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str:
+    names = list(names)
+    matches = difflib.get_close_matches(name, names, 1, cutoff) or [
+        each for each in names if each == f"{name}_reward"
+    ]
+    return f" Did you mean {matches[0]}?" if matches else ""

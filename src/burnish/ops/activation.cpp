@@ -1,0 +1,56 @@
+#include "burnish/ops/activation.h"
+
+#include "burnish/ops/dispatch.h"
+
+namespace burnish::ops {
+namespace plain {
+
+Tensor activate(Activation activation, const Tensor& input) {
+  const Tensor values = input.to(at::kFloat);
+  if (activation == Activation::gelu_tanh) return at::gelu(values, "tanh").to(input.scalar_type());
+  const auto halves = values.chunk(2, 1);
+  return (at::silu(halves[0]) * halves[1]).to(input.scalar_type());
+}
+
+Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input) {
+  const Tensor values = input.to(at::kFloat);
+  const Tensor incoming = output_gradient.to(at::kFloat);
+  if (activation == Activation::gelu_tanh) {
+    return at::gelu_backward(incoming, values, "tanh").to(input.scalar_type());
+  }
+  const auto halves = values.chunk(2, 1);
+  const Tensor sigmoid = halves[0].sigmoid();
+  const Tensor silu = halves[0] * sigmoid;
+  const Tensor slope = sigmoid + silu * (1 - sigmoid);
+  return at::cat({incoming * halves[1] * slope, incoming * silu}, 1).to(input.scalar_type());
+}
+
+}  // namespace plain
+
+namespace {
+
+/// Returns the output's width.
+int64_t expect_activation(Activation activation, const Tensor& input) {
+  const int64_t parts = activation == Activation::swiglu ? 2 : 1;
+  const int64_t width = input.size(1) / parts;
+  expect("An activation's input", input, {input.size(0), parts * width},
+         compute_dtype("An activation's input", input));
+  return width;
+}
+
+}  // namespace
+
+Tensor activate(Backend backend, Activation activation, const Tensor& input) {
+  expect_activation(activation, input);
+  return pick(backend, plain::activate, cpu::activate, cuda::activate)(activation, input);
+}
+
+Tensor activate_backward(Backend backend, Activation activation, const Tensor& output_gradient,
+                         const Tensor& input) {
+  expect("An activation's output gradient", output_gradient,
+         {input.size(0), expect_activation(activation, input)}, input.scalar_type());
+  return pick(backend, plain::activate_backward, cpu::activate_backward, cuda::activate_backward)(
+      activation, output_gradient, input);
+}
+
+}  // namespace burnish::ops

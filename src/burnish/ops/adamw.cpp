@@ -1,0 +1,46 @@
+#include "burnish/ops/adamw.h"
+
+#include <cmath>
+
+#include "burnish/ops/dispatch.h"
+
+namespace burnish::ops {
+namespace plain {
+
+Tensor sum_of_squares(const Tensor& values) {
+  return values.square().sum();
+}
+
+void adamw(const AdamBuffers& buffers, const AdamStep& step) {
+  const Tensor& gradient = buffers.gradient.mul_(step.gradient_scale);
+  buffers.first_moment.lerp_(gradient, 1 - step.beta1);
+  buffers.second_moment.mul_(step.beta2).addcmul_(gradient, gradient, 1 - step.beta2);
+  gradient.zero_();
+
+  const double first_correction = 1 - std::pow(step.beta1, step.number);
+  const double second_correction = 1 - std::pow(step.beta2, step.number);
+  const Tensor spread = buffers.second_moment.sqrt().div_(std::sqrt(second_correction)).add_(step.epsilon);
+  buffers.master.mul_(1 - step.learning_rate * step.weight_decay)
+      .addcdiv_(buffers.first_moment, spread, -step.learning_rate / first_correction);
+  if (buffers.compute.defined()) buffers.compute.copy_(buffers.master);
+}
+
+}  // namespace plain
+
+Tensor sum_of_squares(Backend backend, const Tensor& values) {
+  expect("The vector to square", values, {values.numel()}, at::kFloat);
+  return pick(backend, plain::sum_of_squares, cpu::sum_of_squares, cuda::sum_of_squares)(values);
+}
+
+void adamw(Backend backend, const AdamBuffers& buffers, const AdamStep& step) {
+  const int64_t length = buffers.master.numel();
+  expect("The master weights", buffers.master, {length}, at::kFloat);
+  expect_optional("The compute weights", buffers.compute, {length}, at::kBFloat16);
+  expect("The gradient", buffers.gradient, {length}, at::kFloat);
+  expect("The first moment", buffers.first_moment, {length}, at::kFloat);
+  expect("The second moment", buffers.second_moment, {length}, at::kFloat);
+  require(step.number >= 1, "AdamW counts steps from 1, but was given {}.", step.number);
+  pick(backend, plain::adamw, cpu::adamw, cuda::adamw)(buffers, step);
+}
+
+}  // namespace burnish::ops

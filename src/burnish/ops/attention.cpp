@@ -1,0 +1,129 @@
+#include "burnish/ops/attention.h"
+
+#include <cmath>
+
+#include "burnish/ops/dispatch.h"
+#include "burnish/ops/split_heads.h"
+
+namespace burnish::ops {
+namespace plain {
+namespace {
+
+/// A segment's tokens in a tensor that has the heads first.
+Tensor tokens_of(const Tensor& tensor, const Segment& segment) {
+  return tensor.narrow(2, segment.start, segment.length);
+}
+
+/// The tokens of a segment's whole sequence, in the order of their positions.
+Tensor sequence_of(const Tensor& tensor, const Layout& layout, const Segment& segment) {
+  const Tensor own = tokens_of(tensor, segment);
+  if (segment.prefix < 0) return own;
+  return at::cat({sequence_of(tensor, layout, layout.segments[segment.prefix]), own}, 2);
+}
+
+/// The backward pass of `sequence_of`.
+void add_to_sequence(const Tensor& tensor, const Layout& layout, const Segment& segment,
+                     const Tensor& addend) {
+  tokens_of(tensor, segment).add_(addend.narrow(2, segment.position, segment.length));
+  if (segment.prefix >= 0) add_to_sequence(tensor, layout, layout.segments[segment.prefix], addend);
+}
+
+/// [heads.keys, group, segment's tokens, sequence's tokens], scaled, and -inf where a key is out of sight.
+Tensor masked_scores(const Tensor& queries, const Tensor& keys, int64_t window) {
+  const Tensor positions = at::arange(keys.size(2), keys.options().dtype(at::kLong));
+  const Tensor distance = positions.slice(0, -queries.size(2)).unsqueeze(1) - positions;
+  const Tensor hidden = window > 0 ? (distance < 0) | (distance >= window) : distance < 0;
+  return (queries.matmul(keys.mT()) / std::sqrt(keys.size(3))).masked_fill_(hidden, -INFINITY);
+}
+
+}  // namespace
+
+Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+  const SplitHeads inputs = split_heads(qkv.to(at::kFloat), heads);
+  Attended attended = empty_attended(qkv, heads);
+  const Tensor output = by_head(attended.output, heads, heads.width);
+  const Tensor log_sum_exp = by_head(attended.log_sum_exp, heads, 1);
+  for (const Segment& segment : layout.segments) {
+    const Tensor scores =
+        masked_scores(tokens_of(inputs.queries, segment), sequence_of(inputs.keys, layout, segment), window);
+    tokens_of(output, segment).copy_(scores.softmax(3).matmul(sequence_of(inputs.values, layout, segment)));
+    tokens_of(log_sum_exp, segment).copy_(scores.logsumexp(3, true));
+  }
+  return attended;
+}
+
+Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& /*attended*/,
+                          Heads heads, const Layout& layout, int64_t window) {
+  const SplitHeads inputs = split_heads(qkv.to(at::kFloat), heads);
+  const Tensor all_incoming = by_head(output_gradient.to(at::kFloat), heads, heads.width);
+  const Tensor result = at::zeros_like(qkv, at::kFloat);
+  const SplitHeads gradients = split_heads(result, heads);
+  for (const Segment& segment : layout.segments) {
+    const Tensor queries = tokens_of(inputs.queries, segment);
+    const Tensor keys = sequence_of(inputs.keys, layout, segment);
+    const Tensor incoming = tokens_of(all_incoming, segment);
+    const Tensor shares = masked_scores(queries, keys, window).softmax(3);
+    const Tensor by_share = incoming.matmul(sequence_of(inputs.values, layout, segment).mT());
+    const Tensor by_score = shares * (by_share - (shares * by_share).sum(3, true)) / std::sqrt(heads.width);
+    tokens_of(gradients.queries, segment).copy_(by_score.matmul(keys));
+    add_to_sequence(gradients.keys, layout, segment, by_score.mT().matmul(queries).sum(1, true));
+    add_to_sequence(gradients.values, layout, segment, shares.mT().matmul(incoming).sum(1, true));
+  }
+  return result.to(qkv.scalar_type());
+}
+
+}  // namespace plain
+
+namespace {
+
+void expect_depth_first(const std::vector<Segment>& segments) {
+  std::vector<int64_t> chain;  // The last segment and its prefixes: all that the next one may continue.
+  int64_t start = 0;
+  for (int64_t index = 0; index < std::ssize(segments); ++index) {
+    const Segment& segment = segments[index];
+    while (!chain.empty() && chain.back() != segment.prefix) chain.pop_back();
+    require(segment.prefix < 0 || !chain.empty(),
+            "Segment {} is not in depth-first order after its prefix {}.", index, segment.prefix);
+    const int64_t position =
+        chain.empty() ? 0 : segments[chain.back()].position + segments[chain.back()].length;
+    require(
+        segment.start == start && segment.length > 0 && segment.position == position,
+        "Segment {} must start at token {} and position {} and not be empty, but has {} tokens from token "
+        "{} and position {}.",
+        index, start, position, segment.length, segment.start, segment.position);
+    start += segment.length;
+    chain.push_back(index);
+  }
+}
+
+void expect_packed(const Tensor& qkv, Heads heads, const Layout& layout) {
+  expect_qkv(qkv, heads);
+  const int64_t tokens =
+      layout.segments.empty() ? 0 : layout.segments.back().start + layout.segments.back().length;
+  require(qkv.size(0) == tokens, "The layout has {} tokens, but qkv has {}.", tokens, qkv.size(0));
+}
+
+}  // namespace
+
+Layout make_layout(Backend backend, std::vector<Segment> segments, at::Device device) {
+  expect_depth_first(segments);
+  auto index = backend == Backend::cuda ? cuda::index_layout(segments, device) : nullptr;
+  return {std::move(segments), std::move(index)};
+}
+
+Attended attention(Backend backend, const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+  expect_packed(qkv, heads, layout);
+  return pick(backend, plain::attention, cpu::attention, cuda::attention)(qkv, heads, layout, window);
+}
+
+Tensor attention_backward(Backend backend, const Tensor& output_gradient, const Tensor& qkv,
+                          const Attended& attended, Heads heads, const Layout& layout, int64_t window) {
+  expect_packed(qkv, heads, layout);
+  expect("Attention's output", attended.output, {qkv.size(0), heads.query_width()}, qkv.scalar_type());
+  expect("Attention's output gradient", output_gradient, attended.output.sizes(), qkv.scalar_type());
+  expect("Attention's log-sum-exp", attended.log_sum_exp, {qkv.size(0), heads.queries}, at::kFloat);
+  return pick(backend, plain::attention_backward, cpu::attention_backward, cuda::attention_backward)(
+      output_gradient, qkv, attended, heads, layout, window);
+}
+
+}  // namespace burnish::ops

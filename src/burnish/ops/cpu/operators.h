@@ -1,0 +1,6 @@
+#pragma once
+
+namespace burnish::ops {
+namespace plain {}
+namespace cpu = plain;
+}  // namespace burnish::ops

@@ -1,0 +1,112 @@
+#include "burnish/ops/head.h"
+
+#include "burnish/ops/dispatch.h"
+#include "burnish/ops/head_rows.h"
+#include "burnish/ops/matmul.h"
+
+namespace burnish::ops {
+namespace plain {
+
+RowScores score_logits(const Tensor& logits, const Tensor& targets, float temperature) {
+  const Tensor scaled = logits / temperature;
+  const Tensor log_probs = scaled.log_softmax(1);
+  const auto at_targets = [&](const Tensor& rows) { return rows.gather(1, targets.unsqueeze(1)).squeeze(1); };
+  return {{.log_probs = at_targets(log_probs),
+           .entropy = -(log_probs.exp() * log_probs).sum(1),
+           .is_top = (at_targets(logits) >= logits.amax(1)).to(at::kFloat)},
+          scaled.logsumexp(1)};
+}
+
+void logit_gradients(const Tensor& logits, const Tensor& targets, float temperature, const RowScores& rows,
+                     const ScoreGradients& gradients, const Tensor& out) {
+  const Tensor log_probs = (logits / temperature).log_softmax(1);
+  const Tensor by_target = gradients.log_probs.unsqueeze(1);
+  Tensor factor = by_target;
+  if (gradients.entropy.defined()) {
+    factor = factor + gradients.entropy.unsqueeze(1) * (log_probs + rows.scores.entropy.unsqueeze(1));
+  }
+  out.copy_((-factor * log_probs.exp()).scatter_add_(1, targets.unsqueeze(1), by_target).div_(temperature));
+}
+
+}  // namespace plain
+
+namespace {
+
+/// The tokens whose logits are held at one time.
+struct Chunk {
+  int64_t first = 0;
+  Tensor hidden;
+  Tensor targets;
+  Tensor logits;
+  RowScores rows;
+};
+
+void expect_head(const HeadInputs& inputs) {
+  const at::ScalarType dtype = compute_dtype("The head's weight", inputs.weight);
+  expect("The head's input", inputs.hidden, {inputs.hidden.size(0), inputs.weight.size(1)}, dtype);
+  expect("The head's targets", inputs.targets, {inputs.hidden.size(0)}, at::kLong);
+  require(inputs.temperature > 0 && inputs.chunk_tokens > 0,
+          "The head needs a positive temperature and chunk, but has {} and {}.", inputs.temperature,
+          inputs.chunk_tokens);
+}
+
+/// Scores each chunk in turn and hands it to `visit`, which may overwrite its logits.
+TokenScores score_chunks(Backend backend, const HeadInputs& inputs,
+                         const std::function<void(const Chunk&)>& visit) {
+  const int64_t tokens = inputs.hidden.size(0);
+  const Tensor buffer =
+      inputs.hidden.new_empty({std::min(tokens, inputs.chunk_tokens), inputs.weight.size(0)}, at::kFloat);
+  TokenScores all{buffer.new_empty({tokens}), buffer.new_empty({tokens}), buffer.new_empty({tokens})};
+  for (int64_t first = 0; first < tokens; first += inputs.chunk_tokens) {
+    const int64_t count = std::min(inputs.chunk_tokens, tokens - first);
+    Chunk chunk{first, inputs.hidden.narrow(0, first, count), inputs.targets.narrow(0, first, count),
+                buffer.narrow(0, 0, count)};
+    linear(backend, chunk.hidden, inputs.weight, {}, chunk.logits);
+    chunk.rows = pick(backend, plain::score_logits, cpu::score_logits, cuda::score_logits)(
+        chunk.logits, chunk.targets, inputs.temperature);
+    all.log_probs.narrow(0, first, count).copy_(chunk.rows.scores.log_probs);
+    all.entropy.narrow(0, first, count).copy_(chunk.rows.scores.entropy);
+    all.is_top.narrow(0, first, count).copy_(chunk.rows.scores.is_top);
+    visit(chunk);
+  }
+  return all;
+}
+
+/// The gradient by a chunk's logits, in the compute dtype. In float32 it takes the logits' place.
+Tensor gradient_by_logits(Backend backend, const Chunk& chunk, float temperature, ScoreGradients gradients) {
+  // Autograd hands out expanded tensors, such as the gradient of a sum.
+  gradients.log_probs = gradients.log_probs.contiguous();
+  if (gradients.entropy.defined()) gradients.entropy = gradients.entropy.contiguous();
+  expect("The gradient by log-probabilities", gradients.log_probs, chunk.targets.sizes(), at::kFloat);
+  expect_optional("The gradient by entropy", gradients.entropy, chunk.targets.sizes(), at::kFloat);
+
+  Tensor out =
+      chunk.hidden.scalar_type() == at::kFloat ? chunk.logits : chunk.hidden.new_empty(chunk.logits.sizes());
+  pick(backend, plain::logit_gradients, cpu::logit_gradients, cuda::logit_gradients)(
+      chunk.logits, chunk.targets, temperature, chunk.rows, gradients, out);
+  return out;
+}
+
+}  // namespace
+
+TokenScores head_scores(Backend backend, const HeadInputs& inputs) {
+  expect_head(inputs);
+  return score_chunks(backend, inputs, [](const Chunk&) {});
+}
+
+HeadBackward head_backward(Backend backend, const HeadInputs& inputs, const ChunkGradients& gradients,
+                           const Tensor& weight_gradient) {
+  expect_head(inputs);
+  expect_optional("The head's weight gradient", weight_gradient, inputs.weight.sizes(), at::kFloat);
+  const Tensor hidden_gradient = at::empty_like(inputs.hidden);
+  const TokenScores scores = score_chunks(backend, inputs, [&](const Chunk& chunk) {
+    const Tensor by_logits =
+        gradient_by_logits(backend, chunk, inputs.temperature, gradients(chunk.first, chunk.rows.scores));
+    matmul(backend, by_logits, inputs.weight, hidden_gradient.narrow(0, chunk.first, by_logits.size(0)),
+           Write::replace);
+    if (weight_gradient.defined()) matmul(backend, by_logits.t(), chunk.hidden, weight_gradient, Write::add);
+  });
+  return {scores, hidden_gradient};
+}
+
+}  // namespace burnish::ops

@@ -1,0 +1,61 @@
+#include "burnish/ops/rope.h"
+
+#include "burnish/ops/dispatch.h"
+
+namespace burnish::ops {
+namespace plain {
+namespace {
+
+/// Turns the queries and keys forward (direction 1) or back (-1).
+void turn(const Tensor& qkv, Heads heads, const Tensor& rotation, float direction) {
+  const Tensor turned = qkv.narrow(1, 0, heads.query_width() + heads.key_width())
+                            .view({qkv.size(0), heads.queries + heads.keys, heads.width});
+  const auto halves = turned.to(at::kFloat).chunk(2, 2);
+  const auto angles = rotation.unsqueeze(1).chunk(2, 2);
+  const Tensor& cosines = angles[0];
+  const Tensor sines = angles[1] * direction;
+  turned.copy_(
+      at::cat({halves[0] * cosines - halves[1] * sines, halves[1] * cosines + halves[0] * sines}, 2));
+}
+
+void store_in_pages(const Tensor& pages, const Tensor& slots, const Tensor& rows) {
+  pages.transpose(1, 2).index_put_({at::floor_divide(slots, page_tokens), slots % page_tokens},
+                                   rows.view({rows.size(0), pages.size(1), pages.size(3)}));
+}
+
+}  // namespace
+
+void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, const LayerCache& cache,
+                    const Tensor& slots) {
+  if (rotation.defined()) turn(qkv, heads, rotation, 1);
+  if (!slots.defined()) return;
+  const auto keys_and_values = qkv.slice(1, heads.query_width()).chunk(2, 1);
+  store_in_pages(cache.keys, slots, keys_and_values[0]);
+  store_in_pages(cache.values, slots, keys_and_values[1]);
+}
+
+void rope_backward(const Tensor& qkv_gradient, Heads heads, const Tensor& rotation) {
+  turn(qkv_gradient, heads, rotation, -1);
+}
+
+}  // namespace plain
+
+void rope_and_store(Backend backend, const Tensor& qkv, Heads heads, const Tensor& rotation,
+                    const LayerCache& cache, const Tensor& slots) {
+  expect_qkv(qkv, heads);
+  expect_optional("The rotation", rotation, {qkv.size(0), heads.width}, at::kFloat);
+  expect_optional("The cache slots", slots, {qkv.size(0)}, at::kLong);
+  if (slots.defined()) expect_cache(cache, heads, qkv.scalar_type());
+  if (!rotation.defined() && !slots.defined()) return;
+  pick(backend, plain::rope_and_store, cpu::rope_and_store, cuda::rope_and_store)(qkv, heads, rotation, cache,
+                                                                                  slots);
+}
+
+void rope_backward(Backend backend, const Tensor& qkv_gradient, Heads heads, const Tensor& rotation) {
+  if (!rotation.defined()) return;
+  expect_qkv(qkv_gradient, heads);
+  expect("The rotation", rotation, {qkv_gradient.size(0), heads.width}, at::kFloat);
+  pick(backend, plain::rope_backward, cpu::rope_backward, cuda::rope_backward)(qkv_gradient, heads, rotation);
+}
+
+}  // namespace burnish::ops

@@ -1,1 +1,67 @@
 """Burnish post-trains language models behind TRL's interface."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from burnish.configs import (
+    DPOConfig,
+    GRPOConfig,
+    ModelConfig,
+    PPOConfig,
+    PRIMEConfig,
+    RewardConfig,
+    RLOOConfig,
+    ScriptArguments,
+    SFTConfig,
+    TrlParser,
+    get_kbit_device_map,
+    get_peft_config,
+    get_quantization_config,
+)
+from burnish.errors import BurnishError
+
+__all__ = [
+    "BurnishError",
+    "DPOConfig",
+    "DPOTrainer",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "ModelConfig",
+    "PPOConfig",
+    "PPOTrainer",
+    "PRIMEConfig",
+    "PRIMETrainer",
+    "RLOOConfig",
+    "RLOOTrainer",
+    "RewardConfig",
+    "RewardTrainer",
+    "SFTConfig",
+    "SFTTrainer",
+    "ScriptArguments",
+    "TrlParser",
+    "get_kbit_device_map",
+    "get_peft_config",
+    "get_quantization_config",
+    "rewards",
+]
+
+if TYPE_CHECKING:
+    from burnish import rewards
+    from burnish.trainers import (
+        DPOTrainer,
+        GRPOTrainer,
+        PPOTrainer,
+        PRIMETrainer,
+        RewardTrainer,
+        RLOOTrainer,
+        SFTTrainer,
+    )
+else:
+
+    def __getattr__(name):
+        """Imports the trainers and rewards on first use, since torch and transformers take seconds."""
+        if name == "rewards":
+            return importlib.import_module("burnish.rewards")
+        if name in __all__:
+            return getattr(importlib.import_module("burnish.trainers"), name)
+        raise AttributeError(f"module 'burnish' has no attribute {name!r}")

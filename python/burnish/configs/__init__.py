@@ -2,17 +2,46 @@
 
 from burnish.configs.offline import DPOConfig, OfflineConfig, RewardConfig, SFTConfig
 from burnish.configs.online import GRPOConfig, OnlineConfig, PPOConfig, PRIMEConfig, RLOOConfig
+from burnish.configs.parser import TrlParser
+from burnish.configs.scripts import (
+    ModelConfig,
+    ReferenceArguments,
+    RewardArguments,
+    ScriptArguments,
+    get_kbit_device_map,
+    get_peft_config,
+    get_quantization_config,
+)
 from burnish.configs.training import TrainingConfig
 
+TRAINER_CONFIGS: tuple[type[TrainingConfig], ...] = (
+    SFTConfig,
+    RewardConfig,
+    DPOConfig,
+    GRPOConfig,
+    RLOOConfig,
+    PPOConfig,
+    PRIMEConfig,
+)
+
 __all__ = [
+    "TRAINER_CONFIGS",
     "DPOConfig",
     "GRPOConfig",
+    "ModelConfig",
     "OfflineConfig",
     "OnlineConfig",
     "PPOConfig",
     "PRIMEConfig",
     "RLOOConfig",
+    "ReferenceArguments",
+    "RewardArguments",
     "RewardConfig",
     "SFTConfig",
+    "ScriptArguments",
     "TrainingConfig",
+    "TrlParser",
+    "get_kbit_device_map",
+    "get_peft_config",
+    "get_quantization_config",
 ]

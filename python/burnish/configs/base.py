@@ -5,6 +5,7 @@ import difflib
 import inspect
 import json
 from collections.abc import Iterable
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from burnish.configs.declare import Use, declarations, other_names
@@ -27,8 +28,12 @@ class OptionsError(BurnishError):
 
 
 def unknown_option(name: str, known: Iterable[str], where: str) -> str:
-    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0)
-    return f"{name!r} is not an option of {where}." + "".join(f" The nearest is {one}." for one in nearest)
+    def likeness(other: str) -> float:
+        # A shared start counts extra: lora_rank means lora_r, not local_rank.
+        return difflib.SequenceMatcher(None, name, other).ratio() + len(commonprefix([name, other])) / 20
+
+    nearest = max(known, key=likeness, default=None)
+    return f"{name!r} is not an option of {where}." + (f" The nearest is {nearest}." if nearest else "")
 
 
 class _TakesOtherNames(type):
@@ -66,14 +71,23 @@ class _TakesOtherNames(type):
 
 @dataclasses.dataclass
 class Options(metaclass=_TakesOtherNames):
+    """The base of every dataclass of options."""
+
+    _noticed = frozenset[str]()
+
     def __post_init__(self) -> None:
         self._check()
 
-    def validate(self) -> None:
-        """Checks the options again, as they may have changed, and lists those with no effect in a notice."""
+    def validate(self, *beside: "Options") -> None:
+        """Checks the options again, as they may have changed.
+
+        One notice lists those that have no effect, here and in `beside`, unless it has already been given.
+        """
         self._check()
-        if names := self.without_effect():
+        names = [name for options in (self, *beside) for name in options.without_effect()]
+        if not self._noticed.issuperset(names):
             notice(f"these options have no effect here: {', '.join(names)}")
+            self._noticed = frozenset(names)
 
     def without_effect(self) -> list[str]:
         return [
@@ -104,7 +118,7 @@ class Options(metaclass=_TakesOtherNames):
         mistyped, lacking = [], []
         for name, declared in declarations(type(self)).items():
             value = getattr(self, name)
-            if declared.help.use in (Use.ENGINE, Use.PYTHON):
+            if declared.help.honoured:
                 try:
                     setattr(self, name, conform(value, declared.type))
                 except ValueError as error:

@@ -62,7 +62,7 @@ class TrainerCompatibility(Options):
     logging_nan_inf_filter: bool = inert(True)
     skip_memory_metrics: bool = inert(True)
     eval_do_concat_batches: bool = inert(True)
-    include_num_input_tokens_seen: str | bool = inert("no")
+    include_num_input_tokens_seen: str = inert("no")
     debug: str = inert("")
     prediction_loss_only: bool = inert(False)
     eval_use_gather_object: bool = inert(False)

@@ -30,6 +30,10 @@ class Help(str):
         self.use, self.other_names = use, other_names
         return self
 
+    @property
+    def honoured(self) -> bool:
+        return self.use in (Use.ENGINE, Use.PYTHON)
+
 
 def _field(default: T, help: Help) -> T:
     if isinstance(default, list):
@@ -80,12 +84,10 @@ def declarations(cls: Any) -> dict[str, Declaration]:
     """Burnish's options in a dataclass. A subclass that gives one a new default need not declare it again."""
     found = {}
     for owner in reversed(cls.__mro__):
-        for name in inspect.get_annotations(owner):
+        for name, hint in inspect.get_annotations(owner).items():
             field = vars(owner).get("__dataclass_fields__", {}).get(name)
             if field and isinstance(help := field.metadata.get("help"), Help):
-                found[name] = Declaration(
-                    name, field.type, default_of(cls.__dataclass_fields__[name]), help, owner
-                )
+                found[name] = Declaration(name, hint, default_of(cls.__dataclass_fields__[name]), help, owner)
     return found
 
 

@@ -60,7 +60,7 @@ class SFTConfig(OfflineConfig):
     packing: bool = option(False, "Join sequences into rows of max_length tokens.")
     packing_strategy: Literal["bfd", "bfd_split", "wrapped"] = option(
         "bfd",
-        "Best fit, cutting (bfd) or splitting (bfd_split) long sequences; or one run cut into rows (wrapped).",
+        "Best fit, cutting (bfd) or splitting (bfd_split) long sequences; or end to end (wrapped).",
     )
     eval_packing: bool | None = option(None, "Pack the evaluation rows. Unset: as packing.")
     dataset_kwargs: dict[str, Any] | str | None = inert(None)

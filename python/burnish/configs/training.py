@@ -6,7 +6,7 @@ import dataclasses
 import math
 import os
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from burnish.configs.base import Options
 from burnish.configs.compatibility import TrainerCompatibility
@@ -15,7 +15,13 @@ from burnish.configs.values import parse_bytes
 from burnish.errors import BurnishError
 
 # TRL's configs fill these in by themselves, so an object's value says nothing of what its user chose.
-_FILLED_IN_BY_TRL = ("accelerator_config", "dataloader_pin_memory", "activation_checkpointing")
+_FILLED_IN_BY_TRL = (
+    "accelerator_config",
+    "activation_checkpointing",
+    "dataloader_pin_memory",
+    "debug",
+    "pad_to_multiple_of",
+)
 
 
 @dataclass
@@ -103,7 +109,9 @@ class TrainingConfig(TrainerCompatibility):
     project: str = option("huggingface", "The project's name in Trackio.")
     trackio_space_id: str | None = option(None, "The Space that Trackio logs to.")
     trackio_bucket_id: str | None = option(None, "The bucket that Trackio keeps its data in.")
-    trackio_static_space_id: str | bool | None = option(None, "The static Space that Trackio publishes.")
+    trackio_static_space_id: Literal[False] | str | None = option(
+        None, "The static Space that Trackio publishes."
+    )
     hub_private_repo: bool | None = option(None, "Whether Trackio's Space is private.")
 
     eval_strategy: str = engine("no", "When to evaluate: no, steps or epoch.", also=["evaluation_strategy"])

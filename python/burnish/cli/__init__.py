@@ -1,0 +1,56 @@
+"""The `burnish` command. Options are parsed before torch is imported, so help and mistakes come at once."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+
+from burnish.cli.command import Command
+from burnish.cli.tools import TOOL_COMMANDS
+from burnish.cli.train import TRAINING_COMMANDS
+from burnish.configs import TrlParser
+from burnish.errors import BurnishError
+
+COMMANDS = {command.name: command for command in (*TRAINING_COMMANDS, *TOOL_COMMANDS)}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command. The exit status is 2 for a user's mistake, which is one message and no traceback."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _run(_choose(words[:1]), words[1:])
+    except BurnishError as error:
+        # A message may quote a user's data, which must not drive the terminal.
+        message = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(error))
+        print(f"burnish: error: {message}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("burnish: interrupted", file=sys.stderr)
+        return 130
+
+
+def _choose(words: list[str]) -> Command:
+    parser = argparse.ArgumentParser(
+        prog="burnish",
+        description="Post-train language models, with TRL's flags and YAML files.",
+        epilog="`burnish COMMAND --help` lists a command's options.",
+    )
+    choices = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for command in COMMANDS.values():
+        choices.add_parser(command.name, help=command.summary)
+    return COMMANDS[parser.parse_args(words or ["--help"]).command]
+
+
+def _run(command: Command, words: list[str]) -> int:
+    name = f"burnish {command.name}"
+    parser = TrlParser(
+        command.options, prog=name, usage=f"{name} [--OPTION X ...]", description=command.summary
+    )
+    options = parser.parse_args_and_config(words)
+
+    from burnish import _engine
+
+    try:
+        return command.run(*options) or 0
+    except _engine.Error as error:
+        raise BurnishError(str(error)) from error

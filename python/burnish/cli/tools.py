@@ -1,0 +1,81 @@
+"""The commands other than the trainers': generate, check and quickstart."""
+
+from dataclasses import dataclass
+
+from burnish.cli.command import Command
+from burnish.configs.base import Options
+from burnish.configs.declare import option
+
+
+@dataclass
+class GenerateArguments(Options):
+    """Options of the generate command."""
+
+    model_name_or_path: str | None = option(
+        None, "A hub id, or a model's or an adapter's folder.", also=["model"]
+    )
+    prompt: str | None = option(
+        None, "A user's message or, for a model with no chat template, text to continue."
+    )
+    system: str | None = option(None, "A system message to put before it.")
+    max_new_tokens: int = option(256, "Most tokens in the reply.", also=["max_completion_length"])
+    temperature: float = option(0.0, "Logits are divided by this; 0 takes the likeliest token.")
+    top_k: int = option(0, "As in the RL trainers.")
+    top_p: float = option(1.0, "As in the RL trainers.")
+    min_p: float = option(0.0, "As in the RL trainers.")
+    repetition_penalty: float = option(1.0, "As in the RL trainers.")
+    seed: int = option(42, "Seeds sampling.")
+    use_cpu: bool = option(False, "Run on the CPU even where there is a GPU.")
+    bf16: bool | None = option(None, "Compute in bfloat16. Unset: where the hardware has it.")
+
+    def _problems(self) -> list[str]:
+        needed = {"model_name_or_path": self.model_name_or_path, "prompt": self.prompt}
+        return [f"{name} is needed. Give --{name}." for name, value in needed.items() if not value]
+
+
+@dataclass
+class QuickstartArguments(Options):
+    """Options of the quickstart command."""
+
+    output_dir: str = option("runs/quickstart", "Folder for the trained model and its metrics.")
+
+
+def generate(arguments: GenerateArguments) -> None:
+    from burnish.generation import stream_reply
+
+    settings = arguments.to_dict()
+    model, prompt = settings.pop("model_name_or_path"), settings.pop("prompt")
+    stream_reply(model, prompt, **settings, write=lambda text: print(text, end="", flush=True))
+    print()
+
+
+def check() -> int:
+    from burnish import _engine
+
+    device = _engine.best_device()
+    print(f"Checking {device}.", flush=True)
+    rows = _engine.check_device(device)
+    width = max(len(name) for name, _, _ in rows)
+    print(f"{'check':{width}}  {'error':>9}  {'tolerance':>9}")
+    failures = 0
+    for name, error, tolerance in rows:
+        passed = error <= tolerance  # False for a NaN.
+        failures += not passed
+        print(f"{name:{width}}  {error:9.2e}  {tolerance:9.2e}  {'ok' if passed else 'FAILED'}")
+    print(f"{len(rows) - failures} of {len(rows)} checks passed.")
+    return 1 if failures else 0
+
+
+def quickstart(arguments: QuickstartArguments) -> None:
+    from burnish.quickstart import run
+
+    run(arguments.output_dir)
+
+
+TOOL_COMMANDS = (
+    Command("generate", "Stream a model's reply to a prompt.", (GenerateArguments,), generate),
+    Command("check", "Test the kernels, decoding and training on this device.", (), check),
+    Command(
+        "quickstart", "Teach a small model to answer in JSON, with GRPO.", (QuickstartArguments,), quickstart
+    ),
+)

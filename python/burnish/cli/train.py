@@ -1,0 +1,100 @@
+"""The training commands. Each builds its trainer as a script would, trains, saves and evaluates."""
+
+import json
+from typing import Any
+
+import burnish
+from burnish.cli.command import Command
+from burnish.configs import (
+    DPOConfig,
+    GRPOConfig,
+    ModelConfig,
+    OnlineConfig,
+    PPOConfig,
+    PRIMEConfig,
+    ReferenceArguments,
+    RewardArguments,
+    RewardConfig,
+    RLOOConfig,
+    ScriptArguments,
+    SFTConfig,
+    TrainingConfig,
+    get_peft_config,
+)
+from burnish.errors import BurnishError
+
+# What a bare name means on TRL's command line.
+_TRL_REWARDS = {"get_soft_overlong_punishment": "get_soft_overlong_punishment(1280, 256)"}
+
+
+def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, **inputs: Any) -> None:
+    """`inputs` are the arguments that only some trainers have."""
+    from burnish import _engine
+
+    name = model.model_name_or_path or getattr(config, "sft_model_path", None)
+    if not name:
+        raise BurnishError("Give the model to train as --model_name_or_path: a hub id or a folder.")
+    config.trust_remote_code |= model.trust_remote_code
+    loading = {"revision": model.model_revision, "dtype": model.dtype}
+    config.model_init_kwargs = loading | (config.model_init_kwargs or {})
+    config.validate(model, script)
+    _engine.check_options(config.kind, json.dumps(config.engine_options()))
+
+    from burnish.cli.splits import load_splits
+
+    evaluates = config.do_eval or config.eval_on_start or config.eval_strategy != "no"
+    train_rows, eval_rows = load_splits(script, evaluates)
+    trainer = getattr(burnish, type(config).__name__.replace("Config", "Trainer"))(
+        model=name,
+        args=config,
+        train_dataset=train_rows,
+        eval_dataset=eval_rows,
+        peft_config=get_peft_config(model),
+        **inputs,
+    )
+    results = {"train": trainer.train().metrics}
+    # Saved first, so that a fault in evaluation loses no training.
+    trainer.save_model(config.output_dir)
+    trainer.save_state()
+    if eval_rows is not None:
+        results["eval"] = trainer.evaluate()
+    for split, metrics in results.items():
+        trainer.log_metrics(split, metrics)
+        trainer.save_metrics(split, metrics)
+    print(f"Saved to {config.output_dir}")
+
+
+def train_dpo(
+    config: DPOConfig, model: ModelConfig, script: ScriptArguments, reference: ReferenceArguments
+) -> None:
+    train(config, model, script, ref_model=reference.ref_model_name_or_path)
+
+
+def train_online(
+    config: OnlineConfig, model: ModelConfig, script: ScriptArguments, rewards: RewardArguments
+) -> None:
+    reward_model = rewards.reward_model_name_or_path or getattr(config, "reward_model_path", None)
+    if not reward_model and not rewards.reward_funcs:
+        raise BurnishError("Give a reward, as --reward_funcs or --reward_model_name_or_path.")
+    functions = [burnish.rewards.resolve(_TRL_REWARDS.get(spec, spec)) for spec in rewards.reward_funcs or ()]
+    train(config, model, script, reward_funcs=[reward_model, *functions] if reward_model else functions)
+
+
+def _command(config: type[TrainingConfig], summary: str) -> Command:
+    options: tuple[type, ...] = (config, ModelConfig, ScriptArguments)
+    if issubclass(config, OnlineConfig):
+        return Command(config.kind, summary, (*options, RewardArguments), train_online)
+    if issubclass(config, DPOConfig):
+        return Command(config.kind, summary, (*options, ReferenceArguments), train_dpo)
+    return Command(config.kind, summary, options, train)
+
+
+TRAINING_COMMANDS = (
+    _command(SFTConfig, "Fine-tune on text or conversations."),
+    _command(RewardConfig, "Train a reward model on chosen and rejected answers."),
+    _command(DPOConfig, "Align a model with chosen and rejected answers."),
+    _command(GRPOConfig, "Learn from rewards, comparing the completions of a prompt."),
+    _command(RLOOConfig, "Learn from rewards, with a leave-one-out baseline."),
+    _command(PPOConfig, "Learn from rewards, with a critic."),
+    _command(PRIMEConfig, "Learn from outcomes, with a process reward model trained alongside."),
+)

@@ -1,0 +1,204 @@
+"""Fills dataclasses from flags and a YAML file, with TRL's spellings of both."""
+
+import argparse
+import dataclasses
+import os
+import sys
+import typing
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+import yaml
+
+from burnish.configs.base import OptionsError, unknown_option
+from burnish.configs.declare import Help, declarations, default_of, other_names
+from burnish.configs.values import alternatives, conform, kind_of
+from burnish.errors import BurnishError
+
+
+@dataclasses.dataclass
+class _Flag:
+    """A field, and the dataclasses that get its value."""
+
+    field: dataclasses.Field[Any]
+    type: Any
+    help: str
+    other_names: list[str]
+    owners: list[Any]
+
+    @property
+    def required(self) -> bool:
+        return self.field.default is dataclasses.MISSING and self.field.default_factory is dataclasses.MISSING
+
+    @property
+    def honoured(self) -> bool:
+        return not isinstance(self.help, Help) or self.help.honoured
+
+    def read(self, value: Any) -> Any:
+        """A flag's text or a file's value as the field's type. A value that nothing uses is not checked."""
+        if value == "None" and type(None) in alternatives(self.type):
+            return None
+        if value is None or not (self.honoured or isinstance(value, str)):
+            return value
+        return conform(value, self.type)
+
+
+class TrlParser(argparse.ArgumentParser):
+    """Has a flag for each field of the dataclasses, and `--config FILE`, whose values the flags override."""
+
+    def __init__(self, dataclass_types: Any = (), **settings: Any) -> None:
+        super().__init__(**{"allow_abbrev": False, **settings})
+        self.dataclass_types = (
+            list(dataclass_types) if isinstance(dataclass_types, Iterable) else [dataclass_types]
+        )
+        self._flags = _flags_of(self.dataclass_types)
+        self._names = {other: name for name, flag in self._flags.items() for other in flag.other_names}
+        self._names |= {name: name for name in self._flags}
+        if "config" in self._flags:
+            raise BurnishError(
+                "A dataclass has a field named config, which is the flag of the YAML file. Rename it."
+            )
+        self.add_argument("--config", metavar="FILE", help="A YAML file of options. Flags override it.")
+        for name, flag in self._flags.items():
+            self._add_flag(name, flag)
+
+    def error(self, message: str) -> NoReturn:
+        raise BurnishError(message)
+
+    def parse_args_and_config(
+        self,
+        args: Iterable[str] | None = None,
+        return_remaining_strings: bool = False,
+        fail_with_unknown_args: bool = True,
+    ) -> tuple[Any, ...]:
+        """An instance of each dataclass; a namespace if arguments were added by hand; the rest if asked for.
+
+        `fail_with_unknown_args` concerns the file's keys. An unknown flag is an error unless it is returned.
+        """
+        namespace, unknown_flags = self.parse_known_args(sys.argv[1:] if args is None else list(args))
+        given = vars(namespace)
+        path = given.pop("config")
+        from_file = {self._names.get(key, key): value for key, value in _read(path).items()} if path else {}
+        unknown_keys = {key: value for key, value in from_file.items() if key not in self._flags}
+        values = from_file | {name: given.pop(name) for name in self._flags if name in given}
+
+        problems = []
+        if not return_remaining_strings:
+            problems += self._unknown(unknown_keys if fail_with_unknown_args else (), path)
+            problems += self._unknown(_flag_names(unknown_flags), self.prog)
+        outputs = self._build(values, problems)
+        if given:
+            outputs += (namespace,)
+        if return_remaining_strings:
+            pairs = [word for key, value in unknown_keys.items() for word in (f"--{key}", str(value))]
+            outputs += (pairs + unknown_flags,)
+        return outputs
+
+    parse_args_into_dataclasses = parse_args_and_config
+
+    def parse_dict(self, args: Mapping[str, Any], allow_extra_keys: bool = False) -> tuple[Any, ...]:
+        unknown = [key for key in args if key not in self._names and not allow_extra_keys]
+        values = {self._names.get(key, key): value for key, value in args.items()}
+        return self._build(values, self._unknown(unknown, self.prog))
+
+    def parse_yaml_file(
+        self, yaml_file: str | os.PathLike[str], allow_extra_keys: bool = False
+    ) -> tuple[Any, ...]:
+        return self.parse_dict(_read(yaml_file), allow_extra_keys)
+
+    def _add_flag(self, name: str, flag: _Flag) -> None:
+        names = [one for one, main in self._names.items() if main == name and one != name]
+        spellings = [f"--{one}" for one in (name, *names)]
+        kinds = {kind_of(member) for member in alternatives(flag.type)}
+        shape: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": "X"}
+        if bool in kinds:
+            shape |= {"nargs": "?", "const": True}
+        elif kinds & {list, tuple, dict}:
+            shape |= {"nargs": "+", "action": _Words}
+        self.add_argument(*spellings, help=_help_of(flag), **shape)
+        if hyphenated := [f"--{one.replace('_', '-')}" for one in (name, *names) if "_" in one]:
+            self.add_argument(*hyphenated, help=argparse.SUPPRESS, **shape)
+        if bool in kinds and f"no_{name}" not in self._names:
+            negations = (f"--no_{name}", f"--no-{name.replace('_', '-')}")
+            self.add_argument(
+                *negations, dest=name, action="store_false", default=argparse.SUPPRESS, help=argparse.SUPPRESS
+            )
+
+    def _unknown(self, names: Iterable[str], where: str) -> list[str]:
+        return [unknown_option(name, self._names, where) for name in names]
+
+    def _build(self, values: Mapping[str, Any], problems: list[str]) -> tuple[Any, ...]:
+        """The dataclasses' instances, or one error with every problem, starting with those given."""
+        typed = {}
+        for name, flag in self._flags.items():
+            try:
+                if name in values:
+                    typed[name] = flag.read(values[name])
+                elif flag.required:
+                    problems.append(f"{name} is needed. Give --{name}.")
+            except ValueError as error:
+                problems.append(f"{name} {error}.")
+        if any(flag.required and name not in typed for name, flag in self._flags.items()):
+            raise OptionsError(*problems)
+        outputs = []
+        for cls in self.dataclass_types:
+            try:
+                outputs.append(
+                    cls(**{name: typed[name] for name in typed if cls in self._flags[name].owners})
+                )
+            except OptionsError as error:
+                problems += error.problems
+        if problems:
+            raise OptionsError(*problems)
+        return tuple(outputs)
+
+
+class _Words(argparse.Action):
+    """Keeps a lone word as text, for an option that takes either text or a list."""
+
+    def __call__(
+        self, parser: Any, namespace: argparse.Namespace, words: Any, option: str | None = None
+    ) -> None:
+        setattr(namespace, self.dest, words[0] if len(words) == 1 else words)
+
+
+def _flags_of(classes: list[Any]) -> dict[str, _Flag]:
+    """A script's own field takes its name from ours: Burnish has options that TRL lacks."""
+    ours: dict[str, _Flag] = {}
+    theirs: dict[str, _Flag] = {}
+    for cls in classes:
+        hints, declared, others = typing.get_type_hints(cls), declarations(cls), other_names(cls)
+        for field in filter(lambda field: field.init, dataclasses.fields(cls)):
+            name = field.name
+            help = declared[name].help if name in declared else field.metadata.get("help", "")
+            flag = _Flag(field, hints[name], help, [other for other in others if others[other] == name], [])
+            (ours if name in declared else theirs).setdefault(name, flag).owners.append(cls)
+    return ours | theirs
+
+
+def _help_of(flag: _Flag) -> str:
+    if not flag.honoured:
+        return argparse.SUPPRESS
+    default = None if flag.required else default_of(flag.field)
+    return (flag.help + ("" if default in (None, []) else f" [{default}]")).replace("%", "%%")
+
+
+def _flag_names(words: list[str]) -> list[str]:
+    """The names of the flags among leftover words or, if there are none, the words."""
+    return [word.lstrip("-").partition("=")[0] for word in words if word.startswith("--")] or words
+
+
+def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A YAML file's options. Its `env` mapping goes into the environment."""
+    try:
+        with Path(path).open("rb") as file:
+            options = yaml.safe_load(file)
+    except (OSError, yaml.YAMLError) as error:
+        raise BurnishError(f"Cannot read the options in {path}: {error}") from error
+    if not isinstance(options, dict) or not isinstance(options.get("env", {}), dict):
+        raise BurnishError(
+            f"{path} must hold `option: value` lines, with `NAME: value` lines under any `env`."
+        )
+    os.environ.update({str(name): str(value) for name, value in options.pop("env", {}).items()})
+    return {str(key): value for key, value in options.items()}

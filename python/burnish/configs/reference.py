@@ -1,0 +1,85 @@
+"""Writes the reference of all options: `python -m burnish.configs.reference > docs/options.md`."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from burnish.configs import TRAINER_CONFIGS, ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
+from burnish.configs.declare import Declaration, Use, declarations
+
+_CLASSES: tuple[type, ...] = (
+    *TRAINER_CONFIGS,
+    ModelConfig,
+    ScriptArguments,
+    RewardArguments,
+    ReferenceArguments,
+)
+_INTRODUCTION = """\
+# Options
+
+An option has one name, as a field of a config, a flag and a key in a YAML file. Names and defaults are TRL's
+wherever TRL has the option. Two defaults differ: `bf16` and `activation_checkpointing` follow the hardware.
+
+```sh
+burnish grpo --config recipes/gsm8k_grpo.yaml --learning_rate 2e-6 --reward_weights 1 0.5 --no_shuffle_dataset
+```
+
+Flags override the file. A flag takes a list as several words, a mapping as JSON or as `key=value` words, and
+`None` to unset an option. A file's `env` mapping sets environment variables.
+
+Every other option of TRL's configs and of `TrainingArguments` either [has no effect](#accepted-with-a-notice)
+or is [refused](#refused). An unknown name is an error that gives the nearest one.
+
+This page is made from the declarations by `python -m burnish.configs.reference > docs/options.md`.
+"""
+
+
+def page() -> str:
+    by_class = {cls: declarations(cls) for cls in _CLASSES}
+    everything = [declared for found in by_class.values() for declared in found.values()]
+    honoured = [declared for declared in everything if declared.help.honoured]
+    lines = [_INTRODUCTION]
+    for owner in sorted(dict.fromkeys(declared.owner for declared in honoured), key=_place):
+        lines += _section(owner, {cls: found for cls, found in by_class.items() if issubclass(cls, owner)})
+
+    refused = {declared.name: declared.help for declared in everything if declared.help.use is Use.REFUSED}
+    lines += ["## Refused\n", "Setting one of these is an error.\n", "| Option | Why |", "|---|---|"]
+    lines += [f"| `{name}` | {why} |" for name, why in refused.items()]
+    inert = sorted({declared.name for declared in everything if declared.help.use is Use.INERT})
+    lines += ["\n## Accepted with a notice\n", "These cannot change the result beyond rounding.\n"]
+    return "\n".join([*lines, ", ".join(f"`{name}`" for name in inert) + "."])
+
+
+def _place(owner: type) -> tuple[int, int]:
+    """A base comes just before the first class that has it."""
+    users = [index for index, cls in enumerate(_CLASSES) if issubclass(cls, owner)]
+    return users[0], -len(users)
+
+
+def _section(owner: type, users: dict[type, dict[str, Declaration]]) -> Iterator[str]:
+    names = ", ".join(cls.__name__ for cls in users)
+    yield f"## {'Every trainer' if tuple(users) == TRAINER_CONFIGS else names}\n"
+    if len(users) == 1:
+        yield f"{inspect.getdoc(owner)}\n"
+    yield "| Option | Default | Meaning |\n|---|---|---|"
+    for name, declared in declarations(owner).items():
+        if declared.owner is owner and declared.help.honoured:
+            others = "".join(f" Also `{other}`." for other in declared.help.other_names)
+            defaults = {cls: found[name].default for cls, found in users.items()}
+            yield f"| `{name}` | {_defaults(defaults)} | {declared.help}{others} |"
+    yield ""
+
+
+def _defaults(defaults: dict[type, Any]) -> str:
+    kinds: dict[str, list[str]] = {}
+    for cls, default in defaults.items():
+        shown = "unset" if default is None else f"`{json.dumps(default)}`"
+        kinds.setdefault(shown, []).append(cls.__name__.removesuffix("Config"))
+    if len(kinds) == 1:
+        return next(iter(kinds))
+    return "; ".join(f"{shown} ({', '.join(names)})" for shown, names in kinds.items())
+
+
+if __name__ == "__main__":
+    print(page())

@@ -1,0 +1,43 @@
+# PPO on GSM8K, with the model, prompt and scorer of verl's published runs.
+#
+#   burnish ppo --config recipes/gsm8k_ppo.yaml
+#
+# For local ones, add --model_name_or_path, --value_model_path and --dataset_name: a folder with train and
+# test files whose rows have `question` and `answer`. Give such a folder with --dataset_config None.
+model_name_or_path: Qwen/Qwen2.5-0.5B-Instruct
+output_dir: runs/gsm8k_ppo
+
+dataset_name: openai/gsm8k
+dataset_config: main
+dataset_prompt_format: '{question} Let''s think step by step and output the final answer after "####".'
+max_completion_length: 512
+
+# Only the strict score trains. The lenient one is logged, to tell learning the format from learning the maths.
+reward_funcs: [gsm8k_reward, gsm8k_lenient_reward]
+reward_weights: [1, 0]
+
+# A step is a rollout of 256 prompts and 4 updates. The critic, clips and lambda are verl's defaults.
+per_device_train_batch_size: 256
+num_mini_batches: 4
+num_ppo_epochs: 1
+temperature: 1.0
+value_model_path: Qwen/Qwen2.5-0.5B-Instruct
+critic_learning_rate: 1.0e-5
+vf_coef: 1.0
+cliprange_value: 0.5
+clip_ratio_c: 3.0
+lam: 1.0
+kl_coef: 0.0
+
+num_train_epochs: 15
+learning_rate: 1.0e-6
+lr_scheduler_type: constant
+weight_decay: 0.01
+
+logging_steps: 1
+eval_strategy: epoch
+eval_on_start: true
+num_generations_eval: 1
+per_device_eval_batch_size: 256
+save_strategy: epoch
+save_total_limit: 1

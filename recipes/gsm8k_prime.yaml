@@ -1,0 +1,36 @@
+# PRIME on GSM8K, with the model, prompt and scorer of verl's published runs.
+#
+#   burnish prime --config recipes/gsm8k_prime.yaml
+#
+# For local ones, add --model_name_or_path and --dataset_name: a folder with train and test files whose rows
+# have `question` and `answer`. Give such a folder with --dataset_config None.
+model_name_or_path: Qwen/Qwen2.5-0.5B-Instruct
+output_dir: runs/gsm8k_prime
+
+dataset_name: openai/gsm8k
+dataset_config: main
+dataset_prompt_format: '{question} Let''s think step by step and output the final answer after "####".'
+max_completion_length: 512
+
+# Only the strict score trains. The lenient one is logged, to tell learning the format from learning the maths.
+reward_funcs: [gsm8k_reward, gsm8k_lenient_reward]
+reward_weights: [1, 0]
+
+# A step keeps 64 of 256 prompts, with 4 completions each.
+num_generations: 4
+per_device_train_batch_size: 256
+oversample_factor: 4
+prm_update: before
+
+num_train_epochs: 15
+learning_rate: 1.0e-6
+lr_scheduler_type: constant
+weight_decay: 0.01
+
+logging_steps: 1
+eval_strategy: epoch
+eval_on_start: true
+num_generations_eval: 1
+per_device_eval_batch_size: 256
+save_strategy: epoch
+save_total_limit: 1

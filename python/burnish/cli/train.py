@@ -42,8 +42,7 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
 
     from burnish.cli.splits import load_splits
 
-    evaluates = config.do_eval or config.eval_on_start or config.eval_strategy != "no"
-    train_rows, eval_rows = load_splits(script, evaluates)
+    train_rows, eval_rows = load_splits(script, evaluates=config.do_eval or config.eval_on_start)
     trainer = getattr(burnish, type(config).__name__.replace("Config", "Trainer"))(
         model=name,
         args=config,

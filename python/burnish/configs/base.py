@@ -5,7 +5,6 @@ import difflib
 import inspect
 import json
 from collections.abc import Iterable
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 from burnish.configs.declare import Use, declarations, other_names
@@ -30,7 +29,7 @@ class OptionsError(BurnishError):
 def unknown_option(name: str, known: Iterable[str], where: str) -> str:
     def likeness(other: str) -> float:
         # A shared start counts extra: lora_rank means lora_r, not local_rank.
-        return difflib.SequenceMatcher(None, name, other).ratio() + len(commonprefix([name, other])) / 20
+        return difflib.SequenceMatcher(None, name, other).ratio() + 0.1 * other.startswith(name[:4])
 
     nearest = max(known, key=likeness, default=None)
     return f"{name!r} is not an option of {where}." + (f" The nearest is {nearest}." if nearest else "")

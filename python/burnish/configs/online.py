@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from burnish.configs.base import unknown_option
 from burnish.configs.compatibility import GenerationCompatibility
@@ -123,7 +123,7 @@ class GRPOConfig(GroupConfig):
     entropy_coef: float = engine(0.0, "Weight of the entropy bonus.")
     adv_estimator: str = engine("grpo", "grpo, reinforce_plus_plus, reinforce_plus_plus_baseline or remax.")
     gamma: float = engine(1.0, "Discount for each token, in reinforce_plus_plus.")
-    scale_rewards: str | bool = engine(
+    scale_rewards: Literal[True, False] | str | None = engine(
         "group", "Divide advantages by the deviation of the group or batch, or none."
     )
     multi_objective_aggregation: str = engine(

@@ -120,7 +120,7 @@ class TrainingConfig(TrainerCompatibility):
     )
     eval_delay: float = engine(0, "Steps, or epochs, before the first evaluation.")
     eval_on_start: bool = engine(False, "Also evaluate before the first step.")
-    do_eval: bool = option(False, "Have a command evaluate after training, whatever eval_strategy is.")
+    do_eval: bool = option(False, "Have a command evaluate after training. An eval_strategy sets it.")
     per_device_eval_batch_size: int = engine(8, "Rows in a batch of evaluation.")
     metric_for_best_model: str | None = option(
         None, "What a plateau schedule or early stopping watches. Unset: loss."
@@ -182,6 +182,8 @@ class TrainingConfig(TrainerCompatibility):
     def _normalize(self) -> None:
         if isinstance(self.output_dir, str | os.PathLike | None):
             self.output_dir = os.path.expanduser(self.output_dir or TrainingConfig.output_dir)
+        if self.eval_strategy in ("steps", "epoch"):
+            self.do_eval = True
         trackers = self.report_to if isinstance(self.report_to, list | tuple) else [self.report_to]
         self.report_to = [tracker for tracker in trackers if tracker and tracker != "none"]
 

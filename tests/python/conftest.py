@@ -25,7 +25,7 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def classifier_folder(tmp_path_factory):
-    """`classifier_folder("qwen2", num_labels=2)` is the folder of that `tiny.classifier` and its tokenizer."""
+    """`classifier_folder("qwen2", num_labels=2)` is the folder of that `tiny.classifier`."""
 
     @functools.cache
     def folder(family="llama", num_labels=1):

@@ -81,7 +81,7 @@ def _vocabulary_json():
 
 
 def tokenizer():
-    """A fresh byte-level tokenizer of `VOCABULARY` tokens, whose chat template marks the assistant's turns."""
+    """A fresh byte-level tokenizer, whose chat template marks the assistant's turns."""
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_vocabulary_json()),
         pad_token=PAD,
@@ -122,3 +122,17 @@ def save(module, folder, **options):
     module.save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return str(folder)
+
+
+@torch.no_grad()
+def logits(module, tokens):
+    """[tokens, vocabulary] of a language model, or [labels] of a classifier."""
+    return module(input_ids=torch.tensor([tokens])).logits[0].float()
+
+
+def greedy(module, prompt, length):
+    """The likeliest continuation, which no token stops."""
+    tokens = list(prompt)
+    for _ in range(length):
+        tokens.append(logits(module, tokens)[-1].argmax().item())
+    return tokens[len(prompt) :]

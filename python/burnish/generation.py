@@ -1,0 +1,99 @@
+"""Text from a model that the engine holds."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from burnish import _engine
+from burnish.configs.base import unknown_option
+from burnish.errors import BurnishError
+from burnish.models import LiveModel, Placement, Source
+from burnish.models.tokens import load_tokenizer, stop_token_ids
+
+# Plain text, or a chat's messages.
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+
+_SAMPLING = (
+    *("max_completion_length", "num_generations", "temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "stop_token_ids", "seed"),
+)
+
+
+def sampling_options(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    """The engine's options for these, which may give the length by transformers' name."""
+    names = {name: name for name in _SAMPLING} | {"max_new_tokens": "max_completion_length"}
+    if unknown := [name for name in sampling if name not in names]:
+        raise BurnishError(" ".join(unknown_option(name, names, "generate") for name in unknown))
+    return {names[name]: value for name, value in sampling.items()}
+
+
+def complete(
+    model: _engine.Model,
+    tokenizer: Any,
+    prompts: Sequence[Prompt],
+    options: Mapping[str, Any],
+    **template: Any,
+) -> list[str]:
+    """The completions of each prompt in turn, without their stop tokens."""
+    if isinstance(prompts, str):
+        raise BurnishError("prompts must be a list: put a single prompt in brackets.")
+    encoded = [_encode(tokenizer, prompt, **template) for prompt in prompts]
+    completions = model.generate(encoded, json.dumps(options))
+    return [_decode(tokenizer, tokens, options["stop_token_ids"]) for tokens in completions]
+
+
+def stream_reply(
+    model: str | os.PathLike[str],
+    prompt: str,
+    *,
+    system: str | None = None,
+    use_cpu: bool = False,
+    bf16: bool | None = None,
+    write: Callable[[str], object],
+    **sampling: Any,
+) -> None:
+    """Gives `write` the reply of a model or adapter as it comes, in whole characters.
+
+    `sampling` has any of max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty and seed.
+    """
+    source = Source.of(model)
+    tokenizer = load_tokenizer(source)
+    encoded = _encode(tokenizer, _as_chat(tokenizer, prompt, system))
+    options = {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
+    live = LiveModel(source, Placement(use_cpu=use_cpu, bf16=bf16, trainable=False), tokens=len(tokenizer))
+    tokens: list[int] = []
+    written = 0
+
+    def on_token(_completion: int, token: int) -> None:
+        nonlocal written
+        tokens.append(token)
+        # A character whose bytes have not all come yet decodes as the replacement character.
+        text = _decode(tokenizer, tokens, options["stop_token_ids"]).rstrip("\N{REPLACEMENT CHARACTER}")
+        if len(text) > written:
+            write(text[written:])
+            written = len(text)
+
+    live.engine.generate([encoded], json.dumps(options | {"num_generations": 1}), on_token)
+
+
+def _as_chat(tokenizer: Any, prompt: str, system: str | None) -> Prompt:
+    if tokenizer.chat_template is not None:
+        turns = {"system": system, "user": prompt}
+        return [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+    if system is not None:
+        raise BurnishError("This model has no chat template, and so no system message: put it in the prompt.")
+    return prompt
+
+
+def _encode(tokenizer: Any, prompt: Prompt, **template: Any) -> list[int]:
+    if isinstance(prompt, str):
+        return list(tokenizer(prompt)["input_ids"])
+    if tokenizer.chat_template is None:
+        raise BurnishError("The tokenizer has no chat template: give the prompts as plain text.")
+    return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, **template)["input_ids"])
+
+
+def _decode(tokenizer: Any, tokens: Sequence[int], stops: Sequence[int]) -> str:
+    kept = [token for token in tokens if token not in stops]
+    return str(tokenizer.decode(kept, skip_special_tokens=True, clean_up_tokenization_spaces=False))

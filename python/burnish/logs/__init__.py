@@ -1,0 +1,1 @@
+"""What a run shows on the terminal and writes beside its model."""

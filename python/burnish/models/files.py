@@ -1,0 +1,80 @@
+"""Finds a model's files, in a folder or on the hub."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub
+
+from burnish.errors import BurnishError
+
+HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
+
+# In order: a gated repository is a kind of missing one.
+_HUB_FAILURES: dict[type[Exception], str] = {
+    hub.GatedRepoError: "is gated: accept its terms on the hub, then run `hf auth login` or set HF_TOKEN",
+    hub.RepositoryNotFoundError: "is neither a folder nor a model on the hub: check the name, "
+    "or run `hf auth login` if it is private",
+    hub.RevisionNotFoundError: "has no such revision on the hub: check `revision`",
+    hub.HFValidationError: "is neither a folder nor a hub id: check the path",
+    hub.LocalEntryNotFoundError: "is not a folder, is not in the cache, and the hub cannot be reached: "
+    "check the path, or the connection and HF_HUB_OFFLINE",
+    hub.HfHubHTTPError: "cannot be fetched from the hub just now: try again, or give a local folder",
+}
+
+
+@dataclass(frozen=True)
+class Files:
+    """A folder or a hub repository. `options` are those of `HUB_OPTIONS` that the user gave."""
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.name) and Path(self.name).is_dir()
+
+    def find(self, filename: str) -> Path | None:
+        """The file on this disk, downloaded if need be, or None if the model has none."""
+        if self.is_local:
+            path = Path(self.name, self.options.get("subfolder") or "", filename)
+            return path if path.is_file() else None
+        return self._download(filename, absent=hub.EntryNotFoundError)
+
+    def require(self, filename: str, mend: str) -> Path:
+        # Unlike `find`, this tells a hub that is out of reach from a file that is not there.
+        path = (
+            self.find(filename) if self.is_local else self._download(filename, hub.RemoteEntryNotFoundError)
+        )
+        if path is None:
+            raise BurnishError(f"The model {self.name!r} has no {filename}: {mend}.")
+        return path
+
+    def weights(self) -> list[str]:
+        """The safetensors files of the whole model."""
+        if whole := self.find("model.safetensors"):
+            return [str(whole)]
+        if index := self.find("model.safetensors.index.json"):
+            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
+            return [str(self.require(shard, "copy every shard that its index names")) for shard in shards]
+        mend = "only safetensors are read, so load it with transformers and pass that, or save it again"
+        return [str(self.require("model.safetensors", mend))]
+
+    def _download(self, filename: str, absent: type[Exception]) -> Path | None:
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, filename, **self.options))
+        except absent:
+            return None
+        except tuple(_HUB_FAILURES) as error:
+            reason = next(text for kind, text in _HUB_FAILURES.items() if isinstance(error, kind))
+            raise BurnishError(f"The model {self.name!r} {reason}.") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise BurnishError(f"{path} is not a JSON object ({error}): mend it or fetch it again.") from error

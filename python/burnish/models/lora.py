@@ -1,0 +1,151 @@
+"""Reads PEFT's LoRA settings, and finds the modules of a model that they mean."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from burnish.errors import BurnishError
+
+# Settings that describe an adapter, or that matter only beside a setting that is refused.
+_INERT = frozenset(
+    {
+        *("peft_type", "peft_version", "auto_mapping", "inference_mode", "fan_in_fan_out", "runtime_config"),
+        *("megatron_core", "qalora_group_size", "modules_to_tie", "target_modules_to_tie"),
+    }
+)
+# Ways to start an adapter that leave the base as it was, and so say nothing about one that has its weights.
+_STARTS_THAT_SPARE_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+_HEADS = ("lm_head", "score")
+_PREFIX = "base_model.model."
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The fields of PEFT's `LoraConfig` that Burnish implements, with PEFT's defaults."""
+
+    r: int = 8
+    lora_alpha: float = 8
+    lora_dropout: float = 0.0
+    use_rslora: bool = False
+    target_modules: str | list[str] | None = None
+    exclude_modules: str | list[str] | None = None
+    layers_to_transform: int | list[int] | None = None
+    layers_pattern: str | list[str] | None = None
+    modules_to_save: list[str] | None = None
+    ensure_weight_tying: bool = False
+    task_type: str | None = None
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+
+    @classmethod
+    def read(cls, config: Any, *, has_weights: bool) -> Self:
+        """From a PEFT config or its dictionary. Refuses every setting that is switched on and not built."""
+        settings = _settings_of(config)
+        kind = settings.get("peft_type") or "LORA"
+        if kind != "LORA":
+            raise BurnishError(f"peft_type={kind} is not supported: use a LoraConfig.")
+        starts = _STARTS_THAT_SPARE_THE_BASE if has_weights else (True,)
+        neutral = {"bias": ("none",), "init_lora_weights": starts}
+        built = {field.name for field in dataclasses.fields(cls)}
+        refused = [
+            f"{name}={value!r}"
+            for name, value in settings.items()
+            if name not in built | _INERT and (value not in neutral[name] if name in neutral else value)
+        ]
+        if refused:
+            raise BurnishError(
+                f"These PEFT settings are not supported: {', '.join(refused)}. Leave them out."
+            )
+        return cls(**{name: value for name, value in settings.items() if name in built})
+
+    def saving(self, *names: str) -> Self:
+        """With more modules trained whole."""
+        return dataclasses.replace(self, modules_to_save=sorted({*(self.modules_to_save or ()), *names}))
+
+    def fitted_to(self, family: str) -> Self:
+        """With the family's usual targets, where none are named."""
+        usual = ["c_attn"] if family == "gpt2" else ["q_proj", "v_proj"]
+        return dataclasses.replace(self, target_modules=self.target_modules or usual)
+
+    def peft_settings(self, family: str) -> dict[str, Any]:
+        """The arguments of a `LoraConfig`, which are also the content of `adapter_config.json`."""
+        return {"peft_type": "LORA", "fan_in_fan_out": family == "gpt2", **dataclasses.asdict(self)}
+
+    def engine_options(self, model: torch.nn.Module) -> dict[str, Any]:
+        """The engine's `lora` option, with each module of `model` by its full name."""
+        plain = ("r", "lora_alpha", "lora_dropout", "use_rslora", "ensure_weight_tying")
+        modules = {"target_modules": self._targets(model), "modules_to_save": self._saved(model)}
+        return {name: getattr(self, name) for name in plain} | modules
+
+    def _saved(self, model: torch.nn.Module) -> list[str]:
+        endings = tuple(self.modules_to_save or ())
+        # PEFT compares these endings letter by letter, so "norm" also takes "input_layernorm".
+        wholes = tuple(f"{name}." for name, _ in model.named_modules() if name.endswith(endings))
+        return [name for name in _weighted_modules(model) if f"{name}.".startswith(wholes)]
+
+    def _targets(self, model: torch.nn.Module) -> list[str]:
+        weighted = _weighted_modules(model)
+        projections = [name for name, module in weighted.items() if _is_projection(name, module)]
+        if self.target_modules == "all-linear":
+            named = projections
+        else:
+            named = [name for name in weighted if _matches(self.target_modules, name)]
+        saved = self._saved(model)
+        targets = [name for name in named if name not in saved and self._allows(name)]
+        choices = ", ".join(sorted({name.rpartition(".")[2] for name in projections}))
+        if not targets:
+            raise BurnishError(
+                f"target_modules={self.target_modules!r} matches no module of this model: "
+                f"choose from {choices}, or use 'all-linear'. A trained adapter is for another base model."
+            )
+        if others := [name for name in targets if name not in projections]:
+            raise BurnishError(
+                f"target_modules includes {', '.join(others)}, but LoRA adapts only {choices}: "
+                "train the others whole, through modules_to_save."
+            )
+        return targets
+
+    def _allows(self, name: str) -> bool:
+        layers = self.layers_to_transform
+        chosen = [layers] if isinstance(layers, int) else layers
+        in_layers = not chosen or any(f".{layer}." in name for layer in chosen)
+        return in_layers and not _matches(self.exclude_modules, name)
+
+
+def disk_name(name: str) -> str:
+    """What PEFT calls a parameter in `adapter_model.safetensors`."""
+    return _PREFIX + name
+
+
+def _settings_of(config: Any) -> dict[str, Any]:
+    if not isinstance(config, Mapping) and not dataclasses.is_dataclass(config):
+        raise BurnishError(f"peft_config must be a LoraConfig or a dictionary, not {type(config).__name__}.")
+    settings = config if isinstance(config, Mapping) else vars(config)
+    # PEFT holds names in sets, and kinds in enums.
+    return {
+        name: sorted(value) if isinstance(value, set) else getattr(value, "value", value)
+        for name, value in settings.items()
+        if not name.startswith("_")
+    }
+
+
+def _weighted_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {name: module for name, module in model.named_modules() if list(module.parameters(recurse=False))}
+
+
+def _is_projection(name: str, module: torch.nn.Module) -> bool:
+    return type(module).__name__ in ("Linear", "Conv1D") and name not in _HEADS
+
+
+def _matches(wanted: str | Collection[str] | None, name: str) -> bool:
+    """PEFT's rule: a string is a regular expression for the whole name, and a list holds endings."""
+    if not isinstance(wanted, str):
+        return any(f".{name}".endswith(f".{ending}") for ending in wanted or ())
+    try:
+        return re.fullmatch(wanted, name) is not None
+    except re.error as error:
+        raise BurnishError(f"The module pattern {wanted!r} is not a regular expression: {error}.") from error

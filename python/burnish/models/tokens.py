@@ -1,0 +1,79 @@
+"""A model's tokenizer, its chat template, and the tokens that end a completion."""
+
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from burnish.errors import BurnishError
+from burnish.models.files import Files
+from burnish.models.source import Source
+
+
+def load_tokenizer(source: Source, trust_remote_code: bool = False) -> Any:
+    """An adapter's own tokenizer if it was saved with one, and else the model's."""
+    adapter = source.adapter_files
+    files = adapter if adapter and adapter.find("tokenizer_config.json") else source.files
+    return _read_tokenizer(files, trust_remote_code)
+
+
+def set_chat_template(tokenizer: Any, path: str) -> None:
+    """Takes the template in a Jinja file, or another tokenizer's with its added and end tokens."""
+    if path.endswith((".jinja", ".j2")):
+        try:
+            tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
+        except (OSError, UnicodeError) as error:
+            raise BurnishError(f"chat_template_path cannot be read: {error}.") from error
+        return
+    donor = _read_tokenizer(Files(path))
+    if donor.chat_template is None:
+        raise BurnishError(f"chat_template_path={path!r} has no chat template: name a chat model.")
+    known = tokenizer.get_vocab()
+    tokenizer.add_tokens(
+        [token for token in donor.added_tokens_decoder.values() if token.content not in known]
+    )
+    tokenizer.chat_template = donor.get_chat_template()
+    tokenizer.eos_token = donor.eos_token
+
+
+def token_id(tokenizer: Any, token: str, option: str) -> int:
+    found = tokenizer.get_vocab().get(token)
+    if found is None:
+        raise BurnishError(
+            f"{option}={token!r} is not in the tokenizer's vocabulary: add it, or name another."
+        )
+    return int(found)
+
+
+def stop_token_ids(tokenizer: Any, source: Source) -> list[int]:
+    """The tokenizer's end token, then the generation config's."""
+    configured = source.generation_config.eos_token_id
+    ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    return [token for token in dict.fromkeys(ids) if token is not None]
+
+
+def align_special_tokens(tokenizer: Any, source: Source) -> None:
+    """Makes the configs agree with the tokenizer, so that the saved model stops and pads as it trained."""
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    config, generation = source.config, source.generation_config
+    stops = stop_token_ids(tokenizer, source)
+    if stops and tokenizer.eos_token_id is not None:
+        config.eos_token_id = tokenizer.eos_token_id
+        generation.eos_token_id = stops if len(stops) > 1 else stops[0]
+    config.pad_token_id = generation.pad_token_id = tokenizer.pad_token_id
+
+
+def _read_tokenizer(files: Files, trust_remote_code: bool = False) -> Any:
+    mend = "save one there, or pass it as processing_class"
+    if not files.name:
+        raise BurnishError("The model was not loaded from a folder or the hub: pass processing_class.")
+    # Given no vocabulary, transformers makes an empty tokenizer and says nothing.
+    if not any(map(files.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+        files.require("tokenizer.json", mend)
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            files.name, trust_remote_code=trust_remote_code, **files.options
+        )
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise BurnishError(f"The tokenizer of {files.name!r} cannot be read ({error}): {mend}.") from error

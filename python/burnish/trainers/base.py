@@ -1,0 +1,197 @@
+"""What the seven trainers share: models in, the engine's loop observed, models out."""
+
+import importlib.util
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import TrainOutput
+
+from burnish import _engine
+from burnish.errors import BurnishError
+from burnish.generation import Prompt, complete, sampling_options
+from burnish.models import Source
+from burnish.models.saving import check_spares_base, make_writable, save_model
+from burnish.models.tokens import align_special_tokens, load_tokenizer, stop_token_ids
+from burnish.trainers.arguments import refuse
+from burnish.trainers.cast import Cast
+from burnish.trainers.checkpoints import Checkpoints
+from burnish.trainers.events import Callbacks, mirroring, watch_metric
+from burnish.trainers.reporting import Config, Reporting
+
+
+class Trainer(Reporting[Config]):
+    """A subclass says how its rows are read (`_prepare`) and which models take part (`_load_models`)."""
+
+    def __init__(
+        self,
+        model: Any,
+        args: Config,
+        train_dataset: Any,
+        eval_dataset: Any,
+        processing_class: Any,
+        *,
+        callbacks: Sequence[Any] | None = None,
+        peft_config: Any = None,
+        tokenizer: Any = None,
+        **lacking: Any,
+    ) -> None:
+        refuse(lacking, type(self).__name__)
+        args.validate()
+        if train_dataset is None:
+            raise BurnishError("train_dataset is missing: give the rows to train on.")
+        if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
+            raise BurnishError(
+                "There is no eval_dataset: give one, or unset eval_strategy and eval_on_start."
+            )
+        super().__init__(args)
+        make_writable(self._folder)
+        self._checkpoints = Checkpoints(self._folder, args.save_total_limit)
+
+        # Everything that can be wrong is tried before the slow part, which is loading the weights.
+        source = Source.of(model, args.model_init_kwargs)
+        given = tokenizer if processing_class is None else processing_class
+        self.processing_class = load_tokenizer(source, args.trust_remote_code) if given is None else given
+        self._set_up_tokens()
+        align_special_tokens(self.processing_class, source)
+        self._stop_token_ids = stop_token_ids(self.processing_class, source)
+        _engine.check_options(args.kind, json.dumps(self._engine_options()))
+        self.callback_handler = Callbacks(args, self._model_for_callbacks, self.processing_class)
+        for callback in callbacks or ():
+            self.add_callback(callback)
+        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
+        self._train_rows = self._prepare(train_dataset, evaluation=False)
+        self._eval_rows = {} if eval_dataset is None else self._prepare_evaluation(eval_dataset)
+
+        self._cast = Cast(args, len(self.processing_class))
+        self._load_models(source, peft_config)
+        check_spares_base(self._cast.policy, self._folder)
+        self._cast.engine(self._engine_options())
+        self._tell("init_end")
+
+    @property
+    def model(self) -> Any:
+        """A transformers or PEFT model whose parameters are the very weights that train."""
+        return self._cast.policy.module
+
+    @model.setter
+    def model(self, module: Any) -> None:
+        self._cast.replace_policy(module)
+
+    @property
+    def engine_model(self) -> _engine.Model:
+        return self._cast.current_policy().engine
+
+    @property
+    def engine(self) -> _engine.Trainer:
+        return self._cast.engine(self._engine_options())
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, **lacking: Any) -> TrainOutput:
+        refuse({"resume_from_checkpoint": resume_from_checkpoint, **lacking}, "train")
+        make_writable(self._folder)
+        engine = self.engine
+        self._begin_logs()
+        self._display.memory(self.engine_model.device, engine.memory_plan())
+        with self._cast.training(), self._display.training():
+            summary = engine.train(self._train_rows, self._observe)
+        self.state.total_flos = summary["total_flos"]
+        self.log(summary)
+        self._tell("train_end")
+        metrics = summary | {"epoch": self.state.epoch or 0.0}
+        return TrainOutput(self.state.global_step, summary["train_loss"], metrics)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Evaluates on the trainer's datasets, on one of them by name, or on those given."""
+        metrics: dict[str, float] = {}
+        for name, rows in self._rows_to_evaluate(eval_dataset).items():
+            prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
+            scores = {f"{prefix}_{key}": value for key, value in self._evaluate(rows).items()}
+            self.log(scores)
+            self._tell("evaluate", metrics=scores)
+            metrics |= scores
+        return metrics | {"epoch": self.state.epoch or 0.0}
+
+    def generate(self, prompts: Sequence[Prompt], **sampling: Any) -> list[str]:
+        """Completes texts or chats on the training weights, sampling as an RL trainer's rollouts do.
+
+        `sampling` overrides max_new_tokens, num_generations, temperature (0 is greedy), top_k, top_p, min_p,
+        repetition_penalty, stop_token_ids or seed.
+        """
+        options = self._engine_options() | {"num_generations": 1} | sampling_options(sampling)
+        template = getattr(self.args, "chat_template_kwargs", None) or {}
+        return complete(self.engine_model, self.processing_class, prompts, options, **template)
+
+    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+        """Writes a folder that transformers loads: an adapter alone, unless `save_merged_model` is set."""
+        folder = Path(output_dir or self._folder)
+        policy = self._cast.current_policy()
+        save_model(policy, self.processing_class, folder, merged=self.args.save_merged_model)
+
+    def _set_up_tokens(self) -> None:
+        """Runs once the tokenizer is loaded, before anything reads it."""
+
+    def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+        raise NotImplementedError
+
+    def _load_models(self, source: Source, peft_config: Any) -> None:
+        self._cast.load_policy(source, peft_config)
+
+    def _engine_options(self) -> dict[str, Any]:
+        trace = {"profile_path": str(self._folder / "trace.json")} if self.args.profile else {}
+        return self.args.engine_options() | trace | {"stop_token_ids": self._stop_token_ids}
+
+    def _model_for_callbacks(self) -> Any:
+        """None for an adapter where PEFT is not installed, since trackers do well without a model."""
+        policy = self._cast.policy
+        return policy.module if policy.lora is None or importlib.util.find_spec("peft") else None
+
+    def _prepare_evaluation(self, datasets: Any) -> dict[str, _engine.Dataset]:
+        named = datasets if isinstance(datasets, Mapping) else {"": datasets}
+        return {name: self._prepare(dataset, evaluation=True) for name, dataset in named.items()}
+
+    def _rows_to_evaluate(self, wanted: Any) -> dict[str, _engine.Dataset]:
+        if wanted is not None and not isinstance(wanted, str):
+            return self._prepare_evaluation(wanted)
+        if not self._eval_rows:
+            raise BurnishError("There is no eval_dataset: give one to the trainer or to evaluate.")
+        if wanted is not None and wanted not in self._eval_rows:
+            raise BurnishError(f"eval_dataset has no {wanted!r}: choose from {list(self._eval_rows)}.")
+        return self._eval_rows if wanted is None else {"": self._eval_rows[wanted]}
+
+    def _evaluate(self, rows: _engine.Dataset) -> dict[str, float]:
+        started = time.perf_counter()
+        metrics = self.engine.evaluate(rows)
+        seconds, size = time.perf_counter() - started, rows.size()
+        return metrics | {"runtime": seconds} | ({"samples_per_second": size / seconds} if size else {})
+
+    def _observe(self, event: str, progress: _engine.Progress, metrics: dict[str, float]) -> float | None:
+        with mirroring(progress, self.state, self.control):
+            match event:
+                case "log":
+                    self._log_training(metrics)
+                case "evaluate":
+                    return watch_metric(self.args, self.state, self.evaluate())
+                case "save":
+                    self._save_checkpoint()
+                case "step_end":
+                    self._display.step(progress.step, progress.max_steps, metrics)
+                    self._tell(event)
+                case "train_end":
+                    pass  # `train` tells this after it has logged the summary, as trackers expect
+                case _:
+                    self._tell(event)
+        return None
+
+    def _log_training(self, metrics: dict[str, float]) -> None:
+        self.log(metrics)
+
+    def _save_checkpoint(self) -> None:
+        with self._checkpoints.writing(self.state.global_step) as folder:
+            save_model(self._cast.policy, self.processing_class, folder)
+            self.state.save_to_json(str(folder / "trainer_state.json"))
+        self._tell("save")

@@ -1,0 +1,104 @@
+"""The trainers that learn from given text: SFT, reward models and DPO."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack
+
+from burnish import _engine, data
+from burnish.configs import DPOConfig, OfflineConfig, RewardConfig, SFTConfig
+from burnish.models import Source
+from burnish.models.tokens import set_chat_template, token_id
+from burnish.trainers.arguments import CommonArguments, refuse
+from burnish.trainers.base import Trainer
+
+Config = TypeVar("Config", bound=OfflineConfig)
+
+
+class OfflineTrainer(Trainer[Config]):
+    config_class: type[Config]
+
+    def __init__(
+        self,
+        model: Any,
+        args: Config | None = None,
+        data_collator: None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        **common: Unpack[CommonArguments],
+    ) -> None:
+        refuse({"data_collator": data_collator}, type(self).__name__)
+        args = self.config_class.adopt(args)
+        super().__init__(model, args, train_dataset, eval_dataset, processing_class, **common)
+
+    def _set_up_tokens(self) -> None:
+        tokenizer = self.processing_class
+        if self.args.chat_template_path is not None:
+            set_chat_template(tokenizer, self.args.chat_template_path)
+        for option in ("eos_token", "pad_token"):
+            if (token := getattr(self.args, option)) is not None:
+                token_id(tokenizer, token, option)
+                setattr(tokenizer, option, token)
+
+
+class SFTTrainer(OfflineTrainer[SFTConfig]):
+    """Supervised fine-tuning on texts, chats, or prompts with completions."""
+
+    config_class = SFTConfig
+
+    def __init__(
+        self,
+        model: Any,
+        args: SFTConfig | None = None,
+        data_collator: None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        *,
+        formatting_func: Callable[[Any], Any] | None = None,
+        **common: Unpack[CommonArguments],
+    ) -> None:
+        self._formatting_func = formatting_func
+        super().__init__(model, args, data_collator, train_dataset, eval_dataset, processing_class, **common)
+
+    def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+        tokenizer = self.processing_class
+        return data.sft_dataset(dataset, tokenizer, self.args, self._formatting_func, evaluation=evaluation)
+
+
+class RewardTrainer(OfflineTrainer[RewardConfig]):
+    """Trains a sequence classifier to score the chosen side of each pair above the rejected."""
+
+    config_class = RewardConfig
+
+    def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+        return data.reward_dataset(dataset, self.processing_class, self.args)
+
+    def _load_models(self, source: Source, peft_config: Any) -> None:
+        self._cast.load_policy(source, peft_config, "scores")
+
+
+class DPOTrainer(OfflineTrainer[DPOConfig]):
+    """Direct preference optimization. Without `ref_model`, the reference is the model as it starts."""
+
+    config_class = DPOConfig
+
+    def __init__(
+        self,
+        model: Any,
+        ref_model: Any = None,
+        args: DPOConfig | None = None,
+        data_collator: None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        **common: Unpack[CommonArguments],
+    ) -> None:
+        self.ref_model = ref_model
+        super().__init__(model, args, data_collator, train_dataset, eval_dataset, processing_class, **common)
+
+    def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+        return data.preference_dataset(dataset, self.processing_class, self.args)
+
+    def _load_models(self, source: Source, peft_config: Any) -> None:
+        self._cast.load_reference(self.ref_model, source)
+        super()._load_models(source, peft_config)

@@ -1,0 +1,168 @@
+"""The trainers that learn from their own completions: GRPO, RLOO, PPO and PRIME."""
+
+from typing import Any, TypeVar, Unpack
+
+from burnish import _engine, data
+from burnish.configs import GRPOConfig, OnlineConfig, PPOConfig, PRIMEConfig, RLOOConfig
+from burnish.errors import BurnishError
+from burnish.logs.files import write_lines
+from burnish.models import Source
+from burnish.models.tokens import token_id
+from burnish.rewards import Scorer
+from burnish.trainers.arguments import CommonArguments
+from burnish.trainers.base import Trainer
+
+Config = TypeVar("Config", bound=OnlineConfig)
+
+
+class OnlineTrainer(Trainer[Config]):
+    config_class: type[Config]
+
+    def __init__(
+        self,
+        model: Any,
+        reward_funcs: Any = None,
+        args: Config | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        **common: Unpack[CommonArguments],
+    ) -> None:
+        self.reward_funcs, self.reward_processing_classes = reward_funcs, reward_processing_classes
+        self._unlogged: dict[str, float] = {}
+        self._last_shown: object = None
+        args = self.config_class.adopt(args)
+        super().__init__(model, args, train_dataset, eval_dataset, processing_class, **common)
+
+    def _set_up_tokens(self) -> None:
+        args, tokenizer = self.args, self.processing_class
+        self._more_stops = [] if args.stop_token_id is None else [args.stop_token_id]
+        if args.stop_token not in (None, "eos"):
+            self._more_stops.append(token_id(tokenizer, str(args.stop_token), "stop_token"))
+        self._scorer = Scorer(
+            self.reward_funcs, tokenizer, args, self.reward_processing_classes, trainer_state=self.state
+        )
+
+    def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+        return data.prompt_dataset(dataset, self.processing_class, self.args, self._scorer)
+
+    def _engine_options(self) -> dict[str, Any]:
+        stops = list(dict.fromkeys(self._stop_token_ids + self._more_stops))
+        return super()._engine_options() | {"stop_token_ids": stops, "reward_names": self._scorer.names}
+
+    def _begin_logs(self) -> None:
+        super()._begin_logs()
+        if self.state.global_step == 0:
+            (self._folder / "completions.jsonl").unlink(missing_ok=True)
+
+    def _log_training(self, metrics: dict[str, float]) -> None:
+        self.log(metrics | self._unlogged | self._scorer.take_metrics())
+        self._unlogged = {}
+        self._log_completions("train")
+
+    def _evaluate(self, rows: _engine.Dataset) -> dict[str, float]:
+        # What the reward functions logged in training must not count towards the evaluation.
+        self._unlogged |= self._scorer.take_metrics()
+        metrics = super()._evaluate(rows) | self._scorer.take_metrics()
+        self._log_completions("eval")
+        return metrics
+
+    def _log_completions(self, split: str) -> None:
+        columns = self._scorer.latest
+        # One rollout may feed several logs.
+        if not self.args.log_completions or columns is self._last_shown:
+            return
+        self._last_shown, step = columns, self.state.global_step
+        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        write_lines(
+            self._folder / "completions.jsonl", [{"step": step, "split": split} | row for row in rows]
+        )
+        self._display.completions(step, rows[: self.args.num_completions_to_print])
+
+
+class GRPOTrainer(OnlineTrainer[GRPOConfig]):
+    """Group relative policy optimization. A reward is a function, or a classifier or its name."""
+
+    config_class = GRPOConfig
+
+
+class RLOOTrainer(OnlineTrainer[RLOOConfig]):
+    """REINFORCE, with the mean reward of a prompt's other completions as the baseline."""
+
+    config_class = RLOOConfig
+
+
+class PPOTrainer(OnlineTrainer[PPOConfig]):
+    """Proximal policy optimization. The critic is a head on the policy, unless `value_model` is given."""
+
+    config_class = PPOConfig
+
+    def __init__(
+        self,
+        model: Any = None,
+        reward_funcs: Any = None,
+        args: PPOConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        processing_class: Any = None,
+        reward_processing_classes: Any = None,
+        *,
+        ref_model: Any = None,
+        value_model: Any = None,
+        reward_model: Any = None,
+        **common: Unpack[CommonArguments],
+    ) -> None:
+        args = PPOConfig.adopt(args)
+        if reward_funcs is not None and reward_model is not None:
+            raise BurnishError(
+                "Both reward_funcs and reward_model are given: list the model in reward_funcs."
+            )
+        self.ref_model, self._critic = ref_model, _first(value_model, args.value_model_path)
+        model = _first(model, args.sft_model_path)
+        rewards = _first(reward_funcs, reward_model, args.reward_model_path)
+        super().__init__(
+            model,
+            rewards,
+            args,
+            train_dataset,
+            eval_dataset,
+            processing_class,
+            reward_processing_classes,
+            **common,
+        )
+
+    @property
+    def value_model(self) -> Any:
+        """The separate critic, as a sequence classifier over the weights that train, or None."""
+        return self._cast.second and self._cast.second.module
+
+    def _load_models(self, source: Source, peft_config: Any) -> None:
+        self._cast.load_reference(self.ref_model, source)
+        if self._critic is not None:
+            self._cast.load_second(Source.of(self._critic), "scores").hand_back()
+        self._cast.load_policy(source, peft_config, "language" if self._cast.second else "language_and_value")
+
+
+class PRIMETrainer(OnlineTrainer[PRIMEConfig]):
+    """PRIME. The process reward model starts as `prm_model`, or else as a copy of the policy."""
+
+    config_class = PRIMEConfig
+
+    def __init__(self, *arguments: Any, prm_model: Any = None, **keywords: Any) -> None:
+        """Takes `GRPOTrainer`'s arguments too."""
+        self._given_prm = prm_model
+        super().__init__(*arguments, **keywords)
+
+    def _load_models(self, source: Source, peft_config: Any) -> None:
+        given = _first(self._given_prm, self.args.prm_model_path)
+        fused = self.args.prm_use_fused_kernels
+        if given is None or given is source.module:
+            self._cast.load_second(source.copied(), "language", peft_config, use_fused_kernels=fused)
+        else:
+            self._cast.load_second(Source.of(given), "language", use_fused_kernels=fused).hand_back()
+        super()._load_models(source, peft_config)
+
+
+def _first(*choices: Any) -> Any:
+    return next((choice for choice in choices if choice is not None), None)

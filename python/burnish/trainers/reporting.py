@@ -1,0 +1,91 @@
+"""The half of a trainer that tells what happened: its state, logs and callbacks."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
+
+from burnish.configs import TrainingConfig
+from burnish.logs.display import Display, print_metrics
+from burnish.logs.files import write_lines, write_results
+from burnish.trainers.events import Callbacks
+
+Config = TypeVar("Config", bound=TrainingConfig)
+
+
+@dataclass(frozen=True)
+class Process:
+    """What scripts ask of `trainer.accelerator`. A run is one process."""
+
+    is_main_process: bool = True
+    is_local_main_process: bool = True
+    num_processes: int = 1
+    process_index: int = 0
+
+    def wait_for_everyone(self) -> None:
+        pass
+
+    def print(self, *values: object, **options: Any) -> None:
+        print(*values, **options)
+
+    def unwrap_model(self, model: Any) -> Any:
+        return model
+
+
+class Reporting(Generic[Config]):
+    callback_handler: Callbacks
+
+    def __init__(self, args: Config) -> None:
+        self.args = args
+        if args.greater_is_better is None and args.metric_for_best_model is not None:
+            args.greater_is_better = not args.metric_for_best_model.endswith("loss")
+        self.state = TrainerState(train_batch_size=args.per_device_train_batch_size)
+        self.control = TrainerControl()
+        self.accelerator = Process()
+        self._display = Display(wants_bar=not args.disable_tqdm)
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.args.output_dir)
+
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
+        """Sends metrics to the history, metrics.jsonl, the terminal and the callbacks."""
+        logs = {**logs, "epoch": self.state.epoch}
+        entry = {**logs, "step": self.state.global_step}
+        self.state.log_history.append(entry)
+        write_lines(self._folder / "metrics.jsonl", [entry])
+        self._display.log(entry, self.state.max_steps)
+        self._tell("log", logs=logs)
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        print_metrics(split, metrics)
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        """Writes `<split>_results.json` and, if `combined`, adds to `all_results.json`."""
+        write_results(self._folder / f"{split}_results.json", metrics)
+        if combined:
+            write_results(self._folder / "all_results.json", metrics, keep_others=True)
+
+    def save_state(self) -> None:
+        self.state.save_to_json(str(self._folder / "trainer_state.json"))
+
+    def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        self.callback_handler.add_callback(callback)
+
+    def pop_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> Any:
+        return self.callback_handler.pop_callback(callback)
+
+    def remove_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        self.callback_handler.remove_callback(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return self.accelerator.is_main_process
+
+    def _tell(self, event: str, **details: Any) -> None:
+        getattr(self.callback_handler, f"on_{event}")(self.args, self.state, self.control, **details)
+
+    def _begin_logs(self) -> None:
+        """Replaces an earlier run's logs. A trainer that only evaluates never does."""
+        write_lines(self._folder / "metrics.jsonl", self.state.log_history, "w")

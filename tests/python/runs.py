@@ -1,0 +1,59 @@
+"""Short runs of every trainer, on a few rows."""
+
+import json
+from pathlib import Path
+
+import tiny
+import torch
+
+import burnish
+
+KINDS = ["SFT", "Reward", "DPO", "GRPO", "RLOO", "PPO", "PRIME"]
+TEXTS = [{"text": sentence} for sentence in tiny.SENTENCES]
+PAIRS = [{"prompt": sentence, "chosen": " Yes.", "rejected": " No, never."} for sentence in tiny.SENTENCES]
+PROMPTS = [{"prompt": sentence} for sentence in tiny.SENTENCES]
+PROBE = [5, 300, 41, 7, 299, 12, 80, 9]
+
+
+def even(completion_ids, **_):
+    return [float(ids[0] % 2 == 0) for ids in completion_ids]
+
+
+def rows(kind):
+    return {"SFT": TEXTS, "Reward": PAIRS, "DPO": PAIRS}.get(kind, PROMPTS)
+
+
+def trainer(kind, model, folder, options=None, **arguments):
+    """Two steps of four rows. `options` go to the config, and `arguments` to the trainer."""
+    defaults = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 1e-2, "logging_steps": 1}
+    defaults |= {"use_cpu": True, "bf16": False, "save_strategy": "no"}
+    if rows(kind) is PROMPTS:
+        defaults |= {"num_generations": 4, "max_completion_length": 6}
+        arguments = {"reward_funcs": even} | arguments
+    args = getattr(burnish, f"{kind}Config")(output_dir=str(folder), **defaults | (options or {}))
+    return getattr(burnish, f"{kind}Trainer")(model, args=args, **{"train_dataset": rows(kind)} | arguments)
+
+
+def trained(*arguments, **keywords):
+    run = trainer(*arguments, **keywords)
+    run.train()
+    return run
+
+
+def weights(run):
+    return {name: view.clone() for name, view in run.engine_model.parameters().items()}
+
+
+def changed(before, after):
+    return {name for name in before if not torch.equal(before[name], after[name])}
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def assert_computes_as(module, run):
+    """The transformers or PEFT model gives the logits, or the score, that the trainer's engine does."""
+    engine = run.engine_model
+    expected = engine.scores([PROBE])[0] if run.args.kind == "reward" else engine.logits(PROBE)
+    torch.testing.assert_close(tiny.logits(module.eval(), PROBE), expected, rtol=1e-4, atol=1e-4)

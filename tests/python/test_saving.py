@@ -1,0 +1,125 @@
+"""What a trainer saves, transformers loads."""
+
+import errno
+from unittest import mock
+
+import pytest
+import runs
+import tiny
+import torch
+from burnish.models import saving
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+from burnish import BurnishError
+
+
+def load_whole(folder, kind=AutoModelForCausalLM):
+    module, report = kind.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), report
+    return module
+
+
+def test_transformers_loads_the_trained_model(family, model_folder, tmp_path):
+    run = runs.trained("SFT", model_folder(family), tmp_path)
+    run.save_model()
+    run.model.save_pretrained(tmp_path / "by-transformers")
+    for folder in (tmp_path, tmp_path / "by-transformers"):
+        module = load_whole(folder)
+        assert module.config.architectures == [type(module).__name__]
+        assert not runs.changed(runs.weights(run), module.state_dict())
+        runs.assert_computes_as(module, run)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template == tiny.CHAT_TEMPLATE
+
+
+def test_a_reward_model_is_a_sequence_classifier_that_takes_padded_batches(family, tmp_path):
+    base = tiny.save(tiny.model(family, pad_token_id=None), tmp_path / "base")
+    run = runs.trained("Reward", base, tmp_path)
+    run.save_model()
+    module = load_whole(tmp_path, AutoModelForSequenceClassification)
+    assert (module.config.architectures, module.config.num_labels) == ([type(module).__name__], 1)
+    batch = AutoTokenizer.from_pretrained(tmp_path)(tiny.SENTENCES[:2], padding=True, return_tensors="pt")
+    unpadded = run.processing_class(tiny.SENTENCES[:2])["input_ids"]
+    torch.testing.assert_close(
+        module(**batch).logits, run.engine_model.scores(unpadded), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_sft_then_a_reward_model_then_ppo(model_folder, tmp_path):
+    runs.trained("SFT", model_folder(), tmp_path / "sft").save_model()
+    runs.trained("Reward", tmp_path / "sft", tmp_path / "judge").save_model()
+    run = runs.trained("PPO", tmp_path / "sft", tmp_path / "ppo", reward_funcs=str(tmp_path / "judge"))
+    run.save_model()
+    assert "rewards/judge/mean" in run.state.log_history[0]
+    runs.assert_computes_as(load_whole(tmp_path / "ppo"), run)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "dtype"),
+    [
+        (None, torch.float32),
+        ({"dtype": "auto"}, torch.bfloat16),
+        ({"torch_dtype": torch.float16}, torch.float16),
+    ],
+)
+def test_the_saved_dtype_is_the_one_asked_for(kwargs, dtype, tmp_path):
+    base = tiny.save(tiny.model().bfloat16(), tmp_path / "base")
+    runs.trainer("SFT", base, tmp_path, {"model_init_kwargs": kwargs}).save_model()
+    assert load_whole(tmp_path).dtype == dtype
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_cloned_chat_template_brings_its_tokens(family, loaded, model_folder, tmp_path):
+    donor = tiny.tokenizer()
+    donor.add_special_tokens({"eos_token": "<|done|>"})
+    donor.chat_template = tiny.CHAT_TEMPLATE.replace(tiny.END, "<|done|>")
+    donor.save_pretrained(tmp_path / "donor")
+    model = load_whole(model_folder(family)) if loaded else model_folder(family)
+    run = runs.trained("SFT", model, tmp_path, {"chat_template_path": str(tmp_path / "donor")})
+    run.save_model()
+    module, tokenizer = load_whole(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert (tokenizer.chat_template, tokenizer.eos_token) == (donor.chat_template, "<|done|>")
+    assert module.config.vocab_size == len(tokenizer) == tiny.VOCABULARY + 1
+    assert module.generation_config.eos_token_id == [tiny.VOCABULARY, 2]
+    runs.assert_computes_as(module, run)
+    runs.assert_computes_as(run.model, run)
+
+
+def test_a_template_file_an_end_token_and_the_generation_config_are_saved(model_folder, tmp_path):
+    (template := tmp_path / "plain.jinja").write_text("{{ messages[0].content }}")
+    options = {"chat_template_path": str(template), "eos_token": tiny.START}
+    run = runs.trainer("SFT", model_folder(), tmp_path, options)
+    run.model.generation_config.update(do_sample=True, temperature=0.3)
+    run.save_model()
+    generation, tokenizer = load_whole(tmp_path).generation_config, AutoTokenizer.from_pretrained(tmp_path)
+    assert (tokenizer.chat_template, tokenizer.eos_token) == (template.read_text(), tiny.START)
+    assert (generation.eos_token_id, generation.temperature) == ([1, 2], 0.3)
+
+
+def test_shards_replace_the_single_file_that_the_model_came_from(tmp_path, monkeypatch):
+    run = runs.trained("SFT", tiny.save(tiny.model(), tmp_path), tmp_path)
+    monkeypatch.setattr(saving, "SHARD_BYTES", 30_000)
+    run.save_model()
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
+    runs.assert_computes_as(load_whole(tmp_path), run)
+
+
+def test_a_save_that_fails_leaves_the_earlier_model(model_folder, tmp_path, monkeypatch):
+    run = runs.trainer("SFT", model_folder(), tmp_path)
+    run.save_model()
+    run.train()
+    files = sorted(tmp_path.iterdir())
+    full = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left on device"))
+    monkeypatch.setattr(run.processing_class, "save_pretrained", full)
+    with pytest.raises(BurnishError, match="No space left"):
+        run.save_model()
+    assert sorted(tmp_path.iterdir()) == files
+    assert not runs.changed(tiny.model().state_dict(), load_whole(tmp_path).state_dict())
+
+
+def test_only_this_runs_latest_checkpoints_are_kept(model_folder, tmp_path):
+    (tmp_path / "checkpoint-1").mkdir()
+    options = {"max_steps": 11, "save_strategy": "steps", "save_steps": 3, "save_total_limit": 2}
+    run = runs.trained("SFT", model_folder(), tmp_path, options)
+    kept = {path.name for path in tmp_path.iterdir() if path.is_dir()}
+    assert kept == {"checkpoint-1", "checkpoint-9", "checkpoint-11"}
+    runs.assert_computes_as(load_whole(tmp_path / "checkpoint-11"), run)

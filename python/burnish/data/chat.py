@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
@@ -11,7 +10,7 @@ from jinja2 import TemplateError
 from burnish.data.messages import Content, Message, read_content
 from burnish.data.rows import Row, RowError
 from burnish.data.storage import Tokens
-from burnish.data.tokens import Piece, Text
+from burnish.data.tokens import Piece, Text, shared_length
 from burnish.notices import notice
 
 COMMON_ROLES = ("user", "assistant")
@@ -28,10 +27,12 @@ class Writer:
     def read(self, row: Row, name: str) -> Content:
         return read_content(row, name, tool_calls=self._writes_tool_calls)
 
-    def prompt(self, content: Content, options: Mapping[str, Any]) -> Piece:
-        """What the model sees before it answers."""
+    def prompt(self, content: Content, options: Mapping[str, Any], *, mark_assistant: bool = False) -> Piece:
+        """What the model sees before it answers, written as `whole` writes it."""
         if isinstance(content, str):
             return Text(content)
+        if mark_assistant and not self._marks_turns:
+            return self._marked_turn_by_turn(content, options, open_ended=True)
         return self._chat(content, {**options, "add_generation_prompt": True})
 
     def whole(self, content: Content, options: Mapping[str, Any], *, mark_assistant: bool = False) -> Piece:
@@ -46,7 +47,7 @@ class Writer:
             return self._chat(content, options)
         if not any(message["role"] == "assistant" for message in content):
             raise RowError("has no assistant turn for assistant_only_loss to train on. Remove the row.")
-        if re.search(r"\{%-?\s*generation\s*-?%\}", self._template):
+        if self._marks_turns:
             return self._marked_by_template(content, options)
         return self._marked_turn_by_turn(content, options)
 
@@ -54,6 +55,10 @@ class Writer:
     def _template(self) -> str:
         template = self._tokenizer.chat_template or ""
         return "".join(template.values()) if isinstance(template, dict) else template
+
+    @cached_property
+    def _marks_turns(self) -> bool:
+        return bool(re.search(r"\{%-?\s*generation\s*-?%\}", self._template))
 
     @cached_property
     def _writes_tool_calls(self) -> bool:
@@ -124,11 +129,13 @@ class Writer:
             raise RowError("has no token inside the chat template's {% generation %} blocks.")
         return encoded["input_ids"], encoded["assistant_masks"]
 
-    def _marked_turn_by_turn(self, messages: list[Message], options: Mapping[str, Any]) -> Text:
+    def _marked_turn_by_turn(
+        self, messages: list[Message], options: Mapping[str, Any], *, open_ended: bool = False
+    ) -> Text:
         """An assistant's turn is what the template adds to the prompt for that turn.
 
-        Each is kept as it is written when it comes last, since that is how the model writes it: Qwen3's template
-        strips the reasoning from earlier turns.
+        Each is kept as it is written when it comes last, since that is how the model writes it: Qwen3's
+        template strips the reasoning from earlier turns.
         """
         text, before, spans = "", "", []
         for turn, message in enumerate(messages):
@@ -139,8 +146,8 @@ class Writer:
             new = self._end_of(before, written)
             spans.append((len(text) + start - new, len(text) + len(written) - new))
             text, before = text + written[new:], written
-        if messages[-1]["role"] != "assistant":
-            written = self._render(messages, options)
+        if open_ended or messages[-1]["role"] != "assistant":
+            written = self._render(messages, {**options, "add_generation_prompt": open_ended})
             text += written[self._end_of(before, written) :]
         self._check_nothing_is_lost(messages, text)
         return Text(text, special_tokens=False, spans=spans)
@@ -153,7 +160,7 @@ class Writer:
         prompt = self._render(history, {**options, "add_generation_prompt": True})
         if written.startswith(prompt):
             return len(prompt)
-        start = len(commonprefix([prompt, written]))
+        start = shared_length(prompt, written)
         if start < len(self._render(history, options)):
             raise _inseparable()
         return start

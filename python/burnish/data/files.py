@@ -9,14 +9,13 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from burnish.data.rows import Row
 from burnish.errors import BurnishError
 
-MAX_ROW_CHARACTERS = 1 << 26
+MAX_CELL_CHARACTERS = 1 << 26
 # Bytes that are not UTF-8 are read as these code points. UTF-16 is valid but full of zeros.
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
@@ -53,14 +52,13 @@ def _read_text(lines: Iterator[str]) -> Iterator[Row]:
 
 
 def _read_json(lines: Iterator[str]) -> Iterator[Row]:
-    """An object a line, or one document that is or holds a list of objects. Either suffix is used for both."""
+    """An object a line, or one document that is or holds a list of objects, whatever the suffix."""
     filled = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    for number, line in filled:
-        if line.lstrip().startswith("[") or line.strip() == "{":
+    for position, (number, line) in enumerate(filled):
+        if position == 0 and (line.lstrip().startswith("[") or line.strip() == "{"):
             yield from _read_document(line + "".join(lines), number)
         else:
-            for number, line in chain([(number, line)], filled):  # noqa: B020
-                yield _as_row(_parse(line.rstrip(), number), number)
+            yield _as_row(_parse(line.rstrip(), number), number)
 
 
 def _read_document(text: str, number: int) -> Iterator[Row]:
@@ -92,7 +90,7 @@ def _as_row(value: Any, number: int) -> Row:
 
 def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The records that are not blank, each with the line on which it starts."""
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
+    csv.field_size_limit(MAX_CELL_CHARACTERS)
     reader, number = csv.reader(lines, delimiter=delimiter, strict=True), 1
     try:
         for cells in reader:
@@ -127,7 +125,7 @@ def _with_checked_separator(lines: Iterator[str], delimiter: str) -> Iterator[st
             if other in line and delimiter not in line:
                 raise _LineError(
                     number,
-                    f"the columns are separated by {name}. Use commas in a .csv file, or tabs in a .tsv file.",
+                    f"the columns are separated by {name}. Use commas in a .csv, or tabs in a .tsv.",
                 )
         yield line
         if line.strip():

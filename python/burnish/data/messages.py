@@ -19,7 +19,7 @@ def read_content(row: Row, name: str, *, tool_calls: bool = True) -> Content:
         return value
     if not isinstance(value, list | tuple):
         raise RowError(
-            f"has {value!r:.60} in `{name}`, where text or a list of messages is needed. Put numbers in quotes."
+            f"has {value!r:.60} in `{name}`, which is not text or a list of messages. Quote numbers."
         )
     if not value:
         raise RowError(f"has no messages in `{name}`. Fill it in or remove the row.")

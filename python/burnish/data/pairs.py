@@ -6,9 +6,28 @@ from typing import Any
 
 from burnish.data.chat import Writer
 from burnish.data.messages import Content, joined, template_options
-from burnish.data.rows import Row, RowError, Tally, as_rows, blame, cell, is_stream, numbered, token_ids
+from burnish.data.rows import (
+    Row,
+    RowError,
+    Tally,
+    as_rows,
+    blame,
+    cell,
+    find_column,
+    is_stream,
+    numbered,
+    token_ids,
+)
 from burnish.data.storage import Example, Fetcher, keep
-from burnish.data.tokens import Piece, encode_rows, prompt_length, trainable, truncated, without_padding
+from burnish.data.tokens import (
+    Piece,
+    encode_rows,
+    prompt_length,
+    shared_length,
+    trainable,
+    truncated,
+    without_padding,
+)
 
 SIDES = ("chosen", "rejected")
 SAME_SIDES = "nothing to learn, since the tokens of chosen and rejected are the same."
@@ -30,6 +49,9 @@ def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Fetcher:
         for index, _, pieces in encode_rows(numbered(rows), tokenizer, write):
             prompt, *wholes = (ids for ids, _ in pieces)
             length = prompt_length(prompt, wholes, index, tally)
+            if (excess := length - (args.max_prompt_length or length)) > 0:
+                tally.add(index, f"the prompt is cut to max_prompt_length={args.max_prompt_length} tokens.")
+                length, wholes = length - excess, [ids[excess:] for ids in wholes]
             if limit is not None and length >= limit and args.truncation_mode == "keep_start":
                 tally.add(index, f"dropped, since the prompt alone fills max_length={limit} tokens.")
                 continue
@@ -79,7 +101,7 @@ def _read_pair(row: Row, writer: Writer) -> tuple[Content | None, list[Content]]
     """The explicit prompt if there is one, and each side from its start to its end."""
     sides = [writer.read(row, side) for side in SIDES]
     joined(*sides)
-    if not any(str(column).lower() == "prompt" for column in row):
+    if not find_column(row, "prompt"):
         return None, sides
     prompt = writer.read(row, "prompt")
     if isinstance(prompt, str) and all(_has_user_turn(side) for side in sides):
@@ -97,9 +119,8 @@ def _has_user_turn(side: Content) -> bool:
 
 
 def _shared_start(chosen: Content, rejected: Content) -> Content:
-    shorter = min(len(chosen), len(rejected))
     # Each side keeps something to answer with, even where one begins with all of the other.
-    length = next((at for at in range(shorter) if chosen[at] != rejected[at]), max(shorter - 1, 0))
+    length = shared_length(chosen[:-1], rejected[:-1])
     if length and chosen[length - 1] == " ":
         length -= 1
     if isinstance(chosen, list) and not length:

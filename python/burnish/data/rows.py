@@ -51,7 +51,7 @@ def numbered(rows: Rows) -> Iterator[tuple[int, Row]]:
     for index, row in enumerate(source):
         if not isinstance(row, Mapping):
             raise BurnishError(
-                f"Row {index + 1} of the dataset is a {type(row).__name__}. Each row must be a dict of columns."
+                f"Row {index + 1} of the dataset is a {type(row).__name__}, but must be a dict of columns."
             )
         yield index, row
 

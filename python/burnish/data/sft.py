@@ -126,7 +126,7 @@ class _Reader:
         whole = self._whole(joined(prompt, self._writer.read(row, "completion")), options)
         if self._args.completion_only_loss is False:
             return [whole]
-        return [whole, self._writer.prompt(prompt, options)]
+        return [whole, self._writer.prompt(prompt, options, mark_assistant=self._args.assistant_only_loss)]
 
     def _formatted(self, row: Row, formatting_func: Callable[[Any], str]) -> str:
         has_prompt = "prompt" in row and "completion" in row

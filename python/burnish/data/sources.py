@@ -8,7 +8,7 @@ from pathlib import Path
 
 from burnish.data.files import READERS, file_type, read_file
 from burnish.data.rows import Row, Rows, is_stream
-from burnish.data.storage import Stream, View, keep
+from burnish.data.storage import Spool, Stream, View
 from burnish.errors import BurnishError
 
 FILE_TYPES = (*READERS, ".parquet")
@@ -67,7 +67,10 @@ def _load_files(files: list[Path], streaming: bool) -> Rows:
         for file in files:
             yield from read_file(file)
 
-    return keep(rows, streaming=streaming)
+    if streaming:
+        return Stream(rows)
+    stored = Spool(rows())
+    return View(range(len(stored)), stored.__getitem__)
 
 
 def _load_parquet(files: list[Path], streaming: bool) -> Rows:
@@ -120,4 +123,4 @@ def _advice(error: Exception) -> str:
         return "it is gated. Ask for access on its page on the hub, then run `hf auth login`."
     if isinstance(error, ValueError):
         return reason
-    return f"it is no file or folder here, and the hub did not give it. Check the name and the network. ({reason})"
+    return f"it is no file or folder, and the hub did not give it. Check the name and the network. ({reason})"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any, TypeAlias
 
 from burnish.data.rows import Row, RowError, Tally, batches, blame
@@ -24,7 +23,7 @@ class Text:
             self.text.encode()
         except UnicodeEncodeError as error:
             raise RowError(
-                f"has half of a character, {self.text[error.start]!a}, as when an emoji is cut in two. Remove it."
+                f"has half of a character, {self.text[error.start]!a}, such as a cut emoji. Remove it."
             ) from None
 
 
@@ -71,9 +70,16 @@ def _overlaps(offsets: list[tuple[int, int]], spans: Sequence[tuple[int, int]]) 
     return [int(any(first < end and last > start for start, end in spans)) for first, last in offsets]
 
 
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    shorter = min(len(first), len(second))
+    if first[:shorter] == second[:shorter]:
+        return shorter
+    return next(at for at in range(shorter) if first[at] != second[at])
+
+
 def prompt_length(prompt: list[int], wholes: list[list[int]], index: int, tally: Tally) -> int:
     """How many tokens of a prompt begin each of the whole sequences."""
-    length = len(commonprefix([prompt, *wholes]))  # type: ignore[type-var]
+    length = min(shared_length(prompt, whole) for whole in wholes)
     if length < len(prompt):
         tally.add(
             index,
@@ -96,7 +102,7 @@ def trainable(ids: list[int], marks: list[int]) -> Tokens:
 
 
 def without_padding(ids: list[int], tokenizer: Any) -> list[int]:
-    """transformers scores a sequence at its last token that is not the pad token, which is often the EOS too."""
+    """transformers scores a sequence at its last token that is not the pad token (often the EOS too)."""
     padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     end = len(ids)
     while end > 1 and ids[end - 1] == padding:

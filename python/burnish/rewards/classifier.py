@@ -4,11 +4,17 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
+import torch
+import transformers
+
+from burnish import _engine, models
 from burnish.data.chat import Writer
 from burnish.data.messages import Content, joined
 from burnish.data.rows import batches
 from burnish.data.tokens import Piece, Text, encode, without_padding
 from burnish.errors import BurnishError
+from burnish.models.adapting import stored_rows
+from burnish.models.files import Files
 from burnish.notices import notice
 
 BATCH_SEQUENCES = 32
@@ -17,13 +23,12 @@ BATCH_SEQUENCES = 32
 class Classifier:
     """Rewards a prompt and its completion with the logit of one label.
 
-    `source` is a hub id, a folder or a loaded model. The engine runs its own families, and transformers the rest.
+    `source` is a hub id, a folder or a loaded model. The engine runs its own families, and transformers
+    runs the rest.
     """
 
     def __init__(self, source: Any, tokenizer: Any, args: Any) -> None:
-        import transformers
-
-        config = _load(transformers.AutoConfig, source) if isinstance(source, str) else source.config
+        config = _read_config(source) if isinstance(source, str) else source.config
         name = source if isinstance(source, str) else config.name_or_path
         self.__name__ = PurePath(name).name or type(source).__name__
         _check_is_classifier(source, config, self.__name__)
@@ -59,16 +64,12 @@ class Classifier:
             return ids
         if not self._noticed_cut:
             self._noticed_cut = True
-            notice(
-                f"The reward model {self.__name__} reads {self._limit} tokens, so longer texts lose their start."
-            )
+            notice(f"The reward model {self.__name__} reads only a text's last {self._limit} tokens.")
         return ids[:1] + ids[1 - self._limit :]
 
     def _load_model(self, source: Any, config: Any, args: Any) -> Callable[[list[list[int]]], Any]:
         """A function from sequences to their logits, [sequences, labels]."""
-        from burnish import _engine, models
-
-        if models.is_supported(config) and not hasattr(source, "peft_config"):
+        if models.is_supported(config):
             engine = models.load_classifier(source, use_cpu=args.use_cpu, bf16=args.bf16)
             return lambda sequences: engine.scores(
                 [without_padding(ids, self._tokenizer) for ids in sequences]
@@ -76,9 +77,6 @@ class Classifier:
         return self._run_in_transformers(source, "cpu" if args.use_cpu else _engine.best_device())
 
     def _run_in_transformers(self, source: Any, device: str) -> Callable[[list[list[int]]], Any]:
-        import torch
-        import transformers
-
         model = source
         if isinstance(source, str):
             model = _load(transformers.AutoModelForSequenceClassification, source, use_safetensors=True)
@@ -106,6 +104,17 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
             f"Cannot load {name} as a reward model: {str(error).splitlines()[0]} "
             "A function is named as module.function or file.py:function."
         ) from error
+
+
+def _read_config(name: str) -> Any:
+    if not Files(name).find("adapter_config.json"):
+        return _load(transformers.AutoConfig, name)
+    # The base is a language model, and the adapter brings the score head.
+    source = models.Source.of(name)
+    if source.is_classifier:
+        source.config.architectures = None
+        source.config.num_labels = stored_rows(source.adapter(), "score") or source.config.num_labels
+    return source.config
 
 
 def _check_is_classifier(source: Any, config: Any, name: str) -> None:

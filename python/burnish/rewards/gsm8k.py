@@ -44,7 +44,7 @@ def _final_number(answer: Any) -> str:
     number = str(answer).rpartition("####")[2].strip().replace(",", "")
     if not ANY_NUMBER.fullmatch(number):
         raise ValueError(
-            "the `answer` column (or verl's `reward_model`) must hold a number, or end in `#### ` and a number, "
+            "the `answer` column (or verl's `reward_model`) must hold a number, or end in `#### ` and one, "
             f"but has {answer!r:.60}"
         )
     return number

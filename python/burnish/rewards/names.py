@@ -28,6 +28,8 @@ BUILT_IN: dict[str, RewardFunction] = {
         style.get_soft_overlong_punishment,
     )
 }
+# What TRL's command line means by the bare name.
+DEFAULT_ARGUMENTS = {"get_soft_overlong_punishment": "(max_completion_len=1280, soft_punish_cache=256)"}
 
 
 def resolve(spec: str) -> RewardFunction | str:
@@ -60,7 +62,7 @@ def _built_in(name: str, arguments: str | None) -> RewardFunction:
             raise BurnishError(f"The reward {name} takes no arguments. Name it alone.")
         return BUILT_IN[name]
     try:
-        call = ast.parse(name + (arguments or "()"), mode="eval").body
+        call = ast.parse(name + (arguments or DEFAULT_ARGUMENTS.get(name, "()")), mode="eval").body
         if not isinstance(call, ast.Call):
             raise ValueError("this is not one call")
         keywords = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
@@ -103,7 +105,7 @@ def _function(module: ModuleType, name: str, spec: str) -> RewardFunction:
     if not callable(function):
         functions = [key for key, value in vars(module).items() if callable(value)]
         raise BurnishError(
-            f"reward_funcs names {spec}, but {module.__file__} has no function {name}.{_nearest(name, functions)}"
+            f"Cannot find {spec}: {module.__file__} has no function {name}.{_nearest(name, functions)}"
         )
     return function
 

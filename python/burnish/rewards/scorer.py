@@ -18,7 +18,6 @@ from burnish.data.prompts import Prompt
 from burnish.errors import BurnishError
 from burnish.notices import notice
 from burnish.rewards.batch import Batch, describe_rows
-from burnish.rewards.classifier import Classifier
 from burnish.rewards.functions import BatchFunction, adapt, together
 from burnish.rewards.names import resolve
 
@@ -26,8 +25,8 @@ from burnish.rewards.names import resolve
 class Scorer:
     """`reward_funcs` is one or a list of: a function, a sequence classifier, or a name that `resolve` knows.
 
-    `names` has a distinct name for each. `latest` is the last scored batch as columns: `prompt`, `completion`,
-    each reward under its name, `advantage`, and whatever the functions gave to `log_extra`.
+    `names` has a distinct name for each. `latest` is the last scored batch as columns: `prompt`,
+    `completion`, each reward under its name, `advantage`, and whatever the functions gave to `log_extra`.
     """
 
     def __init__(
@@ -70,13 +69,13 @@ class Scorer:
         results = self._call_all(batch)
         rewards = [each.finish(result, batch) for each, result in zip(self._functions, results, strict=True)]
         self.latest = {
-            **{name: (values + [None] * len(prompts))[: len(prompts)] for name, values in extras.items()},
             "prompt": self._tokenizer.batch_decode([each.ids for each in prompts], skip_special_tokens=True),
             "completion": self._tokenizer.batch_decode(completions, skip_special_tokens=True),
             **dict(zip(self.names, rewards, strict=True)),
             "advantage": [math.nan] * len(prompts),
         }
-        self.latest |= {name: self.latest.pop(name) for name in extras}
+        for name, values in extras.items():
+            self.latest.setdefault(name, (values + [None] * len(prompts))[: len(prompts)])
         by_completion = [list(values) for values in zip(*rewards, strict=True)]
         self._notice_unscored(by_completion, batch.rows)
         return by_completion
@@ -112,7 +111,7 @@ class Scorer:
         if isinstance(prompt.content, str):
             return text
         if getattr(self._tokenizer, "response_template", None) is not None:
-            # The tokenizer can tell reasoning and tool calls from the reply, if the model wrote them properly.
+            # The tokenizer can tell reasoning and tool calls from the reply, if they are well formed.
             with contextlib.suppress(ValueError, TypeError):
                 message = dict(self._tokenizer.parse_response(ids, prefix=prompt.ids))
                 return [
@@ -171,6 +170,8 @@ def _load(source: Any, tokenizer: Any, args: Any) -> BatchFunction:
     if isinstance(source, str | os.PathLike):
         source = resolve(os.fspath(source))
     if isinstance(source, str) or (hasattr(source, "config") and hasattr(source, "state_dict")):
+        from burnish.rewards.classifier import Classifier  # torch and transformers take seconds to import
+
         return adapt(Classifier(source, tokenizer, args))
     if not callable(source):
         raise BurnishError(f"reward_funcs has {source!r:.60}, which is not a function, a model or a name.")

@@ -1,0 +1,73 @@
+"""A classifier's rewards equal transformers' logits, whether the engine runs it or not."""
+
+import peft
+import pytest
+import tiny
+import torch
+from burnish.rewards import Scorer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from burnish import BurnishError, GRPOConfig, data
+
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+ANSWERS = [" wonderful.", " a dull and tedious mess."]
+
+
+def score(source, prompt="The film is", reward_tokenizer=None, answers=ANSWERS, **options):
+    tokenizer, args = tiny.tokenizer(), GRPOConfig(use_cpu=True, bf16=False, **options)
+    scorer = Scorer(source, tokenizer, args, reward_tokenizer)
+    dataset = data.prompt_dataset([{"prompt": prompt}], tokenizer, args, scorer)
+    dataset.fetch([0])
+    return torch.tensor(dataset.rewards([0, 0], tokenizer(answers)["input_ids"]))[:, 0]
+
+
+def logits(model, tokenizer, texts):
+    with torch.no_grad():
+        return model(**tokenizer(texts, padding=True, return_tensors="pt")).logits
+
+
+def test_our_families_score_as_transformers_does(family, classifier_folder, tokenizer):
+    model = tiny.classifier(family, num_labels=2)
+    expected = logits(model, tokenizer, ["The film is" + answer for answer in ANSWERS])
+    torch.testing.assert_close(score(classifier_folder(family, 2), reward_label=1), expected[:, 1])
+    torch.testing.assert_close(
+        score(model, reward_tokenizer=tokenizer, reward_label="LABEL_0"), expected[:, 0]
+    )
+
+
+def test_a_chat_is_written_with_the_reward_models_template(classifier_folder, tokenizer):
+    prompt = [{"role": "user", "content": "How is it?"}]
+    chats = [[*prompt, {"role": "assistant", "content": answer}] for answer in ANSWERS]
+    expected = logits(tiny.classifier(), tokenizer, tokenizer.apply_chat_template(chats, tokenize=False))
+    torch.testing.assert_close(score(classifier_folder(), prompt), expected[:, 0])
+
+
+def test_an_adapter_folder_is_a_reward_model(model_folder, tokenizer, tmp_path):
+    base = AutoModelForSequenceClassification.from_pretrained(model_folder(), num_labels=1)
+    model = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    expected = logits(model, tokenizer, ["The film is" + answer for answer in ANSWERS])
+    torch.testing.assert_close(score(tiny.save(model, tmp_path)), expected[:, 0])
+
+
+def test_other_families_run_in_transformers(caplog):
+    model = AutoModelForSequenceClassification.from_pretrained(SENTIMENT)
+    expected = logits(
+        model, AutoTokenizer.from_pretrained(SENTIMENT), ["The film is" + each for each in ANSWERS]
+    )
+    torch.testing.assert_close(score(SENTIMENT, reward_label="positive"), expected[:, 1])
+    good, bad = score(model, answers=[answer * 300 for answer in ANSWERS], reward_label=1)
+    assert good > bad
+    assert "last 512 tokens" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("label", "problem"), [(None, "none is chosen"), (2, "2 is not"), ("good", "'good' is not")]
+)
+def test_several_labels_need_a_choice(label, problem, classifier_folder):
+    with pytest.raises(BurnishError, match=f"LABEL_0, LABEL_1, and {problem}.*reward_label"):
+        score(classifier_folder(num_labels=2), reward_label=label)
+
+
+def test_a_language_model_is_no_reward_model(model_folder):
+    with pytest.raises(BurnishError, match="no trained score head"):
+        score(model_folder())

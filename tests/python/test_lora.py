@@ -19,12 +19,12 @@ LORA = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear", "task_type": "
 
 def peft_model(folder, **settings):
     """A PEFT model whose adapter changes its output."""
+    torch.manual_seed(1)
     model = peft.get_peft_model(
         AutoModelForCausalLM.from_pretrained(folder), peft.LoraConfig(**LORA | settings)
     )
-    generator = torch.Generator().manual_seed(1)
     for parameter in filter(lambda value: value.requires_grad, model.parameters()):
-        parameter.data.add_(torch.randn(parameter.shape, generator=generator), alpha=0.1)
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
     return model.eval()
 
 

@@ -19,10 +19,9 @@ def write_results(path: Path, metrics: Mapping[str, Any], *, keep_others: bool =
 
 
 def _as_json(entry: Mapping[str, Any], indent: int | None = None) -> str:
-    return json.dumps({name: _plain(value) for name, value in entry.items()}, indent=indent, default=str)
+    """Numbers that JSON lacks become null, and objects that it lacks become text."""
+    return json.dumps({name: _finite(value) for name, value in entry.items()}, indent=indent, default=str)
 
 
-def _plain(value: Any) -> Any:
-    """Tensors and arrays become Python's own types, and numbers that JSON lacks become null."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -82,9 +82,9 @@ class Lora:
         return {name: getattr(self, name) for name in plain} | modules
 
     def _saved(self, model: torch.nn.Module) -> list[str]:
-        endings = tuple(self.modules_to_save or ())
-        # PEFT compares these endings letter by letter, so "norm" also takes "input_layernorm".
-        wholes = tuple(f"{name}." for name, _ in model.named_modules() if name.endswith(endings))
+        wholes = tuple(
+            f"{name}." for name, _ in model.named_modules() if _matches(self.modules_to_save, name)
+        )
         return [name for name in _weighted_modules(model) if f"{name}.".startswith(wholes)]
 
     def _targets(self, model: torch.nn.Module) -> list[str]:

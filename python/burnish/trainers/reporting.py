@@ -52,7 +52,8 @@ class Reporting(Generic[Config]):
 
     def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
         """Sends metrics to the history, metrics.jsonl, the terminal and the callbacks."""
-        logs = {**logs, "epoch": self.state.epoch}
+        logs = {name: value.tolist() if hasattr(value, "tolist") else value for name, value in logs.items()}
+        logs["epoch"] = self.state.epoch
         entry = {**logs, "step": self.state.global_step}
         self.state.log_history.append(entry)
         write_lines(self._folder / "metrics.jsonl", [entry])

@@ -67,7 +67,7 @@ def json_reward(completions: list[Any], name: list[str], city: list[str], **_: A
 def accuracy(trainer: Any, rows: list[dict[str, Any]]) -> float:
     """The share of rows whose answer, sampled at temperature 1, is correct."""
     prompts = [row["prompt"] for row in rows]
-    answers = trainer.generate(prompts, temperature=1.0, max_completion_length=MAX_COMPLETION_LENGTH)
+    answers = trainer.generate(prompts, temperature=1.0, max_new_tokens=MAX_COMPLETION_LENGTH)
     marks = [is_correct(answer, row["name"], row["city"]) for answer, row in zip(answers, rows, strict=True)]
     return sum(marks) / len(marks)
 

@@ -78,6 +78,18 @@ def test_any_table_that_csv_writes_is_read_back(seed, tmp_path):
     assert read(tmp_path / "rows.csv") == rows
 
 
+def test_spaces_after_commas_count_unless_the_header_has_them_too(save):
+    assert read(save("rows.csv", 'a, b\n1, "2, 3"\n')) == [{"a": "1", "b": "2, 3"}]
+    assert read(save("rows.csv", "a,b\nThe sky, is blue\n")) == [{"a": "The sky", "b": " is blue"}]
+
+
+def test_a_configuration_is_a_subfolder_if_there_is_one(save, tmp_path, caplog):
+    save("main/train.csv", CSV)
+    assert list(load_dataset(str(tmp_path), "main")) == ROWS
+    assert list(load_dataset(str(tmp_path / "main"), "main")) == ROWS
+    assert caplog.text.count("'main' is not used") == 1
+
+
 def test_text_is_a_row_a_line(save):
     assert read(save("rows.txt", "\ufeffOne\r\n\r\n007\r\n")) == [{"text": "One"}, {"text": "007"}]
 
@@ -169,10 +181,8 @@ def test_the_hubs_refusals_are_explained(error, message, monkeypatch):
 def test_columns_are_renamed_and_prompts_built(streaming, save):
     path = save("dolly.csv", "Instruction,context,response\nAdd {1}.,,007\n")
     rows = load_dataset(str(path), None, "train", streaming)
-    renamed = map_columns(rows, {"prompt": "instruction"}).map(
-        lambda row, n: {"context": n}, fn_kwargs={"n": 1}
-    )
-    assert list(renamed) == [{"prompt": "Add {1}.", "context": 1, "response": "007"}]
+    renamed = map_columns(rows, {"prompt": "instruction"})
+    assert list(renamed) == [{"prompt": "Add {1}.", "context": None, "response": "007"}]
     [row] = map_columns(rows, {"completion": "response"}, "{instruction}\n{context}")
     assert row["prompt"] == [{"role": "user", "content": "Add {1}.\n"}]
     assert row["completion"] == [{"role": "assistant", "content": "007"}]

@@ -9,6 +9,7 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -91,12 +92,17 @@ def _as_row(value: Any, number: int) -> Row:
 def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The records that are not blank, each with the line on which it starts."""
     csv.field_size_limit(MAX_CELL_CHARACTERS)
-    reader, number = csv.reader(lines, delimiter=delimiter, strict=True), 1
+    first, header = next(((at, line) for at, line in enumerate(lines, 1) if line.strip()), (1, ""))
+    _check_separator(header, first, delimiter)
+    # A space after the separator is part of a cell, unless the header is spaced out in the same way.
+    spaced = f"{delimiter} " in header
+    reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    number = first
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
                 yield number, cells
-            number = reader.line_num + 1
+            number = first + reader.line_num
     except csv.Error as error:
         raise _LineError(
             number, f'{error}. A cell that starts with " must end with one, and any inside it are doubled.'
@@ -105,7 +111,7 @@ def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[s
 
 def _read_table(lines: Iterator[str], delimiter: str) -> Iterator[Row]:
     header: list[str] = []
-    for number, cells in _records(_with_checked_separator(lines, delimiter), delimiter):
+    for number, cells in _records(lines, delimiter):
         if not header:
             header = _read_header(cells, number)
             continue
@@ -119,17 +125,12 @@ def _read_table(lines: Iterator[str], delimiter: str) -> Iterator[Row]:
         yield {name: _read_cell(cell, number) for name, cell in zip(header, cells, strict=True) if name}
 
 
-def _with_checked_separator(lines: Iterator[str], delimiter: str) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
-        for other, name in {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}.items():
-            if other in line and delimiter not in line:
-                raise _LineError(
-                    number,
-                    f"the columns are separated by {name}. Use commas in a .csv, or tabs in a .tsv.",
-                )
-        yield line
-        if line.strip():
-            yield from lines
+def _check_separator(header: str, number: int, delimiter: str) -> None:
+    for other, name in {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}.items():
+        if other in header and delimiter not in header:
+            raise _LineError(
+                number, f"the columns are separated by {name}. Use commas in a .csv, or tabs in a .tsv."
+            )
 
 
 def _read_header(cells: list[str], number: int) -> list[str]:

@@ -20,9 +20,9 @@ from burnish.data.rows import (
 )
 from burnish.data.storage import Example, Fetcher, keep
 from burnish.data.tokens import (
+    PROMPT_CHANGES,
     Piece,
     encode_rows,
-    prompt_length,
     shared_length,
     trainable,
     truncated,
@@ -46,9 +46,11 @@ def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Fetcher:
         return [writer.prompt(prompt, options), *(writer.whole(whole, options) for whole in wholes)]
 
     def examples() -> Iterator[Example]:
-        for index, _, pieces in encode_rows(numbered(rows), tokenizer, write):
+        for index, row, pieces in encode_rows(numbered(rows), tokenizer, write):
             prompt, *wholes = (ids for ids, _ in pieces)
-            length = prompt_length(prompt, wholes, index, tally)
+            length = min(shared_length(prompt, whole) for whole in wholes)
+            if length < len(prompt) and find_column(row, "prompt"):
+                tally.add(index, PROMPT_CHANGES)
             if (excess := length - (args.max_prompt_length or length)) > 0:
                 tally.add(index, f"the prompt is cut to max_prompt_length={args.max_prompt_length} tokens.")
                 length, wholes = length - excess, [ids[excess:] for ids in wholes]

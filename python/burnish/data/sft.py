@@ -20,7 +20,7 @@ from burnish.data.rows import (
     token_ids,
 )
 from burnish.data.storage import Fetcher, keep, shuffled
-from burnish.data.tokens import Piece, encode_rows, prompt_length, trainable, truncated
+from burnish.data.tokens import PROMPT_CHANGES, Piece, encode_rows, shared_length, trainable, truncated
 from burnish.errors import BurnishError
 
 IGNORED_LABEL = -100
@@ -78,7 +78,9 @@ class _Reader:
             (ids, marks), *prompts = pieces
             marks = marks or [1] * len(ids)
             for prompt, _ in prompts:
-                length = prompt_length(prompt, [ids], index, self._tally)
+                length = shared_length(prompt, ids)
+                if length < len(prompt):
+                    self._tally.add(index, PROMPT_CHANGES)
                 marks = [0] * length + marks[length:]
             yield from self._fitted(index, ids, marks)
         self._tally.announce()

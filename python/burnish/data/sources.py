@@ -10,6 +10,7 @@ from burnish.data.files import READERS, file_type, read_file
 from burnish.data.rows import Row, Rows, is_stream
 from burnish.data.storage import Spool, Stream, View
 from burnish.errors import BurnishError
+from burnish.notices import notice
 
 FILE_TYPES = (*READERS, ".parquet")
 SLICED_SPLIT = re.compile(r"(\w+)\[(-?\d+%?)?:(-?\d+%?)?\]")
@@ -92,7 +93,11 @@ def _load_folder(folder: Path, config: str | None, split: str, streaming: bool) 
         _check_split(folder, split, list(splits))
         return splits[split]
     if config is not None:
-        return _load_with_datasets(str(folder), config, split, streaming)
+        if (folder / config).is_dir():
+            return _load_folder(folder / config, None, split, streaming)
+        if (folder / "README.md").exists():
+            return _load_with_datasets(str(folder), config, split, streaming)
+        notice(f"The folder {folder} has no configurations, so {config!r} is not used.")
     base = str(folder.absolute())
     try:
         patterns = datasets.data_files.get_data_patterns(base)

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeAlias
 
 import numpy as np
 
-from burnish.data.rows import Item, Row, Rows, is_stream
+from burnish.data.rows import Item, Rows, is_stream
 from burnish.errors import BurnishError
 
 # Token ids, and for each whether the model learns to predict it.
@@ -59,10 +59,6 @@ class View(Generic[Item]):
     def __iter__(self) -> Iterator[Item]:
         return map(self._read, self._keys)
 
-    def map(self, function: Callable[..., Row], fn_kwargs: Row | None = None) -> "View[Row]":
-        """Rows with the columns that `function` returns for them, as in `datasets`."""
-        return View(self._keys, lambda key: _updated(self._read(key), function, fn_kwargs))
-
 
 class Stream(Generic[Item]):
     """Items of unknown number, which `start` makes afresh for each pass."""
@@ -72,13 +68,6 @@ class Stream(Generic[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         return iter(self._start())
-
-    def map(self, function: Callable[..., Row], fn_kwargs: Row | None = None) -> "Stream[Row]":
-        return Stream(lambda: (_updated(row, function, fn_kwargs) for row in self))
-
-
-def _updated(row: Any, function: Callable[..., Row], keywords: Row | None) -> Row:
-    return {**row, **function(row, **(keywords or {}))}
 
 
 def keep(start: Callable[[], Iterable[Item]], *, streaming: bool) -> Rows:

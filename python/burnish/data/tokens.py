@@ -4,10 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from burnish.data.rows import Row, RowError, Tally, batches, blame
+from burnish.data.rows import Row, RowError, batches, blame
 from burnish.data.storage import Tokens
 
 BATCH_ROWS = 256
+PROMPT_CHANGES = (
+    "the prompt's last tokens change when the answer follows, so they are trained as part of the answer. "
+    "A space at the end of a prompt belongs at the start of the answer."
+)
 
 
 @dataclass(frozen=True)
@@ -75,18 +79,6 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     if first[:shorter] == second[:shorter]:
         return shorter
     return next(at for at in range(shorter) if first[at] != second[at])
-
-
-def prompt_length(prompt: list[int], wholes: list[list[int]], index: int, tally: Tally) -> int:
-    """How many tokens of a prompt begin each of the whole sequences."""
-    length = min(shared_length(prompt, whole) for whole in wholes)
-    if length < len(prompt):
-        tally.add(
-            index,
-            "the prompt's last tokens change when the answer follows, so they are trained as part of the "
-            "answer. A space at the end of a prompt belongs at the start of the answer.",
-        )
-    return length
 
 
 def truncated(

@@ -113,7 +113,8 @@ def _read_config(name: str) -> Any:
     source = models.Source.of(name)
     if source.is_classifier:
         source.config.architectures = None
-        source.config.num_labels = stored_rows(source.adapter(), "score") or source.config.num_labels
+        if labels := stored_rows(source.adapter(), "score"):
+            source.config.num_labels = labels
     return source.config
 
 

@@ -8,6 +8,8 @@ import numbers
 import sysconfig
 import traceback
 from collections.abc import Awaitable, Iterable, Mapping
+from decimal import Decimal
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -85,7 +87,9 @@ class BatchFunction:
             return math.nan
         if hasattr(value, "tolist") and math.prod(value.shape) == 1:
             value = value.item()
-        if isinstance(value, numbers.Real) and abs(value) <= FLOAT32_MAX:
+        elif isinstance(value, Fraction | Decimal):
+            value = float(value)
+        if isinstance(value, int | float) and abs(value) <= FLOAT32_MAX:
             return float(value)
         raise BurnishError(
             f"The reward function {self.name} returned {value!r:.60} for {describe_rows([row])}. "

@@ -16,7 +16,7 @@ from burnish.rewards.batch import RewardFunction
 from burnish.rewards.functions import describe
 
 BUILT_IN: dict[str, RewardFunction] = {
-    function.__name__: function  # type: ignore[misc]
+    function.__name__: function
     for function in (
         gsm8k.gsm8k_reward,
         gsm8k.gsm8k_lenient_reward,

@@ -94,7 +94,8 @@ class Scorer:
         extras: defaultdict[str, list[Any]],
     ) -> Batch:
         given = [name for name in columns if name.lower() not in ("prompt", "completion")]
-        lists = {name: [prompt.row.get(name) for prompt in prompts] for name in given} | {
+        lists: dict[str, list[Any]] = {
+            **{name: [prompt.row.get(name) for prompt in prompts] for name in given},
             "prompts": [prompt.content for prompt in prompts],
             "completions": [self._decode(*pair) for pair in zip(prompts, completions, strict=True)],
             "completion_ids": completions,

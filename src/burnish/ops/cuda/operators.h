@@ -7,6 +7,7 @@
 
 #include "burnish/ops/activation.h"
 #include "burnish/ops/adamw.h"
+#include "burnish/ops/cuda/available.h"
 #include "burnish/ops/head_rows.h"
 #include "burnish/ops/matmul.h"
 #include "burnish/ops/norm.h"
@@ -14,9 +15,6 @@
 #include "burnish/ops/sampler.h"
 
 namespace burnish::ops::cuda {
-
-/// Whether the kernels were built.
-bool available();
 
 void matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write write);
 void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& out);

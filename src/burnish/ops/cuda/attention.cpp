@@ -1,0 +1,156 @@
+// Each segment becomes one sequence: its own queries, over a copy of its prefixes' keys followed by its own.
+
+#include <cmath>
+#include <numeric>
+
+#include "burnish/ops/cuda/launcher.h"
+#include "burnish/ops/cuda/operators.h"
+#include "burnish/ops/cuda/packed_attention.h"
+
+namespace burnish::ops {
+
+struct LayoutIndex {
+  cuda::Extents queries;
+  cuda::Extents keys;
+  Tensor key_tokens;  ///< [all sequences' keys] int64: what each is a copy of. Absent if no segment has a
+                      ///< prefix.
+  Tensor copies;      ///< [tokens, 3] int32, as CollectQkvGradient takes it.
+};
+
+namespace cuda {
+namespace {
+
+template <typename Length>
+Extents extents_of(const std::vector<Segment>& segments, at::Device device, Length length_of) {
+  std::vector<int32_t> starts = {0};
+  int64_t longest = 0;
+  for (const Segment& segment : segments) {
+    starts.push_back(c10::checked_convert<int32_t>(starts.back() + length_of(segment), "a count of keys"));
+    longest = std::max(longest, length_of(segment));
+  }
+  return {to_tensor(starts, device), longest};
+}
+
+std::vector<int64_t> list_key_tokens(const std::vector<Segment>& segments) {
+  std::vector<int64_t> tokens;
+  for (const Segment& segment : segments) {
+    const auto start = std::ssize(tokens);
+    tokens.resize(start + segment.position + segment.length);
+    for (const Segment* part = &segment;; part = &segments[part->prefix]) {
+      const auto first = tokens.begin() + start + part->position;
+      std::iota(first, first + part->length, part->start);
+      if (part->prefix < 0) break;
+    }
+  }
+  return tokens;
+}
+
+std::vector<int32_t> list_copies(const std::vector<Segment>& segments) {
+  // In depth-first order, the sequences that hold a segment are its own and a run after it.
+  std::vector<int32_t> ends(segments.size());
+  for (auto index = static_cast<int32_t>(segments.size()) - 1; index >= 0; --index) {
+    ends[index] = std::max(ends[index], index + 1);
+    const int64_t prefix = segments[index].prefix;
+    if (prefix >= 0) ends[prefix] = std::max(ends[prefix], ends[index]);
+  }
+  std::vector<int32_t> copies;
+  for (int32_t index = 0; index < std::ssize(segments); ++index) {
+    for (int64_t offset = 0; offset < segments[index].length; ++offset) {
+      copies.insert(copies.end(),
+                    {index, ends[index], static_cast<int32_t>(segments[index].position + offset)});
+    }
+  }
+  return copies;
+}
+
+/// [rows, heads * width] to [rows, heads, width padded with zeros to a multiple of 8].
+Tensor split_heads(const Tensor& rows, int64_t width) {
+  const Tensor heads = rows.unflatten(1, {-1, width});
+  return width % 8 == 0 ? heads : at::constant_pad_nd(heads, {0, round_up(width, 8) - width});
+}
+
+Tensor join_heads(const Tensor& heads, int64_t width) {
+  return heads.narrow(2, 0, width).flatten(1).contiguous();
+}
+
+PackedAttention pack_sequences(const Tensor& qkv, Heads heads, const LayoutIndex& index, int64_t window) {
+  Tensor keys_and_values = qkv.narrow(1, heads.query_width(), 2 * heads.key_width());
+  if (index.key_tokens.defined()) keys_and_values = keys_and_values.index_select(0, index.key_tokens);
+  const std::vector<Tensor> halves = split_heads(keys_and_values, heads.width).chunk(2, 1);
+  return {.qkv = {split_heads(qkv.narrow(1, 0, heads.query_width()), heads.width), halves[0], halves[1]},
+          .queries = index.queries,
+          .keys = index.keys,
+          .window = window < index.keys.longest ? window : 0,
+          .scale = 1 / std::sqrt(heads.width)};
+}
+
+/// Gives each sequence its prefixes' queries too. Their outputs get no gradient there, so they add nothing.
+Qkv differentiate_with_all_queries(PackedAttention packed, const Attended& attended,
+                                   const Tensor& output_gradient, const LayoutIndex& index) {
+  const auto copied = [&](const Tensor& rows) { return rows.index_select(0, index.key_tokens); };
+  const Tensor own_rows =
+      (index.keys.starts.index_select(0, index.copies.select(1, 0)) + index.copies.select(1, 2))
+          .to(at::kLong);
+  packed.qkv.queries = copied(packed.qkv.queries);
+  packed.queries = packed.keys;
+  Qkv gradients =
+      differentiate_packed(packed, {copied(attended.output), copied(attended.log_sum_exp)},
+                           at::zeros_like(packed.qkv.queries).index_copy_(0, own_rows, output_gradient));
+  gradients.queries = gradients.queries.index_select(0, own_rows);
+  return gradients;
+}
+
+}  // namespace
+
+std::shared_ptr<const LayoutIndex> index_layout(const std::vector<Segment>& segments, at::Device device) {
+  const bool has_prefix = std::any_of(segments.begin(), segments.end(),
+                                      [](const Segment& segment) { return segment.prefix >= 0; });
+  return std::make_shared<const LayoutIndex>(LayoutIndex{
+      .queries = extents_of(segments, device, [](const Segment& segment) { return segment.length; }),
+      .keys = extents_of(segments, device,
+                         [](const Segment& segment) { return segment.position + segment.length; }),
+      .key_tokens = has_prefix ? to_tensor(list_key_tokens(segments), device) : Tensor(),
+      .copies = to_tensor(list_copies(segments), device).view({-1, 3})});
+}
+
+Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+  if (qkv.size(0) == 0) {
+    return {at::empty({0, heads.query_width()}, qkv.options()), empty_floats({0, heads.queries}, qkv)};
+  }
+  const Attended attended = attend_packed(pack_sequences(qkv, heads, *layout.index, window));
+  return {join_heads(attended.output, heads.width), attended.log_sum_exp};
+}
+
+Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& attended,
+                          Heads heads, const Layout& layout, int64_t window) {
+  Tensor result = at::empty_like(qkv);
+  if (qkv.size(0) == 0) return result;
+  const LayoutIndex& index = *layout.index;
+  const PackedAttention packed = pack_sequences(qkv, heads, index, window);
+  const Attended by_head = {split_heads(attended.output, heads.width), attended.log_sum_exp};
+  const Tensor gradient_by_head = split_heads(output_gradient, heads.width);
+  const bool needs_all_queries =
+      qkv.scalar_type() == at::kFloat && packed.window > 0 && index.key_tokens.defined();
+  const Qkv gradients = needs_all_queries
+                            ? differentiate_with_all_queries(packed, by_head, gradient_by_head, index)
+                            : differentiate_packed(packed, by_head, gradient_by_head);
+
+  const Launcher on(qkv);
+  const Qkv joined = {join_heads(gradients.queries, heads.width), join_heads(gradients.keys, heads.width),
+                      join_heads(gradients.values, heads.width)};
+  with_element_of(qkv, [&]<typename T>(T) {
+    on.launch(CollectQkvGradient<T>{.queries = on(joined.queries),
+                                    .keys = on(joined.keys),
+                                    .values = on(joined.values),
+                                    .key_starts = on(index.keys.starts),
+                                    .copies = on(index.copies),
+                                    .qkv = on(result),
+                                    .query_width = heads.query_width(),
+                                    .key_width = heads.key_width()},
+              {qkv.size(0)});
+  });
+  return result;
+}
+
+}  // namespace cuda
+}  // namespace burnish::ops

@@ -1,0 +1,109 @@
+// The operators that only generation uses.
+
+#include <algorithm>
+#include <cmath>
+
+#include "burnish/ops/cuda/launcher.h"
+#include "burnish/ops/cuda/operators.h"
+#include "burnish/ops/graph.h"
+
+namespace burnish::ops {
+
+std::function<void()> replayable(c10::Device device, std::function<void()> work) {
+  if (!device.is_cuda()) return work;
+  // The first run loads kernels and creates cuBLAS's handles, which a capture forbids.
+  return [device, work = std::move(work), has_run = false, replay = std::function<void()>()]() mutable {
+    if (has_run && !replay) replay = cuda::capture(device, work);
+    (replay ? replay : work)();
+    has_run = true;
+  };
+}
+
+namespace cuda {
+namespace {
+
+/// Whole sequences if they fit, since a sequence in two tiles has its pages read twice.
+int64_t queries_per_tile(int64_t group) {
+  return group > attention_tile_queries ? attention_tile_queries : attention_tile_queries / group * group;
+}
+
+/// More than one only where multiprocessors would be idle, and each split has enough pages to repay the
+/// merge.
+int64_t count_splits(int64_t blocks, int64_t most_pages) {
+  constexpr int64_t least_pages = 16;
+  constexpr int64_t most_splits = 16;
+  const int64_t wanted = std::min(multiprocessors / std::max<int64_t>(blocks, 1), most_pages / least_pages);
+  return std::clamp<int64_t>(wanted, 1, most_splits);
+}
+
+}  // namespace
+
+Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache, const PageTable& table,
+                         int64_t window) {
+  const Launcher on(qkv);
+  const int64_t sequences = qkv.size(0);
+  const int64_t group = heads.queries / heads.keys;
+  Grid grid = {divide_up(sequences * group, queries_per_tile(group)),
+               heads.keys * divide_up(heads.width, attention_tile_columns)};
+  grid.z = count_splits(grid.x * grid.y, table.pages.size(1));
+
+  Attended whole = {at::empty({sequences, heads.query_width()}, qkv.options()),
+                    empty_floats({sequences, heads.queries}, qkv)};
+  const bool is_split = grid.z > 1;
+  const Attended splits = is_split ? Attended{empty_floats({grid.z, sequences, heads.query_width()}, qkv),
+                                              empty_floats({grid.z, sequences, heads.queries}, qkv)}
+                                   : Attended{{}, whole.log_sum_exp};
+  with_element_of(qkv, [&]<typename T>(T) {
+    on.launch(PagedAttention<T>{.qkv = on(qkv),
+                                .cached_keys = on(cache.keys),
+                                .cached_values = on(cache.values),
+                                .pages = on(table.pages),
+                                .prompt_lengths = on(table.prompt_lengths),
+                                .positions = on(table.positions),
+                                .output = on(is_split ? Tensor() : whole.output),
+                                .split_outputs = on(splits.output),
+                                .log_sum_exp = on(splits.log_sum_exp),
+                                .heads = heads,
+                                .sequences = sequences,
+                                .most_pages = table.pages.size(1),
+                                .window = window,
+                                .tile_queries = static_cast<int>(queries_per_tile(group)),
+                                .scale = static_cast<float>(1 / std::sqrt(heads.width))},
+              grid);
+    if (!is_split) return;
+    on.launch(MergeSplits<T>{.split_outputs = on(splits.output),
+                             .split_log_sum_exp = on(splits.log_sum_exp),
+                             .output = on(whole.output),
+                             .log_sum_exp = on(whole.log_sum_exp),
+                             .splits = grid.z,
+                             .width = heads.width},
+              {sequences * heads.queries});
+  });
+  return whole;
+}
+
+Sampled sample(const SamplerInputs& inputs, const SamplingRule& rule) {
+  const Launcher on(inputs.logits);
+  const int64_t rows = inputs.logits.size(0);
+  const bool is_greedy = rule.temperature == 0;
+  Sampled sampled = {at::empty({rows}, inputs.logits.options().dtype(at::kLong)),
+                     empty_floats({rows}, inputs.logits)};
+  on.launch(Sample{.logits = on(inputs.logits),
+                   .keys = on(inputs.keys),
+                   .positions = on(inputs.positions),
+                   .seen = on(rule.repetition_penalty == 1 ? Tensor() : inputs.seen),
+                   .tokens = on(sampled.tokens),
+                   .log_probs = on(sampled.log_probs),
+                   .vocabulary = inputs.logits.size(1),
+                   .is_greedy = is_greedy,
+                   .temperature = is_greedy ? 1 : rule.temperature,
+                   .top_k = rule.top_k,
+                   .top_p = rule.top_p,
+                   .min_p = rule.min_p,
+                   .repetition_penalty = rule.repetition_penalty},
+            {rows});
+  return sampled;
+}
+
+}  // namespace cuda
+}  // namespace burnish::ops

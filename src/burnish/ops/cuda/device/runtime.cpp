@@ -1,0 +1,43 @@
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <exception>
+#include <memory>
+
+#include "burnish/ops/cuda/device.h"
+#include "burnish/ops/cuda/device/entry.h"
+
+namespace burnish::ops::cuda {
+
+bool available() {
+  return !lacks_kernel_image();
+}
+
+void launch(c10::Device device, const Kernel& kernel, Grid grid) {
+  const c10::cuda::CUDAGuard on_device(device);
+  C10_CUDA_CHECK(launch_on_stream(c10::cuda::getCurrentCUDAStream(), kernel, grid));
+}
+
+std::function<void()> capture(c10::Device device, const std::function<void()>& work) {
+  // The default stream cannot be captured.
+  const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index());
+  const c10::cuda::CUDAStreamGuard on_stream(stream);
+  const auto graph = std::make_shared<at::cuda::CUDAGraph>();
+
+  // Other threads, such as NCCL's watchdog, may go on calling CUDA.
+  graph->capture_begin(/*pool=*/{0, 0}, cudaStreamCaptureModeThreadLocal);
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  graph->capture_end();
+  // cuBLAS's workspace now lies in this graph's memory, which it would keep from ever being freed.
+  at::cuda::clearCublasWorkspaces();
+  if (failure) std::rethrow_exception(failure);
+  return [graph] { graph->replay(); };
+}
+
+}  // namespace burnish::ops::cuda

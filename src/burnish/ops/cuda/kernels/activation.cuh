@@ -1,0 +1,59 @@
+#pragma once
+
+#include "burnish/ops/cuda/kernels/row.cuh"
+
+namespace burnish::ops::cuda {
+
+struct ValueAndSlope {
+  float value;
+  float slope;
+};
+
+/// x * sigmoid(inner), where `inner` is a function of x with the given slope.
+__device__ __forceinline__ ValueAndSlope self_gated(float x, float inner, float inner_slope) {
+  const float gate = __fdividef(1.0F, 1.0F + __expf(-inner));
+  return {x * gate, gate * (1.0F + x * (1.0F - gate) * inner_slope)};
+}
+
+__device__ __forceinline__ ValueAndSlope silu(float x) {
+  return self_gated(x, x, 1.0F);
+}
+
+/// (1 + tanh(y)) / 2 is sigmoid(2y).
+__device__ __forceinline__ ValueAndSlope gelu_tanh(float x) {
+  constexpr float linear = 1.5957691216F;  // 2 * sqrt(2 / pi)
+  constexpr float cubic = 0.044715F * linear;
+  return self_gated(x, x * (linear + cubic * x * x), linear + 3.0F * cubic * x * x);
+}
+
+template <typename T>
+__device__ __forceinline__ void run(const Activate<T>& in) {
+  const int64_t token = blockIdx.x;
+  const int64_t column = column_in_tile(blockIdx.y);
+  const bool is_backward = in.output_gradient != nullptr;
+  const auto gradient = row_of(in.output_gradient, token, in.width).load(column);
+
+  if (!in.is_gated) {
+    const auto input = row_of(in.input, token, in.width).load(column);
+    row_of(in.result, token, in.width).store(column, [&](int i) {
+      const ValueAndSlope gelu = gelu_tanh(input[i]);
+      return is_backward ? gradient[i] * gelu.slope : gelu.value;
+    });
+    return;
+  }
+
+  const auto gate = row_of(in.input, 2 * token, in.width).load(column);
+  const auto up = row_of(in.input, 2 * token + 1, in.width).load(column);
+  if (is_backward) {
+    row_of(in.result, 2 * token, in.width).store(column, [&](int i) {
+      return gradient[i] * up[i] * silu(gate[i]).slope;
+    });
+    row_of(in.result, 2 * token + 1, in.width).store(column, [&](int i) {
+      return gradient[i] * silu(gate[i]).value;
+    });
+  } else {
+    row_of(in.result, token, in.width).store(column, [&](int i) { return silu(gate[i]).value * up[i]; });
+  }
+}
+
+}  // namespace burnish::ops::cuda

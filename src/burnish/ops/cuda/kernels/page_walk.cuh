@@ -1,0 +1,175 @@
+#pragma once
+
+// A warp attends with a tile of 16 queries, which may belong to several sequences, a page at a time on the
+// tensor cores. A page that several of the queries list, as a group lists its prompt's, is read once for all.
+
+#include "burnish/ops/cuda/kernels/reduce.cuh"
+#include "burnish/ops/cuda/kernels/tile_product.cuh"
+
+namespace burnish::ops::cuda {
+
+static_assert(page_tokens == 16 && attention_tile_queries == 16 && attention_tile_columns == 64,
+              "The lanes' shares below follow from the shape of multiply_tiles.");
+
+/// The slots [first, end) of a page.
+struct SlotRange {
+  int first;
+  int end;
+};
+
+/// One query head of one sequence. The listed pages are taken as one array of entries, in which it sees
+/// [first_entry, end_entry) but for the unwritten rest of the prompt's last page. The default sees nothing.
+template <typename T>
+struct PagedQuery {
+  Row<const T> vector = {nullptr, 0};
+  const int64_t* pages = nullptr;
+  int prompt_length = 0;
+  int first_entry = 0;
+  int end_entry = 0;
+
+  __device__ __forceinline__ SlotRange slots_in(int listed) const {
+    constexpr int slots = page_tokens;
+    const int start = listed * slots;
+    const int end = start < prompt_length ? min(end_entry, prompt_length) : end_entry;
+    return {max(first_entry - start, 0), min(end - start, slots)};
+  }
+};
+
+/// A lane's share of a query's running softmax.
+struct Running {
+  float largest = -FLT_MAX;
+  float total = 0;        ///< Over this lane's keys only.
+  float output[16] = {};  ///< The tile's columns from 16 * quarter.
+};
+
+/// A lane has the queries `line` and `line + 8` of the tile. The whole warp makes each call.
+template <typename T>
+struct PageWalk {
+  PagedQuery<T> queries[2];
+  const T* keys;    ///< Of the key head, in page 0.
+  const T* values;  ///< Likewise.
+  int64_t page_stride;
+  int width;
+  int first_column;
+  float scale;
+  Running running[2] = {};
+  int line = static_cast<int>(threadIdx.x) % warp_lanes / 4;
+  int quarter = static_cast<int>(threadIdx.x) % 4;
+
+  /// Attends to the pages that the queries list at `first`, `first + step` and so on.
+  __device__ __forceinline__ void walk(int first, int step) {
+    const int end_entry = __reduce_max_sync(whole_warp, max(queries[0].end_entry, queries[1].end_entry));
+    for (int listed = first; listed * page_tokens < end_entry; listed += step) {
+      SlotRange slots[2];
+      int wanted[2];
+#pragma unroll
+      for (int q = 0; q < 2; ++q) {
+        slots[q] = queries[q].slots_in(listed);
+        wanted[q] = slots[q].first < slots[q].end ? static_cast<int>(queries[q].pages[listed]) : -1;
+      }
+      while (true) {
+        const int page = __reduce_max_sync(whole_warp, max(wanted[0], wanted[1]));
+        if (page < 0) break;
+        SlotRange seen[2];
+#pragma unroll
+        for (int q = 0; q < 2; ++q) {
+          seen[q] = wanted[q] == page ? slots[q] : SlotRange{static_cast<int>(page_tokens), 0};
+          if (wanted[q] == page) wanted[q] = -1;
+        }
+        attend(page, seen);
+      }
+    }
+  }
+
+  /// Where multiply_tiles leaves this lane's four scores for a query.
+  __device__ __forceinline__ int slot_of(int index) const {
+    return index / 2 * 8 + 2 * quarter + index % 2;
+  }
+
+  __device__ __forceinline__ void attend(int page, const SlotRange (&seen)[2]) {
+    // A slot that no query sees may hold NaN, which a weight of zero would not stop, so it is not loaded.
+    const int first = -__reduce_max_sync(whole_warp, -min(seen[0].first, seen[1].first));
+    const int end = __reduce_max_sync(whole_warp, max(seen[0].end, seen[1].end));
+    const auto row_in = [&](const T* cache, int slot) {
+      return Row<const T>{cache + page * page_stride + slot * width, slot >= first && slot < end ? width : 0};
+    };
+
+    Pack<T, 8> page_values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      page_values[i] = row_in(values, slot_of(i)).template load<8>(first_column + 8 * line);
+    }
+    float scores[2][4] = {};
+    const Row<const T> page_keys[2] = {row_in(keys, line), row_in(keys, line + 8)};
+#pragma unroll 1
+    for (int column = 0; column < width; column += 64) add_scores(scores, page_keys, column);
+
+    Operand<T> weights[2];
+    float shrink[2];
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      const float own[4] = {scores[0][2 * q], scores[0][2 * q + 1], scores[1][2 * q], scores[1][2 * q + 1]};
+      weights[q] = weigh(own, seen[q], running[q], shrink[q]);
+    }
+
+#pragma unroll
+    for (int column = 0; column < 8; ++column) {
+      float sum[4] = {};
+      multiply_tiles(sum, weights[0], weights[1],
+                     Operand<T>::of([&](int i) { return page_values[i][column]; }));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        float& output = running[i / 2].output[i % 2 * 8 + column];
+        // The test keeps one sequence's infinities from its neighbours.
+        if (seen[i / 2].end > 0) output = output * shrink[i / 2] + sum[i];
+      }
+    }
+  }
+
+  /// Adds 64 columns of queries · keys into the scores of each half of the page.
+  __device__ __forceinline__ void add_scores(float (&scores)[2][4], const Row<const T> (&page_keys)[2],
+                                             int column) const {
+    Pack<T, 8> key_packs[2][2];
+    Pack<T, 8> query_packs[2][2];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int start = column + i % 2 * 32 + 8 * quarter;
+      key_packs[i / 2][i % 2] = page_keys[i / 2].template load<8>(start);
+      query_packs[i / 2][i % 2] = queries[i / 2].vector.template load<8>(start);
+    }
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+      const auto operand = [&](const Pack<T, 8>(&packs)[2]) {
+        return Operand<T>::of([&](int i) { return packs[step / 2][step % 2 * 4 + i]; });
+      };
+      const Operand<T> upper = operand(query_packs[0]);
+      const Operand<T> lower = operand(query_packs[1]);
+      multiply_tiles(scores[0], upper, lower, operand(key_packs[0]));
+      multiply_tiles(scores[1], upper, lower, operand(key_packs[1]));
+    }
+  }
+
+  /// Takes a query's scores into its softmax. Returns their weights, and sets the factor for the older ones.
+  __device__ __forceinline__ Operand<T> weigh(const float (&scores)[4], SlotRange seen, Running& softmax,
+                                              float& shrink) const {
+    float weights[4];
+    float largest = softmax.largest;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      weights[i] = slot_of(i) >= seen.first && slot_of(i) < seen.end ? scores[i] * scale : -INFINITY;
+      largest = fmaxf(largest, weights[i]);
+    }
+    largest = warp_reduce<4>(largest, Larger());
+    shrink = __expf(softmax.largest - largest);
+    softmax.largest = largest;
+    softmax.total *= shrink;
+#pragma unroll
+    for (float& weight : weights) {
+      weight = __expf(weight - largest);
+      softmax.total += weight;
+    }
+    return Operand<T>::of([&](int i) { return rounded<T>(weights[i]); });
+  }
+};
+
+}  // namespace burnish::ops::cuda

@@ -1,0 +1,140 @@
+#pragma once
+
+// The warps of a block, and of the other splits, take a tile's pages in turn. Their softmaxes are then
+// merged.
+
+#include "burnish/ops/cuda/kernels/page_walk.cuh"
+
+namespace burnish::ops::cuda {
+
+inline constexpr int attention_warps = block_threads / warp_lanes;
+
+/// What each warp found for each query of the tile.
+struct WarpResults {
+  float largest[attention_warps][attention_tile_queries];
+  float total[attention_warps][attention_tile_queries];
+  float output[attention_warps][attention_tile_queries]
+              [attention_tile_columns + 1];  ///< Padded over the banks.
+};
+
+/// The work of this block.
+template <typename T>
+struct AttentionTile {
+  const PagedAttention<T>& in;
+  int group = static_cast<int>(in.heads.queries) / static_cast<int>(in.heads.keys);
+  int key_head = static_cast<int>(blockIdx.y) % static_cast<int>(in.heads.keys);
+  int first_column = static_cast<int>(blockIdx.y) / static_cast<int>(in.heads.keys) * attention_tile_columns;
+
+  struct Place {
+    bool exists;
+    int64_t sequence;
+    int64_t head;
+  };
+
+  __device__ __forceinline__ Place place_of(int query) const {
+    const int index = static_cast<int>(blockIdx.x) * in.tile_queries + query;
+    return {query < in.tile_queries && index / group < in.sequences, index / group,
+            key_head * group + index % group};
+  }
+
+  __device__ __forceinline__ PagedQuery<T> query_at(int query) const {
+    const Place place = place_of(query);
+    if (!place.exists) return {};
+    const int64_t prompt_length = in.prompt_lengths[place.sequence];
+    const int64_t position = in.positions[place.sequence];
+    const int64_t gap = (page_tokens - prompt_length % page_tokens) % page_tokens;
+    const auto entry = [&](int64_t at) { return static_cast<int>(at < prompt_length ? at : at + gap); };
+    const int64_t row = place.sequence * (in.heads.queries + 2 * in.heads.keys) + place.head;
+    return {row_of(in.qkv, row, in.heads.width), in.pages + place.sequence * in.most_pages,
+            static_cast<int>(prompt_length),
+            entry(in.window > 0 && position >= in.window ? position - in.window + 1 : 0),
+            entry(position) + 1};
+  }
+
+  __device__ __forceinline__ void attend(WarpResults& results) const {
+    const int warp = static_cast<int>(threadIdx.x) / warp_lanes;
+    const int line = static_cast<int>(threadIdx.x) % warp_lanes / 4;
+    const int64_t head_size = page_tokens * in.heads.width;
+    PageWalk<T> walk = {{query_at(line), query_at(line + 8)},
+                        in.cached_keys + key_head * head_size,
+                        in.cached_values + key_head * head_size,
+                        in.heads.keys * head_size,
+                        static_cast<int>(in.heads.width),
+                        first_column,
+                        in.scale};
+    walk.walk(blockIdx.z * attention_warps + warp, gridDim.z * attention_warps);
+
+#pragma unroll
+    for (int q = 0; q < 2; ++q) {
+      const Running& running = walk.running[q];
+      const int query = line + 8 * q;
+      const float total = warp_reduce<4>(running.total, Plus());
+      if (walk.quarter == 0) {
+        results.largest[warp][query] = running.largest;
+        results.total[warp][query] = total;
+      }
+#pragma unroll
+      for (int i = 0; i < 16; ++i) results.output[warp][query][16 * walk.quarter + i] = running.output[i];
+    }
+  }
+
+  /// A thread has one pack of one query.
+  __device__ __forceinline__ void merge(const WarpResults& results) const {
+    static_assert(attention_tile_queries * attention_tile_columns == tile_size);
+    const int query = static_cast<int>(threadIdx.x) * pack_size / attention_tile_columns;
+    const int column = static_cast<int>(threadIdx.x) * pack_size % attention_tile_columns;
+    const Place place = place_of(query);
+    if (!place.exists) return;
+
+    float largest = -FLT_MAX;
+    for (const auto& of_warp : results.largest) largest = fmaxf(largest, of_warp[query]);
+    float total = 0;
+    float sum[pack_size] = {};
+    for (int warp = 0; warp < attention_warps; ++warp) {
+      const float weight = __expf(results.largest[warp][query] - largest);
+      total += weight * results.total[warp][query];
+#pragma unroll
+      for (int i = 0; i < pack_size; ++i) sum[i] += weight * results.output[warp][query][column + i];
+    }
+
+    // A split may have had no page of this query's.
+    const float share = total == 0 ? 0.0F : 1.0F / total;
+    const auto output = [&](int i) { return sum[i] * share; };
+    const int64_t row = (blockIdx.z * in.sequences + place.sequence) * in.heads.queries + place.head;
+    row_of(in.output, row, in.heads.width).store(first_column + column, output);
+    row_of(in.split_outputs, row, in.heads.width).store(first_column + column, output);
+    if (first_column + column == 0) in.log_sum_exp[row] = largest + logf(total);
+  }
+};
+
+template <typename T>
+__device__ __forceinline__ void run(const PagedAttention<T>& in) {
+  WarpResults& results = shared<WarpResults>();
+  const AttentionTile<T> tile = {in};
+  tile.attend(results);
+  __syncthreads();
+  tile.merge(results);
+}
+
+template <typename T>
+__device__ __forceinline__ void run(const MergeSplits<T>& in) {
+  const auto row_in = [](int64_t split) { return split * gridDim.x + blockIdx.x; };
+  for_each_pack(in.width, [&](int64_t column) {
+    float largest = -FLT_MAX;
+    for (int split = 0; split < in.splits; ++split)
+      largest = fmaxf(largest, in.split_log_sum_exp[row_in(split)]);
+    float total = 0;
+    float sum[pack_size] = {};
+    for (int split = 0; split < in.splits; ++split) {
+      const auto output = row_of(in.split_outputs, row_in(split), in.width).load(column);
+      const float weight = __expf(in.split_log_sum_exp[row_in(split)] - largest);
+      total += weight;
+#pragma unroll
+      for (int i = 0; i < pack_size; ++i) sum[i] += weight * output[i];
+    }
+    row_of(in.output, blockIdx.x, in.width).store(column, [&](int i) { return sum[i] / total; });
+    if (column == 0) in.log_sum_exp[blockIdx.x] = largest + logf(total);
+  });
+}
+
+}  // namespace burnish::ops::cuda

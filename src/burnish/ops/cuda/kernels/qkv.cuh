@@ -1,0 +1,79 @@
+#pragma once
+
+// The kernels on either side of attention, which work on a token's row of `qkv` or of its gradient.
+
+#include "burnish/ops/cuda/kernels/row.cuh"
+
+namespace burnish::ops::cuda {
+
+/// Turns and stores one pack from each half of a head. Heads are numbered along `qkv`.
+template <typename T>
+__device__ __forceinline__ void turn_and_store(const Rope<T>& in, int64_t token, int head, int column) {
+  const Heads heads = in.heads;
+  const int64_t half = heads.width / 2;
+  const bool is_value = head >= heads.queries + heads.keys;
+  const bool turns = in.rotation != nullptr && !is_value;
+  const bool is_stored = in.slots != nullptr && head >= heads.queries;
+  if (!turns && !is_stored) return;
+
+  T* const vector = in.qkv + (token * (heads.queries + 2 * heads.keys) + head) * heads.width;
+  const auto first = row_of(vector, 0, half).load(column);
+  const auto second = row_of(vector, 1, half).load(column);
+  const auto cosine = row_of(in.rotation, 2 * token, half).load(column);
+  const auto sine = row_of(in.rotation, 2 * token + 1, half).load(column);
+  const int64_t slot = is_stored ? in.slots[token] : 0;
+  const auto write_to = [&](T* target) {
+    row_of(target, 0, half).store(column, [&](int i) {
+      return turns ? first[i] * cosine[i] - second[i] * sine[i] * in.direction : first[i];
+    });
+    row_of(target, 1, half).store(column, [&](int i) {
+      return turns ? second[i] * cosine[i] + first[i] * sine[i] * in.direction : second[i];
+    });
+  };
+
+  if (turns) write_to(vector);
+  if (is_stored) {
+    const int64_t key_head = head - heads.queries - (is_value ? heads.keys : 0);
+    const int64_t row = (slot / page_tokens * heads.keys + key_head) * page_tokens + slot % page_tokens;
+    write_to((is_value ? in.cached_values : in.cached_keys) + row * heads.width);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void run(const Rope<T>& in) {
+  const int head_packs = static_cast<int>(in.heads.width / 2 + pack_size - 1) / pack_size;
+  const int packs = static_cast<int>(in.heads.queries + 2 * in.heads.keys) * head_packs;
+  for (int pack = threadIdx.x; pack < packs; pack += block_threads) {
+    turn_and_store(in, blockIdx.x, pack / head_packs, pack % head_packs * pack_size);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ void run(const CollectQkvGradient<T>& in) {
+  const int64_t token = blockIdx.x;
+  T* const queries = in.qkv + token * (in.query_width + 2 * in.key_width);
+  for_each_pack(in.query_width, [&](int64_t column) {
+    const auto gradient = row_of(in.queries, token, in.query_width).load(column);
+    row_of(queries, 0, in.query_width).store(column, [&](int i) { return gradient[i]; });
+  });
+
+  const int32_t* const copies = in.copies + 3 * token;
+  for_each_pack(in.key_width, [&](int64_t column) {
+    float key_sum[pack_size] = {};
+    float value_sum[pack_size] = {};
+    for (int sequence = copies[0]; sequence < copies[1]; ++sequence) {
+      const int64_t row = in.key_starts[sequence] + copies[2];
+      const auto key = row_of(in.keys, row, in.key_width).load(column);
+      const auto value = row_of(in.values, row, in.key_width).load(column);
+#pragma unroll
+      for (int i = 0; i < pack_size; ++i) {
+        key_sum[i] += key[i];
+        value_sum[i] += value[i];
+      }
+    }
+    row_of(queries + in.query_width, 0, in.key_width).store(column, [&](int i) { return key_sum[i]; });
+    row_of(queries + in.query_width, 1, in.key_width).store(column, [&](int i) { return value_sum[i]; });
+  });
+}
+
+}  // namespace burnish::ops::cuda

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <type_traits>
+
+#include "burnish/ops/cuda/kernels.h"
+#include "burnish/ops/cuda/kernels/intrinsics.cuh"
+
+namespace burnish::ops::cuda {
+
+template <typename T>
+inline constexpr bool is_float = std::is_same_v<std::remove_const_t<T>, float>;
+
+/// Adjacent elements in registers. They become floats only when read, so that several loads can be in flight.
+template <typename T, int size>
+struct alignas(size * sizeof(T) < 16 ? size * sizeof(T) : 16) Pack {
+  uint32_t words[size * sizeof(T) / 4];
+
+  __device__ __forceinline__ float operator[](int index) const {
+    if constexpr (is_float<T>) {
+      return __uint_as_float(words[index]);
+    } else {
+      return __uint_as_float(index % 2 == 0 ? words[index / 2] << 16 : words[index / 2] & 0xffff0000U);
+    }
+  }
+};
+
+/// An array that is read and written a pack at a time: as one vector where that is aligned and whole, else by
+/// element. Past its end, loads give zero and stores do nothing.
+template <typename T>
+struct Row {
+  T* data;
+  int64_t size;
+
+  template <int count = pack_size>
+  __device__ __forceinline__ Pack<std::remove_const_t<T>, count> load(int64_t column) const {
+    using Loaded = Pack<std::remove_const_t<T>, count>;
+    Loaded pack = {};
+    if (column >= size) return pack;
+    if (is_vector<Loaded>(column)) return *reinterpret_cast<const Loaded*>(data + column);
+#pragma unroll
+    for (int i = 0; i < count; ++i) {
+      if (column + i >= size) continue;
+      if constexpr (is_float<T>) {
+        pack.words[i] = __float_as_uint(data[column + i]);
+      } else {
+        pack.words[i / 2] |= static_cast<uint32_t>(data[column + i].bits) << (i % 2 * 16);
+      }
+    }
+    return pack;
+  }
+
+  /// Stores value(0), value(1) and so on from `column`.
+  template <typename Value>
+  __device__ __forceinline__ void store(int64_t column, Value value) const {
+    using Stored = Pack<T, pack_size>;
+    if (column >= size) return;
+    Stored pack;
+#pragma unroll
+    for (int i = 0; i < static_cast<int>(sizeof(Stored) / 4); ++i) {
+      pack.words[i] = is_float<T> ? __float_as_uint(value(i)) : round_pair(value(2 * i), value(2 * i + 1));
+    }
+    if (is_vector<Stored>(column)) {
+      *reinterpret_cast<Stored*>(data + column) = pack;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < pack_size; ++i) {
+      if (column + i >= size) continue;
+      if constexpr (is_float<T>) {
+        data[column + i] = pack[i];
+      } else {
+        data[column + i].bits = static_cast<uint16_t>(__float_as_uint(pack[i]) >> 16);
+      }
+    }
+  }
+
+  template <typename Vector>
+  __device__ __forceinline__ bool is_vector(int64_t column) const {
+    return column + static_cast<int64_t>(sizeof(Vector) / sizeof(T)) <= size &&
+           reinterpret_cast<uintptr_t>(data + column) % alignof(Vector) == 0;
+  }
+};
+
+/// A row of a matrix [any, width]. That of an absent matrix is empty.
+template <typename T>
+__device__ __forceinline__ Row<T> row_of(T* matrix, int64_t row, int64_t width) {
+  return matrix == nullptr ? Row<T>{nullptr, 0} : Row<T>{matrix + row * width, width};
+}
+
+/// Where this thread's pack starts in a tile.
+__device__ __forceinline__ int64_t column_in_tile(int64_t tile) {
+  return tile * tile_size + threadIdx.x * pack_size;
+}
+
+/// Calls `visit` with the start of each pack that this thread has when its block shares out a row.
+template <typename Visit>
+__device__ __forceinline__ void for_each_pack(int64_t width, Visit visit) {
+#pragma unroll 1
+  for (int64_t column = column_in_tile(0); column < width; column += tile_size) visit(column);
+}
+
+}  // namespace burnish::ops::cuda

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "burnish/ops/cuda/kernels/row.cuh"
+
+namespace burnish::ops::cuda {
+
+/// The four values that a lane has along the inner dimension of a product, as sums of bfloat16 terms. Three
+/// terms hold a float exactly, so float32 runs on the tensor cores as well.
+template <typename T>
+struct Operand {
+  static constexpr int terms = is_float<T> ? 3 : 1;
+  uint32_t pairs[terms][2];
+
+  /// From value(0) to value(3), which `T` must hold exactly.
+  template <typename Value>
+  __device__ __forceinline__ static Operand of(Value value) {
+    constexpr uint32_t high_half = 0xffff0000U;
+    Operand operand;
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      float low = value(2 * pair);
+      float high = value(2 * pair + 1);
+#pragma unroll
+      for (int term = 0; term < terms; ++term) {
+        operand.pairs[term][pair] = __float_as_uint(low) >> 16 | (__float_as_uint(high) & high_half);
+        low -= __uint_as_float(__float_as_uint(low) & high_half);
+        high -= __uint_as_float(__float_as_uint(high) & high_half);
+      }
+    }
+    return operand;
+  }
+};
+
+/// The nearest value that `T` holds.
+template <typename T>
+__device__ __forceinline__ float rounded(float value) {
+  return is_float<T> ? value : __uint_as_float(round_pair(0.0F, value));
+}
+
+/// The warp's sum [16, 8] += left [16, 16] · right [16, 8].
+///
+/// Lane 4 * line + quarter gives a quarter of the inner dimension (any four indices, the same in each
+/// operand) of the rows `line` and `line + 8` of left, and of the column `line` of right. It gets the columns
+/// 2 * quarter and 2 * quarter + 1 of those rows: sum[0] and sum[1] of the upper, sum[2] and sum[3] of the
+/// lower.
+template <typename T>
+__device__ __forceinline__ void multiply_tiles(float (&sum)[4], const Operand<T>& upper,
+                                               const Operand<T>& lower, const Operand<T>& right) {
+  // Smallest products first. Those of a higher order are below float32's precision.
+#pragma unroll
+  for (int order = Operand<T>::terms - 1; order >= 0; --order) {
+#pragma unroll
+    for (int term = 0; term <= order; ++term) {
+      const uint32_t left[4] = {upper.pairs[term][0], lower.pairs[term][0], upper.pairs[term][1],
+                                lower.pairs[term][1]};
+      multiply_fragments(sum, left, right.pairs[order - term]);
+    }
+  }
+}
+
+}  // namespace burnish::ops::cuda

@@ -1,0 +1,107 @@
+#include "burnish/ops/cuda/packed_attention.h"
+
+#include <limits>
+
+#include "burnish/core/numbers.h"
+
+namespace burnish::ops::cuda {
+namespace {
+
+/// Told that every sequence has one query, flash attention regroups the heads and its log-sum-exp with them.
+int64_t flash_longest(const Extents& queries) {
+  return std::max<int64_t>(queries.longest, 2);
+}
+
+/// How far before a query's own key it sees. -1 is without limit.
+int64_t flash_reach(const PackedAttention& packed) {
+  return packed.window - 1;
+}
+
+Attended flash_forward(const PackedAttention& packed) {
+  const auto result = at::_flash_attention_forward(
+      packed.qkv.queries, packed.qkv.keys, packed.qkv.values, packed.queries.starts, packed.keys.starts,
+      flash_longest(packed.queries), packed.keys.longest, /*dropout_p=*/0, /*is_causal=*/true,
+      /*return_debug_mask=*/false, packed.scale, flash_reach(packed), /*window_size_right=*/0);
+  return {std::get<0>(result), std::get<1>(result).t().contiguous()};
+}
+
+Qkv flash_backward(const PackedAttention& packed, const Attended& attended, const Tensor& output_gradient) {
+  const Tensor no_dropout = at::empty({2}, output_gradient.options().dtype(at::kUInt64));
+  const auto [queries, keys, values] = at::_flash_attention_backward(
+      output_gradient, packed.qkv.queries, packed.qkv.keys, packed.qkv.values, attended.output,
+      attended.log_sum_exp.t().contiguous(), packed.queries.starts, packed.keys.starts,
+      flash_longest(packed.queries), packed.keys.longest, /*dropout_p=*/0, /*is_causal=*/true, no_dropout,
+      no_dropout, packed.scale, flash_reach(packed), /*window_size_right=*/0);
+  return {queries, keys, values};
+}
+
+constexpr int64_t causal_from_bottom_right = 2;
+
+/// The efficient kernel takes a batch of one, with a key head for every query head.
+Qkv efficient_inputs(const Qkv& qkv) {
+  const int64_t group = qkv.queries.size(1) / qkv.keys.size(1);
+  const auto repeated = [&](const Tensor& heads) {
+    return heads.unsqueeze(2).expand({-1, -1, group, -1}).flatten(1, 2).contiguous().unsqueeze(0);
+  };
+  return {qkv.queries.unsqueeze(0), repeated(qkv.keys), repeated(qkv.values)};
+}
+
+std::optional<int64_t> efficient_window(const PackedAttention& packed) {
+  return packed.window > 0 ? std::optional(packed.window) : std::nullopt;
+}
+
+/// Its log-sum-exp is [sequences, heads, padded length]. These are each query's sequence and place in it.
+c10::List<std::optional<Tensor>> efficient_places(const PackedAttention& packed) {
+  const Tensor starts = packed.queries.starts.to(at::kLong);
+  const Tensor rows = at::arange(packed.qkv.queries.size(0), starts.options());
+  const Tensor sequences = at::searchsorted(starts, rows, /*out_int32=*/false, /*right=*/true) - 1;
+  return c10::List<std::optional<Tensor>>({sequences, rows - starts.index_select(0, sequences)});
+}
+
+Attended efficient_forward(const PackedAttention& packed) {
+  const Qkv qkv = efficient_inputs(packed.qkv);
+  const auto result = at::_efficient_attention_forward(
+      qkv.queries, qkv.keys, qkv.values, /*bias=*/{}, packed.queries.starts, packed.keys.starts,
+      packed.queries.longest, packed.keys.longest, /*dropout_p=*/0, causal_from_bottom_right,
+      /*compute_log_sumexp=*/true, packed.scale, /*seqlen_k=*/{}, efficient_window(packed));
+  return {std::get<0>(result).squeeze(0),
+          std::get<1>(result).transpose(1, 2).index(efficient_places(packed)).contiguous()};
+}
+
+Qkv efficient_backward(const PackedAttention& packed, const Attended& attended,
+                       const Tensor& output_gradient) {
+  // The padding is what the forward kernel leaves there, and gives a weight of zero.
+  const Tensor log_sum_exp = at::full(
+      {packed.queries.starts.size(0) - 1, packed.qkv.queries.size(1), round_up(packed.queries.longest, 32)},
+      std::numeric_limits<float>::infinity(), attended.log_sum_exp.options());
+  log_sum_exp.transpose(1, 2).index_put_(efficient_places(packed), attended.log_sum_exp);
+
+  const Qkv qkv = efficient_inputs(packed.qkv);
+  const Tensor no_dropout = at::empty({}, output_gradient.options().dtype(at::kLong));
+  // With the keys unsplit, the sums have a fixed order.
+  const auto result = at::_efficient_attention_backward(
+      output_gradient.unsqueeze(0), qkv.queries, qkv.keys, qkv.values, /*bias=*/{},
+      attended.output.unsqueeze(0), packed.queries.starts, packed.keys.starts, packed.queries.longest,
+      packed.keys.longest, log_sum_exp,
+      /*dropout_p=*/0, no_dropout, no_dropout, causal_from_bottom_right, /*bias_requires_grad=*/false,
+      packed.scale, /*num_splits_key=*/1, efficient_window(packed));
+  const auto summed = [&](const Tensor& repeated) {
+    return repeated.squeeze(0).unflatten(1, {packed.qkv.keys.size(1), -1}).sum(2);
+  };
+  return {std::get<0>(result).squeeze(0), summed(std::get<1>(result)), summed(std::get<2>(result))};
+}
+
+}  // namespace
+
+Attended attend_packed(const PackedAttention& packed) {
+  return packed.qkv.queries.scalar_type() == at::kFloat ? efficient_forward(packed) : flash_forward(packed);
+}
+
+Qkv differentiate_packed(const PackedAttention& packed, const Attended& attended,
+                         const Tensor& output_gradient) {
+  return packed.qkv.queries.scalar_type() == at::kFloat
+             ? efficient_backward(packed, attended, output_gradient)
+             : flash_backward(packed, attended, output_gradient);
+}
+
+}  // namespace burnish::ops::cuda

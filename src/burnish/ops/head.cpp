@@ -43,6 +43,8 @@ struct Chunk {
 
 void expect_head(const HeadInputs& inputs) {
   const at::ScalarType dtype = compute_dtype("The head's weight", inputs.weight);
+  require(inputs.weight.dim() == 2, "The head needs its whole weight matrix, but has {}.",
+          inputs.weight.sizes());
   expect("The head's input", inputs.hidden, {inputs.hidden.size(0), inputs.weight.size(1)}, dtype);
   expect("The head's targets", inputs.targets, {inputs.hidden.size(0)}, at::kLong);
   require(inputs.temperature > 0 && inputs.chunk_tokens > 0,

@@ -1,6 +1,48 @@
 #pragma once
 
-namespace burnish::ops {
-namespace plain {}
-namespace cpu = plain;
-}  // namespace burnish::ops
+// The CPU back end. A function with the name of a public operator has its contract. None gives a result that
+// depends on how its threads are scheduled.
+
+#include "burnish/ops/activation.h"
+#include "burnish/ops/adamw.h"
+#include "burnish/ops/head_rows.h"
+#include "burnish/ops/matmul.h"
+#include "burnish/ops/norm.h"
+#include "burnish/ops/paged_attention.h"
+#include "burnish/ops/sampler.h"
+
+namespace burnish::ops::cpu {
+
+void matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write write);
+void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& out);
+
+Normed add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm);
+Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradient, const Tensor& sum,
+                         const Norm& norm, const NormGradients& gradients);
+
+Tensor activate(Activation activation, const Tensor& input);
+Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input);
+
+void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, const LayerCache& cache,
+                    const Tensor& slots);
+void rope_backward(const Tensor& qkv_gradient, Heads heads, const Tensor& rotation);
+
+Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window);
+Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& attended,
+                          Heads heads, const Layout& layout, int64_t window);
+Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache, const PageTable& table,
+                         int64_t window);
+
+RowScores score_logits(const Tensor& logits, const Tensor& targets, float temperature);
+
+void logit_gradients(const Tensor& logits, const Tensor& targets, float temperature, const RowScores& scores,
+                     const ScoreGradients& gradients, const Tensor& out);
+
+Sampled sample(const SamplerInputs& inputs, const SamplingRule& rule);
+
+Tensor sum_of_squares(const Tensor& values);
+void adamw(const AdamBuffers& buffers, const AdamStep& step);
+
+Tensor dropout(const Tensor& input, const Tensor& keys, int64_t site, float probability);
+
+}  // namespace burnish::ops::cpu

@@ -1,0 +1,38 @@
+#include <cmath>
+#include <numeric>
+
+#include "burnish/ops/cpu/launch.h"
+#include "burnish/ops/cpu/operators.h"
+
+namespace burnish::ops::cpu {
+
+Tensor sum_of_squares(const Tensor& values) {
+  constexpr int64_t block_size = 4096;
+  const float* data = pointer(values);
+  std::vector<float> sums(divide_up(values.numel(), block_size));
+  for_blocks(values.numel(), block_size, 1,
+             [&](int64_t block, Range range) { sums[block] = kernels().sum_of_squares(data, range); });
+  return at::scalar_tensor(static_cast<float>(std::accumulate(sums.begin(), sums.end(), 0.0)),
+                           values.options());
+}
+
+void adamw(const AdamBuffers& buffers, const AdamStep& step) {
+  const AdamArguments task{
+      .master = pointer(buffers.master),
+      .gradient = pointer(buffers.gradient),
+      .first_moment = pointer(buffers.first_moment),
+      .second_moment = pointer(buffers.second_moment),
+      .compute = array(buffers.compute),
+      .gradient_scale = static_cast<float>(step.gradient_scale),
+      .first_rate = static_cast<float>(1 - step.beta1),
+      .beta2 = static_cast<float>(step.beta2),
+      .second_rate = static_cast<float>(1 - step.beta2),
+      .epsilon = static_cast<float>(step.epsilon),
+      .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
+      .step_size = static_cast<float>(step.learning_rate / (1 - std::pow(step.beta1, step.number))),
+      .spread_scale = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, step.number))),
+  };
+  launch(kernels().adamw, task, buffers.master.numel(), 1);
+}
+
+}  // namespace burnish::ops::cpu

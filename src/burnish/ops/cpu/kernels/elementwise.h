@@ -1,0 +1,120 @@
+#pragma once
+
+// Kernels in which each result depends on one or two elements. Each works on a copy of its arguments, which
+// can stay in registers because no store may change it.
+
+#include "burnish/ops/cpu/kernels/vector.h"
+
+namespace burnish::ops::cpu::BURNISH_LEVEL {
+
+inline Floats sigmoid(Floats x) {
+  // The bound keeps the result clear of subnormal numbers, which slow the products that read it.
+  return 1 / (1 + exp(smaller(splat(60), -x)));
+}
+
+[[gnu::flatten]] inline void swiglu(const ActivationArguments& arguments, Range rows) {
+  const ActivationArguments task = arguments;
+  for (int64_t start = rows.first * task.width; start < rows.last * task.width; start += task.width) {
+    for_each_vector(task.width, [&](int64_t index, auto count) {
+      const int64_t place = 2 * start + index;
+      const Floats gate = load(task.input + place, count);
+      const Floats up = load(task.input + place + task.width, count);
+      const Floats opening = sigmoid(gate);
+      const Floats silu = gate * opening;
+      if (!task.output_gradient.data) return store(task.result + start + index, silu * up, count);
+      const Floats incoming = load(task.output_gradient + start + index, count);
+      store(task.result + place, incoming * up * (opening + silu * (1 - opening)), count);
+      store(task.result + place + task.width, incoming * silu, count);
+    });
+  }
+}
+
+/// (1 + tanh(y)) / 2 is sigmoid(2y), so GELU is x * sigmoid(linear * x + cubic * x^3).
+[[gnu::flatten]] inline void gelu(const ActivationArguments& arguments, Range rows) {
+  constexpr float linear = 1.5957691216F;  // 2 * sqrt(2 / pi)
+  constexpr float cubic = linear * 0.044715F;
+  const ActivationArguments task = arguments;
+  for (int64_t start = rows.first * task.width; start < rows.last * task.width; start += task.width) {
+    for_each_vector(task.width, [&](int64_t index, auto count) {
+      const Floats x = load(task.input + start + index, count);
+      const Floats opening = sigmoid(x * (linear + cubic * x * x));
+      if (!task.output_gradient.data) return store(task.result + start + index, x * opening, count);
+      const Floats slope = opening + x * opening * (1 - opening) * (linear + 3 * cubic * x * x);
+      store(task.result + start + index, load(task.output_gradient + start + index, count) * slope, count);
+    });
+  }
+}
+
+inline void turn_head(Array head, int64_t half, const float* rotation, float direction) {
+  for_each_vector(half, [&](int64_t index, auto count) {
+    const Floats cosine = load(rotation + index, count);
+    const Floats sine = load(rotation + half + index, count) * direction;
+    const Floats low = load(head + index, count);
+    const Floats high = load(head + half + index, count);
+    store(head + index, low * cosine - high * sine, count);
+    store(head + half + index, high * cosine + low * sine, count);
+  });
+}
+
+inline void store_heads(Array cache, int64_t slot, Array source, Heads heads) {
+  for (int64_t head = 0; head < heads.keys; ++head) {
+    const int64_t entry = (slot / page_tokens * heads.keys + head) * page_tokens + slot % page_tokens;
+    std::memcpy((cache + entry * heads.width).data, (source + head * heads.width).data,
+                heads.width * (cache.is_bfloat16 ? 2 : 4));
+  }
+}
+
+[[gnu::flatten]] inline void rope_and_store(const RopeArguments& task, Range rows) {
+  const Heads heads = task.heads;
+  for (int64_t row = rows.first; row < rows.last; ++row) {
+    const Array token = task.qkv + row * heads.qkv_width();
+    for (int64_t head = 0; task.rotation && head < heads.queries + heads.keys; ++head) {
+      turn_head(token + head * heads.width, heads.width / 2, task.rotation + row * heads.width,
+                task.direction);
+    }
+    if (!task.slots) continue;
+    store_heads(task.keys, task.slots[row], token + heads.query_width(), heads);
+    store_heads(task.values, task.slots[row], token + heads.query_width() + heads.key_width(), heads);
+  }
+}
+
+[[gnu::flatten]] inline void dropout(const DropoutArguments& arguments, Range rows) {
+  const DropoutArguments task = arguments;
+  const auto threshold = static_cast<uint32_t>(__builtin_ceil(task.probability * 0x1p32));
+  for (int64_t row = rows.first; row < rows.last; ++row) {
+    const RandomKey key = derive_key(task.keys[row], task.site);
+    for_each_vector(task.width, [&](int64_t index, auto count) {
+      const int64_t place = row * task.width + index;
+      const Floats kept = load(task.input + place, count) / (1 - task.probability);
+      store(task.output + place, random_bits(key, counting_from(index)) < threshold ? Floats{} : kept, count);
+    });
+  }
+}
+
+[[gnu::flatten]] inline float sum_of_squares(const float* values, Range range) {
+  return sum_over(range.last - range.first, [&](int64_t index, auto count) {
+    const Floats loaded = load(values + range.first + index, count);
+    return loaded * loaded;
+  });
+}
+
+[[gnu::flatten]] inline void adamw(const AdamArguments& arguments, Range range) {
+  const AdamArguments task = arguments;
+  for_each_vector(range.last - range.first, [&](int64_t index, auto count) {
+    const int64_t place = range.first + index;
+    const Floats gradient = load(task.gradient + place, count) * task.gradient_scale;
+    Floats first = load(task.first_moment + place, count);
+    first += (gradient - first) * task.first_rate;
+    const Floats second =
+        load(task.second_moment + place, count) * task.beta2 + task.second_rate * gradient * gradient;
+    const Floats change = task.step_size * first / (square_root(second) * task.spread_scale + task.epsilon);
+    const Floats weight = load(task.master + place, count) * task.decay - change;
+    store(task.gradient + place, Floats{}, count);
+    store(task.first_moment + place, first, count);
+    store(task.second_moment + place, second, count);
+    store(task.master + place, weight, count);
+    if (task.compute.data) store(task.compute + place, weight, count);
+  });
+}
+
+}  // namespace burnish::ops::cpu::BURNISH_LEVEL

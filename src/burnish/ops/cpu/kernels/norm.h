@@ -1,0 +1,73 @@
+#pragma once
+
+#include "burnish/ops/cpu/kernels/vector.h"
+
+namespace burnish::ops::cpu::BURNISH_LEVEL {
+
+/// A row's values less their mean (for LayerNorm), over their root mean square.
+struct StandardRow {
+  const float* values;
+  float mean = 0;
+  float scale = 1;
+
+  StandardRow(const float* row, const NormArguments& norm) : values(row) {
+    if (norm.bias.data) {
+      mean = sum_over(norm.width, [&](int64_t index, auto count) { return at(index, count); }) / norm.width;
+    }
+    const float squares =
+        sum_over(norm.width, [&](int64_t index, auto count) { return at(index, count) * at(index, count); });
+    scale = 1 / __builtin_sqrtf(squares / norm.width + norm.epsilon);
+  }
+
+  Floats at(int64_t index, int64_t count) const { return (load(values + index, count) - mean) * scale; }
+};
+
+[[gnu::flatten]] inline void add_norm(const NormForward& arguments, Range rows) {
+  const NormForward task = arguments;
+  const NormArguments norm = task.norm;
+  for (int64_t start = rows.first * norm.width; start < rows.last * norm.width; start += norm.width) {
+    if (task.delta.data) {
+      for_each_vector(norm.width, [&](int64_t index, auto count) {
+        const int64_t place = start + index;
+        store(task.sum + place, load(task.residual + place, count) + load(task.delta + place, count), count);
+      });
+    }
+    const StandardRow row(task.sum + start, norm);
+    for_each_vector(norm.width, [&](int64_t index, auto count) {
+      const Floats weighted = row.at(index, count) * load(norm.weight + index, count);
+      store(task.normed + start + index,
+            norm.bias.data ? weighted + load(norm.bias + index, count) : weighted, count);
+    });
+  }
+}
+
+[[gnu::flatten]] inline void add_norm_backward(const NormBackward& arguments, Range rows, float* totals) {
+  const NormBackward task = arguments;
+  const int64_t width = task.norm.width;
+  for (int64_t start = rows.first * width; start < rows.last * width; start += width) {
+    const StandardRow row(task.sum + start, task.norm);
+    const auto incoming = [&](int64_t index, int64_t count) {
+      return load(task.normed_gradient + start + index, count);
+    };
+    const auto weighted = [&](int64_t index, int64_t count) {
+      return incoming(index, count) * load(task.norm.weight + index, count);
+    };
+    const float mean = task.norm.bias.data ? sum_over(width, weighted) / width : 0;
+    const float along_row =
+        sum_over(width,
+                 [&](int64_t index, auto count) { return weighted(index, count) * row.at(index, count); }) /
+        width;
+
+    for_each_vector(width, [&](int64_t index, auto count) {
+      const Floats values = row.at(index, count);
+      Floats result = (weighted(index, count) - values * along_row - mean) * row.scale;
+      if (task.sum_gradient) result += load(task.sum_gradient + start + index, count);
+      store(task.result + start + index, result, count);
+      if (!totals) return;
+      store(totals + index, load(totals + index, count) + incoming(index, count) * values, count);
+      store(totals + width + index, load(totals + width + index, count) + incoming(index, count), count);
+    });
+  }
+}
+
+}  // namespace burnish::ops::cpu::BURNISH_LEVEL

@@ -1,0 +1,32 @@
+#include "burnish/ops/cpu/kernels/elementwise.h"
+#include "burnish/ops/cpu/kernels/head.h"
+#include "burnish/ops/cpu/kernels/norm.h"
+#include "burnish/ops/cpu/kernels/packing.h"
+#include "burnish/ops/cpu/kernels/paged_attention.h"
+#include "burnish/ops/cpu/kernels/product.h"
+#include "burnish/ops/cpu/kernels/sampler.h"
+
+namespace burnish::ops::cpu {
+
+namespace level = BURNISH_LEVEL;
+
+constinit const Kernels BURNISH_TABLE{
+    .panel_columns = level::panel_columns,
+    .pack_left = level::pack<panel_rows>,
+    .pack_right = level::pack<level::panel_columns>,
+    .multiply = level::multiply,
+    .add_norm = level::add_norm,
+    .add_norm_backward = level::add_norm_backward,
+    .swiglu = level::swiglu,
+    .gelu = level::gelu,
+    .rope_and_store = level::rope_and_store,
+    .dropout = level::dropout,
+    .sum_of_squares = level::sum_of_squares,
+    .adamw = level::adamw,
+    .score_logits = level::score_logits,
+    .logit_gradients = level::logit_gradients,
+    .sample = level::sample,
+    .paged_attention = level::paged_attention,
+};
+
+}  // namespace burnish::ops::cpu

@@ -1,0 +1,196 @@
+#include "burnish/ops/trial.h"
+
+#include <array>
+#include <cmath>
+
+#include "burnish/ops/activation.h"
+#include "burnish/ops/adamw.h"
+#include "burnish/ops/dropout.h"
+#include "burnish/ops/head.h"
+#include "burnish/ops/matmul.h"
+#include "burnish/ops/norm.h"
+#include "burnish/ops/paged_attention.h"
+#include "burnish/ops/sampler.h"
+
+namespace burnish::ops {
+namespace {
+
+using Results = std::vector<Tensor>;
+
+/// The three products of a linear layer. The forward one writes to a slice, whose neighbours must not change.
+Results try_products(const Trial& trial) {
+  const int64_t outputs = 2 * trial.width + 1;
+  const Tensor input = trial.values({trial.tokens, trial.width});
+  const Tensor weight = trial.values({outputs, trial.width});
+  const Tensor wider = trial.values({trial.tokens, outputs + 16});
+  linear(trial.backend, input, weight, trial.values({outputs}), wider.narrow(1, 8, outputs));
+
+  const Tensor incoming = trial.values(wider.sizes()).narrow(1, 8, outputs);
+  const Tensor by_input = at::full_like(input, NAN);
+  const Tensor by_weight = trial.floats(weight.sizes());
+  matmul(trial.backend, incoming, weight, by_input, Write::replace);
+  matmul(trial.backend, incoming.t(), input, by_weight, Write::add);
+  return {wider, by_input, by_weight};
+}
+
+template <bool has_bias>
+Results try_norm(const Trial& trial) {
+  const Norm norm{trial.values({trial.width}), has_bias ? trial.values({trial.width}) : Tensor(), 1e-5F};
+  const Tensor residual = trial.floats({trial.tokens, trial.width}) + 1;
+  const Tensor incoming = trial.values(residual.sizes());
+  const Normed added = add_norm(trial.backend, residual, trial.values(residual.sizes()), norm);
+  const NormGradients gradients{trial.floats({trial.width}),
+                                has_bias ? trial.floats({trial.width}) : Tensor()};
+  return {
+      added.sum,
+      added.normed,
+      add_norm(trial.backend, residual, {}, norm).normed,
+      add_norm_backward(trial.backend, incoming, trial.floats(residual.sizes()), added.sum, norm, gradients),
+      add_norm_backward(trial.backend, incoming, {}, residual, norm, {}),
+      gradients.weight,
+      has_bias ? gradients.bias : residual};
+}
+
+template <Activation activation>
+Results try_activation(const Trial& trial) {
+  const Tensor input = trial.values({trial.tokens, 2 * trial.width}) * 4;
+  const Tensor output = activate(trial.backend, activation, input);
+  return {output, activate_backward(trial.backend, activation, trial.values(output.sizes()), input)};
+}
+
+LayerCache random_cache(const Trial& trial, int64_t pages) {
+  const std::array shape{pages, trial.heads.keys, page_tokens, trial.heads.width};
+  return {trial.values(shape), trial.values(shape)};
+}
+
+Results try_rope(const Trial& trial) {
+  const Tensor angles = trial.floats({trial.tokens, trial.heads.width / 2});
+  const Tensor rotation = at::cat({angles.cos(), angles.sin()}, 1);
+  const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
+  const Tensor gradient = trial.values(qkv.sizes());
+  const int64_t pages = trial.tokens / page_tokens + 2;
+  const LayerCache cache = random_cache(trial, pages);
+  const auto slots = [&] { return trial.shuffled(pages * page_tokens).narrow(0, 0, trial.tokens); };
+  rope_and_store(trial.backend, gradient, trial.heads, {}, cache, slots());
+  rope_and_store(trial.backend, qkv, trial.heads, rotation, cache, slots());
+  rope_backward(trial.backend, gradient, trial.heads, rotation);
+  return {qkv, gradient, cache.keys, cache.values};
+}
+
+/// A prefix with two prompts, the first of which has two completions; then a sequence by itself.
+std::vector<Segment> branching_segments(int64_t tokens) {
+  if (tokens == 0) return {};
+  if (tokens < 8) return {{.length = tokens}};
+  const int64_t unit = tokens / 8;
+  return {{0, unit, -1, 0},           {unit, 2 * unit, 0, unit},
+          {3 * unit, 1, 1, 3 * unit}, {3 * unit + 1, 3 * unit - 1, 1, 3 * unit},
+          {6 * unit, unit, 0, unit},  {7 * unit, tokens - 7 * unit, -1, 0}};
+}
+
+Results try_attention(const Trial& trial) {
+  const Layout layout = make_layout(trial.backend, branching_segments(trial.tokens), trial.device);
+  const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
+  const Tensor incoming = trial.values({trial.tokens, trial.heads.query_width()});
+  Results results;
+  for (const int64_t window : {int64_t{0}, trial.tokens / 5 + 1}) {
+    const Attended attended = attention(trial.backend, qkv, trial.heads, layout, window);
+    results.insert(results.end(),
+                   {attended.output, attended.log_sum_exp,
+                    attention_backward(trial.backend, incoming, qkv, attended, trial.heads, layout, window)});
+  }
+  return results;
+}
+
+/// Groups of four rows share a prompt's pages. Each row's own pages follow them.
+Results try_paged_attention(const Trial& trial) {
+  constexpr int64_t listed = 5;
+  const Tensor rows = at::arange(trial.tokens, at::device(trial.device).dtype(at::kLong));
+  const Tensor leaders = rows - rows % 4;
+  const Tensor prompts = trial.integers(1, 3 * page_tokens).index({leaders});
+  const Tensor own = trial.shuffled(trial.tokens * listed).view({trial.tokens, listed});
+  const Tensor in_prompt = at::arange(listed, rows.options()) * page_tokens < prompts.unsqueeze(1);
+  const PageTable table{at::where(in_prompt, own.index({leaders}), own), prompts,
+                        prompts + trial.integers(0, 2 * page_tokens)};
+  const LayerCache cache = random_cache(trial, own.numel() + 1);
+  const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
+  const Attended all = paged_attention(trial.backend, qkv, trial.heads, cache, table, 0);
+  const Attended recent = paged_attention(trial.backend, qkv, trial.heads, cache, table, 19);
+  return {all.output, all.log_sum_exp, recent.output, recent.log_sum_exp};
+}
+
+Results try_head(const Trial& trial) {
+  const HeadInputs inputs{.hidden = trial.values({trial.tokens, trial.width}) * (2 / std::sqrt(trial.width)),
+                          .weight = trial.values({trial.vocabulary, trial.width}),
+                          .targets = trial.integers(0, trial.vocabulary),
+                          .temperature = 0.7F,
+                          .chunk_tokens = trial.tokens * 2 / 3 + 1};
+  const Tensor factors = trial.floats({2, trial.tokens});
+  const Tensor by_weight = trial.floats(inputs.weight.sizes()) * 0.01;
+  const auto gradients = [&](int64_t first, const TokenScores& scores) {
+    const Tensor part = factors.narrow(1, first, scores.log_probs.size(0));
+    return ScoreGradients{part[0], first == 0 ? part[1] : Tensor()};
+  };
+  const HeadBackward backward = head_backward(trial.backend, inputs, gradients, by_weight);
+  const TokenScores scores = head_scores(trial.backend, inputs);
+  return {scores.log_probs,          scores.entropy,           scores.is_top,
+          backward.scores.log_probs, backward.hidden_gradient, by_weight};
+}
+
+Results try_sampler(const Trial& trial) {
+  const int64_t rows = std::min<int64_t>(trial.tokens, 33);
+  // Logits that were rounded to bfloat16 have many ties.
+  const SamplerInputs inputs{.logits = trial.values({rows, trial.vocabulary}).to(at::kFloat) * 3,
+                             .keys = trial.integers(INT64_MIN, INT64_MAX).narrow(0, 0, rows),
+                             .positions = trial.integers(0, 1000).narrow(0, 0, rows),
+                             .seen = trial.floats({rows, trial.vocabulary}) > 0};
+  Results results;
+  for (const SamplingRule& rule : {SamplingRule{},
+                                   {.temperature = 0, .repetition_penalty = 1.5F},
+                                   {.temperature = 4, .top_k = 5},
+                                   {.top_p = 0.6F},
+                                   {.min_p = 0.2F},
+                                   {2, 20, 0.8F, 0.05F, 1.25F}}) {
+    const Sampled sampled = sample(trial.backend, inputs, rule);
+    results.insert(results.end(), {sampled.tokens, sampled.log_probs});
+  }
+  return results;
+}
+
+Results try_adamw(const Trial& trial) {
+  const int64_t length = trial.tokens * trial.width;
+  const bool has_copy = trial.dtype == at::kBFloat16;
+  const AdamBuffers buffers{trial.floats({length}), has_copy ? trial.values({length}) : Tensor(),
+                            trial.floats({length}), trial.floats({length}), trial.floats({length}).abs()};
+  const Tensor squares = sum_of_squares(trial.backend, buffers.gradient);
+  adamw(trial.backend, buffers,
+        {.learning_rate = 0.5, .epsilon = 0.01, .weight_decay = 0.1, .gradient_scale = 0.7, .number = 3});
+  return {squares,          buffers.master,       has_copy ? buffers.compute : buffers.master,
+          buffers.gradient, buffers.first_moment, buffers.second_moment};
+}
+
+Results try_dropout(const Trial& trial) {
+  const Tensor keys = trial.integers(INT64_MIN, INT64_MAX);
+  return {dropout(trial.backend, trial.values({trial.tokens, trial.width}), keys, 5, 0.3F)};
+}
+
+}  // namespace
+
+std::span<const TrialOperator> trial_operators() {
+  static constexpr auto operators = std::to_array<TrialOperator>({
+      {"matrix products", try_products},
+      {"RMSNorm", try_norm<false>},
+      {"LayerNorm", try_norm<true>},
+      {"SwiGLU", try_activation<Activation::swiglu>},
+      {"GELU", try_activation<Activation::gelu_tanh>},
+      {"RoPE and cache write", try_rope},
+      {"attention", try_attention},
+      {"paged attention", try_paged_attention},
+      {"head", try_head},
+      {"sampler", try_sampler},
+      {"AdamW", try_adamw},
+      {"dropout", try_dropout},
+  });
+  return operators;
+}
+
+}  // namespace burnish::ops

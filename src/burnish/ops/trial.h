@@ -1,0 +1,59 @@
+#pragma once
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <span>
+#include <string_view>
+
+#include "burnish/core/tensor.h"
+#include "burnish/ops/check.h"
+#include "burnish/ops/heads.h"
+
+namespace burnish::ops {
+
+struct TrialSizes {
+  int64_t tokens = 0;
+  int64_t width = 0;
+  int64_t vocabulary = 0;
+  Heads heads;
+};
+
+/// One run of an operator on random inputs, which are the same in every trial of the same sizes and dtype.
+struct Trial : TrialSizes {
+  Backend backend = Backend::plain;
+  at::Device device = at::kCPU;
+  at::ScalarType dtype = at::kFloat;
+  at::Generator generator = at::detail::createCPUGenerator(0);
+
+  /// Standard normal values in float32.
+  Tensor floats(at::IntArrayRef shape) const { return at::randn(shape, generator, at::kFloat).to(device); }
+
+  /// The same in the compute dtype.
+  Tensor values(at::IntArrayRef shape) const { return floats(shape).to(dtype); }
+
+  /// [tokens] int64, from `low` up to `high`.
+  Tensor integers(int64_t low, int64_t high) const {
+    return at::randint(low, high, {tokens}, generator, at::kLong).to(device);
+  }
+
+  /// All the numbers below `count`, shuffled.
+  Tensor shuffled(int64_t count) const { return at::randperm(count, generator, at::kLong).to(device); }
+};
+
+/// An operator, called in each of its modes. `run` returns all that those calls made or changed.
+struct TrialOperator {
+  std::string_view name;
+  std::vector<Tensor> (*run)(const Trial&);
+};
+
+std::span<const TrialOperator> trial_operators();
+
+/// `check_operators`, at the given sizes.
+std::vector<Comparison> compare_operators(Backend backend, at::Device device,
+                                          std::span<const TrialSizes> sizes);
+
+/// The largest difference, over the largest magnitude in `expected`. It is infinite for NaN, for another
+/// shape or dtype, and for any difference between integers.
+double relative_error(const Tensor& actual, const Tensor& expected);
+
+}  // namespace burnish::ops

@@ -1,0 +1,84 @@
+#include <cmath>
+
+#include "burnish/ops/matmul.h"
+#include "ops/each_backend.h"
+
+namespace burnish::ops {
+namespace {
+
+void expect_all_passed(const std::vector<Comparison>& comparisons) {
+  ASSERT_EQ(comparisons.size(), 2 * trial_operators().size());
+  for (const Comparison& comparison : comparisons) {
+    EXPECT_LE(comparison.error, comparison.tolerance) << comparison.name;
+  }
+}
+
+TEST(CpuKernels, PassTheCheck) {
+  expect_all_passed(check_operators(Backend::cpu, at::kCPU, /*real_sizes=*/false));
+}
+
+TEST(CpuKernels, EqualTheirDefinitionsAcrossThreadsAndOnOddHeads) {
+  const std::vector<TrialSizes> sizes{{9, 3, 1, {2, 2, 2}}, {300, 130, 2100, {4, 2, 70}}};
+  expect_all_passed(compare_operators(Backend::cpu, at::kCPU, sizes));
+}
+
+TEST(CpuKernels, GiveTheSameBitsOnEveryRun) {
+  const TrialSizes sizes{300, 130, 500, {4, 2, 16}};
+  for (const TrialOperator& checked : trial_operators()) {
+    const auto first = checked.run({sizes, Backend::cpu});
+    const auto second = checked.run({sizes, Backend::cpu});
+    for (size_t index = 0; index < first.size(); ++index) {
+      EXPECT_TRUE(at::equal(first[index], second[index])) << checked.name;
+    }
+  }
+}
+
+TEST(RelativeError, IsInfiniteForWhatNoToleranceShouldPass) {
+  const Tensor ones = at::ones({3});
+  EXPECT_NEAR(relative_error(ones * 5, ones * 4), 0.25, 1e-7);
+  EXPECT_EQ(relative_error(ones * NAN, ones), INFINITY);
+  EXPECT_EQ(relative_error(ones, at::ones({1})), INFINITY);
+  EXPECT_EQ(relative_error(ones.to(at::kLong) * 999999, ones.to(at::kLong) * 1000000), INFINITY);
+}
+
+/// Small whole numbers, whose products are exact, in a slice of a wider matrix that may be transposed.
+Tensor exact_matrix(const Trial& random, int64_t rows, int64_t columns, at::ScalarType dtype) {
+  const auto choices = to_vector<int64_t>(random.shuffled(6));
+  const bool is_transposed = choices[0] % 2 == 1;
+  if (is_transposed) std::swap(rows, columns);
+  const Tensor slice =
+      (random.floats({rows, columns + 6}) * 4).round().to(dtype).narrow(1, choices[1], columns);
+  return is_transposed ? slice.t() : slice;
+}
+
+using Products = EachBackend;
+
+TEST_P(Products, AreExactInEveryLayoutWithAFloat32Result) {
+  const std::vector<std::array<int64_t, 3>> shapes{
+      {1, 1, 1}, {5, 0, 7}, {1, 64, 200}, {7, 33, 95}, {32, 2500, 70}, {150, 900, 420}, {1000, 1500, 20}};
+  for (const auto& [rows, inner, columns] : shapes) {
+    for (int attempt = 0; attempt < 12; ++attempt) {
+      const at::ScalarType dtype = attempt % 2 == 0 ? at::kFloat : at::kBFloat16;
+      const Write write = attempt % 4 < 2 ? Write::add : Write::replace;
+      const Tensor left = exact_matrix(random, rows, inner, dtype);
+      const Tensor right = exact_matrix(random, inner, columns, dtype);
+      const Tensor out = exact_matrix(random, rows, columns, at::kFloat);
+      const Tensor expected =
+          at::addmm(out, left.to(at::kFloat), right.to(at::kFloat), write == Write::add ? 1 : 0);
+      matmul(backend, left, right, out, write);
+      EXPECT_TRUE(at::equal(out, expected))
+          << rows << " x " << inner << " x " << columns << ", attempt " << attempt;
+    }
+  }
+}
+
+TEST_P(Products, RefuseFactorsThatDoNotFit) {
+  const Tensor square = at::ones({2, 2});
+  EXPECT_THROW(matmul(backend, square, at::ones({3, 2}), square.clone(), Write::add), Error);
+  EXPECT_THROW(matmul(backend, square, square.to(at::kBFloat16), square.clone(), Write::add), Error);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Products, both_backends(), backend_name);
+
+}  // namespace
+}  // namespace burnish::ops

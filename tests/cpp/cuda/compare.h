@@ -1,0 +1,36 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "burnish/core/tensor.h"
+#include "burnish/ops/backend.h"
+
+namespace burnish::ops {
+
+/// Runs for float32 and for bfloat16, from a fixed seed.
+class CudaTest : public testing::TestWithParam<at::ScalarType> {
+ protected:
+  void SetUp() override { at::manual_seed(7); }
+
+  static Tensor random(at::IntArrayRef sizes) { return at::randn(sizes).to(GetParam()); }
+
+  /// `results(backend)` gives tensors that must agree with the plain back end's, to the precision of their
+  /// dtype. The error is a share of the largest magnitude, or of 1.
+  template <typename Results>
+  static void expect_plain_results(const Results& results, double bfloat16_roundings = 1) {
+    const std::vector<Tensor> expected = results(Backend::plain);
+    const std::vector<Tensor> actual = results(Backend::cuda);
+    for (size_t i = 0; i < expected.size(); ++i) {
+      SCOPED_TRACE(testing::Message() << "result " << i << " of shape " << expected[i].sizes());
+      ASSERT_EQ(actual[i].sizes(), expected[i].sizes());
+      ASSERT_EQ(actual[i].scalar_type(), expected[i].scalar_type());
+      EXPECT_TRUE(actual[i].is_contiguous());
+      if (expected[i].numel() == 0) continue;
+      const Tensor exact = expected[i].to(at::kDouble);
+      const Tensor error = (actual[i] - exact).abs().max() / exact.abs().max().clamp_min(1);
+      EXPECT_LE(error.item<double>(), actual[i].dtype() == at::kBFloat16 ? bfloat16_roundings / 128 : 3e-6);
+    }
+  }
+};
+
+}  // namespace burnish::ops

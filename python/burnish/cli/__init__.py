@@ -1,7 +1,6 @@
 """The `burnish` command. Options are parsed before torch is imported, so help and mistakes come at once."""
 
 import argparse
-import re
 import sys
 from collections.abc import Sequence
 
@@ -10,6 +9,7 @@ from burnish.cli.tools import TOOL_COMMANDS
 from burnish.cli.train import TRAINING_COMMANDS
 from burnish.configs import TrlParser
 from burnish.errors import BurnishError
+from burnish.notices import printable
 
 COMMANDS = {command.name: command for command in (*TRAINING_COMMANDS, *TOOL_COMMANDS)}
 
@@ -20,9 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(_choose(words[:1]), words[1:])
     except BurnishError as error:
-        # A message may quote a user's data, which must not drive the terminal.
-        message = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], str(error))
-        print(f"burnish: error: {message}", file=sys.stderr)
+        print(f"burnish: error: {printable(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("burnish: interrupted", file=sys.stderr)

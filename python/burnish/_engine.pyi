@@ -76,6 +76,9 @@ class Model:
     def logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """[tokens, vocabulary]"""
 
+    def rehearse(self) -> None:
+        """Runs a micro-batch and decode steps and reads no result, so it works on the `meta` device."""
+
     def scores(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
         """A classifier's outputs at each sequence's last token: [sequences, labels]."""
 
@@ -160,6 +163,9 @@ class Trainer:
     ) -> None: ...
     def memory_plan(self) -> dict[str, int]:
         """Limits, and bytes by purpose."""
+
+    def prepare(self, dataset: Dataset) -> None:
+        """Shows the trainer, before it trains, a dataset that will be evaluated later."""
 
     def train(
         self, dataset: Dataset, observer: Callable[[Event, Progress, dict[str, float]], float | None]

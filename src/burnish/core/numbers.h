@@ -12,4 +12,8 @@ constexpr int64_t round_up(int64_t value, int64_t multiple) {
   return divide_up(value, multiple) * multiple;
 }
 
+constexpr double gibibytes(int64_t bytes) {
+  return static_cast<double>(bytes) / (1 << 30);
+}
+
 }  // namespace burnish

@@ -1,0 +1,178 @@
+// The module burnish._engine. python/burnish/_engine.pyi describes it.
+
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <variant>
+
+#include "burnish/algo/device_check.h"
+#include "burnish/algo/trainers.h"
+#include "burnish/core/device.h"
+#include "burnish/model/pretrained.h"
+#include "burnish/model/saving.h"
+#include "burnish/train/bins.h"
+#include "burnish/train/inference.h"
+#include "burnish/train/rehearsal.h"
+#include "dataset.h"
+
+namespace burnish {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using WeightSource = std::optional<std::variant<NamedTensors, std::vector<std::filesystem::path>>>;
+
+Json parse_json(const std::string& text) {
+  Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  require(json.is_object(), "An option is infinite or not a number. Give it a finite value.");
+  return json;
+}
+
+template <typename Options>
+Options parse_options(const std::string& text) {
+  return OptionVisitor::read<Options>(parse_json(text));
+}
+
+std::optional<NamedTensors> tensors_of(const WeightSource& source) {
+  if (!source) return {};
+  if (const auto* tensors = std::get_if<NamedTensors>(&*source)) return *tensors;
+  return read_safetensors(std::get<1>(*source));
+}
+
+Model make_model(const std::string& config, const std::string& options, const WeightSource& weights,
+                 const WeightSource& adapter) {
+  const py::gil_scoped_release without_gil;
+  return load_model(parse_config(parse_json(config)), parse_options<ModelOptions>(options),
+                    tensors_of(weights), tensors_of(adapter));
+}
+
+NamedTensors views_of(const Model& model, bool gradients) {
+  NamedTensors views;
+  const Weights& weights = model.weights();
+  for (const Parameter& parameter : weights.parameters()) {
+    const Tensor view = gradients ? weights.gradient(parameter) : weights.value(parameter);
+    if (view.defined()) views[parameter.name] = view;
+  }
+  return views;
+}
+
+void save_as(const Model& model, const std::filesystem::path& folder, const std::string& dtype,
+             int64_t shard_bytes) {
+  require_one_of("The dtype to save in", dtype, {"float32", "bfloat16", "float16"});
+  save_model(model, folder,
+             dtype == "float32" ? at::kFloat : (dtype == "bfloat16" ? at::kBFloat16 : at::kHalf),
+             shard_bytes);
+}
+
+std::vector<Tokens> generate_tokens(const Model& model, const std::vector<Tokens>& prompts,
+                                    const std::string& options,
+                                    const std::function<void(int64_t, Token)>& on_token) {
+  std::vector<Tokens> tokens;
+  for (Completion& completion :
+       complete(model, prompts, parse_options<InferenceOptions>(options), on_token)) {
+    tokens.push_back(std::move(completion.tokens));
+  }
+  return tokens;
+}
+
+void bind_model(py::module_& module) {
+  py::class_<Model>(module, "Model")
+      .def(py::init(&make_model), "config"_a, "options"_a, "weights"_a, "adapter"_a = py::none())
+      .def_property_readonly("device", [](const Model& model) { return model.device().str(); })
+      .def_property_readonly("bf16",
+                             [](const Model& model) { return model.weights().dtype() == at::kBFloat16; })
+      .def_property_readonly("vocab_size", [](const Model& model) { return model.config().vocabulary; })
+      .def_property_readonly("tied", [](const Model& model) { return model.config().tied; })
+      .def("parameters", [](const Model& model) { return views_of(model, /*gradients=*/false); })
+      .def("gradients", [](const Model& model) { return views_of(model, /*gradients=*/true); })
+      .def("save", &save_as, "folder"_a, "dtype"_a, "shard_bytes"_a, WithoutGil())
+      .def("save_adapter", &save_adapter, "folder"_a, WithoutGil())
+      .def("logits", &logits, "tokens"_a, WithoutGil())
+      .def("scores", &classify, "sequences"_a, WithoutGil())
+      .def("generate", &generate_tokens, "prompts"_a, "options"_a, "on_token"_a = py::none(), WithoutGil())
+      .def("rehearse", &rehearse, WithoutGil());
+}
+
+void bind_progress(py::module_& module) {
+  py::class_<Progress>(module, "Progress")
+      .def_readonly("step", &Progress::step)
+      .def_readonly("max_steps", &Progress::max_steps)
+      .def_readonly("epoch", &Progress::epoch)
+      .def_readonly("epochs", &Progress::epochs)
+      .def_readonly("tokens", &Progress::tokens)
+      .def_readonly("logging_steps", &Progress::logging_steps)
+      .def_readonly("eval_steps", &Progress::eval_steps)
+      .def_readonly("save_steps", &Progress::save_steps)
+      .def_readonly("learning_rate", &Progress::learning_rate)
+      .def_readwrite("should_log", &Progress::should_log)
+      .def_readwrite("should_evaluate", &Progress::should_evaluate)
+      .def_readwrite("should_save", &Progress::should_save)
+      .def_readwrite("should_epoch_stop", &Progress::should_epoch_stop)
+      .def_readwrite("should_training_stop", &Progress::should_training_stop);
+}
+
+Metrics train_observed(Trainer& trainer, py::handle source, py::handle observer) {
+  constexpr std::array events{"train_begin",    "epoch_begin", "step_begin", "pre_optimizer_step",
+                              "optimizer_step", "step_end",    "log",        "evaluate",
+                              "save",           "epoch_end",   "train_end"};
+  PythonDataset dataset(source);
+  return trainer.train(dataset, [&](Event event, Progress& progress, const Metrics& metrics) {
+    const py::gil_scoped_acquire with_gil;
+    // Python gets a copy, which stays safe to hold after the run has ended.
+    const py::object shown = py::cast(Progress(progress));
+    const py::object watched = observer(events.at(static_cast<size_t>(event)), shown, metrics);
+    progress = shown.cast<Progress>();
+    return watched.cast<std::optional<double>>();
+  });
+}
+
+template <auto Method>
+auto on_dataset(Trainer& trainer, py::handle source) {
+  PythonDataset dataset(source);
+  return (trainer.*Method)(dataset);
+}
+
+void bind_trainer(py::module_& module) {
+  const auto make = [](const std::string& kind, const std::string& options, Model& model, Model* reference,
+                       Model* second) {
+    return make_trainer(kind, parse_json(options), {model, reference, second});
+  };
+  py::class_<Trainer>(module, "Trainer")
+      .def(py::init(make), "kind"_a, "options"_a, "model"_a, "reference"_a = py::none(),
+           "second"_a = py::none(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>())
+      .def("memory_plan", [](const Trainer& trainer) { return trainer.memory_plan().report(); })
+      .def("prepare", &on_dataset<&Trainer::prepare>, "dataset"_a, WithoutGil())
+      .def("evaluate", &on_dataset<&Trainer::evaluate>, "dataset"_a, WithoutGil())
+      .def("train", &train_observed, "dataset"_a, "observer"_a, WithoutGil());
+}
+
+std::vector<std::tuple<std::string, double, double>> check_rows(const std::string& device) {
+  std::vector<std::tuple<std::string, double, double>> rows;
+  for (const ops::Comparison& row : check_device(at::Device(device)))
+    rows.emplace_back(row.name, row.error, row.tolerance);
+  return rows;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_engine, module) {
+  // It loads the device back ends, and the Python types that tensors become.
+  py::module_::import("torch");
+  py::register_exception<Error>(module, "Error", PyExc_ValueError);
+  module.def("best_device", [] { return best_device().str(); });
+  module.def("default_options", [](const std::string& kind) { return default_options(kind).dump(); });
+  module.def("check_options",
+             [](const std::string& kind, const std::string& json) { check_options(kind, parse_json(json)); });
+  module.def("check_config", [](const std::string& config) { parse_config(parse_json(config)); });
+  module.def("best_fit_bins", &best_fit_bins, "lengths"_a, "capacity"_a, WithoutGil());
+  module.def("check_device", &check_rows, "device"_a, WithoutGil());
+  bind_model(module);
+  bind_progress(module);
+  bind_trainer(module);
+}
+
+}  // namespace burnish

@@ -1,0 +1,85 @@
+#include "burnish/algo/advantages.h"
+
+namespace burnish {
+namespace {
+
+Tensor in_groups(const Tensor& values, int64_t group) {
+  return values.unflatten(0, {-1, group});
+}
+
+Tensor next_token_values(const Tensor& values) {
+  return at::constant_pad_nd(values, {0, 1}).slice(1, 1);
+}
+
+}  // namespace
+
+Tensor nan_std(const Tensor& values, int64_t dim) {
+  const Tensor squares = (values - values.nanmean(dim, /*keepdim=*/true)).square().nansum(dim);
+  return (squares / (values.isnan().logical_not().sum(dim) - 1).clamp_min(0)).sqrt();
+}
+
+Tensor centred_in_group(const Tensor& rewards, int64_t group) {
+  const Tensor grouped = in_groups(rewards, group);
+  // The mean of equal numbers can round to another, but their differences from one of them cannot.
+  const Tensor shifted =
+      grouped - grouped.nan_to_num(std::numeric_limits<float>::max()).amin(1, /*keepdim=*/true);
+  return (shifted - shifted.nanmean(1, /*keepdim=*/true)).flatten(0, 1);
+}
+
+Tensor spread_in_group(const Tensor& rewards, int64_t group) {
+  return nan_std(in_groups(centred_in_group(rewards, group), group), 1).repeat_interleave(group, 0);
+}
+
+Tensor leave_one_out(const Tensor& rewards, int64_t group) {
+  const Tensor scored = in_groups(rewards, group).isnan().logical_not().sum(1).repeat_interleave(group, 0);
+  return centred_in_group(rewards, group) * scored / (scored - 1);
+}
+
+Tensor scaled_by(const Tensor& values, const Tensor& deviation) {
+  return values / (deviation + 1e-4);
+}
+
+Tensor standardised(const Tensor& rewards) {
+  return scaled_by(centred_in_group(rewards, rewards.size(0)), nan_std(rewards));
+}
+
+Tensor whiten(const Tensor& values, const Tensor& mask, bool keep_mean) {
+  const Tensor count = mask.sum();
+  const Tensor mean = (values * mask).sum() / count.clamp_min(1);
+  const Tensor centred = (values - mean) * mask;
+  const Tensor whitened = centred * (centred.square().sum() / (count - 1).clamp_min(1) + 1e-8).rsqrt();
+  return keep_mean ? whitened + mean * mask : whitened;
+}
+
+Tensor on_last_token(const Tensor& rewards, const Tensor& mask) {
+  return rewards.unsqueeze(1) * (mask - next_token_values(mask));
+}
+
+Tensor reward_to_go(const Tensor& rewards, const Tensor& mask, double discount) {
+  Tensor sums = (rewards * mask).contiguous();
+  auto rows = sums.accessor<float, 2>();
+  for (int64_t episode = 0; episode < rows.size(0); ++episode) {
+    double sum = 0;
+    for (int64_t token = rows.size(1) - 1; token >= 0; --token) {
+      sum = rows[episode][token] + discount * sum;
+      rows[episode][token] = static_cast<float>(sum);
+    }
+  }
+  return sums;
+}
+
+Tensor generalised_advantages(const Tensor& rewards, const Tensor& values, const Tensor& mask, double gamma,
+                              double lambda) {
+  return reward_to_go(rewards + gamma * next_token_values(values * mask) - values, mask, gamma * lambda);
+}
+
+Tensor process_advantages(const Tensor& implicit_rewards, const Tensor& mask, int64_t group) {
+  // The last token is left to the outcome's reward.
+  Tensor rewards = implicit_rewards * next_token_values(mask);
+  rewards = rewards / (reward_to_go(rewards, mask, 1).abs().max() + 1e-6);
+  const Tensor means = rewards.sum(1) / mask.sum(1).clamp_min(1);
+  const Tensor baseline = in_groups(means, group).sum(1).repeat_interleave(group, 0).unsqueeze(1);
+  return (rewards * group - baseline) / (group - 1) * mask;
+}
+
+}  // namespace burnish

@@ -1,0 +1,64 @@
+#include "burnish/algo/reference.h"
+
+namespace burnish {
+
+void ReferenceOptions::visit(OptionVisitor& visit) {
+  visit("sync_ref_model", sync_ref_model);
+  visit("ref_model_mixup_alpha", ref_model_mixup_alpha);
+  visit("ref_model_sync_steps", ref_model_sync_steps);
+}
+
+void ReferenceOptions::check() const {
+  require_between("ref_model_mixup_alpha", ref_model_mixup_alpha, 0, 1);
+  require_at_least("ref_model_sync_steps", ref_model_sync_steps, 1);
+}
+
+Reference::Reference(const Models& models, bool needed, const ReferenceOptions& options)
+    : policy_(models.policy), given_(needed ? models.reference : nullptr), options_(options) {
+  if (needed && given_ == nullptr) copy_ = policy_.frozen_copy();
+  if (given_ == nullptr) return;
+  require_language_head(*given_, "The reference model");
+  require_same_vocabulary(policy_, *given_, "The reference model");
+  if (!options_.sync_ref_model) return;
+  for (const Parameter& parameter : policy_.weights().parameters()) {
+    const Parameter* own = given_->weights().find(parameter.name);
+    require(!parameter.trainable ||
+                (own != nullptr && own->rows == parameter.rows && own->columns == parameter.columns),
+            "sync_ref_model needs a reference model of the policy's shape, and this one has no such {}.",
+            parameter.name);
+  }
+}
+
+void Reference::follow(int64_t steps) {
+  if (model() == nullptr || !options_.sync_ref_model || steps % options_.ref_model_sync_steps != 0) return;
+  const Weights& weights = model()->weights();
+  for (const Parameter& parameter : policy_.weights().parameters()) {
+    if (!parameter.trainable) continue;
+    const Tensor own = weights.value(*weights.find(parameter.name));
+    own.copy_(own.to(at::kFloat).lerp(policy_.weights().value(parameter), options_.ref_model_mixup_alpha));
+  }
+  weights.refresh();
+}
+
+std::vector<const Model*> with_reference(std::vector<const Model*> models, const Reference& reference) {
+  if (reference.model() != nullptr) models.push_back(reference.model());
+  return models;
+}
+
+void require_same_vocabulary(const Model& policy, const Model& other, std::string_view name) {
+  require(other.config().vocabulary == policy.config().vocabulary,
+          "{} has a vocabulary of {} tokens, and the policy one of {}. They must share a tokenizer.", name,
+          other.config().vocabulary, policy.config().vocabulary);
+}
+
+void require_language_head(const Model& model, std::string_view name) {
+  require(static_cast<bool>(model.heads().language()),
+          "{} must be a language model, not a sequence classifier.", name);
+}
+
+void require_one_score(const Model& model, std::string_view name) {
+  require(model.options().head == "scores" && model.options().num_labels == 1,
+          "{} must be a sequence classifier with one label.", name);
+}
+
+}  // namespace burnish

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+
+#include "burnish/model/model.h"
+
+namespace burnish {
+
+/// The models of a run. They must outlive the trainer.
+struct Models {
+  Model& policy;
+  Model* reference = nullptr;  ///< If one is needed and none is given, it is the policy as it is now.
+  Model* second = nullptr;     ///< PPO's separate critic, or PRIME's reward model.
+};
+
+struct ReferenceOptions {
+  bool sync_ref_model = false;
+  double ref_model_mixup_alpha = 0.6;
+  int64_t ref_model_sync_steps = 512;
+
+  void visit(OptionVisitor& visit);
+  void check() const;
+};
+
+/// The model that a policy is held near.
+class Reference {
+ public:
+  /// Unless it is `needed`, there is none.
+  Reference(const Models& models, bool needed, const ReferenceOptions& options = {});
+
+  const Model* model() const { return copy_ ? &*copy_ : given_; }
+
+  /// Moves it towards the policy, if that is due after this many steps.
+  void follow(int64_t steps);
+
+ private:
+  const Model& policy_;
+  const Model* given_;
+  std::optional<Model> copy_;
+  ReferenceOptions options_;
+};
+
+/// The models, then the reference if there is one.
+std::vector<const Model*> with_reference(std::vector<const Model*> models, const Reference& reference);
+
+/// Refuses a model, called `name` in the message, that cannot score the tokens of the policy.
+void require_same_vocabulary(const Model& policy, const Model& other, std::string_view name);
+
+void require_language_head(const Model& model, std::string_view name);
+void require_one_score(const Model& model, std::string_view name);
+
+}  // namespace burnish

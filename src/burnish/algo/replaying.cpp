@@ -1,0 +1,119 @@
+#include "burnish/algo/replaying.h"
+
+#include <numeric>
+
+namespace burnish {
+
+void ReplayOptions::visit(OptionVisitor& visit) {
+  RlOptions::visit(visit);
+  reference.visit(visit);
+  visit("beta", beta);
+  visit("num_iterations", num_iterations);
+  visit("epsilon", epsilon);
+  visit("epsilon_high", epsilon_high);
+}
+
+void ReplayOptions::check() const {
+  RlOptions::check();
+  reference.check();
+  require_at_least("beta", beta, 0);
+  require_at_least("num_iterations", num_iterations, 1);
+  require_at_least("epsilon", epsilon, 0);
+  require_at_least("epsilon_high", epsilon_high.value_or(0), 0);
+  require(!reference.sync_ref_model || beta != 0,
+          "sync_ref_model needs a reference, and with beta 0 there is none.");
+}
+
+Replaying::Replaying(const ReplayOptions& options, const Models& models, const PolicyLoss& loss,
+                     bool fills_tape)
+    : Rl(options, models.policy, Reference(models, options.beta != 0, options.reference), loss,
+         fills_tape && options.gradient_accumulation_steps >= options.rollout_batches()),
+      iterations_(options.num_iterations) {}
+
+Cadence Replaying::cadence() const {
+  Cadence cadence = Rl::cadence();
+  cadence.batches = options_.rollout_batches() * iterations_;
+  cadence.batches_per_step = options_.gradient_accumulation_steps;
+  return cadence;
+}
+
+void Replaying::start() {
+  Rl::start();
+  queue_.clear();
+  served_ = 0;
+}
+
+Metrics Replaying::step(const Step& step) {
+  MetricMeans means;
+  Metrics sums{{"loss", 0}, {"num_tokens", 0}};
+  const auto note = [&](const Metrics& metrics) {
+    means.add(metrics);
+    for (auto& [name, sum] : sums) sum += metrics.contains(name) ? metrics.at(name) : 0;
+  };
+  for (int64_t left = step.batches; left > 0;) {
+    if (queue_.empty()) {
+      lesson_ = next_lesson(step);
+      note(lesson_->metrics);
+      queue_batches();
+    }
+    std::vector<Draw> draws;
+    for (; left > 0 && !queue_.empty(); --left, ++served_, queue_.pop_front()) {
+      add_draws(draws, *lesson_, queue_.front(), 1 / static_cast<float>(step.batches));
+    }
+    note(lesson_->teach_policy(step.runner, policy(), loss_, draws, Mode::learn));
+  }
+  sums["grad_norm"] = step.update(optimizer_);
+  lesson_->is_fresh = false;
+  reference_.follow(step.number);
+  sums.merge(means.means());
+  return sums;
+}
+
+Metrics Replaying::examine(Runner& runner, const Lesson& lesson) {
+  EpisodeBatch all(lesson.experience.size());
+  std::iota(all.begin(), all.end(), 0);
+  std::vector<Draw> draws;
+  add_draws(draws, lesson, all, 1);
+  return lesson.teach_policy(runner, policy(), loss_, draws, Mode::evaluate);
+}
+
+void Replaying::queue_batches() {
+  const int64_t size = options_.per_device_train_batch_size;
+  const int64_t batches = options_.rollout_batches();
+  const std::vector<int64_t> order = shuffled(*lesson_);
+
+  // TRL sorts by length the episodes of batches that fall in the same steps. That decides which share a
+  // batch, and so their weights in a loss that is a mean over each batch's tokens.
+  std::vector<std::tuple<int64_t, size_t, int64_t>> keys;
+  for (int64_t place = 0; place < std::ssize(order); ++place) {
+    int64_t steps = 0;
+    for (int64_t iteration = 0; iteration < iterations_; ++iteration) {
+      steps += (served_ + iteration * batches + place / size) / options_.gradient_accumulation_steps;
+    }
+    keys.emplace_back(steps, lesson_->experience.sequences[order[place]].outputs.size(), place);
+  }
+  std::sort(keys.begin(), keys.end());
+
+  for (int64_t batch = 0; batch < batches * iterations_; ++batch) {
+    EpisodeBatch& episodes = queue_.emplace_back(size);
+    for (int64_t index = 0; index < size; ++index)
+      episodes[index] = order[std::get<2>(keys[batch % batches * size + index])];
+  }
+}
+
+void Replaying::add_draws(std::vector<Draw>& draws, const Lesson& lesson, const EpisodeBatch& batch,
+                          float share) const {
+  const std::vector<Sequence>& sequences = lesson.experience.sequences;
+  Counts counts{.episodes_in_batch = static_cast<float>(batch.size())};
+  for (const int64_t episode : batch) counts.batch += static_cast<float>(sequences[episode].outputs.size());
+  counts.batch = std::max(counts.batch, 1.0F);
+  for (const Sequence& sequence : sequences) counts.mean_batch += static_cast<float>(sequence.outputs.size());
+  counts.mean_batch =
+      std::max(counts.mean_batch, 1.0F) * counts.episodes_in_batch / static_cast<float>(sequences.size());
+  for (const int64_t episode : batch) {
+    counts.episode = std::max(static_cast<float>(sequences[episode].outputs.size()), 1.0F);
+    draws.push_back({episode, share * token_weight(counts), share / counts.batch});
+  }
+}
+
+}  // namespace burnish

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <deque>
+
+#include "burnish/algo/rl.h"
+
+namespace burnish {
+
+struct ReplayOptions : RlOptions {
+  ReferenceOptions reference;
+  double beta = 0;
+  int64_t num_iterations = 1;
+  double epsilon = 0.2;
+  std::optional<double> epsilon_high;
+
+  void visit(OptionVisitor& visit);
+  void check() const;
+};
+
+/// TRL's way through a rollout: it is cut into batches, which are served `num_iterations` times over, and a
+/// step is one update on the next `gradient_accumulation_steps` of them.
+class Replaying : public Rl {
+ public:
+  Replaying(const ReplayOptions& options, const Models& models, const PolicyLoss& loss, bool fills_tape);
+
+  Cadence cadence() const final;
+  void start() final;
+  Metrics step(const Step& step) final;
+
+ protected:
+  /// Counts of the tokens that have a loss.
+  struct Counts {
+    float episode = 0;
+    float batch = 0;
+    float mean_batch = 0;  ///< Over the rollout.
+    float episodes_in_batch = 0;
+  };
+
+  /// The weight of each of an episode's tokens in its batch's loss.
+  virtual float token_weight(const Counts& counts) const = 0;
+
+ private:
+  using EpisodeBatch = std::vector<int64_t>;
+
+  Metrics examine(Runner& runner, const Lesson& lesson) final;
+  void queue_batches();
+  void add_draws(std::vector<Draw>& draws, const Lesson& lesson, const EpisodeBatch& batch,
+                 float share) const;
+
+  int64_t iterations_;
+  std::optional<Lesson> lesson_;
+  std::deque<EpisodeBatch> queue_;
+  int64_t served_ = 0;
+};
+
+}  // namespace burnish

@@ -1,0 +1,41 @@
+#include "burnish/algo/trainers.h"
+
+#include "burnish/algo/dpo.h"
+#include "burnish/algo/grpo.h"
+#include "burnish/algo/ppo.h"
+#include "burnish/algo/prime.h"
+#include "burnish/algo/reward.h"
+#include "burnish/algo/rloo.h"
+#include "burnish/algo/sft.h"
+
+namespace burnish {
+namespace {
+
+/// Reads the options of a kind of trainer, and hands them to `use`.
+template <typename Use>
+auto with_options(const std::string& kind, const Json& json, Use use) {
+  require_one_of("The trainer", kind, {"sft", "reward", "dpo", "grpo", "rloo", "ppo", "prime"});
+  if (kind == "sft") return use(OptionVisitor::read<SftOptions>(json));
+  if (kind == "reward") return use(OptionVisitor::read<RewardOptions>(json));
+  if (kind == "dpo") return use(OptionVisitor::read<DpoOptions>(json));
+  if (kind == "grpo") return use(OptionVisitor::read<GrpoOptions>(json));
+  if (kind == "rloo") return use(OptionVisitor::read<RlooOptions>(json));
+  if (kind == "ppo") return use(OptionVisitor::read<PpoOptions>(json));
+  return use(OptionVisitor::read<PrimeOptions>(json));
+}
+
+}  // namespace
+
+Trainer make_trainer(const std::string& kind, const Json& options, const Models& models) {
+  return with_options(kind, options, [&](const auto& own) { return make_trainer(own, models); });
+}
+
+void check_options(const std::string& kind, const Json& options) {
+  with_options(kind, options, [](const auto& own) { own.check(); });
+}
+
+Json default_options(const std::string& kind) {
+  return with_options(kind, Json::object(), [](const auto& own) { return OptionVisitor::write(own); });
+}
+
+}  // namespace burnish

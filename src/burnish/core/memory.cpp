@@ -1,0 +1,70 @@
+#include "burnish/core/memory.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/detail/MPSHooksInterface.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <limits>
+#include <string>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+namespace burnish {
+namespace {
+
+/// The least limit in the file `name` of a control group and of those above it.
+int64_t group_limit(const std::filesystem::path& root, std::filesystem::path group, const char* name) {
+  int64_t bytes = std::numeric_limits<int64_t>::max();
+  for (;; group = group.parent_path()) {
+    if (int64_t limit = 0; std::ifstream(root / group / name) >> limit) bytes = std::min(bytes, limit);
+    if (group.empty()) return bytes;
+  }
+}
+
+int64_t host_capacity() {
+  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const std::string group = line.substr(line.find('/') + 1);
+    if (line.starts_with("0::")) bytes = std::min(bytes, group_limit("/sys/fs/cgroup", group, "memory.max"));
+    if (line.find(":memory:") != std::string::npos) {
+      bytes = std::min(bytes, group_limit("/sys/fs/cgroup/memory", group, "memory.limit_in_bytes"));
+    }
+  }
+  return bytes;
+}
+
+int64_t resident_bytes() {
+  int64_t mapped_pages = 0;
+  int64_t resident_pages = 0;
+  std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
+  return resident_pages * sysconf(_SC_PAGESIZE);
+}
+
+}  // namespace
+
+int64_t memory_capacity(c10::Device device) {
+  if (device.is_mps()) return static_cast<int64_t>(at::detail::getMPSHooks().getRecommendedMaxMemory());
+  if (!device.is_cuda()) return host_capacity();
+  return static_cast<int64_t>(at::accelerator::getMemoryInfo(device.index()).first) + memory_held(device);
+}
+
+int64_t memory_held(c10::Device device) {
+  if (device.is_mps()) return static_cast<int64_t>(at::detail::getMPSHooks().getDriverAllocatedMemory());
+  if (!device.is_cuda()) return resident_bytes();
+  return at::accelerator::getDeviceStats(device.index()).reserved_bytes.front().current;
+}
+
+void keep_freed_host_memory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
+#endif
+}
+
+}  // namespace burnish

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+
+namespace burnish {
+
+/// The most bytes that this process could hold on the device, within a container's limit.
+int64_t memory_capacity(c10::Device device);
+
+/// The bytes that this process holds on the device now, freed ones that its allocator keeps included.
+int64_t memory_held(c10::Device device);
+
+/// Has the host's allocator keep what is freed, for the rest of the process. Otherwise each large tensor is
+/// mapped afresh, and its page faults cost up to a quarter of a step on a CPU.
+void keep_freed_host_memory();
+
+}  // namespace burnish

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cmath>
+#include <map>
+#include <string>
+
+#include "burnish/core/tensor.h"
+
+namespace burnish {
+
+using Metrics = std::map<std::string, double>;
+
+/// Reads a tensor of one element. It waits for the device.
+inline double number(const Tensor& scalar) {
+  return scalar.item<double>();
+}
+
+/// NaN if there are no values.
+inline double mean_of(const Tensor& values) {
+  return number(values.to(at::kFloat).mean());
+}
+
+/// The mean of each metric over the times that it was added. A NaN stands for no value, and is left out.
+class MetricMeans {
+ public:
+  void add(const Metrics& metrics, double weight = 1) {
+    for (const auto& [name, value] : metrics) {
+      if (std::isnan(value)) continue;
+      totals_[name] += weight * value;
+      weights_[name] += weight;
+    }
+  }
+
+  Metrics means() const {
+    Metrics means;
+    for (const auto& [name, total] : totals_) means[name] = total / weights_.at(name);
+    return means;
+  }
+
+ private:
+  Metrics totals_;
+  Metrics weights_;
+};
+
+}  // namespace burnish

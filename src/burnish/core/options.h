@@ -1,0 +1,107 @@
+#pragma once
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "burnish/core/error.h"
+
+namespace burnish {
+
+using Json = nlohmann::json;
+
+/// Reads `object[name]` into `value`, which stays as it is if the key is absent or null.
+template <typename T>
+void read_key(const Json& object, const char* name, T& value) {
+  const auto found = object.find(name);
+  if (found == object.end() || found->is_null()) return;
+  try {
+    value = found->template get<T>();
+  } catch (const Json::exception&) {
+    fail("{} cannot be {}: that is the wrong kind of value.", name, found->dump());
+  }
+}
+
+template <typename T>
+void read_key(const Json& object, const char* name, std::optional<T>& value) {
+  if (object.contains(name) && !object[name].is_null()) read_key(object, name, value.emplace());
+}
+
+template <typename T>
+T key_or(const Json& object, const char* name, T fallback) {
+  read_key(object, name, fallback);
+  return fallback;
+}
+
+/// Carries a struct of options to or from JSON. The struct names each of its members to it, in `visit`.
+class OptionVisitor {
+ public:
+  template <typename Options>
+  static Options read(const Json& json) {
+    Options options;
+    OptionVisitor visitor(json, /*reading=*/true);
+    options.visit(visitor);
+    return options;
+  }
+
+  template <typename Options>
+  static Json write(Options options) {
+    OptionVisitor visitor(Json::object(), /*reading=*/false);
+    options.visit(visitor);
+    return visitor.json_;
+  }
+
+  template <typename T>
+  void operator()(const char* name, T& value) {
+    if (reading_) return read_key(json_, name, value);
+    json_[name] = as_json(value);
+  }
+
+ private:
+  OptionVisitor(Json json, bool reading) : json_(std::move(json)), reading_(reading) {}
+
+  template <typename T>
+  static Json as_json(const T& value) {
+    return value;
+  }
+
+  template <typename T>
+  static Json as_json(const std::optional<T>& value) {
+    return value ? Json(*value) : Json();
+  }
+
+  Json json_;
+  bool reading_;
+};
+
+inline void require_one_of(std::string_view name, std::string_view value,
+                           std::initializer_list<std::string_view> choices) {
+  require(std::find(choices.begin(), choices.end(), value) != choices.end(),
+          "{} is '{}', which Burnish does not implement. It must be one of: {}.", name, value,
+          fmt::join(choices, ", "));
+}
+
+inline void require_at_least(std::string_view name, double value, double least) {
+  require(value >= least, "{} must be at least {}, but is {}.", name, least, value);
+}
+
+inline void require_positive(std::string_view name, double value) {
+  require(value > 0, "{} must be above 0, but is {}.", name, value);
+}
+
+inline void require_between(std::string_view name, double value, double least, double most) {
+  require(value >= least && value <= most, "{} must be between {} and {}, but is {}.", name, least, most,
+          value);
+}
+
+/// For a probability or a decay that may be 0 but not 1.
+inline void require_fraction(std::string_view name, double value) {
+  require(value >= 0 && value < 1, "{} must be at least 0 and below 1, but is {}.", name, value);
+}
+
+}  // namespace burnish

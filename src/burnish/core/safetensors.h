@@ -1,0 +1,31 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "burnish/core/tensor.h"
+
+namespace burnish {
+
+using NamedTensors = std::map<std::string, Tensor>;
+
+/// The tensors of some safetensors files. They map the files, so only what is read takes memory.
+NamedTensors read_safetensors(const std::vector<std::filesystem::path>& files);
+
+/// A tensor to write. It is made only when its turn comes, so saving holds one at a time.
+struct PendingTensor {
+  std::string name;
+  std::vector<int64_t> shape;
+  at::ScalarType dtype = at::kFloat;
+  std::function<Tensor()> make;
+
+  int64_t bytes() const;
+};
+
+/// Writes beside `file` and renames, so a failure leaves an earlier file whole.
+void write_safetensors(const std::filesystem::path& file, const std::vector<PendingTensor>& tensors);
+
+}  // namespace burnish

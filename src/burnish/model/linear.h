@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "burnish/core/range.h"
+#include "burnish/model/block.h"
+
+namespace burnish {
+
+/// One or more linear modules that read the same input, with their outputs side by side, and their adapters.
+/// `keys` [tokens] are the rows' dropout keys, or absent for no dropout.
+struct Linear {
+  /// Adjacent modules that train alike, so that one matrix product serves them.
+  struct Piece {
+    Range columns;
+    Handle weight;
+    Handle bias;
+  };
+
+  /// Adds scale * up(down(dropout(input))) to one module's columns.
+  struct Adapter {
+    Range columns;
+    Handle down;
+    Handle up;
+    float scale = 1;
+    float dropout = 0;
+  };
+
+  int64_t inputs = 0;
+  int64_t outputs = 0;
+  std::vector<Piece> pieces;
+  std::vector<Adapter> adapters;
+
+  /// [tokens, inputs] to [tokens, outputs], in the compute dtype.
+  Tensor forward(const BlockContext& context, const Tensor& input, const Tensor& keys) const;
+  Tensor input_gradient(const BlockContext& context, const Tensor& gradient, const Tensor& keys) const;
+  void weight_gradient(const BlockContext& context, const Tensor& gradient, const Tensor& input,
+                       const Tensor& keys) const;
+
+  bool trains(const Weights& weights) const;
+};
+
+}  // namespace burnish

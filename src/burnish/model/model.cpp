@@ -1,0 +1,72 @@
+#include "burnish/model/model.h"
+
+#include "burnish/core/device.h"
+#include "burnish/model/embedding.h"
+#include "burnish/model/layer.h"
+
+namespace burnish {
+namespace {
+
+Weights empty_weights(const ModelOptions& options) {
+  at::Device device = options.device ? at::Device(*options.device) : best_device();
+  if (device.is_cuda() && !device.has_index()) device.set_index(0);
+  return {device, options.bf16.value_or(has_bfloat16(device)) ? at::kBFloat16 : at::kFloat};
+}
+
+/// PEFT trains a copy of each module that it saves, which parts a tied pair unless it is told to keep them
+/// tied.
+bool adapter_unties(const ModelConfig& config, const std::optional<LoraOptions>& lora) {
+  return lora && !lora->ensure_weight_tying &&
+         (lora->saves(language_head_name) || lora->saves(config.names.tokens));
+}
+
+}  // namespace
+
+Model::Model(ModelConfig config, ModelOptions options)
+    : config_(std::move(config)),
+      options_(std::move(options)),
+      has_added_tokens_(options_.vocab_size > config_.vocabulary),
+      weights_(empty_weights(options_)),
+      backend_(ops::choose_backend(weights_.device(), options_.use_fused_kernels)) {
+  options_.check();
+  config_.vocabulary = std::max(config_.vocabulary, options_.vocab_size);
+  config_.tied = config_.tied && !adapter_unties(config_, options_.lora);
+
+  const auto next_builder = [&] { return BlockBuilder(weights_, config_, options_, block_count()); };
+  const auto embedding = std::make_shared<Embedding>(config_, next_builder());
+  blocks_.push_back(embedding);
+  for (int64_t layer = 0; layer < config_.layers; ++layer) {
+    blocks_.push_back(std::make_shared<Layer>(config_, layer, next_builder()));
+  }
+  blocks_.push_back(std::make_shared<Heads>(config_, options_, embedding->tokens(), next_builder()));
+
+  if (options_.lora) {
+    const std::vector<Parameter>& all = weights_.parameters();
+    require(std::any_of(all.begin(), all.end(), [](const Parameter& one) { return one.is_lora(); }),
+            "LoRA's target_modules, {}, name no linear module of this model. It has {}, among others.",
+            options_.lora->target_modules, config_.names.in_layer(0, config_.names.qkv.front()));
+  }
+  weights_.allocate();
+  if (!config_.frequencies.empty()) frequencies_ = to_tensor(config_.frequencies, device());
+}
+
+Model Model::frozen_copy() const {
+  Model copy = *this;
+  copy.weights_ = weights_.frozen_copy();
+  copy.options_.trainable = false;
+  return copy;
+}
+
+int64_t Model::first_trained_block() const {
+  const std::vector<BlockBuffers>& blocks = weights_.blocks();
+  const auto trains = [](const BlockBuffers& block) { return block.gradient.defined(); };
+  return std::find_if(blocks.begin(), blocks.end(), trains) - blocks.begin();
+}
+
+Tensor Model::rotation(const Tensor& positions) const {
+  if (!frequencies_.defined()) return {};
+  const Tensor angles = positions.unsqueeze(1) * frequencies_;
+  return at::cat({angles.cos(), angles.sin()}, 1);
+}
+
+}  // namespace burnish

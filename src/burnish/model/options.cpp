@@ -1,0 +1,61 @@
+#include "burnish/model/options.h"
+
+#include <cmath>
+
+namespace burnish {
+
+void LoraOptions::visit(OptionVisitor& visit) {
+  visit("r", r);
+  visit("lora_alpha", lora_alpha);
+  visit("lora_dropout", lora_dropout);
+  visit("use_rslora", use_rslora);
+  visit("target_modules", target_modules);
+  visit("modules_to_save", modules_to_save);
+  visit("ensure_weight_tying", ensure_weight_tying);
+}
+
+void LoraOptions::check() const {
+  require_at_least("LoRA's r", r, 1);
+  require_fraction("lora_dropout", lora_dropout);
+}
+
+double LoraOptions::scale() const {
+  return lora_alpha / (use_rslora ? std::sqrt(r) : static_cast<double>(r));
+}
+
+bool LoraOptions::adapts(const std::string& module) const {
+  const auto names_it = [&](const std::string& target) { return ("." + module).ends_with("." + target); };
+  return !saves(module) && std::any_of(target_modules.begin(), target_modules.end(), names_it);
+}
+
+bool LoraOptions::saves(const std::string& module) const {
+  // PEFT takes any ending here, so "norm" names "input_layernorm", and it saves all that a named module
+  // holds.
+  const auto names_it = [&](const std::string& ending) {
+    return (module + ".").find(ending + ".") != module.npos;
+  };
+  return std::any_of(modules_to_save.begin(), modules_to_save.end(), names_it);
+}
+
+void ModelOptions::visit(OptionVisitor& visit) {
+  visit("device", device);
+  visit("bf16", bf16);
+  visit("use_fused_kernels", use_fused_kernels);
+  visit("seed", seed);
+  visit("trainable", trainable);
+  visit("frozen", frozen);
+  visit("vocab_size", vocab_size);
+  visit("head", head);
+  visit("num_labels", num_labels);
+  Json adapter = lora ? OptionVisitor::write(*lora) : Json();
+  visit("lora", adapter);
+  if (!adapter.is_null()) lora = OptionVisitor::read<LoraOptions>(adapter);
+}
+
+void ModelOptions::check() const {
+  require_one_of("head", head, {"language", "scores", "language_and_value"});
+  require_at_least("num_labels", num_labels, 1);
+  if (lora) lora->check();
+}
+
+}  // namespace burnish

@@ -1,0 +1,157 @@
+#include "burnish/model/pretrained.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <cmath>
+
+#include "burnish/core/random.h"
+
+namespace burnish {
+namespace {
+
+const std::string language_head_weight = std::string(language_head_name) + ".weight";
+
+/// Finds parameters in a checkpoint, which may be of the trunk alone, and holds only one of a tied pair.
+class StoredWeights {
+ public:
+  StoredWeights(const NamedTensors& tensors, const ModelConfig& config)
+      : tensors_(tensors),
+        trunk_(config.names.trunk),
+        embedding_(config.names.tokens + ".weight"),
+        tied_(config.tied) {}
+
+  Tensor find(const std::string& name) const {
+    Tensor found = find_exactly(name);
+    if (found.defined() || !tied_) return found;
+    if (name == embedding_) return find_exactly(language_head_weight);
+    return name == language_head_weight ? find_exactly(embedding_) : Tensor();
+  }
+
+  /// transformers too leaves the pair untied if the checkpoint has both and they differ.
+  bool is_tied() const {
+    if (!tied_) return false;
+    const Tensor embedding = find(embedding_);
+    const Tensor head = find(language_head_weight);
+    return !embedding.defined() || embedding.is_same(head) || embedding.equal(head);
+  }
+
+ private:
+  Tensor find_exactly(const std::string& name) const {
+    auto found = tensors_.find(name);
+    if (found == tensors_.end() && name.starts_with(trunk_))
+      found = tensors_.find(name.substr(trunk_.size()));
+    return found == tensors_.end() ? Tensor() : found->second;
+  }
+
+  const NamedTensors& tensors_;
+  std::string trunk_;
+  std::string embedding_;
+  bool tied_;
+};
+
+Tensor fresh_value(const Model& model, const Parameter& parameter, at::IntArrayRef shape, int64_t index) {
+  const RandomKey key = derive_key(purpose_key(model.options().seed, Purpose::initialisation), index);
+  const at::Generator generator = at::detail::createCPUGenerator(key);
+  switch (parameter.role) {
+    case Role::norm_weight:
+      return at::ones(shape, at::kFloat);
+    case Role::bias:
+    case Role::value_head:
+    case Role::lora_up:
+      return at::zeros(shape, at::kFloat);
+    case Role::lora_down: {
+      const double bound = 1 / std::sqrt(parameter.columns);
+      return at::empty(shape, at::kFloat).uniform_(-bound, bound, generator);
+    }
+    default:
+      return at::empty(shape, at::kFloat).normal_(0, model.config().initializer_range, generator);
+  }
+}
+
+Tensor grown(const Tensor& table, int64_t rows) {
+  const Tensor mean = table.mean(0, /*keepdim=*/true, at::kFloat).to(table.scalar_type());
+  return at::cat({table, mean.expand({rows - table.size(0), -1})});
+}
+
+void set_value(Model& model, const Parameter& parameter, const Tensor& stored) {
+  const Tensor value = model.weights().value(parameter);
+  value.copy_(stored);
+  model.originals.erase(parameter.name);
+  if (value.scalar_type() == at::kBFloat16 && stored.scalar_type() != at::kBFloat16) {
+    model.originals[parameter.name] = stored.to(at::kCPU);
+  }
+}
+
+Tensor stored_value(const Model& model, const Parameter& parameter, const StoredWeights& checkpoint,
+                    int64_t stored_vocabulary) {
+  Tensor stored = checkpoint.find(parameter.name);
+  if (!stored.defined()) {
+    require(parameter.is_lora() || parameter.role == Role::score_head || parameter.role == Role::value_head,
+            "The model's weights have no {}, so they do not belong to its config.", parameter.name);
+    return stored;
+  }
+  require(stored.is_floating_point(),
+          "The model's {} is of type {}. Burnish does not implement quantisation.", parameter.name,
+          c10::toString(stored.scalar_type()));
+  std::vector<int64_t> shape = model.weights().value(parameter).sizes().vec();
+  if (parameter.role == Role::vocabulary) shape[0] = stored_vocabulary;
+  require(stored.sizes() == at::IntArrayRef(shape),
+          "The model's {} has the shape {}, but its config asks for {}.", parameter.name,
+          stored.sizes().vec(), shape);
+  const bool grows = parameter.role == Role::vocabulary && parameter.rows > stored_vocabulary;
+  return grows ? grown(stored, parameter.rows) : stored;
+}
+
+/// The parameter that a tensor of an adapter's file fills.
+const Parameter* adapter_parameter(const Model& model, std::string name) {
+  if (name.starts_with(adapter_prefix)) name.erase(0, std::string_view(adapter_prefix).size());
+  if (name == language_head_weight && model.config().tied) name = model.config().names.tokens + ".weight";
+  return model.weights().find(name);
+}
+
+void load_adapter(Model& model, const NamedTensors& adapter) {
+  std::set<std::string> filled;
+  for (const auto& [name, stored] : adapter) {
+    const Parameter* parameter = adapter_parameter(model, name);
+    require(parameter != nullptr, "The adapter is for another base model: this one has no place for its {}.",
+            name);
+    const std::vector<int64_t> shape = model.weights().value(*parameter).sizes().vec();
+    require(stored.sizes() == at::IntArrayRef(shape),
+            "The adapter is for another base model: its {} has the shape {}, where this one needs {}.", name,
+            stored.sizes().vec(), shape);
+    set_value(model, *parameter, stored.detach());
+    filled.insert(parameter->name);
+  }
+  for (const Parameter& parameter : model.weights().parameters()) {
+    require(!parameter.is_lora() || filled.contains(parameter.name),
+            "The adapter is for another base model: it has no {}.", parameter.name);
+  }
+}
+
+}  // namespace
+
+Model load_model(ModelConfig config, const ModelOptions& options,
+                 const std::optional<NamedTensors>& checkpoint, const std::optional<NamedTensors>& adapter) {
+  const int64_t stored_vocabulary = config.vocabulary;
+  std::optional<StoredWeights> stored;
+  if (checkpoint) config.tied = stored.emplace(*checkpoint, config).is_tied();
+
+  Model model(std::move(config), options);
+  if (model.device().is_meta()) return model;
+  const std::vector<Parameter>& parameters = model.weights().parameters();
+  for (int64_t index = 0; index < std::ssize(parameters); ++index) {
+    const Parameter& parameter = parameters[index];
+    const Tensor value = model.weights().value(parameter);
+    const Tensor found = stored ? stored_value(model, parameter, *stored, stored_vocabulary) : Tensor();
+    if (found.defined()) {
+      set_value(model, parameter, found.detach());
+    } else {
+      value.copy_(fresh_value(model, parameter, value.sizes(), index));
+    }
+  }
+  if (adapter) load_adapter(model, *adapter);
+  model.weights().refresh();
+  return model;
+}
+
+}  // namespace burnish

@@ -1,0 +1,105 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "burnish/core/tensor.h"
+
+namespace burnish {
+
+/// Names a matrix or vector of a `Weights`: one parameter, or several stacked. Blocks keep handles and fetch
+/// by them at each use, so the buffers behind may be replaced. A default handle fetches an absent tensor.
+struct Handle {
+  int64_t index = -1;
+
+  explicit operator bool() const { return index >= 0; }
+};
+
+/// What a parameter is, which decides how it starts and where it is saved.
+enum class Role { matrix, vocabulary, norm_weight, bias, score_head, value_head, lora_down, lora_up };
+
+/// One tensor, as transformers or PEFT knows it.
+struct Parameter {
+  std::string name;
+  Role role = Role::matrix;
+  int64_t rows = 0;
+  int64_t columns = 0;      ///< 0 for a vector. A matrix is held as [out, in].
+  bool transposed = false;  ///< Whether transformers holds it as [in, out].
+  bool trainable = false;
+  bool in_adapter = false;  ///< Whether an adapter's file holds it.
+
+  // Where it lies, once it is added.
+  Handle stack;
+  int64_t first_row = 0;
+
+  bool is_lora() const { return role == Role::lora_down || role == Role::lora_up; }
+};
+
+/// A block's flat buffers. All but `frozen` cover the trained parameters, those that decay first.
+struct BlockBuffers {
+  Tensor frozen;   ///< In the compute dtype.
+  Tensor master;   ///< Float32, like the gradient and the moments.
+  Tensor compute;  ///< `master` itself when the compute dtype is float32.
+  Tensor gradient;
+  Tensor first_moment;  ///< The optimizer makes the moments.
+  Tensor second_moment;
+  int64_t decayed = 0;  ///< How many elements take weight decay.
+};
+
+/// All of a model's parameters, as views of its blocks' buffers. Add them, then allocate.
+class Weights {
+ public:
+  Weights(at::Device device, at::ScalarType dtype) : device_(device), dtype_(dtype) {}
+
+  /// Stacks the rows of parameters that agree in their columns and in whether they train.
+  Handle add(int64_t block, std::vector<Parameter> stacked);
+
+  /// Makes the buffers, zeroed.
+  void allocate();
+
+  Tensor compute(Handle handle) const;
+
+  /// Float32. Absent for what does not train.
+  Tensor gradient(Handle handle) const;
+
+  /// Live views in transformers' shape. A value is float32 if it trains, else in the compute dtype.
+  Tensor value(const Parameter& parameter) const;
+  Tensor gradient(const Parameter& parameter) const;
+
+  /// Brings the compute copies up to date, after values were changed through their views.
+  void refresh() const;
+
+  /// The weights as they are now, never to train. What is frozen already is shared, not copied.
+  Weights frozen_copy() const;
+
+  const std::vector<Parameter>& parameters() const { return parameters_; }
+  const Parameter* find(const std::string& name) const;
+  std::vector<BlockBuffers>& blocks() { return blocks_; }
+  const std::vector<BlockBuffers>& blocks() const { return blocks_; }
+  at::Device device() const { return device_; }
+  at::ScalarType dtype() const { return dtype_; }
+
+ private:
+  struct Stack {
+    int64_t block = 0;
+    bool trainable = false;
+    int64_t rows = 0;
+    int64_t columns = 0;
+    int64_t offset = 0;
+
+    Tensor view(const Tensor& buffer) const;
+  };
+
+  /// Lays a block's matching stacks end to end from `offset`, and returns where they end.
+  int64_t place(int64_t block, bool trainable, bool matrices, int64_t offset);
+
+  at::Device device_;
+  at::ScalarType dtype_;
+  std::vector<Stack> stacks_;
+  std::vector<Parameter> parameters_;
+  std::map<std::string, size_t> by_name_;
+  std::vector<BlockBuffers> blocks_;
+};
+
+}  // namespace burnish

@@ -1,0 +1,34 @@
+#include "burnish/program/limits.h"
+
+namespace burnish {
+namespace {
+
+constexpr int64_t float_bytes = sizeof(float);
+
+int64_t compute_bytes(const Model& model) {
+  return static_cast<int64_t>(c10::elementSize(model.weights().dtype()));
+}
+
+}  // namespace
+
+int64_t Limits::recomputed_layers(const Model& model, int64_t layers, int64_t tokens) const {
+  if (recompute_all) return *recompute_all ? layers : 0;
+  const int64_t input_bytes = model.config().hidden * float_bytes;
+  const int64_t spare = activation_bytes / std::max<int64_t>(tokens, 1) - layers * input_bytes;
+  return layers - std::clamp<int64_t>(spare / (record_bytes(model) - input_bytes), 0, layers);
+}
+
+int64_t record_bytes(const Model& model) {
+  const ModelConfig& config = model.config();
+  const ops::Heads& heads = config.heads;
+  const int64_t unnormed = config.query_key_norm ? heads.query_width() + heads.key_width() : 0;
+  return (2 * config.hidden + heads.queries) * float_bytes +
+         (unnormed + heads.qkv_width() + heads.query_width() + config.mlp_input_width()) *
+             compute_bytes(model);
+}
+
+int64_t cache_bytes(const Model& model) {
+  return 2 * model.config().layers * model.config().heads.key_width() * compute_bytes(model);
+}
+
+}  // namespace burnish

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "burnish/model/model.h"
+
+namespace burnish {
+
+/// How work is cut to fit a device. No limit changes a result beyond rounding.
+struct Limits {
+  int64_t micro_batch_tokens = 0;  ///< A longer sequence makes a micro-batch by itself.
+  int64_t head_chunk_tokens = 0;
+  int64_t activation_bytes = 0;       ///< For a micro-batch's records. Layers past it are recomputed.
+  std::optional<bool> recompute_all;  ///< Overrides that, either way.
+  int64_t live_sequences = 0;         ///< Decoded at once.
+  int64_t decode_burst = 1;           ///< Tokens decoded between two reads by the host.
+  int64_t cache_bytes = 0;
+  int64_t tape_bytes = 0;
+
+  /// How many of `layers` must keep only their input for a micro-batch of `tokens`.
+  int64_t recomputed_layers(const Model& model, int64_t layers, int64_t tokens) const;
+};
+
+/// The size of one layer's record for one token.
+int64_t record_bytes(const Model& model);
+
+/// The size of all layers' keys and values for one token.
+int64_t cache_bytes(const Model& model);
+
+}  // namespace burnish

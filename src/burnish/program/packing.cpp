@@ -1,0 +1,157 @@
+#include "burnish/program/packing.h"
+
+#include <numeric>
+
+namespace burnish {
+namespace {
+
+// Sharing fewer tokens than this costs more in attention calls than it saves.
+constexpr int64_t least_saved_tokens = 16;
+
+int64_t common_inputs(const Sequence& one, const Sequence& other) {
+  const auto end = one.tokens.begin() + std::min(one.inputs(), other.inputs());
+  return std::mismatch(one.tokens.begin(), end, other.tokens.begin()).first - one.tokens.begin();
+}
+
+/// Lays out the trie of some sequences, depth first.
+class TriePacker {
+ public:
+  TriePacker(std::span<const Sequence> sequences, Packed& packed) : sequences_(sequences), packed_(packed) {}
+
+  /// Places `sorted`, which have their first `depth` tokens placed already and ending in the segment
+  /// `prefix`.
+  void place(std::span<const int64_t> sorted, int64_t depth, int64_t prefix) {
+    const int64_t shared = common_inputs(sequences_[sorted.front()], sequences_[sorted.back()]);
+    const bool is_alone = sorted.size() == 1;
+    if (shared > depth && (is_alone || (shared - depth) * (std::ssize(sorted) - 1) >= least_saved_tokens)) {
+      prefix = add_segment(sorted, {depth, shared}, prefix);
+      depth = shared;
+    }
+    if (is_alone) return;
+    for (auto branch = sorted.begin(); branch != sorted.end();) {
+      const auto parts_from_it = [&](int64_t other) {
+        return common_inputs(sequences_[*branch], sequences_[other]) == shared;
+      };
+      const auto end = std::find_if(branch + 1, sorted.end(), parts_from_it);
+      place({branch, end}, depth, prefix);
+      branch = end;
+    }
+  }
+
+ private:
+  int64_t add_segment(std::span<const int64_t> sharers, Range positions, int64_t prefix) {
+    packed_.segments.push_back({std::ssize(packed_.tokens), positions.size(), prefix, positions.first});
+    for (int64_t position = positions.first; position < positions.end; ++position) {
+      for (const int64_t sharer : sharers) packed_.rows[sharer].push_back(std::ssize(packed_.tokens));
+      packed_.tokens.push_back(sequences_[sharers.front()].tokens[position]);
+      packed_.positions.push_back(position);
+    }
+    return std::ssize(packed_.segments) - 1;
+  }
+
+  std::span<const Sequence> sequences_;
+  Packed& packed_;
+};
+
+/// The tokens that `units` add to a micro-batch that starts at the sequence `first`.
+int64_t added_tokens(std::span<const Sequence> sequences, Range units, int64_t first) {
+  int64_t tokens = 0;
+  for (int64_t index = units.first; index < units.end; ++index) {
+    const int64_t shared = index > first ? common_inputs(sequences[index - 1], sequences[index]) : 0;
+    tokens += sequences[index].inputs() - (shared >= least_saved_tokens ? shared : 0);
+  }
+  return tokens;
+}
+
+std::vector<Range> fill_in_turn(std::span<const Sequence> sequences, int64_t most_tokens, int64_t unit) {
+  std::vector<Range> runs;
+  int64_t filled = 0;
+  for (Range next{0, unit}; next.end <= std::ssize(sequences); next = {next.end, next.end + unit}) {
+    if (runs.empty() ||
+        (filled > 0 && filled + added_tokens(sequences, next, runs.back().first) > most_tokens)) {
+      runs.push_back({next.first, next.first});
+      filled = 0;
+    }
+    filled += added_tokens(sequences, next, runs.back().first);
+    runs.back().end = next.end;
+  }
+  return runs;
+}
+
+void check_tokens(const ModelConfig& config, const Packed& packed) {
+  for (const auto* tokens : {&packed.tokens, &packed.targets}) {
+    for (const int64_t token : *tokens) {
+      require(token >= 0 && token < config.vocabulary,
+              "The token id {} is outside the model's vocabulary of {}. Use the model's own tokenizer.",
+              token, config.vocabulary);
+    }
+  }
+  if (config.learned_positions == 0 || packed.positions.empty()) return;
+  const int64_t longest = *std::max_element(packed.positions.begin(), packed.positions.end()) + 1;
+  require(longest <= config.learned_positions,
+          "A sequence of {} tokens or more is longer than the model's {} positions. Lower max_length or "
+          "max_prompt_length.",
+          longest, config.learned_positions);
+}
+
+std::vector<int64_t> dropout_keys(const Packed& packed, RandomKey start) {
+  std::vector<int64_t> keys(packed.tokens.size());
+  for (const std::vector<int32_t>& rows : packed.rows) {
+    RandomKey key = start;
+    for (const int32_t row : rows) {
+      key = derive_key(key, packed.tokens[row]);
+      keys[row] = static_cast<int64_t>(key);
+    }
+  }
+  return keys;
+}
+
+}  // namespace
+
+Packed pack(std::span<const Sequence> sequences) {
+  Packed packed;
+  packed.rows.resize(sequences.size());
+  std::vector<int64_t> order(sequences.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](int64_t left, int64_t right) {
+    const Sequence& one = sequences[left];
+    const Sequence& other = sequences[right];
+    return std::lexicographical_compare(one.tokens.begin(), one.tokens.begin() + one.inputs(),
+                                        other.tokens.begin(), other.tokens.begin() + other.inputs());
+  });
+  if (!order.empty()) TriePacker(sequences, packed).place(order, /*depth=*/0, /*prefix=*/-1);
+
+  for (size_t index = 0; index < sequences.size(); ++index) {
+    const Tokens& tokens = sequences[index].tokens;
+    for (const int32_t position : sequences[index].outputs) {
+      packed.output_rows.push_back(packed.rows[index][position]);
+      packed.targets.push_back(position + 1 < std::ssize(tokens) ? tokens[position + 1] : 0);
+    }
+  }
+  return packed;
+}
+
+std::vector<Range> cut_micro_batches(std::span<const Sequence> sequences, int64_t most_tokens, int64_t unit) {
+  // The least budget that needs no more micro-batches evens them out, so that none is too small to be fast.
+  const size_t count = fill_in_turn(sequences, most_tokens, unit).size();
+  int64_t too_few = 0;
+  while (count > 1 && most_tokens - too_few > 1 + most_tokens / 64) {
+    const int64_t middle = (too_few + most_tokens) / 2;
+    (fill_in_turn(sequences, middle, unit).size() <= count ? most_tokens : too_few) = middle;
+  }
+  return fill_in_turn(sequences, most_tokens, unit);
+}
+
+Batch make_batch(const Model& model, const Packed& packed, std::optional<RandomKey> dropout) {
+  check_tokens(model.config(), packed);
+  const at::Device device = model.device();
+  Batch batch{.tokens = to_tensor(packed.tokens, device),
+              .positions = to_tensor(packed.positions, device),
+              .layout = ops::make_layout(model.backend(), packed.segments, device),
+              .output_rows = to_tensor(packed.output_rows, device)};
+  batch.rotation = model.rotation(batch.positions);
+  if (dropout && model.has_dropout()) batch.dropout_keys = to_tensor(dropout_keys(packed, *dropout), device);
+  return batch;
+}
+
+}  // namespace burnish

@@ -1,0 +1,70 @@
+#pragma once
+
+#include "burnish/train/options.h"
+#include "burnish/train/progress.h"
+#include "burnish/train/runner.h"
+
+namespace burnish {
+
+/// What the loop gives an algorithm for one step.
+struct Step {
+  Runner& runner;
+  Feed& feed;
+  int64_t number = 1;   ///< From 1.
+  int64_t batches = 1;  ///< Fewer than `Cadence::batches_per_step` at the end of an epoch.
+  double learning_rate_factor = 1;
+  std::function<void(Event)> notify;
+
+  /// As `Feed::take`.
+  std::vector<Example> take(int64_t count, int64_t unit) const {
+    const Meter::Span phase = runner.meter().phase("data");
+    return feed.take(count, unit);
+  }
+
+  /// Steps the optimizer of the model that the run is for, and returns the gradient's norm.
+  double update(Optimizer& optimizer) const {
+    notify(Event::pre_optimizer_step);
+    const double norm = update_quietly(optimizer);
+    notify(Event::optimizer_step);
+    return norm;
+  }
+
+  /// The same for a critic or a reward model, of which observers hear nothing.
+  double update_quietly(Optimizer& optimizer) const {
+    const Meter::Span phase = runner.meter().phase("optimize");
+    return optimizer.step(learning_rate_factor);
+  }
+};
+
+/// How an algorithm goes through its data: each `rows` rows make `batches` batches.
+struct Cadence {
+  int64_t rows = 1;
+  int64_t batches = 1;
+  bool keeps_remainder = false;  ///< Whether an epoch's last, fewer rows are used.
+  int64_t batches_per_step = 1;
+  int64_t evaluation_rows = 1;
+  RowOrder order;
+};
+
+/// One trainer's own part: what a step does with its rows.
+class Algorithm {
+ public:
+  virtual ~Algorithm() = default;
+
+  virtual const TrainingOptions& options() const = 0;
+  virtual Cadence cadence() const = 0;
+  virtual MemoryNeeds memory_needs() const = 0;
+
+  /// Shows it a dataset before any training, in case it must know what the untrained model makes of that.
+  virtual void prepare(Runner& /*runner*/, Dataset& /*dataset*/) {}
+
+  /// Resets the optimizers and all else that a run carries from step to step.
+  virtual void start() = 0;
+
+  /// The metrics include `loss`, `grad_norm` and this step's `num_tokens`.
+  virtual Metrics step(const Step& step) = 0;
+
+  virtual Metrics evaluate(Runner& runner, Dataset& dataset, const std::vector<Example>& examples) = 0;
+};
+
+}  // namespace burnish

@@ -1,0 +1,121 @@
+#include "burnish/train/memory_plan.h"
+
+#include <set>
+
+#include "burnish/core/memory.h"
+#include "burnish/core/numbers.h"
+
+namespace burnish {
+namespace {
+
+/// Sizes past which a device gains no more speed, and the micro-batch below which recomputing beats
+/// shrinking.
+struct DeviceSizes {
+  int64_t micro_batch_tokens;
+  int64_t least_micro_batch_tokens;
+  int64_t head_chunk_tokens;
+  int64_t live_sequences;
+  int64_t decode_burst;
+};
+
+constexpr DeviceSizes cpu_sizes{1024, 256, 512, 128, 1};
+constexpr DeviceSizes accelerator_sizes{16384, 4096, 1536, 512, 8};
+
+// Of a device, the share that is planned for. Of what the weights leave, the share that is given out: the
+// rest is for one layer's gradients and the allocator's gaps.
+constexpr double device_share = 0.9;
+constexpr double pool_share = 0.8;
+constexpr int64_t least_head_chunk_tokens = 8;
+
+void count_state(const MemoryNeeds& needs, MemoryPlan& plan) {
+  std::set<const c10::TensorImpl*> counted;
+  const auto bytes_once = [&](const Tensor& buffer) {
+    const bool is_new = buffer.defined() && counted.insert(buffer.unsafeGetTensorImpl()).second;
+    return is_new ? static_cast<int64_t>(buffer.nbytes()) : 0;
+  };
+  for (const Model* model : needs.models) {
+    for (const BlockBuffers& block : model->weights().blocks()) {
+      plan.weight_bytes += bytes_once(block.frozen) + bytes_once(block.master) + bytes_once(block.compute);
+      const int64_t gradient_bytes = bytes_once(block.gradient);
+      plan.gradient_bytes += gradient_bytes;
+      if (needs.trains || block.first_moment.defined()) plan.optimizer_bytes += 2 * gradient_bytes;
+    }
+  }
+}
+
+int64_t share_of(int64_t bytes, double share) {
+  return static_cast<int64_t>(share * static_cast<double>(bytes));
+}
+
+}  // namespace
+
+void MemoryOptions::visit(OptionVisitor& visit) {
+  visit("memory_budget", memory_budget);
+  visit("micro_batch_tokens", micro_batch_tokens);
+  visit("max_live_sequences", max_live_sequences);
+  visit("activation_checkpointing", activation_checkpointing);
+}
+
+void MemoryOptions::check() const {
+  require_at_least("memory_budget", memory_budget.value_or(1), 1);
+  require_at_least("micro_batch_tokens", micro_batch_tokens.value_or(1), 1);
+  require_at_least("max_live_sequences", max_live_sequences.value_or(1), 1);
+}
+
+std::map<std::string, int64_t> MemoryPlan::report() const {
+  return {{"budget_bytes", budget_bytes},
+          {"weight_bytes", weight_bytes},
+          {"gradient_bytes", gradient_bytes},
+          {"optimizer_bytes", optimizer_bytes},
+          {"most_activation_bytes", limits.activation_bytes},
+          {"most_cache_bytes", limits.cache_bytes},
+          {"most_tape_bytes", limits.tape_bytes},
+          {"micro_batch_tokens", limits.micro_batch_tokens},
+          {"head_chunk_tokens", limits.head_chunk_tokens},
+          {"max_live_sequences", limits.live_sequences}};
+}
+
+MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options) {
+  options.check();
+  const Model& model = *needs.models.front();
+  const DeviceSizes& sizes = model.device().is_cpu() ? cpu_sizes : accelerator_sizes;
+  MemoryPlan plan{.budget_bytes = options.memory_budget.value_or(
+                      share_of(memory_capacity(model.device()), device_share))};
+  count_state(needs, plan);
+
+  int64_t pool = share_of(plan.budget_bytes - plan.weight_bytes - plan.gradient_bytes - plan.optimizer_bytes,
+                          pool_share);
+  // Float32 logits, and their gradient in bfloat16.
+  const int64_t head_row_bytes = 6 * model.config().vocabulary;
+  const int64_t head_chunk = std::min(sizes.head_chunk_tokens, pool / 4 / head_row_bytes);
+  require(head_chunk >= least_head_chunk_tokens,
+          "The run does not fit in {:.2f} GiB: weights take {:.2f}, gradients {:.2f} and the optimizer "
+          "{:.2f}, which "
+          "leaves too little to compute in. Train a LoRA adapter (use_peft), use a smaller model, or raise "
+          "memory_budget.",
+          gibibytes(plan.budget_bytes), gibibytes(plan.weight_bytes), gibibytes(plan.gradient_bytes),
+          gibibytes(plan.optimizer_bytes));
+  pool -= head_chunk * head_row_bytes;
+
+  const int64_t token_bytes = model.config().layers * record_bytes(model);
+  const int64_t tokens = options.micro_batch_tokens.value_or(
+      std::clamp(pool / token_bytes, sizes.least_micro_batch_tokens, sizes.micro_batch_tokens));
+  // The cache and a micro-batch take turns in one pool. The tape lives through both, so it gets only what
+  // they are unlikely to want, reckoning prompts to be as long as completions. While prompts fill it, all
+  // three live.
+  const int64_t spare = pool - tokens * token_bytes - 2 * needs.generated_tokens * cache_bytes(model);
+  const bool tapes = needs.fills_tape && !options.activation_checkpointing.value_or(false);
+  const int64_t tape = tapes ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
+  plan.limits = {
+      .micro_batch_tokens = tokens,
+      .head_chunk_tokens = head_chunk,
+      .activation_bytes = pool - tape,
+      .recompute_all = options.activation_checkpointing,
+      .live_sequences = options.max_live_sequences.value_or(std::min(sizes.live_sequences, head_chunk)),
+      .decode_burst = sizes.decode_burst,
+      .cache_bytes = needs.generated_tokens == 0 ? 0 : pool - tape - std::min(tape, tokens * token_bytes),
+      .tape_bytes = tape};
+  return plan;
+}
+
+}  // namespace burnish

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "burnish/program/limits.h"
+
+namespace burnish {
+
+/// Each is worked out from the device if it is unset.
+struct MemoryOptions {
+  std::optional<int64_t> memory_budget;  ///< Bytes, for all of the engine's tensors.
+  std::optional<int64_t> micro_batch_tokens;
+  std::optional<int64_t> max_live_sequences;
+  std::optional<bool> activation_checkpointing;
+
+  void visit(OptionVisitor& visit);
+  void check() const;
+};
+
+/// What a run will hold.
+struct MemoryNeeds {
+  std::vector<const Model*> models;  ///< The one that is trained, or generates, first.
+  bool trains = true;
+  int64_t generated_tokens = 0;  ///< The most in a rollout.
+  bool fills_tape = false;
+};
+
+struct MemoryPlan {
+  Limits limits;
+  int64_t budget_bytes = 0;
+  int64_t weight_bytes = 0;  ///< Of all models.
+  int64_t gradient_bytes = 0;
+  int64_t optimizer_bytes = 0;
+
+  std::map<std::string, int64_t> report() const;
+};
+
+/// Refuses, with memory by purpose, a run that cannot fit.
+MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options);
+
+}  // namespace burnish

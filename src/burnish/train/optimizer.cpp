@@ -1,0 +1,87 @@
+#include "burnish/train/optimizer.h"
+
+#include <cmath>
+
+#include "burnish/ops/adamw.h"
+
+namespace burnish {
+namespace {
+
+ops::AdamBuffers adam_buffers(const BlockBuffers& block, Range range) {
+  return {.master = range.of(block.master),
+          .compute = block.compute.is_same(block.master) ? Tensor() : range.of(block.compute),
+          .gradient = range.of(block.gradient),
+          .first_moment = range.of(block.first_moment),
+          .second_moment = range.of(block.second_moment)};
+}
+
+}  // namespace
+
+void OptimizerOptions::visit(OptionVisitor& visit) {
+  visit("adam_beta1", adam_beta1);
+  visit("adam_beta2", adam_beta2);
+  visit("adam_epsilon", adam_epsilon);
+  visit("weight_decay", weight_decay);
+  visit("max_grad_norm", max_grad_norm);
+}
+
+void OptimizerOptions::check() const {
+  require_fraction("adam_beta1", adam_beta1);
+  require_fraction("adam_beta2", adam_beta2);
+  require_positive("adam_epsilon", adam_epsilon);
+  require_at_least("weight_decay", weight_decay, 0);
+}
+
+Optimizer::Optimizer(Model& model, const OptimizerOptions& options, double learning_rate)
+    : model_(model), options_(options), learning_rate_(learning_rate) {
+  require(model.first_trained_block() < model.block_count(),
+          "Every parameter of the model is frozen, so there is nothing to train.");
+}
+
+void Optimizer::reset() {
+  steps_ = 0;
+  for (BlockBuffers& block : model_.weights().blocks()) {
+    if (!block.gradient.defined()) continue;
+    block.gradient.zero_();
+    for (Tensor* moment : {&block.first_moment, &block.second_moment}) {
+      *moment = moment->defined() ? moment->zero_() : at::zeros_like(block.gradient);
+    }
+  }
+}
+
+double Optimizer::gradient_norm() const {
+  std::vector<Tensor> sums;
+  for (const BlockBuffers& block : model_.weights().blocks()) {
+    if (block.gradient.defined()) sums.push_back(ops::sum_of_squares(model_.backend(), block.gradient));
+  }
+  return std::sqrt(at::stack(sums).sum().item<float>());
+}
+
+double Optimizer::step(double factor) {
+  const double norm = gradient_norm();
+  const bool is_finite = std::isfinite(norm);
+  steps_ += is_finite ? 1 : 0;
+  ops::AdamStep step{.learning_rate = factor * learning_rate_,
+                     .beta1 = options_.adam_beta1,
+                     .beta2 = options_.adam_beta2,
+                     .epsilon = options_.adam_epsilon,
+                     .gradient_scale = options_.max_grad_norm > 0
+                                           ? std::min(1.0, options_.max_grad_norm / (norm + 1e-6))
+                                           : 1,
+                     .number = steps_};
+  for (const BlockBuffers& block : model_.weights().blocks()) {
+    if (!block.gradient.defined()) continue;
+    if (!is_finite) {
+      block.gradient.zero_();
+      continue;
+    }
+    const int64_t decayed = options_.weight_decay > 0 ? block.decayed : 0;
+    for (const Range range : {Range{0, decayed}, Range{decayed, block.master.numel()}}) {
+      step.weight_decay = range.end <= decayed ? options_.weight_decay : 0;
+      if (range.size() > 0) ops::adamw(model_.backend(), adam_buffers(block, range), step);
+    }
+  }
+  return norm;
+}
+
+}  // namespace burnish

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "burnish/core/options.h"
+
+namespace burnish {
+
+struct ScheduleOptions {
+  double learning_rate = 2e-5;
+  std::string lr_scheduler_type = "linear";
+  Json lr_scheduler_kwargs;
+  double warmup_steps = 0;  ///< Below 1, a share of all steps.
+
+  void visit(OptionVisitor& visit);
+  void check() const;
+};
+
+/// One of transformers' learning-rate schedules.
+struct Schedule {
+  /// What the learning rate is multiplied by, after `step` steps.
+  std::function<double(int64_t step)> factor;
+
+  /// Takes an evaluation's metric, in a schedule that watches one.
+  std::function<void(double metric)> observe;
+};
+
+Schedule make_schedule(const ScheduleOptions& options, int64_t total_steps);
+
+}  // namespace burnish

@@ -100,6 +100,12 @@ def test_the_module_and_the_engine_share_one_copy(family, model_folder):
     assert_same_logits(live, live.module)
 
 
+def test_a_head_that_differs_in_the_files_stays_untied(model_folder, tmp_path):
+    live = load(edited_copy(model_folder(), tmp_path, tie_word_embeddings=True))
+    assert_same_logits(live, tiny.model())
+    assert_same_logits(live, live.module)
+
+
 def test_added_tokens_grow_the_embedding_from_its_mean(family, model_folder):
     live, old = load(model_folder(family), tokens=tiny.VOCABULARY + 3), tiny.model(family)
     for side in ("get_input_embeddings", "get_output_embeddings"):

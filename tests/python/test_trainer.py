@@ -192,6 +192,15 @@ def test_a_given_reference_is_used_and_left_alone(model_folder, tmp_path):
     assert not runs.changed(tiny.model(seed=1).state_dict(), other.state_dict())
 
 
+def test_a_precomputed_reference_also_serves_evaluation(model_folder, tmp_path):
+    def loss(precompute):
+        sets = {"train_dataset": runs.PAIRS[:4], "eval_dataset": runs.PAIRS[4:]}
+        options = {"precompute_ref_log_probs": precompute, "learning_rate": 1e-3}
+        return runs.trained("DPO", model_folder(), tmp_path, options, **sets).evaluate()["eval_loss"]
+
+    assert loss(True) == pytest.approx(loss(False), rel=1e-4)
+
+
 def test_ppo_with_a_loaded_critic_and_a_reward_model(model_folder, classifier_folder, tmp_path):
     critic = tiny.classifier(seed=1)
     models = {"value_model": critic, "reward_model": classifier_folder(), "ref_model": model_folder()}
@@ -226,6 +235,7 @@ def test_profile_writes_a_trace(model_folder, tmp_path):
         ("SFT", {}, {"compute_metrics": print, "optimizers": (1, None)}, "(?s)compute_metrics.*optimizers"),
         ("GRPO", {}, {"tools": [print]}, "tools is not supported"),
         ("DPO", {}, {"calbacks": []}, "nearest is callbacks"),
+        ("SFT", {}, {"processing_class": "gpt2"}, "must be a tokenizer"),
         ("SFT", {}, {"train_dataset": None}, "train_dataset"),
         ("SFT", {"eval_strategy": "steps"}, {}, "eval_dataset"),
         ("SFT", {"eos_token": "<|never|>"}, {}, "eos_token"),

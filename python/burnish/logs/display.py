@@ -14,6 +14,15 @@ from rich.text import Text
 
 # A training log has dozens of metrics. Its line shows these, and metrics.jsonl has all.
 _HEADLINES = ("loss", "reward", "accuracy", "rewards/accuracies", "kl", "grad_norm", "learning_rate")
+_MEMORY = {
+    "budget_bytes": "budget",
+    "weight_bytes": "weights",
+    "gradient_bytes": "gradients",
+    "optimizer_bytes": "optimizer",
+    "most_activation_bytes": "activations up to",
+    "most_cache_bytes": "KV cache up to",
+    "most_tape_bytes": "kept rollout up to",
+}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -45,8 +54,7 @@ class Display:
             self._pace = []
 
     def memory(self, device: str, plan: Mapping[str, int]) -> None:
-        sizes = {name.removesuffix("_bytes"): size for name, size in plan.items() if name.endswith("_bytes")}
-        parts = [f"{name.replace('_', ' ')} {size / 2**20:,.0f}" for name, size in sizes.items() if size]
+        parts = [f"{label} {plan[key] / 2**20:,.0f}" for key, label in _MEMORY.items() if plan[key]]
         self._say(f"Memory on {device}, in MiB: {', '.join(parts)}")
 
     def step(self, step: int, max_steps: int, metrics: Mapping[str, float]) -> None:

@@ -91,8 +91,11 @@ def point_at(
     Returns those that have none: the originals that PEFT keeps beside the modules that it trains whole.
     """
     pointed = set()
-    for name, parameter in _parameters(module):
+    for name, parameter in list(_parameters(module)):
         if _plain(name) in views and not _is_original(name):
+            if parameter in pointed:  # the config ties two weights that differ in the files
+                parameter = torch.nn.Parameter(parameter.detach())
+                base_of(module).get_submodule(name.removesuffix(".weight")).weight = parameter
             # Views share their block's storage, which transformers would take for tied weights when it
             # saves. DLPack gives the same memory under a storage of its own.
             parameter.data = from_dlpack(views[_plain(name)])

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer_utils import TrainOutput
+from transformers import PreTrainedTokenizerBase
+from transformers.trainer_utils import TrainOutput, set_seed
 
 from burnish import _engine
 from burnish.errors import BurnishError
@@ -48,12 +49,15 @@ class Trainer(Reporting[Config]):
                 "There is no eval_dataset: give one, or unset eval_strategy and eval_on_start."
             )
         super().__init__(args)
+        set_seed(args.seed)  # for reward functions and callbacks; the engine has its own generators
         make_writable(self._folder)
         self._checkpoints = Checkpoints(self._folder, args.save_total_limit)
 
         # Everything that can be wrong is tried before the slow part, which is loading the weights.
         source = Source.of(model, args.model_init_kwargs)
         given = tokenizer if processing_class is None else processing_class
+        if not isinstance(given, PreTrainedTokenizerBase | None):
+            raise BurnishError(f"processing_class must be a tokenizer, not a {type(given).__name__}.")
         self.processing_class = load_tokenizer(source, args.trust_remote_code) if given is None else given
         self._set_up_tokens()
         align_special_tokens(self.processing_class, source)
@@ -96,6 +100,8 @@ class Trainer(Reporting[Config]):
         self._begin_logs()
         self._display.memory(self.engine_model.device, engine.memory_plan())
         with self._cast.training(), self._display.training():
+            for rows in self._eval_rows.values():
+                engine.prepare(rows)
             summary = engine.train(self._train_rows, self._observe)
         self.state.total_flos = summary["total_flos"]
         self.log(summary)

@@ -1,5 +1,7 @@
 """What the seven trainers share: models in, the engine's loop observed, models out."""
 
+from __future__ import annotations
+
 import importlib.util
 import json
 import os

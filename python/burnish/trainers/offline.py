@@ -1,5 +1,7 @@
 """The trainers that learn from given text: SFT, reward models and DPO."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack
 

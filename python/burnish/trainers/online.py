@@ -1,5 +1,7 @@
 """The trainers that learn from their own completions: GRPO, RLOO, PPO and PRIME."""
 
+from __future__ import annotations
+
 from typing import Any, TypeVar, Unpack
 
 from burnish import _engine, data

@@ -1,140 +1,111 @@
-// LibTorch's flash attention for the CPU takes one rectangle of queries and keys. So a packed batch is cut
-// into such blocks, and the results of those with the same queries are merged by their log-sum-exps.
+// Attention over a packed batch. A thread takes one query head through one tree of segments. It goes depth
+// first, and keeps the keys and values of the current sequence in a stack by position, so a prefix is never
+// repeated.
 
-#include <cmath>
+#include <atomic>
 
+#include "burnish/ops/cpu/launch.h"
 #include "burnish/ops/cpu/operators.h"
 #include "burnish/ops/split_heads.h"
 
 namespace burnish::ops::cpu {
 namespace {
 
-struct Span {
-  int64_t start = 0;
-  int64_t length = 0;
-};
-
-/// Every query of a block sees at least one of its keys.
-struct Block {
-  Span queries;
-  Span keys;
-  bool is_causal = false;
-  Tensor mask;  ///< [queries, keys] float32, added to the scores.
-};
-
-Tensor tokens_of(const Tensor& tensor, Span span) {
-  return tensor.narrow(2, span.start, span.length);
-}
-
-/// Keys or values, repeated for each query head of their group, so that the backward pass has more parallel
-/// work.
-Tensor for_each_query_head(const Tensor& tensor, Span span, Heads heads) {
-  return tokens_of(tensor, span).expand({-1, heads.queries / heads.keys, -1, -1});
-}
-
-/// Each segment by itself, then each prefix against all that continues it, which directly follows it.
-std::vector<Block> whole_blocks(const std::vector<Segment>& segments) {
-  std::vector<Block> blocks;
-  std::vector<int64_t> following(segments.size());
-  for (int64_t index = std::ssize(segments) - 1; index >= 0; --index) {
-    const Segment& segment = segments[index];
-    const Span own{segment.start, segment.length};
-    blocks.push_back({own, own, /*is_causal=*/true});
-    if (following[index] > 0) blocks.push_back({{own.start + own.length, following[index]}, own});
-    if (segment.prefix >= 0) following[segment.prefix] += segment.length + following[index];
-  }
-  return blocks;
-}
-
-/// The block in which a run of queries sees `source` through the window, if it does.
-std::optional<Block> window_block(const Segment& run, const Segment& source, int64_t window) {
-  const int64_t first_key = std::max(source.position, run.position - window + 1);
-  const int64_t keys = std::min(source.position + source.length, run.position + run.length) - first_key;
-  if (keys <= 0) return std::nullopt;
-  const int64_t queries = std::min(run.length, first_key + keys - 1 + window - run.position);
-  const int64_t lead = run.position - first_key;
-  const Tensor visible = at::ones({queries, keys}, at::kBool).tril_(lead).triu_(lead - window + 1);
-  return Block{.queries = {run.start, queries},
-               .keys = {source.start + first_key - source.position, keys},
-               .mask = at::full({queries, keys}, -INFINITY, at::kFloat).masked_fill_(visible, 0)};
-}
-
-/// Visits the blocks. Under a window they are short runs of queries, with only one mask alive at a time.
-void for_each_block(const Layout& layout, int64_t window, const std::function<void(const Block&)>& visit) {
-  const auto& segments = layout.segments;
-  const auto outgrows = [&](const Segment& segment) { return segment.position + segment.length > window; };
-  if (window <= 0 || std::none_of(segments.begin(), segments.end(), outgrows)) {
-    for (const Block& block : whole_blocks(segments)) visit(block);
-    return;
-  }
-  constexpr int64_t run_tokens = 256;
+/// The ranges of segments that descend from one first segment.
+std::vector<Range> trees_of(const std::vector<Segment>& segments) {
+  std::vector<Range> trees;
   for (int64_t index = 0; index < std::ssize(segments); ++index) {
-    const Segment& segment = segments[index];
-    for (int64_t offset = 0; offset < segment.length; offset += run_tokens) {
-      const Segment run{.start = segment.start + offset,
-                        .length = std::min(run_tokens, segment.length - offset),
-                        .position = segment.position + offset};
-      for (int64_t source = index; source >= 0; source = segments[source].prefix) {
-        if (const auto block = window_block(run, segments[source], window)) visit(*block);
-      }
+    if (segments[index].prefix < 0) trees.push_back({index, index});
+    ++trees.back().last;
+  }
+  return trees;
+}
+
+/// Moves a segment's key and value gradients off their stacks, once nothing more continues it.
+void pop_gradients(const SegmentArguments& task, const Segment& segment) {
+  const Heads heads = task.heads;
+  for (int64_t offset = 0; offset < segment.length; ++offset) {
+    float* target =
+        task.gradient + (segment.start + offset) * 3 * heads.query_width() + task.head * heads.width;
+    for (float* stack : {task.key_gradients, task.value_gradients}) {
+      float* row = stack + (segment.position + offset) * heads.width;
+      target += heads.query_width();
+      std::copy_n(row, heads.width, target);
+      std::fill_n(row, heads.width, 0);
     }
   }
 }
 
-std::optional<Tensor> mask_of(const Block& block) {
-  return block.mask.defined() ? std::optional(block.mask) : std::nullopt;
+void attend_tree(SegmentArguments task, const std::vector<Segment>& segments, Range tree) {
+  int64_t longest = 0;
+  for (int64_t index = tree.first; index < tree.last; ++index) {
+    longest = std::max(longest, segments[index].position + segments[index].length);
+  }
+  const int64_t stack = round_up(longest, 16) * task.heads.width;
+  task.keys = static_cast<float*>(
+      scratch(4 * stack + tile_queries * (longest + 5 * task.heads.width + 2 * block_keys + 2)));
+  task.values = task.keys + stack;
+  task.key_gradients = task.keys + 2 * stack;
+  task.value_gradients = task.keys + 3 * stack;
+  if (task.gradient) std::fill_n(task.key_gradients, 2 * stack, 0);
+
+  for (int64_t index = tree.first; index < tree.last; ++index) {
+    task.start = segments[index].start;
+    task.length = segments[index].length;
+    task.position = segments[index].position;
+    kernels().attend_segment(task, task.keys + 4 * stack);
+    const int64_t continued = index + 1 < tree.last ? segments[index + 1].prefix : -1;
+    for (int64_t done = index; task.gradient && done > continued; done = segments[done].prefix) {
+      pop_gradients(task, segments[done]);
+    }
+  }
+}
+
+/// Trees differ in size, so each thread takes the next piece of work when it is free. No two write one
+/// element.
+void attend_trees(const SegmentArguments& shared, const Layout& layout) {
+  const std::vector<Range> trees = trees_of(layout.segments);
+  const int64_t pieces = std::ssize(trees) * shared.heads.queries;
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, pieces, 1, [&](int64_t, int64_t) {
+    SegmentArguments task = shared;
+    for (int64_t piece = next++; piece < pieces; piece = next++) {
+      task.head = piece % task.heads.queries;
+      attend_tree(task, layout.segments, trees[piece / task.heads.queries]);
+    }
+  });
+}
+
+SegmentArguments arguments_of(const Tensor& qkv, const Attended& attended, Heads heads, int64_t window) {
+  return {heads, window, pointer(qkv), pointer(attended.output), pointer(attended.log_sum_exp)};
 }
 
 }  // namespace
 
 Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
-  // In float32, so that a block's result is not rounded before it is merged.
   const Tensor wide = qkv.to(at::kFloat);
-  const SplitHeads inputs = split_heads(wide, heads);
   const Attended attended = empty_attended(wide, heads);
-  const Tensor all_outputs = by_head(attended.output, heads, heads.width);
-  const Tensor all_totals = by_head(attended.log_sum_exp, heads, 1);
-  for_each_block(layout, window, [&](const Block& block) {
-    const auto [part, part_total] = at::_scaled_dot_product_flash_attention_for_cpu(
-        tokens_of(inputs.queries, block.queries), for_each_query_head(inputs.keys, block.keys, heads),
-        for_each_query_head(inputs.values, block.keys, heads), 0, block.is_causal, mask_of(block));
-    const Tensor output = tokens_of(all_outputs, block.queries);
-    const Tensor total = tokens_of(all_totals, block.queries);
-    // A query's first block is always the one that holds its own key.
-    if (block.keys.start + block.keys.length > block.queries.start) {
-      output.copy_(part);
-      total.copy_(part_total.unsqueeze(3));
-    } else {
-      output.lerp_(part, (part_total.unsqueeze(3) - total).sigmoid_());
-      total.copy_(at::logaddexp(total, part_total.unsqueeze(3)));
-    }
-  });
+  attend_trees(arguments_of(wide, attended, heads, window), layout);
   return {attended.output.to(qkv.scalar_type()), attended.log_sum_exp};
 }
 
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& attended,
                           Heads heads, const Layout& layout, int64_t window) {
-  const SplitHeads inputs = split_heads(qkv.to(at::kFloat), heads);
-  const Tensor incoming = by_head(output_gradient.to(at::kFloat), heads, heads.width);
-  const Tensor output = by_head(attended.output.to(at::kFloat), heads, heads.width);
-  const Tensor totals = by_head(attended.log_sum_exp, heads, 1).squeeze(3);
-  const Tensor result = at::zeros_like(qkv, at::kFloat);
-  const SplitHeads gradients = split_heads(result, heads);
-  const auto over_group = [](const Tensor& tensor) {
-    return tensor.size(1) > 1 ? tensor.sum(1, true) : tensor;
-  };
-  // Given the merged output and log-sum-exp, each block's gradients are its exact share of the whole.
-  for_each_block(layout, window, [&](const Block& block) {
-    const auto [by_query, by_key, by_value] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-        tokens_of(incoming, block.queries), tokens_of(inputs.queries, block.queries),
-        for_each_query_head(inputs.keys, block.keys, heads),
-        for_each_query_head(inputs.values, block.keys, heads), tokens_of(output, block.queries),
-        tokens_of(totals, block.queries), 0, block.is_causal, mask_of(block));
-    tokens_of(gradients.queries, block.queries).add_(by_query);
-    tokens_of(gradients.keys, block.keys).add_(over_group(by_key));
-    tokens_of(gradients.values, block.keys).add_(over_group(by_value));
-  });
-  return result.to(qkv.scalar_type());
+  const Tensor wide = qkv.to(at::kFloat);
+  const Tensor incoming = output_gradient.to(at::kFloat);
+  const Attended wide_attended{attended.output.to(at::kFloat), attended.log_sum_exp};
+  const int64_t tokens = qkv.size(0);
+  const Tensor by_query_head = wide.new_empty({tokens, 3 * heads.query_width()});
+  SegmentArguments task = arguments_of(wide, wide_attended, heads, window);
+  task.output_gradient = pointer(incoming);
+  task.gradient = pointer(by_query_head);
+  attend_trees(task, layout);
+
+  if (heads.keys == heads.queries) return by_query_head.to(qkv.scalar_type());
+  const Tensor by_group = by_query_head.slice(1, heads.query_width())
+                              .view({tokens, 2 * heads.keys, heads.queries / heads.keys, heads.width});
+  return at::cat({by_query_head.narrow(1, 0, heads.query_width()), by_group.sum(2).flatten(1)}, 1)
+      .to(qkv.scalar_type());
 }
 
 }  // namespace burnish::ops::cpu

@@ -38,14 +38,19 @@ using Word = uint32_t;
 /// Rows of a left panel.
 inline constexpr int64_t panel_rows = 6;
 
-/// out [rows, columns] = addend + left · right, for a packed `right`.
-/// Word w of row r in left panel p is left[p * panel_stride + r * row_stride + w * word_stride].
+/// out [rows, columns] = addend + left · right, in panels.
+///
+/// Word w of row r in left panel p is left[p * panel_stride + r * row_stride + w * word_stride]. In right
+/// panel p, the columns' words w lie together from right[p * right_panel_stride + w * right_word_stride], and
+/// whole vectors of them are read.
 struct PanelProduct {
   const Word* left;
   int64_t panel_stride, row_stride, word_stride;
   const Word* right;
+  int64_t right_panel_stride, right_word_stride;
   int64_t rows, columns, words;
   bool is_bfloat16;
+  bool streams;  ///< Whether `left` and `out` are too large to be in the cache, and so worth prefetching.
   FloatMatrix addend, out;
 };
 
@@ -122,6 +127,24 @@ struct SamplerArguments {
   float* log_probs;
 };
 
+/// Attention takes this many queries, and this many keys, at a time.
+inline constexpr int64_t tile_queries = 32;
+inline constexpr int64_t block_keys = 48;
+
+/// One segment and one query head, in float32. With a `gradient` it is the backward pass.
+struct SegmentArguments {
+  Heads heads;
+  int64_t window;
+  const float* qkv;
+  float *output, *log_sum_exp;
+  const float* output_gradient;
+  float* gradient;  ///< [tokens, 3, heads.query_width()]: as `qkv`, but with a key and a value for each query
+                    ///< head.
+  int64_t head, start, length, position;
+  /// [positions, heads.width]. The prefixes' scaled keys and values are there, and the segment's go on top.
+  float *keys, *values, *key_gradients, *value_gradients;
+};
+
 struct PagedArguments {
   Heads heads;
   int64_t window, most_pages;
@@ -161,6 +184,8 @@ struct Kernels {
   void (*logit_gradients)(const HeadArguments&, Range);
   /// `scratch` holds two rows of logits.
   void (*sample)(const SamplerArguments&, Range, float* scratch);
+  /// `scratch` holds tile_queries * (positions + 5 * heads.width + 2 * block_keys + 2) floats.
+  void (*attend_segment)(const SegmentArguments&, float* scratch);
   /// `scratch` holds a page of one head, then for each query 2 * heads.width + most_pages * page_tokens
   /// floats.
   void (*paged_attention)(const PagedArguments&, Range, int64_t key_head, float* scratch);

@@ -89,6 +89,8 @@ void multiply_blocks(const Product& product, const PanelProduct& panels, Word* p
       block.right = packed;
       block.columns = right.lines;
       block.words = divide_up(right.inner, per_word);
+      block.right_panel_stride = unit * block.words;
+      block.right_word_stride = unit;
       block.out = part_of(product.out, 0, column);
       block.addend = word == 0 ? part_of(product.addend, 0, column) : block.out;
       kernels().multiply(block);
@@ -99,7 +101,8 @@ void multiply_blocks(const Product& product, const PanelProduct& panels, Word* p
 void multiply_on_this_thread(const Product& product) {
   const Factor& left = product.left;
   const int64_t words = divide_up(left.inner, product.per_word());
-  PanelProduct panels{.rows = left.lines, .words = words, .is_bfloat16 = left.values.is_bfloat16};
+  PanelProduct panels{
+      .rows = left.lines, .words = words, .is_bfloat16 = left.values.is_bfloat16, .streams = true};
   if (is_in_words(left)) {
     panels.left = static_cast<const Word*>(left.values.data);
     panels.row_stride = left.line_stride / product.per_word();

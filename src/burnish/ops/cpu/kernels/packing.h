@@ -2,11 +2,9 @@
 
 // Copies a factor of a product into panels of `width` lines, in the order in which the product reads them.
 
-#include "burnish/ops/cpu/kernels/vector.h"
+#include "burnish/ops/cpu/kernels/transpose.h"
 
 namespace burnish::ops::cpu::BURNISH_LEVEL {
-
-using Quad = Word __attribute__((vector_size(16)));
 
 /// A factor's words, for an Element of uint32_t (float32) or uint16_t (bfloat16).
 template <typename Element, int64_t width>
@@ -81,20 +79,10 @@ class Packer {
       Word* to = target(line, 0);
       for (int64_t word = 0; word < words; word += 4) {
         __builtin_prefetch(source(line + 4 + word / 4 % 4, word), 0, 2);
-        Quad rows[4];
-        for (int row = 0; row < 4; ++row) rows[row] = read<Quad>(source(line + row, word));
-        const Quad low[2] = {interleave<0>(rows[0], rows[2]), interleave<0>(rows[1], rows[3])};
-        const Quad high[2] = {interleave<2>(rows[0], rows[2]), interleave<2>(rows[1], rows[3])};
-        const Quad columns[4] = {interleave<0>(low[0], low[1]), interleave<2>(low[0], low[1]),
-                                 interleave<0>(high[0], high[1]), interleave<2>(high[0], high[1])};
-        for (int row = 0; row < 4; ++row) std::memcpy(to + (word + row) * width, &columns[row], sizeof(Quad));
+        transpose_quads(source(line, word), factor_.line_stride * sizeof(Element), to + word * width,
+                        width * sizeof(Word));
       }
     }
-  }
-
-  template <int first>
-  static Quad interleave(Quad left, Quad right) {
-    return Quad{left[first], right[first], left[first + 1], right[first + 1]};
   }
 
   Factor factor_;

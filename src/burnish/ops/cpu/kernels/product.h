@@ -29,95 +29,106 @@ inline float* element(const FloatMatrix& matrix, int64_t row, int64_t column) {
   return matrix.data + row * matrix.row_stride + column * matrix.column_stride;
 }
 
-/// Where a tile lies in its product.
+/// Up to `panel_rows` rows by `panel_columns` columns of a product.
 struct Tile {
-  int64_t row, column, rows, columns;
+  const Word* left;
+  const Word* right;
+  const float* addend;
+  float* out;
+  int64_t rows, columns;
+  /// What it asks for while it works: its share of the next left panel, as runs of the product's `words`.
+  const Word* ahead;
+  int64_t runs, run_stride;
 };
 
-/// Memory that a tile asks for while it works: its share of the next left panel, as runs of `words` words.
-struct Lookahead {
-  const Word* start;
-  int64_t runs, stride;
-};
-
-/// For tiles at an edge, and for a transposed `out`.
-inline void write_scattered(const PanelProduct& product, Tile tile, const float* sums) {
+/// For the last columns, and for a transposed `out`.
+[[gnu::noinline]] inline void write_scattered(const PanelProduct& product, const Tile& tile,
+                                              const float* sums) {
   const FloatMatrix addend = product.addend;
   const FloatMatrix out = product.out;
   for (int64_t column = 0; column < tile.columns; ++column) {
-    for (int64_t row = 0; row < tile.rows; ++row) {
-      const float base = addend.data ? *element(addend, tile.row + row, tile.column + column) : 0;
-      *element(out, tile.row + row, tile.column + column) = base + sums[row * panel_columns + column];
+#pragma GCC unroll 6
+    for (int64_t row = 0; row < panel_rows; ++row) {
+      if (row == tile.rows) break;
+      const float base =
+          tile.addend ? tile.addend[row * addend.row_stride + column * addend.column_stride] : 0;
+      tile.out[row * out.row_stride + column * out.column_stride] = base + sums[row * panel_columns + column];
     }
   }
 }
 
 template <int64_t vectors>
-void write_tile(const PanelProduct& product, Tile tile, const Floats (&sums)[panel_rows][vectors]) {
-  const FloatMatrix addend = product.addend;
-  const FloatMatrix out = product.out;
-  const bool is_direct = tile.rows == panel_rows && tile.columns == vectors * lanes &&
-                         out.column_stride == 1 && (!addend.data || addend.column_stride == 1);
+[[gnu::always_inline]] inline void write_tile(const PanelProduct& product, const Tile& tile,
+                                              const Floats (&sums)[panel_rows][vectors]) {
+  const bool is_direct = tile.columns == vectors * lanes && product.out.column_stride == 1 &&
+                         (!tile.addend || product.addend.column_stride == 1);
   float spilled[panel_rows * panel_columns];
+  const float* addend = is_direct ? tile.addend : nullptr;
+  float* out = is_direct ? tile.out : spilled;
+  const int64_t addend_stride = product.addend.row_stride;
+  const int64_t out_stride = is_direct ? product.out.row_stride : panel_columns;
+  const int64_t rows = tile.rows;
 #pragma GCC unroll 12
   for (int64_t index = 0; index < panel_rows * vectors; ++index) {
     const int64_t row = index / vectors;
     const int64_t column = index % vectors * lanes;
-    Floats sum = sums[row][index % vectors];
-    if (is_direct && addend.data) sum += load(element(addend, tile.row + row, tile.column) + column);
-    store((is_direct ? element(out, tile.row + row, tile.column) : spilled + row * panel_columns) + column,
-          sum);
+    const Floats sum = sums[row][index % vectors];
+    if (row == rows) break;
+    store(out + row * out_stride + column, addend ? sum + load(addend + row * addend_stride + column) : sum);
   }
   if (!is_direct) write_scattered(product, tile, spilled);
 }
 
 template <bool is_bfloat16, int64_t vectors>
-[[gnu::noinline]] void multiply_tile(const PanelProduct& product, Tile tile, const Word* panel,
-                                     Lookahead ahead) {
+[[gnu::noinline]] void multiply_tile(const PanelProduct& product, const Tile& tile) {
   const Word* left[panel_rows];
-  for (int64_t row = 0; row < panel_rows; ++row) {
-    left[row] = panel + smaller(row, tile.rows - 1) * product.row_stride;
-    __builtin_prefetch(element(product.out, tile.row + row, tile.column), 1);
-    __builtin_prefetch(element(product.out, tile.row + row, tile.column + tile.columns - 1), 1);
-  }
-  const Word* right = product.right + tile.column * product.words;
+  for (int64_t row = 0; row < panel_rows; ++row)
+    left[row] = tile.left + smaller(row, tile.rows - 1) * product.row_stride;
+  const Word* right = tile.right;
   Floats sums[panel_rows][vectors] = {};
   int64_t offset = 0;
-  for (int64_t first = 0; first < product.words; first += cache_line_words) {
-    for (int64_t run = 0; run < ahead.runs; ++run)
-      __builtin_prefetch(ahead.start + run * ahead.stride + first);
-    const Word* const end = right + smaller(cache_line_words, product.words - first) * panel_columns;
-    do {
+  const auto step = [&]() __attribute__((always_inline)) {
 #pragma GCC unroll 12
-      for (int64_t index = 0; index < panel_rows * vectors; ++index) {
-        const Words word = read<Word>(left[index / vectors] + offset) + Words{};
-        Floats& sum = sums[index / vectors][index % vectors];
-        sum = multiply_add<is_bfloat16>(word, read<Words>(right + index % vectors * lanes), sum);
-      }
-      offset += product.word_stride;
-      right += panel_columns;
-    } while (right != end);
+    for (int64_t index = 0; index < panel_rows * vectors; ++index) {
+      const Words word = read<Word>(left[index / vectors] + offset) + Words{};
+      Floats& sum = sums[index / vectors][index % vectors];
+      sum = multiply_add<is_bfloat16>(word, read<Words>(right + index % vectors * lanes), sum);
+    }
+    offset += product.word_stride;
+    right += product.right_word_stride;
+  };
+  int64_t word = 0;
+  for (; word + cache_line_words <= product.words; word += cache_line_words) {
+    for (int64_t run = 0; run < tile.runs; ++run)
+      __builtin_prefetch(tile.ahead + run * tile.run_stride + word, 0, 2);
+#pragma GCC unroll 16
+    for (int64_t within = 0; within < cache_line_words; ++within) step();
   }
+  for (; word < product.words; ++word) step();
   write_tile(product, tile, sums);
 }
 
 template <bool is_bfloat16>
-void multiply_panels(const PanelProduct& product) {
+[[gnu::noinline]] void multiply_panels(const PanelProduct& product) {
   const int64_t tiles = (product.columns + panel_columns - 1) / panel_columns;
-  const int64_t share = (panel_rows + tiles - 1) / tiles;
-  const int64_t run_stride = product.word_stride == 1 ? product.row_stride : product.words;
-  const Word* panel = product.left;
-  for (int64_t row = 0; row < product.rows; row += panel_rows, panel += product.panel_stride) {
-    for (int64_t column = 0, run = 0; column < product.columns; column += panel_columns, run += share) {
-      const Tile tile{row, column, smaller(panel_rows, product.rows - row),
-                      smaller(panel_columns, product.columns - column)};
-      const Lookahead ahead{panel + product.panel_stride + run * run_stride, smaller(share, panel_rows - run),
-                            run_stride};
-      if (tile.columns > lanes) {
-        multiply_tile<is_bfloat16, 2>(product, tile, panel, ahead);
-      } else {
-        multiply_tile<is_bfloat16, 1>(product, tile, panel, ahead);
+  const int64_t share = product.streams ? (panel_rows + tiles - 1) / tiles : 0;
+  Tile tile{.left = product.left,
+            .run_stride = product.word_stride == 1 ? product.row_stride : product.words};
+  for (int64_t row = 0; row < product.rows; row += panel_rows, tile.left += product.panel_stride) {
+    tile.rows = smaller(panel_rows, product.rows - row);
+    for (int64_t index = 0; index < tiles; ++index) {
+      const int64_t column = index * panel_columns;
+      tile.right = product.right + index * product.right_panel_stride;
+      tile.addend = product.addend.data ? element(product.addend, row, column) : nullptr;
+      tile.out = element(product.out, row, column);
+      tile.columns = smaller(panel_columns, product.columns - column);
+      tile.ahead = tile.left + product.panel_stride + index * share * tile.run_stride;
+      tile.runs = smaller(share, panel_rows - index * share);
+      for (int64_t line = 0; product.streams && line < panel_rows; ++line) {
+        __builtin_prefetch(element(product.out, row + line, column + tile.columns - 1), 1);
       }
+      tile.columns > lanes ? multiply_tile<is_bfloat16, 2>(product, tile)
+                           : multiply_tile<is_bfloat16, 1>(product, tile);
     }
   }
 }

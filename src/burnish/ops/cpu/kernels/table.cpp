@@ -1,3 +1,4 @@
+#include "burnish/ops/cpu/kernels/attention.h"
 #include "burnish/ops/cpu/kernels/elementwise.h"
 #include "burnish/ops/cpu/kernels/head.h"
 #include "burnish/ops/cpu/kernels/norm.h"
@@ -26,6 +27,7 @@ constinit const Kernels BURNISH_TABLE{
     .score_logits = level::score_logits,
     .logit_gradients = level::logit_gradients,
     .sample = level::sample,
+    .attend_segment = level::attend_segment,
     .paged_attention = level::paged_attention,
 };
 

@@ -78,6 +78,11 @@ class Cast:
         """The engine's trainer, made anew if a script has changed the policy's layout or the options."""
         policy = self.current_policy()
         if self._engine is None or (options != self._options and not self._is_training):
+            if not policy.engine.gradients():
+                raise BurnishError(
+                    "No parameter of the model trains: turn requires_grad on for some, "
+                    "or load a PeftModel with is_trainable=True."
+                )
             if self._has_trained:
                 notice("the model or options changed, so the optimizer and the reference start afresh")
             self._engine, self._options = None, options
@@ -87,11 +92,6 @@ class Cast:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        if not self.policy.engine.gradients():
-            raise BurnishError(
-                "No parameter of the model trains: turn requires_grad on for some, "
-                "or load a PeftModel with is_trainable=True."
-            )
         self._is_training = self._has_trained = True
         try:
             yield

@@ -86,7 +86,8 @@ ModelConfig parse_llama_like(const Json& json, const std::string& type) {
       (type == "llama" || type == "qwen3") && key_or(json, "attention_bias", false);
   config.qkv_bias = type == "qwen2" || config.attention_output_bias;
   config.mlp_bias = type == "llama" && key_or(json, "mlp_bias", false);
-  read_key(json, "pad_token_id", config.untrained_token);
+  // A loaded model keeps the padding index that it was built with, whatever its config has said since.
+  read_key(json, json.contains("padding_idx") ? "padding_idx" : "pad_token_id", config.untrained_token);
   return config;
 }
 

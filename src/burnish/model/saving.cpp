@@ -1,15 +1,10 @@
 #include "burnish/model/saving.h"
 
-#include <fnmatch.h>
-
 #include "burnish/core/file.h"
 #include "burnish/model/pretrained.h"
 
 namespace burnish {
 namespace {
-
-constexpr const char* single_file_name = "model.safetensors";
-constexpr const char* index_file_name = "model.safetensors.index.json";
 
 /// The parameter's value, or the exact one that it was rounded from if it has not been changed since.
 Tensor exact_value(const Model& model, const Parameter& parameter) {
@@ -46,29 +41,18 @@ std::vector<std::vector<PendingTensor>> model_shards(const Model& model, at::Sca
   return shards;
 }
 
-void remove_other_weight_files(const std::filesystem::path& folder, const std::set<std::string>& written) {
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    const std::string name = entry.path().filename();
-    const bool holds_weights = name == single_file_name || name == index_file_name ||
-                               fnmatch("model-*-of-*.safetensors", name.c_str(), 0) == 0;
-    if (holds_weights && !written.contains(name)) std::filesystem::remove(entry);
-  }
-}
-
 }  // namespace
 
 void save_model(const Model& model, const std::filesystem::path& folder, at::ScalarType dtype,
                 int64_t shard_bytes) {
   const auto shards = model_shards(model, dtype, shard_bytes);
-  std::set<std::string> written;
   Json weight_map;
   int64_t total_bytes = 0;
   for (size_t shard = 0; shard < shards.size(); ++shard) {
     const std::string name = shards.size() == 1
-                                 ? single_file_name
+                                 ? "model.safetensors"
                                  : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
     write_safetensors(folder / name, shards[shard]);
-    written.insert(name);
     for (const PendingTensor& tensor : shards[shard]) {
       weight_map[tensor.name] = name;
       total_bytes += tensor.bytes();
@@ -76,10 +60,9 @@ void save_model(const Model& model, const std::filesystem::path& folder, at::Sca
   }
   if (shards.size() > 1) {
     const Json index{{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}};
-    replace_file(folder / index_file_name, [&](std::ostream& stream) { stream << index.dump(2) << '\n'; });
-    written.insert(index_file_name);
+    replace_file(folder / "model.safetensors.index.json",
+                 [&](std::ostream& stream) { stream << index.dump(2) << '\n'; });
   }
-  remove_other_weight_files(folder, written);
 }
 
 void save_adapter(const Model& model, const std::filesystem::path& folder) {

@@ -50,14 +50,14 @@ void add_norm_results(std::vector<Tensor>& results, Backend backend, const Tenso
 TEST_P(CudaTest, NormsMatchInBothDirections) {
   // The last has more tokens than the backward kernel has blocks.
   for (const auto& sizes :
-       std::vector<std::vector<int64_t>>{{0, 8}, {3, 3}, {3, 33}, {2, 1028}, {2, 2051}, {1060, 6}}) {
+       std::vector<std::vector<int64_t>>{{0, 8}, {3, 3}, {3, 33}, {2, 1028}, {2, 2051}, {670, 6}}) {
     const Tensor residual = at::randn(sizes) + 0.5;
     const Tensor delta = random(sizes);
     const Norm norm = {random({sizes[1]}), random({sizes[1]}), 1e-3F};
     expect_plain_results([&](Backend backend) {
       std::vector<Tensor> results;
       add_norm_results(results, backend, residual, delta, norm);
-      if (sizes[0] < 1000)
+      if (sizes[0] < 100)
         add_norm_results(results, backend, residual, delta, {norm.weight, {}, norm.epsilon});
       return results;
     });

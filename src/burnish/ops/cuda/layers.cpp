@@ -82,7 +82,8 @@ Normed add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
 Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradient, const Tensor& sum,
                          const Norm& norm, const NormGradients& gradients) {
   const Launcher on(sum);
-  const int64_t blocks = std::min(sum.size(0), 8 * multiprocessors);
+  // As many as are resident at once, given the kernel's registers.
+  const int64_t blocks = std::min(sum.size(0), 5 * multiprocessors);
   const auto shares_of = [&](const Tensor& gradient) {
     return gradient.defined() ? at::zeros({blocks, sum.size(1)}, sum.options()) : Tensor();
   };

@@ -1,12 +1,8 @@
-// Fortified builds refuse a jump to another stack.
-#undef _FORTIFY_SOURCE
-
 #include "cuda/host/block.h"
 
 #include <ucontext.h>
 
 #include <algorithm>
-#include <csetjmp>
 #include <memory>
 #include <span>
 #include <stdexcept>
@@ -28,8 +24,15 @@ struct Stop {
   bool operator==(const Stop&) const = default;
 };
 
+/// What __builtin_setjmp keeps. Switching with it is many times quicker than with swapcontext or setjmp.
+using Context = std::array<void*, 5>;
+
+[[noreturn, gnu::noinline]] void jump_to(Context& context) {
+  __builtin_longjmp(context.data(), 1);
+}
+
 struct Fiber {
-  std::jmp_buf context;
+  Context context;
   std::unique_ptr<char[]> stack;
   Stop stop;
   unsigned exchanges = 0;
@@ -37,7 +40,7 @@ struct Fiber {
 
 struct Block {
   std::vector<Fiber> fibers = std::vector<Fiber>(most_threads);
-  std::jmp_buf scheduler;
+  Context scheduler;
   const std::function<void()>* thread = nullptr;
   unsigned current = 0;
   uint64_t serial = 0;
@@ -51,11 +54,10 @@ Block& block() {
   return running;
 }
 
-// Jumps switch fibers, since swapcontext makes a system call each time.
 void pause_at(Stop stop) {
   Fiber& fiber = block().fibers[block().current];
   fiber.stop = stop;
-  if (_setjmp(fiber.context) == 0) _longjmp(block().scheduler, 1);
+  if (__builtin_setjmp(fiber.context.data()) == 0) jump_to(block().scheduler);
 }
 
 void serve_blocks() {
@@ -78,10 +80,10 @@ void start(Fiber& fiber) {
 
 void resume(int index) {
   block().current = index;
-  if (_setjmp(block().scheduler) != 0) return;
+  if (__builtin_setjmp(block().scheduler.data()) != 0) return;
   Fiber& fiber = block().fibers[block().current];
   if (!fiber.stack) start(fiber);
-  _longjmp(fiber.context, 1);
+  jump_to(fiber.context);
 }
 
 Stop common_stop(int first, int count) {

@@ -91,7 +91,8 @@ struct PageWalk {
     const int first = -__reduce_max_sync(whole_warp, -min(seen[0].first, seen[1].first));
     const int end = __reduce_max_sync(whole_warp, max(seen[0].end, seen[1].end));
     const auto row_in = [&](const T* cache, int slot) {
-      return Row<const T>{cache + page * page_stride + slot * width, slot >= first && slot < end ? width : 0};
+      return Row<const T>{cache + (page * page_stride + int64_t{slot} * width),
+                          slot >= first && slot < end ? width : 0};
     };
 
     Pack<T, 8> page_values[4];
@@ -108,7 +109,8 @@ struct PageWalk {
     float shrink[2];
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
-      const float own[4] = {scores[0][2 * q], scores[0][2 * q + 1], scores[1][2 * q], scores[1][2 * q + 1]};
+      const int at = 2 * q;
+      const float own[4] = {scores[0][at], scores[0][at + 1], scores[1][at], scores[1][at + 1]};
       weights[q] = weigh(own, seen[q], running[q], shrink[q]);
     }
 

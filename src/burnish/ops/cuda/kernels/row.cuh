@@ -89,7 +89,7 @@ __device__ __forceinline__ Row<T> row_of(T* matrix, int64_t row, int64_t width) 
 
 /// Where this thread's pack starts in a tile.
 __device__ __forceinline__ int64_t column_in_tile(int64_t tile) {
-  return tile * tile_size + threadIdx.x * pack_size;
+  return tile * tile_size + int64_t{threadIdx.x} * pack_size;
 }
 
 /// Calls `visit` with the start of each pack that this thread has when its block shares out a row.

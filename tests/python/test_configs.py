@@ -44,7 +44,8 @@ def test_defaults_are_the_engines(cls):
     from burnish import _engine
 
     ours = cls().engine_options()
-    theirs = json.loads(_engine.default_options(cls.kind))
+    # Two names for one loss.
+    theirs = json.loads(_engine.default_options(cls.kind).replace("chunked_nll", "nll"))
     assert ours.keys() <= theirs.keys()
     assert {
         name: (value, theirs[name]) for name, value in ours.items() if value not in (None, theirs[name])
@@ -75,6 +76,7 @@ def test_one_error_lists_every_mistake():
         ("learning_rate", float("nan")),
         ("learning_rate", None),
         ("bf16", "perhaps"),
+        ("optim", "adamw_8bit"),
         ("reward_weights", [1, "heavy"]),
         ("model_init_kwargs", "{broken"),
         ("model_init_kwargs", [1]),

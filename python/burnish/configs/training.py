@@ -22,6 +22,7 @@ _FILLED_IN_BY_TRL = (
     "debug",
     "pad_to_multiple_of",
 )
+_PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
 
 
 @dataclass
@@ -62,7 +63,7 @@ class TrainingConfig(TrainerCompatibility):
     lr_scheduler_kwargs: dict[str, Any] | None = engine(None, "The schedule's own arguments, such as min_lr.")
     warmup_steps: float = engine(0, "Steps of warm-up; below 1, a share of all steps.")
     warmup_ratio: float | None = option(None, "Warm-up as a share of all steps, where warmup_steps is 0.")
-    optim: str = engine("adamw_torch_fused", "The optimizer, by any of transformers' names for plain AdamW.")
+    optim: str = option("adamw_torch_fused", "The optimizer, by any of transformers' names for plain AdamW.")
     adam_beta1: float = engine(0.9, "Decay of AdamW's mean gradient.")
     adam_beta2: float = engine(0.999, "Decay of AdamW's mean squared gradient.")
     adam_epsilon: float = engine(1e-8, "Added to the denominator of AdamW's update.")
@@ -72,11 +73,11 @@ class TrainingConfig(TrainerCompatibility):
     )
 
     use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.", also=["no_cuda"])
-    bf16: bool | None = engine(
+    bf16: bool | None = option(
         None, "Compute in bfloat16 over float32 weights. Unset: where the hardware has it."
     )
     tf32: bool | None = engine(None, "Let a GPU multiply float32 matrices in TensorFloat-32.")
-    use_fused_kernels: bool = engine(
+    use_fused_kernels: bool = option(
         True, "False runs each operator's plain definition in place of its kernel."
     )
     activation_checkpointing: bool | None = engine(
@@ -101,7 +102,7 @@ class TrainingConfig(TrainerCompatibility):
     logging_steps: float = engine(10, "Steps between logs; below 1, a share of all steps.")
     logging_first_step: bool = engine(False, "Also log the first step.")
     disable_tqdm: bool | None = option(None, "Show no progress bar.")
-    profile: bool = engine(False, "Write a trace of where the time goes into output_dir.")
+    profile: bool = option(False, "Write where the time goes to trace.json in output_dir.")
     report_to: list[str] | str | None = option(
         "none", "transformers' trackers to log to, such as tensorboard."
     )
@@ -189,6 +190,8 @@ class TrainingConfig(TrainerCompatibility):
 
     def _problems(self) -> list[str]:
         problems = []
+        if self.optim not in _PLAIN_ADAMW:
+            problems.append(f"optim is {self.optim!r}, but Burnish has only plain AdamW. Use adamw_torch.")
         if not 0 <= (self.warmup_ratio or 0) <= 1:
             problems.append(f"warmup_ratio must be between 0 and 1, but is {self.warmup_ratio}.")
         try:

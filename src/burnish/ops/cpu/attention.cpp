@@ -41,7 +41,7 @@ void attend_tree(SegmentArguments task, const std::vector<Segment>& segments, Ra
   for (int64_t index = tree.first; index < tree.last; ++index) {
     longest = std::max(longest, segments[index].position + segments[index].length);
   }
-  const int64_t stack = round_up(longest, 16) * task.heads.width;
+  const int64_t stack = round_up(longest, cache_line_words) * task.heads.width;
   task.keys = static_cast<float*>(
       scratch(4 * stack + tile_queries * (longest + 5 * task.heads.width + 2 * block_keys + 2)));
   task.values = task.keys + stack;

@@ -35,6 +35,8 @@ struct FloatMatrix {
 /// Products advance along the inner dimension by words of 32 bits: one float32, or a pair of bfloat16.
 using Word = uint32_t;
 
+inline constexpr int64_t cache_line_words = 16;
+
 /// Rows of a left panel.
 inline constexpr int64_t panel_rows = 6;
 

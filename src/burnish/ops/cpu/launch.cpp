@@ -20,7 +20,7 @@ const Kernels& choose_kernels() {
 }
 
 struct alignas(64) CacheLine {
-  float values[16];
+  float values[cache_line_words];
 };
 
 }  // namespace

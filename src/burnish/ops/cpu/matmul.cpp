@@ -10,8 +10,8 @@ namespace {
 
 constexpr int64_t right_block_words = 73728;
 constexpr int64_t left_block_words = 1 << 19;
-constexpr int64_t least_block_columns = 192;
-constexpr int64_t few_rows = 128;
+constexpr int64_t least_block_columns = 128;
+constexpr int64_t few_rows = 192;
 
 /// out = addend + left · right
 struct Product {
@@ -78,7 +78,7 @@ void multiply_blocks(const Product& product, const PanelProduct& panels, Word* p
   const int64_t per_word = product.per_word();
   const int64_t all_columns = product.right.lines;
   const int64_t narrowest = std::min(round_up(all_columns, unit), least_block_columns);
-  const int64_t words = even_piece(panels.words, right_block_words / narrowest, 16);
+  const int64_t words = even_piece(panels.words, right_block_words / narrowest, cache_line_words);
   const int64_t columns = even_piece(all_columns, right_block_words / words / unit * unit, unit);
   for (int64_t column = 0; column < all_columns; column += columns) {
     for (int64_t word = 0; word < panels.words; word += words) {
@@ -155,25 +155,27 @@ void multiply_in_parallel(const Product& product) {
   });
 }
 
+/// `add_product` by LibTorch, in the dtype of `out`.
+void add_library_product(const Tensor& addend, const Tensor& left, const Tensor& right, Tensor out) {
+  const at::ScalarType dtype = out.scalar_type();
+  at::addmm_out(out, addend.defined() ? addend.to(dtype) : out, left.to(dtype), right.to(dtype),
+                /*beta=*/addend.defined() ? 1 : 0);
+}
+
 /// out = addend + left · right, where the optional `addend` has the shape of `out` and may be it.
 void add_product(const Tensor& addend, const Tensor& left, const Tensor& right, const Tensor& out) {
-  if (out.numel() == 0) return;
   const bool is_narrow = out.scalar_type() == at::kBFloat16;
-  if (left.size(1) == 0 || (is_narrow && has_bfloat16(at::kCPU))) {
-    // oneDNN can use AMX, but gives no float32 result of bfloat16 factors.
-    Tensor result = out;
-    const Tensor wide_left = left.to(out.scalar_type());
-    at::addmm_out(result, addend.defined() ? addend.to(out.scalar_type()) : out, wide_left,
-                  right.to(out.scalar_type()), addend.defined() ? 1 : 0);
-    return;
+  // LibTorch can use AMX, but gives no float32 result of bfloat16 factors.
+  if (left.numel() == 0 || right.numel() == 0 || (is_narrow && has_bfloat16(at::kCPU))) {
+    return add_library_product(addend, left, right, out);
   }
   const Tensor wide_addend = addend.defined() ? addend.to(at::kFloat) : addend;
   const Tensor wide_out = is_narrow ? out.new_empty(out.sizes(), at::kFloat) : out;
   const Product product{factor(left, 0), factor(right, 1), float_matrix(wide_addend), float_matrix(wide_out)};
   // With few rows, packing the weights would cost as much as using them. As the left factor they need none.
-  const bool flip = product.left.lines <= few_rows && product.left.lines < product.right.lines &&
-                    is_in_words(product.right);
-  multiply_in_parallel(flip ? transposed(product) : product);
+  const bool flips = product.left.lines <= few_rows && product.left.lines < product.right.lines &&
+                     is_in_words(product.right);
+  multiply_in_parallel(flips ? transposed(product) : product);
   if (is_narrow) out.copy_(wide_out);
 }
 

@@ -121,19 +121,37 @@ class PagedRows {
     }
   }
 
+  /// The entries that a row sees in its listed page that starts at entry `first`.
+  Range visible_in(int64_t row, int64_t first) const {
+    const Range entries = entries_of(row);
+    const int64_t prompt = task_.prompt_lengths[row];
+    const int64_t end = first < prompt ? smaller(prompt, entries.last) : entries.last;
+    return {larger<int64_t>(entries.first - first, 0), smaller(end - first, page_tokens)};
+  }
+
+  /// Pages lie anywhere in memory, so the next one is fetched, a part for each query, while this one is in
+  /// use.
   template <typename Visit>
   void for_each_page(Array cache, Visit visit) const {
-    for (int64_t first = 0; first < task_.most_pages * page_tokens; first += page_tokens) {
+    const int64_t size = page_tokens * width_;
+    const auto page_at = [&](int64_t row, int64_t listed) {
+      const int64_t page = task_.pages[row * task_.most_pages + smaller(listed, task_.most_pages - 1)];
+      return cache + (page * task_.heads.keys + key_head_) * size;
+    };
+    for (int64_t listed = 0; listed < task_.most_pages; ++listed) {
       for (int64_t row = rows_.first; row < rows_.last; ++row) {
-        const Range entries = entries_of(row);
-        const int64_t prompt = task_.prompt_lengths[row];
-        const int64_t end = first < prompt ? smaller(prompt, entries.last) : entries.last;
-        const Range visible{larger<int64_t>(entries.first - first, 0), smaller(end - first, page_tokens)};
+        const Range visible = visible_in(row, listed * page_tokens);
         if (visible.first >= visible.last) continue;
-        const int64_t page = task_.pages[row * task_.most_pages + first / page_tokens];
-        const float* values = as_floats(cache + (page * task_.heads.keys + key_head_) * page_tokens * width_);
-        for (int64_t member = 0; member < group_; ++member)
-          visit(values, first, visible, query_at(row, member));
+        const Array page = page_at(row, listed);
+        const Array next = row + 1 < rows_.last ? page_at(row + 1, listed) : page_at(rows_.first, listed + 1);
+        const float* values = as_floats(page);
+        for (int64_t member = 0; member < group_; ++member) {
+          for (int64_t index = member * cache_line_words; next.data != page.data && index < size;
+               index += group_ * cache_line_words) {
+            __builtin_prefetch((next + index).data, 0, 2);
+          }
+          visit(values, listed * page_tokens, visible, query_at(row, member));
+        }
       }
     }
   }

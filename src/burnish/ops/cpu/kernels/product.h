@@ -7,12 +7,11 @@
 #include <immintrin.h>
 #endif
 
-#include "burnish/ops/cpu/kernels/vector.h"
+#include "burnish/ops/cpu/kernels/transpose.h"
 
 namespace burnish::ops::cpu::BURNISH_LEVEL {
 
 inline constexpr int64_t panel_columns = 2 * lanes;
-inline constexpr int64_t cache_line_words = 16;
 
 template <bool is_bfloat16>
 Floats multiply_add(Words left, Words right, Floats sum) {
@@ -41,18 +40,27 @@ struct Tile {
   int64_t runs, run_stride;
 };
 
-/// For the last columns, and for a transposed `out`.
-[[gnu::noinline]] inline void write_scattered(const PanelProduct& product, const Tile& tile,
-                                              const float* sums) {
+/// For the last columns, and for a transposed `out`. `sums` is [panel_rows, panel_columns].
+[[gnu::noinline]] inline void write_scattered(const PanelProduct& product, const Tile& tile, float* sums) {
   const FloatMatrix addend = product.addend;
   const FloatMatrix out = product.out;
-  for (int64_t column = 0; column < tile.columns; ++column) {
-#pragma GCC unroll 6
-    for (int64_t row = 0; row < panel_rows; ++row) {
-      if (row == tile.rows) break;
-      const float base =
-          tile.addend ? tile.addend[row * addend.row_stride + column * addend.column_stride] : 0;
-      tile.out[row * out.row_stride + column * out.column_stride] = base + sums[row * panel_columns + column];
+  for (int64_t row = 0; tile.addend && row < tile.rows; ++row) {
+    for (int64_t column = 0; column < tile.columns; ++column) {
+      sums[row * panel_columns + column] +=
+          tile.addend[row * addend.row_stride + column * addend.column_stride];
+    }
+  }
+  int64_t column = 0;
+  for (; out.row_stride == 1 && tile.rows == panel_rows && column + 4 <= tile.columns; column += 4) {
+    // Two squares that overlap cover the six rows.
+    for (int64_t row = 0; row <= panel_rows - 4; row += panel_rows - 4) {
+      transpose_quads(sums + row * panel_columns + column, panel_columns * sizeof(float),
+                      tile.out + column * out.column_stride + row, out.column_stride * sizeof(float));
+    }
+  }
+  for (; column < tile.columns; ++column) {
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      tile.out[row * out.row_stride + column * out.column_stride] = sums[row * panel_columns + column];
     }
   }
 }
@@ -101,7 +109,8 @@ template <bool is_bfloat16, int64_t vectors>
   for (; word + cache_line_words <= product.words; word += cache_line_words) {
     for (int64_t run = 0; run < tile.runs; ++run)
       __builtin_prefetch(tile.ahead + run * tile.run_stride + word, 0, 2);
-#pragma GCC unroll 16
+      // Unrolled, it is no faster, and GCC spills sums.
+#pragma GCC unroll 1
     for (int64_t within = 0; within < cache_line_words; ++within) step();
   }
   for (; word < product.words; ++word) step();

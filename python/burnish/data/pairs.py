@@ -18,7 +18,7 @@ from burnish.data.rows import (
     numbered,
     token_ids,
 )
-from burnish.data.storage import Example, Fetcher, keep
+from burnish.data.storage import Example, Examples, keep
 from burnish.data.tokens import (
     PROMPT_CHANGES,
     Piece,
@@ -33,7 +33,7 @@ SIDES = ("chosen", "rejected")
 SAME_SIDES = "nothing to learn, since the tokens of chosen and rejected are the same."
 
 
-def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Fetcher:
+def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
     """Chosen then rejected, each as the prompt followed by its answer, with the answer marked."""
     rows = as_rows(dataset)
     writer, tally, limit = Writer(tokenizer), Tally(rows), args.max_length
@@ -70,10 +70,10 @@ def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Fetcher:
             yield sides, 0.0
         tally.announce()
 
-    return Fetcher(keep(examples, streaming=is_stream(rows)))
+    return Examples(keep(examples, streaming=is_stream(rows)))
 
 
-def reward_dataset(dataset: Any, tokenizer: Any, args: Any) -> Fetcher:
+def reward_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
     """Chosen then rejected, each ending at the token that is scored, with the row's margin."""
     rows = as_rows(dataset)
     writer, tally, limit = Writer(tokenizer), Tally(rows), args.max_length
@@ -96,7 +96,7 @@ def reward_dataset(dataset: Any, tokenizer: Any, args: Any) -> Fetcher:
             yield [(without_padding(ids, tokenizer), None) for ids, _ in sides], margin
         tally.announce()
 
-    return Fetcher(keep(examples, streaming=is_stream(rows)))
+    return Examples(keep(examples, streaming=is_stream(rows)))
 
 
 def _read_pair(row: Row, writer: Writer) -> tuple[Content | None, list[Content]]:

@@ -1,17 +1,33 @@
 """Prompts for reinforcement learning, and the way back from their completions to the reward functions."""
 
+import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from burnish.data.chat import Writer
 from burnish.data.messages import Content
 from burnish.data.rows import Row, RowError, Tally, as_rows, blame, cell, is_stream, numbered, token_ids
-from burnish.data.storage import Example, Fetcher, Stream, View, shuffled
+from burnish.data.storage import FIRST_ITEMS, Example, Fetcher, Stream, View, shuffled
 from burnish.data.tokens import Piece, encode_rows
+from burnish.errors import BurnishError
 
 if TYPE_CHECKING:
     from burnish.rewards import Scorer
+
+
+def _plain(value: Any) -> Any:
+    """An object's `repr` may hold its address, so one that is not data counts only by its type."""
+    if isinstance(value, bytes | date | Decimal):
+        return repr(value)
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+_STABLE = json.JSONEncoder(skipkeys=True, default=_plain)
 
 
 @dataclass(frozen=True)
@@ -45,13 +61,20 @@ class Prompts:
         else:
             self._source = Fetcher(View(range(len(rows)), lambda index: (index, rows[index])))
         # A bad row is found now, and not hours into the run.
-        for _ in self._read(self._source.fetch([0]) if is_stream(rows) else numbered(rows)):
-            pass
+        self._digest = hashlib.sha256()
+        for prompt in self._read(islice(numbered(rows), FIRST_ITEMS if is_stream(rows) else None)):
+            self._digest.update(_STABLE.encode([prompt.ids, dict(prompt.row)]).encode())
+        if not self._columns:
+            raise BurnishError("The dataset has no rows.")
         self._tally.announce()
         scorer.check_columns(list(self._columns))
 
     def size(self) -> int | None:
         return self._source.size()
+
+    def fingerprint(self) -> str:
+        """A hash of the prompts' tokens and of every column, which is the same in every process."""
+        return self._digest.hexdigest()
 
     def fetch(self, rows: list[int]) -> list[Example]:
         prompts = list(self._read(self._source.fetch(rows)))

@@ -19,7 +19,7 @@ from burnish.data.rows import (
     numbered,
     token_ids,
 )
-from burnish.data.storage import Fetcher, keep, shuffled
+from burnish.data.storage import Examples, keep, shuffled
 from burnish.data.tokens import PROMPT_CHANGES, Piece, encode_rows, shared_length, trainable, truncated
 from burnish.errors import BurnishError
 
@@ -33,7 +33,7 @@ def sft_dataset(
     formatting_func: Callable[[Any], str] | None = None,
     *,
     evaluation: bool = False,
-) -> Fetcher:
+) -> Examples:
     rows = as_rows(dataset)
     packing = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
     if packing and args.max_length is None:
@@ -51,7 +51,7 @@ def sft_dataset(
         examples = keep(
             lambda: (([trainable(*each)], 0.0) for each in reader.sequences()), streaming=streaming
         )
-    return Fetcher(shuffled(examples, args.seed) if args.shuffle_dataset else examples)
+    return Examples(examples, args.seed if args.shuffle_dataset else None)
 
 
 class _Reader:

@@ -1,5 +1,6 @@
 """Where rows and examples wait to be fetched: in a temporary file, or in the stream that makes them."""
 
+import hashlib
 import marshal
 import os
 import tempfile
@@ -20,6 +21,10 @@ Tokens: TypeAlias = tuple[list[int], list[int] | None]
 Example: TypeAlias = tuple[list[Tokens], float]
 
 SHUFFLE_BUFFER = 1000
+# A stream is known by this many of its first items.
+FIRST_ITEMS = 100
+# Later versions write equal values differently, by how Python happens to share them.
+MARSHAL_VERSION = 2
 
 
 class Spool(Generic[Item]):
@@ -29,9 +34,13 @@ class Spool(Generic[Item]):
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._offsets = array("q", [0])
+        digest = hashlib.sha256()
         for item in items:
-            self._offsets.append(self._offsets[-1] + self._file.write(marshal.dumps(item)))  # type: ignore[arg-type]
+            record = marshal.dumps(item, MARSHAL_VERSION)  # type: ignore[arg-type]
+            digest.update(record)
+            self._offsets.append(self._offsets[-1] + self._file.write(record))
         self._file.flush()
+        self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -93,16 +102,12 @@ def _through_buffer(items: Iterable[Item], random: np.random.Generator) -> Itera
 
 
 class Fetcher:
-    """The engine's `Dataset` over a list or a stream, which must not be empty."""
+    """Finds items by their place in a list or a stream."""
 
     def __init__(self, items: Rows) -> None:
         self._items = items
         self._iterator: Iterator[Any] | None = None
         self._position = 0
-        if not (self.fetch([0]) if is_stream(items) else len(items)):
-            raise BurnishError(
-                "The dataset has no rows. If all were dropped for their length, raise max_length."
-            )
 
     def size(self) -> int | None:
         return None if is_stream(self._items) else len(self._items)
@@ -116,3 +121,20 @@ class Fetcher:
         skipped = rows[0] - self._position
         self._position = rows[0] + len(rows)
         return list(islice(self._iterator, skipped, skipped + len(rows)))
+
+
+class Examples(Fetcher):
+    """The engine's `Dataset` over what `keep` returns, shuffled if there is a seed."""
+
+    def __init__(self, examples: Rows, seed: int | None = None) -> None:
+        known = Spool(islice(examples, FIRST_ITEMS)) if is_stream(examples) else examples
+        if not len(known):
+            raise BurnishError(
+                "The dataset has no rows. If all were dropped for their length, raise max_length."
+            )
+        self._fingerprint: str = known.fingerprint
+        super().__init__(examples if seed is None else shuffled(examples, seed))
+
+    def fingerprint(self) -> str:
+        """A hash of the tokens and their marks, which is the same in every process."""
+        return self._fingerprint

@@ -24,5 +24,7 @@ target_compile_definitions(burnish_torch INTERFACE FMT_HEADER_ONLY)
 # at::parallel_for is a template that runs on one thread unless its caller is compiled with OpenMP.
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
+  # Linked by name, not by path: the copy to load is the wheel's, so that the process has one pool of threads.
+  set_target_properties(OpenMP::OpenMP_CXX PROPERTIES INTERFACE_LINK_LIBRARIES "${OpenMP_CXX_LIB_NAMES}")
   target_link_libraries(burnish_torch INTERFACE OpenMP::OpenMP_CXX)
 endif()

@@ -26,15 +26,13 @@ using namespace py::literals;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 using WeightSource = std::optional<std::variant<NamedTensors, std::vector<std::filesystem::path>>>;
 
-Json parse_json(const std::string& text) {
-  Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  require(json.is_object(), "An option is infinite or not a number. Give it a finite value.");
-  return json;
+Json parse_object(const std::string& text) try { return parse_json(text); } catch (const Json::exception&) {
+  fail("An option is infinite or not a number. Give it a finite value.");
 }
 
 template <typename Options>
 Options parse_options(const std::string& text) {
-  return OptionVisitor::read<Options>(parse_json(text));
+  return OptionVisitor::read<Options>(parse_object(text));
 }
 
 std::optional<NamedTensors> tensors_of(const WeightSource& source) {
@@ -46,7 +44,7 @@ std::optional<NamedTensors> tensors_of(const WeightSource& source) {
 Model make_model(const std::string& config, const std::string& options, const WeightSource& weights,
                  const WeightSource& adapter) {
   const py::gil_scoped_release without_gil;
-  return load_model(parse_config(parse_json(config)), parse_options<ModelOptions>(options),
+  return load_model(parse_config(parse_object(config)), parse_options<ModelOptions>(options),
                     tensors_of(weights), tensors_of(adapter));
 }
 
@@ -54,7 +52,8 @@ NamedTensors views_of(const Model& model, bool gradients) {
   NamedTensors views;
   const Weights& weights = model.weights();
   for (const Parameter& parameter : weights.parameters()) {
-    const Tensor view = gradients ? weights.gradient(parameter) : weights.value(parameter);
+    const Tensor view =
+        gradients ? weights.state(parameter, &BlockBuffers::gradient) : weights.value(parameter);
     if (view.defined()) views[parameter.name] = view;
   }
   return views;
@@ -63,9 +62,13 @@ NamedTensors views_of(const Model& model, bool gradients) {
 void save_as(const Model& model, const std::filesystem::path& folder, const std::string& dtype,
              int64_t shard_bytes) {
   require_one_of("The dtype to save in", dtype, {"float32", "bfloat16", "float16"});
-  save_model(model, folder,
-             dtype == "float32" ? at::kFloat : (dtype == "bfloat16" ? at::kBFloat16 : at::kHalf),
-             shard_bytes);
+  const at::ScalarType type =
+      dtype == "float32" ? at::kFloat : (dtype == "bfloat16" ? at::kBFloat16 : at::kHalf);
+  write_files(folder, model_files(model, type, shard_bytes));
+}
+
+void save_adapter(const Model& model, const std::filesystem::path& folder) {
+  write_files(folder, adapter_files(model));
 }
 
 std::vector<Tokens> generate_tokens(const Model& model, const std::vector<Tokens>& prompts,
@@ -115,19 +118,27 @@ void bind_progress(py::module_& module) {
       .def_readwrite("should_training_stop", &Progress::should_training_stop);
 }
 
-Metrics train_observed(Trainer& trainer, py::handle source, py::handle observer) {
+Metrics train_observed(Trainer& trainer, py::handle source, py::handle observer,
+                       const std::optional<std::filesystem::path>& checkpoint) {
   constexpr std::array events{"train_begin",    "epoch_begin", "step_begin", "pre_optimizer_step",
                               "optimizer_step", "step_end",    "log",        "evaluate",
-                              "save",           "epoch_end",   "train_end"};
+                              "save",           "epoch_end",   "fault",      "train_end"};
   PythonDataset dataset(source);
-  return trainer.train(dataset, [&](Event event, Progress& progress, const Metrics& metrics) {
+  const Observer tell = [&](Event event, Progress& progress, const Metrics& metrics) {
     const py::gil_scoped_acquire with_gil;
     // Python gets a copy, which stays safe to hold after the run has ended.
     const py::object shown = py::cast(Progress(progress));
     const py::object watched = observer(events.at(static_cast<size_t>(event)), shown, metrics);
     progress = shown.cast<Progress>();
     return watched.cast<std::optional<double>>();
-  });
+  };
+  return trainer.train(dataset, tell, checkpoint);
+}
+
+void save_checkpoint(Trainer& trainer, const std::filesystem::path& staging,
+                     const std::filesystem::path& folder, const std::vector<std::filesystem::path>& obsolete,
+                     bool only_model, bool wait) {
+  trainer.save_checkpoint({{staging, folder, obsolete}, only_model, wait});
 }
 
 template <auto Method>
@@ -139,7 +150,7 @@ auto on_dataset(Trainer& trainer, py::handle source) {
 void bind_trainer(py::module_& module) {
   const auto make = [](const std::string& kind, const std::string& options, Model& model, Model* reference,
                        Model* second) {
-    return make_trainer(kind, parse_json(options), {model, reference, second});
+    return make_trainer(kind, parse_object(options), {model, reference, second});
   };
   py::class_<Trainer>(module, "Trainer")
       .def(py::init(make), "kind"_a, "options"_a, "model"_a, "reference"_a = py::none(),
@@ -147,7 +158,11 @@ void bind_trainer(py::module_& module) {
       .def("memory_plan", [](const Trainer& trainer) { return trainer.memory_plan().report(); })
       .def("prepare", &on_dataset<&Trainer::prepare>, "dataset"_a, WithoutGil())
       .def("evaluate", &on_dataset<&Trainer::evaluate>, "dataset"_a, WithoutGil())
-      .def("train", &train_observed, "dataset"_a, "observer"_a, WithoutGil());
+      .def("train", &train_observed, "dataset"_a, "observer"_a, "checkpoint"_a = py::none(), WithoutGil())
+      .def("save_checkpoint", &save_checkpoint, "staging"_a, "folder"_a, "obsolete"_a, "only_model"_a,
+           "wait"_a, WithoutGil())
+      .def("finish_saving", &Trainer::finish_saving, WithoutGil())
+      .def("load_weights", &Trainer::load_weights, "checkpoint"_a, WithoutGil());
 }
 
 std::vector<std::tuple<std::string, double, double>> check_rows(const std::string& device) {
@@ -159,20 +174,25 @@ std::vector<std::tuple<std::string, double, double>> check_rows(const std::strin
 
 }  // namespace
 
+void bind_operators(pybind11::module_& module);  // In operators.cpp.
+
 PYBIND11_MODULE(_engine, module) {
   // It loads the device back ends, and the Python types that tensors become.
   py::module_::import("torch");
   py::register_exception<Error>(module, "Error", PyExc_ValueError);
   module.def("best_device", [] { return best_device().str(); });
   module.def("default_options", [](const std::string& kind) { return default_options(kind).dump(); });
-  module.def("check_options",
-             [](const std::string& kind, const std::string& json) { check_options(kind, parse_json(json)); });
-  module.def("check_config", [](const std::string& config) { parse_config(parse_json(config)); });
+  module.def("check_options", [](const std::string& kind, const std::string& json) {
+    check_options(kind, parse_object(json));
+  });
+  module.def("check_config", [](const std::string& config) { parse_config(parse_object(config)); });
   module.def("best_fit_bins", &best_fit_bins, "lengths"_a, "capacity"_a, WithoutGil());
+  module.def("verify_checkpoint", &verify_checkpoint, "folder"_a, WithoutGil());
   module.def("check_device", &check_rows, "device"_a, WithoutGil());
   bind_model(module);
   bind_progress(module);
   bind_trainer(module);
+  bind_operators(module);
 }
 
 }  // namespace burnish

@@ -28,6 +28,18 @@ def best_fit_bins(lengths: Sequence[int], capacity: int) -> list[list[int]]:
 def check_device(device: str) -> list[tuple[str, float, float]]:
     """The rows of `burnish check`: name, error and tolerance."""
 
+def head_cross_entropy(
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    targets: torch.Tensor,
+    weight_gradient: torch.Tensor,
+    chunk_tokens: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The fused head's mean loss and its gradient by `hidden`. Adds into the float32 `weight_gradient`."""
+
+def verify_checkpoint(folder: str) -> None:
+    """Raises, saying what is wrong, unless each of a checkpoint's files is as it was written."""
+
 class Model:
     """A decoder's weights on a device.
 
@@ -106,7 +118,7 @@ class Dataset(Protocol):
     def size(self) -> int | None:
         """None for a stream."""
 
-    def fetch(self, rows: list[int]) -> list[Example]:
+    def fetch(self, rows: list[int]) -> Sequence[Example]:
         """A stream is asked for consecutive rows, from 0 again each epoch, and gives fewer at its end."""
 
 class PromptDataset(Dataset, Protocol):
@@ -136,7 +148,8 @@ class Progress:
 
 # "log" carries the means since the last one, and "step_end" that step's own metrics. On "evaluate" and "save" the
 # observer does that work: it may call `Trainer.evaluate`. After "evaluate" it returns the metric that a
-# `reduce_lr_on_plateau` schedule watches.
+# `reduce_lr_on_plateau` schedule watches. "fault" comes before an exception ends the run, if the run could go
+# back to a whole step after the first: the observer may save that.
 Event: TypeAlias = Literal[
     "train_begin",
     "epoch_begin",
@@ -148,6 +161,7 @@ Event: TypeAlias = Literal[
     "evaluate",
     "save",
     "epoch_end",
+    "fault",
     "train_end",
 ]
 
@@ -168,9 +182,26 @@ class Trainer:
         """Shows the trainer, before it trains, a dataset that will be evaluated later."""
 
     def train(
-        self, dataset: Dataset, observer: Callable[[Event, Progress, dict[str, float]], float | None]
+        self,
+        dataset: Dataset,
+        observer: Callable[[Event, Progress, dict[str, float]], float | None],
+        checkpoint: str | None = None,
     ) -> dict[str, float]:
         """Returns train_loss, train_runtime, train_samples_per_second, train_steps_per_second and total_flos."""
+
+    def save_checkpoint(
+        self, staging: str, folder: str, obsolete: list[str], only_model: bool, wait: bool
+    ) -> None:
+        """On "save" or "fault": adds the weights and state to what `staging` holds, and renames it to `folder`.
+
+        Then it removes the `obsolete` folders. Unless it is to `wait`, it does so while training goes on.
+        """
+
+    def finish_saving(self) -> None:
+        """Waits for the checkpoint that is being written, and raises if it failed. `train` ends with this."""
+
+    def load_weights(self, checkpoint: str) -> None:
+        """Gives the policy a checkpoint's trained weights."""
 
     def evaluate(self, dataset: Dataset) -> dict[str, float]:
         """`loss` and the trainer's other metrics, with no prefix."""

@@ -1,0 +1,87 @@
+"""Runs workloads beside their peers, and prints a table. Every other output goes to standard error.
+
+Seconds are the median after a warm-up step. Ratios are to a workload's first row, so a peer's is how many
+times faster or leaner Burnish is. Memory is the peak resident size on a CPU, and PyTorch's peak on a GPU.
+The GEMM share counts only the products with weights that a step needs, the same for every side.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks import processes, report, workloads
+from benchmarks.job import Job
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    return dict(json.loads(text))
+
+
+def parse(words: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add, names = parser.add_argument, ", ".join(workloads.WORKLOADS)
+    add("workloads", nargs="*", metavar="workload", help=f"any of {names} (default: all)")
+    add("--device", choices=("cpu", "cuda"), default="cpu", help="float32 on a CPU, bfloat16 on a GPU")
+    add("--steps", type=positive, help="timed steps (default: 3, but 1 for scale and long)")
+    add("--json", type=Path, metavar="FILE", help="also write every figure here, after each workload")
+    add("--only", choices=("ours", "peers"), help="skip the other sides")
+    add("--toy", action="store_true", help="a tiny random model, to check that everything runs")
+    add("--micro-batch", type=positive, metavar="ROWS", help="rows in one of a peer's training passes")
+    for whose in ("our", "peer"):
+        add(f"--{whose}-options", type=json_object, default={}, metavar="JSON", help=f"more {whose} options")
+    arguments = parser.parse_args(words)
+    if unknown := [name for name in arguments.workloads if name not in workloads.WORKLOADS]:
+        parser.error(f"there is no workload {unknown[0]!r}: choose from {names}")
+    return arguments
+
+
+def plan(workload: str, arguments: argparse.Namespace, scratch: Path) -> list[Job]:
+    on_gpu = arguments.device == "cuda"
+    scale = workloads.TOY if arguments.toy else workloads.GPU if on_gpu else workloads.CPU
+    return [
+        replace(
+            job,
+            size=replace(job.size, micro_batch=arguments.micro_batch or job.size.micro_batch),
+            options=job.options | (arguments.peer_options if job.is_peer else arguments.our_options),
+            steps=arguments.steps or job.steps,
+            device=arguments.device,
+            scratch=scratch,
+        )
+        for job in workloads.WORKLOADS[workload](scale, on_gpu)
+        if arguments.only in (None, "peers" if job.is_peer else "ours")
+    ]
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = parse(words)
+    side = 256 if arguments.toy else 8192 if arguments.device == "cuda" else 2048
+    machine = processes.call_apart(
+        "meters.describe_machine", arguments.device, side, environment=workloads.KEEP_FREED_MEMORY
+    )
+    rows: list[dict[str, Any]] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for workload in arguments.workloads or workloads.WORKLOADS:
+            if outcomes := [processes.run(job) for job in plan(workload, arguments, Path(scratch))]:
+                rows += report.records(workload, outcomes, machine["gemm_rate"])
+                print(report.table(rows[-len(outcomes) :]), file=sys.stderr)
+            if arguments.json:
+                arguments.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
+    rate = f"GEMM at {machine['gemm_rate'] / 1e9:,.0f} GFLOP/s"
+    print(f"{machine['name']}, threads: {machine['threads']}, {rate}\n")
+    print(report.table(rows))
+    return int(any(row["failed"] for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,30 @@
+"""Generation alone, in the engine: a prompt's pass, then sampling to full length."""
+
+import json
+
+from burnish.models import LiveModel, Placement, Source
+
+from benchmarks import meters, models
+from benchmarks.job import Job, Measurement
+from benchmarks.texts import Writer
+
+
+def generate(job: Job) -> Measurement:
+    size, on_cpu = job.size, job.device == "cpu"
+    name, tokenizer = models.locate(job)
+    writer = Writer(tokenizer)
+    prompts = [tokenizer.encode(writer.text(length), add_special_tokens=False) for length in size.lengths]
+    start_bytes = meters.restart_peak(job.device)
+    model = LiveModel(Source.of(name), Placement(use_cpu=on_cpu, bf16=not on_cpu, trainable=False)).engine
+    options = {
+        "num_generations": size.samples,
+        "max_completion_length": size.new_tokens,
+        "stop_token_ids": [],
+    }
+    completions: list[list[int]] = []
+    seconds = meters.time_steps(
+        lambda: completions.extend(model.generate(prompts, json.dumps(options | job.options))), job
+    )
+    tokens = sum(map(len, completions)) // job.all_steps
+    flops = models.needed_flops(job, passes=1)
+    return Measurement(seconds, meters.peak_bytes(job.device), tokens, flops, tokens, start_bytes)

@@ -1,0 +1,58 @@
+"""What one process is asked to run, and what it answers."""
+
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Size:
+    """One step's work. Lengths are in tokens."""
+
+    model: str  # a hub id, or a key of `models.SHAPES` for random weights
+    lengths: tuple[int, ...]  # of each prompt, or of each chat before it is cut
+    samples: int = 1  # completions, or answers, for each prompt
+    new_tokens: int = 0  # in each of them
+    max_length: int | None = None
+    micro_batch: int = 1  # rows in one of a peer's passes; the engine plans its own
+
+
+@dataclass(frozen=True)
+class Job:
+    """One side of a workload."""
+
+    side: str
+    runner: str  # `module.function` in this package, from a `Job` to a `Measurement`
+    size: Size
+    options: dict[str, Any] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    needs: tuple[str, ...] = ()  # modules or programs, without which the job is skipped
+    is_peer: bool = False
+    steps: int = 3
+    warm_up_steps: int = 1
+    device: str = "cpu"
+    scratch: Path = Path()  # shared by a run's jobs
+
+    @property
+    def all_steps(self) -> int:
+        return self.warm_up_steps + self.steps
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Counts are for one step."""
+
+    step_seconds: list[float]  # after the warm-up
+    peak_bytes: int
+    tokens: int  # a prompt counts once for each of its completions; in `generate` it does not count
+    flops: float  # see `models.needed_flops`
+    generated_tokens: int | None = None
+    start_bytes: int = 0  # held before the model was loaded: the interpreter and its libraries
+    note: str = ""
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.step_seconds)

@@ -1,0 +1,64 @@
+"""Time, memory and the machine's rate of matrix products."""
+
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.job import Job
+
+
+def now(device: str) -> float:
+    """The time once the device has finished what it was given."""
+    torch.get_device_module(device).synchronize()
+    return time.perf_counter()
+
+
+def time_call(call: Callable[[], object], device: str) -> float:
+    started = now(device)
+    call()
+    return now(device) - started
+
+
+def time_steps(step: Callable[[], object], job: Job) -> list[float]:
+    return [time_call(step, job.device) for _ in range(job.all_steps)][job.warm_up_steps :]
+
+
+def peak_resident_bytes(process: int | str = "self") -> int:
+    """0 for a process that has ended and not yet been waited for."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{process}/status").read_text())
+    return int(found[1]) * 1024 if found else 0
+
+
+def peak_bytes(device: str) -> int:
+    return peak_resident_bytes() if device == "cpu" else torch.cuda.max_memory_allocated()
+
+
+def restart_peak(device: str) -> int:
+    """Lowers the peak to the bytes in use now, and gives those."""
+    gc.collect()
+    if device == "cpu":
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+    else:
+        torch.cuda.reset_peak_memory_stats()
+    return peak_bytes(device)
+
+
+def gemm_rate(device: str, side: int) -> float:
+    """FLOP/s of the fastest of PyTorch's libraries on square matrices."""
+    matrix = torch.randn(side, side, device=device)
+    operands = [matrix, matrix.to_mkldnn()] if device == "cpu" else [matrix.bfloat16()]
+    products = [partial(torch.nn.functional.linear, operand, operand) for operand in operands]
+    return 2 * side**3 / min(time_call(product, device) for product in products for _ in range(10))
+
+
+def describe_machine(device: str, gemm_side: int) -> dict[str, Any]:
+    name = torch.cpu.get_capabilities()["cpu_name"] if device == "cpu" else torch.cuda.get_device_name()
+    return {"name": name, "threads": torch.get_num_threads(), "gemm_rate": gemm_rate(device, gemm_side)}

@@ -1,0 +1,80 @@
+"""The models that the workloads run, and the arithmetic that they need."""
+
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from benchmarks import texts
+from benchmarks.job import Job
+
+_FIELDS = (
+    *("model_type", "vocab_size", "hidden_size", "intermediate_size"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+)
+SHAPES = {
+    "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2),
+    "qwen2.5-1.5b": ("qwen2", 151936, 1536, 8960, 28, 12, 2),
+    "small": ("llama", 1024, 128, 384, 4, 2, 1),
+    "toy": ("llama", 256, 64, 96, 2, 2, 1),
+}
+_PAD, _START, _END = _SPECIAL = ("<pad>", "<start>", "<end>")
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}<start>{{ message.role }} {{ message.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<start>assistant {% endif %}"
+)
+
+
+def compute_dtype(job: Job) -> torch.dtype:
+    return torch.float32 if job.device == "cpu" else torch.bfloat16
+
+
+def read_config(job: Job) -> Any:
+    if job.size.model not in SHAPES:
+        return transformers.AutoConfig.from_pretrained(job.size.model)
+    return transformers.AutoConfig.for_model(
+        **dict(zip(_FIELDS, SHAPES[job.size.model], strict=True)),
+        **dict(zip(("pad_token_id", "bos_token_id", "eos_token_id"), range(len(_SPECIAL)), strict=True)),
+        tie_word_embeddings=True,
+        max_position_embeddings=32768,
+    )
+
+
+def locate(job: Job) -> tuple[str, Any]:
+    """The name to load the model by, and its tokenizer. The first job to ask writes a random model."""
+    if job.size.model not in SHAPES:
+        return job.size.model, transformers.AutoTokenizer.from_pretrained(job.size.model)
+    folder, config = job.scratch / job.size.model, read_config(job)
+    tokenizer = _word_tokenizer(config.vocab_size)
+    if not folder.exists():
+        torch.manual_seed(0)
+        with torch.device(job.device):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=compute_dtype(job))
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+    return str(folder), tokenizer
+
+
+def needed_flops(job: Job, passes: int) -> float:
+    """The products with weights that a step cannot do without, so the same for every side.
+
+    A prompt counts once and needs no head. `passes` is 1 forward, and 2 more for the gradients.
+    """
+    config, size = read_config(job), job.size
+    width = config.hidden_size
+    key_width = width // config.num_attention_heads * config.num_key_value_heads
+    body = config.num_hidden_layers * width * (2 * width + 2 * key_width + 3 * config.intermediate_size)
+    given = sum(min(length, size.max_length or length) for length in size.lengths)
+    new = len(size.lengths) * size.samples * size.new_tokens
+    return 2.0 * passes * (body * (given + new) + width * config.vocab_size * (new or given))
+
+
+def _word_tokenizer(vocabulary: int) -> Any:
+    known = [*_SPECIAL, "user", "assistant", *texts.words()]
+    words = known + [f"word{index}" for index in range(len(known), vocabulary)]
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, unk_token=_PAD))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token=_PAD, bos_token=_START, eos_token=_END, chat_template=_CHAT_TEMPLATE
+    )

@@ -1,0 +1,152 @@
+"""GRPO, SFT and DPO. Burnish and TRL share an interface, so one script drives both."""
+
+import importlib
+import itertools
+import random
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import datasets
+import torch
+import transformers
+
+from benchmarks import meters, models
+from benchmarks.job import Job, Measurement, Size
+from benchmarks.texts import Writer
+
+
+class StepClock(transformers.TrainerCallback):
+    """A step runs from the end of the last, so loading rows and logging count too."""
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._times: list[float] = []
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._times.append(meters.now(self._device))
+
+    on_train_begin = on_step_end
+
+    def seconds(self) -> list[float]:
+        return [end - start for start, end in itertools.pairwise(self._times)]
+
+
+def grpo(job: Job) -> Measurement:
+    size, draws, lengths = job.size, random.Random(0), []
+
+    def random_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        lengths.extend(map(len, completion_ids))
+        return [draws.random() for _ in completion_ids]
+
+    # The sides draw different tokens, so their work is equal only if no completion stops early.
+    never_drawn = [models.read_config(job).vocab_size]
+    options: dict[str, Any] = {
+        "shuffle_dataset": False,
+        "num_generations": size.samples,
+        "max_completion_length": size.new_tokens,
+    }
+    if job.is_peer:
+        endless = {"ignore_eos": True, "stop_token_ids": []}
+        options["generation_kwargs"] = (
+            endless if job.options.get("use_vllm") else {"eos_token_id": never_drawn}
+        )
+    run = Run(
+        job, "GRPO", Writer.prompts, len(size.lengths) * size.samples, options, reward_funcs=random_reward
+    )
+    if job.is_peer:
+        run.trainer.eos_token_ids = never_drawn
+    else:
+        run.trainer._stop_token_ids = []
+    return replace(run.measure(passes=3), generated_tokens=sum(lengths) // job.all_steps)
+
+
+def sft(job: Job) -> Measurement:
+    options = {"max_length": job.size.max_length}
+    return Run(job, "SFT", Writer.chats, len(job.size.lengths), options).measure(passes=3)
+
+
+def dpo(job: Job) -> Measurement:
+    # The fourth pass is the reference's.
+    return Run(job, "DPO", Writer.pairs, len(job.size.lengths), {"max_length": None}).measure(passes=4)
+
+
+class Run:
+    """A trainer of either library, which gets the same rows in every step. `batch` is a step's size."""
+
+    def __init__(
+        self,
+        job: Job,
+        kind: str,
+        write: Callable[[Writer, Size], list[dict[str, Any]]],
+        batch: int,
+        options: dict[str, Any],
+        **arguments: Any,
+    ) -> None:
+        library = importlib.import_module("trl" if job.is_peer else "burnish")
+        config_class, trainer_class = getattr(library, f"{kind}Config"), getattr(library, f"{kind}Trainer")
+        name, tokenizer = models.locate(job)
+        rows = datasets.Dataset.from_list(write(Writer(tokenizer), job.size) * job.all_steps)
+        self._job, self._clock = job, StepClock(job.device)
+        self._start_bytes = meters.restart_peak(job.device)
+        self.trainer = trainer_class(
+            model=name,
+            args=config_class(**_common_options(job, batch) | options | job.options),
+            train_dataset=rows,
+            processing_class=tokenizer,
+            callbacks=[self._clock],
+            **arguments,
+        )
+
+    def measure(self, passes: int) -> Measurement:
+        job = self._job
+        self.trainer.train()
+        tokens = max(log.get("num_tokens", 0) for log in self.trainer.state.log_history)
+        return Measurement(
+            step_seconds=self._clock.seconds()[job.warm_up_steps :],
+            peak_bytes=meters.peak_bytes(job.device),
+            tokens=round(tokens / job.all_steps),
+            flops=models.needed_flops(job, passes),
+            start_bytes=self._start_bytes,
+        )
+
+
+def plain_sft(job: Job) -> Measurement:
+    """A bare loop over a transformers model, with no float32 copy of its weights. Chats have one length."""
+    name, tokenizer = models.locate(job)
+    chats = [row["messages"] for row in Writer(tokenizer).chats(job.size)]
+    tokens = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"].to(job.device)
+    meters.restart_peak(job.device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=models.compute_dtype(job))
+    optimizer = torch.optim.AdamW(model.to(job.device).train().parameters(), lr=2e-5, fused=True)
+
+    def step() -> None:
+        for rows in tokens.split(job.size.micro_batch):
+            (model(input_ids=rows, labels=rows, use_cache=False).loss * len(rows) / len(tokens)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    seconds = meters.time_steps(step, job)
+    return Measurement(seconds, meters.peak_bytes(job.device), tokens.numel(), models.needed_flops(job, 3))
+
+
+def _common_options(job: Job, batch: int) -> dict[str, Any]:
+    micro_batch = job.size.micro_batch if job.is_peer else batch
+    if batch % micro_batch:
+        raise ValueError(f"--micro-batch is {micro_batch}, but must divide the step's {batch} rows.")
+    options = {
+        "output_dir": str(job.scratch / "output"),
+        "max_steps": job.all_steps,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": batch // micro_batch,
+        "train_sampling_strategy": "sequential",
+        "use_cpu": job.device == "cpu",
+        "bf16": job.device != "cpu",
+        "optim": "adamw_torch_fused",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    return options | ({"activation_checkpointing": False} if job.is_peer else {})

@@ -1,0 +1,140 @@
+"""Each workload's size on each machine, and the sides that run it. Burnish's side comes first."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from benchmarks.job import GIB, Job, Size
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN = "qwen2.5-0.5b"
+# glibc then keeps what is freed, which spares PyTorch page faults worth up to a quarter of a CPU step.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 * GIB)}
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The sizes for one kind of machine."""
+
+    grpo: Size
+    sft: Size
+    dpo: Size
+    head: Size
+    generate: Size
+    long: Size  # at its longest
+    memory_budget: int
+    head_chunk_tokens: int  # what the memory plan chooses when there is room
+    larger_model: str | None = None
+
+
+CPU = Scale(
+    grpo=Size(SMOL, (100,) * 4, samples=8, new_tokens=64, micro_batch=4),
+    sft=Size(SMOL, (240, 64, 460, 124, 640, 90, 332, 172), max_length=512),
+    dpo=Size(SMOL, (128,) * 4, samples=2, new_tokens=64),
+    head=Size(SMOL, (2048,)),
+    # llama.cpp's benchmark can share one prompt among all sequences or none, so both sides get one.
+    generate=Size(SMOL, (100,), samples=32, new_tokens=64),
+    long=Size("small", (32,), samples=2, new_tokens=8192),
+    memory_budget=4 * GIB,
+    head_chunk_tokens=512,
+)
+GPU = Scale(
+    grpo=Size(QWEN, (128,) * 16, samples=8, new_tokens=256, micro_batch=32),
+    sft=Size(QWEN, (1024,) * 16, max_length=1024, micro_batch=16),
+    dpo=Size(QWEN, (512,) * 32, samples=2, new_tokens=256, micro_batch=8),
+    head=Size(QWEN, (16384,)),
+    generate=Size(QWEN, (128,), samples=32, new_tokens=256),
+    long=CPU.long,
+    memory_budget=12 * GIB,
+    head_chunk_tokens=1536,
+    larger_model="qwen2.5-1.5b",
+)
+TOY = Scale(
+    grpo=Size("toy", (16, 16), samples=4, new_tokens=6, micro_batch=4),
+    sft=Size("toy", (20, 48, 27, 16), max_length=32),
+    dpo=Size("toy", (12, 12), samples=2, new_tokens=6),
+    head=Size("toy", (96,)),
+    generate=Size("toy", (8,), samples=4, new_tokens=6),
+    long=Size("toy", (16,), samples=2, new_tokens=32),
+    memory_budget=GIB // 8,
+    head_chunk_tokens=40,
+)
+
+
+def peer(side: str, runner: str, size: Size, *needs: str, **options: Any) -> Job:
+    return Job(side, runner, size, options, KEEP_FREED_MEMORY, needs, is_peer=True)
+
+
+def grpo(scale: Scale, on_gpu: bool) -> list[Job]:
+    run, size = "training.grpo", scale.grpo
+    ours, trl = Job("Burnish", run, size), peer("TRL", run, size, "trl")
+    if not on_gpu:
+        return [ours, trl]
+    return [
+        ours,
+        Job("Burnish, on a budget", run, size, {"memory_budget": scale.memory_budget}),
+        trl,
+        peer("TRL, continuous batching", run, size, "trl", use_transformers_continuous_batching=True),
+        peer("TRL, vLLM", run, size, "trl", "vllm", use_vllm=True, vllm_mode="colocate"),
+    ]
+
+
+def sft(scale: Scale, on_gpu: bool) -> list[Job]:
+    run, size = "training.sft", scale.sft
+    jobs = [Job("Burnish", run, size), peer("TRL", run, size, "trl")]
+    if on_gpu:
+        jobs.append(peer("TRL, compiled", run, size, "trl", torch_compile=True))
+        jobs.append(peer("eager transformers", "training.plain_sft", size))
+    return jobs
+
+
+def larger_sft(scale: Scale, on_gpu: bool) -> list[Job]:
+    if scale.larger_model is None:
+        return []
+    size = replace(scale.sft, model=scale.larger_model, micro_batch=scale.sft.micro_batch // 2)
+    return sft(replace(scale, sft=size), on_gpu)
+
+
+def dpo(scale: Scale, on_gpu: bool) -> list[Job]:
+    return [Job("Burnish", "training.dpo", scale.dpo), peer("TRL", "training.dpo", scale.dpo, "trl")]
+
+
+def head(scale: Scale, on_gpu: bool) -> list[Job]:
+    return [
+        Job(
+            "Burnish", "head.fused", scale.head, {"chunk_tokens": scale.head_chunk_tokens}, KEEP_FREED_MEMORY
+        ),
+        peer("eager PyTorch", "head.eager", scale.head),
+        peer("torch.compile", "head.compiled", scale.head),
+    ]
+
+
+def generate(scale: Scale, on_gpu: bool) -> list[Job]:
+    ours = Job("Burnish", "generation.generate", scale.generate)
+    llama = peer("llama.cpp", "llama_cpp.generate", scale.generate, "gguf", "llama-batched-bench")
+    return [ours] if on_gpu else [ours, llama]
+
+
+def more_prompts(scale: Scale, on_gpu: bool) -> list[Job]:
+    sizes = [replace(scale.grpo, lengths=scale.grpo.lengths * times) for times in (1, 10)]
+    budget = {"memory_budget": scale.memory_budget}
+    return [Job(f"{len(size.lengths)} prompts", "training.grpo", size, budget, steps=1) for size in sizes]
+
+
+def longer_completions(scale: Scale, on_gpu: bool) -> list[Job]:
+    sizes = [replace(scale.long, new_tokens=scale.long.new_tokens // part) for part in (4, 2, 1)]
+    return [
+        Job(f"{size.new_tokens:,} tokens", "training.grpo", size, steps=1, warm_up_steps=0) for size in sizes
+    ]
+
+
+WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
+    "grpo": grpo,
+    "sft": sft,
+    "sft-1.5b": larger_sft,
+    "dpo": dpo,
+    "head": head,
+    "generate": generate,
+    "scale": more_prompts,
+    "long": longer_completions,
+}

@@ -55,7 +55,7 @@ def _measure(job: Job, path: Path, way: list[str]) -> Measurement:
         "--gpu-layers": 0,
         "--cache-type-k": "f32",
         "--cache-type-v": "f32",
-        "--ctx-size": size.samples * (prompt + size.new_tokens),
+        "--ctx-size": size.samples * (prompt + size.new_tokens) + 16,  # Its own warm-up has 16 tokens.
         "-npp": prompt,
         "-ntg": size.new_tokens - 1,  # The prompt's pass gives the first token.
         "-npl": ",".join([str(size.samples)] * job.all_steps),

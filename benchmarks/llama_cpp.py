@@ -58,15 +58,17 @@ def _measure(job: Job, path: Path, way: list[str]) -> Measurement:
         "--ctx-size": size.samples * (prompt + size.new_tokens) + 16,  # Its own warm-up has 16 tokens.
         "-npp": prompt,
         "-ntg": size.new_tokens - 1,  # The prompt's pass gives the first token.
-        "-npl": ",".join([str(size.samples)] * job.all_steps),
+        # It can exit without printing its last result, so that is a spare one, of one sequence.
+        "-npl": f"{size.samples}," * job.all_steps + "1",
         "--output-format": "jsonl",
     }
     output, peak = _run(["llama-batched-bench", "-pps", *way, *map(str, itertools.chain(*values.items()))])
     seconds = [json.loads(line)["t"] for line in output.splitlines() if line.startswith("{")]
-    if len(seconds) != job.all_steps:
+    if len(seconds) < job.all_steps:
         raise RuntimeError(f"llama-batched-bench gave {len(seconds)} of {job.all_steps} results:\n{output}")
     tokens, flops = size.samples * size.new_tokens, models.needed_flops(job, passes=1)
-    return Measurement(seconds[job.warm_up_steps :], peak, tokens, flops, tokens, note=" ".join(way))
+    timed = seconds[job.warm_up_steps : job.all_steps]
+    return Measurement(timed, peak, tokens, flops, tokens, note=" ".join(way))
 
 
 def _run(command: list[str]) -> tuple[str, int]:

@@ -1,6 +1,9 @@
 """A bad row is named with its mend, and rows that are cut or dropped are counted aloud."""
 
+import json
+
 import pytest
+from burnish.data.limits import MAX_ROW_CHARACTERS
 from burnish.rewards import Scorer, think_format_reward
 
 from burnish import BurnishError, DPOConfig, GRPOConfig, RewardConfig, SFTConfig, data
@@ -12,9 +15,9 @@ PAIR = {"prompt": "The sky is", "chosen": " blue.", "rejected": " green."}
 LONG = "The sky is blue. " * 10
 
 
-def prompts(rows, tokenizer, context_length=None, **options):
+def prompts(rows, tokenizer, context_length=None, reward=think_format_reward, **options):
     args = GRPOConfig(**options)
-    scorer = Scorer(think_format_reward, tokenizer, args)
+    scorer = Scorer(reward, tokenizer, args)
     return data.prompt_dataset(rows, tokenizer, args, scorer, context_length=context_length)
 
 
@@ -28,6 +31,8 @@ def prompts(rows, tokenizer, context_length=None, **options):
         ({"prompt": "Why?"}, "has no `completion`"),
         ({"prompt": "Why?", "completion": None}, "has an empty `completion`"),
         ({"prompt": [USER], "completion": "Four."}, "mixes plain text with lists"),
+        ({"messages": str([USER])}, "`messages` that is not valid JSON"),
+        (CHAT | {"tools": "[" * 10_000}, "limit of 100 levels"),
         ({"messages": []}, "has no messages"),
         ({"messages": [{"role": "user"}]}, "needs a `role`, and text"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "needs a `role`, and text"),
@@ -108,6 +113,66 @@ def test_what_a_template_loses_is_said_once(tokenizer, caplog):
     data.sft_dataset([row, row], tokenizer, SFTConfig())
     assert caplog.text.count("cannot learn to stop") == 1
     assert caplog.text.count("leaves out messages whose role is 'system'") == 1
+
+
+def test_a_turn_that_ends_outside_the_trained_block_is_said(tokenizer, caplog):
+    template = (
+        "{% for m in messages %}{% generation %}{{ m.content }}INSIDE{% endgeneration %}AFTER{% endfor %}"
+    )
+    for inside, after, said in [("<|end|>", "", False), ("", "<|end|>", True)]:
+        tokenizer.chat_template = template.replace("INSIDE", inside).replace("AFTER", after)
+        data.sft_dataset([CHAT], tokenizer, SFTConfig(assistant_only_loss=True))
+        assert ("cannot learn to stop" in caplog.text) == said
+
+
+def test_a_row_past_the_limit_is_refused_before_it_is_tokenised(tokenizer):
+    with pytest.raises(BurnishError, match=r"^Row 2 .*longer than the limit of 16,777,216 characters"):
+        data.sft_dataset([CHAT, {"text": "a" * (MAX_ROW_CHARACTERS + 1)}], tokenizer, SFTConfig())
+
+
+@pytest.mark.parametrize(
+    ("prepare", "row", "message"),
+    [
+        (data.sft_dataset, {"prompt": "Why?", "completion": ""}, "`completion` is empty"),
+        (
+            data.sft_dataset,
+            {"messages": [USER, ASSISTANT | {"content": ""}] * 2},
+            "a message in `messages` is",
+        ),
+        (
+            data.sft_dataset,
+            {"messages": [USER, ASSISTANT | {"role": "bot"}]},
+            "a message in `messages` has a",
+        ),
+        (data.reward_dataset, PAIR | {"chosen": " "}, "`chosen` is empty"),
+        (data.preference_dataset, PAIR | {"prompt": ""}, "`prompt` is empty"),
+        (data.preference_dataset, {"chosen": "Yes.", "rejected": "No."}, "there is no `prompt`"),
+    ],
+)
+def test_doubtful_rows_are_counted(prepare, row, message, tokenizer, caplog):
+    prepare([CHAT | PAIR, row, row], tokenizer, SFTConfig() if prepare is data.sft_dataset else DPOConfig())
+    assert f"2 of 3 rows (the first is row 2): {message}" in caplog.text
+
+
+@pytest.mark.parametrize("reward", [lambda completions, answer: [], lambda solution_str, ground_truth: 0])
+def test_empty_answers_are_counted(reward, tokenizer, caplog):
+    cells = [{"Answer": 0, "note": None}, {"Answer": None}, {}, {"Answer": ""}]
+    prompts([{"prompt": "Why?"} | each for each in cells], tokenizer, reward=reward)
+    [message] = caplog.messages
+    assert "3 of 4 rows (the first is row 2)" in message
+    assert "is empty, though a reward function needs it" in message
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {" Messages ": [{"Role": "User", "Content": USER["content"]}, ASSISTANT | {"role": "ASSISTANT "}]},
+        {"messages": json.dumps(CHAT["messages"])},
+    ],
+)
+def test_a_chat_spelled_another_way_reads_like_the_clean_one(row, tokenizer):
+    read, clean = (data.sft_dataset([each], tokenizer, SFTConfig()).fetch([0]) for each in (row, CHAT))
+    assert read == clean
 
 
 def test_cut_and_dropped_rows_are_counted(tokenizer, caplog):

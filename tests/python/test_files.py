@@ -9,7 +9,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from burnish.data import load_dataset, map_columns
+from burnish.data import files, load_dataset, map_columns
 
 from burnish import BurnishError
 
@@ -78,8 +78,8 @@ def test_any_table_that_csv_writes_is_read_back(seed, tmp_path):
     assert read(tmp_path / "rows.csv") == rows
 
 
-def test_spaces_after_commas_count_unless_the_header_has_them_too(save):
-    assert read(save("rows.csv", 'a, b\n1, "2, 3"\n')) == [{"a": "1", "b": "2, 3"}]
+def test_padding_is_dropped_from_names_and_kept_in_cells(save):
+    assert read(save("rows.csv", " a , b \n1,2\n")) == [{"a": "1", "b": "2"}]
     assert read(save("rows.csv", "a,b\nThe sky, is blue\n")) == [{"a": "The sky", "b": " is blue"}]
 
 
@@ -95,7 +95,7 @@ def test_text_is_a_row_a_line(save):
 
 
 def test_a_spreadsheets_index_empty_rows_and_chats(save):
-    text = ', messages ,note\n0,"[{""role"": ""user"", ""content"": ""Hi""}]",\n,,\n'
+    text = ',messages ,note\n0," [{""role"": ""user"", ""content"": ""Hi""}]",\n,,\n'
     assert read(save("rows.csv", text)) == [{"messages": [{"role": "user", "content": "Hi"}], "note": None}]
 
 
@@ -115,7 +115,12 @@ def test_a_spreadsheets_index_empty_rows_and_chats(save):
         ("rows.jsonl", JSONL + '{"prompt": \n', "line 5: this is not valid JSON"),
         ("rows.jsonl", JSONL + "7\n", "line 5: each row must be an object"),
         ("rows.json", '\n[\n{"a": 1},\n]', r"line \d: this is not valid JSON"),
-        ("rows.json", "[" * 100_000, "nested too deeply"),
+        ("rows.json", "[" * 100_000, "limit of 100 levels"),
+        ("rows.jsonl", JSONL + '{"a":' * 101 + "1" + "}" * 101, "line 5: .*limit of 100 levels"),
+        ("rows.csv", "prompt, answer\nWhy?, 007\n", "line 2: a space follows the separator"),
+        ("rows.csv", "messages\n[{'role': 'user'}]\n", "line 2: .*Write them with json.dumps"),
+        ("rows.csv", "prompt,answer\n", "There are no rows in"),
+        ("rows.jsonl", "", "There are no rows in"),
         ("rows.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "Cannot read"),
         ("rows.parquet", "not parquet", "Cannot read"),
         ("rows.xlsx", "PK", r"files that end in \.jsonl"),
@@ -126,6 +131,18 @@ def test_a_bad_file_is_named_with_the_cause(name, content, message, save):
     with pytest.raises(BurnishError, match=message) as caught:
         read(save(name, content))
     assert name in str(caught.value)
+
+
+def test_the_limit_is_on_a_row_and_not_on_a_list_of_them(save, monkeypatch):
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 100)
+    assert read(save("rows.json", json.dumps(ROWS))) == ROWS
+    with pytest.raises(BurnishError, match=r"rows\.jsonl, line 5: this line is longer than the limit"):
+        read(save("rows.jsonl", JSONL + json.dumps({"prompt": "a" * 100})))
+
+
+def test_only_depth_counts_as_nesting(save):
+    rows = [{"wide": [[0]] * 200}, json.loads('{"a":' * 100 + "1" + "}" * 100)]
+    assert read(save("rows.jsonl", "\n".join(map(json.dumps, rows)))) == rows
 
 
 @pytest.mark.parametrize("streaming", [False, True])

@@ -62,6 +62,13 @@ def test_a_function_gets_everything_by_keyword_on_the_main_thread(start, tokeniz
     assert given["thread"] is threading.main_thread()
 
 
+def test_keywords_hold_each_column_in_lower_case_too(start):
+    def is_missing(**keywords):
+        return [answer == "NA" for answer in keywords["answer"]]
+
+    assert start(is_missing)[1]() == [[1], [1], [0], [0]]
+
+
 def test_callables_are_named_and_their_logs_kept(start):
     class Logger:
         def __call__(self, completions, log_metric, log_extra, **_):
@@ -162,7 +169,7 @@ def as_number_for_verl(solution_str, ground_truth):
 )
 def test_a_function_that_raises_is_traced_to_its_line(function, rows, start):
     line = function.__code__.co_firstlineno + 1
-    message = f"{function.__name__} failed on {rows} of the dataset: ValueError.*test_rewards.py, line {line}"
+    message = f"{function.__name__} failed on {rows} of the dataset: ValueError.*\n.*, line {line}"
     with pytest.raises(BurnishError, match=message) as caught:
         start(function)[1]()
     assert type(caught.value.__cause__) is ValueError
@@ -172,6 +179,7 @@ def test_a_function_that_raises_is_traced_to_its_line(function, rows, start):
     ("functions", "options", "message"),
     [
         ([], {}, "reward_funcs is empty"),
+        ([length], {"reward_timeout": 0}, "reward_timeout"),
         ([7], {}, "not a function"),
         ([length], {"reward_weights": [1.0, 2.0]}, "reward_weights has 2 items"),
         ([rewards.accuracy_reward], {}, "needs `solution`.*Its columns are: prompt, Answer, level"),
@@ -216,7 +224,7 @@ def test_names_resolve():
         ("my_rewards.corect", "no function corect. Did you mean correct"),
         ("missing.py:correct", "There is no file missing.py"),
         ("missing.correct", "No module named 'missing'"),
-        ("my_broken.py:correct", "JSONDecodeError.*my_broken.py, line 2"),
+        ("my_broken.py:correct", 'JSONDecodeError.*\n.*my_broken.py", line 2'),
         ("get_cosine_scaled_reward", "max_len"),
     ],
 )

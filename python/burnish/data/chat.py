@@ -1,13 +1,14 @@
 """Writes conversations with a tokenizer's chat template, and finds the assistant's turns in them."""
 
 import re
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import cache, cached_property
+from itertools import compress
 from typing import Any
 
 from jinja2 import TemplateError
 
-from burnish.data.messages import Content, Message, read_content
+from burnish.data.messages import Content, Message, doubts, read_content
 from burnish.data.rows import Row, RowError
 from burnish.data.storage import Tokens
 from burnish.data.tokens import Piece, Text, shared_length
@@ -15,17 +16,24 @@ from burnish.notices import notice
 
 COMMON_ROLES = ("user", "assistant")
 PROBE = "Burnish probe"
+NEVER_STOPS = "so the model cannot learn to stop."
 
 
 class Writer:
-    """Turns a row's text or messages into the pieces that the tokenizer encodes."""
+    """Turns a row's text or messages into the pieces that the tokenizer encodes.
 
-    def __init__(self, tokenizer: Any) -> None:
+    `warn` is told what is doubtful. By default each such thing is said once.
+    """
+
+    def __init__(self, tokenizer: Any, warn: Callable[[str], None] | None = None) -> None:
         self._tokenizer = tokenizer
-        self._noticed: set[str] = set()
+        self._warn = warn or cache(notice)
 
     def read(self, row: Row, name: str) -> Content:
-        return read_content(row, name, tool_calls=self._writes_tool_calls)
+        content = read_content(row, name, tool_calls=self._writes_tool_calls)
+        for doubt in doubts(content, name):
+            self._warn(doubt)
+        return content
 
     def prompt(self, content: Content, options: Mapping[str, Any], *, mark_assistant: bool = False) -> Piece:
         """What the model sees before it answers, written as `whole` writes it."""
@@ -40,9 +48,9 @@ class Writer:
         if isinstance(content, str):
             if mark_assistant:
                 raise RowError("is plain text, so it has no assistant turns. Turn off assistant_only_loss.")
-            end = self._tokenizer.eos_token or ""
-            return Text(content if content.endswith(end) else content + end)
-        self._check_turn_ending()
+            return Text(content if content.endswith(self._end) else content + self._end)
+        if not self._turn_ending_ids:
+            self._warn(f"the chat template ends the assistant's turns with no special token, {NEVER_STOPS}")
         if not mark_assistant:
             return self._chat(content, options)
         if not any(message["role"] == "assistant" for message in content):
@@ -50,6 +58,10 @@ class Writer:
         if self._marks_turns:
             return self._marked_by_template(content, options)
         return self._marked_turn_by_turn(content, options)
+
+    @cached_property
+    def _end(self) -> str:
+        return self._tokenizer.eos_token or ""
 
     @cached_property
     def _template(self) -> str:
@@ -73,21 +85,11 @@ class Writer:
             raise RowError("is a chat, but the chat template leaves out the assistant's words. Use another.")
         return ending
 
-    def _check_turn_ending(self) -> None:
-        if not self._ends_turns:
-            self._notice_once(
-                "The chat template ends the assistant's turns with no special token, "
-                "so the model cannot learn to stop."
-            )
-
     @cached_property
-    def _ends_turns(self) -> bool:
-        return any(token in self._turn_ending for token in self._tokenizer.get_added_vocab() if token.strip())
-
-    def _notice_once(self, message: str) -> None:
-        if message not in self._noticed:
-            self._noticed.add(message)
-            notice(message)
+    def _turn_ending_ids(self) -> list[int]:
+        """The special tokens in it."""
+        added = self._tokenizer.get_added_vocab()
+        return [added[token] for token in added if token.strip() and token in self._turn_ending]
 
     def _apply(self, messages: list[Message], options: Mapping[str, Any]) -> Any:
         if not self._template:
@@ -115,18 +117,21 @@ class Writer:
         for message in messages:
             role = message["role"]
             if message.get("tool_calls") and not self._writes_tool_calls:
-                self._notice_once("The chat template leaves out tool calls, so the model does not see them.")
+                self._warn("the chat template leaves out tool calls, so the model does not see them.")
             # Templates may trim or quote a message, so only its first word is looked for.
             word = None if role in COMMON_ROLES else re.search(r"\w+", str(message["content"]))
             if word and word[0] not in text:
-                self._notice_once(f"The chat template leaves out messages whose role is {role!r}.")
+                self._warn(f"the chat template leaves out messages whose role is {role!r}.")
 
     def _marked_by_template(self, messages: list[Message], options: Mapping[str, Any]) -> Tokens:
         encoded = self._apply(
             messages, {**options, "return_dict": True, "return_assistant_tokens_mask": True}
         )
-        if not any(encoded["assistant_masks"]):
+        marked = set(compress(encoded["input_ids"], encoded["assistant_masks"]))
+        if not marked:
             raise RowError("has no token inside the chat template's {% generation %} blocks.")
+        if self._turn_ending_ids and marked.isdisjoint(self._turn_ending_ids):
+            self._warn(f"the chat template ends turns outside its {{% generation %}} blocks, {NEVER_STOPS}")
         return encoded["input_ids"], encoded["assistant_masks"]
 
     def _marked_turn_by_turn(

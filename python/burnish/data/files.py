@@ -8,18 +8,22 @@ import gzip
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
+from burnish.data.limits import MAX_ROW_CHARACTERS, TOO_LONG, parse_json
 from burnish.data.rows import Row
 from burnish.errors import BurnishError
 
-MAX_CELL_CHARACTERS = 1 << 26
 # Bytes that are not UTF-8 are read as these code points. UTF-16 is valid but full of zeros.
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+SPACED = (
+    "a space follows the separator here and in the header, so it may or may not be part of the text. "
+    "Remove those spaces from the header to keep this one, or else from every line."
+)
 
 
 class _LineError(Exception):
@@ -34,17 +38,24 @@ def read_file(path: Path) -> Iterator[Row]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            yield from READERS[file_type(path)](_checked(file))
+            yield from READERS[file_type(path)](_lines(file))
     except _LineError as error:
         raise BurnishError("{}, line {}: {}".format(path, *error.args)) from None
     except (OSError, EOFError, zlib.error) as error:
         raise BurnishError(f"Cannot read {path}: {error}") from None
 
 
-def _checked(lines: Iterable[str]) -> Iterator[str]:
-    for number, line in enumerate(lines, 1):
+def _lines(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            # A JSON list may have all of its rows on one line.
+            if not line.startswith("["):
+                raise _LineError(number, f"this line is {TOO_LONG}")
+            line += file.readline()
         if NOT_TEXT.search(line):
-            raise _LineError(number, "this is not UTF-8. Save the file as UTF-8 (in Excel, 'CSV UTF-8').")
+            raise _LineError(
+                number, "this is not UTF-8 text. Save the file as UTF-8 (in Excel, 'CSV UTF-8')."
+            )
         yield line
 
 
@@ -74,13 +85,13 @@ def _read_document(text: str, number: int) -> Iterator[Row]:
 
 def _parse(text: str, number: int) -> Any:
     try:
-        return json.loads(text)
+        return parse_json(text)
     except json.JSONDecodeError as error:
         raise _LineError(
             number + error.lineno - 1, f"this is not valid JSON ({error.msg}, column {error.colno})."
         ) from None
-    except (RecursionError, ValueError):
-        raise _LineError(number, "this JSON is nested too deeply, or has too long a number.") from None
+    except ValueError as error:
+        raise _LineError(number, f"this JSON cannot be read: {error}.") from None
 
 
 def _as_row(value: Any, number: int) -> Row:
@@ -91,15 +102,15 @@ def _as_row(value: Any, number: int) -> Row:
 
 def _records(lines: Iterator[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The records that are not blank, each with the line on which it starts."""
-    csv.field_size_limit(MAX_CELL_CHARACTERS)
+    csv.field_size_limit(MAX_ROW_CHARACTERS)
     first, header = next(((at, line) for at, line in enumerate(lines, 1) if line.strip()), (1, ""))
     _check_separator(header, first, delimiter)
-    # A space after the separator is part of a cell, unless the header is spaced out in the same way.
-    spaced = f"{delimiter} " in header
-    reader = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(chain([header], lines), delimiter=delimiter, strict=True)
     number = first
     try:
         for cells in reader:
+            if f"{delimiter} " in header and number > first and any(cell[:1] == " " for cell in cells[1:]):
+                raise _LineError(number, SPACED)
             if any(cell.strip() for cell in cells):
                 yield number, cells
             number = first + reader.line_num
@@ -142,7 +153,14 @@ def _read_header(cells: list[str], number: int) -> list[str]:
 
 
 def _read_cell(cell: str, number: int) -> Any:
-    return _parse(cell, number) if MESSAGES.match(cell) else cell or None
+    if not MESSAGES.match(cell):
+        return cell or None
+    try:
+        return parse_json(cell)
+    except ValueError as error:
+        raise _LineError(
+            number, f"a cell's messages are not valid JSON ({error}). Write them with json.dumps."
+        ) from None
 
 
 READERS: dict[str, Callable[[Iterator[str]], Iterator[Row]]] = {

@@ -1,20 +1,24 @@
 """A cell as text or as chat messages, whichever way its author spelled them."""
 
-import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
+from burnish.data.limits import parse_json
 from burnish.data.rows import Row, RowError, cell, required_cell
 
 Message: TypeAlias = dict[str, Any]
 Content: TypeAlias = str | list[Message]
 
 SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+CHAT_COLUMNS = ("messages", "conversations")
 
 
 def read_content(row: Row, name: str, *, tool_calls: bool = True) -> Content:
     """`tool_calls` is whether the chat template writes them. If not, ShareGPT's function calls stay text."""
     value = required_cell(row, name)
+    if name in CHAT_COLUMNS:
+        value = _parse_json(value, name)
     if isinstance(value, str):
         return value
     if not isinstance(value, list | tuple):
@@ -24,6 +28,19 @@ def read_content(row: Row, name: str, *, tool_calls: bool = True) -> Content:
     if not value:
         raise RowError(f"has no messages in `{name}`. Fill it in or remove the row.")
     return [_read_message(message, name, tool_calls) for message in value]
+
+
+def doubts(content: Content, name: str) -> Iterator[str]:
+    """What can be trained on, but is unlikely to be meant."""
+    if isinstance(content, str):
+        if not content.strip():
+            yield f"`{name}` is empty."
+        return
+    for message in content:
+        if message["role"] not in KNOWN_ROLES:
+            yield f"a message in `{name}` has a role other than system, user, assistant and tool."
+        elif message["role"] != "system" and not (message["content"] or message.get("tool_calls")):
+            yield f"a message in `{name}` is empty."
 
 
 def _read_message(given: Any, name: str, tool_calls: bool) -> Message:
@@ -68,8 +85,8 @@ def template_options(row: Row) -> dict[str, Any]:
 
 def _parse_json(value: Any, name: str) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
+        return parse_json(value) if isinstance(value, str) else value
+    except ValueError as error:
         raise RowError(f"has a `{name}` that is not valid JSON: {error}.") from None
 
 

@@ -36,29 +36,32 @@ SAME_SIDES = "nothing to learn, since the tokens of chosen and rejected are the 
 def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
     """Chosen then rejected, each as the prompt followed by its answer, with the answer marked."""
     rows = as_rows(dataset)
-    writer, tally, limit = Writer(tokenizer), Tally(rows), args.max_length
+    tally, limit = Tally(rows), args.max_length
+    writer = Writer(tokenizer, tally.add)
 
     def write(row: Row) -> list[Piece]:
         prompt, wholes = _read_pair(row, writer)
         if prompt is None:
             prompt = _shared_start(*wholes)
+            if not prompt:
+                tally.add("there is no `prompt`, and chosen and rejected do not begin alike.")
         options = template_options(row)
         return [writer.prompt(prompt, options), *(writer.whole(whole, options) for whole in wholes)]
 
     def examples() -> Iterator[Example]:
-        for index, row, pieces in encode_rows(numbered(rows), tokenizer, write):
+        for row, pieces in encode_rows(numbered(rows), tokenizer, write, tally):
             prompt, *wholes = (ids for ids, _ in pieces)
             length = min(shared_length(prompt, whole) for whole in wholes)
             if length < len(prompt) and find_column(row, "prompt"):
-                tally.add(index, PROMPT_CHANGES)
+                tally.add(PROMPT_CHANGES)
             if (excess := length - (args.max_prompt_length or length)) > 0:
-                tally.add(index, f"the prompt is cut to max_prompt_length={args.max_prompt_length} tokens.")
+                tally.add(f"the prompt is cut to max_prompt_length={args.max_prompt_length} tokens.")
                 length, wholes = length - excess, [ids[excess:] for ids in wholes]
             if limit is not None and length >= limit and args.truncation_mode == "keep_start":
-                tally.add(index, f"dropped, since the prompt alone fills max_length={limit} tokens.")
+                tally.add(f"dropped, since the prompt alone fills max_length={limit} tokens.")
                 continue
             if limit is not None and max(map(len, wholes)) > limit:
-                tally.add(index, f"cut to max_length={limit} tokens.")
+                tally.add(f"cut to max_length={limit} tokens.")
             sides = [
                 trainable(
                     *truncated(ids, [0] * length + [1] * (len(ids) - length), limit, args.truncation_mode)
@@ -66,7 +69,7 @@ def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
                 for ids in wholes
             ]
             if sides[0] == sides[1]:
-                tally.add(index, SAME_SIDES)
+                tally.add(SAME_SIDES)
             yield sides, 0.0
         tally.announce()
 
@@ -76,22 +79,23 @@ def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
 def reward_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
     """Chosen then rejected, each ending at the token that is scored, with the row's margin."""
     rows = as_rows(dataset)
-    writer, tally, limit = Writer(tokenizer), Tally(rows), args.max_length
+    tally, limit = Tally(rows), args.max_length
+    writer = Writer(tokenizer, tally.add)
 
     def write(row: Row) -> list[Piece]:
         for suffix in ("_ids", "_input_ids"):
-            if "chosen" + suffix in row:
+            if find_column(row, "chosen" + suffix):
                 return [(token_ids(row, side + suffix), None) for side in SIDES]
         return [writer.whole(whole, template_options(row)) for whole in _read_pair(row, writer)[1]]
 
     def examples() -> Iterator[Example]:
-        for index, row, sides in encode_rows(numbered(rows), tokenizer, write):
+        for row, sides in encode_rows(numbered(rows), tokenizer, write, tally):
             if limit is not None and any(len(ids) > limit for ids, _ in sides):
-                tally.add(index, f"dropped, being longer than max_length={limit} tokens.")
+                tally.add(f"dropped, being longer than max_length={limit} tokens.")
                 continue
             if sides[0] == sides[1]:
-                tally.add(index, SAME_SIDES)
-            with blame(index):
+                tally.add(SAME_SIDES)
+            with blame(tally.row):
                 margin = _margin(row)
             yield [(without_padding(ids, tokenizer), None) for ids, _ in sides], margin
         tally.announce()

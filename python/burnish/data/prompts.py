@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from burnish.data.chat import Writer
 from burnish.data.messages import Content
-from burnish.data.rows import Row, RowError, Tally, as_rows, blame, cell, is_stream, numbered, token_ids
+from burnish.data.rows import Row, RowError, Tally, as_rows, batches, cell, is_stream, numbered, token_ids
 from burnish.data.storage import FIRST_ITEMS, Example, Fetcher, Stream, View, shuffled
-from burnish.data.tokens import Piece, encode_rows
+from burnish.data.tokens import BATCH_ROWS, Piece, encode_rows
 from burnish.errors import BurnishError
 
 if TYPE_CHECKING:
@@ -22,12 +22,11 @@ if TYPE_CHECKING:
 
 def _plain(value: Any) -> Any:
     """An object's `repr` may hold its address, so one that is not data counts only by its type."""
+    if isinstance(value, Mapping):
+        return dict(value)
     if isinstance(value, bytes | date | Decimal):
         return repr(value)
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
-
-
-_STABLE = json.JSONEncoder(skipkeys=True, default=_plain)
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,8 @@ class Prompts:
         self._args = args
         self._scorer = scorer
         self._context_length = context_length
-        self._writer = Writer(tokenizer)
         self._tally = Tally(rows)
+        self._writer = Writer(tokenizer, self._tally.add)
         self._columns: dict[str, None] = {}
         self._fetched: dict[int, Prompt] = {}
         if is_stream(rows):
@@ -60,24 +59,17 @@ class Prompts:
             self._source = Fetcher(shuffled(stream, args.seed) if args.shuffle_dataset else stream)
         else:
             self._source = Fetcher(View(range(len(rows)), lambda index: (index, rows[index])))
-        # A bad row is found now, and not hours into the run.
-        self._digest = hashlib.sha256()
-        for prompt in self._read(islice(numbered(rows), FIRST_ITEMS if is_stream(rows) else None)):
-            self._digest.update(_STABLE.encode([prompt.ids, dict(prompt.row)]).encode())
-        if not self._columns:
-            raise BurnishError("The dataset has no rows.")
-        self._tally.announce()
-        scorer.check_columns(list(self._columns))
+        self._fingerprint = self._survey(islice(numbered(rows), FIRST_ITEMS if is_stream(rows) else None))
 
     def size(self) -> int | None:
         return self._source.size()
 
     def fingerprint(self) -> str:
         """A hash of the prompts' tokens and of every column, which is the same in every process."""
-        return self._digest.hexdigest()
+        return self._fingerprint
 
     def fetch(self, rows: list[int]) -> list[Example]:
-        prompts = list(self._read(self._source.fetch(rows)))
+        prompts = [self._prompt(row, ids) for row, ids in self._read(self._source.fetch(rows))]
         self._fetched = dict(zip(rows, prompts, strict=False))
         return [([(prompt.ids, None)], 0.0) for prompt in prompts]
 
@@ -90,31 +82,43 @@ class Prompts:
     def advantages(self, values: list[float]) -> None:
         self._scorer.latest["advantage"] = list(values)
 
-    def _read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Prompt]:
-        for index, row, [(ids, _)] in encode_rows(rows, self._tokenizer, self._write):
+    def _survey(self, rows: Iterable[tuple[int, Row]]) -> str:
+        """Finds a bad row now, and not hours into the run. Returns the fingerprint."""
+        digest = hashlib.sha256()
+        for batch in batches(self._read(rows), BATCH_ROWS):
+            digest.update(json.dumps(batch, skipkeys=True, default=_plain).encode())
+        if not self._columns:
+            raise BurnishError("The dataset has no rows.")
+        self._scorer.check_columns(list(self._columns))
+        self._tally.announce()
+        return digest.hexdigest()
+
+    def _read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[Row, list[int]]]:
+        for row, [(ids, _)] in encode_rows(rows, self._tokenizer, self._write, self._tally):
             self._columns.update(dict.fromkeys(row))
-            with blame(index):
-                ids = self._fitted(index, ids)
-            if _is_tokenised(row):
-                yield Prompt(index, row, self._tokenizer.decode(ids, skip_special_tokens=True), ids)
-            else:
-                yield Prompt(index, row, self._writer.read(row, "prompt"), ids)
+            for name in self._scorer.gaps(row):
+                self._tally.add(f"`{name}` is empty, though a reward function needs it.")
+            yield row, self._fitted(ids)
+
+    def _prompt(self, row: Row, ids: list[int]) -> Prompt:
+        if _is_tokenised(row):
+            return Prompt(self._tally.row, row, self._tokenizer.decode(ids, skip_special_tokens=True), ids)
+        return Prompt(self._tally.row, row, self._writer.read(row, "prompt"), ids)
 
     def _write(self, row: Row) -> list[Piece]:
         if _is_tokenised(row):
             return [(token_ids(row, "input_ids"), None)]
         return [self._writer.prompt(self._writer.read(row, "prompt"), self._args.chat_template_kwargs or {})]
 
-    def _fitted(self, index: int, ids: list[int]) -> list[int]:
+    def _fitted(self, ids: list[int]) -> list[int]:
         if not ids:
-            raise RowError("has an empty `prompt`. Fill it in or remove the row.")
+            raise RowError("has an empty `prompt`. Fill it in or remove the row.").in_row(self._tally.row)
         limit = self._args.max_prompt_length
         if limit is not None and len(ids) > limit:
-            self._tally.add(index, f"the prompt is cut to its last max_prompt_length={limit} tokens.")
+            self._tally.add(f"the prompt is cut to its last max_prompt_length={limit} tokens.")
             ids = ids[-limit:]
         if len(ids) + (self._args.max_completion_length or 1) > self._context_length:
             self._tally.add(
-                index,
                 f"the prompt leaves no room for a full answer in the model's {self._context_length} tokens. "
                 "Lower max_prompt_length or max_completion_length.",
             )

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
@@ -18,13 +19,16 @@ Item = TypeVar("Item")
 class RowError(Exception):
     """What is wrong with a row, worded to follow "row 3 of the dataset". `blame` adds the number."""
 
+    def in_row(self, index: int) -> BurnishError:
+        return BurnishError(f"Row {index + 1} of the dataset {self}")
+
 
 @contextmanager
 def blame(index: int) -> Iterator[None]:
     try:
         yield
     except RowError as error:
-        raise BurnishError(f"Row {index + 1} of the dataset {error}") from error.__cause__
+        raise error.in_row(index) from error.__cause__
 
 
 def as_rows(dataset: Any) -> Rows:
@@ -63,9 +67,14 @@ def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def find_column(columns: Iterable[str], name: str) -> str | None:
-    """The column called `name`, or else one that differs from it only in letter case."""
-    matches = [column for column in columns if str(column).lower() == name.lower()]
-    return name if name in matches else next(iter(matches), None)
+    """The column called `name`, or else one that differs from it only in letter case and padding."""
+    return _find_column(tuple(columns), name)
+
+
+@lru_cache(maxsize=256)
+def _find_column(columns: tuple[str, ...], name: str) -> str | None:
+    matches = [column for column in columns if str(column).strip().lower() == name.lower()]
+    return name if name in columns else next(iter(matches), None)
 
 
 def cell(row: Row, name: str) -> Any:
@@ -87,7 +96,7 @@ def required_cell(row: Row, name: str) -> Any:
 def column_advice(row: Row) -> str:
     return (
         f"Its columns are: {', '.join(map(str, row))}. Rename one with --dataset_columns or "
-        "burnish.data.map_columns, or mend the row."
+        "burnish.data.map_columns, or mend the row. In a table, no title may stand above the header."
     )
 
 
@@ -101,19 +110,23 @@ def token_ids(row: Row, name: str) -> list[int]:
 class Tally:
     """Counts the rows that were cut, dropped or are otherwise doubtful, and says so.
 
-    A stream has no end to wait for, so there each kind is announced at its first row.
+    `row` is the index of the one being read. A stream has no end to wait for, so there each kind is
+    announced at its first row.
     """
 
     def __init__(self, rows: Rows) -> None:
+        self.row = 0
         self._total = None if is_stream(rows) else len(rows)
         self._counts: Counter[str] = Counter()
         self._first: dict[str, int] = {}
+        self._last: dict[str, int] = {}
 
-    def add(self, index: int, what: str) -> None:
+    def add(self, what: str) -> None:
         if what not in self._first and self._total is None:
-            notice(f"Row {index + 1} of the stream, and any like it: {what}")
-        self._first.setdefault(what, index)
-        self._counts[what] += 1
+            notice(f"Row {self.row + 1} of the stream, and any like it: {what}")
+        self._counts[what] += self._last.get(what) != self.row
+        self._first.setdefault(what, self.row)
+        self._last[what] = self.row
 
     def announce(self) -> None:
         if self._total is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from burnish.data.chat import Writer
-from burnish.data.messages import joined, template_options
+from burnish.data.messages import CHAT_COLUMNS, joined, template_options
 from burnish.data.packing import Marked, packed
 from burnish.data.rows import (
     Row,
@@ -70,22 +70,22 @@ class _Reader:
         self._args = args
         self._format = formatting_func
         self._packing = packing
-        self._writer = Writer(tokenizer)
         self._tally = Tally(rows)
+        self._writer = Writer(tokenizer, self._tally.add)
 
     def sequences(self) -> Iterator[Marked]:
-        for index, _, pieces in encode_rows(numbered(self._rows), self._tokenizer, self._write):
+        for _, pieces in encode_rows(numbered(self._rows), self._tokenizer, self._write, self._tally):
             (ids, marks), *prompts = pieces
             marks = marks or [1] * len(ids)
             for prompt, _ in prompts:
                 length = shared_length(prompt, ids)
                 if length < len(prompt):
-                    self._tally.add(index, PROMPT_CHANGES)
+                    self._tally.add(PROMPT_CHANGES)
                 marks = [0] * length + marks[length:]
-            yield from self._fitted(index, ids, marks)
+            yield from self._fitted(ids, marks)
         self._tally.announce()
 
-    def _fitted(self, index: int, ids: list[int], marks: list[int]) -> Iterator[Marked]:
+    def _fitted(self, ids: list[int], marks: list[int]) -> Iterator[Marked]:
         limit = self._args.max_length
         cuts = not self._packing or self._args.packing_strategy == "bfd"
         too_long = cuts and limit is not None and len(ids) > limit
@@ -94,12 +94,12 @@ class _Reader:
                 ids, marks, limit, "keep_start" if self._packing else self._args.truncation_mode
             )
         if limit is not None and not self._packing and not any(marks):
-            self._tally.add(index, f"dropped, with nothing to learn within max_length={limit} tokens.")
+            self._tally.add(f"dropped, with nothing to learn within max_length={limit} tokens.")
             return
         if too_long:
-            self._tally.add(index, f"cut to max_length={limit} tokens.")
+            self._tally.add(f"cut to max_length={limit} tokens.")
         if not any(marks[1:]):
-            self._tally.add(index, "nothing to learn, since no token is trained on.")
+            self._tally.add("nothing to learn, since no token is trained on.")
         yield ids, marks
 
     def _write(self, row: Row) -> list[Piece]:
@@ -110,9 +110,10 @@ class _Reader:
             return [self._whole(self._formatted(row, self._format), {})]
         if cell(row, "prompt") is not None and find_column(row, "completion"):
             return self._prompt_and_completion(row)
-        for name in ("messages", "conversations", self._args.dataset_text_field):
+        for name in (*CHAT_COLUMNS, self._args.dataset_text_field):
             if cell(row, name) is not None:
-                return [self._whole(self._writer.read(row, name), template_options(row))]
+                content = self._writer.read(row, name)
+                return [self._whole(content, {} if isinstance(content, str) else template_options(row))]
         if find_column(row, "prompt") or find_column(row, "completion"):
             return self._prompt_and_completion(row)
         raise RowError(
@@ -130,9 +131,14 @@ class _Reader:
             return [whole]
         return [whole, self._writer.prompt(prompt, options, mark_assistant=self._args.assistant_only_loss)]
 
+    def _completion_only(self, row: Row) -> bool:
+        chosen = self._args.completion_only_loss
+        return bool(
+            find_column(row, "prompt") and find_column(row, "completion") if chosen is None else chosen
+        )
+
     def _formatted(self, row: Row, formatting_func: Callable[[Any], str]) -> str:
-        has_prompt = "prompt" in row and "completion" in row
-        if self._args.completion_only_loss or (has_prompt and self._args.completion_only_loss is None):
+        if self._completion_only(row):
             raise BurnishError(
                 "formatting_func makes one text of a row, so its completion cannot be told from its prompt. "
                 "Set completion_only_loss=False, or leave out formatting_func."
@@ -154,10 +160,7 @@ class _Reader:
                 )
             masks = [[label != IGNORED_LABEL for label in labels]]
         else:
-            completion_only = self._args.completion_only_loss
-            if completion_only is None:
-                completion_only = "prompt" in row and "completion" in row
-            names = ["assistant_masks", "completion_mask"] if completion_only else ["assistant_masks"]
+            names = ["assistant_masks", *(["completion_mask"] if self._completion_only(row) else [])]
             masks = [mask for name in names if (mask := _per_token(row, name, len(ids)))]
         return ids, [int(all(bits)) for _, *bits in zip(ids, *masks, strict=True)]
 

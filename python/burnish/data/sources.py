@@ -71,6 +71,8 @@ def _load_files(files: list[Path], streaming: bool) -> Rows:
     if streaming:
         return Stream(rows)
     stored = Spool(rows())
+    if not stored:
+        raise BurnishError(f"There are no rows in {', '.join(map(str, files))}.")
     return View(range(len(stored)), stored.__getitem__)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from burnish.data.rows import Row, RowError, batches, blame
+from burnish.data.limits import MAX_ROW_CHARACTERS, TOO_LONG
+from burnish.data.rows import Row, RowError, Tally, batches
 from burnish.data.storage import Tokens
 
 BATCH_ROWS = 256
@@ -14,7 +15,7 @@ PROMPT_CHANGES = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Text:
     """Text to encode. If it has `spans` of characters, the tokens that overlap them are marked."""
 
@@ -23,6 +24,8 @@ class Text:
     spans: Sequence[tuple[int, int]] | None = None
 
     def __post_init__(self) -> None:
+        if len(self.text) > MAX_ROW_CHARACTERS:
+            raise RowError(f"is {TOO_LONG}")
         try:
             self.text.encode()
         except UnicodeEncodeError as error:
@@ -35,17 +38,21 @@ Piece: TypeAlias = Text | Tokens
 
 
 def encode_rows(
-    rows: Iterable[tuple[int, Row]], tokenizer: Any, write: Callable[[Row], Sequence[Piece]]
-) -> Iterator[tuple[int, Row, list[Tokens]]]:
-    """Each row with its index, and the tokens of each piece that `write` makes of it."""
+    rows: Iterable[tuple[int, Row]], tokenizer: Any, write: Callable[[Row], Sequence[Piece]], tally: Tally
+) -> Iterator[tuple[Row, list[Tokens]]]:
+    """Each row, and the tokens of each piece that `write` makes of it. `tally.row` follows along."""
     for batch in batches(rows, BATCH_ROWS):
         written = []
         for index, row in batch:
-            with blame(index):
+            tally.row = index
+            try:
                 written.append(write(row))
+            except RowError as error:
+                raise error.in_row(index) from error.__cause__
         encoded = iter(encode([piece for pieces in written for piece in pieces], tokenizer))
         for (index, row), pieces in zip(batch, written, strict=True):
-            yield index, row, [next(encoded) for _ in pieces]
+            tally.row = index
+            yield row, [next(encoded) for _ in pieces]
 
 
 def encode(pieces: Sequence[Piece], tokenizer: Any) -> list[Tokens]:

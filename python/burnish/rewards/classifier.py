@@ -1,6 +1,7 @@
 """A sequence classifier as a reward function."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import PurePath
 from typing import Any
 
@@ -38,12 +39,12 @@ class Classifier:
                 f"Give the tokenizer of the reward model {self.__name__} in reward_processing_classes."
             )
         self._tokenizer = _load(transformers.AutoTokenizer, name) if tokenizer is None else tokenizer
-        self._writer = Writer(self._tokenizer)
+        self._warn = cache(lambda what: notice(f"For the reward model {self.__name__}, {what}"))
+        self._writer = Writer(self._tokenizer, self._warn)
         self._options = args.chat_template_kwargs or {}
         self._limit = min(
             self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 30)
         )
-        self._noticed_cut = False
         self._logits = self._load_model(source, config, args)
 
     def __call__(self, prompts: list[Content], completions: list[Content]) -> list[float]:
@@ -62,9 +63,7 @@ class Classifier:
     def _fitted(self, ids: list[int]) -> list[int]:
         if len(ids) <= self._limit:
             return ids
-        if not self._noticed_cut:
-            self._noticed_cut = True
-            notice(f"The reward model {self.__name__} reads only a text's last {self._limit} tokens.")
+        self._warn(f"a text is cut to its last {self._limit} tokens.")
         return ids[:1] + ids[1 - self._limit :]
 
     def _load_model(self, source: Any, config: Any, args: Any) -> Callable[[list[list[int]]], Any]:

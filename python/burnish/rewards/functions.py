@@ -5,32 +5,38 @@ import functools
 import inspect
 import math
 import numbers
-import sysconfig
-import traceback
-from collections.abc import Awaitable, Iterable, Mapping
+import time
+from collections.abc import Awaitable, Iterable, Iterator, Mapping
 from decimal import Decimal
 from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
-from burnish.data.rows import find_column
+from burnish.data.rows import Row, cell, find_column
 from burnish.errors import BurnishError
 from burnish.rewards.batch import Batch, RewardFunction, describe_rows, text_of
+from burnish.rewards.faults import FAULTS, Overdue, await_within, call_within, describe, own_frames
 
 FLOAT32_MAX = 3.4028234e38
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
-def adapt(function: RewardFunction) -> "BatchFunction":
-    return VerlFunction(function) if "solution_str" in _parameters(function) else BatchFunction(function)
+def adapt(function: RewardFunction, timeout: float | None) -> "BatchFunction":
+    return (VerlFunction if "solution_str" in _parameters(function) else BatchFunction)(function, timeout)
 
 
 class BatchFunction:
     """TRL's convention: one call a batch, by keyword, which returns a number or None for each completion."""
 
-    def __init__(self, function: RewardFunction) -> None:
+    def __init__(self, function: RewardFunction, timeout: float | None) -> None:
         self._function = function
+        self._timeout = timeout
         self._parameters = _parameters(function)
+        self._required = [
+            name
+            for name, each in self._parameters.items()
+            if each.default is each.empty and not _variadic(each)
+        ]
+        self._required_columns = [name for name in self._required if name not in ALWAYS_GIVEN]
         while isinstance(function, functools.partial):
             function = function.func
         self.name: str = getattr(function, "__name__", type(function).__name__)
@@ -38,12 +44,16 @@ class BatchFunction:
     def check_columns(self, columns: list[str]) -> None:
         self._check_parameters([*ALWAYS_GIVEN, *columns], columns)
 
+    def gaps(self, row: Row) -> list[str]:
+        """The columns that the function needs and in which this row is empty."""
+        return [name for name in self._required_columns if cell(row, name) in (None, "")]
+
     def start(self, batch: Batch) -> Any:
         """What the function returns, which has to be awaited if it is async."""
         try:
             result = self._call(batch)
-        except Exception as error:
-            raise self._failure(error, self._rows_that_raise(error, batch)) from error
+        except FAULTS as error:
+            raise self._failure(error, self._rows_at_fault(error, batch)) from error
         return self._awaited(result, batch.rows) if inspect.isawaitable(result) else result
 
     def finish(self, result: Any, batch: Batch) -> list[float]:
@@ -64,19 +74,25 @@ class BatchFunction:
 
     def _call(self, batch: Batch) -> Any:
         columns = {name: list(values) for name, values in batch.columns.items()}
-        result = self._function(**self._accepted(columns | batch.shared))
-        return list(result) if inspect.isgenerator(result) else result
+        return self._call_with(columns | batch.shared)
+
+    def _call_with(self, arguments: dict[str, Any]) -> Any:
+        def call() -> Any:
+            result = self._function(**self._accepted(arguments))
+            return list(result) if isinstance(result, Iterator) else result
+
+        return call_within(self._timeout, call)
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that the function takes. A parameter finds its column in any letter case."""
+        """The arguments that the function takes. A column is found in any letter case."""
         named = {name: arguments[key] for name in self._parameters if (key := find_column(arguments, name))}
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
-        return arguments | named if takes_all else named
+        folded = {name.strip().lower(): value for name, value in arguments.items()}
+        return folded | arguments | named if takes_all else named
 
     def _check_parameters(self, given: list[str], columns: list[str]) -> None:
-        for name, parameter in self._parameters.items():
-            variadic = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if parameter.default is parameter.empty and not variadic and not find_column(given, name):
+        for name in self._required:
+            if not find_column(given, name):
                 raise BurnishError(
                     f"The reward function {self.name} needs `{name}`, which the dataset does not give. Its "
                     f"columns are: {', '.join(columns)}. A function can take: {', '.join(given)}."
@@ -98,21 +114,27 @@ class BatchFunction:
 
     async def _awaited(self, result: Awaitable[Any], rows: list[int]) -> Any:
         try:
-            return await result
-        except Exception as error:
+            return await await_within(self._timeout, result)
+        except FAULTS as error:
             raise self._failure(error, rows) from error
 
-    def _rows_that_raise(self, error: Exception, batch: Batch) -> list[int]:
-        """The first row that raises the same error when it is scored alone, or else all of the batch."""
-        for row in dict.fromkeys(batch.rows):
+    def _rows_at_fault(self, error: BaseException, batch: Batch) -> list[int]:
+        """The first row that fails in the same way when it is scored alone, or else all of the batch."""
+        deadline = time.monotonic() + (self._timeout or math.inf)
+        rows = dict.fromkeys(batch.rows)
+        for row in rows:
+            if len(rows) == 1 or time.monotonic() > deadline:
+                break
             try:
                 self._call(batch.of_row(row))
-            except Exception as again:
+            except FAULTS as again:
                 if repr(again) == repr(error):
                     return [row]
         return batch.rows
 
-    def _failure(self, error: Exception, rows: list[int]) -> BurnishError:
+    def _failure(self, error: BaseException, rows: list[int]) -> BurnishError:
+        if isinstance(error, Overdue):
+            return overdue(self.name, self._timeout, rows, error)
         return BurnishError(
             f"The reward function {self.name} failed on {describe_rows(rows)}: {describe(error)}"
         )
@@ -126,6 +148,11 @@ class VerlFunction(BatchFunction):
         if any(find_column(columns, name) for name in ("reward_model", "ground_truth", "answer")):
             given.append("ground_truth")
         self._check_parameters(given, columns)
+
+    def gaps(self, row: Row) -> list[str]:
+        return (
+            ["ground_truth"] if "ground_truth" in self._required and ground_truth(row) in (None, "") else []
+        )
 
     def start(self, batch: Batch) -> Any:
         results = [self._score(batch, at) for at in range(len(batch.rows))]
@@ -147,57 +174,54 @@ class VerlFunction(BatchFunction):
         )
 
     def _score(self, batch: Batch, at: int) -> Any:
-        row = {name.lower(): values[at] for name, values in batch.columns.items()}
+        row = {name: values[at] for name, values in batch.columns.items()}
         arguments = {
-            "data_source": row.get("data_source"),
+            "data_source": cell(row, "data_source"),
             "solution_str": text_of(row["completions"]),
             "ground_truth": ground_truth(row),
-            "extra_info": {"num_turns": None, "rollout_reward_scores": {}} | (row.get("extra_info") or {}),
+            "extra_info": {"num_turns": None, "rollout_reward_scores": {}} | (cell(row, "extra_info") or {}),
         }
         try:
-            return self._function(**self._accepted(arguments))
-        except Exception as error:
+            return self._call_with(arguments)
+        except FAULTS as error:
             raise self._failure(error, [batch.rows[at]]) from error
 
 
 def ground_truth(row: Mapping[str, Any]) -> Any:
     """A row's right answer, where verl's files keep it or in a column of its own."""
+    judge = cell(row, "reward_model")
     candidates = (
-        (row.get("reward_model") or {}).get("ground_truth"),
-        row.get("ground_truth"),
-        row.get("answer"),
+        judge.get("ground_truth") if isinstance(judge, Mapping) else None,
+        cell(row, "ground_truth"),
+        cell(row, "answer"),
     )
     return next((candidate for candidate in candidates if candidate is not None), None)
 
 
-async def together(pending: list[Awaitable[Any]]) -> list[Any]:
-    """Awaits them all at once. If one fails, the others still end before its error is raised."""
-    results = await asyncio.gather(*pending, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return results
-
-
-def describe(error: BaseException) -> str:
-    """An error, and the last line of the user's own code that it passed through."""
-    libraries = (*map(sysconfig.get_path, ("stdlib", "purelib")), str(Path(__file__).parents[1]), "<frozen")
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(libraries)
-    ]
-    text = f"{type(error).__name__}: {error}"
-    if not frames:
-        return text
-    return (
-        f"{text} ({frames[-1].filename}, line {frames[-1].lineno}, in {frames[-1].name}: {frames[-1].line})"
+def overdue(name: str, timeout: float | None, rows: list[int], error: Overdue) -> BurnishError:
+    return BurnishError(
+        f"The reward function {name} passed reward_timeout={timeout} seconds on {describe_rows(rows)}. "
+        f"Mend it, or raise the limit.{own_frames(error)}"
     )
+
+
+async def together(pending: list[Awaitable[Any]]) -> list[Any]:
+    """Awaits them all at once. The first to fail has its error raised, once the others are cancelled."""
+    tasks = [asyncio.ensure_future(each) for each in pending]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 def _parameters(function: RewardFunction) -> Mapping[str, inspect.Parameter]:
     # A decorator may supply arguments of its own, so what counts is the signature of the outermost function.
     outer = inspect.signature(function, follow_wrapped=False).parameters
     inner = inspect.signature(function).parameters
-    forwards_everything = all(each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in outer.values())
-    return inner if forwards_everything else outer
+    return inner if all(map(_variadic, outer.values())) else outer
+
+
+def _variadic(parameter: inspect.Parameter) -> bool:
+    return parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)

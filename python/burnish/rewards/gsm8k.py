@@ -33,7 +33,7 @@ def gsm8k_lenient_reward(completions: list[Content], **columns: Any) -> list[flo
 
 
 def _answers(columns: dict[str, Any], count: int) -> list[str]:
-    lists = {name.lower(): values for name, values in columns.items() if isinstance(values, list)}
+    lists = {name: values for name, values in columns.items() if isinstance(values, list)}
     return [
         _final_number(ground_truth({name: values[at] for name, values in lists.items()}))
         for at in range(count)

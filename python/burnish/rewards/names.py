@@ -13,7 +13,7 @@ from types import ModuleType
 from burnish.errors import BurnishError
 from burnish.rewards import gsm8k, maths, style
 from burnish.rewards.batch import RewardFunction
-from burnish.rewards.functions import describe
+from burnish.rewards.faults import describe
 
 BUILT_IN: dict[str, RewardFunction] = {
     function.__name__: function

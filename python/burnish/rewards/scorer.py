@@ -15,11 +15,16 @@ from typing import Any
 
 from burnish.data.messages import Content
 from burnish.data.prompts import Prompt
+from burnish.data.rows import Row
 from burnish.errors import BurnishError
 from burnish.notices import notice
-from burnish.rewards.batch import Batch, describe_rows
-from burnish.rewards.functions import BatchFunction, adapt, together
+from burnish.rewards.batch import Batch, RewardFunction, describe_rows
+from burnish.rewards.faults import Overdue, call_within
+from burnish.rewards.functions import adapt, overdue, together
 from burnish.rewards.names import resolve
+
+# Async functions are cancelled at their limit. One that blocks the loop is interrupted this much later.
+GRACE_SECONDS = 1
 
 
 class Scorer:
@@ -47,7 +52,13 @@ class Scorer:
         }.items():
             if values is not None and len(values) != len(sources):
                 raise BurnishError(f"{option} has {len(values)} items, but reward_funcs has {len(sources)}.")
-        self._functions = [_load(source, its, args) for source, its in zip(sources, tokenizers, strict=True)]
+        self._timeout = args.reward_timeout
+        if self._timeout is not None and not 0 < self._timeout < math.inf:
+            raise BurnishError(f"reward_timeout is {self._timeout}. Give seconds above 0, or leave it unset.")
+        self._functions = [
+            adapt(_load(source, its, args), self._timeout)
+            for source, its in zip(sources, tokenizers, strict=True)
+        ]
         self._tokenizer = tokenizer
         self._metrics: defaultdict[str, list[float]] = defaultdict(list)
         self._noticed_unscored = False
@@ -59,6 +70,10 @@ class Scorer:
         """Raises if a function needs a column that is not among these."""
         for function in self._functions:
             function.check_columns(columns)
+
+    def gaps(self, row: Row) -> list[str]:
+        """The columns that a function needs and in which this row is empty."""
+        return [name for function in self._functions for name in function.gaps(row)]
 
     def score(
         self, prompts: Sequence[Prompt], completions: list[list[int]], columns: Sequence[str]
@@ -93,7 +108,7 @@ class Scorer:
         columns: Sequence[str],
         extras: defaultdict[str, list[Any]],
     ) -> Batch:
-        given = [name for name in columns if name.lower() not in ("prompt", "completion")]
+        given = [name for name in columns if name.strip().lower() not in ("prompt", "completion")]
         lists: dict[str, list[Any]] = {
             **{name: [prompt.row.get(name) for prompt in prompts] for name in given},
             "prompts": [prompt.content for prompt in prompts],
@@ -129,7 +144,7 @@ class Scorer:
         finally:
             # Even after a failure, so that no coroutine is left never awaited.
             pending = {at: result for at, result in enumerate(results) if inspect.isawaitable(result)}
-            awaited = dict(zip(pending, self._wait(list(pending.values())), strict=True)) if pending else {}
+            awaited = dict(zip(pending, self._wait(pending, batch), strict=True)) if pending else {}
         return [awaited.get(at, result) for at, result in enumerate(results)]
 
     @cached_property
@@ -139,12 +154,22 @@ class Scorer:
         weakref.finalize(self, loop.close)
         return loop
 
-    def _wait(self, pending: list[Awaitable[Any]]) -> list[Any]:
-        if not _inside_event_loop():
-            return self._loop.run_until_complete(together(pending))
-        # A notebook's own loop is running on this thread, and loops do not nest.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(self._loop.run_until_complete, together(pending)).result()
+    def _wait(self, pending: dict[int, Awaitable[Any]], batch: Batch) -> list[Any]:
+        task = self._loop.create_task(together(list(pending.values())))
+        if _inside_event_loop():
+            # A notebook's own loop is running on this thread, and loops do not nest.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(self._loop.run_until_complete, task).result()
+        try:
+            call_within(
+                self._timeout and self._timeout + GRACE_SECONDS, lambda: self._loop.run_until_complete(task)
+            )
+        except Overdue as error:
+            if not task.done():
+                raise overdue(
+                    " or ".join(self.names[at] for at in pending), self._timeout, batch.rows, error
+                ) from None
+        return task.result()
 
     def _notice_unscored(self, rewards: list[list[float]], rows: list[int]) -> None:
         unscored = [row for row, values in zip(rows, rewards, strict=True) if all(map(math.isnan, values))]
@@ -167,16 +192,17 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _load(source: Any, tokenizer: Any, args: Any) -> BatchFunction:
+def _load(source: Any, tokenizer: Any, args: Any) -> RewardFunction:
     if isinstance(source, str | os.PathLike):
         source = resolve(os.fspath(source))
     if isinstance(source, str) or (hasattr(source, "config") and hasattr(source, "state_dict")):
         from burnish.rewards.classifier import Classifier  # torch and transformers take seconds to import
 
-        return adapt(Classifier(source, tokenizer, args))
+        return Classifier(source, tokenizer, args)
     if not callable(source):
         raise BurnishError(f"reward_funcs has {source!r:.60}, which is not a function, a model or a name.")
-    return adapt(source)
+    function: RewardFunction = source
+    return function
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """Runs clang-tidy on the C++ code, a folder at a time.
 
-Parsing ATen is most of clang-tidy's work, so a folder's .cpp files are checked as one translation unit. A unit
-that has passed is skipped until one of its inputs changes.
+Parsing ATen is most of clang-tidy's work, so a folder's .cpp files are checked as one translation unit.
+A unit that has passed is skipped until one of its inputs changes.
 """
 
 import argparse

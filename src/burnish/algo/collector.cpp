@@ -32,11 +32,12 @@ Experience Collector::roll_out(const Occasion& occasion, const GenerationOptions
   std::vector<Tokens> prompts(occasion.prompts.size());
   std::transform(occasion.prompts.begin(), occasion.prompts.end(), prompts.begin(),
                  [](const Example& example) { return example.sequences.at(0).tokens; });
-  Experience experience{
-      .group = generation.num_generations,
-      .completions = generate(
-          {policy_, generation, occasion.runner.limits(), occasion.runner.meter(), key, tape}, prompts),
-      .tape = tape};
+  Experience experience{.group = generation.num_generations, .tape = tape};
+  Runner& runner = occasion.runner;
+  runner.retrying([&] {
+    experience.completions =
+        generate({policy_, generation, runner.limits(), runner.meter(), key, tape}, prompts);
+  });
   for (int64_t episode = 0; episode < std::ssize(experience.completions); ++episode) {
     Completion& completion = experience.completions[episode];
     Sequence& sequence =

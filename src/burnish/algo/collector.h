@@ -11,7 +11,7 @@ struct Occasion {
   Runner& runner;
   PromptDataset& dataset;
   std::vector<Example> prompts;
-  const Step* step = nullptr;  ///< None in an evaluation.
+  Step* step = nullptr;  ///< None in an evaluation.
 
   Mode mode() const { return step ? Mode::learn : Mode::evaluate; }
 };
@@ -23,6 +23,7 @@ class Collector {
   Collector(const Model& policy, const RlOptions& options, bool fills_tape);
 
   void start() { rollouts_ = 0; }
+  void carry(const Archive& archive) { archive.value("rollouts", rollouts_); }
   bool fills_tape() const { return fills_tape_; }
 
   Experience sample(const Occasion& occasion);

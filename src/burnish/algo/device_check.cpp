@@ -51,7 +51,7 @@ class LowTokenTask final : public PromptDataset {
 
 std::vector<ops::Comparison> check_decoding(c10::Device device) {
   const Model model = tiny_model(device, /*bf16=*/false);
-  const Limits limits =
+  Limits limits =
       plan_memory({.models = {&model}, .generated_tokens = 1024}, {.max_live_sequences = 7}).limits;
   Meter meter(device);
   const std::vector<Tokens> prompts{check_prompt(0), check_prompt(1), check_prompt(2), check_prompt(3)};

@@ -51,10 +51,10 @@ class Dpo final : public Supervised {
         // Precomputing can use the policy before it trains, and so needs no copy of it.
         reference_(models, !options.precompute_ref_log_probs || models.reference != nullptr,
                    options.reference) {
-    require_language_head(model(), "The model");
+    require_language_head(policy(), "The model");
   }
 
-  MemoryNeeds memory_needs() const override { return {.models = with_reference({&model()}, reference_)}; }
+  MemoryNeeds memory_needs() const override { return {.models = with_reference({&policy()}, reference_)}; }
 
   void prepare(Runner& runner, Dataset& dataset) override {
     if (!options_.precompute_ref_log_probs) return;
@@ -64,7 +64,22 @@ class Dpo final : public Supervised {
     });
   }
 
-  Metrics step(const Step& step) override {
+  void carry_tensors(const Archive& archive) override {
+    Supervised::carry_tensors(archive);
+    reference_.carry(archive["reference"]);
+    std::vector<int64_t> keys;
+    std::vector<float> sums;
+    for (const auto& [key, sum] : precomputed_) {
+      keys.push_back(static_cast<int64_t>(key));
+      sums.push_back(sum);
+    }
+    archive["precomputed"].numbers("fingerprints", keys);
+    archive["precomputed"].numbers("log_probs", sums);
+    for (size_t index = 0; index < keys.size(); ++index) precomputed_[keys[index]] = sums.at(index);
+    has_trained_ |= archive.is_loading();
+  }
+
+  Metrics step(Step& step) override {
     Metrics metrics = Supervised::step(step);
     has_trained_ = true;
     reference_.follow(step.number);
@@ -80,14 +95,14 @@ class Dpo final : public Supervised {
       const auto found = precomputed_.find(fingerprint(sequence));
       if (found != precomputed_.end()) known.push_back(found->second);
     }
-    if (known.size() == sequences.size()) return to_tensor(known, model().device());
+    if (known.size() == sequences.size()) return to_tensor(known, policy().device());
 
     require(
         reference_.model() != nullptr || !has_trained_,
         "With precompute_ref_log_probs, a dataset can be scored after training has begun only if the trainer "
         "was given it as its eval_dataset.");
-    const Scores scores = runner.score(reference_.model() ? *reference_.model() : model(), sequences);
-    Tensor sums = outputs_by_sequence(sequences, model().device()).sum(scores.log_probs);
+    const Scores scores = runner.score(reference_.model() ? *reference_.model() : policy(), sequences);
+    Tensor sums = outputs_by_sequence(sequences, policy().device()).sum(scores.log_probs);
     if (options_.precompute_ref_log_probs) {
       known = to_vector<float>(sums);
       for (size_t index = 0; index < known.size(); ++index)
@@ -101,9 +116,9 @@ class Dpo final : public Supervised {
     const Tensor reference = reference_log_probs(runner, rows.sequences);
     const Meter::Span phase = runner.meter().phase("train");
     const Ragged answers = outputs_by_sequence(rows.sequences);
-    const Tensor shares = to_tensor(rows.shares(), model().device());
+    const Tensor shares = to_tensor(rows.shares(), policy().device());
     const Tensor token_shares =
-        to_tensor(rows.shares(to_vector<float>(Sides(answers.lengths()).chosen)), model().device());
+        to_tensor(rows.shares(to_vector<float>(Sides(answers.lengths()).chosen)), policy().device());
 
     const auto loss = [&](const Scores& scores, const Part& part) {
       const Tensor log_probs = part.by_sequence.sum(scores.log_probs);
@@ -121,7 +136,7 @@ class Dpo final : public Supervised {
       return total;
     };
     const Outcome outcome =
-        runner.run(model(), rows.sequences, {.loss = loss, .per_token = false, .unit = 2}, mode);
+        runner.run(policy(), rows.sequences, {.loss = loss, .per_token = false, .unit = 2}, mode);
     Metrics metrics = pair_metrics(options_.beta, on_host(outcome.scores), answers, reference.to(at::kCPU));
     metrics["loss"] = number(outcome.loss);
     return metrics;

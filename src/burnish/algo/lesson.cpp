@@ -51,6 +51,31 @@ int64_t set_aside_without_advantage(std::vector<Draw>& draws, const Tensor& adva
 
 }  // namespace
 
+void Lesson::carry(const Archive& archive) {
+  std::vector<int64_t> prompt_lengths;
+  std::vector<int64_t> lengths;
+  Tokens tokens;
+  for (const Sequence& sequence : experience.sequences) {
+    prompt_lengths.push_back(std::ssize(sequence.tokens) - std::ssize(sequence.outputs));
+    lengths.push_back(std::ssize(sequence.tokens));
+    tokens.insert(tokens.end(), sequence.tokens.begin(), sequence.tokens.end());
+  }
+  archive.numbers("prompt_lengths", prompt_lengths);
+  archive.numbers("lengths", lengths);
+  archive.numbers("tokens", tokens);
+  archive.tensor("advantages", targets.advantages);
+  archive.tensor("old_log_probs", targets.old_log_probs);
+  archive.tensor("reference_log_probs", targets.reference_log_probs);
+  if (!archive.is_loading()) return;
+  is_fresh = false;
+  experience = {};
+  auto start = tokens.begin();
+  for (size_t episode = 0; episode < lengths.size(); start += lengths[episode++]) {
+    const auto prompt_end = start + prompt_lengths[episode];
+    experience.sequences.push_back(continued({start, prompt_end}, {prompt_end, start + lengths[episode]}));
+  }
+}
+
 Metrics Lesson::teach_policy(Runner& runner, const Model& policy, const PolicyLoss& loss,
                              std::vector<Draw> draws, Mode mode) const {
   const Meter::Span phase = runner.meter().phase("train");

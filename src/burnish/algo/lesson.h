@@ -20,6 +20,9 @@ struct Lesson {
   Metrics metrics;
   bool is_fresh = true;  ///< Whether the policy is still the one that sampled.
 
+  /// What updates after the first need of it.
+  void carry(const Archive& archive);
+
   /// Adds, in `Mode::learn`, the gradients of the loss on some episodes. Returns `loss` and its metrics.
   Metrics teach_policy(Runner& runner, const Model& policy, const PolicyLoss& loss, std::vector<Draw> draws,
                        Mode mode) const;

@@ -40,7 +40,7 @@ MiniBatched::MiniBatched(const MiniBatchOptions& options, Model& policy, Referen
       epochs_(options.num_ppo_epochs),
       mini_batches_(options.num_mini_batches) {}
 
-Metrics MiniBatched::step(const Step& step) {
+Metrics MiniBatched::step(Step& step) {
   Lesson lesson = next_lesson(step);
   const int64_t size = lesson.experience.size() / mini_batches_;
   MetricMeans means;
@@ -48,8 +48,9 @@ Metrics MiniBatched::step(const Step& step) {
   for (int64_t epoch = 0; epoch < epochs_; ++epoch) {
     const std::vector<int64_t> order = shuffled(lesson);
     for (int64_t batch = 0; batch < mini_batches_; ++batch) {
-      means.add(teach(step.runner, lesson, std::span(order).subspan(batch * size, size), &step));
-      last_norm = step.update(optimizer_);
+      const Metrics metrics = teach(step.runner, lesson, std::span(order).subspan(batch * size, size), &step);
+      means.add(metrics);
+      last_norm = step.update(optimizer_, metrics.at("loss"));
       lesson.is_fresh = false;
     }
   }
@@ -65,7 +66,7 @@ Metrics MiniBatched::examine(Runner& runner, const Lesson& lesson) {
 }
 
 Metrics MiniBatched::teach(Runner& runner, const Lesson& lesson, std::span<const int64_t> episodes,
-                           const Step* step) {
+                           Step* step) {
   // An episode to which no reward function applies says nothing of the policy or of values.
   const std::vector<int64_t> unscored = to_vector<int64_t>(lesson.experience.rewards.isnan().all(1));
   size_t tokens = 0;

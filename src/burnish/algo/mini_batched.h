@@ -25,19 +25,19 @@ class MiniBatched : public Rl {
   MiniBatched(const MiniBatchOptions& options, Model& policy, Reference reference, const PolicyLoss& loss,
               bool fills_tape);
 
-  Metrics step(const Step& step) final;
+  Metrics step(Step& step) final;
 
  protected:
   /// Teaches any other model on the same draws, and updates it if there is a step. Its `loss` joins the
   /// policy's.
   virtual Metrics teach_others(Runner& /*runner*/, const Lesson& /*lesson*/,
-                               const std::vector<Draw>& /*draws*/, const Step* /*step*/) {
+                               const std::vector<Draw>& /*draws*/, Step* /*step*/) {
     return {};
   }
 
  private:
   Metrics examine(Runner& runner, const Lesson& lesson) final;
-  Metrics teach(Runner& runner, const Lesson& lesson, std::span<const int64_t> episodes, const Step* step);
+  Metrics teach(Runner& runner, const Lesson& lesson, std::span<const int64_t> episodes, Step* step);
 
   int64_t epochs_;
   int64_t mini_batches_;

@@ -46,6 +46,17 @@ class Ppo final : public MiniBatched {
     kl_coefficient_ = own_.kl_coef;
   }
 
+  void carry_position(const Archive& archive) override {
+    Rl::carry_position(archive);
+    // A fixed coefficient is an option, which a resumed run may change.
+    if (own_.adap_kl_ctrl) archive.value("kl_coefficient", kl_coefficient_);
+  }
+
+  void carry_tensors(const Archive& archive) override {
+    Rl::carry_tensors(archive);
+    if (critic_) critic_->carry(archive["critic"], /*is_policy=*/false);
+  }
+
  private:
   Lesson study(const Occasion& occasion) override {
     Lesson lesson{.experience = collector_.sample(occasion)};
@@ -100,11 +111,11 @@ class Ppo final : public MiniBatched {
   }
 
   Metrics teach_others(Runner& runner, const Lesson& lesson, const std::vector<Draw>& draws,
-                       const Step* step) override {
+                       Step* step) override {
     if (!critic_) return {};
     Metrics metrics = lesson.teach_critic(runner, critic_->model(), own_.vf_coef, own_.cliprange_value, draws,
                                           step ? Mode::learn : Mode::evaluate);
-    if (step) metrics["critic/grad_norm"] = step->update_quietly(*critic_);
+    if (step) metrics["critic/grad_norm"] = step->update_quietly(*critic_, metrics.at("loss"));
     return metrics;
   }
 

@@ -39,6 +39,12 @@ class Prime final : public MiniBatched {
     reward_model_.reset();
   }
 
+  void carry_tensors(const Archive& archive) override {
+    Rl::carry_tensors(archive);
+    reward_model_.carry(archive["reward_model"], /*is_policy=*/false);
+    reward_reference_.carry(archive["reward_reference"]);
+  }
+
  private:
   Lesson study(const Occasion& occasion) override {
     Lesson lesson{.experience = collector_.sample(occasion)};
@@ -95,7 +101,8 @@ class Prime final : public MiniBatched {
     const Tensor reference = log_probs_of(*reward_reference_.model());
     const Outcome outcome = fit_reward_model(occasion, experience, reference);
     metrics["prm/loss"] = number(outcome.loss);
-    if (occasion.step) metrics["prm/grad_norm"] = occasion.step->update_quietly(reward_model_);
+    if (occasion.step)
+      metrics["prm/grad_norm"] = occasion.step->update_quietly(reward_model_, metrics["prm/loss"]);
     const bool scores_again = occasion.step != nullptr && own_.prm_update == "before";
     return own_.prm_beta *
            by_episode(experience,

@@ -40,6 +40,16 @@ void Reference::follow(int64_t steps) {
   weights.refresh();
 }
 
+void Reference::carry(const Archive& archive) const {
+  if (model() == nullptr || (!copy_ && !options_.sync_ref_model)) return;
+  const Weights& weights = model()->weights();
+  for (const Parameter& parameter : policy_.weights().parameters()) {
+    if (parameter.trainable)
+      archive["weight"].buffer(parameter.name, weights.value(*weights.find(parameter.name)));
+  }
+  if (archive.is_loading()) weights.refresh();
+}
+
 std::vector<const Model*> with_reference(std::vector<const Model*> models, const Reference& reference) {
   if (reference.model() != nullptr) models.push_back(reference.model());
   return models;

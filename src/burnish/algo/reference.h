@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "burnish/core/archive.h"
 #include "burnish/model/model.h"
 
 namespace burnish {
@@ -32,6 +33,9 @@ class Reference {
 
   /// Moves it towards the policy, if that is due after this many steps.
   void follow(int64_t steps);
+
+  /// Those of its weights that could not be loaded again from where they came.
+  void carry(const Archive& archive) const;
 
  private:
   const Model& policy_;

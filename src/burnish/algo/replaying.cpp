@@ -43,30 +43,54 @@ void Replaying::start() {
   served_ = 0;
 }
 
-Metrics Replaying::step(const Step& step) {
-  MetricMeans means;
-  Metrics sums{{"loss", 0}, {"num_tokens", 0}};
-  const auto note = [&](const Metrics& metrics) {
-    means.add(metrics);
-    for (auto& [name, sum] : sums) sum += metrics.contains(name) ? metrics.at(name) : 0;
-  };
+void Replaying::carry_position(const Archive& archive) {
+  Rl::carry_position(archive);
+  archive.value("batches_served", served_);
+  archive.value("batches_waiting", queue_);
+  if (queue_.empty()) return;
+  if (archive.is_loading()) lesson_ = std::make_shared<Lesson>();
+  lesson_->carry(archive["rollout"]);
+}
+
+std::vector<Replaying::Portion> Replaying::next_portions(Step& step) {
+  std::vector<Portion> portions;
   for (int64_t left = step.batches; left > 0;) {
     if (queue_.empty()) {
-      lesson_ = next_lesson(step);
-      note(lesson_->metrics);
+      // The next rollout takes the tape over.
+      if (lesson_) lesson_->experience.tape = nullptr;
+      lesson_ = std::make_shared<Lesson>(next_lesson(step));
       queue_batches();
     }
-    std::vector<Draw> draws;
+    Portion& portion = portions.emplace_back(Portion{.lesson = lesson_});
     for (; left > 0 && !queue_.empty(); --left, ++served_, queue_.pop_front()) {
-      add_draws(draws, *lesson_, queue_.front(), 1 / static_cast<float>(step.batches));
+      add_draws(portion.draws, *lesson_, queue_.front(), 1 / static_cast<float>(step.batches));
     }
-    note(lesson_->teach_policy(step.runner, policy(), loss_, draws, Mode::learn));
   }
-  sums["grad_norm"] = step.update(optimizer_);
-  lesson_->is_fresh = false;
+  return portions;
+}
+
+Metrics Replaying::step(Step& step) {
+  std::vector<Portion> portions = next_portions(step);
+  const auto teach_all = [&] {
+    for (Portion& portion : portions) {
+      portion.metrics =
+          portion.lesson->teach_policy(step.runner, policy(), loss_, portion.draws, Mode::learn);
+    }
+  };
+  step.runner.retrying(teach_all, &policy());
+
+  MetricMeans means;
+  Metrics metrics{{"loss", 0}, {"num_tokens", 0}};
+  for (Portion& portion : portions) {
+    // A rollout's own metrics are logged once, with its first update.
+    if (std::exchange(portion.lesson->is_fresh, false)) portion.metrics.merge(portion.lesson->metrics);
+    for (auto& [name, sum] : metrics) sum += portion.metrics[name];
+    means.add(portion.metrics);
+  }
+  metrics.merge(means.means());
+  metrics["grad_norm"] = step.update(optimizer_, metrics.at("loss"));
   reference_.follow(step.number);
-  sums.merge(means.means());
-  return sums;
+  return metrics;
 }
 
 Metrics Replaying::examine(Runner& runner, const Lesson& lesson) {

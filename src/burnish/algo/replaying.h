@@ -25,7 +25,8 @@ class Replaying : public Rl {
 
   Cadence cadence() const final;
   void start() final;
-  Metrics step(const Step& step) final;
+  void carry_position(const Archive& archive) final;
+  Metrics step(Step& step) final;
 
  protected:
   /// Counts of the tokens that have a loss.
@@ -42,13 +43,21 @@ class Replaying : public Rl {
  private:
   using EpisodeBatch = std::vector<int64_t>;
 
+  /// A step's share of one lesson.
+  struct Portion {
+    std::shared_ptr<Lesson> lesson;
+    std::vector<Draw> draws;
+    Metrics metrics;
+  };
+
   Metrics examine(Runner& runner, const Lesson& lesson) final;
+  std::vector<Portion> next_portions(Step& step);
   void queue_batches();
   void add_draws(std::vector<Draw>& draws, const Lesson& lesson, const EpisodeBatch& batch,
                  float share) const;
 
   int64_t iterations_;
-  std::optional<Lesson> lesson_;
+  std::shared_ptr<Lesson> lesson_;
   std::deque<EpisodeBatch> queue_;
   int64_t served_ = 0;
 };

@@ -19,9 +19,9 @@ class RewardModelling final : public Supervised {
     std::vector<Sequence> sequences(rows.sequences.size());
     std::transform(
         rows.sequences.begin(), rows.sequences.end(), sequences.begin(),
-        [&](const Sequence& sequence) { return classified(sequence.tokens, model().config().pad_token); });
-    const Tensor shares = to_tensor(rows.shares(), model().device());
-    const Tensor margins = to_tensor(rows.margins, model().device());
+        [&](const Sequence& sequence) { return classified(sequence.tokens, policy().config().pad_token); });
+    const Tensor shares = to_tensor(rows.shares(), policy().device());
+    const Tensor margins = to_tensor(rows.margins, policy().device());
     const auto loss = [&](const Scores& scores, const Part& part) {
       const Sides rewards(scores.values.squeeze(1));
       const Range pairs = pairs_of(part);
@@ -29,7 +29,7 @@ class RewardModelling final : public Supervised {
       return (pairs.of(shares) * (ranking + centering_ * (rewards.chosen + rewards.rejected).square())).sum();
     };
     const Outcome outcome =
-        runner.run(model(), sequences, {.loss = loss, .per_token = false, .unit = 2}, mode);
+        runner.run(policy(), sequences, {.loss = loss, .per_token = false, .unit = 2}, mode);
 
     const Tensor all = outcome.scores.values.squeeze(1).to(at::kCPU);
     const Sides rewards(all);

@@ -58,7 +58,17 @@ void Rl::start() {
   shuffles_ = 0;
 }
 
-Occasion Rl::next_occasion(const Step& step) const {
+void Rl::carry_position(const Archive& archive) {
+  collector_.carry(archive);
+  archive.value("shuffles", shuffles_);
+}
+
+void Rl::carry_tensors(const Archive& archive) {
+  optimizer_.carry(archive["policy"], /*is_policy=*/true);
+  reference_.carry(archive["reference"]);
+}
+
+Occasion Rl::next_occasion(Step& step) const {
   const int64_t rows = cadence().rows;
   return {step.runner, as_prompts(step.feed.dataset()), step.take(rows, rows), &step};
 }
@@ -71,7 +81,7 @@ Lesson Rl::study_and_tell(const Occasion& occasion) {
   return lesson;
 }
 
-Lesson Rl::next_lesson(const Step& step) {
+Lesson Rl::next_lesson(Step& step) {
   return study_and_tell(next_occasion(step));
 }
 

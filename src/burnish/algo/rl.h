@@ -13,9 +13,12 @@ class Rl : public Algorithm {
   Rl(const RlOptions& options, Model& policy, Reference reference, const PolicyLoss& loss, bool fills_tape);
 
   const TrainingOptions& options() const final { return options_; }
+  const Model& policy() const final { return optimizer_.model(); }
   Cadence cadence() const override;
   MemoryNeeds memory_needs() const override;
   void start() override;
+  void carry_position(const Archive& archive) override;
+  void carry_tensors(const Archive& archive) override;
   Metrics evaluate(Runner& runner, Dataset& dataset, const std::vector<Example>& examples) final;
 
  protected:
@@ -26,10 +29,10 @@ class Rl : public Algorithm {
   virtual Metrics examine(Runner& runner, const Lesson& lesson) = 0;
 
   /// Studies the step's next prompts.
-  Lesson next_lesson(const Step& step);
+  Lesson next_lesson(Step& step);
 
   /// The step's next prompts.
-  Occasion next_occasion(const Step& step) const;
+  Occasion next_occasion(Step& step) const;
 
   /// The reference's log-probabilities of the completions, flat and on the device, or nothing if there is
   /// none. A GPU works on them while the host goes on to the rewards.
@@ -37,8 +40,6 @@ class Rl : public Algorithm {
 
   /// A lesson's episodes, in an order that is drawn anew for each call.
   std::vector<int64_t> shuffled(const Lesson& lesson);
-
-  const Model& policy() const { return optimizer_.model(); }
 
   const RlOptions options_;
   const PolicyLoss loss_;

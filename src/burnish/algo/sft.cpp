@@ -22,7 +22,7 @@ class Sft final : public Supervised {
       return -(is_dft_ ? log_probs.detach().exp() * log_probs : log_probs).sum() /
              std::max<int64_t>(tokens, 1);
     };
-    const Outcome outcome = runner.run(model(), rows.sequences, {.loss = loss}, mode);
+    const Outcome outcome = runner.run(policy(), rows.sequences, {.loss = loss}, mode);
     return {{"loss", number(outcome.loss)},
             {"entropy", mean_of(outcome.scores.entropy)},
             {"mean_token_accuracy", mean_of(outcome.scores.is_top)}};

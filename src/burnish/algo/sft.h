@@ -6,7 +6,7 @@
 namespace burnish {
 
 struct SftOptions : TrainingOptions {
-  std::string loss_type = "chunked_nll";  ///< Or "nll", which is the same here, or "dft".
+  std::string loss_type = "nll";  ///< Or "chunked_nll", which is the same here, or "dft".
 
   void visit(OptionVisitor& visit);
   void check() const;

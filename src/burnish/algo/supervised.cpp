@@ -47,12 +47,12 @@ Cadence Supervised::cadence() const {
               .batch_rows = options_.per_device_train_batch_size * options_.gradient_accumulation_steps}};
 }
 
-Metrics Supervised::step(const Step& step) {
+Metrics Supervised::step(Step& step) {
   const int64_t batch_rows = options_.per_device_train_batch_size;
   const Rows rows(step.take(step.batches * batch_rows, options_.dataloader_drop_last ? batch_rows : 1),
                   batch_rows);
   Metrics metrics = run(step.runner, rows, Mode::learn);
-  metrics["grad_norm"] = step.update(optimizer_);
+  metrics["grad_norm"] = step.update(optimizer_, metrics.at("loss"));
   double& tokens = metrics["num_tokens"];
   for (const Sequence& sequence : rows.sequences) tokens += static_cast<double>(sequence.tokens.size());
   return metrics;

@@ -10,10 +10,14 @@ class Supervised : public Algorithm {
   Supervised(Model& model, const TrainingOptions& options);
 
   const TrainingOptions& options() const final { return options_; }
+  const Model& policy() const final { return optimizer_.model(); }
   Cadence cadence() const final;
-  MemoryNeeds memory_needs() const override { return {.models = {&model()}}; }
+  MemoryNeeds memory_needs() const override { return {.models = {&policy()}}; }
   void start() final { optimizer_.reset(); }
-  Metrics step(const Step& step) override;
+  void carry_tensors(const Archive& archive) override {
+    optimizer_.carry(archive["policy"], /*is_policy=*/true);
+  }
+  Metrics step(Step& step) override;
   Metrics evaluate(Runner& runner, Dataset& dataset, const std::vector<Example>& examples) final;
 
  protected:
@@ -34,8 +38,6 @@ class Supervised : public Algorithm {
 
   /// Returns `loss` and the trainer's own metrics.
   virtual Metrics run(Runner& runner, const Rows& rows, Mode mode) = 0;
-
-  const Model& model() const { return optimizer_.model(); }
 
  private:
   TrainingOptions options_;

@@ -1,6 +1,8 @@
 #include "burnish/core/file.h"
 
 #include <c10/util/ScopeExit.h>
+#include <fcntl.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <fstream>
@@ -20,6 +22,13 @@ void replace_file(const std::filesystem::path& file, const std::function<void(st
   require(stream.good(), "Cannot write {}: {}.", file.string(), std::generic_category().message(errno));
   std::filesystem::rename(partial, file, error);
   require(!error, "Cannot write {}: {}.", file.string(), error.message());
+}
+
+void flush_to_disk(const std::filesystem::path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+  const auto tidy = c10::make_scope_exit([&] { close(descriptor); });
+  const bool is_flushed = descriptor >= 0 && fsync(descriptor) == 0;
+  require(is_flushed, "Cannot write {}: {}.", path.string(), std::generic_category().message(errno));
 }
 
 }  // namespace burnish

@@ -10,6 +10,9 @@
 #include <limits>
 #include <string>
 
+#include "burnish/core/error.h"
+#include "burnish/core/numbers.h"
+
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -47,6 +50,25 @@ int64_t resident_bytes() {
 }
 
 }  // namespace
+
+void StateBytes::refuse(int64_t available) const {
+  fail(
+      "The run does not fit in {:.2f} GiB: weights take {:.2f}, gradients {:.2f} and the optimizer {:.2f}, "
+      "which "
+      "leaves too little to compute in. Train a LoRA adapter (use_peft), freeze parameters, use a smaller "
+      "model, "
+      "or raise memory_budget if it is set.",
+      gibibytes(available), gibibytes(weights), gibibytes(gradients), gibibytes(optimizer));
+}
+
+bool is_out_of_memory(const std::exception& error) {
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) || dynamic_cast<const std::bad_alloc*>(&error))
+    return true;
+  // The allocators of the CPU and of MPS have no exception type of their own.
+  const std::string_view message = dynamic_cast<const c10::Error*>(&error) ? error.what() : "";
+  return message.find("can't allocate memory") != std::string_view::npos ||
+         message.find("out of memory") != std::string_view::npos;
+}
 
 int64_t memory_capacity(c10::Device device) {
   if (device.is_mps()) return static_cast<int64_t>(at::detail::getMPSHooks().getRecommendedMaxMemory());

@@ -39,6 +39,9 @@ class Meter {
   /// A part of a phase, which only a trace shows.
   Span detail(std::string_view name);
 
+  /// Notes an event, whose number `take_phases` gives.
+  void count(const std::string& event) { ++phases_[event]; }
+
   void count_flops(double flops) { flops_ += flops; }
   double flops() const { return flops_; }
 

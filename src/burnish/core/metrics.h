@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "burnish/core/tensor.h"
+#include "burnish/core/archive.h"
 
 namespace burnish {
 
@@ -35,6 +35,11 @@ class MetricMeans {
     Metrics means;
     for (const auto& [name, total] : totals_) means[name] = total / weights_.at(name);
     return means;
+  }
+
+  void carry(const Archive& archive) {
+    archive.value("totals", totals_);
+    archive.value("weights", weights_);
   }
 
  private:

@@ -4,16 +4,14 @@
 
 #include <algorithm>
 #include <initializer_list>
-#include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "burnish/core/error.h"
+#include "burnish/core/json.h"
 
 namespace burnish {
-
-using Json = nlohmann::json;
 
 /// Reads `object[name]` into `value`, which stays as it is if the key is absent or null.
 template <typename T>

@@ -58,22 +58,6 @@ Tensor stored_tensor(const std::string& name, const Json& entry, const Tensor& d
   return stored.view(dtype).view(shape);
 }
 
-void read_tensors_into(NamedTensors& tensors, const std::filesystem::path& file) {
-  const auto size = static_cast<int64_t>(std::filesystem::file_size(file));
-  require(size >= length_bytes, "it is too short to have a header");
-  const Tensor bytes = at::from_file(file.string(), /*shared=*/false, size, at::kByte);
-  const auto* start = bytes.const_data_ptr<uint8_t>();
-  uint64_t header_bytes = 0;
-  std::memcpy(&header_bytes, start, length_bytes);
-  require(header_bytes <= std::min<uint64_t>(most_header_bytes, size - length_bytes),
-          "its header claims {} bytes", header_bytes);
-  const Json header = Json::parse(start + length_bytes, start + length_bytes + header_bytes);
-  const Tensor data = bytes.slice(0, length_bytes + static_cast<int64_t>(header_bytes));
-  for (const auto& item : header.items()) {
-    if (item.key() != "__metadata__") tensors[item.key()] = stored_tensor(item.key(), item.value(), data);
-  }
-}
-
 std::string header_for(const std::vector<PendingTensor>& tensors) {
   Json header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t offset = 0;
@@ -90,11 +74,30 @@ std::string header_for(const std::vector<PendingTensor>& tensors) {
 
 }  // namespace
 
+NamedTensors parse_safetensors(const Tensor& bytes) try {
+  require(bytes.numel() >= length_bytes, "it is too short to have a header");
+  const auto* start = static_cast<const char*>(bytes.const_data_ptr());
+  uint64_t header_bytes = 0;
+  std::memcpy(&header_bytes, start, length_bytes);
+  require(header_bytes <= std::min<uint64_t>(most_header_bytes, bytes.numel() - length_bytes),
+          "its header claims {} bytes, past its end or the limit of {}", header_bytes, most_header_bytes);
+  const Json header = parse_json({start + length_bytes, header_bytes});
+  const Tensor data = bytes.slice(0, length_bytes + static_cast<int64_t>(header_bytes));
+  NamedTensors tensors;
+  for (const auto& item : header.items()) {
+    if (item.key() != "__metadata__") tensors[item.key()] = stored_tensor(item.key(), item.value(), data);
+  }
+  return tensors;
+} catch (const Json::exception& error) {
+  fail("its header is damaged ({})", error.what());
+}
+
 NamedTensors read_safetensors(const std::vector<std::filesystem::path>& files) {
   NamedTensors tensors;
   for (const auto& file : files) {
     try {
-      read_tensors_into(tensors, file);
+      const auto size = static_cast<int64_t>(std::filesystem::file_size(file));
+      tensors.merge(parse_safetensors(at::from_file(file.string(), /*shared=*/false, size, at::kByte)));
     } catch (const c10::Error& error) {
       fail("Cannot read {}: {}.", file.string(), error.what_without_backtrace());
     } catch (const std::exception& error) {
@@ -119,6 +122,16 @@ void write_safetensors(const std::filesystem::path& file, const std::vector<Pend
       if (!stream.write(static_cast<const char*>(host.const_data_ptr()), tensor.bytes())) return;
     }
   });
+}
+
+void write_files(const std::filesystem::path& folder, const std::vector<PendingFile>& files) {
+  for (const PendingFile& file : files) {
+    if (file.tensors.empty()) {
+      replace_file(folder / file.name, [&](std::ostream& stream) { stream << file.text; });
+    } else {
+      write_safetensors(folder / file.name, file.tensors);
+    }
+  }
 }
 
 }  // namespace burnish

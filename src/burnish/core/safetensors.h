@@ -15,6 +15,9 @@ using NamedTensors = std::map<std::string, Tensor>;
 /// The tensors of some safetensors files. They map the files, so only what is read takes memory.
 NamedTensors read_safetensors(const std::vector<std::filesystem::path>& files);
 
+/// The tensors in the bytes [size] uint8 of one file, as views where they are aligned.
+NamedTensors parse_safetensors(const Tensor& bytes);
+
 /// A tensor to write. It is made only when its turn comes, so saving holds one at a time.
 struct PendingTensor {
   std::string name;
@@ -27,5 +30,14 @@ struct PendingTensor {
 
 /// Writes beside `file` and renames, so a failure leaves an earlier file whole.
 void write_safetensors(const std::filesystem::path& file, const std::vector<PendingTensor>& tensors);
+
+/// A safetensors file or, if it has no tensors, a text.
+struct PendingFile {
+  std::string name;
+  std::vector<PendingTensor> tensors;
+  std::string text;
+};
+
+void write_files(const std::filesystem::path& folder, const std::vector<PendingFile>& files);
 
 }  // namespace burnish

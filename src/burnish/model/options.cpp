@@ -29,10 +29,9 @@ bool LoraOptions::adapts(const std::string& module) const {
 }
 
 bool LoraOptions::saves(const std::string& module) const {
-  // PEFT takes any ending here, so "norm" names "input_layernorm", and it saves all that a named module
-  // holds.
+  // PEFT saves all that a named module holds.
   const auto names_it = [&](const std::string& ending) {
-    return (module + ".").find(ending + ".") != module.npos;
+    return ("." + module + ".").find("." + ending + ".") != std::string::npos;
   };
   return std::any_of(modules_to_save.begin(), modules_to_save.end(), names_it);
 }

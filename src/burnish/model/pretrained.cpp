@@ -154,4 +154,16 @@ Model load_model(ModelConfig config, const ModelOptions& options,
   return model;
 }
 
+void load_trained_weights(const Model& model, const NamedTensors& tensors) {
+  for (const Parameter& parameter : model.weights().parameters()) {
+    if (!parameter.trainable || parameter.role == Role::value_head) continue;
+    const Tensor value = model.weights().value(parameter);
+    const auto stored = tensors.find(model.options().lora ? adapter_prefix + parameter.name : parameter.name);
+    require(stored != tensors.end() && stored->second.sizes() == value.sizes(),
+            "it has no {} of the shape {}", parameter.name, value.sizes().vec());
+    value.copy_(stored->second);
+  }
+  model.weights().refresh();
+}
+
 }  // namespace burnish

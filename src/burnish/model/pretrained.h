@@ -17,4 +17,8 @@ Model load_model(ModelConfig config, const ModelOptions& options,
                  const std::optional<NamedTensors>& checkpoint,
                  const std::optional<NamedTensors>& adapter = {});
 
+/// Sets each parameter that trains from the tensors of the model's or its adapter's files, which have no
+/// value head.
+void load_trained_weights(const Model& model, const NamedTensors& tensors);
+
 }  // namespace burnish

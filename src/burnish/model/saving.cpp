@@ -1,6 +1,5 @@
 #include "burnish/model/saving.h"
 
-#include "burnish/core/file.h"
 #include "burnish/model/pretrained.h"
 
 namespace burnish {
@@ -43,34 +42,31 @@ std::vector<std::vector<PendingTensor>> model_shards(const Model& model, at::Sca
 
 }  // namespace
 
-void save_model(const Model& model, const std::filesystem::path& folder, at::ScalarType dtype,
-                int64_t shard_bytes) {
+std::vector<PendingFile> model_files(const Model& model, at::ScalarType dtype, int64_t shard_bytes) {
   const auto shards = model_shards(model, dtype, shard_bytes);
+  if (shards.size() == 1) return {{"model.safetensors", shards.front()}};
+  std::vector<PendingFile> files;
   Json weight_map;
   int64_t total_bytes = 0;
-  for (size_t shard = 0; shard < shards.size(); ++shard) {
-    const std::string name = shards.size() == 1
-                                 ? "model.safetensors"
-                                 : fmt::format("model-{:05}-of-{:05}.safetensors", shard + 1, shards.size());
-    write_safetensors(folder / name, shards[shard]);
-    for (const PendingTensor& tensor : shards[shard]) {
-      weight_map[tensor.name] = name;
+  for (const std::vector<PendingTensor>& shard : shards) {
+    files.push_back(
+        {fmt::format("model-{:05}-of-{:05}.safetensors", files.size() + 1, shards.size()), shard});
+    for (const PendingTensor& tensor : shard) {
+      weight_map[tensor.name] = files.back().name;
       total_bytes += tensor.bytes();
     }
   }
-  if (shards.size() > 1) {
-    const Json index{{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}};
-    replace_file(folder / "model.safetensors.index.json",
-                 [&](std::ostream& stream) { stream << index.dump(2) << '\n'; });
-  }
+  const Json index{{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}};
+  files.push_back({.name = "model.safetensors.index.json", .text = index.dump(2) + "\n"});
+  return files;
 }
 
-void save_adapter(const Model& model, const std::filesystem::path& folder) {
+std::vector<PendingFile> adapter_files(const Model& model) {
   require(model.options().lora.has_value(), "The model has no adapter to save.");
   std::vector<PendingTensor> tensors;
   const auto add = [&](const std::string& name, const Parameter& parameter) {
     tensors.push_back({adapter_prefix + name, model.weights().value(parameter).sizes().vec(), at::kFloat,
-                       [&] { return exact_value(model, parameter); }});
+                       [&model, &parameter] { return exact_value(model, parameter); }});
   };
   for (const Parameter& parameter : model.weights().parameters()) {
     // The base model has no rows for added tokens, so the adapter must carry them.
@@ -81,7 +77,7 @@ void save_adapter(const Model& model, const std::filesystem::path& folder) {
       add(std::string(language_head_name) + ".weight", parameter);
     }
   }
-  write_safetensors(folder / "adapter_model.safetensors", tensors);
+  return {{"adapter_model.safetensors", tensors}};
 }
 
 }  // namespace burnish

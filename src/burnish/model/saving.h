@@ -1,17 +1,16 @@
 #pragma once
 
-#include <filesystem>
-
+#include "burnish/core/safetensors.h"
 #include "burnish/model/model.h"
+
+// A model's weights as files for `write_files`. They read the model as they are written.
 
 namespace burnish {
 
-/// Writes `model.safetensors` or, past `shard_bytes`, shards and their index, with any adapter merged in.
-/// Weight files of an earlier model in the folder go once the new ones are whole.
-void save_model(const Model& model, const std::filesystem::path& folder, at::ScalarType dtype,
-                int64_t shard_bytes);
+/// `model.safetensors` or, past `shard_bytes`, shards and their index, with any adapter merged in.
+std::vector<PendingFile> model_files(const Model& model, at::ScalarType dtype, int64_t shard_bytes);
 
-/// Writes PEFT's `adapter_model.safetensors`.
-void save_adapter(const Model& model, const std::filesystem::path& folder);
+/// PEFT's `adapter_model.safetensors`.
+std::vector<PendingFile> adapter_files(const Model& model);
 
 }  // namespace burnish

@@ -1,5 +1,6 @@
 #include "burnish/model/weights.h"
 
+#include "burnish/core/memory.h"
 #include "burnish/core/numbers.h"
 
 namespace burnish {
@@ -45,7 +46,21 @@ int64_t Weights::place(int64_t block, bool trainable, bool matrices, int64_t off
   return offset;
 }
 
+void Weights::require_room() const {
+  const auto compute_bytes = static_cast<int64_t>(c10::elementSize(dtype_));
+  constexpr int64_t float_bytes = sizeof(float);
+  StateBytes bytes;
+  for (const Stack& stack : stacks_) {
+    const int64_t elements = stack.rows * std::max<int64_t>(stack.columns, 1);
+    bytes.weights += elements * (compute_bytes + (stack.trainable && dtype_ != at::kFloat ? float_bytes : 0));
+    bytes.gradients += stack.trainable ? elements * float_bytes : 0;
+  }
+  bytes.optimizer = 2 * bytes.gradients;
+  if (const int64_t capacity = memory_capacity(device_); bytes.total() > capacity) bytes.refuse(capacity);
+}
+
 void Weights::allocate() {
+  if (!device_.is_meta()) require_room();
   const auto zeros = [&](int64_t size, at::ScalarType dtype) {
     return at::zeros({size}, at::device(device_).dtype(dtype));
   };
@@ -83,13 +98,20 @@ Tensor Weights::value(const Parameter& parameter) const {
                        has_master ? stack.view(blocks_[stack.block].master) : compute(parameter.stack));
 }
 
-Tensor Weights::gradient(const Parameter& parameter) const {
-  return part_of_stack(parameter, gradient(parameter.stack));
+Tensor Weights::state(const Parameter& parameter, Tensor BlockBuffers::*buffer) const {
+  const Stack& stack = stacks_[parameter.stack.index];
+  return parameter.trainable ? part_of_stack(parameter, stack.view(blocks_[stack.block].*buffer)) : Tensor();
 }
 
 void Weights::refresh() const {
   for (const BlockBuffers& block : blocks_) {
     if (block.master.defined() && !block.compute.is_same(block.master)) block.compute.copy_(block.master);
+  }
+}
+
+void Weights::zero_gradients() const {
+  for (const BlockBuffers& block : blocks_) {
+    if (block.gradient.defined()) block.gradient.zero_();
   }
 }
 

@@ -55,7 +55,7 @@ class Weights {
   /// Stacks the rows of parameters that agree in their columns and in whether they train.
   Handle add(int64_t block, std::vector<Parameter> stacked);
 
-  /// Makes the buffers, zeroed.
+  /// Makes the buffers, zeroed. It refuses a model that the device cannot hold with its optimizer.
   void allocate();
 
   Tensor compute(Handle handle) const;
@@ -65,10 +65,14 @@ class Weights {
 
   /// Live views in transformers' shape. A value is float32 if it trains, else in the compute dtype.
   Tensor value(const Parameter& parameter) const;
-  Tensor gradient(const Parameter& parameter) const;
+
+  /// The same of a buffer that only trained parameters have, such as the gradient. Otherwise it is absent.
+  Tensor state(const Parameter& parameter, Tensor BlockBuffers::*buffer) const;
 
   /// Brings the compute copies up to date, after values were changed through their views.
   void refresh() const;
+
+  void zero_gradients() const;
 
   /// The weights as they are now, never to train. What is frozen already is shared, not copied.
   Weights frozen_copy() const;
@@ -90,6 +94,8 @@ class Weights {
 
     Tensor view(const Tensor& buffer) const;
   };
+
+  void require_room() const;
 
   /// Lays a block's matching stacks end to end from `offset`, and returns where they end.
   int64_t place(int64_t block, bool trainable, bool matrices, int64_t offset);

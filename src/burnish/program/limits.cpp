@@ -11,6 +11,16 @@ int64_t compute_bytes(const Model& model) {
 
 }  // namespace
 
+bool Limits::shrink() {
+  if (micro_batch_tokens == 1 && head_chunk_tokens == 1 && live_sequences <= 1) return false;
+  for (int64_t* limit : {&micro_batch_tokens, &head_chunk_tokens, &live_sequences})
+    *limit = std::max<int64_t>(*limit / 2, 1);
+  // Faster than the tokens, so that a long sequence, which cannot be cut, comes to be recomputed.
+  activation_bytes /= 8;
+  tape_bytes = 0;
+  return true;
+}
+
 int64_t Limits::recomputed_layers(const Model& model, int64_t layers, int64_t tokens) const {
   if (recompute_all) return *recompute_all ? layers : 0;
   const int64_t input_bytes = model.config().hidden * float_bytes;

@@ -18,6 +18,9 @@ struct Limits {
   int64_t cache_bytes = 0;
   int64_t tape_bytes = 0;
 
+  /// Lowers them all, after running out of memory. Returns false if they were as low as they go.
+  bool shrink();
+
   /// How many of `layers` must keep only their input for a micro-batch of `tokens`.
   int64_t recomputed_layers(const Model& model, int64_t layers, int64_t tokens) const;
 };

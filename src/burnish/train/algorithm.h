@@ -14,6 +14,8 @@ struct Step {
   int64_t batches = 1;  ///< Fewer than `Cadence::batches_per_step` at the end of an epoch.
   double learning_rate_factor = 1;
   std::function<void(Event)> notify;
+  bool has_updated = false;
+  bool has_skipped = false;  ///< An update, for a loss or a gradient that was not finite.
 
   /// As `Feed::take`.
   std::vector<Example> take(int64_t count, int64_t unit) const {
@@ -21,18 +23,21 @@ struct Step {
     return feed.take(count, unit);
   }
 
-  /// Steps the optimizer of the model that the run is for, and returns the gradient's norm.
-  double update(Optimizer& optimizer) const {
+  /// Steps the policy's optimizer, and returns the gradient's norm.
+  double update(Optimizer& optimizer, double loss) {
     notify(Event::pre_optimizer_step);
-    const double norm = update_quietly(optimizer);
+    const double norm = update_quietly(optimizer, loss);
     notify(Event::optimizer_step);
     return norm;
   }
 
   /// The same for a critic or a reward model, of which observers hear nothing.
-  double update_quietly(Optimizer& optimizer) const {
+  double update_quietly(Optimizer& optimizer, double loss) {
     const Meter::Span phase = runner.meter().phase("optimize");
-    return optimizer.step(learning_rate_factor);
+    has_updated = true;
+    const double norm = optimizer.step(learning_rate_factor, loss);
+    has_skipped |= std::isnan(norm);
+    return norm;
   }
 };
 
@@ -52,6 +57,7 @@ class Algorithm {
   virtual ~Algorithm() = default;
 
   virtual const TrainingOptions& options() const = 0;
+  virtual const Model& policy() const = 0;
   virtual Cadence cadence() const = 0;
   virtual MemoryNeeds memory_needs() const = 0;
 
@@ -61,8 +67,14 @@ class Algorithm {
   /// Resets the optimizers and all else that a run carries from step to step.
   virtual void start() = 0;
 
+  /// What a step changes before any weights: counters, and a rollout that is still in use.
+  virtual void carry_position(const Archive& /*archive*/) {}
+
+  /// The rest of its state: optimizers, and models other than the policy.
+  virtual void carry_tensors(const Archive& archive) = 0;
+
   /// The metrics include `loss`, `grad_norm` and this step's `num_tokens`.
-  virtual Metrics step(const Step& step) = 0;
+  virtual Metrics step(Step& step) = 0;
 
   virtual Metrics evaluate(Runner& runner, Dataset& dataset, const std::vector<Example>& examples) = 0;
 };

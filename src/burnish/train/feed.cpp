@@ -77,6 +77,20 @@ std::vector<Example> Feed::take(int64_t count, int64_t unit) {
   return examples;
 }
 
+void Feed::carry(const Archive& archive) {
+  int64_t epoch = epoch_;
+  int64_t position = position_;
+  archive.value("epoch", epoch);
+  archive.value("position", position);
+  require(position <= size_.value_or(position), "it stands at row {} of a larger dataset", position);
+  if (epoch != epoch_) {
+    generator_.set_current_seed(order_.seed);
+    epoch_ = order_.kind == RowOrder::Kind::continued ? -1 : epoch - 1;
+    while (epoch_ < epoch) start_epoch();
+  }
+  position_ = position;
+}
+
 void Feed::end_epoch() {
   if (position_ > 0) start_epoch();
 }

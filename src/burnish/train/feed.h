@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "burnish/core/archive.h"
 #include "burnish/train/dataset.h"
 
 namespace burnish {
@@ -33,6 +34,9 @@ class Feed {
 
   /// Drops the rest of the epoch.
   void end_epoch();
+
+  /// One position for the whole run: the order of the rows follows from the seed and the epoch.
+  void carry(const Archive& archive);
 
   Dataset& dataset() const { return dataset_; }
 

@@ -25,7 +25,7 @@ Tensor classify(const Model& model, const std::vector<Tokens>& texts) {
   std::vector<Sequence> sequences(texts.size());
   std::transform(texts.begin(), texts.end(), sequences.begin(),
                  [&](const Tokens& text) { return classified(text, model.config().pad_token); });
-  const MemoryPlan plan = plan_memory({.models = {&model}, .trains = false}, {});
+  MemoryPlan plan = plan_memory({.models = {&model}, .trains = false}, {});
   Meter meter(model.device());
   return Runner(plan.limits, meter).values(model, sequences);
 }

@@ -1,11 +1,51 @@
 #pragma once
 
-#include "burnish/train/algorithm.h"
+#include "burnish/train/course.h"
 
 namespace burnish {
 
-/// Runs an algorithm's steps over a dataset, and tells the observer when to log, evaluate and save, as
-/// transformers' Trainer would. Returns the run's summary.
-Metrics run_loop(Algorithm& algorithm, Dataset& dataset, const Limits& limits, const Observer& observer);
+/// Runs an algorithm's steps over a dataset, and tells an observer of each event.
+class Loop {
+ public:
+  /// It resets the algorithm. Running out of memory lowers the `limits`.
+  Loop(Algorithm& algorithm, Dataset& dataset, Limits& limits, Observer observer);
+
+  /// Returns the run's summary. Before an exception leaves it, it goes back to the last whole step if it can,
+  /// and tells the observer with `Event::fault`.
+  Metrics run();
+
+  /// All that a run needs to go on, apart from the policy's own weights. It is whole only between steps.
+  void carry(const Archive& archive);
+
+ private:
+  /// The part of that which is small, and changes in a step before the weights do.
+  void carry_position(const Archive& archive);
+
+  std::optional<double> notify(Event event, const Metrics& metrics = {});
+  void run_epoch();
+  void run_step();
+  Metrics take_step();
+  void do_what_is_due();
+  Metrics with_latest(const Metrics& metrics) const;
+  Metrics summary() const;
+
+  Algorithm& algorithm_;
+  const TrainingOptions& options_;
+  Observer observer_;
+  Course course_;
+  Schedule schedule_;
+  Feed feed_;
+  double gemm_rate_;
+  Meter meter_;
+  Runner runner_;
+  MetricMeans since_log_;
+  MetricMeans whole_run_;
+  Metrics latest_;
+  int64_t skipped_ = 0;
+  int64_t skipped_in_a_row_ = 0;
+  double earlier_seconds_ = 0;  ///< Before the run was resumed.
+  double earlier_flops_ = 0;
+  bool can_be_saved_ = true;
+};
 
 }  // namespace burnish

@@ -2,9 +2,6 @@
 
 #include <set>
 
-#include "burnish/core/memory.h"
-#include "burnish/core/numbers.h"
-
 namespace burnish {
 namespace {
 
@@ -35,10 +32,10 @@ void count_state(const MemoryNeeds& needs, MemoryPlan& plan) {
   };
   for (const Model* model : needs.models) {
     for (const BlockBuffers& block : model->weights().blocks()) {
-      plan.weight_bytes += bytes_once(block.frozen) + bytes_once(block.master) + bytes_once(block.compute);
+      plan.state.weights += bytes_once(block.frozen) + bytes_once(block.master) + bytes_once(block.compute);
       const int64_t gradient_bytes = bytes_once(block.gradient);
-      plan.gradient_bytes += gradient_bytes;
-      if (needs.trains || block.first_moment.defined()) plan.optimizer_bytes += 2 * gradient_bytes;
+      plan.state.gradients += gradient_bytes;
+      if (needs.trains || block.first_moment.defined()) plan.state.optimizer += 2 * gradient_bytes;
     }
   }
 }
@@ -62,11 +59,21 @@ void MemoryOptions::check() const {
   require_at_least("max_live_sequences", max_live_sequences.value_or(1), 1);
 }
 
+void MemoryPlan::carry(const Archive& archive) {
+  archive.value("budget_bytes", budget_bytes);
+  archive.value("micro_batch_tokens", limits.micro_batch_tokens);
+  archive.value("head_chunk_tokens", limits.head_chunk_tokens);
+  archive.value("activation_bytes", limits.activation_bytes);
+  archive.value("live_sequences", limits.live_sequences);
+  archive.value("cache_bytes", limits.cache_bytes);
+  archive.value("tape_bytes", limits.tape_bytes);
+}
+
 std::map<std::string, int64_t> MemoryPlan::report() const {
   return {{"budget_bytes", budget_bytes},
-          {"weight_bytes", weight_bytes},
-          {"gradient_bytes", gradient_bytes},
-          {"optimizer_bytes", optimizer_bytes},
+          {"weight_bytes", state.weights},
+          {"gradient_bytes", state.gradients},
+          {"optimizer_bytes", state.optimizer},
           {"most_activation_bytes", limits.activation_bytes},
           {"most_cache_bytes", limits.cache_bytes},
           {"most_tape_bytes", limits.tape_bytes},
@@ -83,18 +90,11 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options) {
                       share_of(memory_capacity(model.device()), device_share))};
   count_state(needs, plan);
 
-  int64_t pool = share_of(plan.budget_bytes - plan.weight_bytes - plan.gradient_bytes - plan.optimizer_bytes,
-                          pool_share);
+  int64_t pool = share_of(plan.budget_bytes - plan.state.total(), pool_share);
   // Float32 logits, and their gradient in bfloat16.
   const int64_t head_row_bytes = 6 * model.config().vocabulary;
   const int64_t head_chunk = std::min(sizes.head_chunk_tokens, pool / 4 / head_row_bytes);
-  require(head_chunk >= least_head_chunk_tokens,
-          "The run does not fit in {:.2f} GiB: weights take {:.2f}, gradients {:.2f} and the optimizer "
-          "{:.2f}, which "
-          "leaves too little to compute in. Train a LoRA adapter (use_peft), use a smaller model, or raise "
-          "memory_budget.",
-          gibibytes(plan.budget_bytes), gibibytes(plan.weight_bytes), gibibytes(plan.gradient_bytes),
-          gibibytes(plan.optimizer_bytes));
+  if (head_chunk < least_head_chunk_tokens) plan.state.refuse(plan.budget_bytes);
   pool -= head_chunk * head_row_bytes;
 
   const int64_t token_bytes = model.config().layers * record_bytes(model);

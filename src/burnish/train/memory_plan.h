@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "burnish/core/archive.h"
+#include "burnish/core/memory.h"
 #include "burnish/program/limits.h"
 
 namespace burnish {
@@ -31,10 +33,9 @@ struct MemoryNeeds {
 struct MemoryPlan {
   Limits limits;
   int64_t budget_bytes = 0;
-  int64_t weight_bytes = 0;  ///< Of all models.
-  int64_t gradient_bytes = 0;
-  int64_t optimizer_bytes = 0;
+  StateBytes state;  ///< Of all models.
 
+  void carry(const Archive& archive);
   std::map<std::string, int64_t> report() const;
 };
 

@@ -57,24 +57,22 @@ double Optimizer::gradient_norm() const {
   return std::sqrt(at::stack(sums).sum().item<float>());
 }
 
-double Optimizer::step(double factor) {
+double Optimizer::step(double factor, double loss) {
   const double norm = gradient_norm();
-  const bool is_finite = std::isfinite(norm);
-  steps_ += is_finite ? 1 : 0;
+  if (!std::isfinite(norm) || !std::isfinite(loss)) {
+    model_.weights().zero_gradients();
+    return NAN;
+  }
+  const double most = options_.max_grad_norm;
   ops::AdamStep step{.learning_rate = factor * learning_rate_,
                      .beta1 = options_.adam_beta1,
                      .beta2 = options_.adam_beta2,
                      .epsilon = options_.adam_epsilon,
-                     .gradient_scale = options_.max_grad_norm > 0
-                                           ? std::min(1.0, options_.max_grad_norm / (norm + 1e-6))
-                                           : 1,
-                     .number = steps_};
+                     .gradient_scale = most > 0 ? std::min(1.0, most / (norm + 1e-6)) : 1,
+                     .number = ++steps_};
   for (const BlockBuffers& block : model_.weights().blocks()) {
     if (!block.gradient.defined()) continue;
-    if (!is_finite) {
-      block.gradient.zero_();
-      continue;
-    }
+
     const int64_t decayed = options_.weight_decay > 0 ? block.decayed : 0;
     for (const Range range : {Range{0, decayed}, Range{decayed, block.master.numel()}}) {
       step.weight_decay = range.end <= decayed ? options_.weight_decay : 0;
@@ -82,6 +80,19 @@ double Optimizer::step(double factor) {
     }
   }
   return norm;
+}
+
+void Optimizer::carry(const Archive& archive, bool is_policy) {
+  archive.value("updates", steps_);
+  const Weights& weights = model_.weights();
+  for (const Parameter& parameter : weights.parameters()) {
+    if (!parameter.trainable) continue;
+    archive["first_moment"].buffer(parameter.name, weights.state(parameter, &BlockBuffers::first_moment));
+    archive["second_moment"].buffer(parameter.name, weights.state(parameter, &BlockBuffers::second_moment));
+    if (!is_policy || parameter.role == Role::value_head)
+      archive["weight"].buffer(parameter.name, weights.value(parameter));
+  }
+  if (archive.is_loading()) weights.refresh();
 }
 
 }  // namespace burnish

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "burnish/core/archive.h"
 #include "burnish/model/model.h"
 
 namespace burnish {
@@ -21,11 +22,15 @@ class Optimizer {
   Optimizer(Model& model, const OptimizerOptions& options, double learning_rate);
 
   /// Steps at `factor` times the learning rate and zeroes the gradients. Returns their norm before clipping.
-  /// If that is not finite, the weights and moments stay as they were.
-  double step(double factor);
+  /// If that or the loss is not finite, it returns NaN, and the weights and moments stay as they were.
+  double step(double factor, double loss);
 
   /// Forgets the moments and any gradients, as at the start of a run.
   void reset();
+
+  /// The moments and the trained weights. Those of a policy are in the model's own files, but for a value
+  /// head.
+  void carry(const Archive& archive, bool is_policy);
 
   Model& model() const { return model_; }
 

@@ -37,6 +37,7 @@ enum class Event {
   evaluate,  ///< The observer evaluates, and returns the metric that a schedule may watch.
   save,      ///< The observer saves.
   epoch_end,
+  fault,  ///< An exception is about to end the run, and the observer may save the last whole step.
   train_end,
 };
 

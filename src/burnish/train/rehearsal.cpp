@@ -6,7 +6,7 @@
 namespace burnish {
 
 void rehearse(const Model& model) {
-  const Limits limits{.micro_batch_tokens = 64, .head_chunk_tokens = 2, .recompute_all = true};
+  Limits limits{.micro_batch_tokens = 64, .head_chunk_tokens = 2, .recompute_all = true};
   Meter meter(at::kCPU);
   const Tokens prompt(ops::page_tokens + 1, 1);
   const std::vector<Sequence> pair{continued(prompt, {2, 3}), continued(prompt, {3, 2, 1})};

@@ -1,5 +1,8 @@
 #include "burnish/train/runner.h"
 
+#include <c10/util/ScopeExit.h>
+
+#include "burnish/core/memory.h"
 #include "burnish/program/executor.h"
 #include "burnish/program/packing.h"
 #include "burnish/train/readout.h"
@@ -121,19 +124,47 @@ Scores Runner::score(const Model& model, std::span<const Sequence> sequences, fl
 
 Tensor Runner::values(const Model& model, std::span<const Sequence> sequences, Tape* tape) {
   const Objective none;
-  Job job{model, sequences, none, limits_, tape, /*scores_tokens=*/false};
-  job.add({0, std::ssize(sequences)}, {});
-  return perform(job).scores.values;
+  Outcome outcome;
+  retrying([&] {
+    Job job{model, sequences, none, limits_, tape, /*scores_tokens=*/false};
+    job.add({0, std::ssize(sequences)}, {});
+    outcome = perform(job);
+  });
+  return outcome.scores.values;
 }
 
 Outcome Runner::run(const Model& model, std::span<const Sequence> sequences, const Objective& objective,
                     Mode mode, Tape* tape) {
-  Job job{model, sequences, objective, limits_, tape};
-  const int64_t trained = mode == Mode::learn ? std::ssize(sequences) - objective.untrained : 0;
-  if (mode == Mode::learn) dropout_key_ = derive_key(dropout_key_, 0);
-  job.add({0, trained}, dropout_key_);
-  job.add({trained, std::ssize(sequences)}, {});
-  return perform(job);
+  const bool learns = mode == Mode::learn;
+  const int64_t trained = learns ? std::ssize(sequences) - objective.untrained : 0;
+  Outcome outcome;
+  const auto work = [&] {
+    if (learns) dropout_key_ = derive_key(dropout_key_, 0);
+    Job job{model, sequences, objective, limits_, tape};
+    job.add({0, trained}, dropout_key_);
+    job.add({trained, std::ssize(sequences)}, {});
+    outcome = perform(job);
+  };
+  retrying(work, learns ? &model : nullptr);
+  return outcome;
+}
+
+void Runner::retrying(const std::function<void()>& work, const Model* learner) {
+  // Only the outermost call knows all that must be done again.
+  if (std::exchange(is_retrying_, true)) return work();
+  const auto finish = c10::make_scope_exit([&] { is_retrying_ = false; });
+  for (const RandomKey first_key = dropout_key_;; dropout_key_ = first_key) {
+    try {
+      return work();
+    } catch (const std::exception& error) {
+      if (!is_out_of_memory(error)) throw;
+    }
+    require(limits_.shrink(),
+            "The device ran out of memory even for one sequence at a time. Lower max_length or "
+            "max_completion_length, train a LoRA adapter (use_peft), or free memory on the device.");
+    meter_.count("out_of_memory_retries");
+    if (learner) learner->weights().zero_gradients();
+  }
 }
 
 }  // namespace burnish

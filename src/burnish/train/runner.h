@@ -26,7 +26,7 @@ Scores on_host(const Scores& scores);
 /// weights.
 class Runner {
  public:
-  Runner(const Limits& limits, Meter& meter) : limits_(limits), meter_(meter) {}
+  Runner(Limits& limits, Meter& meter) : limits_(limits), meter_(meter) {}
 
   Scores score(const Model& model, std::span<const Sequence> sequences, float temperature = 1,
                Tape* tape = nullptr);
@@ -37,6 +37,11 @@ class Runner {
   /// In `Mode::learn` it also adds the objective's gradients to the model's.
   Outcome run(const Model& model, std::span<const Sequence> sequences, const Objective& objective, Mode mode,
               Tape* tape = nullptr);
+
+  /// Does `work`, and does it again under lower limits for as long as it runs out of memory. Each of the
+  /// calls above does so by itself. If the work adds gradients to a `learner`, they must start at zero, as
+  /// each retry's do.
+  void retrying(const std::function<void()>& work, const Model* learner = nullptr);
 
   /// Dropout masks follow from this key, and from how many passes have learned since it was set.
   void set_dropout_key(RandomKey key) { dropout_key_ = key; }
@@ -49,9 +54,10 @@ class Runner {
 
   Outcome perform(const Job& job);
 
-  const Limits& limits_;
+  Limits& limits_;
   Meter& meter_;
   RandomKey dropout_key_ = 0;
+  bool is_retrying_ = false;
 };
 
 }  // namespace burnish

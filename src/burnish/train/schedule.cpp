@@ -21,6 +21,13 @@ class ScheduleArguments {
 
   std::optional<double> get(const char* name) { return get<std::optional<double>>(name, {}); }
 
+  template <typename Options>
+  Options get_all() {
+    const Json defaults = OptionVisitor::write(Options());
+    for (const auto& item : defaults.items()) known_.insert(item.key());
+    return OptionVisitor::read<Options>(options_.lr_scheduler_kwargs);
+  }
+
   void refuse_others() const {
     for (const auto& item : options_.lr_scheduler_kwargs.items()) {
       require(known_.contains(item.key()), "lr_scheduler_kwargs has '{}', but the {} schedule takes {}.",
@@ -133,66 +140,6 @@ Curve make_curve(const ScheduleOptions& options, ScheduleArguments& arguments, S
   return cosine_curve(options, arguments, stages);
 }
 
-/// PyTorch's ReduceLROnPlateau.
-class Plateau {
- public:
-  Plateau(ScheduleArguments& arguments, double learning_rate)
-      : learning_rate_(learning_rate),
-        mode_(arguments.get<std::string>("mode", "min")),
-        threshold_mode_(arguments.get<std::string>("threshold_mode", "rel")),
-        threshold_(arguments.get("threshold", 1e-4)),
-        cut_(arguments.get("factor", 0.1)),
-        least_rate_(arguments.get("min_lr", 0.0)),
-        least_change_(arguments.get("eps", 1e-8)),
-        patience_(arguments.get<int64_t>("patience", 10)),
-        cooldown_(arguments.get<int64_t>("cooldown", 0)) {
-    require_one_of("The schedule's mode", mode_, {"min", "max"});
-    require_one_of("The schedule's threshold_mode", threshold_mode_, {"rel", "abs"});
-    require_fraction("The schedule's factor", cut_);
-  }
-
-  double factor() const { return factor_; }
-
-  void observe(double metric) {
-    ++waited_;
-    if (is_better(metric)) {
-      best_ = metric;
-      waited_ = 0;
-    }
-    if (cooling_ > 0) {
-      --cooling_;
-      waited_ = 0;
-    }
-    if (waited_ <= patience_) return;
-    const double rate = factor_ * learning_rate_;
-    const double lowered = std::max(rate * cut_, least_rate_);
-    if (rate - lowered > least_change_) factor_ = lowered / learning_rate_;
-    cooling_ = cooldown_;
-    waited_ = 0;
-  }
-
- private:
-  bool is_better(double metric) const {
-    if (!best_) return true;
-    const double margin = threshold_mode_ == "rel" ? *best_ * threshold_ : threshold_;
-    return mode_ == "min" ? metric < *best_ - margin : metric > *best_ + margin;
-  }
-
-  double learning_rate_;
-  std::string mode_;
-  std::string threshold_mode_;
-  double threshold_;
-  double cut_;
-  double least_rate_;
-  double least_change_;
-  int64_t patience_;
-  int64_t cooldown_;
-  double factor_ = 1;
-  std::optional<double> best_;
-  int64_t waited_ = 0;
-  int64_t cooling_ = 0;
-};
-
 }  // namespace
 
 void ScheduleOptions::visit(OptionVisitor& visit) {
@@ -218,9 +165,10 @@ Schedule make_schedule(const ScheduleOptions& options, int64_t total_steps) {
   ScheduleArguments arguments(options);
   Schedule schedule;
   if (options.lr_scheduler_type == "reduce_lr_on_plateau") {
-    const auto plateau = std::make_shared<Plateau>(arguments, options.learning_rate);
-    schedule = {[plateau](int64_t /*step*/) { return plateau->factor(); },
-                [plateau](double metric) { plateau->observe(metric); }};
+    const auto plateau = std::make_shared<Plateau>(arguments.get_all<Plateau>());
+    plateau->learning_rate = options.learning_rate;
+    plateau->check();
+    schedule = {[plateau](int64_t /*step*/) { return plateau->state.scale; }, plateau};
   } else {
     const auto total = static_cast<double>(total_steps);
     const double warmup = options.warmup_steps;

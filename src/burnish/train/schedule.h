@@ -1,10 +1,10 @@
 #pragma once
 
 #include <functional>
-#include <optional>
+#include <memory>
 #include <string>
 
-#include "burnish/core/options.h"
+#include "burnish/train/plateau.h"
 
 namespace burnish {
 
@@ -23,8 +23,7 @@ struct Schedule {
   /// What the learning rate is multiplied by, after `step` steps.
   std::function<double(int64_t step)> factor;
 
-  /// Takes an evaluation's metric, in a schedule that watches one.
-  std::function<void(double metric)> observe;
+  std::shared_ptr<Plateau> plateau;  ///< In the schedule that watches a metric.
 };
 
 Schedule make_schedule(const ScheduleOptions& options, int64_t total_steps);

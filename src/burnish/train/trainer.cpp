@@ -1,59 +1,68 @@
 #include "burnish/train/trainer.h"
 
 #include <ATen/Context.h>
+#include <c10/util/ScopeExit.h>
 
 #include "burnish/core/memory.h"
-#include "burnish/train/loop.h"
+#include "burnish/model/pretrained.h"
 
 namespace burnish {
+namespace {
 
 /// Readies the models for a call, and holds the process's TF32 switch at the run's own setting until it
 /// returns.
-class Trainer::Setting {
- public:
-  explicit Setting(const Algorithm& algorithm)
-      : earlier_(at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)) {
-    // Users change weights through the views that they are given.
-    for (const Model* model : algorithm.memory_needs().models) model->weights().refresh();
-    const bool allowed = algorithm.options().tf32.value_or(false);
-    if (allowed != (earlier_ == at::Float32Precision::TF32)) {
-      set(allowed ? at::Float32Precision::TF32 : at::Float32Precision::IEEE);
-    }
-  }
-
-  Setting(const Setting&) = delete;
-  Setting& operator=(const Setting&) = delete;
-  ~Setting() { set(earlier_); }
-
- private:
-  static void set(at::Float32Precision precision) {
+[[nodiscard]] auto enter_run(const Algorithm& algorithm) {
+  // Users change weights through the views that they are given.
+  for (const Model* model : algorithm.memory_needs().models) model->weights().refresh();
+  using Precision = at::Float32Precision;
+  const auto set = [](Precision precision) {
     at::globalContext().setFloat32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL, precision);
-  }
+  };
+  const Precision earlier =
+      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+  const bool allowed = algorithm.options().tf32.value_or(false);
+  if (allowed != (earlier == Precision::TF32)) set(allowed ? Precision::TF32 : Precision::IEEE);
+  return c10::make_scope_exit([=] { set(earlier); });
+}
 
-  at::Float32Precision earlier_;
-};
+}  // namespace
 
 Trainer::Trainer(std::unique_ptr<Algorithm> algorithm)
     : algorithm_(std::move(algorithm)),
       plan_(plan_memory(algorithm_->memory_needs(), algorithm_->options().memory)) {
-  if (algorithm_->memory_needs().models.front()->device().is_cpu()) keep_freed_host_memory();
+  if (algorithm_->policy().device().is_cpu()) keep_freed_host_memory();
 }
 
 void Trainer::prepare(Dataset& dataset) {
-  const Setting setting(*algorithm_);
+  const auto setting = enter_run(*algorithm_);
   Meter meter(at::kCPU);
   Runner runner(plan_.limits, meter);
   algorithm_->prepare(runner, dataset);
 }
 
-Metrics Trainer::train(Dataset& dataset, const Observer& observer) {
-  prepare(dataset);
-  const Setting setting(*algorithm_);
-  return run_loop(*algorithm_, dataset, plan_.limits, observer);
+Metrics Trainer::train(Dataset& dataset, const Observer& observer,
+                       const std::optional<std::filesystem::path>& checkpoint) {
+  require(loop_ == nullptr, "train cannot be called during training.");
+  if (!checkpoint) prepare(dataset);
+  const auto setting = enter_run(*algorithm_);
+  const auto forget_loop = c10::make_scope_exit([&] { loop_.reset(); });
+  loop_ = std::make_unique<Loop>(*algorithm_, dataset, plan_.limits,
+                                 [&](Event event, Progress& progress, const Metrics& metrics) {
+                                   if (event == Event::step_begin) saver_.poll();
+                                   if (event == Event::fault || event == Event::train_end) saver_.finish();
+                                   return observer ? observer(event, progress, metrics) : std::nullopt;
+                                 });
+  if (checkpoint) resume(*checkpoint);
+  try {
+    return loop_->run();
+  } catch (const std::exception&) {
+    saver_.finish();
+    throw;
+  }
 }
 
 Metrics Trainer::evaluate(Dataset& dataset) {
-  const Setting setting(*algorithm_);
+  const auto setting = enter_run(*algorithm_);
   Meter meter(at::kCPU);
   Runner runner(plan_.limits, meter);
   MetricMeans means;
@@ -64,6 +73,51 @@ Metrics Trainer::evaluate(Dataset& dataset) {
   require(!metrics.empty(), "The evaluation data has no rows.");
   metrics.erase("num_tokens");
   return metrics;
+}
+
+void Trainer::save_checkpoint(const CheckpointRequest& request) {
+  require(loop_ != nullptr, "A checkpoint can be saved only during training.");
+  Archived state;
+  if (!request.only_model) {
+    loop_->carry(Archive::saving(state));
+    carry_plan(Archive::saving(state)["plan"]);
+  }
+  // On a CPU the copy competes with the next step's activations, and elsewhere with nothing of ours.
+  const int64_t free = algorithm_->policy().device().is_cpu()
+                           ? plan_.limits.activation_bytes
+                           : memory_capacity(at::kCPU) - memory_held(at::kCPU);
+  saver_.save(request, algorithm_->policy(), state, free / 2);
+}
+
+void Trainer::load_weights(const std::filesystem::path& checkpoint) {
+  finish_saving();
+  load_trained_weights(algorithm_->policy(), read_checkpoint(checkpoint).tensors);
+}
+
+void Trainer::resume(const std::filesystem::path& checkpoint) {
+  Archived state = read_checkpoint(checkpoint);
+  require(!state.values.empty(),
+          "{} was saved with save_only_model, so it cannot be resumed. Give it as the model instead.",
+          checkpoint.string());
+  try {
+    loop_->carry(Archive::loading(state));
+    load_trained_weights(algorithm_->policy(), state.tensors);
+    carry_plan(Archive::loading(state)["plan"]);
+  } catch (const Error& error) {
+    fail("{} is not of this run: {}.", checkpoint.string(), error.what());
+  }
+}
+
+/// The same plan gives the same bits, so a resumed run keeps its plan wherever that is still sound.
+void Trainer::carry_plan(const Archive& archive) {
+  const Json conditions{
+      {"device", c10::DeviceTypeName(algorithm_->policy().device().type(), /*lower_case=*/true)},
+      {"options", OptionVisitor::write(algorithm_->options().memory)}};
+  Json its_conditions = conditions;
+  MemoryPlan its = plan_;
+  archive.value("conditions", its_conditions);
+  its.carry(archive);
+  if (its_conditions == conditions && its.budget_bytes <= plan_.budget_bytes) plan_ = its;
 }
 
 }  // namespace burnish

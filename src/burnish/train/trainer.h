@@ -2,11 +2,12 @@
 
 #include <memory>
 
-#include "burnish/train/algorithm.h"
+#include "burnish/train/loop.h"
+#include "burnish/train/saver.h"
 
 namespace burnish {
 
-/// An algorithm with its memory plan. The models must outlive it.
+/// An algorithm with its memory plan and its checkpoints. The models must outlive it.
 class Trainer {
  public:
   explicit Trainer(std::unique_ptr<Algorithm> algorithm);
@@ -16,17 +17,31 @@ class Trainer {
   /// Shows the algorithm a dataset that will be evaluated once training has changed the model.
   void prepare(Dataset& dataset);
 
-  /// Each call is a new run, from the weights as they are.
-  Metrics train(Dataset& dataset, const Observer& observer = {});
+  /// Each call is a new run from the weights as they are, or the rest of the one that a checkpoint holds.
+  /// It returns only when its checkpoints are written.
+  Metrics train(Dataset& dataset, const Observer& observer = {},
+                const std::optional<std::filesystem::path>& checkpoint = {});
 
   /// The means over the rows. An observer may call it.
   Metrics evaluate(Dataset& dataset);
 
+  /// For an observer to call, on `Event::save` or `Event::fault`.
+  void save_checkpoint(const CheckpointRequest& request);
+
+  /// Waits for the checkpoint that is being written, and throws if it failed.
+  void finish_saving() { saver_.finish(); }
+
+  /// Gives the policy the trained weights of a checkpoint.
+  void load_weights(const std::filesystem::path& checkpoint);
+
  private:
-  class Setting;
+  void resume(const std::filesystem::path& checkpoint);
+  void carry_plan(const Archive& archive);
 
   std::unique_ptr<Algorithm> algorithm_;
   MemoryPlan plan_;
+  Saver saver_;
+  std::unique_ptr<Loop> loop_;  ///< During `train`.
 };
 
 }  // namespace burnish

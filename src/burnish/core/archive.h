@@ -1,0 +1,62 @@
+#pragma once
+
+#include <string>
+
+#include "burnish/core/options.h"
+#include "burnish/core/safetensors.h"
+
+namespace burnish {
+
+/// Named values and tensors. The tensors are not copies, so they change with what they were taken from.
+struct Archived {
+  Json values = Json::object();
+  NamedTensors tensors;
+};
+
+/// Carries an object's state into an `Archived`, or back. The object names each member once, for both ways.
+class Archive {
+ public:
+  static Archive saving(Archived& contents) { return {contents, /*loading=*/false, ""}; }
+  static Archive loading(Archived& contents) { return {contents, /*loading=*/true, ""}; }
+
+  bool is_loading() const { return loading_; }
+
+  /// The archive of a part, whose names start with `part` and a dot.
+  Archive operator[](const std::string& part) const { return {contents_, loading_, prefix_ + part + "."}; }
+
+  template <typename T>
+  void value(const std::string& name, T& value) const {
+    const std::string key = prefix_ + name;
+    if (!loading_) {
+      contents_.values[key] = value;
+      return;
+    }
+    require(contents_.values.contains(key), "it has no {}", key);
+    read_key(contents_.values, key.c_str(), value);
+  }
+
+  /// A host tensor that may be absent. Loading replaces it.
+  void tensor(const std::string& name, Tensor& tensor) const;
+
+  /// A tensor that loading fills in place.
+  void buffer(const std::string& name, const Tensor& buffer) const;
+
+  /// Many numbers, which are kept as a tensor.
+  template <typename T>
+  void numbers(const std::string& name, std::vector<T>& numbers) const {
+    Tensor held = loading_ ? Tensor() : to_tensor(numbers);
+    tensor(name, held);
+    require(held.defined(), "it has no {}{}", prefix_, name);
+    if (loading_) numbers = to_vector<T>(held);
+  }
+
+ private:
+  Archive(Archived& contents, bool loading, std::string prefix)
+      : contents_(contents), loading_(loading), prefix_(std::move(prefix)) {}
+
+  Archived& contents_;
+  bool loading_;
+  std::string prefix_;
+};
+
+}  // namespace burnish

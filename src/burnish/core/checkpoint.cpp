@@ -1,0 +1,139 @@
+#include "burnish/core/checkpoint.h"
+
+#include <c10/util/ScopeExit.h>
+#include <caffe2/serialize/crc_alt.h>
+
+#include <fstream>
+
+#include "burnish/core/file.h"
+
+namespace burnish {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* manifest_name = "checkpoint.json";
+constexpr const char* format_name = "burnish-checkpoint";
+constexpr uint64_t most_manifest_bytes = 100'000'000;
+
+Manifest::File describe_file(const fs::path& file) {
+  std::ifstream stream(file, std::ios::binary);
+  require(stream.good(), "{} is missing or cannot be read", file.filename().string());
+  Manifest::File found;
+  std::vector<char> block(1 << 20);
+  while (stream.read(block.data(), std::ssize(block)).gcount() > 0) {
+    found.bytes += stream.gcount();
+    found.crc32 = crc32_fast(block.data(), stream.gcount(), found.crc32);
+  }
+  return found;
+}
+
+void write_manifest(const fs::path& folder, const Json& values) {
+  Json files = Json::object();
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    flush_to_disk(entry);
+    if (entry.is_directory()) continue;
+    const Manifest::File file = describe_file(entry);
+    files[entry.path().lexically_relative(folder)] = {{"bytes", file.bytes}, {"crc32", file.crc32}};
+  }
+  const std::string state = values.dump();
+  const Json manifest{{"format", format_name},
+                      {"version", checkpoint_version},
+                      {"files", files},
+                      {"state", state},
+                      {"state_crc32", crc32_fast(state.data(), state.size())}};
+  replace_file(folder / manifest_name, [&](std::ostream& stream) { stream << manifest.dump(2) << '\n'; });
+  flush_to_disk(folder / manifest_name);
+  flush_to_disk(folder);
+}
+
+/// Takes a folder out of sight at once, so that a kill cannot leave half of it under its name.
+fs::path set_aside(const fs::path& folder) {
+  fs::path hidden = folder.parent_path() / fmt::format(".{}.removing", folder.filename().string());
+  fs::remove_all(hidden);
+  if (fs::exists(folder)) fs::rename(folder, hidden);
+  return hidden;
+}
+
+Manifest verified_manifest(const fs::path& folder) {
+  const fs::path file = folder / manifest_name;
+  require(fs::is_regular_file(file), "it has no {}", manifest_name);
+  require(fs::file_size(file) <= most_manifest_bytes, "its {} is over {} bytes", manifest_name,
+          most_manifest_bytes);
+  std::ifstream stream(file);
+  Manifest manifest = parse_manifest(std::string(std::istreambuf_iterator<char>(stream), {}));
+  for (const auto& [name, expected] : manifest.files) {
+    const Manifest::File found = describe_file(folder / name);
+    require(found.bytes == expected.bytes, "{} has {} bytes, and was written with {}", name, found.bytes,
+            expected.bytes);
+    require(found.crc32 == expected.crc32, "{} has changed since it was written", name);
+  }
+  return manifest;
+}
+
+Manifest open_checkpoint(const fs::path& folder) {
+  try {
+    return verified_manifest(folder);
+  } catch (const std::exception& error) {
+    fail("{} cannot be used as a checkpoint: {}.", folder.string(), error.what());
+  }
+}
+
+}  // namespace
+
+Manifest parse_manifest(std::string_view text) try {
+  const Json json = parse_json(text);
+  require(json.at("format") == format_name, "its {} is not Burnish's", manifest_name);
+  require(json.at("version") == checkpoint_version,
+          "its format is version {}, and this Burnish reads version {}", json.at("version").dump(),
+          checkpoint_version);
+  const std::string state = json.at("state");
+  require(json.at("state_crc32") == crc32_fast(state.data(), state.size()),
+          "its {} has changed since it was written", manifest_name);
+  Manifest manifest{.values = parse_json(state)};
+  for (const auto& item : json.at("files").items()) {
+    const fs::path name = fs::path(item.key()).lexically_normal();
+    require(!name.empty() && name.is_relative() && *name.begin() != "..",
+            "it lists a file outside its folder");
+    manifest.files[item.key()] = {item.value().at("bytes"), item.value().at("crc32")};
+  }
+  return manifest;
+} catch (const Json::exception& error) {
+  fail("its {} is damaged ({})", manifest_name, error.what());
+}
+
+void write_checkpoint(const CheckpointPlace& place, const std::vector<PendingFile>& files,
+                      const Json& values) {
+  std::vector<fs::path> doomed{place.staging};
+  const auto tidy = c10::make_scope_exit([&] {
+    std::error_code ignored;
+    for (const fs::path& folder : doomed) fs::remove_all(folder, ignored);
+  });
+  try {
+    fs::create_directories(place.staging);
+    write_files(place.staging, files);
+    write_manifest(place.staging, values);
+    doomed.push_back(set_aside(place.folder));
+    fs::rename(place.staging, place.folder);
+    flush_to_disk(fs::absolute(place.folder).parent_path());
+  } catch (const std::exception& error) {
+    fail("{} could not be saved, and the earlier checkpoints are whole. {}", place.folder.string(),
+         error.what());
+  }
+  for (const fs::path& folder : place.obsolete) doomed.push_back(set_aside(folder));
+}
+
+void verify_checkpoint(const fs::path& folder) {
+  open_checkpoint(folder);
+}
+
+Archived read_checkpoint(const fs::path& folder) {
+  const Manifest manifest = open_checkpoint(folder);
+  std::vector<fs::path> files;
+  for (const auto& [name, file] : manifest.files) {
+    if (name.ends_with(".safetensors")) files.push_back(folder / name);
+  }
+  return {manifest.values, read_safetensors(files)};
+}
+
+}  // namespace burnish

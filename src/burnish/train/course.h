@@ -1,0 +1,38 @@
+#pragma once
+
+#include "burnish/core/archive.h"
+#include "burnish/train/algorithm.h"
+
+namespace burnish {
+
+/// A run's way through its epochs and steps, and when it is due to log, evaluate and save, as in
+/// transformers.
+class Course {
+ public:
+  /// `rows` is the size of the data. A stream has none, and counts as one epoch of `max_steps`.
+  Course(const TrainingOptions& options, const Cadence& cadence, std::optional<int64_t> rows);
+
+  Progress progress;
+
+  bool has_epoch_left() const;
+  bool has_step_left_in_epoch() const;
+  int64_t next_step_batches() const;
+  double rows_done() const;
+
+  void begin_epoch();
+  void end_step(int64_t tokens);
+  void end_epoch();
+
+  void carry(const Archive& archive);
+
+ private:
+  const TrainingOptions& options_;
+  Cadence cadence_;
+  int64_t epoch_batches_;
+  int64_t epoch_ = 0;
+  int64_t batches_in_epoch_ = 0;
+  int64_t batches_done_ = 0;
+  bool is_in_epoch_ = false;
+};
+
+}  // namespace burnish

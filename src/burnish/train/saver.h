@@ -1,0 +1,33 @@
+#pragma once
+
+#include <future>
+
+#include "burnish/core/checkpoint.h"
+#include "burnish/model/model.h"
+
+namespace burnish {
+
+struct CheckpointRequest {
+  CheckpointPlace place;
+  bool only_model = false;
+  bool waits = false;  ///< Whether to write it before returning, which needs no copy of the tensors.
+};
+
+/// Writes a run's checkpoints, one at a time, while training goes on.
+class Saver {
+ public:
+  /// Copies the tensors to the host and returns, unless the copy would take more than `spare_bytes`.
+  void save(const CheckpointRequest& request, const Model& policy, const Archived& state,
+            int64_t spare_bytes);
+
+  /// Waits for the checkpoint that is being written, and throws if it failed.
+  void finish();
+
+  /// Throws if a checkpoint has failed, and does not wait.
+  void poll();
+
+ private:
+  std::future<void> writing_;
+};
+
+}  // namespace burnish

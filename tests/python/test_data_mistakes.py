@@ -109,9 +109,13 @@ def test_a_formatting_func_that_fails_is_named(tokenizer):
 
 def test_what_a_template_loses_is_said_once(tokenizer, caplog):
     tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}\n{% endfor %}"
-    row = {"messages": [{"role": "system", "content": "Be brief."}, USER, ASSISTANT]}
+    row = {
+        "messages": [{"role": "system", "content": "Be brief."}, USER, ASSISTANT],
+        "tools": [{"name": "add"}],
+    }
     data.sft_dataset([row, row], tokenizer, SFTConfig())
     assert caplog.text.count("cannot learn to stop") == 1
+    assert caplog.text.count("leaves out `tools`") == 1
     assert caplog.text.count("leaves out messages whose role is 'system'") == 1
 
 

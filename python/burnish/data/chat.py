@@ -51,6 +51,8 @@ class Writer:
             return Text(content if content.endswith(self._end) else content + self._end)
         if not self._turn_ending_ids:
             self._warn(f"the chat template ends the assistant's turns with no special token, {NEVER_STOPS}")
+        if options.get("tools") and "tools" not in self._template:
+            self._warn("the chat template leaves out `tools`, so the model does not see them.")
         if not mark_assistant:
             return self._chat(content, options)
         if not any(message["role"] == "assistant" for message in content):

@@ -203,6 +203,10 @@ def test_columns_are_renamed_and_prompts_built(streaming, save):
     [row] = map_columns(rows, {"completion": "response"}, "{instruction}\n{context}")
     assert row["prompt"] == [{"role": "user", "content": "Add {1}.\n"}]
     assert row["completion"] == [{"role": "assistant", "content": "007"}]
+    [pair] = map_columns([{"q": "Why?", "chosen": "So.", "rejected": "No."}], {}, "{q}")
+    assert [pair["chosen"], pair["rejected"]] == [
+        [{"role": "assistant", "content": answer}] for answer in ("So.", "No.")
+    ]
 
 
 @pytest.mark.parametrize(

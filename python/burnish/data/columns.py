@@ -12,7 +12,7 @@ def map_columns(dataset: Any, columns: Mapping[str, str], prompt_format: str | N
     """Renames columns, as in `{"prompt": "question"}`, and may build each prompt from a template.
 
     `prompt_format` is filled from the row's columns by `str.format` and becomes a user's message. A plain
-    `completion` then becomes the assistant's.
+    `completion`, `chosen` or `rejected` then becomes the assistant's.
     """
     rows = as_rows(dataset)
     if not columns and prompt_format is None:
@@ -72,6 +72,7 @@ def _filled(template: str, row: Row) -> str:
 
 def _as_chat(row: Row, prompt: str) -> Row:
     chat = {**row, "prompt": [{"role": "user", "content": prompt}]}
-    if isinstance(completion := cell(row, "completion"), str):
-        chat["completion"] = [{"role": "assistant", "content": completion}]
+    for name in ("completion", "chosen", "rejected"):
+        if isinstance(answer := cell(row, name), str):
+            chat[name] = [{"role": "assistant", "content": answer}]
     return chat

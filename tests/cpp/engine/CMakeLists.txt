@@ -1,0 +1,3 @@
+burnish_test(engine_tests burnish)
+
+add_subdirectory(cuda_on_host)

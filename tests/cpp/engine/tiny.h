@@ -1,0 +1,157 @@
+#pragma once
+
+// Tiny random models, and the few things that the tests do with them.
+
+#include <gtest/gtest.h>
+
+#include "burnish/model/pretrained.h"
+#include "burnish/ops/trial.h"
+#include "burnish/rollout/generate.h"
+#include "burnish/train/runner.h"
+#include "engine/draws.h"
+
+namespace burnish {
+
+inline constexpr int64_t tiny_vocabulary = 67;
+inline constexpr int64_t tiny_layers = 4;
+
+/// Mistral's window is shorter than the tests' sequences, and GPT-2's head is tied.
+inline ModelConfig tiny_config(const std::string& family) {
+  return parse_config({{"model_type", family},
+                       {"vocab_size", tiny_vocabulary},
+                       {"initializer_range", 0.15},
+                       {"hidden_size", 32},
+                       {"intermediate_size", 40},
+                       {"num_hidden_layers", tiny_layers},
+                       {"num_attention_heads", 4},
+                       {"num_key_value_heads", 2},
+                       {"head_dim", 8},
+                       {"sliding_window", 11},
+                       {"n_embd", 32},
+                       {"n_layer", tiny_layers},
+                       {"n_head", 4},
+                       {"n_positions", 64}});
+}
+
+/// On the CPU, in float32 unless told otherwise. No weight is left at 0 or 1, where it could hide a fault.
+inline Model tiny_model(const std::string& family, ModelOptions options = {}) {
+  options.device = "cpu";
+  options.bf16 = options.bf16.value_or(false);
+  Model model = load_model(tiny_config(family), options, {});
+  const ops::Trial random;
+  for (const Parameter& parameter : model.weights().parameters()) {
+    const Tensor value = model.weights().value(parameter);
+    value.add_(random.floats(value.sizes()), 0.05);
+  }
+  model.weights().refresh();
+  return model;
+}
+
+inline LoraOptions tiny_adapter(double dropout = 0) {
+  return {.r = 3,
+          .lora_dropout = dropout,
+          .target_modules = {"q_proj", "v_proj", "up_proj", "down_proj", "c_proj"}};
+}
+
+/// A test that runs on a model of each family.
+class EachFamily : public testing::TestWithParam<std::string> {};
+
+inline auto all_families() {
+  return testing::Values("llama", "qwen2", "qwen3", "mistral", "gpt2");
+}
+
+inline std::string family_name(const testing::TestParamInfo<std::string>& info) {
+  return info.param;
+}
+
+inline constexpr Limits roomy{.micro_batch_tokens = 4096,
+                              .head_chunk_tokens = 4096,
+                              .activation_bytes = 1 << 30,
+                              .live_sequences = 64,
+                              .cache_bytes = 1 << 30,
+                              .tape_bytes = 1 << 30};
+
+/// Of lengths around a page's. The last two start alike.
+inline std::vector<Tokens> tiny_prompts() {
+  Draws draws(1);
+  std::vector<Tokens> prompts{draws.tokens(1, tiny_vocabulary), draws.tokens(16, tiny_vocabulary),
+                              draws.tokens(33, tiny_vocabulary), draws.tokens(21, tiny_vocabulary)};
+  std::copy_n(prompts[2].begin(), 18, prompts[3].begin());
+  return prompts;
+}
+
+/// Some of its completions stop early, and some reach the length.
+inline GenerationOptions tiny_generation() {
+  return {.num_generations = 3, .max_completion_length = 20, .stop_token_ids = {0, 1, 2, 3}};
+}
+
+/// A rollout on `tiny_prompts`, flat as a trainer reads it.
+struct Samples {
+  std::vector<Sequence> sequences;
+  std::vector<Tokens> completions;
+  Tensor log_probs;  ///< [completion tokens]
+};
+
+inline Samples sample(const Model& model, const Limits& limits = roomy, Tape* tape = nullptr,
+                      const GenerationOptions& options = tiny_generation()) {
+  const std::vector<Tokens> prompts = tiny_prompts();
+  Meter meter(model.device());
+  Samples samples;
+  std::vector<float> log_probs;
+  for (const Completion& completion : generate({model, options, limits, meter, 7, tape}, prompts)) {
+    const Tokens& prompt = prompts[samples.sequences.size() / options.num_generations];
+    samples.sequences.emplace_back(continued(prompt, completion.tokens)).tape_rows = completion.tape_rows;
+    samples.completions.push_back(completion.tokens);
+    log_probs.insert(log_probs.end(), completion.log_probs.begin(), completion.log_probs.end());
+  }
+  samples.log_probs = to_tensor(log_probs);
+  return samples;
+}
+
+/// A loss in which every score of every output counts, each with its own weight.
+inline Tensor mixed_loss(const Scores& scores, const Part& part) {
+  const Tensor index = at::arange(part.outputs.first, part.outputs.end, at::kFloat);
+  const Tensor loss = (scores.log_probs * index.cos() + scores.entropy * index.sin()).sum();
+  return scores.values.defined() ? loss + (scores.values.squeeze(1) * (2 * index).cos()).sum() : loss;
+}
+
+/// Runs a training pass on `mixed_loss`, which adds to the model's gradients.
+inline Scores learn(const Model& model, std::span<const Sequence> sequences, Limits limits = roomy,
+                    Tape* tape = nullptr, bool per_token = true) {
+  Meter meter(model.device());
+  const Objective objective{.loss = mixed_loss, .per_token = per_token};
+  return Runner(limits, meter).run(model, sequences, objective, Mode::learn, tape).scores;
+}
+
+/// The gradient of each parameter that trains. The model's own are zeroed.
+inline NamedTensors take_gradients(const Model& model) {
+  NamedTensors gradients;
+  for (const Parameter& parameter : model.weights().parameters()) {
+    if (!parameter.trainable) continue;
+    const Tensor gradient = model.weights().state(parameter, &BlockBuffers::gradient);
+    gradients[parameter.name] = gradient.clone();
+    gradient.zero_();
+  }
+  return gradients;
+}
+
+/// The gradients of one training pass, and its scores as "log_probs".
+inline NamedTensors pass_results(const Model& model, std::span<const Sequence> sequences,
+                                 const Limits& limits = roomy, Tape* tape = nullptr) {
+  const Scores scores = learn(model, sequences, limits, tape);
+  NamedTensors results = take_gradients(model);
+  results["log_probs"] = scores.log_probs;
+  return results;
+}
+
+/// Whether each tensor is within `tolerance` of the one expected, as a share of its largest magnitude.
+inline testing::AssertionResult all_agree(const NamedTensors& actual, const NamedTensors& expected,
+                                          double tolerance = 1e-4) {
+  for (const auto& [name, tensor] : expected) {
+    const double error = ops::relative_error(actual.at(name), tensor);
+    if (error > tolerance) return testing::AssertionFailure() << name << " is off by " << error;
+  }
+  return testing::AssertionResult(!expected.empty() && actual.size() == expected.size());
+}
+
+}  // namespace burnish

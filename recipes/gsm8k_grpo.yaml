@@ -3,7 +3,7 @@
 #   burnish grpo --config recipes/gsm8k_grpo.yaml
 #
 # For local ones, add --model_name_or_path and --dataset_name: a folder with train and test files whose rows
-# have `question` and `answer`. Give such a folder with --dataset_config None.
+# have `question` and `answer`.
 model_name_or_path: Qwen/Qwen2.5-0.5B-Instruct
 output_dir: runs/gsm8k_grpo
 

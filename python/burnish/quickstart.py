@@ -72,12 +72,13 @@ def accuracy(trainer: Any, rows: list[dict[str, Any]]) -> float:
     return sum(marks) / len(marks)
 
 
-def run(output_dir: str = "runs/quickstart") -> tuple[float, float]:
+def run(output_dir: str = "runs/quickstart", *, overwrite: bool = False) -> tuple[float, float]:
     """Trains, saves, and returns the accuracy on unseen prompts before and after."""
     from burnish import GRPOConfig, GRPOTrainer
 
     args = GRPOConfig(
         output_dir=output_dir,
+        overwrite_output_dir=overwrite,
         max_steps=STEPS,
         learning_rate=2e-5,
         lr_scheduler_type="constant",

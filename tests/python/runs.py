@@ -1,10 +1,12 @@
 """Short runs of every trainer, on a few rows."""
 
 import json
+import re
 from pathlib import Path
 
 import tiny
 import torch
+from transformers import TrainerCallback
 
 import burnish
 
@@ -12,6 +14,7 @@ KINDS = ["SFT", "Reward", "DPO", "GRPO", "RLOO", "PPO", "PRIME"]
 TEXTS = [{"text": sentence} for sentence in tiny.SENTENCES]
 PAIRS = [{"prompt": sentence, "chosen": " Yes.", "rejected": " No, never."} for sentence in tiny.SENTENCES]
 PROMPTS = [{"prompt": sentence} for sentence in tiny.SENTENCES]
+LORA = {"r": 4, "lora_dropout": 0.2, "target_modules": "all-linear"}
 PROBE = [5, 300, 41, 7, 299, 12, 80, 9]
 
 
@@ -26,7 +29,7 @@ def rows(kind):
 def trainer(kind, model, folder, options=None, **arguments):
     """Two steps of four rows. `options` go to the config, and `arguments` to the trainer."""
     defaults = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 1e-2, "logging_steps": 1}
-    defaults |= {"use_cpu": True, "bf16": False, "save_strategy": "no"}
+    defaults |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "overwrite_output_dir": True}
     if rows(kind) is PROMPTS:
         defaults |= {"num_generations": 4, "max_completion_length": 6}
         arguments = {"reward_funcs": even} | arguments
@@ -50,6 +53,30 @@ def changed(before, after):
 
 def read_lines(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def checkpoints(folder):
+    """The steps that have one."""
+    return sorted(int(path.name.removeprefix("checkpoint-")) for path in Path(folder).glob("checkpoint-*"))
+
+
+def results(folder):
+    """What a run logged, apart from how long it took and how much memory."""
+    varying = re.compile("time|second|gemm_share|memory|flos")
+    lines = read_lines(Path(folder) / "metrics.jsonl")
+    return [{name: value for name, value in line.items() if not varying.search(name)} for line in lines]
+
+
+def at(event, step, action):
+    """A callback that calls `action` at one event of one step."""
+    callback = TrainerCallback()
+
+    def act(args, state, control, **_):
+        if state.global_step == step:
+            action()
+
+    setattr(callback, f"on_{event}", act)
+    return callback
 
 
 def assert_computes_as(module, run):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,47 @@ def test_generate_prints_the_greedy_reply(model_folder, tokenizer, capsys):
     assert pieces and re.search(".*".join(pieces), capsys.readouterr().out, re.DOTALL)
 
 
+def test_a_reply_cannot_drive_the_terminal(monkeypatch, capsys):
+    monkeypatch.setattr("burnish.generation.stream_reply", lambda *_, write, **__: write("a\x1b[2J\r\nb"))
+    assert main(["generate", "--model", "any", "--prompt", "Hi"]) == 0
+    assert capsys.readouterr().out == "a\\x1b[2J\\r\nb\n"
+
+
+def test_a_stopped_command_prints_the_one_that_resumes(run, tmp_path, capsys):
+    (tmp_path / "stops.py").write_text(
+        "import signal\n"
+        "def reward(completion_ids, trainer_state, **_):\n"
+        "    if trainer_state.global_step < 2: signal.raise_signal(signal.SIGTERM)\n"
+        "    return [ids[0] % 2 for ids in completion_ids]"
+    )
+    flags = ["--reward_funcs", f"{tmp_path}/stops.py:reward", "--resume-from-checkpoint", "--max_steps", 3]
+    status = run("grpo", *flags)
+    for step in (1, 2):
+        assert status == 143
+        command = shlex.split(capsys.readouterr().err.splitlines()[-1])
+        assert [word for word in command if "checkpoint" in word] == command[-2:]
+        assert command[-2:] == ["--resume_from_checkpoint", str(tmp_path / f"out/checkpoint-{step}")]
+        status = main(command[1:])
+    assert (status, list(logged(tmp_path, "loss"))) == (0, [1, 2, 3])
+
+
+def test_a_used_folder_is_refused_before_anything_loads(run, capsys):
+    assert run("sft") == 0
+    assert run("sft", "--dataset_name", "absent.jsonl") == 2
+    assert "holds another run" in capsys.readouterr().err
+    assert run("sft", "--resume_from_checkpoint", "true") == 0
+    assert run("sft", "--overwrite_output_dir") == 0
+
+
+@pytest.mark.parametrize("command", ["sft", "reward", "dpo", "grpo"])
+def test_a_dry_run_shows_tokens_and_memory_and_writes_nothing(command, run, tmp_path, capsys):
+    assert run(command, "--dry_run") == 0
+    shown = capsys.readouterr()
+    assert "Example 3" in shown.out and "Memory on cpu" in shown.err
+    assert ("  trained " in shown.out) == (command in ("sft", "dpo"))
+    assert not (tmp_path / "out").exists()
+
+
 def test_dpo_takes_a_reference(run, model_folder, tmp_path):
     assert run("dpo", "--ref_model", model_folder(seed=1)) == 0
     # Against itself, a model's first loss is log 2.
@@ -100,14 +142,7 @@ def test_a_recipe_runs_on_local_models_and_data(recipe, tmp_path, model_folder, 
     rows = [{"text": sentence, "question": sentence, "answer": "#### 4"} for sentence in tiny.SENTENCES]
     write_rows(tmp_path / "data/train.jsonl", rows)
     write_rows(tmp_path / "data/test.jsonl", rows[:2])
-    flags = [
-        "--model_name_or_path",
-        model_folder(),
-        "--dataset_name",
-        tmp_path / "data",
-        "--dataset_config",
-        None,
-    ]
+    flags = ["--model_name_or_path", model_folder(), "--dataset_name", tmp_path / "data"]
     flags += ["--output_dir", tmp_path / "out", "--max_steps", 1, "--max_completion_length", 3, "--use_cpu"]
     flags += ["--per_device_train_batch_size", 5 if command == "grpo" else 4]
     if config.reward_label:

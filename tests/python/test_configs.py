@@ -45,7 +45,7 @@ def test_defaults_are_the_engines(cls):
 
     ours = cls().engine_options()
     # Two names for one loss.
-    theirs = json.loads(_engine.default_options(cls.kind).replace("chunked_nll", "nll"))
+    theirs = json.loads(_engine.default_options(cls.kind))
     assert ours.keys() <= theirs.keys()
     assert {
         name: (value, theirs[name]) for name, value in ours.items() if value not in (None, theirs[name])

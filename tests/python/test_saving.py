@@ -114,12 +114,3 @@ def test_a_save_that_fails_leaves_the_earlier_model(model_folder, tmp_path, monk
         run.save_model()
     assert sorted(tmp_path.iterdir()) == files
     assert not runs.changed(tiny.model().state_dict(), load_whole(tmp_path).state_dict())
-
-
-def test_only_this_runs_latest_checkpoints_are_kept(model_folder, tmp_path):
-    (tmp_path / "checkpoint-1").mkdir()
-    options = {"max_steps": 11, "save_strategy": "steps", "save_steps": 3, "save_total_limit": 2}
-    run = runs.trained("SFT", model_folder(), tmp_path, options)
-    kept = {path.name for path in tmp_path.iterdir() if path.is_dir()}
-    assert kept == {"checkpoint-1", "checkpoint-9", "checkpoint-11"}
-    runs.assert_computes_as(load_whole(tmp_path / "checkpoint-11"), run)

@@ -251,9 +251,9 @@ def test_bad_arguments_are_named(kind, options, arguments, message, model_folder
 
 def test_trls_defaults_for_arguments_that_we_lack_pass(model_folder, tmp_path):
     run = runs.trainer("SFT", model_folder(), tmp_path, optimizers=(None, None), quantization_config=None)
-    with pytest.raises(BurnishError, match="resume_from_checkpoint"):
-        run.train(resume_from_checkpoint=True)
-    assert run.train(resume_from_checkpoint=None).global_step == 2
+    with pytest.raises(BurnishError, match="trial"):
+        run.train(trial=1)
+    assert run.train(resume_from_checkpoint=None, trial=None).global_step == 2
 
 
 def test_a_reward_model_needs_one_label(classifier_folder, tmp_path):

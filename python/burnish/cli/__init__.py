@@ -1,14 +1,16 @@
 """The `burnish` command. Options are parsed before torch is imported, so help and mistakes come at once."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from burnish.cli.command import Command
 from burnish.cli.tools import TOOL_COMMANDS
 from burnish.cli.train import TRAINING_COMMANDS
 from burnish.configs import TrlParser
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, Stopped
 from burnish.notices import printable
 
 COMMANDS = {command.name: command for command in (*TRAINING_COMMANDS, *TOOL_COMMANDS)}
@@ -22,9 +24,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BurnishError as error:
         print(f"burnish: error: {printable(str(error))}", file=sys.stderr)
         return 2
+    except Stopped as stop:
+        command = shlex.join(["burnish", *_resuming(words, stop.checkpoint)])
+        print(printable(f"burnish: {stop.summary} To go on:\n  {command}"), file=sys.stderr)
+        return 128 + stop.signal
     except KeyboardInterrupt:
         print("burnish: interrupted", file=sys.stderr)
         return 130
+
+
+def _resuming(words: list[str], checkpoint: Path | None) -> list[str]:
+    """The command, with this checkpoint in place of any that it resumed."""
+    if checkpoint is None:
+        return words
+    flag, kept, is_ours = "--resume_from_checkpoint", [], False
+    for word in words:
+        if word.startswith("--"):
+            is_ours = word[2:].partition("=")[0].replace("-", "_") == flag[2:]
+        if not is_ours:
+            kept.append(word)
+    return [*kept, flag, str(checkpoint)]
 
 
 def _choose(words: list[str]) -> Command:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from burnish.cli.command import Command
 from burnish.configs.base import Options
 from burnish.configs.declare import option
+from burnish.notices import printable
 
 
 @dataclass
@@ -38,6 +39,9 @@ class QuickstartArguments(Options):
     """Options of the quickstart command."""
 
     output_dir: str = option("runs/quickstart", "Folder for the trained model and its metrics.")
+    overwrite_output_dir: bool = option(
+        False, "Replace a run in that folder. The default one is always replaced."
+    )
 
 
 def generate(arguments: GenerateArguments) -> None:
@@ -45,7 +49,7 @@ def generate(arguments: GenerateArguments) -> None:
 
     settings = arguments.to_dict()
     model, prompt = settings.pop("model_name_or_path"), settings.pop("prompt")
-    stream_reply(model, prompt, **settings, write=lambda text: print(text, end="", flush=True))
+    stream_reply(model, prompt, **settings, write=lambda text: print(printable(text), end="", flush=True))
     print()
 
 
@@ -69,7 +73,8 @@ def check() -> int:
 def quickstart(arguments: QuickstartArguments) -> None:
     from burnish.quickstart import run
 
-    run(arguments.output_dir)
+    is_own_folder = arguments.output_dir == QuickstartArguments.output_dir
+    run(arguments.output_dir, overwrite=is_own_folder or arguments.overwrite_output_dir)
 
 
 TOOL_COMMANDS = (

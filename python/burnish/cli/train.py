@@ -1,6 +1,7 @@
 """The training commands. Each builds its trainer as a script would, trains, saves and evaluates."""
 
 import json
+from pathlib import Path
 from typing import Any
 
 import burnish
@@ -41,6 +42,12 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
     _engine.check_options(config.kind, json.dumps(config.engine_options()))
 
     from burnish.cli.splits import load_splits
+    from burnish.trainers.folder import claimed
+
+    # `train` checks this too, but only after the data and the weights have loaded.
+    if (folder := Path(config.output_dir)).is_dir() and not config.dry_run:
+        with claimed(folder, config.resume_from_checkpoint, overwrite=config.overwrite_output_dir):
+            pass
 
     train_rows, eval_rows = load_splits(script, evaluates=config.do_eval or config.eval_on_start)
     trainer = getattr(burnish, type(config).__name__.replace("Config", "Trainer"))(
@@ -51,6 +58,9 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
         peft_config=get_peft_config(model),
         **inputs,
     )
+    if config.dry_run:
+        trainer.preview()
+        return
     results = {"train": trainer.train().metrics}
     # Saved first, so that a fault in evaluation loses no training.
     trainer.save_model(config.output_dir)

@@ -17,9 +17,7 @@ class TrainerCompatibility(Options):
     optim_target_modules: list[str] | str | None = refused(None, "have an optimizer other than AdamW")
     label_smoothing_factor: float = refused(0.0, "smooth the labels of the language loss")
     neftune_noise_alpha: float | None = refused(None, "add noise to embeddings")
-    resume_from_checkpoint: str | None = refused(None, "resume a run: a checkpoint holds the model alone")
-    load_best_model_at_end: bool = refused(False, "go back to an earlier checkpoint")
-    enable_jit_checkpoint: bool = refused(False, "save a checkpoint on a signal")
+    ignore_data_skip: bool = refused(False, "go back to the first row when it resumes")
     push_to_hub: bool = refused(False, "upload models")
     fsdp: str | None = refused(None, _SEVERAL_DEVICES)
     deepspeed: dict[str, Any] | str | None = refused(None, _SEVERAL_DEVICES)
@@ -72,14 +70,16 @@ class TrainerCompatibility(Options):
     eval_accumulation_steps: int | None = inert(None)
     include_for_metrics: list[str] = inert([])
 
-    # Details of pushing, resuming and running on several devices, which are refused above.
+    # What Burnish always does.
+    enable_jit_checkpoint: bool = inert(False)
+    restore_callback_states_from_checkpoint: bool = inert(False)
+
+    # Details of pushing and running on several devices, which are refused above.
     hub_token: str | None = inert(None)
     hub_model_id: str | None = inert(None)
     hub_revision: str | None = inert(None)
     hub_strategy: str = inert("every_save")
     hub_always_push: bool = inert(False)
-    ignore_data_skip: bool = inert(False)
-    restore_callback_states_from_checkpoint: bool = inert(False)
     save_on_each_node: bool = inert(False)
     log_on_each_node: bool = inert(True)
     average_tokens_across_devices: bool = inert(True)
@@ -94,7 +94,6 @@ class TrainerCompatibility(Options):
     local_rank: int = inert(-1)
 
     # Gone from TRL and transformers, but still in scripts.
-    overwrite_output_dir: bool = inert(False)
     include_tokens_per_second: bool = inert(False)
     use_liger: bool = inert(False)
     use_liger_loss: bool = inert(False)

@@ -27,6 +27,8 @@ _SAMPLING_KEYS = {
 class OnlineConfig(TrainingConfig, GenerationCompatibility):
     """Options of GRPO, RLOO, PPO and PRIME."""
 
+    usual_metric: ClassVar[str] = "reward"
+
     learning_rate: float = 1e-6
     remove_unused_columns: bool = False
 
@@ -59,6 +61,9 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     reward_weights: list[float] | None = engine(None, "A weight for each reward function. Unset: 1 for all.")
     reward_label: int | str | None = option(
         None, "The label of a classifier that is the reward, by name or index."
+    )
+    reward_timeout: float | None = option(
+        None, "Seconds that a call of a reward function may take before the run stops. Unset: no limit."
     )
     mask_truncated_completions: bool = engine(
         False, "Learn nothing from a completion that reached the length limit."

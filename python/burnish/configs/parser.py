@@ -7,12 +7,13 @@ import sys
 import typing
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import yaml
 
 from burnish.configs.base import OptionsError, unknown_option
 from burnish.configs.declare import Help, declarations, default_of, other_names
+from burnish.configs.limits import TOO_DEEP, check_extent
 from burnish.configs.values import alternatives, conform, kind_of
 from burnish.errors import BurnishError
 
@@ -111,15 +112,16 @@ class TrlParser(argparse.ArgumentParser):
         names = [one for one, main in self._names.items() if main == name and one != name]
         spellings = [f"--{one}" for one in (name, *names)]
         kinds = {kind_of(member) for member in alternatives(flag.type)}
+        is_switch = bool in kinds or Literal[True, False] in alternatives(flag.type)
         shape: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": "X"}
-        if bool in kinds:
+        if is_switch:
             shape |= {"nargs": "?", "const": True}
         elif kinds & {list, tuple, dict}:
             shape |= {"nargs": "+", "action": _Words}
         self.add_argument(*spellings, help=_help_of(flag), **shape)
         if hyphenated := [f"--{one.replace('_', '-')}" for one in (name, *names) if "_" in one]:
             self.add_argument(*hyphenated, help=argparse.SUPPRESS, **shape)
-        if bool in kinds and f"no_{name}" not in self._names:
+        if is_switch and f"no_{name}" not in self._names:
             negations = (f"--no_{name}", f"--no-{name.replace('_', '-')}")
             self.add_argument(
                 *negations, dest=name, action="store_false", default=argparse.SUPPRESS, help=argparse.SUPPRESS
@@ -189,13 +191,21 @@ def _flag_names(words: list[str]) -> list[str]:
     return [word.lstrip("-").partition("=")[0] for word in words if word.startswith("--")] or words
 
 
+def _nodes_in(node: yaml.Node | None) -> list[yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return [each for pair in node.value for each in pair]
+    return node.value if isinstance(node, yaml.SequenceNode) else []
+
+
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A YAML file's options. Its `env` mapping goes into the environment."""
     try:
-        with Path(path).open("rb") as file:
-            options = yaml.safe_load(file)
-    except (OSError, yaml.YAMLError) as error:
-        raise BurnishError(f"Cannot read the options in {path}: {error}") from error
+        text = Path(path).read_bytes()
+        check_extent(yaml.compose(text, yaml.SafeLoader), _nodes_in)
+        options = yaml.safe_load(text)
+    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+        reason = TOO_DEEP if isinstance(error, RecursionError) else error
+        raise BurnishError(f"Cannot read the options in {path}: {reason}") from error
     if not isinstance(options, dict) or not isinstance(options.get("env", {}), dict):
         raise BurnishError(
             f"{path} must hold `option: value` lines, with `NAME: value` lines under any `env`."

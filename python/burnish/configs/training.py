@@ -30,6 +30,7 @@ class TrainingConfig(TrainerCompatibility):
     """Options of every trainer."""
 
     kind: ClassVar[str]
+    usual_metric: ClassVar[str] = "loss"  # by which the best model is chosen
     # What transformers' callbacks and TRL's scripts read of the process.
     world_size: ClassVar[int] = 1
     process_index: ClassVar[int] = 0
@@ -124,17 +125,41 @@ class TrainingConfig(TrainerCompatibility):
     do_eval: bool = option(False, "Have a command evaluate after training. An eval_strategy sets it.")
     per_device_eval_batch_size: int = engine(8, "Rows in a batch of evaluation.")
     metric_for_best_model: str | None = option(
-        None, "What a plateau schedule or early stopping watches. Unset: loss."
+        None,
+        "What picks the best checkpoint, and what a plateau schedule watches. Unset: loss; for the best "
+        "checkpoint of an RL trainer, reward.",
     )
     greater_is_better: bool | None = option(
         None, "Whether that metric should rise. Unset: unless it is a loss."
     )
 
-    save_strategy: str = engine("steps", "When to save a checkpoint: no, steps or epoch.")
+    save_strategy: str = engine(
+        "steps", "When to save a checkpoint: no, steps, epoch, or best for each evaluation that is."
+    )
     save_steps: float = engine(500, "Steps between checkpoints; below 1, a share of all steps.")
-    save_total_limit: int | None = option(None, "Keep only this many of the latest checkpoints.")
-    save_only_model: bool = option(False, "A checkpoint holds the model alone, whichever this is.")
+    save_total_limit: int | None = option(
+        None, "Keep only this many checkpoints. The newest and the best always stay."
+    )
+    save_only_model: bool = option(
+        False, "Leave out of a checkpoint what resuming needs, unless a stop or a fault saves it."
+    )
+    load_best_model_at_end: bool = option(
+        False, "Save each step that evaluates best so far, and end with the best one's weights."
+    )
+    resume_from_checkpoint: Literal[True, False] | str | None = option(
+        None, "A checkpoint's folder to go on from, or true for the newest whole one in output_dir, if any."
+    )
+    overwrite_output_dir: bool = option(
+        False, "Replace the run that output_dir holds, unless it is still training."
+    )
+    dry_run: bool = option(
+        False, "Show the first rows as tokens, and the memory plan; then exit without training."
+    )
     save_merged_model: bool = option(False, "With LoRA, save a whole model with the adapter merged in.")
+
+    @property
+    def saves_best(self) -> bool:
+        return self.load_best_model_at_end or self.save_strategy == "best"
 
     def engine_options(self) -> dict[str, Any]:
         """The options that the engine reads, as JSON values."""
@@ -146,6 +171,8 @@ class TrainingConfig(TrainerCompatibility):
             if declared.help.use is Use.ENGINE
         }
         options["max_grad_norm"] = self.max_grad_norm or 0.0
+        if self.save_strategy == "best":
+            options["save_strategy"] = "no"  # The trainer asks for each save.
         if self.warmup_ratio and not self.warmup_steps:
             # The engine would read a whole 1 as one step.
             options["warmup_steps"] = min(self.warmup_ratio, math.nextafter(1, 0))
@@ -183,6 +210,8 @@ class TrainingConfig(TrainerCompatibility):
     def _normalize(self) -> None:
         if isinstance(self.output_dir, str | os.PathLike | None):
             self.output_dir = os.path.expanduser(self.output_dir or TrainingConfig.output_dir)
+        truth = {"true": True, "false": False}.get(str(self.resume_from_checkpoint).lower())
+        self.resume_from_checkpoint = self.resume_from_checkpoint if truth is None else truth
         if self.eval_strategy in ("steps", "epoch"):
             self.do_eval = True
         trackers = self.report_to if isinstance(self.report_to, list | tuple) else [self.report_to]
@@ -192,6 +221,8 @@ class TrainingConfig(TrainerCompatibility):
         problems = []
         if self.optim not in _PLAIN_ADAMW:
             problems.append(f"optim is {self.optim!r}, but Burnish has only plain AdamW. Use adamw_torch.")
+        if self.save_strategy not in ("no", "steps", "epoch", "best"):
+            problems.append(f"save_strategy must be no, steps, epoch or best, but is {self.save_strategy!r}.")
         if not 0 <= (self.warmup_ratio or 0) <= 1:
             problems.append(f"warmup_ratio must be between 0 and 1, but is {self.warmup_ratio}.")
         try:

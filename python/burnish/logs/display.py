@@ -1,6 +1,5 @@
 """A run on the terminal: a progress bar where one can be drawn, and plain lines anywhere."""
 
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
+
+from burnish.notices import printable
 
 # A training log has dozens of metrics. Its line shows these, and metrics.jsonl has all.
 _HEADLINES = ("loss", "reward", "accuracy", "rewards/accuracies", "kl", "grad_norm", "learning_rate")
@@ -23,7 +24,6 @@ _MEMORY = {
     "most_cache_bytes": "KV cache up to",
     "most_tape_bytes": "kept rollout up to",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Display:
@@ -40,12 +40,11 @@ class Display:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("", total=None)
-        self._started = time.monotonic()
+        self._started, self._first_step = time.monotonic(), 0
         self._pace: list[str] = []
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        self._started = time.monotonic()
         self._bar.reset(self._task)
         try:
             with self._bar:
@@ -53,12 +52,15 @@ class Display:
         finally:
             self._pace = []
 
+    def begin(self, step: int) -> None:
+        self._started, self._first_step = time.monotonic(), step
+
     def memory(self, device: str, plan: Mapping[str, int]) -> None:
         parts = [f"{label} {plan[key] / 2**20:,.0f}" for key, label in _MEMORY.items() if plan[key]]
         self._say(f"Memory on {device}, in MiB: {', '.join(parts)}")
 
     def step(self, step: int, max_steps: int, metrics: Mapping[str, float]) -> None:
-        left = (time.monotonic() - self._started) / step * (max_steps - step)
+        left = (time.monotonic() - self._started) / (step - self._first_step) * (max_steps - step)
         speed = [f"{metrics['tokens_per_second']:,.0f} tokens/s"] if "tokens_per_second" in metrics else []
         self._pace = [*speed, f"{timedelta(seconds=round(left))} left"]
         main = _pairs(metrics, ["reward" if "reward" in metrics else "loss"])
@@ -76,9 +78,9 @@ class Display:
             return
         table = Table(title=f"Step {step}", show_lines=True)
         for name in rows[0]:
-            table.add_column(Text(_printable(name)), overflow="fold")
+            table.add_column(Text(_shown(name)), overflow="fold")
         for row in rows:
-            table.add_row(*(Text(_printable(value)) for value in row.values()))
+            table.add_row(*(Text(_shown(value)) for value in row.values()))
         self._console.print(table)
 
     def _say(self, line: str) -> None:
@@ -87,16 +89,14 @@ class Display:
 
 def print_metrics(split: str, metrics: Mapping[str, Any]) -> None:
     width = max(map(len, metrics), default=0)
-    print(f"{_printable(split)} metrics")
+    print(f"{_shown(split)} metrics")
     for name in sorted(metrics):
-        print(f"  {_printable(name):<{width}}  {_printable(metrics[name])}")
+        print(f"  {_shown(name):<{width}}  {_shown(metrics[name])}")
 
 
 def _pairs(metrics: Mapping[str, Any], names: Sequence[str]) -> list[str]:
-    return [f"{_printable(name)} {_printable(metrics[name])}" for name in names if name in metrics]
+    return [f"{_shown(name)} {_shown(metrics[name])}" for name in names if name in metrics]
 
 
-def _printable(value: Any) -> str:
-    """Text with its control characters spelled out, since a model may write anything."""
-    text = f"{value:.4g}" if isinstance(value, float) else str(value)
-    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+def _shown(value: Any) -> str:
+    return printable(f"{value:.4g}" if isinstance(value, float) else str(value))

@@ -1,7 +1,7 @@
 """Finds a model's files, in a folder or on the hub."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub
 
+from burnish.configs.limits import TOO_DEEP, check_extent
 from burnish.errors import BurnishError
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
@@ -58,8 +59,8 @@ class Files:
         if whole := self.find("model.safetensors"):
             return [str(whole)]
         if index := self.find("model.safetensors.index.json"):
-            shards = sorted(set(read_json(index).get("weight_map", {}).values()))
-            return [str(self.require(shard, "copy every shard that its index names")) for shard in shards]
+            mend = "copy every shard that its index names"
+            return [str(self.require(shard, mend)) for shard in _shard_names(index)]
         mend = "only safetensors are read, so load it with transformers and pass that, or save it again"
         return [str(self.require("model.safetensors", mend))]
 
@@ -75,6 +76,28 @@ class Files:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise BurnishError(f"{path} is not a JSON object ({error}): mend it or fetch it again.") from error
+        values = dict(json.loads(path.read_bytes()))
+        check_extent(values, _members)
+    except (ValueError, TypeError, RecursionError) as error:
+        reason = TOO_DEEP if isinstance(error, RecursionError) else error
+        raise BurnishError(
+            f"{path} is not a JSON object that can be read ({reason}): mend it or fetch it again."
+        ) from error
+    return values
+
+
+def _members(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
+def _shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise BurnishError(f"{index} has no weight_map: mend it or fetch it again.")
+    names = sorted(set(map(str, weight_map.values())))
+    for name in names:
+        if Path(name).is_absolute() or ".." in Path(name).parts or not name.endswith(".safetensors"):
+            raise BurnishError(
+                f"{index} names the shard {name!r}, which is not a safetensors file in the model's folder."
+            )
+    return names

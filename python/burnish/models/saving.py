@@ -12,6 +12,7 @@ from burnish.errors import BurnishError
 from burnish.models.live import LiveModel
 from burnish.notices import notice
 
+Dtype = Literal["float32", "bfloat16", "float16"]
 SHARD_BYTES = 5 * 10**9
 
 
@@ -34,7 +35,12 @@ def save_model(model: LiveModel, tokenizer: Any, folder: Path, *, merged: bool =
     try:
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
             staging = Path(name)
-            (_write_adapter if as_adapter else _write_whole)(model, staging)
+            dtype = cast(Dtype, model.source.dtype)
+            if as_adapter:
+                model.engine.save_adapter(name)
+            else:
+                model.engine.save(name, dtype, SHARD_BYTES)
+            describe_model(model, staging, dtype, merged=merged)
             tokenizer.save_pretrained(staging)
             _move_into(folder, staging)
     except OSError as error:
@@ -52,16 +58,12 @@ def check_spares_base(model: LiveModel, folder: Path) -> None:
         )
 
 
-def _write_adapter(model: LiveModel, folder: Path) -> None:
-    assert model.lora is not None
-    model.engine.save_adapter(str(folder))
-    settings = model.lora.peft_settings(model.config.model_type) | {"inference_mode": True}
-    (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-
-
-def _write_whole(model: LiveModel, folder: Path) -> None:
-    dtype = cast(Literal["float32", "bfloat16", "float16"], model.source.dtype)
-    model.engine.save(str(folder), dtype, SHARD_BYTES)
+def describe_model(model: LiveModel, folder: Path, dtype: Dtype, *, merged: bool = False) -> None:
+    """Writes the configs that make a model, or an adapter, of the weights in the folder."""
+    if model.lora is not None and not merged:
+        settings = model.lora.peft_settings(model.config.model_type) | {"inference_mode": True}
+        (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        return
     config = copy.deepcopy(model.config)
     config.dtype = getattr(torch, dtype)
     config.architectures = [_architecture(config.model_type, model.is_classifier)]

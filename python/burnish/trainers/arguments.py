@@ -28,7 +28,6 @@ _LACKING = {
     "tools": _ONE_TURN,
     "rollout_func": _ONE_TURN,
     "environment_factory": _ONE_TURN,
-    "resume_from_checkpoint": "a checkpoint holds the model alone; give its folder as the model",
     "trial": "there is no hyperparameter search",
 }
 

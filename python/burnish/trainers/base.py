@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -16,14 +17,17 @@ from transformers.trainer_utils import TrainOutput, set_seed
 from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.generation import Prompt, complete, sampling_options
+from burnish.logs.preview import print_rows
 from burnish.models import Source
 from burnish.models.saving import check_spares_base, make_writable, save_model
 from burnish.models.tokens import align_special_tokens, load_tokenizer, stop_token_ids
 from burnish.trainers.arguments import refuse
 from burnish.trainers.cast import Cast
-from burnish.trainers.checkpoints import Checkpoints
-from burnish.trainers.events import Callbacks, mirroring, watch_metric
+from burnish.trainers.events import Callbacks
+from burnish.trainers.folder import Resume, choose_checkpoint, claimed
+from burnish.trainers.identity import Identity
 from burnish.trainers.reporting import Config, Reporting
+from burnish.trainers.run import Run
 
 
 class Trainer(Reporting[Config]):
@@ -50,10 +54,15 @@ class Trainer(Reporting[Config]):
             raise BurnishError(
                 "There is no eval_dataset: give one, or unset eval_strategy and eval_on_start."
             )
+        if args.saves_best and args.eval_strategy == "no":
+            asking = "load_best_model_at_end" if args.load_best_model_at_end else "save_strategy best"
+            raise BurnishError(f"{asking} needs evaluations to compare: set eval_strategy to steps or epoch.")
         super().__init__(args)
         set_seed(args.seed)  # for reward functions and callbacks; the engine has its own generators
-        make_writable(self._folder)
-        self._checkpoints = Checkpoints(self._folder, args.save_total_limit)
+        if not args.dry_run:
+            make_writable(self._folder)
+        self._identity: Identity | None = None  # of the latest call of `train`
+        self._trained_in: Path | None = None
 
         # Everything that can be wrong is tried before the slow part, which is loading the weights.
         source = Source.of(model, args.model_init_kwargs)
@@ -61,6 +70,7 @@ class Trainer(Reporting[Config]):
         if not isinstance(given, PreTrainedTokenizerBase | None):
             raise BurnishError(f"processing_class must be a tokenizer, not a {type(given).__name__}.")
         self.processing_class = load_tokenizer(source, args.trust_remote_code) if given is None else given
+        self._context_length: int = source.config.max_position_embeddings
         self._set_up_tokens()
         align_special_tokens(self.processing_class, source)
         self._stop_token_ids = stop_token_ids(self.processing_class, source)
@@ -95,21 +105,29 @@ class Trainer(Reporting[Config]):
     def engine(self) -> _engine.Trainer:
         return self._cast.engine(self._engine_options())
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, **lacking: Any) -> TrainOutput:
-        refuse({"resume_from_checkpoint": resume_from_checkpoint, **lacking}, "train")
+    def train(self, resume_from_checkpoint: Resume = None, **lacking: Any) -> TrainOutput:
+        """`resume_from_checkpoint` is a checkpoint, or True for the newest. None takes the config's."""
+        refuse(lacking, "train")
+        if self.args.dry_run:
+            self.preview()
+            raise SystemExit(0)  # The rest of a script would save an untrained model.
         make_writable(self._folder)
-        engine = self.engine
-        self._begin_logs()
-        self._display.memory(self.engine_model.device, engine.memory_plan())
-        with self._cast.training(), self._display.training():
-            for rows in self._eval_rows.values():
-                engine.prepare(rows)
-            summary = engine.train(self._train_rows, self._observe)
+        resume = (
+            self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        )
+        overwrite = self.args.overwrite_output_dir or self._folder == self._trained_in
+        with claimed(self._folder, resume, overwrite=overwrite):
+            summary = self._run(choose_checkpoint(self._folder, resume))
         self.state.total_flos = summary["total_flos"]
         self.log(summary)
         self._tell("train_end")
         metrics = summary | {"epoch": self.state.epoch or 0.0}
         return TrainOutput(self.state.global_step, summary["train_loss"], metrics)
+
+    def preview(self) -> None:
+        """Shows the first rows as tokens, with those that are trained on marked, and the memory plan."""
+        print_rows(self._train_rows, self.processing_class, paired=self.args.kind in ("dpo", "reward"))
+        self._display.memory(self.engine_model.device, self.engine.memory_plan())
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
@@ -139,6 +157,25 @@ class Trainer(Reporting[Config]):
         folder = Path(output_dir or self._folder)
         policy = self._cast.current_policy()
         save_model(policy, self.processing_class, folder, merged=self.args.save_merged_model)
+
+    def _run(self, checkpoint: Path | None) -> dict[str, float]:
+        engine = self.engine
+        self._identity = self._identify(checkpoint)
+        run, self._trained_in = Run(self, self._identity, checkpoint), self._folder
+        self._display.memory(self.engine_model.device, engine.memory_plan())
+        with self._cast.training(), self._display.training():
+            for rows in self._eval_rows.values():
+                engine.prepare(rows)
+            return run.train(self._train_rows)
+
+    def _identify(self, checkpoint: Path | None) -> Identity:
+        rewards = self._engine_options().get("reward_names")
+        identity = Identity.of(self.args, self._cast, self._train_rows, rewards)
+        if checkpoint is None:
+            return identity
+        if earlier := self._identity:  # The weights have moved since this trainer began.
+            identity = dataclasses.replace(identity, model=earlier.model, reference=earlier.reference)
+        return identity.resuming(checkpoint)
 
     def _set_up_tokens(self) -> None:
         """Runs once the tokenizer is loaded, before anything reads it."""
@@ -176,30 +213,3 @@ class Trainer(Reporting[Config]):
         metrics = self.engine.evaluate(rows)
         seconds, size = time.perf_counter() - started, rows.size()
         return metrics | {"runtime": seconds} | ({"samples_per_second": size / seconds} if size else {})
-
-    def _observe(self, event: str, progress: _engine.Progress, metrics: dict[str, float]) -> float | None:
-        with mirroring(progress, self.state, self.control):
-            match event:
-                case "log":
-                    self._log_training(metrics)
-                case "evaluate":
-                    return watch_metric(self.args, self.state, self.evaluate())
-                case "save":
-                    self._save_checkpoint()
-                case "step_end":
-                    self._display.step(progress.step, progress.max_steps, metrics)
-                    self._tell(event)
-                case "train_end":
-                    pass  # `train` tells this after it has logged the summary, as trackers expect
-                case _:
-                    self._tell(event)
-        return None
-
-    def _log_training(self, metrics: dict[str, float]) -> None:
-        self.log(metrics)
-
-    def _save_checkpoint(self) -> None:
-        with self._checkpoints.writing(self.state.global_step) as folder:
-            save_model(self._cast.policy, self.processing_class, folder)
-            self.state.save_to_json(str(folder / "trainer_state.json"))
-        self._tell("save")

@@ -1,10 +1,18 @@
 """Carries the events of the engine's loop to transformers' callbacks, and their wishes back."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import (
+    CallbackHandler,
+    DefaultFlowCallback,
+    ExportableState,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+)
 
 from burnish import _engine
 from burnish.configs import TrainingConfig
@@ -42,6 +50,24 @@ class Callbacks(CallbackHandler):
         vars(control).update(vars(returned))
         return control
 
+    def listens_to(self, event: str) -> bool:
+        methods = (getattr(callback, event) for callback in self.callbacks)
+        return any(getattr(each, "__func__", each) is not getattr(TrainerCallback, event) for each in methods)
+
+    def states(self) -> Any:
+        """Of the callbacks that have one, as transformers keeps them in trainer_state.json."""
+        return TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
+
+    def restore(self, states: Any) -> None:
+        """Gives the script's own objects their attributes back. Their arguments stay as it chose them."""
+        waiting = {name: list(each) if isinstance(each, list) else [each] for name, each in states.items()}
+        for callback in self._stateful():
+            if saved := waiting.get(type(callback).__name__):
+                vars(callback).update(saved.pop(0)["attributes"])
+
+    def _stateful(self) -> list[Any]:
+        return [callback for callback in self.callbacks if isinstance(callback, ExportableState)]
+
 
 @contextmanager
 def mirroring(progress: _engine.Progress, state: TrainerState, control: TrainerControl) -> Iterator[None]:
@@ -63,7 +89,8 @@ def watch_metric(args: TrainingConfig, state: TrainerState, metrics: Mapping[str
             return None
         raise BurnishError(f"metric_for_best_model is {name}, which is not among {', '.join(metrics)}.")
     value, best = metrics[name], state.best_metric
-    if best is None or (value > best if args.greater_is_better else value < best):
+    is_better = best is None or (value > best if args.greater_is_better else value < best)
+    if is_better and state.global_step > 0 and not math.isnan(value):
         state.best_metric, state.best_global_step = value, state.global_step
     return value
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 from burnish import _engine, data
 from burnish.configs import GRPOConfig, OnlineConfig, PPOConfig, PRIMEConfig, RLOOConfig
 from burnish.errors import BurnishError
-from burnish.logs.files import write_lines
+from burnish.logs.files import append_lines, cut_to, size_of
 from burnish.models import Source
 from burnish.models.tokens import token_id
 from burnish.rewards import Scorer
@@ -32,8 +35,10 @@ class OnlineTrainer(Trainer[Config]):
         **common: Unpack[CommonArguments],
     ) -> None:
         self.reward_funcs, self.reward_processing_classes = reward_funcs, reward_processing_classes
-        self._unlogged: dict[str, float] = {}
-        self._last_shown: object = None
+        # Since the last log: what the reward functions logged in each step, and the latest completions.
+        self._unlogged: dict[str, list[float]] = {}
+        self._unshown: list[dict[str, Any]] = []
+        self._last_taken: object = None
         args = self.config_class.adopt(args)
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, **common)
 
@@ -47,40 +52,61 @@ class OnlineTrainer(Trainer[Config]):
         )
 
     def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
-        return data.prompt_dataset(dataset, self.processing_class, self.args, self._scorer)
+        return data.prompt_dataset(
+            dataset, self.processing_class, self.args, self._scorer, context_length=self._context_length
+        )
 
     def _engine_options(self) -> dict[str, Any]:
         stops = list(dict.fromkeys(self._stop_token_ids + self._more_stops))
         return super()._engine_options() | {"stop_token_ids": stops, "reward_names": self._scorer.names}
 
-    def _begin_logs(self) -> None:
-        super()._begin_logs()
-        if self.state.global_step == 0:
-            (self._folder / "completions.jsonl").unlink(missing_ok=True)
+    @property
+    def _completions_file(self) -> Path:
+        return self._folder / "completions.jsonl"
+
+    def _begin_logs(self, unfinished: Mapping[str, Any]) -> None:
+        super()._begin_logs(unfinished)
+        self._take_from_scorer()  # A step that failed may have left something.
+        self._unlogged, self._unshown = unfinished.get("metrics", {}), unfinished.get("completions", [])
+        cut_to(self._completions_file, unfinished.get("completions_bytes", 0))
+
+    def _unfinished_logs(self) -> dict[str, Any]:
+        written = size_of(self._completions_file)
+        return {"metrics": self._unlogged, "completions": self._unshown, "completions_bytes": written}
+
+    def _end_step(self, metrics: Mapping[str, float]) -> None:
+        logged, completions = self._take_from_scorer()
+        for name, value in logged.items():
+            self._unlogged.setdefault(name, []).append(value)
+        self._unshown = completions or self._unshown
+        super()._end_step(metrics)
 
     def _log_training(self, metrics: dict[str, float]) -> None:
-        self.log(metrics | self._unlogged | self._scorer.take_metrics())
-        self._unlogged = {}
-        self._log_completions("train")
+        logged, self._unlogged = self._unlogged, {}
+        completions, self._unshown = self._unshown, []
+        self.log(metrics | {name: statistics.fmean(values) for name, values in logged.items()})
+        self._log_completions("train", completions)
 
     def _evaluate(self, rows: _engine.Dataset) -> dict[str, float]:
-        # What the reward functions logged in training must not count towards the evaluation.
-        self._unlogged |= self._scorer.take_metrics()
-        metrics = super()._evaluate(rows) | self._scorer.take_metrics()
-        self._log_completions("eval")
-        return metrics
+        metrics = super()._evaluate(rows)
+        logged, completions = self._take_from_scorer()
+        self._log_completions("eval", completions)
+        return metrics | logged
 
-    def _log_completions(self, split: str) -> None:
-        columns = self._scorer.latest
-        # One rollout may feed several logs.
-        if not self.args.log_completions or columns is self._last_shown:
-            return
-        self._last_shown, step = columns, self.state.global_step
-        rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
-        write_lines(
-            self._folder / "completions.jsonl", [{"step": step, "split": split} | row for row in rows]
-        )
-        self._display.completions(step, rows[: self.args.num_completions_to_print])
+    def _take_from_scorer(self) -> tuple[dict[str, float], list[dict[str, Any]]]:
+        """The reward functions' own metrics and the completions to log, if they are new."""
+        columns, rows = self._scorer.latest, []
+        # One rollout may feed several steps.
+        if self.args.log_completions and columns is not self._last_taken:
+            rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
+        self._last_taken = columns
+        return self._scorer.take_metrics(), rows
+
+    def _log_completions(self, split: str, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            step = self.state.global_step
+            append_lines(self._completions_file, [{"step": step, "split": split} | row for row in rows])
+            self._display.completions(step, rows[: self.args.num_completions_to_print])
 
 
 class GRPOTrainer(OnlineTrainer[GRPOConfig]):

@@ -9,7 +9,7 @@ from transformers.trainer_callback import TrainerCallback, TrainerControl, Train
 
 from burnish.configs import TrainingConfig
 from burnish.logs.display import Display, print_metrics
-from burnish.logs.files import write_lines, write_results
+from burnish.logs.files import append_lines, replace_lines, write_results, writing
 from burnish.trainers.events import Callbacks
 
 Config = TypeVar("Config", bound=TrainingConfig)
@@ -39,6 +39,8 @@ class Reporting(Generic[Config]):
 
     def __init__(self, args: Config) -> None:
         self.args = args
+        if args.saves_best and args.metric_for_best_model is None:
+            args.metric_for_best_model = args.usual_metric
         if args.greater_is_better is None and args.metric_for_best_model is not None:
             args.greater_is_better = not args.metric_for_best_model.endswith("loss")
         self.state = TrainerState(train_batch_size=args.per_device_train_batch_size)
@@ -56,7 +58,7 @@ class Reporting(Generic[Config]):
         logs["epoch"] = self.state.epoch
         entry = {**logs, "step": self.state.global_step}
         self.state.log_history.append(entry)
-        write_lines(self._folder / "metrics.jsonl", [entry])
+        append_lines(self._folder / "metrics.jsonl", [entry])
         self._display.log(entry, self.state.max_steps)
         self._tell("log", logs=logs)
 
@@ -70,7 +72,8 @@ class Reporting(Generic[Config]):
             write_results(self._folder / "all_results.json", metrics, keep_others=True)
 
     def save_state(self) -> None:
-        self.state.save_to_json(str(self._folder / "trainer_state.json"))
+        with writing(path := self._folder / "trainer_state.json"):
+            self.state.save_to_json(str(path))
 
     def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
         self.callback_handler.add_callback(callback)
@@ -87,6 +90,18 @@ class Reporting(Generic[Config]):
     def _tell(self, event: str, **details: Any) -> None:
         getattr(self.callback_handler, f"on_{event}")(self.args, self.state, self.control, **details)
 
-    def _begin_logs(self) -> None:
-        """Replaces an earlier run's logs. A trainer that only evaluates never does."""
-        write_lines(self._folder / "metrics.jsonl", self.state.log_history, "w")
+    def _begin_logs(self, unfinished: Mapping[str, Any]) -> None:
+        """Leaves in the files only what led to this step. `unfinished` is from a checkpoint, or empty."""
+        replace_lines(self._folder / "metrics.jsonl", self.state.log_history)
+        self._display.begin(self.state.global_step)
+
+    def _unfinished_logs(self) -> dict[str, Any]:
+        """What a checkpoint must keep for the next log to be as it would have been."""
+        return {}
+
+    def _end_step(self, metrics: Mapping[str, float]) -> None:
+        self._display.step(self.state.global_step, self.state.max_steps, metrics)
+        self._tell("step_end")
+
+    def _log_training(self, metrics: dict[str, float]) -> None:
+        self.log(metrics)

@@ -1,0 +1,133 @@
+"""What makes a run the run that it is. Each checkpoint has this as run.json."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from burnish.configs import TrainingConfig
+from burnish.configs.declare import declarations
+from burnish.errors import BurnishError
+from burnish.models import LiveModel
+from burnish.models.files import read_json
+from burnish.notices import notice
+from burnish.trainers.cast import Cast
+
+VERSION = 1
+_FILE = "run.json"
+_SAMPLES_PER_TENSOR = 256
+# A checkpoint's place in the data, and in its rollout, is counted in batches of this shape.
+_BATCH_SHAPE = (
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last"),
+    *("num_generations", "generation_batch_size", "steps_per_generation", "num_iterations"),
+)
+# These say how a run was started. model_init_kwargs may also hold a hub token.
+_UNRECORDED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "model_init_kwargs")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`model`, `reference` and `dataset` are fingerprints, so their files may move."""
+
+    trainer: str
+    model_name: str
+    model: str
+    reference: str | None
+    lora: dict[str, Any] | None
+    dataset: str
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, args: TrainingConfig, cast: Cast, rows: Any, rewards: list[str] | None) -> Self:
+        """Of a run that starts from the weights as they are now."""
+        policy, values = cast.policy, args.to_dict()
+        honoured = [name for name, declared in declarations(type(args)).items() if declared.help.honoured]
+        options = {name: values[name] for name in honoured if name not in _UNRECORDED}
+        options |= {"bf16": policy.engine.bf16, "reward_funcs": rewards}
+        options["lora_dropout"] = policy.lora and policy.lora.lora_dropout
+        reference = _fingerprint(cast.reference) if cast.reference else None
+        model = _fingerprint(policy)
+        return cls(
+            args.kind, policy.source.name, model, reference, _adapter(policy), rows.fingerprint(), options
+        )
+
+    @classmethod
+    def read(cls, checkpoint: Path) -> Self:
+        values = read_json(checkpoint / _FILE)
+        if (version := values.pop("version", None)) != VERSION:
+            raise BurnishError(
+                f"{checkpoint / _FILE} is of version {version}, and this Burnish reads version {VERSION}: "
+                "resume it with the release that wrote it."
+            )
+        return cls(**values)
+
+    def write(self, checkpoint: Path) -> None:
+        values = {"version": VERSION} | dataclasses.asdict(self)
+        (checkpoint / _FILE).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+    def resuming(self, checkpoint: Path) -> Self:
+        """This, as the rest of the checkpoint's run. Raises, saying what changed, if it is another run."""
+        earlier = self.read(checkpoint)
+        changes = _changes(earlier.options, self.options)
+        refused = self._differences(earlier) + [changes.pop(name) for name in _BATCH_SHAPE if name in changes]
+        if refused:
+            raise BurnishError(
+                f"{checkpoint} is of another run: {'; '.join(refused)}. Put that back to resume, "
+                "or start a new run with the checkpoint as its model."
+            )
+        if changes:
+            notice(f"these options differ from the checkpoint's: {'; '.join(changes.values())}")
+        return dataclasses.replace(self, model_name=earlier.model_name, model=earlier.model)
+
+    def _differences(self, earlier: Self) -> list[str]:
+        if self.trainer != earlier.trainer:
+            return [f"its trainer was {earlier.trainer}, and is now {self.trainer}"]
+        found = []
+        if earlier.model not in (self.model, self._model_behind_checkpoint()):
+            found.append(f"the model was {earlier.model_name!r}, and {self.model_name!r} has other weights")
+        if self.reference != earlier.reference:
+            found.append("ref_model is not the same")
+        if self.dataset != earlier.dataset:
+            found.append("the dataset has other rows, or they are tokenised or cut in another way")
+        if self.lora and earlier.lora:
+            found += [f"LoRA's {change}" for change in _changes(earlier.lora, self.lora).values()]
+        elif self.lora or earlier.lora:
+            found.append("it trained the whole model, not LoRA" if self.lora else "it trained with LoRA")
+        return found
+
+    def _model_behind_checkpoint(self) -> str | None:
+        """Where the model is itself a checkpoint, the one that its run started from."""
+        folder = Path(self.model_name)
+        return self.read(folder).model if (folder / "checkpoint.json").is_file() else None
+
+
+def _changes(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: f"{name} was {earlier[name]!r}, and is now {value!r}"
+        for name, value in now.items()
+        if earlier.get(name, value) != value
+    }
+
+
+def _fingerprint(model: LiveModel) -> str:
+    """Of a sample of the layers' weights, as bfloat16, so that it is the same in any precision."""
+    digest = hashlib.sha256()
+    for name, weight in sorted(model.engine.parameters().items()):
+        if re.search(r"\.\d+\.", name) and ".lora_" not in name:
+            sample = weight.flatten()[:: weight.numel() // _SAMPLES_PER_TENSOR + 1].to("cpu", torch.bfloat16)
+            digest.update(f"{name} {list(weight.shape)} {sample.tolist()}".encode())
+    return digest.hexdigest()
+
+
+def _adapter(model: LiveModel) -> dict[str, Any] | None:
+    if model.lora is None:
+        return None
+    modules = {re.sub(r"\.lora_[AB]|\.(weight|bias)$", "", name) for name in model.engine.gradients()}
+    settings = {name: getattr(model.lora, name) for name in ("r", "lora_alpha", "use_rslora")}
+    return settings | {"modules": sorted({module.rpartition(".")[2] for module in modules})}

@@ -1,0 +1,171 @@
+"""One call of `train`: follows the engine's loop, and saves when that is due or the run must stop."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from transformers import TrainerState
+
+from burnish import _engine
+from burnish.errors import BurnishError, Stopped
+from burnish.logs.omens import Omens
+from burnish.models.files import read_json
+from burnish.models.saving import describe_model
+from burnish.notices import notice
+from burnish.trainers.checkpoints import Checkpoints
+from burnish.trainers.events import mirroring, watch_metric
+from burnish.trainers.generators import generator_states, restore_generators
+from burnish.trainers.identity import Identity
+from burnish.trainers.stops import Stops
+
+if TYPE_CHECKING:
+    from burnish.trainers.base import Trainer
+
+# At these events no step is under way, and what comes next may take long.
+_PLACES_TO_STOP = ("step_begin", "evaluate", "train_end")
+
+
+class Run:
+    """`resumed` is the checkpoint that it goes on from, which `identity` has already been checked against."""
+
+    def __init__(self, trainer: Trainer[Any], identity: Identity, resumed: Path | None) -> None:
+        self._trainer, self._identity, self._resumed = trainer, identity, resumed
+        self._args, self._state, self._engine = trainer.args, trainer.state, trainer.engine
+        folder, limit = Path(self._args.output_dir), self._args.save_total_limit
+        self._checkpoints = Checkpoints(folder, self._engine, self._describe, resumed=resumed, limit=limit)
+        self._stops = Stops()
+        self._omens = Omens(has_groups=getattr(self._args, "num_generations", 1) > 1)
+        self._after_fault: Path | Exception | None = None  # the checkpoint, or why there is none
+
+    def train(self, rows: _engine.Dataset) -> dict[str, float]:
+        """Returns the engine's summary."""
+        checkpoint = str(self._resumed) if self._resumed else None
+        try:
+            with self._stops.listening():
+                summary = self._engine.train(rows, self._observe, checkpoint)
+        except Exception as error:
+            self._explain(error)
+            raise
+        if self._args.load_best_model_at_end:
+            self._load_best()
+        return summary
+
+    def _observe(
+        self, event: _engine.Event, progress: _engine.Progress, metrics: dict[str, float]
+    ) -> float | None:
+        trainer = self._trainer
+        with mirroring(progress, self._state, trainer.control):
+            if self._stops.asked and event in _PLACES_TO_STOP:
+                raise Stopped(self._stops.asked, self._state.global_step, self._rescue())
+            match event:
+                case "train_begin":
+                    self._begin()
+                case "step_end":
+                    self._omens.read(progress.step, metrics)
+                    trainer._end_step(metrics)
+                case "log":
+                    trainer._log_training(metrics)
+                case "evaluate":
+                    return self._evaluate()
+                case "save":
+                    self._save_as_due()
+                case "fault":
+                    self._save_after_fault()
+                case "train_end":
+                    pass  # The trainer tells this after it has logged the summary, as trackers expect.
+                case _:
+                    trainer._tell(event)
+        return None
+
+    def _begin(self) -> None:
+        state, carried = self._state, {}
+        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        if self._resumed:
+            notice(f"resuming from {self._resumed}, after step {state.global_step}")
+            self._restore_state(self._resumed)
+            carried = read_json(self._resumed / "process.json")
+            restore_generators(carried["generators"])
+        self._trainer._begin_logs(carried.get("logs", {}))
+        self._trainer._tell("train_begin")
+
+    def _restore_state(self, checkpoint: Path) -> None:
+        """What the engine's progress does not hold."""
+        state, saved = self._state, TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+        state.log_history = saved.log_history
+        state.best_metric, state.best_global_step = saved.best_metric, saved.best_global_step
+        if saved.best_model_checkpoint:  # The run's folder may have moved.
+            state.best_model_checkpoint = str(checkpoint.parent / Path(saved.best_model_checkpoint).name)
+        self._trainer.callback_handler.restore(saved.stateful_callbacks)
+
+    def _evaluate(self) -> float | None:
+        args, state = self._args, self._state
+        watched = watch_metric(args, state, self._trainer.evaluate())
+        if args.saves_best and state.best_global_step == state.global_step:
+            self._trainer.control.should_save = True
+        return watched
+
+    def _save_as_due(self) -> None:
+        trainer = self._trainer
+        wait = trainer.control.should_training_stop or trainer.callback_handler.listens_to("on_save")
+        self._save(only_model=self._args.save_only_model, wait=wait)
+        trainer._tell("save")
+
+    def _save(self, *, only_model: bool, wait: bool) -> None:
+        state, step = self._state, self._state.global_step
+        if self._args.metric_for_best_model and state.best_global_step == step:
+            state.best_model_checkpoint = str(self._checkpoints.path(step))
+        source = self._trainer._cast.policy.source
+        needed = (state.best_model_checkpoint, source.name, source.files.name)
+        spared = [Path(name) for name in needed if name]
+        self._checkpoints.save(step, spared=spared, only_model=only_model, wait=wait)
+
+    def _describe(self, folder: Path) -> None:
+        trainer = self._trainer
+        describe_model(trainer._cast.policy, folder, "float32")
+        trainer.processing_class.save_pretrained(folder)
+        self._state.stateful_callbacks = trainer.callback_handler.states()
+        self._state.save_to_json(str(folder / "trainer_state.json"))
+        self._identity.write(folder)
+        carried = {"generators": generator_states(), "logs": trainer._unfinished_logs()}
+        (folder / "process.json").write_text(json.dumps(carried, default=str), encoding="utf-8")
+
+    def _rescue(self) -> Path | None:
+        """A checkpoint of this step that can be resumed, whatever the options say of saving."""
+        step = self._state.global_step
+        if step and not self._checkpoints.can_resume(step):
+            self._save(only_model=False, wait=True)
+        return self._checkpoints.path(step) if step else None
+
+    def _save_after_fault(self) -> None:
+        if self._stops.is_urgent:
+            return
+        try:
+            self._after_fault = self._rescue()
+        except Exception as failure:  # It must not take the place of the error that ends the run.
+            self._after_fault = failure
+
+    def _explain(self, error: Exception) -> None:
+        step, outcome = self._state.global_step, self._after_fault
+        if isinstance(outcome, Path):
+            _add_to(error, f"Step {step} is saved in {outcome}: resume_from_checkpoint goes on from it.")
+        elif outcome is not None:
+            _add_to(error, f"Step {step} could not be saved.")
+            error.add_note(str(outcome))
+
+    def _load_best(self) -> None:
+        state = self._state
+        if state.best_model_checkpoint is None:
+            notice("no step was evaluated, so load_best_model_at_end leaves the last weights")
+            return
+        self._engine.load_weights(state.best_model_checkpoint)
+        notice(f"the model is now that of {state.best_model_checkpoint}, which evaluated best")
+
+
+def _add_to(error: Exception, words: str) -> None:
+    """Our own errors are shown as their message alone. Any other stays as it was raised, with a note."""
+    if isinstance(error, BurnishError | _engine.Error):
+        error.args = (f"{error}\n{words}",)
+    else:
+        error.add_note(words)

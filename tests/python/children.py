@@ -1,0 +1,45 @@
+"""Runs in processes of their own, for tests that kill them or limit their disk.
+
+Each is forked from a server that has only imported the libraries, which takes seconds to do again.
+"""
+
+import contextlib
+import multiprocessing
+
+import torch
+
+_LIBRARIES = ["pytest", "peft", "burnish.trainers", "transformers.models.llama.modeling_llama"]
+PATIENCE = 120
+
+
+@contextlib.contextmanager
+def started(function, *arguments):
+    """Gives the process, and a pipe from `function(pipe, *arguments)`. It is killed at the end."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_LIBRARIES)
+    ours, theirs = context.Pipe(duplex=False)
+    process = context.Process(target=_main, args=(function, theirs, *arguments))
+    process.start()
+    theirs.close()
+    try:
+        yield process, ours
+    finally:
+        process.kill()
+        process.join()
+        ours.close()
+
+
+def receive(pipe):
+    assert pipe.poll(PATIENCE), "the child sent nothing"
+    return pipe.recv()
+
+
+def answer(function, *arguments):
+    """The first thing that the function sends."""
+    with started(function, *arguments) as (_, pipe):
+        return receive(pipe)
+
+
+def _main(function, *arguments):
+    torch.set_num_threads(1)
+    function(*arguments)

@@ -1,0 +1,186 @@
+"""A resumed run equals an unbroken one, bit for bit, and only the same run can be resumed."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import datasets
+import pytest
+import runs
+import tiny
+from transformers import EarlyStoppingCallback
+
+from burnish import BurnishError
+
+SAVING = {"max_steps": 5, "save_strategy": "steps", "save_steps": 1, "overwrite_output_dir": False}
+# An epoch has two steps, or two rollouts that each feed two steps. So of the checkpoints of steps 1 to 4, one
+# is in the middle of an epoch, one at its end and, where steps share a rollout, one between their updates.
+SHAPES = {
+    "GRPO": {"per_device_train_batch_size": 8, "num_generations": 2, "num_iterations": 2, "beta": 0.1},
+    "RLOO": {"per_device_train_batch_size": 4, "num_generations": 2, "steps_per_generation": 2},
+    "PPO": {"num_generations": 1, "num_ppo_epochs": 2, "num_mini_batches": 2, "disable_dropout": False},
+    "PRIME": {
+        "per_device_train_batch_size": 8,
+        "oversample_factor": 2,
+        "prm_learning_rate": 1e-3,
+        "disable_dropout": False,
+    },
+}
+EVALUATING = {"eval_strategy": "steps", "eval_steps": 1}
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2}
+PLATEAU = {
+    "lr_scheduler_type": "reduce_lr_on_plateau",
+    "lr_scheduler_kwargs": {"patience": 1, "threshold": 0.9},
+}
+
+
+def assert_resumes(kind, model, folder, options=None, steps=(1, 2, 3, 4), **arguments):
+    """From each of these steps, in a copy of the finished run's folder. Returns the unbroken run."""
+    options = SAVING | SHAPES.get(kind, {}) | (options or {})
+    whole = runs.trained(kind, model, folder / "whole", options, **arguments)
+    for step in steps:
+        copy = shutil.copytree(folder / "whole", folder / f"from-{step}")
+        run = runs.trainer(kind, model, copy, options | {"save_strategy": "no"}, **arguments)
+        run.train(resume_from_checkpoint=copy / f"checkpoint-{step}")
+        assert runs.results(copy) == runs.results(folder / "whole"), step
+        assert not runs.changed(runs.weights(whole), runs.weights(run)), step
+        if run.args.to_dict().get("log_completions"):
+            assert (copy / "completions.jsonl").read_text() == (
+                folder / "whole/completions.jsonl"
+            ).read_text()
+    return whole
+
+
+@pytest.mark.parametrize("lora", [None, runs.LORA], ids=["whole", "lora"])
+@pytest.mark.parametrize("kind", runs.KINDS)
+def test_a_resumed_run_equals_an_unbroken_one(kind, lora, model_folder, tmp_path):
+    whole = assert_resumes(kind, model_folder(), tmp_path, peft_config=lora)
+    logs = whole.state.log_history[:-1]
+    assert [entry["step"] for entry in logs] == [1, 2, 3, 4, 5]
+    assert {0.5, 1.0} <= {entry["epoch"] for entry in logs[:4]}
+    assert all(entry["grad_norm"] > 0 for entry in logs[-2:])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("SFT", {"bf16": True}),
+        ("GRPO", {"bf16": True}),
+        ("SFT", {"packing": True, "max_length": 24, "gradient_accumulation_steps": 2}),
+        ("SFT", {"logging_steps": 3, "warmup_steps": 2, "group_by_length": True}),
+        ("SFT", {"logging_strategy": "epoch", "eval_strategy": "epoch"}),
+        ("SFT", PLATEAU | EVALUATING),
+        ("DPO", SYNCED),
+        ("DPO", {"precompute_ref_log_probs": True} | EVALUATING),
+        ("GRPO", SYNCED),
+        ("GRPO", {"filter_groups": True}),
+        ("PPO", {"adap_kl_ctrl": True, "kl_horizon": 8}),
+    ],
+    ids=str,
+)
+def test_what_each_option_keeps_is_resumed(kind, options, model_folder, tmp_path):
+    assert_resumes(kind, model_folder(), tmp_path, options, (1, 2, 3), eval_dataset=runs.rows(kind)[:4])
+
+
+def test_a_separate_critic_is_resumed(model_folder, tmp_path):
+    assert_resumes("PPO", model_folder(), tmp_path, steps=(1, 2), value_model=model_folder("qwen2"))
+
+
+def test_a_given_reference_that_follows_the_policy_is_resumed(model_folder, tmp_path):
+    assert_resumes("DPO", model_folder(), tmp_path, SYNCED, (2, 3), ref_model=model_folder(seed=1))
+
+
+@pytest.mark.parametrize("kind", ["SFT", "GRPO"])
+def test_a_stream_is_resumed(kind, model_folder, tmp_path):
+    stream = datasets.Dataset.from_list(runs.rows(kind)).to_iterable_dataset()
+    assert_resumes(kind, model_folder(), tmp_path, train_dataset=stream)
+
+
+def test_completions_and_what_a_reward_draws_and_logs_are_resumed(model_folder, tmp_path):
+    def reward(completions, log_metric, **_):
+        log_metric("drawn", random.random())
+        return [random.random() for _ in completions]
+
+    options = {"log_completions": True, "logging_steps": 4, "eval_strategy": "steps", "eval_steps": 2}
+    arguments = {"reward_funcs": reward, "eval_dataset": runs.PROMPTS[:4]}
+    whole = assert_resumes("GRPO", model_folder(), tmp_path, options, **arguments)
+    assert any("drawn" in entry for entry in whole.state.log_history)
+
+
+def test_an_epochs_own_checkpoint_and_the_last_one_are_resumed(model_folder, tmp_path):
+    options = {"save_strategy": "epoch", "eval_strategy": "epoch", "max_steps": 4}
+    assert_resumes("SFT", model_folder(), tmp_path, options, (2, 4), eval_dataset=runs.TEXTS)
+
+
+def test_early_stopping_and_the_best_step_are_resumed(model_folder, tmp_path):
+    options = SAVING | EVALUATING | {"load_best_model_at_end": True, "greater_is_better": True}
+    options |= {"per_device_train_batch_size": 8}
+
+    def stopping(resume):
+        arguments = {"eval_dataset": runs.TEXTS, "callbacks": [EarlyStoppingCallback(3)]}
+        run = runs.trainer("SFT", model_folder(), tmp_path, options, **arguments)
+        run.train(resume)
+        return run
+
+    whole, resumed = stopping(None), stopping(tmp_path / "checkpoint-3")
+    assert (resumed.state.global_step, resumed.state.best_global_step) == (4, 1)
+    assert not runs.changed(runs.weights(whole), runs.weights(resumed))
+
+
+@pytest.mark.parametrize("lora", [None, runs.LORA], ids=["whole", "lora"])
+@pytest.mark.parametrize("kind", ["Reward", "DPO", "PPO", "PRIME"])
+def test_the_checkpoint_may_be_given_as_the_model(kind, lora, model_folder, tmp_path):
+    options = SAVING | {"max_steps": 3}
+    whole = runs.trained(kind, model_folder(), tmp_path, options, peft_config=lora)
+    run = runs.trainer(kind, tmp_path / "checkpoint-1", tmp_path, options)
+    run.train(tmp_path / "checkpoint-1")
+    assert not runs.changed(runs.weights(whole), runs.weights(run))
+    runs.trainer(kind, model_folder(), tmp_path, options, peft_config=lora).train(tmp_path / "checkpoint-2")
+
+
+def test_a_model_and_a_checkpoint_may_move(model_folder, tokenizer, tmp_path):
+    whole = runs.trained("SFT", model_folder(), tmp_path / "first", SAVING)
+    moved = (tmp_path / "first/checkpoint-2").rename(tmp_path / "kept")
+    run = runs.trainer("SFT", tiny.model(), tmp_path / "second", SAVING, processing_class=tokenizer)
+    run.train(str(moved))
+    assert not runs.changed(runs.weights(whole), runs.weights(run))
+    assert runs.results(tmp_path / "second") == runs.results(tmp_path / "first")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"seed": 1}, "the model was .* has other weights"),
+        ({"kind": "Reward"}, "its trainer was dpo, and is now reward"),
+        ({"train_dataset": runs.PAIRS[::-1]}, "the dataset has other rows"),
+        ({"peft_config": None}, "it trained with LoRA"),
+        ({"peft_config": runs.LORA | {"lora_alpha": 3}}, "LoRA's lora_alpha was 8, and is now 3"),
+        ({"peft_config": runs.LORA | {"target_modules": ["q_proj"]}}, "LoRA's modules was"),
+        ({"options": {"per_device_train_batch_size": 2}}, "per_device_train_batch_size was 4, and is now 2"),
+        ({"ref_model": tiny.model(seed=1)}, "ref_model is not the same"),
+    ],
+)
+def test_another_run_is_refused_with_what_changed(change, message, model_folder, tmp_path):
+    runs.trained("DPO", model_folder(), tmp_path, SAVING | {"max_steps": 1}, peft_config=runs.LORA)
+    logs, arguments = (tmp_path / "metrics.jsonl").read_text(), {"peft_config": runs.LORA} | change
+    kind, model = arguments.pop("kind", "DPO"), model_folder(seed=arguments.pop("seed", 0))
+    with pytest.raises(BurnishError, match=message):
+        runs.trainer(kind, model, tmp_path, **arguments).train(True)
+    assert (tmp_path / "metrics.jsonl").read_text() == logs
+
+
+def test_a_finished_run_goes_on_with_other_options_and_a_notice(model_folder, tmp_path, caplog):
+    runs.trained("SFT", model_folder(), tmp_path, SAVING | {"max_steps": 1})
+    runs.trained("SFT", model_folder(), tmp_path, SAVING | {"max_steps": 3, "resume_from_checkpoint": True})
+    assert "differ from the checkpoint's: max_steps was 1, and is now 3\n" in caplog.text
+    assert [entry["step"] for entry in runs.results(tmp_path)] == [1, 2, 3, 3]
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path):
+    """The fixture stays as it was written: it stands for the checkpoints that users have on their disks."""
+    fixture = Path(__file__).parent / "fixtures" / "version-1"
+    checkpoint = fixture / "checkpoint-1"
+    runs.trainer("SFT", checkpoint, tmp_path, SAVING).train(checkpoint)
+    losses = [entry["loss"] for entry in runs.results(tmp_path)[:-1]]
+    assert losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), rel=1e-5)

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(burnish LANGUAGES CXX)
 
 option(BURNISH_TESTS "Build the C++ tests" OFF)
+option(BURNISH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -10,10 +11,18 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+if(BURNISH_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-Og -g1 -D_GLIBCXX_ASSERTIONS")
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
 find_program(CCACHE ccache)
 if(CCACHE)
   # ccache passes over anything that uses a precompiled header unless told these two are harmless.
-  set(CMAKE_CXX_COMPILER_LAUNCHER "${CMAKE_COMMAND}" -E env CCACHE_SLOPPINESS=pch_defines,time_macros "${CCACHE}")
+  # The other settings spare it preprocessing each file, and reading that header's 400 MB for each.
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CMAKE_COMMAND}" -E env CCACHE_SLOPPINESS=pch_defines,time_macros
+                                  CCACHE_DEPEND=1 CCACHE_INODECACHE=1 "${CCACHE}")
   set(CMAKE_CUDA_COMPILER_LAUNCHER "${CCACHE}")
 endif()
 
@@ -33,7 +42,9 @@ function(burnish_use_aten target)
 endfunction()
 
 add_subdirectory(src/burnish)
-add_subdirectory(python/binding)
+if(NOT BURNISH_SANITIZE)
+  add_subdirectory(python/binding)
+endif()
 
 if(BURNISH_TESTS)
   enable_testing()

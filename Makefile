@@ -11,7 +11,7 @@ INSTALL := $(BIN)/uv pip install --system-certs $(if $(PIP_INDEX_URL),--default-
 SITE_PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 CPP_FILES = $(shell find src python tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build quickstart test benchmark lint format configure-tests
+.PHONY: build quickstart test benchmark sanitize fuzz lint format configure-tests
 .NOTPARALLEL:
 
 build: build/.installed
@@ -25,6 +25,26 @@ test: .venv/.extra-test build configure-tests
 	$(BIN)/cmake --build build
 	$(BIN)/ctest --test-dir build --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
+
+sanitize: .venv/.dependencies
+	$(BIN)/cmake -B build/sanitize -G Ninja -D CMAKE_BUILD_TYPE=Release -D BURNISH_TESTS=ON -D BURNISH_SANITIZE=ON \
+	  -D BURNISH_CUDA=OFF -D Python_EXECUTABLE="$(VIRTUAL_ENV)/bin/python"
+	$(BIN)/cmake --build build/sanitize --parallel $$(nproc)
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error
+
+# Needs clang and its libFuzzer.
+FUZZ_SECONDS ?= 600
+FUZZED = tests/cpp/fuzz/parsers.cpp $(addprefix src/burnish/,core/checkpoint.cpp core/file.cpp core/format.cpp \
+  core/json.cpp core/safetensors.cpp model/config.cpp model/rope.cpp)
+
+fuzz: .venv/.dependencies
+	mkdir -p build/fuzz/corpus
+	printf '#include "%s"\n' $(FUZZED) | clang++ -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined \
+	  -fno-sanitize-recover=all -I src -isystem "$(SITE_PACKAGES)/torch/include" \
+	  -isystem "$(SITE_PACKAGES)/nlohmann_json/include" -x c++ - -o build/fuzz/parsers \
+	  -L "$(SITE_PACKAGES)/torch/lib" -Wl,-rpath,"$(SITE_PACKAGES)/torch/lib" -ltorch_cpu -lc10
+	build/fuzz/parsers -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ build/fuzz/corpus \
+	  tests/cpp/fuzz/seeds
 
 benchmark: .venv/.extra-bench build
 	$(BIN)/python -m benchmarks

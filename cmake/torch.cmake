@@ -19,7 +19,6 @@ add_library(burnish_torch INTERFACE)
 target_include_directories(burnish_torch SYSTEM INTERFACE "${TORCH_ROOT}/include" "${JSON_ROOT}/include")
 target_link_directories(burnish_torch INTERFACE "${TORCH_ROOT}/lib")
 target_link_libraries(burnish_torch INTERFACE torch_cpu c10)
-target_compile_definitions(burnish_torch INTERFACE FMT_HEADER_ONLY)
 
 # at::parallel_for is a template that runs on one thread unless its caller is compiled with OpenMP.
 find_package(OpenMP COMPONENTS CXX)

@@ -95,7 +95,10 @@ Manifest parse_manifest(std::string_view text) try {
     const fs::path name = fs::path(item.key()).lexically_normal();
     require(!name.empty() && name.is_relative() && *name.begin() != "..",
             "it lists a file outside its folder");
-    manifest.files[item.key()] = {item.value().at("bytes"), item.value().at("crc32")};
+    const Json& bytes = item.value().at("bytes");
+    const Json& checksum = item.value().at("crc32");
+    require(bytes.is_number_unsigned() && checksum.is_number_unsigned(), "its {} is damaged", manifest_name);
+    manifest.files[item.key()] = {bytes, checksum};
   }
   return manifest;
 } catch (const Json::exception& error) {

@@ -1,5 +1,6 @@
 #include "burnish/core/memory.h"
 
+#include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/detail/MPSHooksInterface.h>
 #include <unistd.h>
@@ -73,6 +74,7 @@ bool is_out_of_memory(const std::exception& error) {
 int64_t memory_capacity(c10::Device device) {
   if (device.is_mps()) return static_cast<int64_t>(at::detail::getMPSHooks().getRecommendedMaxMemory());
   if (!device.is_cuda()) return host_capacity();
+  at::globalContext().lazyInitDevice(at::kCUDA);
   return static_cast<int64_t>(at::accelerator::getMemoryInfo(device.index()).first) + memory_held(device);
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <limits>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -18,6 +19,13 @@ template <typename T>
 void read_key(const Json& object, const char* name, T& value) {
   const auto found = object.find(name);
   if (found == object.end() || found->is_null()) return;
+  if constexpr (std::is_arithmetic_v<T> && !std::is_same_v<T, bool>) {
+    // Converting a number that the type cannot hold is undefined.
+    const double number = found->is_number_float() ? found->template get<double>() : 0;
+    require(number >= static_cast<double>(std::numeric_limits<T>::lowest()) &&
+                number < static_cast<double>(std::numeric_limits<T>::max()),
+            "{} cannot be {}: that is out of range.", name, number);
+  }
   try {
     value = found->template get<T>();
   } catch (const Json::exception&) {

@@ -43,6 +43,10 @@ std::string_view name_of_dtype(at::ScalarType wanted) {
 
 Tensor stored_tensor(const std::string& name, const Json& entry, const Tensor& data) {
   const at::ScalarType dtype = dtype_named(entry.at("dtype"));
+  for (const Json& list : {entry.at("shape"), entry.at("data_offsets")}) {
+    require(std::all_of(list.begin(), list.end(), [](const Json& size) { return size.is_number_unsigned(); }),
+            "the sizes of {} are not whole numbers", name);
+  }
   const std::vector<int64_t> shape = entry.at("shape");
   const std::array<int64_t, 2> offsets = entry.at("data_offsets");
   require(0 <= offsets[0] && offsets[0] <= offsets[1] && offsets[1] <= data.numel(),
@@ -50,8 +54,11 @@ Tensor stored_tensor(const std::string& name, const Json& entry, const Tensor& d
   const int64_t element_bytes = static_cast<int64_t>(c10::elementSize(dtype));
   int64_t bytes = element_bytes;
   for (const int64_t size : shape) {
-    require(size >= 0 && !c10::mul_overflows(bytes, size, &bytes), "the shape of {} is impossible", name);
+    // Strides overflow even in a tensor that a zero leaves empty.
+    require(size >= 0 && !c10::mul_overflows(bytes, std::max<int64_t>(size, 1), &bytes),
+            "the shape of {} is impossible", name);
   }
+  if (c10::multiply_integers(shape) == 0) bytes = 0;
   require(bytes == offsets[1] - offsets[0], "the shape of {} does not match its size", name);
   Tensor stored = data.narrow(0, offsets[0], bytes);
   if (stored.storage_offset() % element_bytes != 0) stored = stored.clone();

@@ -5,9 +5,13 @@
 namespace burnish {
 namespace {
 
+// Far above any real model, and low enough that products of sizes cannot overflow.
+constexpr int64_t largest_size = 1 << 20;
+
 int64_t size_key(const Json& json, const char* name, int64_t fallback = 0) {
   const int64_t size = key_or(json, name, fallback);
-  require(size > 0, "The model's config needs a positive {}.", name);
+  require(size > 0 && size <= largest_size, "The model's config needs a {} from 1 to {}.", name,
+          largest_size);
   return size;
 }
 

@@ -50,6 +50,19 @@ def test_a_failure_to_save_does_not_hide_the_first_error(model_folder, tmp_path)
         runs.trained("SFT", model_folder(), tmp_path, callbacks=[runs.at("step_end", 1, fail)])
 
 
+def test_nor_does_a_save_that_fails_in_the_background(model_folder, tmp_path, monkeypatch):
+    def fail():
+        raise ZeroDivisionError("the first error")
+
+    run = runs.trainer("SFT", model_folder(), tmp_path, SAVING, train_dataset=runs.TEXTS[:4])
+    run.add_callback(runs.at("epoch_end", 1, fail))
+    monkeypatch.setattr(
+        run.processing_class, "save_pretrained", lambda folder: (folder / "model.safetensors").mkdir()
+    )
+    with pytest.raises(ZeroDivisionError, match=r"(?s)the first error.*checkpoint-1 could not be saved"):
+        run.train()
+
+
 def spoiling(run, steps):
     """Makes the gradient of each of these steps not finite."""
     gradient = run.engine_model.gradients()["model.norm.weight"]

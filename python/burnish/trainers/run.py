@@ -147,6 +147,10 @@ class Run:
             self._after_fault = failure
 
     def _explain(self, error: Exception) -> None:
+        try:
+            self._engine.finish_saving()
+        except _engine.Error as failure:
+            _add_to(error, str(failure))
         step, outcome = self._state.global_step, self._after_fault
         if isinstance(outcome, Path):
             _add_to(error, f"Step {step} is saved in {outcome}: resume_from_checkpoint goes on from it.")

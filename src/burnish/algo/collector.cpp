@@ -53,7 +53,7 @@ Experience Collector::roll_out(const Occasion& occasion, const GenerationOptions
 Experience Collector::sample(const Occasion& occasion) {
   if (occasion.mode() == Mode::learn) {
     const RandomKey key = derive_key(purpose_key(options_.seed, Purpose::sampling), rollouts_++);
-    return roll_out(occasion, options_.generation, key, fills_tape_ ? &tape_ : nullptr);
+    return roll_out(occasion, options_.generation, key, fills_tape_ ? &occasion.runner.tape() : nullptr);
   }
   // Every evaluation draws the same noise, so what differs between two is the model.
   GenerationOptions generation = options_.generation;

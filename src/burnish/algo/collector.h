@@ -55,7 +55,6 @@ class Collector {
   bool fills_tape_;
   std::vector<std::string> names_;
   Tensor weights_;
-  Tape tape_;
   int64_t rollouts_ = 0;
 };
 

@@ -11,12 +11,12 @@ PromptDataset& as_prompts(Dataset& dataset) {
   return *prompts;
 }
 
-/// Each judged completion's advantage, as the mean over its tokens.
+/// Each judged completion's advantage, as the mean over its tokens, or 0 if it is masked.
 std::vector<float> advantages_as_judged(const Lesson& lesson, int64_t judged) {
   const Experience& experience = lesson.experience;
   const Tensor lengths = experience.layout().lengths();
   const Tensor sums = (lesson.targets.advantages * experience.layout().mask()).sum(1);
-  const std::vector<float> means = to_vector<float>(sums / lengths);
+  const std::vector<float> means = to_vector<float>(sums / lengths.clamp_min(1));
   std::vector<float> values(judged, NAN);
   for (int64_t episode = 0; episode < experience.size(); ++episode) {
     if (experience.places[episode] >= 0) values[experience.places[episode]] = means[episode];

@@ -55,6 +55,18 @@ fs::path set_aside(const fs::path& folder) {
   return hidden;
 }
 
+/// Returns where the old folder went. If it fails, that one is back in its place.
+fs::path replace_folder(const fs::path& folder, const fs::path& replacement) {
+  fs::path hidden = set_aside(folder);
+  try {
+    fs::rename(replacement, folder);
+  } catch (const fs::filesystem_error&) {
+    if (fs::exists(hidden)) fs::rename(hidden, folder);
+    throw;
+  }
+  return hidden;
+}
+
 Manifest verified_manifest(const fs::path& folder) {
   const fs::path file = folder / manifest_name;
   require(fs::is_regular_file(file), "it has no {}", manifest_name);
@@ -116,14 +128,20 @@ void write_checkpoint(const CheckpointPlace& place, const std::vector<PendingFil
     fs::create_directories(place.staging);
     write_files(place.staging, files);
     write_manifest(place.staging, values);
-    doomed.push_back(set_aside(place.folder));
-    fs::rename(place.staging, place.folder);
+    doomed.push_back(replace_folder(place.folder, place.staging));
     flush_to_disk(fs::absolute(place.folder).parent_path());
   } catch (const std::exception& error) {
     fail("{} could not be saved, and the earlier checkpoints are whole. {}", place.folder.string(),
          error.what());
   }
-  for (const fs::path& folder : place.obsolete) doomed.push_back(set_aside(folder));
+  for (const fs::path& folder : place.obsolete) {
+    try {
+      doomed.push_back(set_aside(folder));
+    } catch (const fs::filesystem_error& error) {
+      fail("{} is saved, but {} could not be removed: {}.", place.folder.string(), folder.string(),
+           error.code().message());
+    }
+  }
 }
 
 void verify_checkpoint(const fs::path& folder) {

@@ -10,7 +10,10 @@ namespace {
 Weights empty_weights(const ModelOptions& options) {
   at::Device device = options.device ? at::Device(*options.device) : best_device();
   if (device.is_cuda() && !device.has_index()) device.set_index(0);
-  return {device, options.bf16.value_or(has_bfloat16(device)) ? at::kBFloat16 : at::kFloat};
+  const bool bf16 = options.bf16.value_or(has_bfloat16(device));
+  require(!bf16 || !device.is_cuda() || has_bfloat16(device),
+          "bf16 needs an Ampere GPU or a later one. Set bf16 to false.");
+  return {device, bf16 ? at::kBFloat16 : at::kFloat};
 }
 
 /// PEFT trains a copy of each module that it saves, which parts a tied pair unless it is told to keep them

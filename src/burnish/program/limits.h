@@ -15,7 +15,7 @@ struct Limits {
   std::optional<bool> recompute_all;  ///< Overrides that, either way.
   int64_t live_sequences = 0;         ///< Decoded at once.
   int64_t decode_burst = 1;           ///< Tokens decoded between two reads by the host.
-  int64_t cache_bytes = 0;
+  int64_t cache_bytes = 0;            ///< For a rollout. The tape gets only what its cache leaves of this.
   int64_t tape_bytes = 0;
 
   /// Lowers them all, after running out of memory. Returns false if they were as low as they go.

@@ -11,7 +11,8 @@ void Tape::reserve(const Model& model, int64_t rows, int64_t most_bytes) {
   // The last layer keeps only the rows that a batch wants, so its record differs between batches.
   const int64_t layers =
       std::clamp<int64_t>(most_bytes / (capacity * record_bytes(model)) - 1, 0, model.config().layers - 1);
-  if (layers == layers_ && rows <= capacity_) return;
+  const bool fits = (layers + 1) * capacity_ * record_bytes(model) <= most_bytes;
+  if (layers == layers_ && rows <= capacity_ && fits) return;
   fields_ = {};
   layers_ = layers;
   capacity_ = capacity;

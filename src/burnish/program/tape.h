@@ -15,6 +15,9 @@ class Tape {
   /// Makes room for `rows` in as many layers as `most_bytes` allow, which may be none. What it held is lost.
   void reserve(const Model& model, int64_t rows, int64_t most_bytes);
 
+  /// Frees its memory, and leaves it with no layers.
+  void release() { *this = {}; }
+
   int64_t layers() const { return layers_; }
 
   /// `records` are those of `layers()` + 1 layers, and `rows` [tokens] int64 say where they go.

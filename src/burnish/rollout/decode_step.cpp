@@ -82,6 +82,9 @@ void DecodeStep::advance() {
   batch_.paging->slots = entries.remainder(ops::page_tokens).add(page, ops::page_tokens);
   batch_.rotation = decoding_.model.rotation(batch_.positions);
   execute(program_, passes_);
+  // In a graph these lie in its memory, which they would keep from being freed with it.
+  batch_.paging->slots.reset();
+  batch_.rotation.reset();
 }
 
 Tensor DecodeStep::sample_next(const Tensor& state) {

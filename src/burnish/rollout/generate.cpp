@@ -36,9 +36,14 @@ class Generator {
         prompts_(prompts),
         group_(rollout.options.num_generations),
         scheduler_(make_scheduler(rollout, prompts)),
-        decoding_{rollout.model, rollout.options.rule(), make_cache(rollout.model, scheduler_.page_count()),
-                  rollout.meter, reserve_tape()},
-        completions_(prompts.size() * group_) {}
+        decoding_{.model = rollout.model,
+                  .rule = rollout.options.rule(),
+                  .meter = rollout.meter,
+                  .tape = reserve_tape()},
+        completions_(prompts.size() * group_) {
+    // Only now, since the tape may have had to give up memory for it.
+    decoding_.cache = make_cache(rollout.model, scheduler_.page_count());
+  }
 
   std::vector<Completion> run() {
     while (!scheduler_.done()) {
@@ -59,11 +64,22 @@ class Generator {
 
   Tape* reserve_tape() const {
     if (rollout_.tape == nullptr) return nullptr;
+    const Limits& limits = rollout_.limits;
     int64_t rows = spare_tape_rows;
+    int64_t prompt_rows = 0;
+    int64_t prefilled = limits.micro_batch_tokens;
     for (int64_t prompt = 0; prompt < std::ssize(prompts_); ++prompt) {
-      rows += std::ssize(prompts_[prompt]) + group_ * (room(prompt) - 1);
+      const int64_t length = std::ssize(prompts_[prompt]);
+      rows += length + group_ * (room(prompt) - 1);
+      prompt_rows += length;
+      prefilled = std::max(prefilled, length);
     }
-    rollout_.tape->reserve(rollout_.model, rows, rollout_.limits.tape_bytes);
+    // A micro-batch of prompts holds its records beside the tape until it stores them.
+    prefilled = std::min(prefilled, prompt_rows);
+    const int64_t left =
+        limits.cache_bytes - scheduler_.page_count() * ops::page_tokens * cache_bytes(rollout_.model);
+    rollout_.tape->reserve(rollout_.model, rows,
+                           std::min(limits.tape_bytes, left / (rows + prefilled) * rows));
     return rollout_.tape->layers() > 0 ? rollout_.tape : nullptr;
   }
 
@@ -174,8 +190,8 @@ class Generator {
       steps = std::min(steps, room(sequence / group_) - std::ssize(completions_[sequence].tokens));
     }
     // A device that runs ahead of the host is bound by launches, not rows, so few shapes, each a graph, serve
-    // best.
-    const bool use_graph = rollout_.options.cuda_graphs && burst > 1;
+    // best. MPS has no graphs.
+    const bool use_graph = rollout_.options.cuda_graphs && burst > 1 && !rollout_.model.device().is_mps();
     const auto padded_rows = static_cast<int64_t>(use_graph ? std::bit_ceil(live.size()) : live.size());
     if (!step_ || step_->rows() != padded_rows)
       step_.emplace(decoding_, padded_rows, scheduler_.table_width(), use_graph);

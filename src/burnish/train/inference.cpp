@@ -44,12 +44,17 @@ std::vector<Completion> complete(const Model& model, const std::vector<Tokens>& 
   if (prompts.empty()) return {};
   model.weights().refresh();
   const int64_t tokens = std::ssize(prompts) * generation.num_generations * generation.max_completion_length;
-  const MemoryPlan plan =
+  MemoryPlan plan =
       plan_memory({.models = {&model}, .trains = false, .generated_tokens = tokens}, options.memory);
   Meter meter(model.device());
-  return generate({model, generation, plan.limits, meter, purpose_key(options.seed, Purpose::evaluation),
-                   nullptr, on_token},
-                  prompts);
+  const Rollout rollout{
+      model,   generation, plan.limits, meter, purpose_key(options.seed, Purpose::evaluation),
+      nullptr, on_token};
+  // A retry would tell the tokens again.
+  if (on_token) return generate(rollout, prompts);
+  std::vector<Completion> completions;
+  Runner(plan.limits, meter).retrying([&] { completions = generate(rollout, prompts); });
+  return completions;
 }
 
 }  // namespace burnish

@@ -17,6 +17,9 @@ class Loop {
   /// All that a run needs to go on, apart from the policy's own weights. It is whole only between steps.
   void carry(const Archive& archive);
 
+  /// Frees the memory that it keeps between steps only for speed.
+  void make_room() { runner_.tape().release(); }
+
  private:
   /// The part of that which is small, and changes in a step before the weights do.
   void carry_position(const Archive& archive);

@@ -23,6 +23,8 @@ constexpr DeviceSizes accelerator_sizes{16384, 4096, 1536, 512, 8};
 constexpr double device_share = 0.9;
 constexpr double pool_share = 0.8;
 constexpr int64_t least_head_chunk_tokens = 8;
+// For the interpreter, libraries and data. It is not measured, since a run must get the same plan each time.
+constexpr int64_t host_reserve_bytes = 1 << 30;
 
 void count_state(const MemoryNeeds& needs, MemoryPlan& plan) {
   std::set<const c10::TensorImpl*> counted;
@@ -42,6 +44,12 @@ void count_state(const MemoryNeeds& needs, MemoryPlan& plan) {
 
 int64_t share_of(int64_t bytes, double share) {
   return static_cast<int64_t>(share * static_cast<double>(bytes));
+}
+
+int64_t default_budget(at::Device device) {
+  const int64_t capacity = memory_capacity(device);
+  return share_of(capacity - (device.is_cpu() ? std::min(host_reserve_bytes, capacity / 2) : 0),
+                  device_share);
 }
 
 }  // namespace
@@ -86,8 +94,7 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options) {
   options.check();
   const Model& model = *needs.models.front();
   const DeviceSizes& sizes = model.device().is_cpu() ? cpu_sizes : accelerator_sizes;
-  MemoryPlan plan{.budget_bytes = options.memory_budget.value_or(
-                      share_of(memory_capacity(model.device()), device_share))};
+  MemoryPlan plan{.budget_bytes = options.memory_budget.value_or(default_budget(model.device()))};
   count_state(needs, plan);
 
   int64_t pool = share_of(plan.budget_bytes - plan.state.total(), pool_share);
@@ -101,8 +108,7 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options) {
   const int64_t tokens = options.micro_batch_tokens.value_or(
       std::clamp(pool / token_bytes, sizes.least_micro_batch_tokens, sizes.micro_batch_tokens));
   // The cache and a micro-batch take turns in one pool. The tape lives through both, so it gets only what
-  // they are unlikely to want, reckoning prompts to be as long as completions. While prompts fill it, all
-  // three live.
+  // they are unlikely to want, reckoning prompts to be as long as completions.
   const int64_t spare = pool - tokens * token_bytes - 2 * needs.generated_tokens * cache_bytes(model);
   const bool tapes = needs.fills_tape && !options.activation_checkpointing.value_or(false);
   const int64_t tape = tapes ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
@@ -113,7 +119,7 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options) {
       .recompute_all = options.activation_checkpointing,
       .live_sequences = options.max_live_sequences.value_or(std::min(sizes.live_sequences, head_chunk)),
       .decode_burst = sizes.decode_burst,
-      .cache_bytes = needs.generated_tokens == 0 ? 0 : pool - tape - std::min(tape, tokens * token_bytes),
+      .cache_bytes = needs.generated_tokens == 0 ? 0 : pool,
       .tape_bytes = tape};
   return plan;
 }

@@ -162,6 +162,7 @@ void Runner::retrying(const std::function<void()>& work, const Model* learner) {
     require(limits_.shrink(),
             "The device ran out of memory even for one sequence at a time. Lower max_length or "
             "max_completion_length, train a LoRA adapter (use_peft), or free memory on the device.");
+    tape_.release();
     meter_.count("out_of_memory_retries");
     if (learner) learner->weights().zero_gradients();
   }

@@ -46,6 +46,9 @@ class Runner {
   /// Dropout masks follow from this key, and from how many passes have learned since it was set.
   void set_dropout_key(RandomKey key) { dropout_key_ = key; }
 
+  /// For a rollout to fill. Running out of memory empties it.
+  Tape& tape() { return tape_; }
+
   const Limits& limits() const { return limits_; }
   Meter& meter() const { return meter_; }
 
@@ -56,6 +59,7 @@ class Runner {
 
   Limits& limits_;
   Meter& meter_;
+  Tape tape_;
   RandomKey dropout_key_ = 0;
   bool is_retrying_ = false;
 };

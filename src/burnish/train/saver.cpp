@@ -57,6 +57,10 @@ void Saver::finish() {
   if (writing_.valid()) writing_.get();
 }
 
+void Saver::wait() const {
+  if (writing_.valid()) writing_.wait();
+}
+
 void Saver::poll() {
   if (writing_.valid() && writing_.wait_for(std::chrono::seconds(0)) == std::future_status::ready) finish();
 }

@@ -23,6 +23,9 @@ class Saver {
   /// Waits for the checkpoint that is being written, and throws if it failed.
   void finish();
 
+  /// Only waits, and leaves a failure for `finish`.
+  void wait() const;
+
   /// Throws if a checkpoint has failed, and does not wait.
   void poll();
 

@@ -7,6 +7,8 @@
 namespace burnish {
 
 double measure_gemm_rate(const Model& model, int64_t rows) {
+  // More rows would be no faster, and might not fit.
+  rows = std::min<int64_t>(rows, model.device().is_cpu() ? 1024 : 16384);
   const ModelConfig& config = model.config();
   const auto filled = [&](int64_t height, int64_t width) {
     return at::full({height, width}, 0.1, at::device(model.device()).dtype(model.weights().dtype()));

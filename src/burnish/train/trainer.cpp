@@ -49,14 +49,14 @@ Metrics Trainer::train(Dataset& dataset, const Observer& observer,
   loop_ = std::make_unique<Loop>(*algorithm_, dataset, plan_.limits,
                                  [&](Event event, Progress& progress, const Metrics& metrics) {
                                    if (event == Event::step_begin) saver_.poll();
-                                   if (event == Event::fault || event == Event::train_end) saver_.finish();
+                                   if (event == Event::train_end) saver_.finish();
                                    return observer ? observer(event, progress, metrics) : std::nullopt;
                                  });
   if (checkpoint) resume(*checkpoint);
   try {
     return loop_->run();
   } catch (const std::exception&) {
-    saver_.finish();
+    saver_.wait();
     throw;
   }
 }
@@ -65,6 +65,7 @@ Metrics Trainer::evaluate(Dataset& dataset) {
   const auto setting = enter_run(*algorithm_);
   Meter meter(at::kCPU);
   Runner runner(plan_.limits, meter);
+  if (loop_) loop_->make_room();
   MetricMeans means;
   for_each_batch(dataset, algorithm_->cadence().evaluation_rows, [&](const std::vector<Example>& examples) {
     means.add(algorithm_->evaluate(runner, dataset, examples), static_cast<double>(examples.size()));

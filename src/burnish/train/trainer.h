@@ -18,7 +18,8 @@ class Trainer {
   void prepare(Dataset& dataset);
 
   /// Each call is a new run from the weights as they are, or the rest of the one that a checkpoint holds.
-  /// It returns only when its checkpoints are written.
+  /// It ends only when its checkpoints are written. If it throws, `finish_saving` tells how the last one
+  /// fared.
   Metrics train(Dataset& dataset, const Observer& observer = {},
                 const std::optional<std::filesystem::path>& checkpoint = {});
 

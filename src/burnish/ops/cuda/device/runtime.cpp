@@ -1,5 +1,6 @@
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <exception>
@@ -9,6 +10,19 @@
 #include "burnish/ops/cuda/device/entry.h"
 
 namespace burnish::ops::cuda {
+namespace {
+
+/// Each graph has a memory pool of its own, which the allocator would keep after it and never use again.
+void delete_with_pool(at::cuda::CUDAGraph* graph) noexcept {
+  try {
+    const auto pool = std::unique_ptr<at::cuda::CUDAGraph>(graph)->pool();
+    c10::cuda::CUDACachingAllocator::emptyCache(pool);
+  } catch (const c10::Error&) {
+    // The capture or the device has failed, and that error is already on its way.
+  }
+}
+
+}  // namespace
 
 bool available() {
   return !lacks_kernel_image();
@@ -23,7 +37,7 @@ std::function<void()> capture(c10::Device device, const std::function<void()>& w
   // The default stream cannot be captured.
   const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index());
   const c10::cuda::CUDAStreamGuard on_stream(stream);
-  const auto graph = std::make_shared<at::cuda::CUDAGraph>();
+  const std::shared_ptr<at::cuda::CUDAGraph> graph(new at::cuda::CUDAGraph, delete_with_pool);
 
   // Other threads, such as NCCL's watchdog, may go on calling CUDA.
   graph->capture_begin(/*pool=*/{0, 0}, cudaStreamCaptureModeThreadLocal);

@@ -1,0 +1,159 @@
+// The memory plan, and runs that have too little memory.
+
+#include <c10/core/CPUAllocator.h>
+
+#include <atomic>
+
+#include "burnish/train/inference.h"
+#include "engine/even_tokens.h"
+#include "engine/refusal.h"
+
+namespace burnish {
+namespace {
+
+/// While it lives, it is the CPU's allocator, and has only `capacity` bytes. It must outlive its tensors.
+class SmallDevice final : public c10::Allocator {
+ public:
+  explicit SmallDevice(int64_t capacity = std::numeric_limits<int64_t>::max()) : capacity_(capacity) {
+    c10::SetCPUAllocator(this);
+  }
+  SmallDevice(const SmallDevice&) = delete;
+  SmallDevice& operator=(const SmallDevice&) = delete;
+  ~SmallDevice() override { c10::SetCPUAllocator(c10::GetDefaultCPUAllocator()); }
+
+  int64_t held() const { return held_; }
+  int64_t peak() const { return peak_; }
+  int64_t refusals() const { return refusals_; }
+
+  c10::DataPtr allocate(size_t size) override {
+    const auto bytes = static_cast<int64_t>(size);
+    if (held_ + bytes > capacity_) {
+      ++refusals_;
+      throw std::bad_alloc();
+    }
+    auto loan = std::make_unique<Loan>(Loan{this, bytes, c10::GetDefaultCPUAllocator()->allocate(size)});
+    peak_ = std::max<int64_t>(peak_, held_ += bytes);
+    void* data = loan->memory.get();
+    return {data, loan.release(), repay, at::kCPU};
+  }
+
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+
+ private:
+  struct Loan {
+    SmallDevice* lender;
+    int64_t bytes;
+    c10::DataPtr memory;
+  };
+
+  static void repay(void* context) {
+    const std::unique_ptr<Loan> loan(static_cast<Loan*>(context));
+    loan->lender->held_ -= loan->bytes;
+  }
+
+  int64_t capacity_;
+  std::atomic<int64_t> held_ = 0;
+  std::atomic<int64_t> peak_ = 0;
+  std::atomic<int64_t> refusals_ = 0;
+};
+
+TEST(MemoryPlan, NeverGivesOutMoreThanTheBudget) {
+  const std::array models{tiny_model("llama"), tiny_model("gpt2", {.bf16 = true}),
+                          tiny_model("qwen3", {.lora = tiny_adapter()})};
+  for (RandomKey seed = 0; seed < 500; ++seed) {
+    SCOPED_TRACE(seed);
+    Draws draws(seed);
+    const Model& model = models[seed % models.size()];
+    const int64_t budget = draws.between(1'500'000, 3'000'000) << draws.between(0, 6);
+    const MemoryPlan plan = plan_memory(
+        {.models = {&model}, .generated_tokens = draws.between(0, 4) * 500, .fills_tape = seed % 2 == 0},
+        {.memory_budget = budget});
+    const Limits& limits = plan.limits;
+    const int64_t logit_bytes = limits.head_chunk_tokens * tiny_vocabulary * 4;
+    const int64_t pool = std::max(limits.activation_bytes + limits.tape_bytes, limits.cache_bytes);
+    ASSERT_LE(plan.state.total() + logit_bytes + pool, budget);
+    ASSERT_GT(std::min({limits.activation_bytes, limits.micro_batch_tokens, limits.live_sequences}), 0);
+    ASSERT_GE(std::min(limits.cache_bytes, limits.tape_bytes), 0);
+  }
+}
+
+TEST(MemoryPlan, CountsOnlyTheAdapterOfALoraReference) {
+  const Model policy = tiny_model("llama", {.lora = tiny_adapter()});
+  const Model reference = policy.frozen_copy();
+  const MemoryPlan alone = plan_memory({.models = {&policy}}, {});
+  const MemoryPlan both = plan_memory({.models = {&policy, &reference}}, {});
+  EXPECT_EQ(both.state.weights, alone.state.weights + alone.state.gradients);
+  EXPECT_EQ(both.state.optimizer, 2 * alone.state.gradients);
+}
+
+TEST(MemoryPlan, RefusesByPurposeWhatCannotFit) {
+  const Model model = tiny_model("llama");
+  const MemoryOptions options{.memory_budget = 3 * plan_memory({.models = {&model}}, {}).state.weights};
+  EXPECT_TRUE(refuses([&] { plan_memory({.models = {&model}}, options); },
+                      {"weights", "gradients", "optimizer", "memory_budget"}));
+  EXPECT_NO_THROW(plan_memory({.models = {&model}, .trains = false}, options));
+}
+
+/// How three steps of GRPO on long prompts change a layer's weights.
+std::vector<float> grpo_update(const MemoryOptions& memory = {}) {
+  Model model = tiny_model("llama");
+  const Tensor before = model.weights().blocks()[1].master.clone();
+  EvenTokens task(8, /*streams=*/false, /*shortest=*/200);
+  GrpoOptions options = quick_grpo(3);
+  // With the usual epsilon, Adam blows rounding in a gradient near 0 up to a whole step.
+  options.optimizer.adam_epsilon = 1e-2;
+  options.memory = memory;
+  make_trainer(options, {model}).train(task);
+  return to_vector<float>(model.weights().blocks()[1].master - before);
+}
+
+TEST(Memory, ARunStaysWithinAnyBudgetAndLearnsTheSame) {
+  const Tensor expected = to_tensor(grpo_update());
+  for (int64_t budget = 4'000'000; budget < 30'000'000; budget += budget / 6) {
+    SCOPED_TRACE(budget);
+    const SmallDevice device;
+    EXPECT_LE(ops::relative_error(to_tensor(grpo_update({.memory_budget = budget})), expected), 1e-3);
+    EXPECT_LE(device.peak(), budget);
+  }
+}
+
+TEST(Memory, ARunThatRunsOutRetriesAndLearnsTheSame) {
+  const Tensor expected = to_tensor(grpo_update());
+  for (const int64_t capacity : {3'000'000, 4'500'000, 6'000'000}) {
+    SCOPED_TRACE(capacity);
+    const SmallDevice device(capacity);
+    EXPECT_LE(ops::relative_error(to_tensor(grpo_update()), expected), 1e-3);
+    EXPECT_GT(device.refusals(), 0);
+  }
+}
+
+TEST(Memory, ARunThatNeverFitsSaysSo) {
+  const SmallDevice device(1'400'000);
+  EXPECT_TRUE(refuses([] { grpo_update(); }, {"ran out of memory", "max_completion_length"}));
+}
+
+TEST(Memory, GenerationThatRunsOutRetriesAndSamplesTheSame) {
+  const Model model = tiny_model("llama");
+  const InferenceOptions options{.generation = {.num_generations = 8, .max_completion_length = 20}};
+  const std::vector<Completion> expected = complete(model, tiny_prompts(), options);
+  const SmallDevice device(200'000);
+  const std::vector<Completion> actual = complete(model, tiny_prompts(), options);
+  EXPECT_GT(device.refusals(), 0);
+  EXPECT_TRUE(
+      std::equal(actual.begin(), actual.end(), expected.begin(), expected.end(),
+                 [](const Completion& one, const Completion& other) { return one.tokens == other.tokens; }));
+}
+
+TEST(Memory, TheTapeIsFreedWhenTrainingEnds) {
+  const SmallDevice device;
+  Model model = tiny_model("llama");
+  EvenTokens task(8, /*streams=*/false, /*shortest=*/200);
+  Trainer trainer = make_trainer(quick_grpo(1), {model});
+  trainer.train(task);
+  EXPECT_LT(device.held(), trainer.memory_plan().state.total() + 50'000);
+}
+
+}  // namespace
+}  // namespace burnish

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import processes, report, workloads
+from benchmarks import peers, processes, report, workloads
 from benchmarks.job import Job
 
 
@@ -46,7 +46,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def plan(workload: str, arguments: argparse.Namespace, scratch: Path) -> list[Job]:
+def plan(workload: str, arguments: argparse.Namespace, scratch: Path, best: dict[str, str]) -> list[Job]:
     on_gpu = arguments.device == "cuda"
     scale = workloads.TOY if arguments.toy else workloads.GPU if on_gpu else workloads.CPU
     return [
@@ -54,6 +54,7 @@ def plan(workload: str, arguments: argparse.Namespace, scratch: Path) -> list[Jo
             job,
             size=replace(job.size, micro_batch=arguments.micro_batch or job.size.micro_batch),
             options=job.options | (arguments.peer_options if job.is_peer else arguments.our_options),
+            environment=best if job.is_peer else job.environment,
             steps=arguments.steps or job.steps,
             device=arguments.device,
             scratch=scratch,
@@ -66,13 +67,12 @@ def plan(workload: str, arguments: argparse.Namespace, scratch: Path) -> list[Jo
 def main(words: Sequence[str] | None = None) -> int:
     arguments = parse(words)
     side = 256 if arguments.toy else 8192 if arguments.device == "cuda" else 2048
-    machine = processes.call_apart(
-        "meters.describe_machine", arguments.device, side, environment=workloads.KEEP_FREED_MEMORY
-    )
     rows: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as scratch:
+        best = peers.best_environment(Path(scratch))
+        machine = processes.call_apart("meters.describe_machine", arguments.device, side, environment=best)
         for workload in arguments.workloads or workloads.WORKLOADS:
-            if outcomes := [processes.run(job) for job in plan(workload, arguments, Path(scratch))]:
+            if outcomes := [processes.run(job) for job in plan(workload, arguments, Path(scratch), best)]:
                 rows += report.records(workload, outcomes, machine["gemm_rate"])
                 print(report.table(rows[-len(outcomes) :]), file=sys.stderr)
             if arguments.json:

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.job import GIB, Job, Size
+from benchmarks.peers import KEEP_FREED_MEMORY
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = "qwen2.5-0.5b"
-# glibc then keeps what is freed, which spares PyTorch page faults worth up to a quarter of a CPU step.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 * GIB)}
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ TOY = Scale(
 
 
 def peer(side: str, runner: str, size: Size, *needs: str, **options: Any) -> Job:
-    return Job(side, runner, size, options, KEEP_FREED_MEMORY, needs, is_peer=True)
+    return Job(side, runner, size, options, needs=needs, is_peer=True)
 
 
 def grpo(scale: Scale, on_gpu: bool) -> list[Job]:

@@ -36,7 +36,9 @@ def main() -> None:
     )
 
     lines = [line for path in own.reviews for line in path.read_text(encoding="utf-8").splitlines()]
-    prompts = sorted({" ".join(line.split()[: script.dataset_prompt_words]) for line in lines if line.strip()})
+    prompts = sorted(
+        {" ".join(line.split()[: script.dataset_prompt_words]) for line in lines if line.strip()}
+    )
     random.Random(0).shuffle(prompts)
     unseen, seen = prompts[:UNSEEN_PROMPTS], prompts[UNSEEN_PROMPTS:]
     trainer = PPOTrainer(

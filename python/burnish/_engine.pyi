@@ -173,7 +173,12 @@ class Trainer:
     """
 
     def __init__(
-        self, kind: str, options: str, model: Model, reference: Model | None = None, second: Model | None = None
+        self,
+        kind: str,
+        options: str,
+        model: Model,
+        reference: Model | None = None,
+        second: Model | None = None,
     ) -> None: ...
     def memory_plan(self) -> dict[str, int]:
         """Limits, and bytes by purpose."""

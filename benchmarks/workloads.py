@@ -68,7 +68,7 @@ def grpo(scale: Scale, on_gpu: bool) -> list[Job]:
     run, size = "training.grpo", scale.grpo
     ours, trl = Job("Burnish", run, size), peer("TRL", run, size, "trl")
     if not on_gpu:
-        return [ours, trl]
+        return [ours, Job("Burnish, with room", run, size, {"memory_budget": 2 * scale.memory_budget}), trl]
     return [
         ours,
         Job("Burnish, on a budget", run, size, {"memory_budget": scale.memory_budget}),

@@ -26,7 +26,7 @@ def toy_jobs(workload, scratch):
 @pytest.mark.parametrize(
     ("workload", "tokens", "generated"),
     [
-        ("grpo", [8 * (16 + 6)] * 2, [8 * 6] * 2),
+        ("grpo", [8 * (16 + 6)] * 3, [8 * 6] * 3),
         ("sft", [20 + 32 + 27 + 16] * 2, [None] * 2),
         ("dpo", [4 * (12 + 6)] * 2, [None] * 2),
         ("scale", [8 * (16 + 6), 80 * (16 + 6)], [8 * 6, 80 * 6]),

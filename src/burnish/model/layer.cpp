@@ -54,7 +54,7 @@ Tensor Layer::kept_rows_backward(const Batch& batch, const Tensor& gradient) con
   return all.to(gradient.scalar_type());
 }
 
-Hidden Layer::forward(const BlockContext& context, const Hidden& input, Record& record) const {
+void Layer::fill(const BlockContext& context, const Hidden& input, Record& record) const {
   const Batch& batch = context.batch;
   const ops::Normed start = attention_norm_.forward(context, input);
   record.input = start.sum;
@@ -66,8 +66,17 @@ Hidden Layer::forward(const BlockContext& context, const Hidden& input, Record& 
   const ops::Normed middle = mlp_norm_.forward(context, {kept_rows(batch, start.sum), mixed});
   record.middle = middle.sum;
   record.mlp_input = mlp_input_.forward(context, middle.normed, keys);
+}
+
+Hidden Layer::forward(const BlockContext& context, const Hidden& input, Record& record) const {
+  fill(context, input, record);
   const Tensor activated = ops::activate(context.backend, activation_, record.mlp_input);
-  return {middle.sum, mlp_output_.forward(context, activated, keys)};
+  return {record.middle,
+          mlp_output_.forward(context, activated, kept_rows(context.batch, context.batch.dropout_keys))};
+}
+
+void Layer::recompute(const BlockContext& context, Record& record) const {
+  fill(context, {record.input}, record);
 }
 
 Tensor Layer::input_gradient(const BlockContext& context, const Tensor& gradient, Record& record) const {

@@ -13,11 +13,15 @@ class Layer final : public Block {
   Layer(const ModelConfig& config, int64_t layer, BlockBuilder builder);
 
   Hidden forward(const BlockContext& context, const Hidden& input, Record& record) const override;
+  void recompute(const BlockContext& context, Record& record) const override;
   Tensor input_gradient(const BlockContext& context, const Tensor& gradient, Record& record) const override;
   void weight_gradient(const BlockContext& context, const Record& record) const override;
 
  private:
   bool narrows(const Batch& batch) const { return is_last_ && batch.output_rows.defined(); }
+
+  /// The forward pass up to the activation, which is as far as a record goes.
+  void fill(const BlockContext& context, const Hidden& input, Record& record) const;
 
   /// The rows that go on after attention, and the gradient of taking them.
   Tensor kept_rows(const Batch& batch, const Tensor& tensor) const;

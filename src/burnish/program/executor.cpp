@@ -18,8 +18,7 @@ class Traversal {
     const int64_t block = action.blocks.first;
     switch (action.verb) {
       case Verb::recompute:
-        hidden_ = {records_[block].input};
-        [[fallthrough]];
+        return pass_.model.block(block).recompute(context_, records_[block]);
       case Verb::forward:
         return forward(action.blocks, action.keep);
       case Verb::store:
@@ -27,11 +26,13 @@ class Traversal {
       case Verb::restore:
         records_[block] = pass_.tape->restore(block - 1, context_.batch.tape_rows);
         return;
+      case Verb::resume:
+        hidden_ = {pass_.tape->restore(block - 1, context_.batch.tape_rows).input};
+        return;
       case Verb::readout:
         gradient_ = pass_.readout(micro_batch_, std::exchange(hidden_, {}).delta);
         return;
       case Verb::input_gradient:
-        hidden_ = {};
         gradient_ = pass_.model.block(block).input_gradient(context_, gradient_, records_[block]);
         return;
       case Verb::weight_gradient:
@@ -63,8 +64,8 @@ class Traversal {
 };
 
 std::string_view name_of(Verb verb) {
-  constexpr std::array names{"forward", "recompute",      "store",          "restore",
-                             "readout", "input_gradient", "weight_gradient"};
+  constexpr std::array names{"forward", "recompute", "store",          "restore",
+                             "resume",  "readout",   "input_gradient", "weight_gradient"};
   return names.at(static_cast<size_t>(verb));
 }
 
@@ -74,7 +75,7 @@ int64_t elements(const Tensor& tensor) {
 
 /// How many weights each row is multiplied by, when a verb is applied to a block.
 int64_t multiplied_weights(const Model& model, Verb verb, int64_t block) {
-  if (block == 0 || verb == Verb::store || verb == Verb::restore) return 0;
+  if (block == 0 || verb == Verb::store || verb == Verb::restore || verb == Verb::resume) return 0;
   const Weights& weights = model.weights();
   if (block == model.block_count() - 1) {
     if (verb == Verb::forward) return 0;
@@ -83,7 +84,9 @@ int64_t multiplied_weights(const Model& model, Verb verb, int64_t block) {
   }
   const BlockBuffers& buffers = weights.blocks()[block];
   if (verb == Verb::weight_gradient) return elements(buffers.gradient);
-  return elements(buffers.frozen) + elements(buffers.compute);
+  // No record holds the output of the MLP's last product.
+  const int64_t skipped = verb == Verb::recompute ? model.config().intermediate * model.config().hidden : 0;
+  return elements(buffers.frozen) + elements(buffers.compute) - skipped;
 }
 
 }  // namespace

@@ -21,11 +21,17 @@ bool Limits::shrink() {
   return true;
 }
 
-int64_t Limits::recomputed_layers(const Model& model, int64_t layers, int64_t tokens) const {
+int64_t Limits::recomputed_layers(const Model& model, int64_t tokens) const {
+  const int64_t layers = model.config().layers;
   if (recompute_all) return *recompute_all ? layers : 0;
+  return layers - whole_records(model, tokens, activation_bytes);
+}
+
+int64_t whole_records(const Model& model, int64_t tokens, int64_t bytes) {
+  const int64_t layers = model.config().layers;
   const int64_t input_bytes = model.config().hidden * float_bytes;
-  const int64_t spare = activation_bytes / std::max<int64_t>(tokens, 1) - layers * input_bytes;
-  return layers - std::clamp<int64_t>(spare / (record_bytes(model) - input_bytes), 0, layers);
+  const int64_t spare = bytes / std::max<int64_t>(tokens, 1) - layers * input_bytes;
+  return std::clamp<int64_t>(spare / (record_bytes(model) - input_bytes), 0, layers);
 }
 
 int64_t record_bytes(const Model& model) {

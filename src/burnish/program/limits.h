@@ -21,9 +21,12 @@ struct Limits {
   /// Lowers them all, after running out of memory. Returns false if they were as low as they go.
   bool shrink();
 
-  /// How many of `layers` must keep only their input for a micro-batch of `tokens`.
-  int64_t recomputed_layers(const Model& model, int64_t layers, int64_t tokens) const;
+  /// How many layers must keep only their input for a micro-batch of `tokens`.
+  int64_t recomputed_layers(const Model& model, int64_t tokens) const;
 };
+
+/// How many layers' records for `tokens` fit in `bytes`, beside the inputs of the other layers.
+int64_t whole_records(const Model& model, int64_t tokens, int64_t bytes);
 
 /// The size of one layer's record for one token.
 int64_t record_bytes(const Model& model);

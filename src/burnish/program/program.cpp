@@ -3,6 +3,10 @@
 namespace burnish {
 namespace {
 
+int64_t last_layer(const Route& route) {
+  return route.blocks - 2;
+}
+
 class ProgramWriter {
  public:
   explicit ProgramWriter(const Route& route) : route_(route) {}
@@ -13,13 +17,11 @@ class ProgramWriter {
 
   void add(Verb verb, int64_t block, Keep keep = Keep::nothing) { add(verb, {block, block + 1}, keep); }
 
-  /// Takes the pass up where the tape ends, and returns the first block that is still to run.
-  int64_t resume(Keep keep) {
+  /// Skips what a tape makes needless, and returns the first block that is still to run.
+  int64_t resume() {
     if (route_.taped_layers == 0) return 0;
-    const int64_t block = route_.taped_layers + 1;
-    add(Verb::restore, block);
-    add(Verb::recompute, block, keep);
-    return block + 1;
+    add(Verb::resume, last_layer(route_));
+    return last_layer(route_);
   }
 
   void read_out() { add(Verb::readout, route_.blocks - 1); }
@@ -31,24 +33,30 @@ class ProgramWriter {
   Program program_;
 };
 
-bool is_taped(const Route& route, int64_t block) {
-  return block >= 1 && block <= route.taped_layers;
+bool is_restored(const Route& route, int64_t block) {
+  return route.taped_layers > 0 && block >= 1 && block < last_layer(route);
+}
+
+bool is_recomputed(const Route& route, int64_t block) {
+  if (route.taped_layers > 0) return is_restored(route, block) && block > route.taped_layers;
+  return block >= 1 && block <= route.recomputed_layers;
 }
 
 Keep kept_for_training(const Route& route, int64_t block) {
   if (block < route.first_trained_block) return Keep::nothing;
-  const bool is_recomputed =
-      block > route.taped_layers && block <= route.taped_layers + route.recomputed_layers;
-  return is_recomputed ? Keep::input : Keep::everything;
+  return is_recomputed(route, block) ? Keep::input : Keep::everything;
 }
 
 }  // namespace
 
 Program generation_program(const Route& route) {
   ProgramWriter writer(route);
-  const int64_t taped_end = route.taped_layers == 0 ? 0 : route.taped_layers + 2;
-  writer.add(Verb::forward, {0, taped_end}, Keep::everything);
-  writer.add(Verb::store, {1, taped_end});
+  const int64_t taped_end = route.taped_layers == 0 ? 0 : last_layer(route) + 1;
+  if (route.taped_layers > 0) {
+    writer.add(Verb::forward, {0, route.taped_layers + 1}, Keep::everything);
+    writer.add(Verb::forward, {route.taped_layers + 1, taped_end}, Keep::input);
+    writer.add(Verb::store, {1, taped_end});
+  }
   writer.add(Verb::forward, {taped_end, route.blocks});
   writer.read_out();
   return writer.finish();
@@ -56,21 +64,20 @@ Program generation_program(const Route& route) {
 
 Program scoring_program(const Route& route) {
   ProgramWriter writer(route);
-  writer.add(Verb::forward, {writer.resume(Keep::nothing), route.blocks});
+  writer.add(Verb::forward, {writer.resume(), route.blocks});
   writer.read_out();
   return writer.finish();
 }
 
 Program training_program(const Route& route) {
   ProgramWriter writer(route);
-  for (int64_t block = writer.resume(kept_for_training(route, route.taped_layers + 1)); block < route.blocks;
-       ++block) {
+  for (int64_t block = writer.resume(); block < route.blocks; ++block) {
     writer.add(Verb::forward, block, kept_for_training(route, block));
   }
   writer.read_out();
   for (int64_t block = route.blocks - 1; block >= route.first_trained_block; --block) {
-    if (is_taped(route, block)) writer.add(Verb::restore, block);
-    if (kept_for_training(route, block) == Keep::input) writer.add(Verb::recompute, block, Keep::everything);
+    if (is_restored(route, block)) writer.add(Verb::restore, block);
+    if (is_recomputed(route, block)) writer.add(Verb::recompute, block);
     writer.add(Verb::input_gradient, block);
     writer.add(Verb::weight_gradient, block);
   }

@@ -8,9 +8,10 @@ namespace burnish {
 
 enum class Verb {
   forward,          ///< Carries the micro-batch through the blocks.
-  recompute,        ///< The same for one block, from the input in its record.
+  recompute,        ///< Fills the rest of a block's record from the input in it.
   store,            ///< Moves the blocks' records to the tape.
   restore,          ///< Fills a block's record from the tape.
+  resume,           ///< Takes the micro-batch up at a block, whose input the tape has.
   readout,          ///< Applies the heads and, in training, the loss, which starts the gradient.
   input_gradient,   ///< Carries the gradient back through a block.
   weight_gradient,  ///< Adds a block's gradients, and lets its record go.
@@ -33,18 +34,18 @@ using Program = std::vector<Action>;
 struct Route {
   int64_t micro_batch = 0;
   int64_t blocks = 0;
-  int64_t taped_layers = 0;  ///< The tape has the records of this many layers, and the input of the next.
-  int64_t recomputed_layers = 0;  ///< Of those after.
+  int64_t taped_layers = 0;       ///< The tape has the records of this many layers, and the others' inputs.
+  int64_t recomputed_layers = 0;  ///< With no tape, this many layers keep only their input.
   int64_t first_trained_block = 0;
 };
 
 /// Forward only, filling the tape.
 Program generation_program(const Route& route);
 
-/// Forward only, from where the tape ends.
+/// Forward only. With a tape, that is through the last layer alone.
 Program scoring_program(const Route& route);
 
-/// Forward from where the tape ends, then backward.
+/// The same, then backward.
 Program training_program(const Route& route);
 
 }  // namespace burnish

@@ -8,11 +8,12 @@ namespace burnish {
 void Tape::reserve(const Model& model, int64_t rows, int64_t most_bytes) {
   // Prompts differ in length from one rollout to the next, and growing each time would scatter the memory.
   const int64_t capacity = rows + rows / 16;
-  // The last layer keeps only the rows that a batch wants, so its record differs between batches.
-  const int64_t layers =
-      std::clamp<int64_t>(most_bytes / (capacity * record_bytes(model)) - 1, 0, model.config().layers - 1);
-  const bool fits = (layers + 1) * capacity_ * record_bytes(model) <= most_bytes;
-  if (layers == layers_ && rows <= capacity_ && fits) return;
+  const auto affordable = [&](int64_t room) {
+    // The last layer keeps only the rows that a batch wants, so its record differs between batches.
+    return std::min(whole_records(model, room, most_bytes), model.config().layers - 1);
+  };
+  const int64_t layers = affordable(capacity);
+  if (layers == layers_ && rows <= capacity_ && affordable(capacity_) >= layers) return;
   fields_ = {};
   layers_ = layers;
   capacity_ = capacity;
@@ -24,7 +25,7 @@ void Tape::store(std::span<const Record> records, const Tensor& rows) {
     const Tensor& first = records.front().*field;
     if (!first.defined()) continue;
     std::vector<Tensor> sources;
-    for (const Record& record : records.first(field == &Record::input ? layers_ + 1 : layers_)) {
+    for (const Record& record : records.first(field == &Record::input ? std::ssize(records) : layers_)) {
       sources.push_back((record.*field).contiguous());
     }
     if (!fields_[index].defined())

@@ -8,8 +8,8 @@
 namespace burnish {
 
 /// The activations of a rollout, a row a token, so that training on it need not run the forward pass again.
-/// It holds the records of the first `layers()` layers and the input of the next, and is right only until the
-/// weights change.
+/// It holds the records of the first `layers()` layers and the inputs of the others, and is right only
+/// until the weights change.
 class Tape {
  public:
   /// Makes room for `rows` in as many layers as `most_bytes` allow, which may be none. What it held is lost.
@@ -20,7 +20,7 @@ class Tape {
 
   int64_t layers() const { return layers_; }
 
-  /// `records` are those of `layers()` + 1 layers, and `rows` [tokens] int64 say where they go.
+  /// `records` are those of all layers, and `rows` [tokens] int64 say where they go.
   void store(std::span<const Record> records, const Tensor& rows);
 
   /// The record of a layer, counted from 0, for the given rows.

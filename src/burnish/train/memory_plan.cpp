@@ -25,6 +25,9 @@ constexpr double pool_share = 0.8;
 constexpr int64_t least_head_chunk_tokens = 8;
 // For the interpreter, libraries and data. It is not measured, since a run must get the same plan each time.
 constexpr int64_t host_reserve_bytes = 1 << 30;
+// A host's memory is shared with other programs, and the tape only buys time. So unless a budget offers more,
+// there it takes at most this, or a third as much as the state.
+constexpr int64_t host_tape_bytes = 768 << 20;
 
 void count_state(const MemoryNeeds& needs, MemoryPlan& plan) {
   std::set<const c10::TensorImpl*> counted;
@@ -111,7 +114,10 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options) {
   // they are unlikely to want, reckoning prompts to be as long as completions.
   const int64_t spare = pool - tokens * token_bytes - 2 * needs.generated_tokens * cache_bytes(model);
   const bool tapes = needs.fills_tape && !options.activation_checkpointing.value_or(false);
-  const int64_t tape = tapes ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
+  int64_t tape = tapes ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
+  if (model.device().is_cpu() && !options.memory_budget) {
+    tape = std::min(tape, std::max(host_tape_bytes, plan.state.total() / 3));
+  }
   plan.limits = {
       .micro_batch_tokens = tokens,
       .head_chunk_tokens = head_chunk,

@@ -66,12 +66,11 @@ struct Runner::Job {
     const auto own = sequences.subspan(range.first, range.size());
     const Packed packed = pack(own);
     const at::Device device = model.device();
-    Route route{.micro_batch = std::ssize(batches),
-                .blocks = model.block_count(),
-                .taped_layers = tape ? tape->layers() : 0,
-                .first_trained_block = model.first_trained_block()};
-    route.recomputed_layers = limits.recomputed_layers(model, model.config().layers - route.taped_layers,
-                                                       std::ssize(packed.tokens));
+    const Route route{.micro_batch = std::ssize(batches),
+                      .blocks = model.block_count(),
+                      .taped_layers = tape ? tape->layers() : 0,
+                      .recomputed_layers = limits.recomputed_layers(model, std::ssize(packed.tokens)),
+                      .first_trained_block = model.first_trained_block()};
     const Program actions = dropout ? training_program(route) : scoring_program(route);
     program.insert(program.end(), actions.begin(), actions.end());
 

@@ -87,7 +87,7 @@ TEST_P(Gradients, AreTheSameBitsWhenRecomputed) {
     const int64_t tokens = std::ssize(pack(sequences).tokens);
     for (const int64_t layers : {1, 3}) {
       limits.activation_bytes = layers * tokens * record_bytes(model);
-      ASSERT_GT(limits.recomputed_layers(model, tiny_layers, tokens), 0);
+      ASSERT_GT(limits.recomputed_layers(model, tokens), 0);
       EXPECT_TRUE(all_agree(pass_results(model, sequences, limits), kept, 0));
     }
   }

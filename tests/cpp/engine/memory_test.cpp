@@ -88,6 +88,13 @@ TEST(MemoryPlan, CountsOnlyTheAdapterOfALoraReference) {
   EXPECT_EQ(both.state.optimizer, 2 * alone.state.gradients);
 }
 
+TEST(MemoryPlan, GivesTheTapeMuchOfAHostOnlyWithinABudget) {
+  const Model model = tiny_model("llama");
+  const MemoryNeeds needs{.models = {&model}, .generated_tokens = 100, .fills_tape = true};
+  EXPECT_LE(plan_memory(needs, {}).limits.tape_bytes, 768 << 20);
+  EXPECT_GT(plan_memory(needs, {.memory_budget = int64_t{8} << 30}).limits.tape_bytes, int64_t{4} << 30);
+}
+
 TEST(MemoryPlan, RefusesByPurposeWhatCannotFit) {
   const Model model = tiny_model("llama");
   const MemoryOptions options{.memory_budget = 3 * plan_memory({.models = {&model}}, {}).state.weights};

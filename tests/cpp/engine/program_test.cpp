@@ -126,7 +126,7 @@ TEST(MicroBatches, CoverAllSequencesInWholeUnitsWithinTheBudget) {
 std::vector<Route> all_routes(int64_t layers) {
   std::vector<Route> routes;
   for (int64_t taped = 0; taped < layers; ++taped) {
-    for (int64_t recomputed = 0; taped + recomputed <= layers; ++recomputed) {
+    for (int64_t recomputed = 0; recomputed <= layers; ++recomputed) {
       for (int64_t trained = 0; trained <= layers + 2; ++trained) {
         routes.push_back({0, layers + 2, taped, recomputed, trained});
       }
@@ -152,6 +152,8 @@ struct Walk {
     EXPECT_EQ(readouts, 1);
   }
 
+  Keep taped(int64_t block) const { return block <= route.taped_layers ? Keep::everything : Keep::input; }
+
   void act(const Action& action, int64_t block) {
     Keep& record = records[block];
     switch (action.verb) {
@@ -160,15 +162,18 @@ struct Walk {
         record = action.keep;
         return;
       case Verb::recompute:
-        EXPECT_NE(std::exchange(record, action.keep), Keep::nothing);
-        next_block = block + 1;
+        EXPECT_EQ(std::exchange(record, Keep::everything), Keep::input);
+        return;
+      case Verb::resume:
+        EXPECT_GT(route.taped_layers, 0);
+        EXPECT_EQ(std::exchange(next_block, block), 0);
         return;
       case Verb::store:
-        EXPECT_EQ(record, Keep::everything);
+        EXPECT_EQ(record, taped(block));
         return stored.push_back(block);
       case Verb::restore:
-        EXPECT_TRUE(block >= 1 && block <= route.taped_layers + 1);
-        record = block <= route.taped_layers ? Keep::everything : Keep::input;
+        EXPECT_TRUE(route.taped_layers > 0 && block >= 1 && block < route.blocks - 1);
+        record = taped(block);
         return;
       case Verb::readout:
         EXPECT_EQ(next_block, route.blocks);
@@ -201,7 +206,7 @@ TEST(Programs, GiveEachTrainedBlockItsGradientOnceFromTheTopDown) {
 
 TEST(Programs, TapeAllThatTheyLaterRestoreAndScoreWithNoGradient) {
   for (const Route& route : all_routes(4)) {
-    std::vector<int64_t> taped(route.taped_layers == 0 ? 0 : route.taped_layers + 1);
+    std::vector<int64_t> taped(route.taped_layers == 0 ? 0 : route.blocks - 2);
     std::iota(taped.begin(), taped.end(), 1);
     EXPECT_EQ(Walk(route, generation_program(route)).stored, taped);
     EXPECT_TRUE(Walk(route, scoring_program(route)).input_gradients.empty());

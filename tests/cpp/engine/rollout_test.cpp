@@ -130,9 +130,9 @@ TEST_P(Generation, LeavesATapeThatTrainsAsTheForwardPassDoes) {
     limits.decode_burst = 8;
     std::set<int64_t> depths;
     // The rollout has between 300 and 400 rows, so each step adds at most a layer.
-    for (int64_t rows = 600; rows <= 1500; rows += 300) {
+    for (int64_t rows = 300; rows <= 1500; rows += 200) {
       limits.tape_bytes = rows * record_bytes(model);
-      limits.recompute_all = rows == 900;
+      limits.recompute_all = rows == 700;
       Tape tape;
       const Samples samples = sample(model, limits, &tape);
       EXPECT_TRUE(all_agree(pass_results(model, samples.sequences, limits, &tape), expected))

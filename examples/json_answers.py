@@ -10,9 +10,9 @@ import burnish
 from burnish import quickstart
 
 SETTINGS: dict[str, dict[str, Any]] = {
-    "PPO": {"max_steps": 14, "num_generations": 4, "num_ppo_epochs": 1, "kl_coef": 0.0, "lam": 1.0},
-    "PRIME": {"max_steps": 10, "num_generations": 8, "oversample_factor": 1, "prm_update": "after"},
-    "RLOO": {"max_steps": 10, "num_generations": 8, "beta": 0.0},
+    "PPO": {"num_generations": 4, "num_ppo_epochs": 1, "kl_coef": 0.0, "lam": 1.0},
+    "PRIME": {"num_generations": 8, "oversample_factor": 1, "prm_update": "after"},
+    "RLOO": {"num_generations": 8, "beta": 0.0},
 }
 
 
@@ -23,8 +23,8 @@ def main() -> None:
     args = getattr(burnish, f"{name}Config")(
         output_dir=f"runs/json_{name.lower()}",
         overwrite_output_dir=True,
-        learning_rate=2e-5,
-        lr_scheduler_type="constant",
+        max_steps=quickstart.STEPS,
+        learning_rate=3e-5,
         per_device_train_batch_size=32,
         max_completion_length=quickstart.MAX_COMPLETION_LENGTH,
         temperature=1.0,
@@ -35,7 +35,7 @@ def main() -> None:
     trainer = getattr(burnish, f"{name}Trainer")(
         quickstart.MODEL, quickstart.json_reward, args, train_dataset=quickstart.make_rows(256)
     )
-    unseen = quickstart.make_rows(64, "test")
+    unseen = quickstart.make_rows(quickstart.TEST_PROMPTS, "test")
     before = quickstart.accuracy(trainer, unseen)
     trainer.train()
     print(f"Accuracy on {len(unseen)} unseen prompts: {before:.0%} before, ", end="")

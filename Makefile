@@ -49,7 +49,7 @@ fuzz: .venv/.dependencies
 benchmark: .venv/.extra-bench build
 	$(BIN)/python -m benchmarks
 
-lint: .venv/.extra-lint configure-tests
+lint: .venv/.extra-lint .venv/.extra-test .venv/.extra-bench configure-tests
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

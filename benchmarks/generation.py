@@ -2,11 +2,10 @@
 
 import json
 
-from burnish.models import LiveModel, Placement, Source
-
 from benchmarks import meters, models
 from benchmarks.job import Job, Measurement
 from benchmarks.texts import Writer
+from burnish.models import LiveModel, Placement, Source
 
 
 def generate(job: Job) -> Measurement:

@@ -39,7 +39,7 @@ def write_gguf(name: str, path: Path) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, parameter in model.named_parameters():
-        writer.add_tensor(names.get_name(key, try_suffixes=(".weight",)), parameter.detach().numpy())
+        writer.add_tensor(names[key.removesuffix(".weight")] + ".weight", parameter.detach().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -33,9 +33,10 @@ def compute_dtype(job: Job) -> torch.dtype:
 def read_config(job: Job) -> Any:
     if job.size.model not in SHAPES:
         return transformers.AutoConfig.from_pretrained(job.size.model)
+    values: dict[str, Any] = dict(zip(_FIELDS, SHAPES[job.size.model], strict=True))
+    values |= zip(("pad_token_id", "bos_token_id", "eos_token_id"), range(len(_SPECIAL)), strict=True)
     return transformers.AutoConfig.for_model(
-        **dict(zip(_FIELDS, SHAPES[job.size.model], strict=True)),
-        **dict(zip(("pad_token_id", "bos_token_id", "eos_token_id"), range(len(_SPECIAL)), strict=True)),
+        **values,
         tie_word_embeddings=True,
         max_position_embeddings=32768,
     )
@@ -67,7 +68,7 @@ def needed_flops(job: Job, passes: int) -> float:
     body = config.num_hidden_layers * width * (2 * width + 2 * key_width + 3 * config.intermediate_size)
     given = sum(min(length, size.max_length or length) for length in size.lengths)
     new = len(size.lengths) * size.samples * size.new_tokens
-    return 2.0 * passes * (body * (given + new) + width * config.vocab_size * (new or given))
+    return float(2 * passes * (body * (given + new) + width * config.vocab_size * (new or given)))
 
 
 def _word_tokenizer(vocabulary: int) -> Any:

@@ -26,8 +26,8 @@ def records(workload: str, outcomes: list[Outcome], gemm_rate: float) -> list[di
     rows, first = [], outcomes[0].measurement
     for outcome in outcomes:
         job, measured = outcome.job, outcome.measurement
-        row = {"workload": workload, "side": job.side, "size": asdict(job.size), "options": job.options}
-        row |= {"failed": outcome.failed, "note": outcome.reason}
+        row: dict[str, Any] = {"workload": workload, "side": job.side, "size": asdict(job.size)}
+        row |= {"options": job.options, "failed": outcome.failed, "note": outcome.reason}
         if measured:
             row |= (
                 asdict(measured) | _rates(measured, gemm_rate) | (_ratios(measured, first) if first else {})

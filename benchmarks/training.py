@@ -33,7 +33,8 @@ class StepClock(transformers.TrainerCallback):
 
 
 def grpo(job: Job) -> Measurement:
-    size, draws, lengths = job.size, random.Random(0), []
+    size, draws = job.size, random.Random(0)
+    lengths: list[int] = []
 
     def random_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         lengths.extend(map(len, completion_ids))

@@ -10,7 +10,7 @@ set -euo pipefail
 pairs=${1:?Give a file of pairs.}
 model=${2:-HuggingFaceTB/SmolLM2-135M-Instruct}
 runs=${3:-runs/polite}
-common=(--dataset_name "$pairs" --dataset_prompt_format '{instruction} {input}' --max_steps "${4:-10}"
+common=(--dataset_name "$pairs" --dataset_prompt_format '{instruction} {input}' --max_steps "${4:-40}"
         --logging_steps 1 --save_strategy no --overwrite_output_dir)
 
 burnish sft "${common[@]}" --model_name_or_path "$model" --output_dir "$runs/sft" \

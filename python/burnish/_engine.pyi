@@ -1,7 +1,7 @@
 """The C++ engine. Options cross as JSON objects, keyed by the names that the configs use.
 
-The engine reads the keys that it knows and keeps its default for one that is absent or null. Long calls release
-the GIL, and call back on the calling thread. An exception raised in a callback comes out of the call unchanged.
+The engine reads the keys that it knows and keeps its default for one that is absent or null. Long calls
+release the GIL, and call back on the calling thread. A callback's exception comes out of the call unchanged.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ def check_options(trainer: str, options: str) -> None:
     """Raises for a value, or a pair of values, that the trainer would refuse."""
 
 def check_config(config: str) -> None:
-    """Raises, naming it, for an architecture or a value of a `config.json` that the engine does not implement."""
+    """Raises, naming it, for an architecture or a value in a `config.json` that the engine lacks."""
 
 def best_fit_bins(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Best-fit-decreasing packing: the indices in each bin."""
@@ -44,7 +44,7 @@ class Model:
     """A decoder's weights on a device.
 
     `config` is a transformers config as JSON. `weights` is a list of safetensors files, or tensors by their
-    transformers names, or None for random ones. `adapter` is likewise, by PEFT's names on disk. `options` has:
+    transformers names, or None for random ones. `adapter` is likewise, by PEFT's names on disk. Options:
 
     - device, bf16, use_fused_kernels, seed
     - trainable: false for a model that only generates or scores
@@ -107,11 +107,11 @@ class Model:
         completion's index and its next token.
         """
 
-# Token ids, and for each whether the model learns to predict it. The marks are None where there are no labels:
-# in a prompt, and in a reward model's sequences.
+# Token ids, and for each whether the model learns to predict it. The marks are None where there are no
+# labels: in a prompt, and in a reward model's sequences.
 TokenSequence: TypeAlias = tuple[Sequence[int], Sequence[int] | None]
-# A row: for SFT one sequence, or several if packed; for DPO and reward models chosen then rejected; for RL the
-# prompt. The number is a reward model's margin, else 0.
+# A row: for SFT one sequence, or several if packed; for DPO and reward models chosen then rejected; for RL
+# the prompt. The number is a reward model's margin, else 0.
 Example: TypeAlias = tuple[Sequence[TokenSequence], float]
 
 class Dataset(Protocol):
@@ -146,8 +146,8 @@ class Progress:
     should_epoch_stop: bool
     should_training_stop: bool
 
-# "log" carries the means since the last one, and "step_end" that step's own metrics. On "evaluate" and "save" the
-# observer does that work: it may call `Trainer.evaluate`. After "evaluate" it returns the metric that a
+# "log" carries the means since the last one, and "step_end" that step's own metrics. On "evaluate" and "save"
+# the observer does that work: it may call `Trainer.evaluate`. After "evaluate" it returns the metric that a
 # `reduce_lr_on_plateau` schedule watches. "fault" comes before an exception ends the run, if the run could go
 # back to a whole step after the first: the observer may save that.
 Event: TypeAlias = Literal[
@@ -192,12 +192,12 @@ class Trainer:
         observer: Callable[[Event, Progress, dict[str, float]], float | None],
         checkpoint: str | None = None,
     ) -> dict[str, float]:
-        """Returns train_loss, train_runtime, train_samples_per_second, train_steps_per_second and total_flos."""
+        """Returns transformers' summary: `train_loss`, `train_runtime`, two rates and `total_flos`."""
 
     def save_checkpoint(
         self, staging: str, folder: str, obsolete: list[str], only_model: bool, wait: bool
     ) -> None:
-        """On "save" or "fault": adds the weights and state to what `staging` holds, and renames it to `folder`.
+        """On "save" or "fault": adds the weights and state to `staging`, and renames it to `folder`.
 
         Then it removes the `obsolete` folders. Unless it is to `wait`, it does so while training goes on.
         """

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from burnish.cli import COMMANDS, main
-from burnish.cli.splits import load_splits
-from burnish.configs import ScriptArguments
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from burnish import TrlParser, _engine
+from burnish.cli import COMMANDS, main
+from burnish.cli.splits import load_splits
+from burnish.configs import ScriptArguments
 
 RECIPES = sorted((Path(__file__).parents[2] / "recipes").glob("*.yaml"))
 ROWS = [

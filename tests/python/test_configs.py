@@ -11,10 +11,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from burnish.configs import TRAINER_CONFIGS, reference
-from burnish.configs.values import parse_bytes
 
 from burnish import BurnishError, DPOConfig, GRPOConfig, ModelConfig, PPOConfig, SFTConfig, get_peft_config
+from burnish.configs import TRAINER_CONFIGS, reference
+from burnish.configs.values import parse_bytes
 
 
 def test_configs_and_help_need_neither_torch_nor_transformers():

@@ -7,10 +7,10 @@ import random
 from typing import Literal
 
 import pytest
-from burnish.configs import TRAINER_CONFIGS
-from burnish.configs.declare import declarations
 
 from burnish import BurnishError, GRPOConfig, ModelConfig, RLOOConfig, ScriptArguments, SFTConfig, TrlParser
+from burnish.configs import TRAINER_CONFIGS
+from burnish.configs.declare import declarations
 
 
 @pytest.fixture

@@ -6,9 +6,9 @@ import peft
 import pytest
 import transformers
 import trl
-from burnish.configs.declare import Use, declarations, default_of, other_names
 
 import burnish
+from burnish.configs.declare import Use, declarations, default_of, other_names
 
 TRAINERS = ["SFTConfig", "RewardConfig", "DPOConfig", "GRPOConfig", "RLOOConfig"]
 # transformers declares None and then fills in this name.

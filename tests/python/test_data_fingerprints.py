@@ -4,10 +4,10 @@ import json
 
 import numpy
 import pytest
-from burnish.data.storage import Stream
-from burnish.rewards import Scorer, think_format_reward
 
 from burnish import DPOConfig, GRPOConfig, RewardConfig, SFTConfig, data
+from burnish.data.storage import Stream
+from burnish.rewards import Scorer, think_format_reward
 
 ROW = {"prompt": "The sky is", "completion": " blue.", "chosen": " blue.", "rejected": " red.", "answer": "7"}
 

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from burnish.data.limits import MAX_ROW_CHARACTERS
-from burnish.rewards import Scorer, think_format_reward
 
 from burnish import BurnishError, DPOConfig, GRPOConfig, RewardConfig, SFTConfig, data
+from burnish.data.limits import MAX_ROW_CHARACTERS
+from burnish.rewards import Scorer, think_format_reward
 
 USER = {"role": "user", "content": "What is two and two?"}
 ASSISTANT = {"role": "assistant", "content": "It is four."}

@@ -9,9 +9,9 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from burnish.data import files, load_dataset, map_columns
 
 from burnish import BurnishError
+from burnish.data import files, load_dataset, map_columns
 
 ROWS = [
     {"prompt": "Café, or tea?", "answer": "007"},

@@ -1,12 +1,12 @@
 """Text from `stream_reply` and `trainer.generate`."""
 
 import pytest
-import runs
 import tiny
 import torch
-from burnish.generation import stream_reply
 
+import runs
 from burnish import BurnishError
+from burnish.generation import stream_reply
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where is the cat?"}]
 GREEDY = {"temperature": 0, "max_new_tokens": 12}

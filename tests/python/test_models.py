@@ -9,11 +9,11 @@ import huggingface_hub
 import pytest
 import tiny
 import torch
-from burnish.models import LiveModel, Placement, Source, is_supported, load_classifier
 from huggingface_hub import errors as hub
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from burnish import BurnishError
+from burnish.models import LiveModel, Placement, Source, is_supported, load_classifier
 
 # Longer than Mistral's window and than the context from which Llama 3's RoPE is scaled.
 TOKENS = torch.randint(3, tiny.VOCABULARY, (80,), generator=torch.Generator().manual_seed(0)).tolist()

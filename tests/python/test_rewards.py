@@ -11,9 +11,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from burnish.rewards import Scorer, resolve
 
 from burnish import BurnishError, GRPOConfig, data, rewards
+from burnish.rewards import Scorer, resolve
 
 ROWS = [{"prompt": "The sky", "Answer": "007"}, {"prompt": "The sun", "Answer": "NA", "level": 2}]
 

@@ -4,10 +4,10 @@ import peft
 import pytest
 import tiny
 import torch
-from burnish.rewards import Scorer
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from burnish import BurnishError, GRPOConfig, data
+from burnish.rewards import Scorer
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ANSWERS = [" wonderful.", " a dull and tedious mess."]

@@ -10,9 +10,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from burnish.rewards import Scorer
 
 from burnish import BurnishError, GRPOConfig, data
+from burnish.rewards import Scorer
 
 ROWS = [{"prompt": "The sky", "answer": "007"}, {"prompt": "The sun", "answer": "bad"}]
 SHORT, AMPLE = 0.3, 600

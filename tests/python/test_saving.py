@@ -4,13 +4,13 @@ import errno
 from unittest import mock
 
 import pytest
-import runs
 import tiny
 import torch
-from burnish.models import saving
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+import runs
 from burnish import BurnishError
+from burnish.models import saving
 
 
 def load_whole(folder, kind=AutoModelForCausalLM):

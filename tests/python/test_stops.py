@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import children
 import pytest
+
 import runs
 from burnish.errors import Stopped
 

@@ -27,7 +27,8 @@ struct AdamStep {
   int64_t number = 1;         ///< Of this step, from 1.
 };
 
-/// One step of torch.optim.AdamW on the scaled gradient. The same pass refreshes `compute` and zeroes `gradient`.
+/// One step of torch.optim.AdamW on the scaled gradient. The same pass refreshes `compute` and zeroes
+/// `gradient`.
 void adamw(Backend backend, const AdamBuffers& buffers, const AdamStep& step);
 
 }  // namespace burnish::ops

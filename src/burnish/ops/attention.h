@@ -35,8 +35,8 @@ struct Attended {
   Tensor log_sum_exp;  ///< [tokens, heads.queries] float32, of the scaled scores.
 };
 
-/// Causal attention, with scores scaled by 1 / sqrt(heads.width). With `window` > 0, a token at position p sees
-/// only positions above p - window. The fused back ends need memory linear in the tokens.
+/// Causal attention, with scores scaled by 1 / sqrt(heads.width). With `window` > 0, a token at position p
+/// sees only positions above p - window. The fused back ends need memory linear in the tokens.
 Attended attention(Backend backend, const Tensor& qkv, Heads heads, const Layout& layout, int64_t window);
 
 /// The gradient of `qkv`. `attended` may come from `attention` or, row by row, from `paged_attention`.

@@ -16,6 +16,7 @@ void matmul(Backend backend, const Tensor& left, const Tensor& right, const Tens
 
 /// out = input · weightᵀ + bias, for input [tokens, in], weight [out, in] and an optional bias [out].
 /// Dtypes and slices are as in `matmul`.
-void linear(Backend backend, const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& out);
+void linear(Backend backend, const Tensor& input, const Tensor& weight, const Tensor& bias,
+            const Tensor& out);
 
 }  // namespace burnish::ops

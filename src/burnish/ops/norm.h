@@ -13,7 +13,7 @@ struct Norm {
 };
 
 struct Normed {
-  Tensor sum;     ///< [tokens, width] float32: residual + delta. It is `residual` itself when there is no delta.
+  Tensor sum;  ///< [tokens, width] float32: residual + delta. It is `residual` itself when there is no delta.
   Tensor normed;  ///< [tokens, width] in the compute dtype.
 };
 

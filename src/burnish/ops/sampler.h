@@ -5,8 +5,8 @@
 
 namespace burnish::ops {
 
-/// transformers' logit processors, applied in its order: repetition penalty, temperature, top-k, top-p, min-p.
-/// Tokens that tie with the last one kept are kept too.
+/// transformers' logit processors, applied in its order: repetition penalty, temperature, top-k, top-p,
+/// min-p. Tokens that tie with the last one kept are kept too.
 struct SamplingRule {
   float temperature = 1;  ///< 0 takes the likeliest token, the lowest id among equals.
   int64_t top_k = 0;      ///< 0 keeps all.
@@ -23,8 +23,9 @@ struct SamplerInputs {
 };
 
 struct Sampled {
-  Tensor tokens;     ///< [rows] int64. Always within the vocabulary, even if the logits are NaN.
-  Tensor log_probs;  ///< [rows] float32, as the head gives it: at the temperature (1 for 0), and no other rule.
+  Tensor tokens;  ///< [rows] int64. Always within the vocabulary, even if the logits are NaN.
+  Tensor
+      log_probs;  ///< [rows] float32, as the head gives it: at the temperature (1 for 0), and no other rule.
 };
 
 /// Gumbel-max: the kept token with the largest processed logit - log(-log1p(-u)), where

@@ -97,7 +97,7 @@ def test_a_tight_budget_gives_the_same_run(kind, dropout, usual, tmp_path):
     plan = expected.run.engine.memory_plan()
     state = plan["weight_bytes"] + plan["gradient_bytes"] + plan["optimizer_bytes"]
     work = []
-    for spare in [300_000, 900_000, 1_900_000, 6_000_000]:
+    for spare in [300_000, 900_000, 1_300_000, 6_000_000]:
         found = train(tmp_path, kind, dropout, {"memory_budget": state + spare, "micro_batch_tokens": 32})
         assert_same_run(found, expected)
         work += found.logged("total_flos")

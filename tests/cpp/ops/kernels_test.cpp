@@ -72,6 +72,18 @@ TEST_P(Products, AreExactInEveryLayoutWithAFloat32Result) {
   }
 }
 
+TEST_P(Products, AreExactForEveryWidthOfTheLastTile) {
+  for (int64_t columns = 1; columns <= 130; ++columns) {
+    const at::ScalarType dtype = columns % 3 == 0 ? at::kBFloat16 : at::kFloat;
+    const Tensor left = exact_matrix(random, 301, 19, dtype);
+    const Tensor right = exact_matrix(random, 19, columns, dtype);
+    const Tensor out = exact_matrix(random, 301, columns, at::kFloat);
+    const Tensor expected = at::addmm(out, left.to(at::kFloat), right.to(at::kFloat));
+    matmul(backend, left, right, out, Write::add);
+    EXPECT_TRUE(at::equal(out, expected)) << columns << " columns";
+  }
+}
+
 TEST_P(Products, RefuseFactorsThatDoNotFit) {
   const Tensor square = at::ones({2, 2});
   EXPECT_THROW(matmul(backend, square, at::ones({3, 2}), square.clone(), Write::add), Error);

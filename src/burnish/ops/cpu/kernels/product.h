@@ -1,7 +1,7 @@
 #pragma once
 
-// The inner loops of a matrix product. A tile of 6 rows by 2 vectors stays in registers, while each word of
-// the left panel is broadcast against two vectors of the right one.
+// The inner loops of a matrix product. A tile of 6 rows stays in registers, while each word of the left panel
+// is broadcast against its vectors of the right one.
 
 #ifdef __AVX512BF16__
 #include <immintrin.h>
@@ -12,6 +12,13 @@
 namespace burnish::ops::cpu::BURNISH_LEVEL {
 
 inline constexpr int64_t panel_columns = 2 * lanes;
+
+/// With AVX-512's 32 registers a tile spans two right panels, which is a fifth faster on Intel's processors.
+inline constexpr int64_t tile_vectors = lanes == 16 ? 4 : 2;
+inline constexpr int64_t tile_columns = tile_vectors * lanes;
+
+/// How many words ahead a tile asks for its right panels, which come from the second-level cache.
+inline constexpr int64_t words_ahead = 8;
 
 template <bool is_bfloat16>
 Floats multiply_add(Words left, Words right, Floats sum) {
@@ -28,7 +35,7 @@ inline float* element(const FloatMatrix& matrix, int64_t row, int64_t column) {
   return matrix.data + row * matrix.row_stride + column * matrix.column_stride;
 }
 
-/// Up to `panel_rows` rows by `panel_columns` columns of a product.
+/// Up to `panel_rows` rows by `tile_columns` columns of a product.
 struct Tile {
   const Word* left;
   const Word* right;
@@ -40,13 +47,13 @@ struct Tile {
   int64_t runs, run_stride;
 };
 
-/// For the last columns, and for a transposed `out`. `sums` is [panel_rows, panel_columns].
+/// For the last columns, and for a transposed `out`. `sums` is [panel_rows, tile_columns].
 [[gnu::noinline]] inline void write_scattered(const PanelProduct& product, const Tile& tile, float* sums) {
   const FloatMatrix addend = product.addend;
   const FloatMatrix out = product.out;
   for (int64_t row = 0; tile.addend && row < tile.rows; ++row) {
     for (int64_t column = 0; column < tile.columns; ++column) {
-      sums[row * panel_columns + column] +=
+      sums[row * tile_columns + column] +=
           tile.addend[row * addend.row_stride + column * addend.column_stride];
     }
   }
@@ -54,13 +61,13 @@ struct Tile {
   for (; out.row_stride == 1 && tile.rows == panel_rows && column + 4 <= tile.columns; column += 4) {
     // Two squares that overlap cover the six rows.
     for (int64_t row = 0; row <= panel_rows - 4; row += panel_rows - 4) {
-      transpose_quads(sums + row * panel_columns + column, panel_columns * sizeof(float),
+      transpose_quads(sums + row * tile_columns + column, tile_columns * sizeof(float),
                       tile.out + column * out.column_stride + row, out.column_stride * sizeof(float));
     }
   }
   for (; column < tile.columns; ++column) {
     for (int64_t row = 0; row < tile.rows; ++row) {
-      tile.out[row * out.row_stride + column * out.column_stride] = sums[row * panel_columns + column];
+      tile.out[row * out.row_stride + column * out.column_stride] = sums[row * tile_columns + column];
     }
   }
 }
@@ -70,13 +77,13 @@ template <int64_t vectors>
                                               const Floats (&sums)[panel_rows][vectors]) {
   const bool is_direct = tile.columns == vectors * lanes && product.out.column_stride == 1 &&
                          (!tile.addend || product.addend.column_stride == 1);
-  float spilled[panel_rows * panel_columns];
+  float spilled[panel_rows * tile_columns];
   const float* addend = is_direct ? tile.addend : nullptr;
   float* out = is_direct ? tile.out : spilled;
   const int64_t addend_stride = product.addend.row_stride;
-  const int64_t out_stride = is_direct ? product.out.row_stride : panel_columns;
+  const int64_t out_stride = is_direct ? product.out.row_stride : tile_columns;
   const int64_t rows = tile.rows;
-#pragma GCC unroll 12
+#pragma GCC unroll 24
   for (int64_t index = 0; index < panel_rows * vectors; ++index) {
     const int64_t row = index / vectors;
     const int64_t column = index % vectors * lanes;
@@ -95,12 +102,19 @@ template <bool is_bfloat16, int64_t vectors>
   const Word* right = tile.right;
   Floats sums[panel_rows][vectors] = {};
   int64_t offset = 0;
+  const auto vector = [&](int64_t index) {
+    return right + index / 2 * product.right_panel_stride + index % 2 * lanes;
+  };
   const auto step = [&]() __attribute__((always_inline)) {
-#pragma GCC unroll 12
+#pragma GCC unroll 24
     for (int64_t index = 0; index < panel_rows * vectors; ++index) {
       const Words word = read<Word>(left[index / vectors] + offset) + Words{};
       Floats& sum = sums[index / vectors][index % vectors];
-      sum = multiply_add<is_bfloat16>(word, read<Words>(right + index % vectors * lanes), sum);
+      sum = multiply_add<is_bfloat16>(word, read<Words>(vector(index % vectors)), sum);
+    }
+    // A wide tile has no registers to spare for this, and gains little.
+    for (int64_t index = 0; vectors <= 2 && index < vectors; index += cache_line_words / lanes) {
+      __builtin_prefetch(vector(index) + words_ahead * panel_columns);
     }
     offset += product.word_stride;
     right += product.right_word_stride;
@@ -119,25 +133,32 @@ template <bool is_bfloat16, int64_t vectors>
 
 template <bool is_bfloat16>
 [[gnu::noinline]] void multiply_panels(const PanelProduct& product) {
-  const int64_t tiles = (product.columns + panel_columns - 1) / panel_columns;
+  const int64_t tiles = (product.columns + tile_columns - 1) / tile_columns;
   const int64_t share = product.streams ? (panel_rows + tiles - 1) / tiles : 0;
   Tile tile{.left = product.left,
             .run_stride = product.word_stride == 1 ? product.row_stride : product.words};
   for (int64_t row = 0; row < product.rows; row += panel_rows, tile.left += product.panel_stride) {
     tile.rows = smaller(panel_rows, product.rows - row);
-    for (int64_t index = 0; index < tiles; ++index) {
-      const int64_t column = index * panel_columns;
-      tile.right = product.right + index * product.right_panel_stride;
+    for (int64_t index = 0, column = 0; column < product.columns; ++index, column += tile.columns) {
+      const int64_t rest = product.columns - column;
+      tile.right = product.right + column / panel_columns * product.right_panel_stride;
       tile.addend = product.addend.data ? element(product.addend, row, column) : nullptr;
       tile.out = element(product.out, row, column);
-      tile.columns = smaller(panel_columns, product.columns - column);
+      tile.columns = smaller(rest > tile_columns - lanes ? tile_columns : panel_columns, rest);
       tile.ahead = tile.left + product.panel_stride + index * share * tile.run_stride;
       tile.runs = smaller(share, panel_rows - index * share);
       for (int64_t line = 0; product.streams && line < panel_rows; ++line) {
-        __builtin_prefetch(element(product.out, row + line, column + tile.columns - 1), 1);
+        for (int64_t last = tile.columns - 1; last >= 0; last -= 2 * cache_line_words) {
+          __builtin_prefetch(element(product.out, row + line, column + last), 1);
+        }
       }
-      tile.columns > lanes ? multiply_tile<is_bfloat16, 2>(product, tile)
-                           : multiply_tile<is_bfloat16, 1>(product, tile);
+      if (tile.columns > panel_columns) {
+        multiply_tile<is_bfloat16, tile_vectors>(product, tile);
+      } else if (tile.columns > lanes) {
+        multiply_tile<is_bfloat16, 2>(product, tile);
+      } else {
+        multiply_tile<is_bfloat16, 1>(product, tile);
+      }
     }
   }
 }

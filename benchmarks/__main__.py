@@ -33,7 +33,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add, names = parser.add_argument, ", ".join(workloads.WORKLOADS)
     add("workloads", nargs="*", metavar="workload", help=f"any of {names} (default: all)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="float32 on a CPU, bfloat16 on a GPU")
-    add("--steps", type=positive, help="timed steps (default: 3, but 1 for scale and long)")
+    add("--steps", type=positive, help="timed steps (default: 3, but 9 for products, 1 for scale and long)")
     add("--json", type=Path, metavar="FILE", help="also write every figure here, after each workload")
     add("--only", choices=("ours", "peers"), help="skip the other sides")
     add("--toy", action="store_true", help="a tiny random model, to check that everything runs")

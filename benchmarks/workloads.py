@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from benchmarks.job import GIB, Job, Size
@@ -114,6 +115,12 @@ def generate(scale: Scale, on_gpu: bool) -> list[Job]:
     return [ours] if on_gpu else [ours, llama]
 
 
+def products(rows: int, scale: Scale, on_gpu: bool) -> list[Job]:
+    size = Size(scale.head.model, (rows,))
+    peers = [peer("MKL", "products.mkl", size), peer("oneDNN", "products.onednn", size)]
+    return [] if on_gpu else [replace(job, steps=9) for job in [Job("Burnish", "products.own", size), *peers]]
+
+
 def more_prompts(scale: Scale, on_gpu: bool) -> list[Job]:
     sizes = [replace(scale.grpo, lengths=scale.grpo.lengths * times) for times in (1, 10)]
     budget = {"memory_budget": scale.memory_budget}
@@ -134,6 +141,8 @@ WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "dpo": dpo,
     "head": head,
     "generate": generate,
+    "products-32": partial(products, 32),
+    "products-1024": partial(products, 1024),
     "scale": more_prompts,
     "long": longer_completions,
 }

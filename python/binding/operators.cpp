@@ -4,6 +4,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "burnish/ops/head.h"
+#include "burnish/ops/matmul.h"
 
 namespace burnish {
 namespace {
@@ -22,12 +23,19 @@ std::pair<Tensor, Tensor> head_cross_entropy(const Tensor& hidden, const Tensor&
   return {-head.scores.log_probs.mean(), head.hidden_gradient};
 }
 
+void matmul(const Tensor& left, const Tensor& right, const Tensor& out) {
+  ops::matmul(ops::choose_backend(left.device(), /*use_fused_kernels=*/true), left, right, out,
+              ops::Write::replace);
+}
+
 }  // namespace
 
 void bind_operators(pybind11::module_& module) {
   using namespace pybind11::literals;
   module.def("head_cross_entropy", &head_cross_entropy, "hidden"_a, "weight"_a, "targets"_a,
              "weight_gradient"_a, "chunk_tokens"_a, pybind11::call_guard<pybind11::gil_scoped_release>());
+  module.def("matmul", &matmul, "left"_a, "right"_a, "out"_a,
+             pybind11::call_guard<pybind11::gil_scoped_release>());
 }
 
 }  // namespace burnish

@@ -37,6 +37,9 @@ def head_cross_entropy(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The fused head's mean loss and its gradient by `hidden`. Adds into the float32 `weight_gradient`."""
 
+def matmul(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
+    """out = left @ right, by the engine's own product."""
+
 def verify_checkpoint(folder: str) -> None:
     """Raises, saying what is wrong, unless each of a checkpoint's files is as it was written."""
 

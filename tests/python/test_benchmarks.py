@@ -45,6 +45,11 @@ def test_generation_reaches_full_length(tmp_path):
     assert processes.call(job.runner, job).generated_tokens == 4 * 6
 
 
+def test_each_library_does_the_products_of_every_layer(tmp_path):
+    flops = [processes.call(job.runner, job).flops for job in toy_jobs("products-32", tmp_path)]
+    assert flops == [2 * 32 * 2 * 64 * (128 + 64 + 3 * 96)] * 3
+
+
 def test_the_fused_head_computes_what_its_peers_do(tmp_path):
     hidden, weight, targets = head.make_inputs(toy_jobs("head", tmp_path)[0])
     by_weight = torch.zeros_like(weight)

@@ -1,0 +1,46 @@
+"""The forward products of every layer of a model, on a CPU. Each weight comes from memory, as in a step."""
+
+from collections.abc import Callable
+
+import torch
+
+from benchmarks import meters, models
+from benchmarks.job import Job, Measurement
+
+# Takes an input [rows, in], a weight [out, in] and room for the result [rows, out].
+Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
+
+
+def own(job: Job) -> Measurement:
+    from burnish import _engine  # A peer's process does not load the engine.
+
+    return _measure(job, lambda rows, weight, out: _engine.matmul(rows, weight.T, out))
+
+
+def mkl(job: Job) -> Measurement:
+    return _measure(job, lambda rows, weight, out: torch.mm(rows, weight.T, out=out))
+
+
+def onednn(job: Job) -> Measurement:
+    return _measure(
+        job, lambda rows, weight, _: torch.nn.functional.linear(rows, weight), torch.Tensor.to_mkldnn
+    )
+
+
+def _measure(
+    job: Job, product: Product, lay_out: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.contiguous
+) -> Measurement:
+    config, (rows,) = models.read_config(job), job.size.lengths
+    width, inner = config.hidden_size, config.intermediate_size
+    key_width = width // config.num_attention_heads * config.num_key_value_heads
+    shapes = [(width + 2 * key_width, width), (width, width), (2 * inner, width), (width, inner)]
+    ends = {shape: (lay_out(torch.randn(rows, shape[1])), torch.empty(rows, shape[0])) for shape in shapes}
+    weights = [(shape, lay_out(torch.randn(shape))) for shape in shapes * config.num_hidden_layers]
+
+    def step() -> None:
+        for shape, weight in weights:
+            given, out = ends[shape]
+            product(given, weight, out)
+
+    flops = 2.0 * rows * sum(weight.numel() for _, weight in weights)
+    return Measurement(meters.time_steps(step, job), meters.peak_bytes(job.device), rows, flops)

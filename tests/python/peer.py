@@ -6,12 +6,11 @@ from unittest import mock
 import datasets
 import peft
 import pytest
+import runs
 import tiny
 import torch
 import traces
 import trl
-
-import runs
 
 # TRL reports these, and Burnish does not.
 UNREPORTED = {"logits/chosen", "logits/rejected", "eval_num_tokens", "policy_loss", "entropy_coef"}

@@ -1,10 +1,10 @@
 """transformers' callbacks see a run as they see its own Trainer's, and can steer it."""
 
 import pytest
+import runs
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
 from transformers.integrations import integration_utils
 
-import runs
 from burnish import BurnishError
 
 

@@ -5,11 +5,11 @@ import os
 
 import peft
 import pytest
+import runs
 import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-import runs
 from burnish import BurnishError, _engine
 
 SAVING = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "overwrite_output_dir": False}

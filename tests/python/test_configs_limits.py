@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
+import runs
 import tiny
 import torch
 
-import runs
 from burnish import BurnishError, SFTConfig, TrlParser
 
 

@@ -3,12 +3,12 @@
 import json
 
 import pytest
+import runs
 import tiny
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-import runs
 from burnish import _engine
 
 COPIES = {"aten::copy_", "aten::_to_copy"}

@@ -2,10 +2,9 @@
 
 import peer
 import pytest
+import runs
 import tiny
 import traces
-
-import runs
 
 ANSWERS = [
     {"prompt": prompt, "completion": f" {answer}"}

@@ -2,10 +2,9 @@
 
 import peer
 import pytest
+import runs
 import tiny
 import traces
-
-import runs
 
 # Each rollout is trained on twice, so the second update is off policy.
 TWICE = {"num_iterations": 2, "max_steps": 3, "learning_rate": 2e-3}

@@ -6,8 +6,8 @@ import time
 
 import children
 import pytest
-
 import runs
+
 from burnish import BurnishError, _engine
 
 SAVING = {"max_steps": 4, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}

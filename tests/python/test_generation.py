@@ -1,10 +1,10 @@
 """Text from `stream_reply` and `trainer.generate`."""
 
 import pytest
+import runs
 import tiny
 import torch
 
-import runs
 from burnish import BurnishError
 from burnish.generation import stream_reply
 

@@ -6,11 +6,11 @@ import sys
 
 import peft
 import pytest
+import runs
 import tiny
 import torch
 from transformers import AutoModelForCausalLM
 
-import runs
 from burnish import BurnishError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

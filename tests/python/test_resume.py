@@ -7,10 +7,10 @@ from pathlib import Path
 
 import datasets
 import pytest
+import runs
 import tiny
 from transformers import EarlyStoppingCallback
 
-import runs
 from burnish import BurnishError
 
 SAVING = {"max_steps": 5, "save_strategy": "steps", "save_steps": 1, "overwrite_output_dir": False}

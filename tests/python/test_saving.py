@@ -4,11 +4,11 @@ import errno
 from unittest import mock
 
 import pytest
+import runs
 import tiny
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-import runs
 from burnish import BurnishError
 from burnish.models import saving
 

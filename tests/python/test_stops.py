@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import children
 import pytest
-
 import runs
+
 from burnish.errors import Stopped
 
 KILLS = int(os.environ.get("BURNISH_TEST_KILLS", "6"))

@@ -4,11 +4,11 @@ import json
 import math
 
 import pytest
+import runs
 import tiny
 import torch
 
 import burnish
-import runs
 from burnish import BurnishError
 
 

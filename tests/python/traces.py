@@ -5,11 +5,10 @@ import re
 from dataclasses import dataclass, field
 
 import pytest
+import runs
 import tiny
 import torch
 from transformers import TrainerCallback
-
-import runs
 
 # Under Adam's usual epsilon, a gradient that is only rounding noise moves its weight as far as any other.
 OPTIONS = {

@@ -16,7 +16,7 @@ Tensor tokens_of(const Tensor& tensor, const Segment& segment) {
 
 /// The tokens of a segment's whole sequence, in the order of their positions.
 Tensor sequence_of(const Tensor& tensor, const Layout& layout, const Segment& segment) {
-  const Tensor own = tokens_of(tensor, segment);
+  Tensor own = tokens_of(tensor, segment);
   if (segment.prefix < 0) return own;
   return at::cat({sequence_of(tensor, layout, layout.segments[segment.prefix]), own}, 2);
 }

@@ -32,8 +32,7 @@ int64_t bytes_of(const std::vector<PendingFile>& files) {
 void copy_to_host(std::vector<PendingFile>& files) {
   for (PendingFile& file : files) {
     for (PendingTensor& tensor : file.tensors) {
-      const Tensor copy = at::empty(tensor.shape, tensor.dtype).copy_(tensor.make());
-      tensor.make = [copy] { return copy; };
+      tensor.make = [copy = at::empty(tensor.shape, tensor.dtype).copy_(tensor.make())] { return copy; };
     }
   }
 }

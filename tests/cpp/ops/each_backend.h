@@ -11,7 +11,7 @@ namespace burnish::ops {
 class EachBackend : public testing::TestWithParam<Backend> {
  protected:
   const Backend backend = GetParam();
-  const Trial random;
+  const Trial random{};
 };
 
 inline auto both_backends() {

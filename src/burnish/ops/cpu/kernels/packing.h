@@ -34,7 +34,7 @@ class Packer {
   }
 
  private:
-  static constexpr int64_t per_word = sizeof(Word) / sizeof(Element);
+  static constexpr int64_t per_word = elements_in<Word, Element>;
 
   const Element* source(int64_t line, int64_t word) const {
     return static_cast<const Element*>(factor_.values.data) + line * factor_.line_stride +

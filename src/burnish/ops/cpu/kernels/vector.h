@@ -75,9 +75,13 @@ void for_each_vector(int64_t length, Visit visit) {
   if (index < length) visit(index, length - index);
 }
 
+template <typename Container, typename Element>
+inline constexpr int64_t elements_in = sizeof(Container) /
+                                       sizeof(Element);  // NOLINT(bugprone-sizeof-expression)
+
 /// Reads `count` elements, and leaves zeros in the other lanes.
 template <typename Vector, typename Element>
-Vector read(const Element* source, int64_t count = sizeof(Vector) / sizeof(Element)) {
+Vector read(const Element* source, int64_t count = elements_in<Vector, Element>) {
   Vector values{};
   std::memcpy(&values, source, count * sizeof(Element));
   return values;

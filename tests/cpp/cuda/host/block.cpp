@@ -27,7 +27,8 @@ struct Stop {
 /// What __builtin_setjmp keeps. Switching with it is many times quicker than with swapcontext or setjmp.
 using Context = std::array<void*, 5>;
 
-[[noreturn, gnu::noinline]] void jump_to(Context& context) {
+// The functions that switch are not sanitised, or each jump would clear all that is known about the stack.
+[[noreturn, gnu::noinline, gnu::no_sanitize_address]] void jump_to(Context& context) {
   __builtin_longjmp(context.data(), 1);
 }
 
@@ -54,7 +55,7 @@ Block& block() {
   return running;
 }
 
-void pause_at(Stop stop) {
+[[gnu::no_sanitize_address]] void pause_at(Stop stop) {
   Fiber& fiber = block().fibers[block().current];
   fiber.stop = stop;
   if (__builtin_setjmp(fiber.context.data()) == 0) jump_to(block().scheduler);
@@ -67,7 +68,7 @@ void serve_blocks() {
   }
 }
 
-void start(Fiber& fiber) {
+[[gnu::no_sanitize_address]] void start(Fiber& fiber) {
   fiber.stack = std::make_unique_for_overwrite<char[]>(stack_bytes);
   ucontext_t context;
   getcontext(&context);
@@ -78,7 +79,7 @@ void start(Fiber& fiber) {
   setcontext(&context);
 }
 
-void resume(int index) {
+[[gnu::no_sanitize_address]] void resume(int index) {
   block().current = index;
   if (__builtin_setjmp(block().scheduler.data()) != 0) return;
   Fiber& fiber = block().fibers[block().current];

@@ -124,7 +124,10 @@ def products(rows: int, scale: Scale, on_gpu: bool) -> list[Job]:
 def more_prompts(scale: Scale, on_gpu: bool) -> list[Job]:
     sizes = [replace(scale.grpo, lengths=scale.grpo.lengths * times) for times in (1, 10)]
     budget = {"memory_budget": scale.memory_budget}
-    return [Job(f"{len(size.lengths)} prompts", "training.grpo", size, budget, steps=1) for size in sizes]
+    return [
+        Job(f"{len(size.lengths)} prompts", "training.grpo", size, budget, steps=1, warm_up_steps=0)
+        for size in sizes
+    ]
 
 
 def longer_completions(scale: Scale, on_gpu: bool) -> list[Job]:

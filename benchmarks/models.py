@@ -57,18 +57,24 @@ def locate(job: Job) -> tuple[str, Any]:
     return str(folder), tokenizer
 
 
+def layer_shapes(config: Any) -> list[tuple[int, int]]:
+    """The [out, in] of a layer's weights: QKV, attention's output, gate with up, and down."""
+    width, inner = config.hidden_size, config.intermediate_size
+    key_width = width // config.num_attention_heads * config.num_key_value_heads
+    return [(width + 2 * key_width, width), (width, width), (2 * inner, width), (width, inner)]
+
+
 def needed_flops(job: Job, passes: int) -> float:
     """The products with weights that a step cannot do without, so the same for every side.
 
     A prompt counts once and needs no head. `passes` is 1 forward, and 2 more for the gradients.
     """
     config, size = read_config(job), job.size
-    width = config.hidden_size
-    key_width = width // config.num_attention_heads * config.num_key_value_heads
-    body = config.num_hidden_layers * width * (2 * width + 2 * key_width + 3 * config.intermediate_size)
+    body = config.num_hidden_layers * sum(rows * columns for rows, columns in layer_shapes(config))
+    head = config.hidden_size * config.vocab_size
     given = sum(min(length, size.max_length or length) for length in size.lengths)
     new = len(size.lengths) * size.samples * size.new_tokens
-    return float(2 * passes * (body * (given + new) + width * config.vocab_size * (new or given)))
+    return float(2 * passes * (body * (given + new) + head * (new or given)))
 
 
 def _word_tokenizer(vocabulary: int) -> Any:

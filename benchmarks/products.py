@@ -31,9 +31,7 @@ def _measure(
     job: Job, product: Product, lay_out: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.contiguous
 ) -> Measurement:
     config, (rows,) = models.read_config(job), job.size.lengths
-    width, inner = config.hidden_size, config.intermediate_size
-    key_width = width // config.num_attention_heads * config.num_key_value_heads
-    shapes = [(width + 2 * key_width, width), (width, width), (2 * inner, width), (width, inner)]
+    shapes = models.layer_shapes(config)
     ends = {shape: (lay_out(torch.randn(rows, shape[1])), torch.empty(rows, shape[0])) for shape in shapes}
     weights = [(shape, lay_out(torch.randn(shape))) for shape in shapes * config.num_hidden_layers]
 

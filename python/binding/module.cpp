@@ -175,6 +175,7 @@ std::vector<std::tuple<std::string, double, double>> check_rows(const std::strin
 }  // namespace
 
 void bind_operators(pybind11::module_& module);  // In operators.cpp.
+void bind_ranks(pybind11::module_& module);  // In ranks.cpp.
 
 PYBIND11_MODULE(_engine, module) {
   // It loads the device back ends, and the Python types that tensors become.
@@ -189,6 +190,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def("best_fit_bins", &best_fit_bins, "lengths"_a, "capacity"_a, WithoutGil());
   module.def("verify_checkpoint", &verify_checkpoint, "folder"_a, WithoutGil());
   module.def("check_device", &check_rows, "device"_a, WithoutGil());
+  bind_ranks(module);
   bind_model(module);
   bind_progress(module);
   bind_trainer(module);

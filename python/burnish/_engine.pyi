@@ -5,7 +5,7 @@ release the GIL, and call back on the calling thread. A callback's exception com
 """
 
 from collections.abc import Callable, Sequence
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias, overload
 
 import torch
 
@@ -42,6 +42,30 @@ def matmul(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
 
 def verify_checkpoint(folder: str) -> None:
     """Raises, saying what is wrong, unless each of a checkpoint's files is as it was written."""
+
+class World:
+    """The ranks of a launch, from the names of two process groups of them all; or this process alone."""
+
+    @overload
+    def __init__(self) -> None: ...
+    @overload
+    def __init__(self, group: str, meetings: str, ranks_on_machine: int, timeout: float) -> None: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def has_failed(self) -> bool: ...
+    def together(self, operation: str, work: Callable[[], None]) -> None:
+        """Waits for the slowest rank while it is alive. If the work raises on any, this raises on all."""
+
+    def leave(self, cause: str) -> bool:
+        """After an exception: whether all ranks are leaving. If not, the others are told and stop."""
+
+    def require_same(self, values: str) -> None:
+        """Raises on every rank, naming a key, unless this JSON object is the same on all."""
+
+    def gather(self, own: str, operation: str) -> list[str]: ...
 
 class Model:
     """A decoder's weights on a device.

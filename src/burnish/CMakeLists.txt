@@ -6,7 +6,7 @@ target_precompile_headers(burnish_core PRIVATE <ATen/ATen.h> <ATen/Parallel.h> <
 
 add_subdirectory(ops)
 
-file(GLOB engine_sources CONFIGURE_DEPENDS model/*.cpp program/*.cpp rollout/*.cpp train/*.cpp algo/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS model/*.cpp parallel/*.cpp program/*.cpp rollout/*.cpp train/*.cpp algo/*.cpp)
 add_library(burnish_layers OBJECT ${engine_sources})
 burnish_use_aten(burnish_layers)
 

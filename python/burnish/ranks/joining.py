@@ -1,0 +1,147 @@
+"""Opens torch.distributed's process groups, hands them to the engine, and acts on all ranks as one."""
+
+import atexit
+import functools
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from burnish import _engine
+from burnish.errors import BurnishError
+from burnish.ranks.launch import Launch, current_launch, meeting_place
+
+T = TypeVar("T")
+
+
+class Ranks:
+    """Every rank must make the same calls. An `operation` completes "while ...", for messages."""
+
+    def __init__(self, launch: Launch, *, on_gpus: bool, timeout: float) -> None:
+        self.launch, self.on_gpus = launch, on_gpus
+        self._timeout = timedelta(seconds=timeout)
+        self._groups: dict[str, str] = {}
+        self.world = _engine.World()
+        if launch.size > 1:
+            meetings = dist.new_group(timeout=self._timeout, backend="gloo")
+            everyone = self.open_group([range(launch.size)])
+            self.world = _engine.World(everyone, meetings.group_name, launch.local_size, timeout)
+
+    @property
+    def is_first(self) -> bool:
+        return self.launch.rank == 0
+
+    def open_group(self, partition: Sequence[Sequence[int]]) -> str:
+        """Opens a process group for each list of ranks, and names this rank's. It is "" if there is none."""
+        key = json.dumps([list(members) for members in partition])
+        if key not in self._groups:
+            self._groups[key] = ""
+            backend = "cpu:gloo,cuda:nccl" if self.on_gpus else "gloo"
+            for members in (members for members in partition if len(members) > 1):
+                group = dist.new_group(list(members), timeout=self._timeout, backend=backend)
+                if self.launch.rank in members:
+                    self._groups[key] = group.group_name
+        return self._groups[key]
+
+    def together(self, operation: str, work: Callable[[], T]) -> T:
+        """Waits for the slowest rank. If the work raises on any, this raises on all."""
+        if self.launch.size == 1:
+            return work()
+        results: list[T] = []
+        self.world.together(operation, lambda: results.append(work()))
+        return results[0]
+
+    def on_first(self, operation: str, work: Callable[[], Any]) -> Any:
+        """Rank 0 does the work, and all get its result, a JSON value, or raise."""
+        result = self.together(operation, lambda: work() if self.is_first else None)
+        return self.gather(result, operation)[0]
+
+    def gather(self, value: Any, operation: str) -> list[Any]:
+        """Each rank's JSON value."""
+        if self.launch.size == 1:
+            return [value]
+        return [json.loads(text) for text in self.world.gather(json.dumps(value, default=str), operation)]
+
+    def require_same(self, values: Mapping[str, Any]) -> None:
+        if self.launch.size > 1:
+            self.world.require_same(json.dumps(values, default=str))
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """If an exception takes this rank alone out of the block, the others are told and stop."""
+        try:
+            yield
+        except Exception as error:
+            self.world.leave(f"{type(error).__name__}: {error}")
+            raise
+
+
+def join(*, use_cpu: bool, timeout: float) -> Ranks:
+    """This launch's ranks, connected. Each takes its own GPU, or its share of the machine's cores."""
+    launch = current_launch()
+    return _join(launch, launch.size > 1 and not use_cpu and torch.cuda.is_available(), timeout)
+
+
+@functools.cache
+def _join(launch: Launch, on_gpus: bool, timeout: float) -> Ranks:
+    if launch.size == 1:
+        return Ranks(launch, on_gpus=False, timeout=timeout)
+    if on_gpus:
+        # A launcher may show each rank only its own GPU.
+        torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())
+        # Sharding and pipelines use several communicators on one GPU.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    if "OMP_NUM_THREADS" not in os.environ:
+        share = max((os.cpu_count() or 1) // launch.local_size, 1)
+        torch.set_num_threads(min(torch.get_num_threads(), share))
+    try:
+        if not dist.is_initialized():
+            _connect(launch, on_gpus, timedelta(seconds=timeout))
+        ranks = Ranks(launch, on_gpus=on_gpus, timeout=timeout)
+    except (RuntimeError, TimeoutError) as error:
+        place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+        raise BurnishError(
+            f"Rank {launch.rank} could not meet all {launch.size} ranks at {place} within ddp_timeout "
+            f"({str(error).splitlines()[0]}). Check that each has started and can reach that address."
+        ) from error
+    atexit.register(_part, ranks)
+    return ranks
+
+
+def _connect(launch: Launch, on_gpus: bool, timeout: timedelta) -> None:
+    os.environ.update(meeting_place(launch, os.environ))
+    store, *_ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=timeout))
+    store = dist.PrefixStore(_name_attempt(store, launch, timeout), store)
+    backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
+    dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=timeout)
+
+
+def _name_attempt(store: dist.Store, launch: Launch, timeout: timedelta) -> str:
+    """A name that only this attempt's ranks share: torchrun's store keeps the addresses of earlier ones."""
+    own = uuid.uuid4().hex
+    if launch.rank > 0:
+        store.set(f"burnish/hello/{launch.rank}", own)
+        name = store.get(f"burnish/welcome/{own}").decode()
+        store.set(f"{name}/{launch.rank}", "")
+        return name
+    deadline = time.monotonic() + timeout.total_seconds()
+    while missing := [rank for rank in range(1, launch.size) if not store.check([f"{own}/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"rank {missing[0]} did not come")
+        for hello in (f"burnish/hello/{rank}" for rank in missing):
+            if store.check([hello]):
+                store.set(f"burnish/welcome/{store.get(hello).decode()}", own)
+        time.sleep(0.01)
+    return own
+
+
+def _part(ranks: Ranks) -> None:
+    if dist.is_initialized() and not ranks.world.has_failed:
+        dist.destroy_process_group()

@@ -1,0 +1,86 @@
+"""This process's place in a launch, from what torchrun, accelerate, srun or mpirun put in its environment."""
+
+import os
+import re
+import subprocess
+import sys
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from burnish.errors import BurnishError
+
+_JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_PORTS = range(20000, 30000)  # below those that Linux gives to outgoing connections
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+
+
+def current_launch() -> Launch:
+    """A script may have opened torch.distributed by itself, with no launcher."""
+    launch = read_launch(os.environ)
+    distributed = sys.modules.get("torch.distributed")
+    if launch.size == 1 and distributed and distributed.is_initialized():
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        return Launch(rank, size, rank, size)
+    return launch
+
+
+def read_launch(environment: Mapping[str, str]) -> Launch:
+    """torchrun's variables come first, since it often runs inside srun, and likewise mpirun's."""
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        return _read(environment, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    if "OMPI_COMM_WORLD_RANK" in environment:
+        names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+        return _read(environment, *names)
+    if "SLURM_STEP_NUM_TASKS" in environment:
+        return _read(
+            environment, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"
+        )
+    # A batch script's own shell has the job's count of tasks, and is not one of them.
+    if "SLURM_PROCID" in environment and environment.get("ENVIRONMENT") != "BATCH":
+        return _read(environment, "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_TASKS_PER_NODE")
+    return Launch()
+
+
+def _read(environment: Mapping[str, str], *names: str) -> Launch:
+    def number(name: str, default: int) -> int:
+        # Slurm writes the tasks of each node as "8(x2),4".
+        found = re.fullmatch(r"(\d+)([(,].*)?", environment.get(name, str(default)))
+        if found is None:
+            raise BurnishError(f"The variable {name} is {environment[name]!r}, but must be a whole number.")
+        return int(found[1])
+
+    rank, size = number(names[0], 0), number(names[1], 1)
+    if rank >= size:
+        raise BurnishError(f"The variable {names[0]} is {rank}, but must be below {names[1]}, {size}.")
+    return Launch(rank, size, number(names[2], rank), number(names[3], size))
+
+
+def meeting_place(launch: Launch, environment: Mapping[str, str]) -> dict[str, str]:
+    """MASTER_ADDR and MASTER_PORT, which srun and mpirun do not set."""
+    job = "".join(environment.get(name, "") for name in _JOB_NAMES)
+    port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
+    return {
+        "MASTER_ADDR": environment.get("MASTER_ADDR") or _first_machine(launch, environment),
+        "MASTER_PORT": environment.get("MASTER_PORT") or str(port),
+    }
+
+
+def _first_machine(launch: Launch, environment: Mapping[str, str]) -> str:
+    if launch.local_size == launch.size:
+        return "127.0.0.1"
+    mend = "Set MASTER_ADDR to the name of rank 0's machine, as in `mpirun -x MASTER_ADDR=$(hostname)`."
+    nodes = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST")
+    if not nodes:
+        raise BurnishError(f"The ranks are on several machines, and do not know where to meet. {mend}")
+    try:
+        return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise BurnishError(f"scontrol cannot list the job's machines ({error}). {mend}") from error

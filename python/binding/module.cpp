@@ -12,10 +12,12 @@
 #include "burnish/core/device.h"
 #include "burnish/model/pretrained.h"
 #include "burnish/model/saving.h"
+#include "burnish/parallel/writing.h"
 #include "burnish/train/bins.h"
 #include "burnish/train/inference.h"
 #include "burnish/train/rehearsal.h"
 #include "dataset.h"
+#include "options.h"
 
 namespace burnish {
 namespace {
@@ -23,17 +25,12 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 using WeightSource = std::optional<std::variant<NamedTensors, std::vector<std::filesystem::path>>>;
 
-Json parse_object(const std::string& text) try { return parse_json(text); } catch (const Json::exception&) {
-  fail("An option is infinite or not a number. Give it a finite value.");
-}
-
-template <typename Options>
-Options parse_options(const std::string& text) {
-  return OptionVisitor::read<Options>(parse_object(text));
-}
+/// With the mesh that it was loaded for.
+struct PlacedModel : Model {
+  Mesh mesh;
+};
 
 std::optional<NamedTensors> tensors_of(const WeightSource& source) {
   if (!source) return {};
@@ -41,14 +38,19 @@ std::optional<NamedTensors> tensors_of(const WeightSource& source) {
   return read_safetensors(std::get<1>(*source));
 }
 
-Model make_model(const std::string& config, const std::string& options, const WeightSource& weights,
-                 const WeightSource& adapter) {
+PlacedModel make_model(const std::string& config, const std::string& options, const WeightSource& weights,
+                       const WeightSource& adapter, const std::optional<Mesh>& given) {
   const py::gil_scoped_release without_gil;
-  return load_model(parse_config(parse_object(config)), parse_options<ModelOptions>(options),
-                    tensors_of(weights), tensors_of(adapter));
+  const Mesh mesh = given.value_or(Mesh());
+  auto own = parse_options<ModelOptions>(options);
+  own.partition = mesh.partition();
+  return {load_model(parse_config(parse_object(config)), own, tensors_of(weights), tensors_of(adapter)),
+          mesh};
 }
 
-NamedTensors views_of(const Model& model, bool gradients) {
+NamedTensors views_of(const PlacedModel& model, bool gradients) {
+  require(!model.mesh.partition().is_spread(),
+          "The model is spread over the ranks, so no rank has its tensors whole.");
   NamedTensors views;
   const Weights& weights = model.weights();
   for (const Parameter& parameter : weights.parameters()) {
@@ -59,45 +61,78 @@ NamedTensors views_of(const Model& model, bool gradients) {
   return views;
 }
 
-void save_as(const Model& model, const std::filesystem::path& folder, const std::string& dtype,
+std::map<std::string, std::vector<int64_t>> shapes_of(const PlacedModel& model, bool only_trained) {
+  std::map<std::string, std::vector<int64_t>> shapes;
+  for (const Parameter& parameter : model.weights().parameters()) {
+    if (parameter.trainable || !only_trained) shapes[parameter.name] = parameter.shape();
+  }
+  return shapes;
+}
+
+Slice slice_named(const Model& model, const std::string& name) {
+  const Parameter* parameter = model.weights().find(name);
+  require(parameter != nullptr, "The model has no {}.", name);
+  return model.weights().slice(*parameter);
+}
+
+void save_as(const PlacedModel& model, const std::filesystem::path& folder, const std::string& dtype,
              int64_t shard_bytes) {
   require_one_of("The dtype to save in", dtype, {"float32", "bfloat16", "float16"});
   const at::ScalarType type =
       dtype == "float32" ? at::kFloat : (dtype == "bfloat16" ? at::kBFloat16 : at::kHalf);
-  write_files(folder, model_files(model, type, shard_bytes));
+  write_together(model.mesh, folder, model_files(model, type, shard_bytes, writers_of(model.mesh)));
 }
 
-void save_adapter(const Model& model, const std::filesystem::path& folder) {
-  write_files(folder, adapter_files(model));
+void save_adapter(const PlacedModel& model, const std::filesystem::path& folder) {
+  write_together(model.mesh, folder, adapter_files(model));
 }
 
-std::vector<Tokens> generate_tokens(const Model& model, const std::vector<Tokens>& prompts,
+std::vector<Tokens> generate_tokens(const PlacedModel& model, const std::vector<Tokens>& prompts,
                                     const std::string& options,
                                     const std::function<void(int64_t, Token)>& on_token) {
   std::vector<Tokens> tokens;
   for (Completion& completion :
-       complete(model, prompts, parse_options<InferenceOptions>(options), on_token)) {
+       complete(model, prompts, parse_options<InferenceOptions>(options), on_token, model.mesh)) {
     tokens.push_back(std::move(completion.tokens));
   }
   return tokens;
 }
 
 void bind_model(py::module_& module) {
-  py::class_<Model>(module, "Model")
-      .def(py::init(&make_model), "config"_a, "options"_a, "weights"_a, "adapter"_a = py::none())
-      .def_property_readonly("device", [](const Model& model) { return model.device().str(); })
-      .def_property_readonly("bf16",
-                             [](const Model& model) { return model.weights().dtype() == at::kBFloat16; })
-      .def_property_readonly("vocab_size", [](const Model& model) { return model.config().vocabulary; })
-      .def_property_readonly("tied", [](const Model& model) { return model.config().tied; })
-      .def("parameters", [](const Model& model) { return views_of(model, /*gradients=*/false); })
-      .def("gradients", [](const Model& model) { return views_of(model, /*gradients=*/true); })
+  using Self = const PlacedModel&;
+  py::class_<PlacedModel>(module, "Model")
+      .def(py::init(&make_model), "config"_a, "options"_a, "weights"_a, "adapter"_a = py::none(),
+           "mesh"_a = py::none())
+      .def_property_readonly("device", [](Self model) { return model.device().str(); })
+      .def_property_readonly("bf16", [](Self model) { return model.weights().dtype() == at::kBFloat16; })
+      .def_property_readonly("vocab_size", [](Self model) { return model.config().vocabulary; })
+      .def_property_readonly("tied", [](Self model) { return model.config().tied; })
+      .def_property_readonly("is_spread", [](Self model) { return model.mesh.partition().is_spread(); })
+      .def("parameters", [](Self model) { return views_of(model, /*gradients=*/false); })
+      .def("gradients", [](Self model) { return views_of(model, /*gradients=*/true); })
+      .def("shapes", &shapes_of, "only_trained"_a = false)
+      .def(
+          "gather",
+          [](Self model, const std::string& name) { return model.mesh.whole(slice_named(model, name)); },
+          "name"_a, WithoutGil())
+      .def(
+          "sample",
+          [](Self model, const std::string& name, int64_t step) {
+            return model.mesh.sample(slice_named(model, name), step);
+          },
+          "name"_a, "step"_a, WithoutGil())
       .def("save", &save_as, "folder"_a, "dtype"_a, "shard_bytes"_a, WithoutGil())
       .def("save_adapter", &save_adapter, "folder"_a, WithoutGil())
-      .def("logits", &logits, "tokens"_a, WithoutGil())
-      .def("scores", &classify, "sequences"_a, WithoutGil())
+      .def(
+          "logits", [](Self model, const Tokens& tokens) { return logits(model, tokens); }, "tokens"_a,
+          WithoutGil())
+      .def(
+          "scores",
+          [](Self model, const std::vector<Tokens>& texts) { return classify(model, texts, model.mesh); },
+          "sequences"_a, WithoutGil())
       .def("generate", &generate_tokens, "prompts"_a, "options"_a, "on_token"_a = py::none(), WithoutGil())
-      .def("rehearse", &rehearse, WithoutGil());
+      .def(
+          "rehearse", [](Self model) { rehearse(model); }, WithoutGil());
 }
 
 void bind_progress(py::module_& module) {
@@ -148,9 +183,9 @@ auto on_dataset(Trainer& trainer, py::handle source) {
 }
 
 void bind_trainer(py::module_& module) {
-  const auto make = [](const std::string& kind, const std::string& options, Model& model, Model* reference,
-                       Model* second) {
-    return make_trainer(kind, parse_object(options), {model, reference, second});
+  const auto make = [](const std::string& kind, const std::string& options, PlacedModel& model,
+                       PlacedModel* reference, PlacedModel* second) {
+    return make_trainer(kind, parse_object(options), {model, reference, second, model.mesh});
   };
   py::class_<Trainer>(module, "Trainer")
       .def(py::init(make), "kind"_a, "options"_a, "model"_a, "reference"_a = py::none(),
@@ -175,7 +210,7 @@ std::vector<std::tuple<std::string, double, double>> check_rows(const std::strin
 }  // namespace
 
 void bind_operators(pybind11::module_& module);  // In operators.cpp.
-void bind_ranks(pybind11::module_& module);  // In ranks.cpp.
+void bind_ranks(pybind11::module_& module);      // In ranks.cpp.
 
 PYBIND11_MODULE(_engine, module) {
   // It loads the device back ends, and the Python types that tensors become.
@@ -183,12 +218,17 @@ PYBIND11_MODULE(_engine, module) {
   py::register_exception<Error>(module, "Error", PyExc_ValueError);
   module.def("best_device", [] { return best_device().str(); });
   module.def("default_options", [](const std::string& kind) { return default_options(kind).dump(); });
-  module.def("check_options", [](const std::string& kind, const std::string& json) {
-    check_options(kind, parse_object(json));
-  });
+  module.def(
+      "check_options",
+      [](const std::string& kind, const std::string& json, int64_t replicas) {
+        check_options(kind, parse_object(json), replicas);
+      },
+      "trainer"_a, "options"_a, "replicas"_a = 1);
   module.def("check_config", [](const std::string& config) { parse_config(parse_object(config)); });
   module.def("best_fit_bins", &best_fit_bins, "lengths"_a, "capacity"_a, WithoutGil());
-  module.def("verify_checkpoint", &verify_checkpoint, "folder"_a, WithoutGil());
+  module.def(
+      "verify_checkpoint", [](const std::filesystem::path& folder) { verify_checkpoint(folder); }, "folder"_a,
+      WithoutGil());
   module.def("check_device", &check_rows, "device"_a, WithoutGil());
   bind_ranks(module);
   bind_model(module);

@@ -1,17 +1,63 @@
-// The ranks of a launch, for the module burnish._engine.
+// The ranks of a launch, their mesh and its schedules, for the module burnish._engine.
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
-#include "burnish/parallel/world.h"
+#include "burnish/program/schedules.h"
+#include "burnish/program/study.h"
+#include "burnish/train/pipeline_choice.h"
+#include "options.h"
 
 namespace burnish {
+namespace {
 
-void bind_ranks(pybind11::module_& module) {
-  namespace py = pybind11;
-  using namespace py::literals;
-  using WithoutGil = py::call_guard<py::gil_scoped_release>;
+namespace py = pybind11;
+using namespace py::literals;
 
+Mesh make_mesh(const World& world, const std::map<std::string, std::string>& groups,
+               const std::string& options) {
+  const auto group = [&](const char* role) {
+    return groups.at(role).empty() ? Group() : world.group(groups.at(role));
+  };
+  Mesh mesh{world,
+            group("shards"),
+            group("copies"),
+            group("replicas"),
+            group("pipeline"),
+            group("ends"),
+            parse_options<ShardingOptions>(options),
+            parse_options<PipelineOptions>(options)};
+  mesh.pipelining.check();
+  return mesh;
+}
+
+void bind_mesh(py::module_& module) {
+  py::class_<Mesh>(module, "Mesh")
+      .def(py::init(&make_mesh), "world"_a, "groups"_a, "options"_a)
+      .def_property_readonly("replicas", [](const Mesh& mesh) { return mesh.replicas.size(); })
+      .def_property_readonly("schedule", [](const Mesh& mesh) { return mesh.pipelining.schedule(); })
+      .def_property_readonly("least_micro_batches",
+                             [](const Mesh& mesh) { return mesh.pipelining.least_micro_batches(); })
+      .def_property_readonly("can_overlap", [](const Mesh& mesh) { return can_overlap(mesh.pipelining); })
+      .def(
+          "choose_schedule",
+          [](const Mesh& mesh, const std::string& config, const std::string& options) {
+            return choose_schedule(mesh, parse_config(parse_object(config)),
+                                   parse_options<ModelOptions>(options),
+                                   parse_options<MemoryOptions>(options));
+          },
+          "config"_a, "options"_a, WithoutGil());
+  module.def("describe_schedule", [](const std::string& options) {
+    return describe_schedule(parse_options<PipelineOptions>(options), parse_options<CostModel>(options))
+        .dump();
+  });
+  module.def("choose_schedule", [](const std::string& options, double most_activations) {
+    return choose_schedule(parse_options<PipelineOptions>(options), parse_options<CostModel>(options),
+                           most_activations);
+  });
+}
+
+void bind_world(py::module_& module) {
   py::class_<World>(module, "World")
       .def(py::init())
       .def(py::init([](const std::string& group, const std::string& meetings, int64_t ranks_on_machine,
@@ -34,6 +80,13 @@ void bind_ranks(pybind11::module_& module) {
             return world.all().gather(own, operation);
           },
           "own"_a, "operation"_a, WithoutGil());
+}
+
+}  // namespace
+
+void bind_ranks(py::module_& module) {
+  bind_world(module);
+  bind_mesh(module);
 }
 
 }  // namespace burnish

@@ -16,7 +16,7 @@ def best_device() -> str: ...
 def default_options(trainer: str) -> str:
     """The options that a trainer reads, with the engine's defaults."""
 
-def check_options(trainer: str, options: str) -> None:
+def check_options(trainer: str, options: str, replicas: int = 1) -> None:
     """Raises for a value, or a pair of values, that the trainer would refuse."""
 
 def check_config(config: str) -> None:
@@ -43,6 +43,12 @@ def matmul(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
 def verify_checkpoint(folder: str) -> None:
     """Raises, saying what is wrong, unless each of a checkpoint's files is as it was written."""
 
+def describe_schedule(options: str) -> str:
+    """Proves and simulates a pipeline's step. `options` has a mesh's, and the costs of `burnish schedule`."""
+
+def choose_schedule(options: str, most_activations: float) -> str:
+    """The fastest for the same options that holds no more, or else the one that holds least."""
+
 class World:
     """The ranks of a launch, from the names of two process groups of them all; or this process alone."""
 
@@ -67,6 +73,26 @@ class World:
 
     def gather(self, own: str, operation: str) -> list[str]: ...
 
+class Mesh:
+    """How the ranks share a run.
+
+    `groups` names this rank's process groups, or "" for itself alone: shards, copies, replicas, pipeline and
+    ends. `options` has reshard_after_forward, no_sync, offload, pipeline_parallel_degree, virtual_pp_degree,
+    pipeline_schedule, micro_batches, and the words of pipeline_parallel_config that the engine reads.
+    """
+
+    def __init__(self, world: World, groups: dict[str, str], options: str) -> None: ...
+    @property
+    def replicas(self) -> int: ...
+    @property
+    def schedule(self) -> str: ...
+    @property
+    def least_micro_batches(self) -> int: ...
+    @property
+    def can_overlap(self) -> bool: ...
+    def choose_schedule(self, config: str, options: str) -> str:
+        """The fastest that fits, for a model's config, and its options with the memory plan's."""
+
 class Model:
     """A decoder's weights on a device.
 
@@ -80,6 +106,8 @@ class Model:
     - head: "language", "scores" (a sequence classifier or critic, with `num_labels`), or "language_and_value"
     - lora: r, lora_alpha, lora_dropout, use_rslora, target_modules (a list of name endings), modules_to_save
       (likewise), ensure_weight_tying
+
+    On a `mesh` this rank holds only its part, and all ranks must make each call that computes or saves.
     """
 
     def __init__(
@@ -88,6 +116,7 @@ class Model:
         options: str,
         weights: list[str] | dict[str, torch.Tensor] | None,
         adapter: list[str] | dict[str, torch.Tensor] | None = None,
+        mesh: Mesh | None = None,
     ) -> None: ...
     @property
     def device(self) -> str: ...
@@ -97,6 +126,17 @@ class Model:
     def vocab_size(self) -> int: ...
     @property
     def tied(self) -> bool: ...
+    @property
+    def is_spread(self) -> bool:
+        """Whether some weights are on other ranks only. Then there are no `parameters` or `gradients`."""
+
+    def shapes(self, only_trained: bool = False) -> dict[str, list[int]]: ...
+    def gather(self, name: str) -> torch.Tensor:
+        """A parameter: a copy on the host if the model is spread, else a view."""
+
+    def sample(self, name: str, step: int) -> torch.Tensor:
+        """Every `step`th element of a parameter, on the host in float32."""
+
     def parameters(self) -> dict[str, torch.Tensor]:
         """Live views, in transformers' names and shapes: float32 if trained, else in the compute dtype.
 

@@ -15,7 +15,8 @@ Collector::Collector(const Model& policy, const RlOptions& options, bool fills_t
     : policy_(policy),
       options_(options),
       // Generation has no dropout, so its activations are not those that training with dropout needs.
-      fills_tape_(fills_tape && options.reuse_rollout_activations && !policy.has_dropout()),
+      fills_tape_(fills_tape && options.reuse_rollout_activations && !policy.has_dropout() &&
+                  policy.stages().size() == 1),
       names_(options.reward_names) {
   require(!names_.empty(), "An RL trainer needs at least one reward function.");
   std::vector<float> weights = options.reward_weights.value_or(std::vector<float>(names_.size(), 1));
@@ -36,13 +37,14 @@ Experience Collector::roll_out(const Occasion& occasion, const GenerationOptions
   Runner& runner = occasion.runner;
   runner.retrying([&] {
     experience.completions =
-        generate({policy_, generation, runner.limits(), runner.meter(), key, tape}, prompts);
+        generate({policy_, generation, runner.limits(), runner.meter(), key, tape, runner.mesh()}, prompts);
   });
   for (int64_t episode = 0; episode < std::ssize(experience.completions); ++episode) {
     Completion& completion = experience.completions[episode];
     Sequence& sequence =
         experience.sequences.emplace_back(continued(prompts[episode / experience.group], completion.tokens));
     sequence.tape_rows = std::move(completion.tape_rows);
+    sequence.tape_holder = completion.replica;
     if (options_.mask_truncated_completions && !completion.stopped) sequence.outputs.clear();
     experience.rows.push_back(occasion.prompts[episode / experience.group].row);
     experience.places.push_back(episode);

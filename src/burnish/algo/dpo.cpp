@@ -36,13 +36,6 @@ Metrics pair_metrics(double beta, const Scores& scores, const Ragged& answers, c
           {"logps/rejected", mean_of(Sides(log_probs).rejected)}};
 }
 
-uint64_t fingerprint(const Sequence& sequence) {
-  RandomKey key = sequence.tokens.size();
-  for (const Token token : sequence.tokens) key = derive_key(key, token);
-  for (const int32_t position : sequence.outputs) key = derive_key(key, position);
-  return key;
-}
-
 class Dpo final : public Supervised {
  public:
   Dpo(const DpoOptions& options, const Models& models)
@@ -82,7 +75,7 @@ class Dpo final : public Supervised {
   Metrics step(Step& step) override {
     Metrics metrics = Supervised::step(step);
     has_trained_ = true;
-    reference_.follow(step.number);
+    reference_.follow(step.number, step.runner.mesh());
     return metrics;
   }
 
@@ -92,7 +85,7 @@ class Dpo final : public Supervised {
     const Meter::Span phase = runner.meter().phase("score");
     std::vector<float> known;
     for (const Sequence& sequence : sequences) {
-      const auto found = precomputed_.find(fingerprint(sequence));
+      const auto found = precomputed_.find(sequence.fingerprint());
       if (found != precomputed_.end()) known.push_back(found->second);
     }
     if (known.size() == sequences.size()) return to_tensor(known, policy().device());
@@ -106,7 +99,7 @@ class Dpo final : public Supervised {
     if (options_.precompute_ref_log_probs) {
       known = to_vector<float>(sums);
       for (size_t index = 0; index < known.size(); ++index)
-        precomputed_[fingerprint(sequences[index])] = known[index];
+        precomputed_[sequences[index].fingerprint()] = known[index];
     }
     return sums;
   }

@@ -29,13 +29,16 @@ Reference::Reference(const Models& models, bool needed, const ReferenceOptions& 
   }
 }
 
-void Reference::follow(int64_t steps) {
+void Reference::follow(int64_t steps, const Mesh& mesh) {
   if (model() == nullptr || !options_.sync_ref_model || steps % options_.ref_model_sync_steps != 0) return;
   const Weights& weights = model()->weights();
   for (const Parameter& parameter : policy_.weights().parameters()) {
     if (!parameter.trainable) continue;
-    const Tensor own = weights.value(*weights.find(parameter.name));
-    own.copy_(own.to(at::kFloat).lerp(policy_.weights().value(parameter), options_.ref_model_mixup_alpha));
+    const Slice own = weights.slice(*weights.find(parameter.name));
+    const Slice followed = policy_.weights().slice(parameter);
+    // A reference that was given may be laid out in another way than the policy.
+    const Tensor target = copy_ ? followed.values : own.cut(mesh.whole(followed)).to(own.values.device());
+    own.values.copy_(own.values.to(at::kFloat).lerp(target, options_.ref_model_mixup_alpha));
   }
   weights.refresh();
 }
@@ -45,7 +48,7 @@ void Reference::carry(const Archive& archive) const {
   const Weights& weights = model()->weights();
   for (const Parameter& parameter : policy_.weights().parameters()) {
     if (parameter.trainable)
-      archive["weight"].buffer(parameter.name, weights.value(*weights.find(parameter.name)));
+      archive["weight"].slice(parameter.name, weights.slice(*weights.find(parameter.name)));
   }
   if (archive.is_loading()) weights.refresh();
 }

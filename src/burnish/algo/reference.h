@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "burnish/core/archive.h"
-#include "burnish/model/model.h"
+#include "burnish/parallel/mesh.h"
 
 namespace burnish {
 
@@ -12,6 +12,7 @@ struct Models {
   Model& policy;
   Model* reference = nullptr;  ///< If one is needed and none is given, it is the policy as it is now.
   Model* second = nullptr;     ///< PPO's separate critic, or PRIME's reward model.
+  Mesh mesh;                   ///< That they were loaded for.
 };
 
 struct ReferenceOptions {
@@ -32,7 +33,7 @@ class Reference {
   const Model* model() const { return copy_ ? &*copy_ : given_; }
 
   /// Moves it towards the policy, if that is due after this many steps.
-  void follow(int64_t steps);
+  void follow(int64_t steps, const Mesh& mesh);
 
   /// Those of its weights that could not be loaded again from where they came.
   void carry(const Archive& archive) const;

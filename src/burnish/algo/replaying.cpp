@@ -89,7 +89,7 @@ Metrics Replaying::step(Step& step) {
   }
   metrics.merge(means.means());
   metrics["grad_norm"] = step.update(optimizer_, metrics.at("loss"));
-  reference_.follow(step.number);
+  reference_.follow(step.number, step.runner.mesh());
   return metrics;
 }
 

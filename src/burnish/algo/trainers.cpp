@@ -30,8 +30,11 @@ Trainer make_trainer(const std::string& kind, const Json& options, const Models&
   return with_options(kind, options, [&](const auto& own) { return make_trainer(own, models); });
 }
 
-void check_options(const std::string& kind, const Json& options) {
-  with_options(kind, options, [](const auto& own) { own.check(); });
+void check_options(const std::string& kind, const Json& options, int64_t replicas) {
+  with_options(kind, options, [&](auto own) {
+    own.take_replicas(replicas);
+    own.check();
+  });
 }
 
 Json default_options(const std::string& kind) {

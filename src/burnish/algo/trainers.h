@@ -7,17 +7,19 @@
 
 namespace burnish {
 
-/// A trainer from one of the option structs: `SftOptions`, `GrpoOptions` and so on.
+/// A trainer from one of the option structs: `SftOptions`, `GrpoOptions` and so on. With several ranks, each
+/// makes one and calls it alike, on the whole of the same data.
 template <typename Options>
-Trainer make_trainer(const Options& options, const Models& models) {
+Trainer make_trainer(Options options, const Models& models) {
+  options.take_replicas(models.mesh.replicas.size());
   options.check();
-  return Trainer(make_algorithm(options, models));
+  return Trainer(make_algorithm(options, models), models.mesh);
 }
 
 // The same by name: sft, reward, dpo, grpo, rloo, ppo or prime. Keys that the trainer does not read are
 // ignored.
 Trainer make_trainer(const std::string& kind, const Json& options, const Models& models);
-void check_options(const std::string& kind, const Json& options);
+void check_options(const std::string& kind, const Json& options, int64_t replicas = 1);
 Json default_options(const std::string& kind);
 
 }  // namespace burnish

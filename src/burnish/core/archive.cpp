@@ -11,17 +11,26 @@ void Archive::tensor(const std::string& name, Tensor& tensor) const {
   }
 }
 
-void Archive::buffer(const std::string& name, const Tensor& buffer) const {
+const Tensor& Archive::stored(const std::string& name, at::IntArrayRef shape) const {
   const std::string key = prefix_ + name;
-  if (!loading_) {
-    contents_.tensors[key] = buffer;
-    return;
-  }
   const auto found = contents_.tensors.find(key);
   require(found != contents_.tensors.end(), "it has no {}", key);
-  require(found->second.sizes() == buffer.sizes(), "its {} has the shape {}, where this run's has {}", key,
-          found->second.sizes().vec(), buffer.sizes().vec());
-  buffer.copy_(found->second);
+  require(found->second.sizes() == shape, "its {} has the shape {}, where this run's has {}", key,
+          found->second.sizes().vec(), shape.vec());
+  return found->second;
+}
+
+void Archive::buffer(const std::string& name, const Tensor& buffer) const {
+  if (loading_) {
+    buffer.copy_(stored(name, buffer.sizes()));
+  } else {
+    contents_.tensors[prefix_ + name] = buffer;
+  }
+}
+
+void Archive::slice(const std::string& name, const Slice& slice) const {
+  if (loading_) return slice.fill(stored(name, slice.shape));
+  contents_.slices[prefix_ + name] = slice;
 }
 
 }  // namespace burnish

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "burnish/core/options.h"
-#include "burnish/core/safetensors.h"
+#include "burnish/core/slice.h"
 
 namespace burnish {
 
@@ -11,6 +11,7 @@ namespace burnish {
 struct Archived {
   Json values = Json::object();
   NamedTensors tensors;
+  std::map<std::string, Slice> slices;  ///< Only in saving. Read again, they are whole tensors.
 };
 
 /// Carries an object's state into an `Archived`, or back. The object names each member once, for both ways.
@@ -20,6 +21,9 @@ class Archive {
   static Archive loading(Archived& contents) { return {contents, /*loading=*/true, ""}; }
 
   bool is_loading() const { return loading_; }
+
+  /// Whether a value is there to load.
+  bool has(const std::string& name) const { return contents_.values.contains(prefix_ + name); }
 
   /// The archive of a part, whose names start with `part` and a dot.
   Archive operator[](const std::string& part) const { return {contents_, loading_, prefix_ + part + "."}; }
@@ -41,6 +45,9 @@ class Archive {
   /// A tensor that loading fills in place.
   void buffer(const std::string& name, const Tensor& buffer) const;
 
+  /// This rank's part of a tensor, which loading fills in place.
+  void slice(const std::string& name, const Slice& slice) const;
+
   /// Many numbers, which are kept as a tensor.
   template <typename T>
   void numbers(const std::string& name, std::vector<T>& numbers) const {
@@ -53,6 +60,8 @@ class Archive {
  private:
   Archive(Archived& contents, bool loading, std::string prefix)
       : contents_(contents), loading_(loading), prefix_(std::move(prefix)) {}
+
+  const Tensor& stored(const std::string& name, at::IntArrayRef shape) const;
 
   Archived& contents_;
   bool loading_;

@@ -28,14 +28,18 @@ Manifest::File describe_file(const fs::path& file) {
   return found;
 }
 
-void write_manifest(const fs::path& folder, const Json& values) {
-  Json files = Json::object();
+void write_manifest(const fs::path& folder, const Json& values,
+                    std::map<std::string, Manifest::File> sealed) {
   for (const auto& entry : fs::recursive_directory_iterator(folder)) {
-    flush_to_disk(entry);
-    if (entry.is_directory()) continue;
-    const Manifest::File file = describe_file(entry);
-    files[entry.path().lexically_relative(folder)] = {{"bytes", file.bytes}, {"crc32", file.crc32}};
+    const std::string name = entry.path().lexically_relative(folder);
+    if (entry.is_directory()) {
+      flush_to_disk(entry);
+    } else if (!sealed.contains(name)) {
+      sealed[name] = seal_file(entry);
+    }
   }
+  Json files = Json::object();
+  for (const auto& [name, file] : sealed) files[name] = {{"bytes", file.bytes}, {"crc32", file.crc32}};
   const std::string state = values.dump();
   const Json manifest{{"format", format_name},
                       {"version", checkpoint_version},
@@ -67,14 +71,16 @@ fs::path replace_folder(const fs::path& folder, const fs::path& replacement) {
   return hidden;
 }
 
-Manifest verified_manifest(const fs::path& folder) {
+Manifest verified_manifest(const fs::path& folder, FileShare share) {
   const fs::path file = folder / manifest_name;
   require(fs::is_regular_file(file), "it has no {}", manifest_name);
   require(fs::file_size(file) <= most_manifest_bytes, "its {} is over {} bytes", manifest_name,
           most_manifest_bytes);
   std::ifstream stream(file);
   Manifest manifest = parse_manifest(std::string(std::istreambuf_iterator<char>(stream), {}));
+  int64_t index = 0;
   for (const auto& [name, expected] : manifest.files) {
+    if (index++ % share.ranks != share.rank) continue;
     const Manifest::File found = describe_file(folder / name);
     require(found.bytes == expected.bytes, "{} has {} bytes, and was written with {}", name, found.bytes,
             expected.bytes);
@@ -83,9 +89,9 @@ Manifest verified_manifest(const fs::path& folder) {
   return manifest;
 }
 
-Manifest open_checkpoint(const fs::path& folder) {
+Manifest open_checkpoint(const fs::path& folder, FileShare share) {
   try {
-    return verified_manifest(folder);
+    return verified_manifest(folder, share);
   } catch (const std::exception& error) {
     fail("{} cannot be used as a checkpoint: {}.", folder.string(), error.what());
   }
@@ -117,8 +123,13 @@ Manifest parse_manifest(std::string_view text) try {
   fail("its {} is damaged ({})", manifest_name, error.what());
 }
 
-void write_checkpoint(const CheckpointPlace& place, const std::vector<PendingFile>& files,
-                      const Json& values) {
+Manifest::File seal_file(const fs::path& file) {
+  flush_to_disk(file);
+  return describe_file(file);
+}
+
+void write_checkpoint(const CheckpointPlace& place, const std::vector<PendingFile>& files, const Json& values,
+                      const std::map<std::string, Manifest::File>& sealed) {
   std::vector<fs::path> doomed{place.staging};
   const auto tidy = c10::make_scope_exit([&] {
     std::error_code ignored;
@@ -127,7 +138,7 @@ void write_checkpoint(const CheckpointPlace& place, const std::vector<PendingFil
   try {
     fs::create_directories(place.staging);
     write_files(place.staging, files);
-    write_manifest(place.staging, values);
+    write_manifest(place.staging, values, sealed);
     doomed.push_back(replace_folder(place.folder, place.staging));
     flush_to_disk(fs::absolute(place.folder).parent_path());
   } catch (const std::exception& error) {
@@ -144,12 +155,12 @@ void write_checkpoint(const CheckpointPlace& place, const std::vector<PendingFil
   }
 }
 
-void verify_checkpoint(const fs::path& folder) {
-  open_checkpoint(folder);
+void verify_checkpoint(const fs::path& folder, FileShare share) {
+  open_checkpoint(folder, share);
 }
 
-Archived read_checkpoint(const fs::path& folder) {
-  const Manifest manifest = open_checkpoint(folder);
+Archived read_checkpoint(const fs::path& folder, FileShare share) {
+  const Manifest manifest = open_checkpoint(folder, share);
   std::vector<fs::path> files;
   for (const auto& [name, file] : manifest.files) {
     if (name.ends_with(".safetensors")) files.push_back(folder / name);

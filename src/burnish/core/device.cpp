@@ -6,7 +6,7 @@
 namespace burnish {
 
 c10::Device best_device() {
-  if (at::hasCUDA()) return {at::kCUDA, 0};
+  if (at::hasCUDA()) return c10::impl::VirtualGuardImpl(at::kCUDA).getDevice();
   if (at::hasMPS()) return {at::kMPS, 0};
   return at::kCPU;
 }
@@ -24,6 +24,11 @@ bool has_bfloat16(c10::Device device) {
 void synchronize(c10::Device device) {
   if (device.is_cpu() || device.is_meta()) return;
   c10::impl::VirtualGuardImpl(device.type()).synchronizeDevice(device.index());
+}
+
+void synchronize_compute(c10::Device device) {
+  if (!device.is_cuda()) return synchronize(device);
+  c10::impl::VirtualGuardImpl(at::kCUDA).getStream(device).synchronize();
 }
 
 }  // namespace burnish

@@ -6,7 +6,7 @@
 
 namespace burnish {
 
-/// CUDA if there is one, else MPS, else the CPU.
+/// The current CUDA device if there is one, else MPS, else the CPU.
 c10::Device best_device();
 
 /// Whether the hardware multiplies bfloat16 faster than float32.
@@ -14,5 +14,8 @@ bool has_bfloat16(c10::Device device);
 
 /// Waits for all work queued on the device.
 void synchronize(c10::Device device);
+
+/// The same, but not for transfers on other streams, which may be waiting for another rank.
+void synchronize_compute(c10::Device device);
 
 }  // namespace burnish

@@ -55,10 +55,8 @@ int64_t resident_bytes() {
 void StateBytes::refuse(int64_t available) const {
   fail(
       "The run does not fit in {:.2f} GiB: weights take {:.2f}, gradients {:.2f} and the optimizer {:.2f}, "
-      "which "
-      "leaves too little to compute in. Train a LoRA adapter (use_peft), freeze parameters, use a smaller "
-      "model, "
-      "or raise memory_budget if it is set.",
+      "which leaves too little to compute in. Train a LoRA adapter (use_peft), freeze parameters, shard or "
+      "offload the model (fsdp), use a smaller one, or raise memory_budget if it is set.",
       gibibytes(available), gibibytes(weights), gibibytes(gradients), gibibytes(optimizer));
 }
 

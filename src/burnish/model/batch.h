@@ -26,6 +26,11 @@ struct Batch {
   Tensor dropout_keys;  ///< [tokens] int64. Absent: no dropout.
   Tensor tape_rows;     ///< [tokens] int64: where a tape keeps their activations, if one is used.
   std::optional<Paging> paging;
+
+  /// How many rows leave a block. From the last layer on, those are only the outputs.
+  int64_t rows_after(int64_t block, int64_t layers) const {
+    return (block >= layers && output_rows.defined() ? output_rows : tokens).numel();
+  }
 };
 
 }  // namespace burnish

@@ -51,10 +51,8 @@ class Block {
 
   virtual Hidden forward(const BlockContext& context, const Hidden& input, Record& record) const = 0;
 
-  /// Fills the rest of a record from its input.
-  virtual void recompute(const BlockContext& context, Record& record) const {
-    forward(context, {record.input}, record);
-  }
+  /// Fills the rest of a record from its input. Only a layer's has more.
+  virtual void recompute(const BlockContext& /*context*/, Record& /*record*/) const {}
 
   /// From the gradient of the output to that of the input, [tokens, hidden] float32. It also adds the norms'
   /// gradients, which cost nothing more here.

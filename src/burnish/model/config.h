@@ -33,6 +33,16 @@ struct ModelConfig {
   std::optional<int64_t> pad_token;
   std::optional<int64_t> untrained_token;  ///< Looking it up gives the embedding no gradient.
 
+  /// How many weights a layer's matrices have.
+  int64_t layer_weights() const {
+    return hidden * (heads.qkv_width() + heads.query_width() + mlp_input_width() + intermediate);
+  }
+
+  /// The language head's arithmetic, as a multiple of a layer's.
+  double head_cost() const {
+    return static_cast<double>(vocabulary * hidden) / static_cast<double>(layer_weights());
+  }
+
   int64_t mlp_input_width() const {
     return activation == ops::Activation::swiglu ? 2 * intermediate : intermediate;
   }

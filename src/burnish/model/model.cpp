@@ -13,7 +13,7 @@ Weights empty_weights(const ModelOptions& options) {
   const bool bf16 = options.bf16.value_or(has_bfloat16(device));
   require(!bf16 || !device.is_cuda() || has_bfloat16(device),
           "bf16 needs an Ampere GPU or a later one. Set bf16 to false.");
-  return {device, bf16 ? at::kBFloat16 : at::kFloat};
+  return {device, bf16 ? at::kBFloat16 : at::kFloat, options.partition};
 }
 
 /// PEFT trains a copy of each module that it saves, which parts a tied pair unless it is told to keep them
@@ -49,7 +49,8 @@ Model::Model(ModelConfig config, ModelOptions options)
             "LoRA's target_modules, {}, name no linear module of this model. It has {}, among others.",
             options_.lora->target_modules, config_.names.in_layer(0, config_.names.qkv.front()));
   }
-  weights_.allocate();
+  stages_ = cut_stages(options_.partition.stages, config_.layers, head_cost());
+  weights_.allocate(stages_, has_tied_head());
   if (!config_.frequencies.empty()) frequencies_ = to_tensor(config_.frequencies, device());
 }
 
@@ -60,10 +61,14 @@ Model Model::frozen_copy() const {
   return copy;
 }
 
+ops::Backend Model::resting_backend() const {
+  return options_.partition.offload ? ops::choose_backend(at::kCPU, options_.use_fused_kernels) : backend_;
+}
+
 int64_t Model::first_trained_block() const {
-  const std::vector<BlockBuffers>& blocks = weights_.blocks();
-  const auto trains = [](const BlockBuffers& block) { return block.gradient.defined(); };
-  return std::find_if(blocks.begin(), blocks.end(), trains) - blocks.begin();
+  int64_t block = 0;
+  while (block < block_count() && !weights_.trains(block)) ++block;
+  return block;
 }
 
 Tensor Model::rotation(const Tensor& positions) const {

@@ -25,6 +25,9 @@ class Model {
   at::Device device() const { return weights_.device(); }
   ops::Backend backend() const { return backend_; }
 
+  /// For the optimizer, which works where the weights rest.
+  ops::Backend resting_backend() const;
+
   /// For tests, which run one device's kernels on another.
   void use_backend(ops::Backend backend) { backend_ = backend; }
 
@@ -32,6 +35,14 @@ class Model {
   const Block& block(int64_t index) const { return *blocks_[index]; }
   const Heads& heads() const { return static_cast<const Heads&>(*blocks_.back()); }
   BlockContext context(const Batch& batch) const { return {weights_, backend_, batch}; }
+
+  /// Each pipeline stage's blocks.
+  const std::vector<Range>& stages() const { return stages_; }
+  bool holds(int64_t block) const { return weights_.blocks()[block].holding == Holding::own; }
+  bool has_tied_head() const { return config_.tied && heads().language(); }
+
+  /// What the heads cost, as a multiple of a layer.
+  double head_cost() const { return heads().language() ? config_.head_cost() : 0; }
 
   /// The lowest block with a weight that trains, or `block_count()`. No gradient is needed below it.
   int64_t first_trained_block() const;
@@ -51,6 +62,7 @@ class Model {
   Weights weights_;
   ops::Backend backend_;
   std::vector<std::shared_ptr<const Block>> blocks_;
+  std::vector<Range> stages_;
   Tensor frequencies_;
 };
 

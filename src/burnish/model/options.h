@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "burnish/core/options.h"
+#include "burnish/model/partition.h"
 
 namespace burnish {
 
@@ -39,6 +40,7 @@ struct ModelOptions {
   std::string head = "language";  ///< Or "scores", or "language_and_value".
   int64_t num_labels = 1;         ///< Of the scores.
   std::optional<LoraOptions> lora;
+  Partition partition;  ///< It comes from a mesh, and not from JSON.
 
   void visit(OptionVisitor& visit);
   void check() const;

@@ -74,16 +74,15 @@ Tensor grown(const Tensor& table, int64_t rows) {
 }
 
 void set_value(Model& model, const Parameter& parameter, const Tensor& stored) {
-  const Tensor value = model.weights().value(parameter);
-  value.copy_(stored);
+  const Slice own = model.weights().slice(parameter);
+  own.fill(stored);
   model.originals.erase(parameter.name);
-  if (value.scalar_type() == at::kBFloat16 && stored.scalar_type() != at::kBFloat16) {
+  if (own.values.scalar_type() == at::kBFloat16 && stored.scalar_type() != at::kBFloat16) {
     model.originals[parameter.name] = stored.to(at::kCPU);
   }
 }
 
-Tensor stored_value(const Model& model, const Parameter& parameter, const StoredWeights& checkpoint,
-                    int64_t stored_vocabulary) {
+Tensor stored_value(const Parameter& parameter, const StoredWeights& checkpoint, int64_t stored_vocabulary) {
   Tensor stored = checkpoint.find(parameter.name);
   if (!stored.defined()) {
     require(parameter.is_lora() || parameter.role == Role::score_head || parameter.role == Role::value_head,
@@ -93,7 +92,7 @@ Tensor stored_value(const Model& model, const Parameter& parameter, const Stored
   require(stored.is_floating_point(),
           "The model's {} is of type {}. Burnish does not implement quantisation.", parameter.name,
           c10::toString(stored.scalar_type()));
-  std::vector<int64_t> shape = model.weights().value(parameter).sizes().vec();
+  std::vector<int64_t> shape = parameter.shape();
   if (parameter.role == Role::vocabulary) shape[0] = stored_vocabulary;
   require(stored.sizes() == at::IntArrayRef(shape),
           "The model's {} has the shape {}, but its config asks for {}.", parameter.name,
@@ -115,7 +114,7 @@ void load_adapter(Model& model, const NamedTensors& adapter) {
     const Parameter* parameter = adapter_parameter(model, name);
     require(parameter != nullptr, "The adapter is for another base model: this one has no place for its {}.",
             name);
-    const std::vector<int64_t> shape = model.weights().value(*parameter).sizes().vec();
+    const std::vector<int64_t> shape = parameter->shape();
     require(stored.sizes() == at::IntArrayRef(shape),
             "The adapter is for another base model: its {} has the shape {}, where this one needs {}.", name,
             stored.sizes().vec(), shape);
@@ -141,12 +140,11 @@ Model load_model(ModelConfig config, const ModelOptions& options,
   const std::vector<Parameter>& parameters = model.weights().parameters();
   for (int64_t index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
-    const Tensor value = model.weights().value(parameter);
-    const Tensor found = stored ? stored_value(model, parameter, *stored, stored_vocabulary) : Tensor();
+    const Tensor found = stored ? stored_value(parameter, *stored, stored_vocabulary) : Tensor();
     if (found.defined()) {
       set_value(model, parameter, found.detach());
-    } else {
-      value.copy_(fresh_value(model, parameter, value.sizes(), index));
+    } else if (const Slice own = model.weights().slice(parameter); own.values.numel() > 0) {
+      own.fill(fresh_value(model, parameter, own.shape, index));
     }
   }
   if (adapter) load_adapter(model, *adapter);
@@ -157,11 +155,11 @@ Model load_model(ModelConfig config, const ModelOptions& options,
 void load_trained_weights(const Model& model, const NamedTensors& tensors) {
   for (const Parameter& parameter : model.weights().parameters()) {
     if (!parameter.trainable || parameter.role == Role::value_head) continue;
-    const Tensor value = model.weights().value(parameter);
+    const Slice own = model.weights().slice(parameter);
     const auto stored = tensors.find(model.options().lora ? adapter_prefix + parameter.name : parameter.name);
-    require(stored != tensors.end() && stored->second.sizes() == value.sizes(),
-            "it has no {} of the shape {}", parameter.name, value.sizes().vec());
-    value.copy_(stored->second);
+    require(stored != tensors.end() && stored->second.sizes() == at::IntArrayRef(own.shape),
+            "it has no {} of the shape {}", parameter.name, own.shape);
+    own.fill(stored->second);
   }
   model.weights().refresh();
 }

@@ -12,7 +12,7 @@ inline constexpr const char* adapter_prefix = "base_model.model.";
 
 /// A model with the weights of a Hugging Face checkpoint, or random ones if there is none, and those of a
 /// PEFT adapter if there is one. New tokens' rows start at the mean of the old, and new heads and adapters
-/// afresh.
+/// afresh. A rank reads only its own part.
 Model load_model(ModelConfig config, const ModelOptions& options,
                  const std::optional<NamedTensors>& checkpoint,
                  const std::optional<NamedTensors>& adapter = {});

@@ -1,16 +1,18 @@
 #pragma once
 
-#include "burnish/core/safetensors.h"
+#include "burnish/core/slice.h"
 #include "burnish/model/model.h"
 
-// A model's weights as files for `write_files`. They read the model as they are written.
+// A model's weights as files. They read the model as they are written.
 
 namespace burnish {
 
-/// `model.safetensors` or, past `shard_bytes`, shards and their index, with any adapter merged in.
-std::vector<PendingFile> model_files(const Model& model, at::ScalarType dtype, int64_t shard_bytes);
+/// `model.safetensors` or, past `shard_bytes` or for several `writers`, shards and their index, with any
+/// adapter merged in.
+std::vector<SlicedFile> model_files(const Model& model, at::ScalarType dtype, int64_t shard_bytes,
+                                    int64_t writers = 1);
 
 /// PEFT's `adapter_model.safetensors`.
-std::vector<PendingFile> adapter_files(const Model& model);
+std::vector<SlicedFile> adapter_files(const Model& model);
 
 }  // namespace burnish

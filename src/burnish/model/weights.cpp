@@ -1,6 +1,6 @@
 #include "burnish/model/weights.h"
 
-#include "burnish/core/memory.h"
+#include "burnish/core/error.h"
 #include "burnish/core/numbers.h"
 
 namespace burnish {
@@ -9,13 +9,12 @@ namespace {
 // In elements. GEMM libraries take their fastest kernels only for aligned operands.
 constexpr int64_t stack_alignment = 64;
 
-Tensor part_of_stack(const Parameter& parameter, const Tensor& stack) {
-  if (!stack.defined()) return stack;
-  const Tensor rows = stack.narrow(0, parameter.first_row, parameter.rows);
-  return parameter.transposed ? rows.t() : rows;
-}
-
 }  // namespace
+
+std::vector<int64_t> Parameter::shape() const {
+  if (columns == 0) return {rows};
+  return transposed ? std::vector{columns, rows} : std::vector{rows, columns};
+}
 
 Tensor Weights::Stack::view(const Tensor& buffer) const {
   if (columns == 0) return buffer.as_strided({rows}, {1}, offset);
@@ -46,61 +45,119 @@ int64_t Weights::place(int64_t block, bool trainable, bool matrices, int64_t off
   return offset;
 }
 
+void Weights::lay_out(int64_t block) {
+  BlockBuffers& buffers = blocks_[block];
+  const auto padded = [&](int64_t size) { return round_up(size, partition_.shards * stack_alignment); };
+  const int64_t frozen_matrices = place(block, /*trainable=*/false, /*matrices=*/true, 0);
+  buffers.frozen_size = padded(place(block, /*trainable=*/false, /*matrices=*/false, frozen_matrices));
+  // transformers decays every matrix, and no bias or norm.
+  const int64_t decayed = place(block, /*trainable=*/true, /*matrices=*/true, 0);
+  buffers.trained_size = padded(place(block, /*trainable=*/true, /*matrices=*/false, decayed));
+  const int64_t own = buffers.trained_size / partition_.shards;
+  buffers.decayed = std::clamp<int64_t>(decayed - partition_.shard * own, 0, own);
+}
+
 void Weights::require_room() const {
   const auto compute_bytes = static_cast<int64_t>(c10::elementSize(dtype_));
   constexpr int64_t float_bytes = sizeof(float);
   StateBytes bytes;
-  for (const Stack& stack : stacks_) {
-    const int64_t elements = stack.rows * std::max<int64_t>(stack.columns, 1);
-    bytes.weights += elements * (compute_bytes + (stack.trainable && dtype_ != at::kFloat ? float_bytes : 0));
-    bytes.gradients += stack.trainable ? elements * float_bytes : 0;
+  for (const BlockBuffers& block : blocks_) {
+    if (block.holding == Holding::none) continue;
+    const int64_t master_bytes = block.trained_size / partition_.shards * float_bytes;
+    bytes.weights += (block.frozen_size + block.trained_size) / partition_.shards * compute_bytes;
+    bytes.weights += dtype_ == at::kFloat ? 0 : master_bytes;
+    bytes.gradients += master_bytes;
   }
   bytes.optimizer = 2 * bytes.gradients;
-  if (const int64_t capacity = memory_capacity(device_); bytes.total() > capacity) bytes.refuse(capacity);
+  if (const int64_t capacity = memory_capacity(resting_device()); bytes.total() > capacity)
+    bytes.refuse(capacity);
 }
 
-void Weights::allocate() {
-  if (!device_.is_meta()) require_room();
-  const auto zeros = [&](int64_t size, at::ScalarType dtype) {
-    return at::zeros({size}, at::device(device_).dtype(dtype));
+void Weights::make_buffers(BlockBuffers& block) const {
+  const auto zeros = [&](int64_t whole_size, at::ScalarType dtype, bool is_gathered) {
+    const bool is_pinned = is_gathered && partition_.offload && device_.is_cuda();
+    return at::zeros({whole_size / partition_.shards},
+                     at::device(resting_device()).dtype(dtype).pinned_memory(is_pinned));
   };
-  for (int64_t block = 0; block < std::ssize(blocks_); ++block) {
-    BlockBuffers& buffers = blocks_[block];
-    const int64_t frozen_matrices = place(block, /*trainable=*/false, /*matrices=*/true, 0);
-    buffers.frozen = zeros(place(block, /*trainable=*/false, /*matrices=*/false, frozen_matrices), dtype_);
-    // transformers decays every matrix, and no bias or norm.
-    buffers.decayed = place(block, /*trainable=*/true, /*matrices=*/true, 0);
-    const int64_t trained = place(block, /*trainable=*/true, /*matrices=*/false, buffers.decayed);
-    if (trained == 0) continue;
-    buffers.master = zeros(trained, at::kFloat);
-    buffers.compute = buffers.master.to(dtype_);
-    buffers.gradient = zeros(trained, at::kFloat);
+  block.frozen = zeros(block.frozen_size, dtype_, /*is_gathered=*/true);
+  if (block.trained_size > 0) {
+    block.compute = zeros(block.trained_size, dtype_, /*is_gathered=*/true);
+    block.master =
+        dtype_ == at::kFloat ? block.compute : zeros(block.trained_size, at::kFloat, /*is_gathered=*/false);
+    block.gradient = zeros(block.trained_size, at::kFloat, /*is_gathered=*/false);
+  }
+  if (!partition_.gathers()) block.whole = {block.frozen, block.compute, block.gradient};
+}
+
+void Weights::allocate(const std::vector<Range>& stages, bool has_tied_head) {
+  const auto is_own = [&](int64_t stage) {
+    return partition_.stages.rank_of(stage) == partition_.pipeline_rank;
+  };
+  const int64_t last = std::ssize(stages) - 1;
+  for (int64_t stage = 0; stage <= last; ++stage) {
+    for (int64_t block = stages[stage].first; block < stages[stage].end; ++block) {
+      lay_out(block);
+      blocks_[block].holding = is_own(stage) ? Holding::own : Holding::none;
+    }
+  }
+  has_tied_copy_ = has_tied_head && partition_.stages.rank_of(last) != 0;
+  if (has_tied_copy_ && is_own(last)) blocks_.front().holding = Holding::copy;
+  if (!device_.is_meta()) require_room();
+  for (BlockBuffers& block : blocks_) {
+    if (block.holding != Holding::none) make_buffers(block);
   }
 }
 
 Tensor Weights::compute(Handle handle) const {
   if (!handle) return {};
   const Stack& stack = stacks_[handle.index];
-  return stack.view(stack.trainable ? blocks_[stack.block].compute : blocks_[stack.block].frozen);
+  const WholeBuffers& whole = blocks_[stack.block].whole;
+  return stack.view(stack.trainable ? whole.compute : whole.frozen);
 }
 
 Tensor Weights::gradient(Handle handle) const {
-  if (!handle) return {};
+  if (!trains(handle)) return {};
   const Stack& stack = stacks_[handle.index];
-  const Tensor& buffer = blocks_[stack.block].gradient;
-  return stack.trainable && buffer.defined() ? stack.view(buffer) : Tensor();
+  return stack.view(blocks_[stack.block].whole.gradient);
+}
+
+Slice Weights::slice(const Parameter& parameter) const {
+  if (parameter.trainable) return slice(parameter, &BlockBuffers::master);
+  return slice(parameter,
+               stacks_[parameter.stack.index].trainable ? &BlockBuffers::compute : &BlockBuffers::frozen);
+}
+
+Slice Weights::slice(const Parameter& parameter, Tensor BlockBuffers::*buffer) const {
+  const Stack& stack = stacks_[parameter.stack.index];
+  const BlockBuffers& block = blocks_[stack.block];
+  Slice slice{.shape = parameter.shape(),
+              .transposed = parameter.transposed,
+              .is_copy = block.holding == Holding::copy};
+  if (block.holding == Holding::none) {
+    slice.values =
+        at::empty({0}, at::device(resting_device()).dtype(parameter.trainable ? at::kFloat : dtype_));
+    return slice;
+  }
+  const Tensor& shard = block.*buffer;
+  const int64_t width = std::max<int64_t>(parameter.columns, 1);
+  // Counted from the shard's first element.
+  const int64_t start = stack.offset + parameter.first_row * width - partition_.shard * shard.numel();
+  const auto within = [&](int64_t place) { return std::clamp<int64_t>(place, 0, shard.numel()); };
+  slice.values = shard.slice(0, within(start), within(start + parameter.rows * width));
+  slice.first = slice.values.numel() > 0 ? within(start) - start : 0;
+  return slice;
 }
 
 Tensor Weights::value(const Parameter& parameter) const {
-  const Stack& stack = stacks_[parameter.stack.index];
-  const bool has_master = parameter.trainable;
-  return part_of_stack(parameter,
-                       has_master ? stack.view(blocks_[stack.block].master) : compute(parameter.stack));
+  require(!partition_.is_spread(), "{} is spread over the ranks, so no rank has it whole.", parameter.name);
+  const Slice all = slice(parameter);
+  return all.shaped(all.values);
 }
 
 Tensor Weights::state(const Parameter& parameter, Tensor BlockBuffers::*buffer) const {
-  const Stack& stack = stacks_[parameter.stack.index];
-  return parameter.trainable ? part_of_stack(parameter, stack.view(blocks_[stack.block].*buffer)) : Tensor();
+  if (!parameter.trainable) return {};
+  const Slice all = slice(parameter, buffer);
+  return all.shaped(all.values);
 }
 
 void Weights::refresh() const {
@@ -110,6 +167,7 @@ void Weights::refresh() const {
 }
 
 void Weights::zero_gradients() const {
+  has_gradients = false;
   for (const BlockBuffers& block : blocks_) {
     if (block.gradient.defined()) block.gradient.zero_();
   }
@@ -118,8 +176,18 @@ void Weights::zero_gradients() const {
 Weights Weights::frozen_copy() const {
   refresh();
   Weights copy = *this;
+  copy.is_frozen_copy_ = true;
   for (BlockBuffers& block : copy.blocks_) {
-    block = {.frozen = block.frozen, .compute = block.compute.defined() ? block.compute.clone() : Tensor()};
+    const Tensor& own = block.compute;
+    const bool is_pinned = partition_.offload && device_.is_cuda();
+    block = {
+        block.holding,
+        block.frozen_size,
+        block.trained_size,
+        block.frozen,
+        /*master=*/{},
+        own.defined() ? at::empty_like(own, own.options().pinned_memory(is_pinned)).copy_(own) : Tensor()};
+    if (!partition_.gathers()) block.whole = {block.frozen, block.compute};
   }
   for (Parameter& parameter : copy.parameters_) parameter.trainable = false;
   return copy;

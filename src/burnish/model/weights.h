@@ -4,7 +4,9 @@
 #include <string>
 #include <vector>
 
-#include "burnish/core/tensor.h"
+#include "burnish/core/memory.h"
+#include "burnish/core/slice.h"
+#include "burnish/model/partition.h"
 
 namespace burnish {
 
@@ -34,39 +36,65 @@ struct Parameter {
   int64_t first_row = 0;
 
   bool is_lora() const { return role == Role::lora_down || role == Role::lora_up; }
+
+  /// As transformers holds it.
+  std::vector<int64_t> shape() const;
 };
 
-/// A block's flat buffers. All but `frozen` cover the trained parameters, those that decay first.
+/// Whether a rank has a block. A pipeline's last rank has a copy of an embedding that its head is tied to.
+enum class Holding { none, own, copy };
+
+/// What a block computes with, on the device. If the weights are gathered, these come and go.
+struct WholeBuffers {
+  Tensor frozen;
+  Tensor compute;
+  Tensor gradient;
+};
+
+/// This rank's shard of a block's flat buffers, where they rest. All but `frozen` cover the trained
+/// parameters, those that decay first.
 struct BlockBuffers {
+  Holding holding = Holding::own;
+  int64_t frozen_size = 0;  ///< These two are of all the shards together.
+  int64_t trained_size = 0;
+
   Tensor frozen;   ///< In the compute dtype.
   Tensor master;   ///< Float32, like the gradient and the moments.
   Tensor compute;  ///< `master` itself when the compute dtype is float32.
   Tensor gradient;
   Tensor first_moment;  ///< The optimizer makes the moments.
   Tensor second_moment;
-  int64_t decayed = 0;  ///< How many elements take weight decay.
+  int64_t decayed = 0;  ///< How many of the shard's elements take weight decay.
+
+  mutable WholeBuffers whole;
 };
 
 /// All of a model's parameters, as views of its blocks' buffers. Add them, then allocate.
 class Weights {
  public:
-  Weights(at::Device device, at::ScalarType dtype) : device_(device), dtype_(dtype) {}
+  Weights(at::Device device, at::ScalarType dtype, const Partition& partition)
+      : device_(device), dtype_(dtype), partition_(partition) {}
 
   /// Stacks the rows of parameters that agree in their columns and in whether they train.
   Handle add(int64_t block, std::vector<Parameter> stacked);
 
-  /// Makes the buffers, zeroed. It refuses a model that the device cannot hold with its optimizer.
-  void allocate();
+  /// Makes this rank's buffers, zeroed. It refuses a model that cannot be held with its optimizer.
+  void allocate(const std::vector<Range>& stages, bool has_tied_head);
 
   Tensor compute(Handle handle) const;
 
   /// Float32. Absent for what does not train.
   Tensor gradient(Handle handle) const;
 
-  /// Live views in transformers' shape. A value is float32 if it trains, else in the compute dtype.
-  Tensor value(const Parameter& parameter) const;
+  /// This rank's part of a parameter. It is float32 if it trains, else in the compute dtype.
+  Slice slice(const Parameter& parameter) const;
 
-  /// The same of a buffer that only trained parameters have, such as the gradient. Otherwise it is absent.
+  /// The same of a buffer that only trained parameters have, such as the gradient.
+  Slice slice(const Parameter& parameter, Tensor BlockBuffers::*buffer) const;
+
+  /// Those two as live views in transformers' shape, for weights that are not spread over ranks. A parameter
+  /// that does not train has no state.
+  Tensor value(const Parameter& parameter) const;
   Tensor state(const Parameter& parameter, Tensor BlockBuffers::*buffer) const;
 
   /// Brings the compute copies up to date, after values were changed through their views.
@@ -77,12 +105,24 @@ class Weights {
   /// The weights as they are now, never to train. What is frozen already is shared, not copied.
   Weights frozen_copy() const;
 
+  /// On whichever rank has it.
+  bool trains(int64_t block) const { return !is_frozen_copy_ && blocks_[block].trained_size > 0; }
+  bool trains(Handle handle) const { return handle && !is_frozen_copy_ && stacks_[handle.index].trainable; }
+
+  /// Whether two ranks of a pipeline each have the embedding.
+  bool has_tied_copy() const { return has_tied_copy_; }
+
   const std::vector<Parameter>& parameters() const { return parameters_; }
   const Parameter* find(const std::string& name) const;
   std::vector<BlockBuffers>& blocks() { return blocks_; }
   const std::vector<BlockBuffers>& blocks() const { return blocks_; }
   at::Device device() const { return device_; }
+  at::Device resting_device() const { return partition_.offload ? at::Device(at::kCPU) : device_; }
   at::ScalarType dtype() const { return dtype_; }
+  const Partition& partition() const { return partition_; }
+
+  /// Whether a pass has added to the gradients since they were zeroed.
+  mutable bool has_gradients = false;
 
  private:
   struct Stack {
@@ -95,13 +135,18 @@ class Weights {
     Tensor view(const Tensor& buffer) const;
   };
 
+  void lay_out(int64_t block);
   void require_room() const;
+  void make_buffers(BlockBuffers& block) const;
 
   /// Lays a block's matching stacks end to end from `offset`, and returns where they end.
   int64_t place(int64_t block, bool trainable, bool matrices, int64_t offset);
 
   at::Device device_;
   at::ScalarType dtype_;
+  Partition partition_;
+  bool is_frozen_copy_ = false;
+  bool has_tied_copy_ = false;
   std::vector<Stack> stacks_;
   std::vector<Parameter> parameters_;
   std::map<std::string, size_t> by_name_;

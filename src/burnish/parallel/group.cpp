@@ -192,11 +192,25 @@ Transfer Group::receive(const Tensor& values, int64_t peer, std::string_view ope
                       });
 }
 
-std::vector<Tensor> Group::gather(const Tensor& own, std::string_view operation) const {
-  if (size_ == 1) return {own};
+std::vector<int64_t> Group::lengths_of(const Tensor& own, std::string_view operation) const {
   std::vector<int64_t> lengths(size_);
   lengths[rank_] = own.numel();
-  lengths = reduce(lengths, operation, Reduction::sum);
+  return reduce(lengths, operation, Reduction::sum);
+}
+
+Tensor Group::gather_to(const Tensor& own, int64_t root, std::string_view operation) const {
+  std::vector<int64_t> received = lengths_of(own, operation);
+  if (rank_ != root) received.assign(size_, 0);
+  std::vector<int64_t> sent(size_);
+  sent[root] = own.numel();
+  Tensor all = own.new_empty({c10::sum_integers(received)});
+  all_to_all(all, received, own, sent, operation).wait();
+  return all;
+}
+
+std::vector<Tensor> Group::gather(const Tensor& own, std::string_view operation) const {
+  if (size_ == 1) return {own};
+  const std::vector<int64_t> lengths = lengths_of(own, operation);
   const Tensor all = own.new_empty({c10::sum_integers(lengths)});
   all_to_all(all, lengths, own.repeat({size_}), std::vector<int64_t>(size_, own.numel()), operation).wait();
   return all.split_with_sizes(lengths);

@@ -70,6 +70,9 @@ class Group {
   std::vector<Tensor> gather(const Tensor& own, std::string_view operation) const;
   std::vector<std::string> gather(const std::string& own, std::string_view operation) const;
 
+  /// The same, end to end, on `root` alone.
+  Tensor gather_to(const Tensor& own, int64_t root, std::string_view operation) const;
+
   /// A few numbers, reduced on the host.
   template <typename T>
   std::vector<T> reduce(const std::vector<T>& own, std::string_view operation, Reduction reduction,
@@ -82,6 +85,8 @@ class Group {
 
  private:
   class Link;
+
+  std::vector<int64_t> lengths_of(const Tensor& own, std::string_view operation) const;
 
   std::shared_ptr<const Link> link_;
   int64_t rank_ = 0;

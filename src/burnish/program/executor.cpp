@@ -2,133 +2,133 @@
 
 #include <map>
 
+#include "burnish/core/device.h"
+#include "burnish/parallel/shards.h"
+#include "burnish/program/courier.h"
+#include "burnish/program/traversal.h"
+
 namespace burnish {
 namespace {
 
-/// One micro-batch on its way through one model.
-class Traversal {
+bool is_of_a_micro_batch(const Action& action) {
+  return action.verb != Verb::gather && action.verb != Verb::release && action.verb != Verb::reduce;
+}
+
+/// One pass, while its program runs.
+class Execution {
  public:
-  Traversal(const Pass& pass, int64_t micro_batch)
-      : pass_(pass),
-        micro_batch_(micro_batch),
-        context_(pass.model.context(pass.micro_batches[micro_batch])),
-        records_(pass.model.block_count()) {}
+  Execution(const Program& program, const Pass& pass, int64_t index, Meter* meter)
+      : pass_(pass), meter_(meter), clock_(pass.model.device()) {
+    bool gathers = false;
+    for (const Action& action : program) {
+      if (action.model != index) continue;
+      if (is_of_a_micro_batch(action)) last_actions_[action.micro_batch] = &action;
+      gathers |= action.verb == Verb::gather;
+      learns_ |= action.adds_gradients();
+    }
+    if (pass.mesh == nullptr) return;
+    const Weights& weights = pass.model.weights();
+    if (pass.mesh->is_pipeline()) courier_.emplace(pass.mesh->pipeline, weights.device(), meter);
+    if (gathers || learns_) shards_.emplace(weights, *pass.mesh, meter);
+    if (!learns_) return;
+    shards_->begin_gradients();
+    weights.has_gradients = true;
+  }
 
   void perform(const Action& action) {
-    const int64_t block = action.blocks.first;
-    switch (action.verb) {
-      case Verb::recompute:
-        return pass_.model.block(block).recompute(context_, records_[block]);
-      case Verb::forward:
-        return forward(action.blocks, action.keep);
-      case Verb::store:
-        return store(action.blocks);
-      case Verb::restore:
-        records_[block] = pass_.tape->restore(block - 1, context_.batch.tape_rows);
-        return;
-      case Verb::resume:
-        hidden_ = {pass_.tape->restore(block - 1, context_.batch.tape_rows).input};
-        return;
-      case Verb::readout:
-        gradient_ = pass_.readout(micro_batch_, std::exchange(hidden_, {}).delta);
-        return;
-      case Verb::input_gradient:
-        gradient_ = pass_.model.block(block).input_gradient(context_, gradient_, records_[block]);
-        return;
-      case Verb::weight_gradient:
-        return pass_.model.block(block).weight_gradient(context_, std::exchange(records_[block], {}));
+    try {
+      attempt(action);
+    } catch (const std::exception&) {
+      if (fault_ || pass_.mesh == nullptr || pass_.mesh->world.size() == 1 || pass_.mesh->world.has_failed())
+        throw;
+      fault_ = std::current_exception();
+      under_way_.clear();
+      if (action.is_transfer()) attempt(action);
     }
+    if (is_of_a_micro_batch(action) && last_actions_[action.micro_batch] == &action)
+      under_way_.erase(action.micro_batch);
+  }
+
+  void finish() {
+    if (courier_) courier_->finish();
+    if (shards_ && learns_) shards_->end_gradients();
+    if (fault_) std::rethrow_exception(fault_);
   }
 
  private:
-  void forward(Range blocks, Keep keep) {
-    for (int64_t block = blocks.first; block < blocks.end; ++block) {
-      Record& record = records_[block];
-      hidden_ = pass_.model.block(block).forward(context_, hidden_, record);
-      if (keep != Keep::everything) record = {.input = keep == Keep::input ? record.input : Tensor()};
-    }
+  void attempt(const Action& action) {
+    const int64_t block = action.blocks.first;
+    if (action.verb == Verb::gather) return shards_->gather(block);
+    if (action.verb == Verb::release) return shards_->release(block);
+    if (action.verb == Verb::reduce) return shards_->reduce(block);
+    if (!pass_.micro_batches[action.micro_batch].tokens.defined()) return;
+    if (action.verb == Verb::receive) return courier_->receive(action, buffer_for(action));
+    if (action.verb == Verb::offload) return courier_->offload(action.micro_batch);
+    if (action.verb != Verb::send) return compute(action);
+    if (action.cargo == Cargo::tokens) return courier_->send(action, buffer_for(action));
+    courier_->send(action, fault_ ? buffer_for(action).zero_() : traversal(action).hand_over(action.cargo));
   }
 
-  void store(Range blocks) {
-    const auto records = std::span(records_).subspan(blocks.first, blocks.size());
-    pass_.tape->store(records, context_.batch.tape_rows);
-    std::fill(records.begin(), records.end(), Record());
+  Traversal& traversal(const Action& action) {
+    return under_way_.try_emplace(action.micro_batch, pass_, action.micro_batch).first->second;
+  }
+
+  /// Tokens go straight from one batch into the other.
+  Tensor buffer_for(const Action& action) const {
+    const Batch& batch = pass_.micro_batches[action.micro_batch];
+    if (action.cargo == Cargo::tokens) return batch.tokens;
+    const ModelConfig& config = pass_.model.config();
+    const int64_t made_by = action.blocks.first - (action.cargo == Cargo::hidden ? 1 : 0);
+    return batch.tokens.new_empty({batch.rows_after(made_by, config.layers), config.hidden}, at::kFloat);
+  }
+
+  void compute(const Action& action) {
+    const bool takes_cargo =
+        courier_ && (action.verb == Verb::forward || action.verb == Verb::input_gradient);
+    const Tensor cargo = takes_cargo ? courier_->take(action.micro_batch) : Tensor();
+    if (fault_) return;
+    if (cargo.defined()) traversal(action).accept(action, cargo);
+    if (shards_) {
+      for (const int64_t block : action.used_blocks(pass_.model.has_tied_head())) shards_->await(block);
+    }
+
+    const double start = pass_.timings ? settled_time() : 0;
+    {
+      const Meter::Span span =
+          meter_ ? meter_->detail(name_of(action.verb), {action.micro_batch, action.blocks.first})
+                 : Meter::Span(nullptr, {}, false);
+      if (shards_ && action.adds_gradients()) {
+        for (const int64_t block : action.used_blocks(pass_.model.has_tied_head()))
+          shards_->open_gradient(block);
+      }
+      traversal(action).perform(action);
+    }
+    if (pass_.timings) pass_.timings->push_back({action, start, settled_time()});
+  }
+
+  double settled_time() const {
+    synchronize_compute(pass_.model.device());
+    return clock_.seconds();
   }
 
   const Pass& pass_;
-  int64_t micro_batch_;
-  BlockContext context_;
-  std::vector<Record> records_;
-  Hidden hidden_;
-  Tensor gradient_;
+  Meter* meter_;
+  Meter clock_;
+  bool learns_ = false;
+  std::map<int64_t, const Action*> last_actions_;
+  std::map<int64_t, Traversal> under_way_;
+  std::optional<Courier> courier_;
+  std::optional<Shards> shards_;
+  std::exception_ptr fault_;
 };
-
-std::string_view name_of(Verb verb) {
-  constexpr std::array names{"forward", "recompute", "store",          "restore",
-                             "resume",  "readout",   "input_gradient", "weight_gradient"};
-  return names.at(static_cast<size_t>(verb));
-}
-
-int64_t elements(const Tensor& tensor) {
-  return tensor.defined() ? tensor.numel() : 0;
-}
-
-/// How many weights each row is multiplied by, when a verb is applied to a block.
-int64_t multiplied_weights(const Model& model, Verb verb, int64_t block) {
-  if (block == 0 || verb == Verb::store || verb == Verb::restore || verb == Verb::resume) return 0;
-  const Weights& weights = model.weights();
-  if (block == model.block_count() - 1) {
-    if (verb == Verb::forward) return 0;
-    const Handle head = model.heads().language();
-    return elements(verb == Verb::weight_gradient ? weights.gradient(head) : weights.compute(head));
-  }
-  const BlockBuffers& buffers = weights.blocks()[block];
-  if (verb == Verb::weight_gradient) return elements(buffers.gradient);
-  // No record holds the output of the MLP's last product.
-  const int64_t skipped = verb == Verb::recompute ? model.config().intermediate * model.config().hidden : 0;
-  return elements(buffers.frozen) + elements(buffers.compute) - skipped;
-}
 
 }  // namespace
 
 void execute(const Program& program, std::span<const Pass> passes, Meter* meter) {
-  using Key = std::pair<int64_t, int64_t>;
-  std::map<Key, const Action*> last_actions;
-  for (const Action& action : program) last_actions[{action.model, action.micro_batch}] = &action;
-
-  std::map<Key, Traversal> under_way;
-  for (const Action& action : program) {
-    const Meter::Span span = meter ? meter->detail(name_of(action.verb)) : Meter::Span(nullptr, {}, false);
-    const Key key{action.model, action.micro_batch};
-    under_way.try_emplace(key, passes[action.model], action.micro_batch).first->second.perform(action);
-    if (last_actions[key] == &action) under_way.erase(key);
-  }
-}
-
-Tensor read_logits(const Model& model, const Batch& batch, const Program& program, Meter& meter, Tape* tape) {
-  Tensor logits;
-  const Readout readout = [&](int64_t /*micro_batch*/, const Tensor& state) {
-    logits = model.heads().logits(model.context(batch), state);
-    return Tensor();
-  };
-  const std::array passes{Pass{model, {&batch, 1}, readout, tape}};
-  execute(program, passes, &meter);
-  meter.count_flops(count_flops(program, passes));
-  return logits;
-}
-
-double count_flops(const Program& program, std::span<const Pass> passes) {
-  double flops = 0;
-  for (const Action& action : program) {
-    const Pass& pass = passes[action.model];
-    const Batch& batch = pass.micro_batches[action.micro_batch];
-    for (int64_t block = action.blocks.first; block < action.blocks.end; ++block) {
-      const bool is_narrowed = block >= pass.model.config().layers && batch.output_rows.defined();
-      const int64_t rows = (is_narrowed ? batch.output_rows : batch.tokens).numel();
-      flops += 2.0 * static_cast<double>(rows * multiplied_weights(pass.model, action.verb, block));
-    }
-  }
-  return flops;
+  std::deque<Execution> executions;
+  for (const Pass& pass : passes) executions.emplace_back(program, pass, std::ssize(executions), meter);
+  for (const Action& action : program) executions[action.model].perform(action);
+  for (Execution& execution : executions) execution.finish();
 }
 
 }  // namespace burnish

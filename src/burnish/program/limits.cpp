@@ -44,7 +44,15 @@ int64_t record_bytes(const Model& model) {
 }
 
 int64_t cache_bytes(const Model& model) {
-  return 2 * model.config().layers * model.config().heads.key_width() * compute_bytes(model);
+  const Stages& stages = model.options().partition.stages;
+  std::vector<int64_t> layers(stages.ranks);
+  for (int64_t stage = 0; stage < stages.count(); ++stage)
+    layers[stages.rank_of(stage)] += model.stages()[stage].size();
+  // The embedding and the heads are no layers.
+  --layers.front();
+  --layers[stages.rank_of(stages.count() - 1)];
+  return 2 * *std::max_element(layers.begin(), layers.end()) * model.config().heads.key_width() *
+         compute_bytes(model);
 }
 
 }  // namespace burnish

@@ -31,7 +31,7 @@ int64_t whole_records(const Model& model, int64_t tokens, int64_t bytes);
 /// The size of one layer's record for one token.
 int64_t record_bytes(const Model& model);
 
-/// The size of all layers' keys and values for one token.
+/// The size of one token's keys and values, on the rank of a pipeline that has most layers.
 int64_t cache_bytes(const Model& model);
 
 }  // namespace burnish

@@ -78,6 +78,17 @@ std::vector<Range> fill_in_turn(std::span<const Sequence> sequences, int64_t mos
   return runs;
 }
 
+/// The least budget that needs no more than `count` runs evens them out, so that none is too small to be
+/// fast.
+std::vector<Range> even_out(std::span<const Sequence> sequences, int64_t enough, size_t count, int64_t unit) {
+  int64_t too_few = 0;
+  while (count > 1 && enough - too_few > 1 + enough / 64) {
+    const int64_t middle = (too_few + enough) / 2;
+    (fill_in_turn(sequences, middle, unit).size() <= count ? enough : too_few) = middle;
+  }
+  return fill_in_turn(sequences, enough, unit);
+}
+
 void check_tokens(const ModelConfig& config, const Packed& packed) {
   for (const auto* tokens : {&packed.tokens, &packed.targets}) {
     for (const int64_t token : *tokens) {
@@ -132,14 +143,17 @@ Packed pack(std::span<const Sequence> sequences) {
 }
 
 std::vector<Range> cut_micro_batches(std::span<const Sequence> sequences, int64_t most_tokens, int64_t unit) {
-  // The least budget that needs no more micro-batches evens them out, so that none is too small to be fast.
-  const size_t count = fill_in_turn(sequences, most_tokens, unit).size();
-  int64_t too_few = 0;
-  while (count > 1 && most_tokens - too_few > 1 + most_tokens / 64) {
-    const int64_t middle = (too_few + most_tokens) / 2;
-    (fill_in_turn(sequences, middle, unit).size() <= count ? most_tokens : too_few) = middle;
-  }
-  return fill_in_turn(sequences, most_tokens, unit);
+  return even_out(sequences, most_tokens, fill_in_turn(sequences, most_tokens, unit).size(), unit);
+}
+
+std::vector<Range> cut_evenly(std::span<const Sequence> sequences, int64_t count, int64_t unit) {
+  std::vector<Range> runs = even_out(sequences, packed_tokens(sequences), count, unit);
+  runs.resize(count, {std::ssize(sequences), std::ssize(sequences)});
+  return runs;
+}
+
+int64_t packed_tokens(std::span<const Sequence> sequences) {
+  return added_tokens(sequences, {0, std::ssize(sequences)}, 0);
 }
 
 Batch make_batch(const Model& model, const Packed& packed, std::optional<RandomKey> dropout) {

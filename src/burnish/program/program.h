@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string_view>
 #include <vector>
 
 #include "burnish/core/range.h"
@@ -15,10 +16,22 @@ enum class Verb {
   readout,          ///< Applies the heads and, in training, the loss, which starts the gradient.
   input_gradient,   ///< Carries the gradient back through a block.
   weight_gradient,  ///< Adds a block's gradients, and lets its record go.
+
+  // These only start a transfer. The action that needs its result waits for it.
+  gather,   ///< Fetches a block's weights from their shards, or from the host.
+  release,  ///< Lets them go.
+  reduce,   ///< Adds the replicas' gradients of a block to where they rest.
+  send,     ///< Hands a peer the cargo that the block takes next.
+  receive,
+  offload,  ///< Moves received cargo to the host until it is needed.
 };
 
-/// What a forward pass leaves in a block's record.
+std::string_view name_of(Verb verb);
+
+/// What a forward pass leaves in a block's record. A readout that keeps `everything` learns.
 enum class Keep { nothing, input, everything };
+
+enum class Cargo { hidden, gradient, tokens };
 
 struct Action {
   Verb verb = Verb::forward;
@@ -26,9 +39,24 @@ struct Action {
   int64_t micro_batch = 0;
   Keep keep = Keep::nothing;
   int64_t model = 0;
+  Cargo cargo = Cargo::hidden;
+  int64_t peer = 0;  ///< In the pipeline.
+
+  bool is_transfer() const { return verb >= Verb::gather; }
+  bool adds_gradients() const {
+    return verb == Verb::input_gradient || verb == Verb::weight_gradient ||
+           (verb == Verb::readout && keep == Keep::everything);
+  }
+
+  /// The blocks whose weights or gradients it computes with. A tied head is the embedding's.
+  std::vector<int64_t> used_blocks(bool has_tied_head) const;
 };
 
 using Program = std::vector<Action>;
+
+inline void append(Program& program, const Program& more) {
+  program.insert(program.end(), more.begin(), more.end());
+}
 
 /// What the programs below need to know of one micro-batch's way through a model.
 struct Route {
@@ -47,5 +75,13 @@ Program scoring_program(const Route& route);
 
 /// The same, then backward.
 Program training_program(const Route& route);
+
+// The parts of those two that fall in one stage of a pipeline, which recomputes its share of the layers.
+Program scoring_forward(const Route& route, Range stage);
+Program training_forward(const Route& route, Range stage);
+
+enum class Gradients { input, weight, both };
+
+Program training_backward(const Route& route, Range stage, Gradients gradients);
 
 }  // namespace burnish

@@ -3,8 +3,16 @@
 #include <numeric>
 
 #include "burnish/core/error.h"
+#include "burnish/core/random.h"
 
 namespace burnish {
+
+uint64_t Sequence::fingerprint() const {
+  RandomKey key = tokens.size();
+  for (const Token token : tokens) key = derive_key(key, token);
+  for (const int32_t position : outputs) key = derive_key(key, position);
+  return key;
+}
 
 Sequence continued(const Tokens& prompt, const Tokens& completion) {
   Sequence sequence{.tokens = prompt, .outputs = std::vector<int32_t>(completion.size())};

@@ -18,8 +18,12 @@ struct Sequence {
   Tokens tokens;
   std::vector<int32_t> outputs;    ///< Ascending.
   std::vector<int32_t> tape_rows;  ///< Where generation left each token's activations, if it did.
+  int32_t tape_holder = 0;         ///< The replica that generated it.
 
   int64_t inputs() const { return outputs.empty() ? 0 : outputs.back() + 1; }
+
+  /// A hash of the tokens and the outputs.
+  uint64_t fingerprint() const;
 };
 
 /// With an output for each token of the completion.

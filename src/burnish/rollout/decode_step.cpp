@@ -2,11 +2,13 @@
 
 #include "burnish/core/numbers.h"
 #include "burnish/ops/graph.h"
+#include "burnish/program/flops.h"
 
 namespace burnish {
 
-Program Decoding::program() const {
-  return generation_program({.blocks = model.block_count(), .taped_layers = tape ? tape->layers() : 0});
+Program Decoding::program(int64_t micro_batch) const {
+  return generation_program(
+      {.micro_batch = micro_batch, .blocks = model.block_count(), .taped_layers = tape ? tape->layers() : 0});
 }
 
 std::vector<ops::LayerCache> make_cache(const Model& model, int64_t pages) {
@@ -16,8 +18,27 @@ std::vector<ops::LayerCache> make_cache(const Model& model, int64_t pages) {
                      at::device(model.device()).dtype(model.weights().dtype()));
   };
   std::vector<ops::LayerCache> cache(model.config().layers);
-  for (ops::LayerCache& layer : cache) layer = {make(), make()};
+  for (int64_t layer = 0; layer < std::ssize(cache); ++layer) {
+    if (model.holds(1 + layer)) cache[layer] = {make(), make()};
+  }
   return cache;
+}
+
+int64_t DecodeRow::entry() const {
+  return round_up(std::ssize(prompt), ops::page_tokens) + std::ssize(completion) - 1;
+}
+
+Tensor page_table(std::span<const DecodeRow> rows, int64_t padded_rows, int64_t width, at::Device device) {
+  std::vector<int64_t> pages(padded_rows * width, 0);
+  for (int64_t row = 0; row < std::ssize(rows); ++row) {
+    std::copy(rows[row].pages.begin(), rows[row].pages.end(), pages.begin() + row * width);
+  }
+  return to_tensor(pages, device).view({padded_rows, width});
+}
+
+Tensor cache_slots(const Tensor& pages, const Tensor& entries) {
+  const Tensor page = pages.gather(1, entries.div(ops::page_tokens, "floor").unsqueeze(1)).squeeze(1);
+  return entries.remainder(ops::page_tokens).add(page, ops::page_tokens);
 }
 
 Tensor seen_tokens(const Decoding& decoding, std::span<const DecodeRow> rows, int64_t padded_rows) {
@@ -56,30 +77,24 @@ DecodeStep::DecodeStep(const Decoding& decoding, int64_t rows, int64_t table_wid
 }
 
 void DecodeStep::load(std::span<const DecodeRow> live) {
-  const int64_t width = pages_.size(1);
   std::vector<int64_t> state(state_.numel(), 0);
-  std::vector<int64_t> pages(pages_.numel(), 0);
   for (int64_t row = 0; row < std::ssize(live); ++row) {
     const DecodeRow& sequence = live[row];
     const auto set = [&](Field field, int64_t value) { state[field * rows() + row] = value; };
-    const int64_t stored = std::ssize(sequence.completion) - 1;
-    set(position, std::ssize(sequence.prompt) + stored);
-    set(entry, round_up(std::ssize(sequence.prompt), ops::page_tokens) + stored);
+    set(position, sequence.position());
+    set(entry, sequence.entry());
     set(tape_row, sequence.tape_row);
     set(token, sequence.completion.back());
     set(prompt_length, std::ssize(sequence.prompt));
     set(key, static_cast<int64_t>(sequence.key));
-    std::copy(sequence.pages.begin(), sequence.pages.end(), pages.begin() + row * width);
   }
   state_.copy_(to_tensor(state, state_.device()).view_as(state_));
-  pages_.copy_(to_tensor(pages, state_.device()).view_as(pages_));
+  pages_.copy_(page_table(live, rows(), pages_.size(1), state_.device()));
   if (seen_.defined()) seen_.copy_(seen_tokens(decoding_, live, rows()));
 }
 
 void DecodeStep::advance() {
-  const Tensor entries = state_[entry];
-  const Tensor page = pages_.gather(1, entries.div(ops::page_tokens, "floor").unsqueeze(1)).squeeze(1);
-  batch_.paging->slots = entries.remainder(ops::page_tokens).add(page, ops::page_tokens);
+  batch_.paging->slots = cache_slots(pages_, state_[entry]);
   batch_.rotation = decoding_.model.rotation(batch_.positions);
   execute(program_, passes_);
   // In a graph these lie in its memory, which they would keep from being freed with it.

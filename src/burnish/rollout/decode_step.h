@@ -19,10 +19,10 @@ struct Decoding {
   Meter& meter;
   Tape* tape = nullptr;
 
-  Program program() const;
+  Program program(int64_t micro_batch = 0) const;
 };
 
-/// An uninitialised cache of `pages` for each layer.
+/// An uninitialised cache of `pages` for each of this rank's layers.
 std::vector<ops::LayerCache> make_cache(const Model& model, int64_t pages);
 
 /// A sequence, as the sampler and a decode step see it.
@@ -32,7 +32,18 @@ struct DecodeRow {
   RandomKey key = 0;
   std::vector<int64_t> pages;
   int64_t tape_row = 0;  ///< Of that input. Later ones follow it.
+
+  int64_t position() const { return std::ssize(prompt) + std::ssize(completion) - 1; }
+
+  /// Where that input lies in the sequence's pages.
+  int64_t entry() const;
 };
+
+/// The `pages` [padded_rows, width] of a page table.
+Tensor page_table(std::span<const DecodeRow> rows, int64_t padded_rows, int64_t width, at::Device device);
+
+/// Where in the cache each row's entry lies.
+Tensor cache_slots(const Tensor& pages, const Tensor& entries);
 
 /// The sampler's `seen` [rows, vocabulary], or nothing if the rule has no use for it.
 Tensor seen_tokens(const Decoding& decoding, std::span<const DecodeRow> rows, int64_t padded_rows);

@@ -2,231 +2,87 @@
 
 #include <bit>
 
-#include "burnish/program/packing.h"
-#include "burnish/rollout/decode_step.h"
-#include "burnish/rollout/scheduler.h"
+#include "burnish/parallel/shards.h"
+#include "burnish/rollout/generator.h"
 
 namespace burnish {
 namespace {
 
-// Rows that pad a decode step write to the start of the tape.
-constexpr int64_t spare_tape_rows = ops::page_tokens;
-
-Scheduler make_scheduler(const Rollout& rollout, std::span<const Tokens> prompts) {
-  const int64_t positions = rollout.model.config().learned_positions;
-  Scheduler::Demand demand{.group = rollout.options.num_generations,
-                           .own_tokens = rollout.options.max_completion_length - 1};
-  if (positions > 0) demand.own_tokens = std::min(demand.own_tokens, positions);
-  for (const Tokens& prompt : prompts) {
-    require(!prompt.empty(), "A prompt has no tokens, so there is nothing to continue.");
-    require(
-        positions == 0 || std::ssize(prompt) < positions,
-        "A prompt of {} tokens leaves no room to answer in the model's {} positions. Set max_prompt_length.",
-        prompt.size(), positions);
-    demand.prompt_lengths.push_back(std::ssize(prompt));
+/// For each: its length, whether it stopped, then each token and its log-probability.
+Tensor flattened(const std::vector<Completion>& completions) {
+  std::vector<int32_t> flat;
+  for (const Completion& completion : completions) {
+    flat.insert(flat.end(), {static_cast<int32_t>(completion.tokens.size()), completion.stopped});
+    for (size_t index = 0; index < completion.tokens.size(); ++index) {
+      flat.insert(flat.end(),
+                  {completion.tokens[index], std::bit_cast<int32_t>(completion.log_probs[index])});
+    }
   }
-  const int64_t most_pages = rollout.limits.cache_bytes / (cache_bytes(rollout.model) * ops::page_tokens);
-  return {std::move(demand), rollout.limits.live_sequences, most_pages};
+  return to_tensor(flat);
 }
 
-class Generator {
- public:
-  Generator(const Rollout& rollout, std::span<const Tokens> prompts)
-      : rollout_(rollout),
-        prompts_(prompts),
-        group_(rollout.options.num_generations),
-        scheduler_(make_scheduler(rollout, prompts)),
-        decoding_{.model = rollout.model,
-                  .rule = rollout.options.rule(),
-                  .meter = rollout.meter,
-                  .tape = reserve_tape()},
-        completions_(prompts.size() * group_) {
-    // Only now, since the tape may have had to give up memory for it.
-    decoding_.cache = make_cache(rollout.model, scheduler_.page_count());
-  }
-
-  std::vector<Completion> run() {
-    while (!scheduler_.done()) {
-      prefill(scheduler_.admit_prompts());
-      scheduler_.start_waiting();
-      if (!scheduler_.live().empty()) decode();
-    }
-    return std::move(completions_);
-  }
-
- private:
-  /// The most tokens that a completion of this prompt may have.
-  int64_t room(int64_t prompt) const {
-    const int64_t positions = rollout_.model.config().learned_positions;
-    const int64_t asked = rollout_.options.max_completion_length;
-    return positions == 0 ? asked : std::min(asked, positions - std::ssize(prompts_[prompt]));
-  }
-
-  Tape* reserve_tape() const {
-    if (rollout_.tape == nullptr) return nullptr;
-    const Limits& limits = rollout_.limits;
-    int64_t rows = spare_tape_rows;
-    int64_t prompt_rows = 0;
-    int64_t prefilled = limits.micro_batch_tokens;
-    for (int64_t prompt = 0; prompt < std::ssize(prompts_); ++prompt) {
-      const int64_t length = std::ssize(prompts_[prompt]);
-      rows += length + group_ * (room(prompt) - 1);
-      prompt_rows += length;
-      prefilled = std::max(prefilled, length);
-    }
-    // A micro-batch of prompts holds its records beside the tape until it stores them.
-    prefilled = std::min(prefilled, prompt_rows);
-    const int64_t left =
-        limits.cache_bytes - scheduler_.page_count() * ops::page_tokens * cache_bytes(rollout_.model);
-    rollout_.tape->reserve(rollout_.model, rows,
-                           std::min(limits.tape_bytes, left / (rows + prefilled) * rows));
-    return rollout_.tape->layers() > 0 ? rollout_.tape : nullptr;
-  }
-
-  DecodeRow row_of(int64_t sequence) const {
-    const Completion& completion = completions_[sequence];
-    const Tokens& prompt = prompts_[sequence / group_];
-    const bool is_taped = decoding_.tape != nullptr && !completion.tokens.empty();
-    return {.prompt = prompt,
-            .completion = completion.tokens,
-            .key = derive_key(derive_key(rollout_.key, sequence / group_), sequence % group_),
-            .pages = scheduler_.pages(sequence),
-            .tape_row = is_taped ? completion.tape_rows[prompt.size() + completion.tokens.size() - 1] : 0};
-  }
-
-  /// Returns whether the sequence goes on.
-  bool append(int64_t sequence, int64_t token, float log_prob) {
-    Completion& completion = completions_[sequence];
-    completion.tokens.push_back(static_cast<Token>(token));
-    completion.log_probs.push_back(log_prob);
-    completion.stopped = rollout_.options.stop_token_ids.contains(completion.tokens.back());
-    if (rollout_.on_token) rollout_.on_token(sequence, completion.tokens.back());
-    if (!completion.stopped && std::ssize(completion.tokens) < room(sequence / group_)) return true;
-    if (decoding_.tape)
-      completion.tape_rows.resize(prompts_[sequence / group_].size() + completion.tokens.size() - 1);
-    scheduler_.finish(sequence);
-    return false;
-  }
-
-  void prefill(const std::vector<int64_t>& prompts) {
-    std::vector<Sequence> sequences(prompts.size());
-    for (size_t index = 0; index < prompts.size(); ++index) {
-      const Tokens& tokens = prompts_[prompts[index]];
-      sequences[index] = {.tokens = tokens, .outputs = {static_cast<int32_t>(tokens.size() - 1)}};
-    }
-    for (const Range run : cut_micro_batches(sequences, rollout_.limits.micro_batch_tokens)) {
-      const auto own = std::span(prompts).subspan(run.first, run.size());
-      const Packed packed = pack(std::span(sequences).subspan(run.first, run.size()));
-      sample_first_tokens(own, prompt_logits(own, packed));
+std::vector<Completion> unflattened(const Tensor& values) {
+  const std::vector<int32_t> flat = to_vector<int32_t>(values);
+  std::vector<Completion> completions;
+  for (auto next = flat.begin(); next != flat.end();) {
+    Completion& completion = completions.emplace_back();
+    const int32_t length = *next++;
+    completion.stopped = *next++ != 0;
+    for (int32_t index = 0; index < length; ++index) {
+      completion.tokens.push_back(*next++);
+      completion.log_probs.push_back(std::bit_cast<float>(*next++));
     }
   }
+  return completions;
+}
 
-  /// Runs prompts through the model and into the cache, and returns their last logits [prompts, vocabulary].
-  Tensor prompt_logits(std::span<const int64_t> prompts, const Packed& packed) {
-    const Model& model = rollout_.model;
-    Batch batch = make_batch(model, packed);
-    batch.paging = prompt_paging(prompts, packed);
-    if (decoding_.tape) batch.tape_rows = assign_tape_rows(prompts, packed);
-    return read_logits(model, batch, decoding_.program(), rollout_.meter, decoding_.tape);
-  }
-
-  Paging prompt_paging(std::span<const int64_t> prompts, const Packed& packed) const {
-    std::vector<int64_t> slots;
-    std::vector<int64_t> rows;
-    for (size_t index = 0; index < prompts.size(); ++index) {
-      const std::vector<int64_t>& pages = scheduler_.prompt_pages(prompts[index]);
-      for (int64_t position = 0; position < std::ssize(packed.rows[index]); ++position) {
-        slots.push_back(pages[position / ops::page_tokens] * ops::page_tokens + position % ops::page_tokens);
-        rows.push_back(packed.rows[index][position]);
-      }
-    }
-    const at::Device device = rollout_.model.device();
-    return {.layers = decoding_.cache, .slots = to_tensor(slots, device), .rows = to_tensor(rows, device)};
-  }
-
-  /// Gives rows of the tape to the packed prompts and to their longest completions, and returns the prompts'.
-  Tensor assign_tape_rows(std::span<const int64_t> prompts, const Packed& packed) {
-    const int64_t first = std::exchange(next_tape_row_, next_tape_row_ + std::ssize(packed.tokens));
-    for (size_t index = 0; index < prompts.size(); ++index) {
-      for (int64_t sample = 0; sample < group_; ++sample) {
-        std::vector<int32_t>& rows = completions_[prompts[index] * group_ + sample].tape_rows;
-        for (const int32_t row : packed.rows[index]) rows.push_back(first + row);
-        for (int64_t own = 1; own < room(prompts[index]); ++own) rows.push_back(next_tape_row_++);
-      }
-    }
-    return at::arange(first, first + std::ssize(packed.tokens),
-                      at::device(rollout_.model.device()).dtype(at::kLong));
-  }
-
-  void sample_first_tokens(std::span<const int64_t> prompts, const Tensor& logits) {
-    std::vector<int64_t> sequences;
-    std::vector<DecodeRow> rows;
-    std::vector<int64_t> keys;
-    std::vector<int64_t> positions;
-    for (const int64_t prompt : prompts) {
-      for (int64_t sample = 0; sample < group_; ++sample) {
-        rows.push_back(row_of(sequences.emplace_back(prompt * group_ + sample)));
-        keys.push_back(static_cast<int64_t>(rows.back().key));
-        positions.push_back(std::ssize(prompts_[prompt]));
-      }
-    }
-    const at::Device device = rollout_.model.device();
-    const ops::SamplerInputs inputs{
-        .logits = logits.unsqueeze(1).expand({-1, group_, -1}).contiguous().flatten(0, 1),
-        .keys = to_tensor(keys, device),
-        .positions = to_tensor(positions, device),
-        .seen = seen_tokens(decoding_, rows, std::ssize(rows))};
-    const ops::Sampled sampled = ops::sample(rollout_.model.backend(), inputs, decoding_.rule);
-    append_all(sequences, {sampled.tokens.unsqueeze(0), sampled.log_probs.unsqueeze(0)});
-  }
-
-  void decode() {
-    const std::vector<int64_t> live = scheduler_.live();
-    const int64_t burst = rollout_.limits.decode_burst;
-    int64_t steps = rollout_.on_token ? 1 : std::min(burst, ops::page_tokens);
-    std::vector<DecodeRow> rows;
-    for (const int64_t sequence : live) {
-      rows.push_back(row_of(sequence));
-      steps = std::min(steps, room(sequence / group_) - std::ssize(completions_[sequence].tokens));
-    }
-    // A device that runs ahead of the host is bound by launches, not rows, so few shapes, each a graph, serve
-    // best. MPS has no graphs.
-    const bool use_graph = rollout_.options.cuda_graphs && burst > 1 && !rollout_.model.device().is_mps();
-    const auto padded_rows = static_cast<int64_t>(use_graph ? std::bit_ceil(live.size()) : live.size());
-    if (!step_ || step_->rows() != padded_rows)
-      step_.emplace(decoding_, padded_rows, scheduler_.table_width(), use_graph);
-    const Meter::Span span = rollout_.meter.detail("decode");
-    append_all(live, step_->run(rows, steps));
-  }
-
-  /// Reads tokens [steps, rows] from the device. Those that follow a sequence's end are dropped.
-  void append_all(const std::vector<int64_t>& sequences, const ops::Sampled& sampled) {
-    const std::vector<int64_t> tokens = to_vector<int64_t>(sampled.tokens);
-    const std::vector<float> log_probs = to_vector<float>(sampled.log_probs);
-    const int64_t stride = sampled.tokens.size(1);
-    for (int64_t row = 0; row < std::ssize(sequences); ++row) {
-      for (int64_t place = row; place < std::ssize(tokens); place += stride) {
-        if (!append(sequences[row], tokens[place], log_probs[place])) break;
-      }
+std::vector<Completion> of_all_replicas(const Group& replicas, std::vector<Completion> own) {
+  if (replicas.size() == 1) return own;
+  const std::vector<Tensor> shares = replicas.gather(flattened(own), "sharing completions");
+  std::vector<Completion> all;
+  for (int32_t replica = 0; replica < replicas.size(); ++replica) {
+    for (Completion& completion : replica == replicas.rank() ? own : unflattened(shares[replica])) {
+      completion.replica = replica;
+      all.push_back(std::move(completion));
     }
   }
+  return all;
+}
 
-  const Rollout& rollout_;
-  std::span<const Tokens> prompts_;
-  int64_t group_;
-  Scheduler scheduler_;
-  Decoding decoding_;
-  std::vector<Completion> completions_;
-  int64_t next_tape_row_ = spare_tape_rows;
-  std::optional<DecodeStep> step_;
-};
+std::vector<int64_t> blocks_to_gather(const Weights& weights) {
+  std::vector<int64_t> blocks;
+  for (int64_t block = 0; weights.partition().gathers() && block < std::ssize(weights.blocks()); ++block) {
+    if (weights.blocks()[block].holding != Holding::none) blocks.push_back(block);
+  }
+  return blocks;
+}
 
 }  // namespace
 
 std::vector<Completion> generate(const Rollout& rollout, std::span<const Tokens> prompts) {
+  const Mesh& mesh = rollout.mesh;
+  mesh.check(rollout.model);
   rollout.options.check();
   require(static_cast<bool>(rollout.model.heads().language()), "A sequence classifier cannot generate text.");
-  return Generator(rollout, prompts).run();
+  const auto share_start = [&](int64_t replica) {
+    return std::ssize(prompts) * replica / mesh.replicas.size();
+  };
+  const Range share{share_start(mesh.replicas.rank()), share_start(mesh.replicas.rank() + 1)};
+
+  Shards shards(rollout.model.weights(), mesh);
+  const std::vector<int64_t> blocks = blocks_to_gather(rollout.model.weights());
+  std::function<std::vector<Completion>()> complete_share = [] { return std::vector<Completion>(); };
+  mesh.world.together("preparing to generate", [&] {
+    for (const int64_t block : blocks) shards.reserve(block);
+    if (share.size() > 0)
+      complete_share = prepare_generation(rollout, prompts.subspan(share.first, share.size()), share.first);
+  });
+  for (const int64_t block : blocks) shards.gather(block);
+  for (const int64_t block : blocks) shards.await(block);
+
+  std::vector<Completion> own;
+  mesh.world.together("generating", [&] { own = complete_share(); });
+  return of_all_replicas(mesh.replicas, std::move(own));
 }
 
 }  // namespace burnish

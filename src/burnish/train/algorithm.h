@@ -35,7 +35,7 @@ struct Step {
   double update_quietly(Optimizer& optimizer, double loss) {
     const Meter::Span phase = runner.meter().phase("optimize");
     has_updated = true;
-    const double norm = optimizer.step(learning_rate_factor, loss);
+    const double norm = optimizer.step(learning_rate_factor, loss, runner.mesh());
     has_skipped |= std::isnan(norm);
     return norm;
   }

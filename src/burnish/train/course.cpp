@@ -31,16 +31,25 @@ int64_t epoch_batches(const Cadence& cadence, const TrainingOptions& options, st
 }  // namespace
 
 Course::Course(const TrainingOptions& options, const Cadence& cadence, std::optional<int64_t> rows)
-    : options_(options), cadence_(cadence), epoch_batches_(epoch_batches(cadence, options, rows)) {
-  const int64_t epoch_steps = divide_up(epoch_batches_, cadence.batches_per_step);
-  const double by_epochs = std::ceil(options.num_train_epochs * static_cast<double>(epoch_steps));
-  const int64_t steps = options.max_steps > 0 ? options.max_steps : static_cast<int64_t>(by_epochs);
-  progress = {.max_steps = steps,
-              .epochs = divide_up(steps, epoch_steps),
-              .logging_steps = interval_steps(options.logging_steps, steps),
-              .eval_steps = interval_steps(options.eval_steps.value_or(options.logging_steps), steps),
-              .save_steps = interval_steps(options.save_steps, steps),
-              .should_evaluate = options.eval_on_start};
+
+    : options_(options),
+      cadence_(cadence),
+      rows_(rows),
+      epoch_batches_(epoch_batches(cadence, options, rows)) {
+  plan_steps();
+  progress.should_evaluate = options.eval_on_start;
+}
+
+void Course::plan_steps() {
+  const int64_t epoch_steps = divide_up(epoch_batches_, cadence_.batches_per_step);
+  const double by_epochs = std::ceil(options_.num_train_epochs * static_cast<double>(epoch_steps));
+  const int64_t steps =
+      options_.max_steps > 0 ? options_.max_steps : static_cast<int64_t>(by_epochs) + extra_steps_;
+  progress.max_steps = steps;
+  progress.epochs = divide_up(steps - extra_steps_, epoch_steps);
+  progress.logging_steps = interval_steps(options_.logging_steps, steps);
+  progress.eval_steps = interval_steps(options_.eval_steps.value_or(options_.logging_steps), steps);
+  progress.save_steps = interval_steps(options_.save_steps, steps);
 }
 
 bool Course::has_epoch_left() const {
@@ -103,7 +112,30 @@ void Course::carry(const Archive& archive) {
   archive.value("batches_in_epoch", batches_in_epoch_);
   archive.value("batches_done", batches_done_);
   archive.value("is_in_epoch", is_in_epoch_);
+  if (!archive.is_loading() || archive.has("cadence")) carry_cadence(archive);
   if (archive.is_loading()) progress.should_training_stop = progress.step >= progress.max_steps;
+}
+
+void Course::carry_cadence(const Archive& archive) {
+  const std::array now{cadence_.rows, cadence_.batches, cadence_.batches_per_step};
+  std::array then = now;
+  archive.value("cadence", then);
+  archive.value("extra_steps", extra_steps_);
+  if (then != now) {
+    const auto [rows, batches, batches_per_step] = then;
+    batches_done_ = batches_done_ * rows * cadence_.batches / (batches * cadence_.rows);
+    if (rows_) {
+      const int64_t left = std::max<int64_t>(*rows_ - divide_up(batches_in_epoch_, batches) * rows, 0);
+      const int64_t draws = cadence_.keeps_remainder ? divide_up(left, cadence_.rows) : left / cadence_.rows;
+      batches_in_epoch_ = epoch_batches_ - draws * cadence_.batches;
+    } else {
+      batches_in_epoch_ = progress.step * cadence_.batches_per_step;
+    }
+    const auto steps_of = [&](int64_t count) { return divide_up(count, cadence_.batches_per_step); };
+    extra_steps_ = progress.step + steps_of(epoch_batches_ - batches_in_epoch_) -
+                   (epoch_ + 1) * steps_of(epoch_batches_);
+  }
+  if (archive.is_loading()) plan_steps();
 }
 
 }  // namespace burnish

@@ -23,12 +23,18 @@ class Course {
   void end_step(int64_t tokens);
   void end_epoch();
 
+  /// A checkpoint's batches may have been of another size, if it had another number of replicas.
   void carry(const Archive& archive);
 
  private:
+  void plan_steps();
+  void carry_cadence(const Archive& archive);
+
   const TrainingOptions& options_;
   Cadence cadence_;
+  std::optional<int64_t> rows_;
   int64_t epoch_batches_;
+  int64_t extra_steps_ = 0;  ///< How many more the rows so far took than they would in batches of this size.
   int64_t epoch_ = 0;
   int64_t batches_in_epoch_ = 0;
   int64_t batches_done_ = 0;

@@ -1,5 +1,6 @@
 #include "burnish/train/loop.h"
 
+#include "burnish/core/file.h"
 #include "burnish/train/throughput.h"
 
 namespace burnish {
@@ -9,17 +10,21 @@ constexpr int64_t most_skipped_in_a_row = 5;
 
 }  // namespace
 
-Loop::Loop(Algorithm& algorithm, Dataset& dataset, Limits& limits, Observer observer)
+Loop::Loop(Algorithm& algorithm, Dataset& dataset, MemoryPlan& plan, const Mesh& mesh, Observer observer)
     : algorithm_(algorithm),
       options_(algorithm.options()),
-      observer_(std::move(observer)),
+      world_(mesh.world),
+      observer_(observing_together(std::move(observer), mesh.world)),
       course_(options_, algorithm.cadence(), dataset.size()),
       schedule_(make_schedule(options_.schedule, course_.progress.max_steps)),
       feed_(dataset, algorithm.cadence().order),
-      gemm_rate_(measure_gemm_rate(algorithm.policy(), limits.micro_batch_tokens)),
+      gemm_rate_(measure_gemm_rate(algorithm.policy(), plan.limits.micro_batch_tokens)),
+      state_bytes_(plan.state.total()),
       meter_(algorithm.policy().device(), /*tracing=*/options_.profile_path.has_value()),
-      runner_(limits, meter_) {
-  algorithm_.start();
+      runner_(plan.limits, meter_, mesh) {
+  world_.together("starting to train", [&] { algorithm_.start(); });
+  // The ranks have just met, so their traces share this as their start.
+  meter_.restart();
 }
 
 Metrics Loop::run() {
@@ -27,11 +32,11 @@ Metrics Loop::run() {
   try {
     do_what_is_due();
     while (course_.has_epoch_left()) run_epoch();
-  } catch (const std::exception&) {
-    if (can_be_saved_ && course_.progress.step > 0) notify(Event::fault);
+  } catch (const std::exception& error) {
+    if (world_.leave(error.what()) && can_be_saved_ && course_.progress.step > 0) notify(Event::fault);
     throw;
   }
-  if (options_.profile_path) meter_.write_trace(*options_.profile_path);
+  if (options_.profile_path) write_trace(*options_.profile_path);
   Metrics totals = summary();
   notify(Event::train_end, totals);
   return totals;
@@ -39,6 +44,19 @@ Metrics Loop::run() {
 
 std::optional<double> Loop::notify(Event event, const Metrics& metrics) {
   return observer_ ? observer_(event, course_.progress, metrics) : std::nullopt;
+}
+
+void Loop::write_trace(const std::filesystem::path& file) const {
+  constexpr std::string_view operation = "writing the trace";
+  const std::vector<std::string> traces = world_.all().gather(meter_.trace(world_.rank()).dump(), operation);
+  world_.together(operation, [&] {
+    if (world_.rank() > 0) return;
+    Json events = Json::array();
+    for (const std::string& trace : traces) {
+      for (Json& event : parse_json(trace)) events.push_back(std::move(event));
+    }
+    replace_file(file, [&](std::ostream& stream) { stream << Json{{"traceEvents", events}}; });
+  });
 }
 
 void Loop::run_epoch() {
@@ -64,13 +82,18 @@ void Loop::run_step() {
   metrics.merge(meter_.take_phases());
   metrics["step_time"] = seconds;
   metrics["tokens_per_second"] = metrics.at("num_tokens") / seconds;
-  metrics["gemm_share"] = (meter_.flops() - start_flops) / seconds / gemm_rate_;
+  const double flops =
+      world_.all().reduce<double>({meter_.flops() - start_flops}, "ending a step", Reduction::sum).front();
+  flops_ += flops;
+  metrics["gemm_share"] = flops / seconds / gemm_rate_ / static_cast<double>(world_.size());
   std::erase_if(metrics, [](const auto& metric) { return !std::isfinite(metric.second); });
   since_log_.add(metrics);
   whole_run_.add(metrics);
 
   // As in transformers, a log has the last value of these and not the mean.
-  latest_ = {{"num_tokens", course_.progress.tokens}, {"learning_rate", course_.progress.learning_rate}};
+  latest_ = {{"num_tokens", course_.progress.tokens},
+             {"learning_rate", course_.progress.learning_rate},
+             {"state_bytes", state_bytes_}};
   if (metrics.contains("grad_norm")) latest_["grad_norm"] = metrics["grad_norm"];
   if (skipped_ > 0) latest_["skipped_steps"] = static_cast<double>(skipped_);
   notify(Event::step_end, with_latest(metrics));
@@ -78,8 +101,7 @@ void Loop::run_step() {
   skipped_in_a_row_ = 0;
   fail(
       "The loss or the gradient was not finite in {} steps in a row, up to step {}, and the weights are the "
-      "last "
-      "good ones. Lower learning_rate, or set bf16 to false.",
+      "last good ones. Lower learning_rate, or set bf16 to false.",
       most_skipped_in_a_row, course_.progress.step);
 }
 
@@ -140,7 +162,7 @@ Metrics Loop::summary() const {
           {"train_runtime", seconds},
           {"train_samples_per_second", course_.rows_done() / seconds},
           {"train_steps_per_second", static_cast<double>(course_.progress.step) / seconds},
-          {"total_flos", earlier_flops_ + meter_.flops()}};
+          {"total_flos", flops_}};
 }
 
 void Loop::carry_position(const Archive& archive) {
@@ -152,6 +174,7 @@ void Loop::carry(const Archive& archive) {
   carry_position(archive);
   algorithm_.carry_tensors(archive);
   course_.carry(archive["course"]);
+  if (archive.is_loading()) schedule_ = make_schedule(options_.schedule, course_.progress.max_steps);
   if (schedule_.plateau) schedule_.plateau->carry(archive["plateau"]);
 
   const Archive logs = archive["logs"];
@@ -161,9 +184,8 @@ void Loop::carry(const Archive& archive) {
   logs.value("skipped", skipped_);
   logs.value("skipped_in_a_row", skipped_in_a_row_);
   double seconds = earlier_seconds_ + meter_.seconds();
-  double flops = earlier_flops_ + meter_.flops();
   logs.value("seconds", archive.is_loading() ? earlier_seconds_ : seconds);
-  logs.value("flops", archive.is_loading() ? earlier_flops_ : flops);
+  logs.value("flops", flops_);
 }
 
 }  // namespace burnish

@@ -7,8 +7,8 @@ namespace burnish {
 /// Runs an algorithm's steps over a dataset, and tells an observer of each event.
 class Loop {
  public:
-  /// It resets the algorithm. Running out of memory lowers the `limits`.
-  Loop(Algorithm& algorithm, Dataset& dataset, Limits& limits, Observer observer);
+  /// It resets the algorithm. Running out of memory lowers the plan's limits.
+  Loop(Algorithm& algorithm, Dataset& dataset, MemoryPlan& plan, const Mesh& mesh, Observer observer);
 
   /// Returns the run's summary. Before an exception leaves it, it goes back to the last whole step if it can,
   /// and tells the observer with `Event::fault`.
@@ -25,6 +25,7 @@ class Loop {
   void carry_position(const Archive& archive);
 
   std::optional<double> notify(Event event, const Metrics& metrics = {});
+  void write_trace(const std::filesystem::path& file) const;
   void run_epoch();
   void run_step();
   Metrics take_step();
@@ -34,11 +35,13 @@ class Loop {
 
   Algorithm& algorithm_;
   const TrainingOptions& options_;
+  World world_;
   Observer observer_;
   Course course_;
   Schedule schedule_;
   Feed feed_;
   double gemm_rate_;
+  int64_t state_bytes_;
   Meter meter_;
   Runner runner_;
   MetricMeans since_log_;
@@ -47,7 +50,7 @@ class Loop {
   int64_t skipped_ = 0;
   int64_t skipped_in_a_row_ = 0;
   double earlier_seconds_ = 0;  ///< Before the run was resumed.
-  double earlier_flops_ = 0;
+  double flops_ = 0;            ///< Of all ranks.
   bool can_be_saved_ = true;
 };
 

@@ -1,5 +1,6 @@
 #include "burnish/train/memory_plan.h"
 
+#include <numeric>
 #include <set>
 
 namespace burnish {
@@ -49,8 +50,47 @@ int64_t share_of(int64_t bytes, double share) {
   return static_cast<int64_t>(share * static_cast<double>(bytes));
 }
 
-int64_t default_budget(at::Device device) {
-  const int64_t capacity = memory_capacity(device);
+/// The most that a model's whole buffers take on the device, where they come and go.
+int64_t gathered_bytes(const Model& model, const Mesh& mesh, const MemoryNeeds& needs) {
+  // One computes, the next arrives, and a tied embedding stays. As many gradients are on their way to rest.
+  constexpr int64_t blocks_at_once = 3;
+  if (!mesh.partition().gathers()) return 0;
+  std::vector<int64_t> weights;
+  std::vector<int64_t> gradients;
+  for (const BlockBuffers& block : model.weights().blocks()) {
+    if (block.holding == Holding::none) continue;
+    weights.push_back((block.frozen_size + block.trained_size) * block.frozen.element_size());
+    gradients.push_back(
+        needs.trains && block.gradient.defined() ? block.trained_size * block.gradient.element_size() : 0);
+  }
+  const auto sum = [](std::vector<int64_t> sizes, bool of_all) {
+    std::sort(sizes.rbegin(), sizes.rend());
+    return std::accumulate(sizes.begin(),
+                           of_all ? sizes.end() : sizes.begin() + std::min(blocks_at_once, std::ssize(sizes)),
+                           int64_t{0});
+  };
+  const int64_t in_training =
+      sum(weights, !mesh.sharding.reshard_after_forward) + sum(gradients, mesh.sharding.no_sync);
+  const bool generates = needs.generated_tokens > 0 && &model == needs.models.front();
+  return std::max(in_training, generates ? sum(weights, /*of_all=*/true) : 0);
+}
+
+/// Makes the plan's budget the least of any rank, and its state that of the fullest. Returns the least room.
+int64_t agree_on_room(MemoryPlan& plan, int64_t room, const World& world) {
+  constexpr std::string_view operation = "planning memory";
+  world.together(operation, [] {});
+  const std::vector<int64_t> least = world.all().reduce<int64_t>(
+      {room, plan.budget_bytes, -plan.state.total()}, operation, Reduction::least);
+  plan.budget_bytes = least[1];
+  const StateBytes own = plan.state.total() == -least[2] ? plan.state : StateBytes();
+  const std::vector<int64_t> fullest =
+      world.all().reduce<int64_t>({own.weights, own.gradients, own.optimizer}, operation, Reduction::most);
+  plan.state = {fullest[0], fullest[1], fullest[2]};
+  return least[0];
+}
+
+int64_t default_budget(at::Device device, const World& world) {
+  const int64_t capacity = memory_capacity(device) / (device.is_cpu() ? world.ranks_on_machine() : 1);
   return share_of(capacity - (device.is_cpu() ? std::min(host_reserve_bytes, capacity / 2) : 0),
                   device_share);
 }
@@ -93,14 +133,19 @@ std::map<std::string, int64_t> MemoryPlan::report() const {
           {"max_live_sequences", limits.live_sequences}};
 }
 
-MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options) {
+MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, const Mesh& mesh) {
   options.check();
   const Model& model = *needs.models.front();
-  const DeviceSizes& sizes = model.device().is_cpu() ? cpu_sizes : accelerator_sizes;
-  MemoryPlan plan{.budget_bytes = options.memory_budget.value_or(default_budget(model.device()))};
+  const at::Device device = needs.device.value_or(model.device());
+  const DeviceSizes& sizes = device.is_cpu() ? cpu_sizes : accelerator_sizes;
+  MemoryPlan plan{.budget_bytes = options.memory_budget.value_or(default_budget(device, mesh.world))};
   count_state(needs, plan);
 
-  int64_t pool = share_of(plan.budget_bytes - plan.state.total(), pool_share);
+  int64_t gathered = 0;
+  for (const Model* one : needs.models) gathered = std::max(gathered, gathered_bytes(*one, mesh, needs));
+  const int64_t resting = mesh.sharding.offload && !device.is_cpu() ? 0 : plan.state.total();
+  int64_t pool =
+      share_of(agree_on_room(plan, plan.budget_bytes - resting - gathered, mesh.world), pool_share);
   // Float32 logits, and their gradient in bfloat16.
   const int64_t head_row_bytes = 6 * model.config().vocabulary;
   const int64_t head_chunk = std::min(sizes.head_chunk_tokens, pool / 4 / head_row_bytes);
@@ -115,7 +160,7 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options) {
   const int64_t spare = pool - tokens * token_bytes - 2 * needs.generated_tokens * cache_bytes(model);
   const bool tapes = needs.fills_tape && !options.activation_checkpointing.value_or(false);
   int64_t tape = tapes ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
-  if (model.device().is_cpu() && !options.memory_budget) {
+  if (device.is_cpu() && !options.memory_budget) {
     tape = std::min(tape, std::max(host_tape_bytes, plan.state.total() / 3));
   }
   plan.limits = {

@@ -7,6 +7,7 @@
 
 #include "burnish/core/archive.h"
 #include "burnish/core/memory.h"
+#include "burnish/parallel/mesh.h"
 #include "burnish/program/limits.h"
 
 namespace burnish {
@@ -28,18 +29,19 @@ struct MemoryNeeds {
   bool trains = true;
   int64_t generated_tokens = 0;  ///< The most in a rollout.
   bool fills_tape = false;
+  std::optional<at::Device> device;  ///< For models that are only outlined, on `meta`.
 };
 
 struct MemoryPlan {
   Limits limits;
   int64_t budget_bytes = 0;
-  StateBytes state;  ///< Of all models.
+  StateBytes state;  ///< Of all models, on the fullest rank, wherever they rest.
 
   void carry(const Archive& archive);
   std::map<std::string, int64_t> report() const;
 };
 
-/// Refuses, with memory by purpose, a run that cannot fit.
-MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options);
+/// Refuses, with memory by purpose, a run that cannot fit. All ranks get the plan of the one with least room.
+MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, const Mesh& mesh = {});
 
 }  // namespace burnish

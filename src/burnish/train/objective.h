@@ -34,9 +34,8 @@ struct Objective {
   /// pass.
   bool per_token = true;
 
-  int64_t unit = 1;  ///< This many adjacent sequences are never parted.
-  int64_t untrained =
-      0;  ///< This many of the last sequences are known to have no gradient, and are only scored.
+  int64_t unit = 1;       ///< This many adjacent sequences are never parted.
+  int64_t untrained = 0;  ///< This many of the last sequences have no gradient, and are only scored.
   float temperature = 1;
 };
 

@@ -40,25 +40,28 @@ Optimizer::Optimizer(Model& model, const OptimizerOptions& options, double learn
 
 void Optimizer::reset() {
   steps_ = 0;
+  model_.weights().zero_gradients();
   for (BlockBuffers& block : model_.weights().blocks()) {
     if (!block.gradient.defined()) continue;
-    block.gradient.zero_();
     for (Tensor* moment : {&block.first_moment, &block.second_moment}) {
       *moment = moment->defined() ? moment->zero_() : at::zeros_like(block.gradient);
     }
   }
 }
 
-double Optimizer::gradient_norm() const {
+double Optimizer::gradient_norm(const Mesh& mesh) const {
   std::vector<Tensor> sums;
   for (const BlockBuffers& block : model_.weights().blocks()) {
-    if (block.gradient.defined()) sums.push_back(ops::sum_of_squares(model_.backend(), block.gradient));
+    const bool counts = block.gradient.defined() && block.holding == Holding::own && mesh.copies.rank() == 0;
+    if (counts) sums.push_back(ops::sum_of_squares(model_.resting_backend(), block.gradient));
   }
-  return std::sqrt(at::stack(sums).sum().item<float>());
+  const float own = sums.empty() ? 0 : at::stack(sums).sum().item<float>();
+  return std::sqrt(mesh.world.all().reduce<float>({own}, "measuring the gradient", Reduction::sum).front());
 }
 
-double Optimizer::step(double factor, double loss) {
-  const double norm = gradient_norm();
+double Optimizer::step(double factor, double loss, const Mesh& mesh) {
+  const double norm = gradient_norm(mesh);
+  model_.weights().has_gradients = false;
   if (!std::isfinite(norm) || !std::isfinite(loss)) {
     model_.weights().zero_gradients();
     return NAN;
@@ -76,7 +79,7 @@ double Optimizer::step(double factor, double loss) {
     const int64_t decayed = options_.weight_decay > 0 ? block.decayed : 0;
     for (const Range range : {Range{0, decayed}, Range{decayed, block.master.numel()}}) {
       step.weight_decay = range.end <= decayed ? options_.weight_decay : 0;
-      if (range.size() > 0) ops::adamw(model_.backend(), adam_buffers(block, range), step);
+      if (range.size() > 0) ops::adamw(model_.resting_backend(), adam_buffers(block, range), step);
     }
   }
   return norm;
@@ -87,10 +90,10 @@ void Optimizer::carry(const Archive& archive, bool is_policy) {
   const Weights& weights = model_.weights();
   for (const Parameter& parameter : weights.parameters()) {
     if (!parameter.trainable) continue;
-    archive["first_moment"].buffer(parameter.name, weights.state(parameter, &BlockBuffers::first_moment));
-    archive["second_moment"].buffer(parameter.name, weights.state(parameter, &BlockBuffers::second_moment));
+    archive["first_moment"].slice(parameter.name, weights.slice(parameter, &BlockBuffers::first_moment));
+    archive["second_moment"].slice(parameter.name, weights.slice(parameter, &BlockBuffers::second_moment));
     if (!is_policy || parameter.role == Role::value_head)
-      archive["weight"].buffer(parameter.name, weights.value(parameter));
+      archive["weight"].slice(parameter.name, weights.slice(parameter));
   }
   if (archive.is_loading()) weights.refresh();
 }

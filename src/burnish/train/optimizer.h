@@ -1,7 +1,7 @@
 #pragma once
 
 #include "burnish/core/archive.h"
-#include "burnish/model/model.h"
+#include "burnish/parallel/mesh.h"
 
 namespace burnish {
 
@@ -16,14 +16,14 @@ struct OptimizerOptions {
   void check() const;
 };
 
-/// AdamW with clipping, over one model's buffers.
+/// AdamW with clipping, over this rank's shards of one model's buffers.
 class Optimizer {
  public:
   Optimizer(Model& model, const OptimizerOptions& options, double learning_rate);
 
   /// Steps at `factor` times the learning rate and zeroes the gradients. Returns their norm before clipping.
   /// If that or the loss is not finite, it returns NaN, and the weights and moments stay as they were.
-  double step(double factor, double loss);
+  double step(double factor, double loss, const Mesh& mesh = {});
 
   /// Forgets the moments and any gradients, as at the start of a run.
   void reset();
@@ -35,7 +35,7 @@ class Optimizer {
   Model& model() const { return model_; }
 
  private:
-  double gradient_norm() const;
+  double gradient_norm(const Mesh& mesh) const;
 
   Model& model_;
   OptimizerOptions options_;

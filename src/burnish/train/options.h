@@ -39,6 +39,12 @@ struct TrainingOptions {
 
   void visit(OptionVisitor& visit);
   void check() const;
+
+  /// Makes the batch sizes those of all the replicas together, since every rank follows the whole batch.
+  void take_replicas(int64_t replicas) {
+    per_device_train_batch_size *= replicas;
+    per_device_eval_batch_size *= replicas;
+  }
 };
 
 }  // namespace burnish

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "burnish/core/metrics.h"
+#include "burnish/parallel/world.h"
 
 namespace burnish {
 
@@ -42,5 +43,9 @@ enum class Event {
 };
 
 using Observer = std::function<std::optional<double>(Event, Progress&, const Metrics&)>;
+
+/// Keeps the ranks' observers in step. All throw if one does, a flag that any changes is changed on all, and
+/// all return what rank 0's does.
+Observer observing_together(Observer observer, const World& world);
 
 }  // namespace burnish

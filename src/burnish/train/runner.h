@@ -4,6 +4,7 @@
 
 #include "burnish/core/meter.h"
 #include "burnish/core/random.h"
+#include "burnish/parallel/mesh.h"
 #include "burnish/program/limits.h"
 #include "burnish/program/sequence.h"
 #include "burnish/program/tape.h"
@@ -23,10 +24,11 @@ Scores on_host(const Scores& scores);
 
 /// Takes any number of sequences through a model: it cuts and packs them, and writes and executes the
 /// program. It reads nothing from the device. A tape, where one is given, must be of the model's present
-/// weights.
+/// weights. All of a mesh's ranks make each call with the same sequences, and get the same result.
 class Runner {
  public:
-  Runner(Limits& limits, Meter& meter) : limits_(limits), meter_(meter) {}
+  Runner(Limits& limits, Meter& meter, Mesh mesh = {})
+      : limits_(limits), meter_(meter), mesh_(std::move(mesh)) {}
 
   Scores score(const Model& model, std::span<const Sequence> sequences, float temperature = 1,
                Tape* tape = nullptr);
@@ -51,14 +53,12 @@ class Runner {
 
   const Limits& limits() const { return limits_; }
   Meter& meter() const { return meter_; }
+  const Mesh& mesh() const { return mesh_; }
 
  private:
-  struct Job;
-
-  Outcome perform(const Job& job);
-
   Limits& limits_;
   Meter& meter_;
+  Mesh mesh_;
   Tape tape_;
   RandomKey dropout_key_ = 0;
   bool is_retrying_ = false;

@@ -1,6 +1,7 @@
 #include "burnish/train/saver.h"
 
 #include "burnish/model/saving.h"
+#include "burnish/parallel/writing.h"
 
 namespace burnish {
 namespace {
@@ -8,16 +9,23 @@ namespace {
 constexpr int64_t checkpoint_shard_bytes = 5'000'000'000;
 
 /// The policy is in transformers' or PEFT's own files, in float32 so that resuming loses no bit.
-std::vector<PendingFile> checkpoint_files(const Model& policy, const NamedTensors& state) {
-  std::vector<PendingFile> files =
-      policy.options().lora ? adapter_files(policy) : model_files(policy, at::kFloat, checkpoint_shard_bytes);
-  if (state.empty()) return files;
-  PendingFile& file = files.emplace_back(PendingFile{.name = "state-00001-of-00001.safetensors"});
-  for (const auto& named : state) {
+std::vector<SlicedFile> checkpoint_files(const Model& policy, const Archived& state, int64_t writers) {
+  std::vector<SlicedFile> files = policy.options().lora
+                                      ? adapter_files(policy)
+                                      : model_files(policy, at::kFloat, checkpoint_shard_bytes, writers);
+  std::vector<SlicedTensor> tensors;
+  for (const auto& named : state.tensors) {
     const Tensor& tensor = named.second;
-    file.tensors.push_back(
-        {named.first, tensor.sizes().vec(), tensor.scalar_type(), [tensor] { return tensor; }});
+    tensors.push_back({named.first, tensor.sizes().vec(), tensor.scalar_type(), {}, [tensor](const auto&) {
+                         return tensor;
+                       }});
   }
+  for (const auto& [name, slice] : state.slices)
+    tensors.push_back({name, slice.shape, slice.values.scalar_type(), {slice}});
+  if (tensors.empty()) return files;
+  const auto state_files =
+      fill_files("state", std::move(tensors), std::numeric_limits<int64_t>::max(), writers);
+  files.insert(files.end(), state_files.begin(), state_files.end());
   return files;
 }
 
@@ -37,19 +45,62 @@ void copy_to_host(std::vector<PendingFile>& files) {
   }
 }
 
+/// Each rank writes and seals its own files. Returns all of theirs.
+std::map<std::string, Manifest::File> stage_together(const Mesh& mesh, const std::filesystem::path& staging,
+                                                     const std::vector<SlicedFile>& files) {
+  constexpr std::string_view operation = "saving";
+  mesh.world.together(operation, [&] { std::filesystem::create_directories(staging); });
+  const std::vector<std::string> names = write_together(mesh, staging, files);
+  Json own = Json::array();
+  mesh.world.together(operation, [&] {
+    for (const std::string& name : names) {
+      const Manifest::File file = seal_file(staging / name);
+      own.push_back({name, file.bytes, file.crc32});
+    }
+  });
+  std::map<std::string, Manifest::File> sealed;
+  for (const std::string& text : mesh.world.all().gather(own.dump(), operation)) {
+    for (const Json& file : parse_json(text)) sealed[file[0]] = {file[1], file[2]};
+  }
+  return sealed;
+}
+
+void save_together(const Mesh& mesh, const CheckpointPlace& place, const std::vector<SlicedFile>& files,
+                   const Json& values) {
+  std::map<std::string, Manifest::File> sealed;
+  try {
+    sealed = stage_together(mesh, place.staging, files);
+  } catch (const std::exception& error) {
+    std::error_code ignored;
+    if (mesh.world.rank() == 0) std::filesystem::remove_all(place.staging, ignored);
+    fail("{} could not be saved, and the earlier checkpoints are whole. {}", place.folder.string(),
+         error.what());
+  }
+  mesh.world.together("committing a checkpoint", [&] {
+    if (mesh.world.rank() == 0) write_checkpoint(place, {}, values, sealed);
+  });
+}
+
 }  // namespace
 
 void Saver::save(const CheckpointRequest& request, const Model& policy, const Archived& state,
-                 int64_t spare_bytes) {
+                 const Mesh& mesh, int64_t spare_bytes) {
+  const std::vector<SlicedFile> files = checkpoint_files(policy, state, writers_of(mesh));
+  if (mesh.partition().is_spread()) return save_together(mesh, request.place, files, state.values);
+  mesh.world.together("saving", [&] {
+    if (mesh.world.rank() == 0) save_alone(request, as_pending(files), state.values, spare_bytes);
+  });
+}
+
+void Saver::save_alone(const CheckpointRequest& request, std::vector<PendingFile> files, const Json& values,
+                       int64_t spare_bytes) {
   finish();
-  std::vector<PendingFile> files = checkpoint_files(policy, state.tensors);
-  if (request.waits || bytes_of(files) > spare_bytes)
-    return write_checkpoint(request.place, files, state.values);
+  if (request.waits || bytes_of(files) > spare_bytes) return write_checkpoint(request.place, files, values);
   copy_to_host(files);
-  writing_ = std::async(std::launch::async,
-                        [place = request.place, files = std::move(files), values = state.values]() mutable {
-                          write_checkpoint(place, std::exchange(files, {}), values);
-                        });
+  writing_ =
+      std::async(std::launch::async, [place = request.place, files = std::move(files), values]() mutable {
+        write_checkpoint(place, std::exchange(files, {}), values);
+      });
 }
 
 void Saver::finish() {

@@ -27,16 +27,18 @@ namespace {
 
 }  // namespace
 
-Trainer::Trainer(std::unique_ptr<Algorithm> algorithm)
-    : algorithm_(std::move(algorithm)),
-      plan_(plan_memory(algorithm_->memory_needs(), algorithm_->options().memory)) {
+Trainer::Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh)
+    : algorithm_(std::move(algorithm)), mesh_(std::move(mesh)) {
+  mesh_.pipelining.micro_batches = algorithm_->options().gradient_accumulation_steps;
+  for (const Model* model : algorithm_->memory_needs().models) mesh_.check(*model);
+  plan_ = plan_memory(algorithm_->memory_needs(), algorithm_->options().memory, mesh_);
   if (algorithm_->policy().device().is_cpu()) keep_freed_host_memory();
 }
 
 void Trainer::prepare(Dataset& dataset) {
   const auto setting = enter_run(*algorithm_);
   Meter meter(at::kCPU);
-  Runner runner(plan_.limits, meter);
+  Runner runner(plan_.limits, meter, mesh_);
   algorithm_->prepare(runner, dataset);
 }
 
@@ -46,7 +48,7 @@ Metrics Trainer::train(Dataset& dataset, const Observer& observer,
   if (!checkpoint) prepare(dataset);
   const auto setting = enter_run(*algorithm_);
   const auto forget_loop = c10::make_scope_exit([&] { loop_.reset(); });
-  loop_ = std::make_unique<Loop>(*algorithm_, dataset, plan_.limits,
+  loop_ = std::make_unique<Loop>(*algorithm_, dataset, plan_, mesh_,
                                  [&](Event event, Progress& progress, const Metrics& metrics) {
                                    if (event == Event::step_begin) saver_.poll();
                                    if (event == Event::train_end) saver_.finish();
@@ -64,7 +66,7 @@ Metrics Trainer::train(Dataset& dataset, const Observer& observer,
 Metrics Trainer::evaluate(Dataset& dataset) {
   const auto setting = enter_run(*algorithm_);
   Meter meter(at::kCPU);
-  Runner runner(plan_.limits, meter);
+  Runner runner(plan_.limits, meter, mesh_);
   if (loop_) loop_->make_room();
   MetricMeans means;
   for_each_batch(dataset, algorithm_->cadence().evaluation_rows, [&](const std::vector<Example>& examples) {
@@ -87,16 +89,24 @@ void Trainer::save_checkpoint(const CheckpointRequest& request) {
   const int64_t free = algorithm_->policy().device().is_cpu()
                            ? plan_.limits.activation_bytes
                            : memory_capacity(at::kCPU) - memory_held(at::kCPU);
-  saver_.save(request, algorithm_->policy(), state, free / 2);
+  saver_.save(request, algorithm_->policy(), state, mesh_, free / 2);
 }
 
 void Trainer::load_weights(const std::filesystem::path& checkpoint) {
-  finish_saving();
-  load_trained_weights(algorithm_->policy(), read_checkpoint(checkpoint).tensors);
+  mesh_.world.together("saving", [&] { finish_saving(); });
+  load_trained_weights(algorithm_->policy(), read(checkpoint).tensors);
+}
+
+Archived Trainer::read(const std::filesystem::path& checkpoint) const {
+  Archived contents;
+  mesh_.world.together("reading a checkpoint", [&] {
+    contents = read_checkpoint(checkpoint, {mesh_.world.rank(), mesh_.world.size()});
+  });
+  return contents;
 }
 
 void Trainer::resume(const std::filesystem::path& checkpoint) {
-  Archived state = read_checkpoint(checkpoint);
+  Archived state = read(checkpoint);
   require(!state.values.empty(),
           "{} was saved with save_only_model, so it cannot be resumed. Give it as the model instead.",
           checkpoint.string());
@@ -111,9 +121,12 @@ void Trainer::resume(const std::filesystem::path& checkpoint) {
 
 /// The same plan gives the same bits, so a resumed run keeps its plan wherever that is still sound.
 void Trainer::carry_plan(const Archive& archive) {
-  const Json conditions{
-      {"device", c10::DeviceTypeName(algorithm_->policy().device().type(), /*lower_case=*/true)},
-      {"options", OptionVisitor::write(algorithm_->options().memory)}};
+  Json conditions{{"device", c10::DeviceTypeName(algorithm_->policy().device().type(), /*lower_case=*/true)},
+                  {"options", OptionVisitor::write(algorithm_->options().memory)}};
+  if (mesh_.world.size() > 1 || mesh_.sharding.offload) {
+    conditions["mesh"] = {mesh_.copies.size(), mesh_.shards.size(), OptionVisitor::write(mesh_.sharding),
+                          OptionVisitor::write(mesh_.pipelining)};
+  }
   Json its_conditions = conditions;
   MemoryPlan its = plan_;
   archive.value("conditions", its_conditions);

@@ -10,7 +10,7 @@ namespace burnish {
 /// An algorithm with its memory plan and its checkpoints. The models must outlive it.
 class Trainer {
  public:
-  explicit Trainer(std::unique_ptr<Algorithm> algorithm);
+  explicit Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh = {});
 
   const MemoryPlan& memory_plan() const { return plan_; }
 
@@ -29,17 +29,19 @@ class Trainer {
   /// For an observer to call, on `Event::save` or `Event::fault`.
   void save_checkpoint(const CheckpointRequest& request);
 
-  /// Waits for the checkpoint that is being written, and throws if it failed.
+  /// Waits for the checkpoint that is being written, and throws if it failed. It waits for no other rank.
   void finish_saving() { saver_.finish(); }
 
   /// Gives the policy the trained weights of a checkpoint.
   void load_weights(const std::filesystem::path& checkpoint);
 
  private:
+  Archived read(const std::filesystem::path& checkpoint) const;
   void resume(const std::filesystem::path& checkpoint);
   void carry_plan(const Archive& archive);
 
   std::unique_ptr<Algorithm> algorithm_;
+  Mesh mesh_;
   MemoryPlan plan_;
   Saver saver_;
   std::unique_ptr<Loop> loop_;  ///< During `train`.

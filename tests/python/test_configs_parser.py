@@ -88,7 +88,7 @@ def test_one_error_covers_flags_file_and_dataclasses(config_flags):
         "--learnin_rate",
         "1",
         "--load_in_4bit",
-        "--push_to_hub",
+        "--use_dora",
     ]
     with pytest.raises(BurnishError, match=r"^5 options") as raised:
         TrlParser((SFTConfig, ModelConfig)).parse_args_and_config(flags)
@@ -97,7 +97,7 @@ def test_one_error_covers_flags_file_and_dataclasses(config_flags):
         "seed must",
         "is learning_rate",
         "load_in_4bit",
-        "push_to_hub",
+        "use_dora",
     ):
         assert part in str(raised.value)
 

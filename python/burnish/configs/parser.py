@@ -16,6 +16,12 @@ from burnish.configs.declare import Help, declarations, default_of, other_names
 from burnish.configs.limits import TOO_DEEP, check_extent
 from burnish.configs.values import alternatives, conform, kind_of
 from burnish.errors import BurnishError
+from burnish.notices import notice
+
+
+def positional(word: str, help: str) -> Any:
+    """A field that takes a command's bare words, each of which its usage calls `word`."""
+    return dataclasses.field(metadata={"help": help, "positional": word})
 
 
 @dataclasses.dataclass
@@ -46,7 +52,10 @@ class _Flag:
 
 
 class TrlParser(argparse.ArgumentParser):
-    """Has a flag for each field of the dataclasses, and `--config FILE`, whose values the flags override."""
+    """Has a flag for each field of the dataclasses, and `--config FILE`, whose values the flags override.
+
+    A dataclass's `passes_over` lists other dataclasses, whose options the file may hold to no effect.
+    """
 
     def __init__(self, dataclass_types: Any = (), **settings: Any) -> None:
         super().__init__(**{"allow_abbrev": False, **settings})
@@ -72,16 +81,19 @@ class TrlParser(argparse.ArgumentParser):
         args: Iterable[str] | None = None,
         return_remaining_strings: bool = False,
         fail_with_unknown_args: bool = True,
+        separate_remaining_strings: bool = False,
     ) -> tuple[Any, ...]:
         """An instance of each dataclass; a namespace if arguments were added by hand; the rest if asked for.
 
         `fail_with_unknown_args` concerns the file's keys. An unknown flag is an error unless it is returned.
+        With `separate_remaining_strings` the rest is two lists: the file's, and the command line's.
         """
         namespace, unknown_flags = self.parse_known_args(sys.argv[1:] if args is None else list(args))
         given = vars(namespace)
         path = given.pop("config")
         from_file = {self._names.get(key, key): value for key, value in _read(path).items()} if path else {}
-        unknown_keys = {key: value for key, value in from_file.items() if key not in self._flags}
+        passed_over = [key for key in from_file if key not in self._flags and key in self._passed_over()]
+        unknown_keys = {key: from_file[key] for key in from_file if key not in (*self._flags, *passed_over)}
         values = from_file | {name: given.pop(name) for name in self._flags if name in given}
 
         problems = []
@@ -89,11 +101,13 @@ class TrlParser(argparse.ArgumentParser):
             problems += self._unknown(unknown_keys if fail_with_unknown_args else (), path)
             problems += self._unknown(_flag_names(unknown_flags), self.prog)
         outputs = self._build(values, problems)
+        if passed_over:
+            notice(f"these options of {path} do not apply to {self.prog}: {', '.join(passed_over)}")
         if given:
             outputs += (namespace,)
         if return_remaining_strings:
             pairs = [word for key, value in unknown_keys.items() for word in (f"--{key}", str(value))]
-            outputs += (pairs + unknown_flags,)
+            outputs += (pairs, unknown_flags) if separate_remaining_strings else (pairs + unknown_flags,)
         return outputs
 
     parse_args_into_dataclasses = parse_args_and_config
@@ -108,7 +122,15 @@ class TrlParser(argparse.ArgumentParser):
     ) -> tuple[Any, ...]:
         return self.parse_dict(_read(yaml_file), allow_extra_keys)
 
+    def _passed_over(self) -> set[str]:
+        others = [other for cls in self.dataclass_types for other in getattr(cls, "passes_over", ())]
+        return {name for other in others for name in (*declarations(other), *other_names(other))}
+
     def _add_flag(self, name: str, flag: _Flag) -> None:
+        if word := flag.field.metadata.get("positional"):
+            self.add_argument(name, nargs="+", metavar=word, help=flag.help)
+            self.usage = self.usage and f"{self.usage} {word} ..."
+            return
         names = [one for one, main in self._names.items() if main == name and one != name]
         spellings = [f"--{one}" for one in (name, *names)]
         kinds = {kind_of(member) for member in alternatives(flag.type)}

@@ -1,0 +1,5 @@
+"""One self-contained page about training runs, finished or not."""
+
+from burnish.report.page import write_report
+
+__all__ = ["write_report"]

@@ -3,10 +3,10 @@
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import Any
 
-from burnish.configs.base import Options
+from burnish.configs.base import Options, OptionsError
 from burnish.configs.declare import inert, option, refused
 
 
@@ -79,6 +79,69 @@ class ScriptArguments(Options):
 
 
 @dataclass
+class DatasetConfig(Options):
+    """One of a mixture's `datasets`. The first five options are those of `datasets.load_dataset`."""
+
+    path: str = option("", "A hub id, a folder, a file, or a format such as json.")
+    name: str | None = option(None, "The dataset's configuration, where it has several.")
+    data_dir: str | None = option(None, "The folder of its files.")
+    data_files: str | list[str] | dict[str, str] | None = option(None, "Its files, or those of each split.")
+    split: str = option("train", "The split to take.")
+    columns: list[str] | None = option(None, "The columns to keep. Unset: all.")
+    fraction: float | None = option(
+        None, "Its share of the mixture, which repeats no row. Unset: all its rows."
+    )
+
+    def _problems(self) -> list[str]:
+        problems = [] if self.path else ["Each of datasets needs a path."]
+        if (self.fraction or 0) < 0:
+            problems.append(f"The fraction of {self.path} must be at least 0, but is {self.fraction}.")
+        return problems
+
+
+@dataclass
+class DatasetMixtureConfig(Options):
+    """Several datasets as one."""
+
+    datasets: list[DatasetConfig] = option([], "The datasets to join, in place of dataset_name.")
+    streaming: bool = option(False, "Read their rows as they are needed.")
+    test_split_size: float | None = option(
+        None, "Rows to hold out as the test split; below 1, a share. They are the same in every run."
+    )
+
+    def _normalize(self) -> None:
+        entries: list[Any] = self.datasets if isinstance(self.datasets, list) else [self.datasets]
+        self.datasets = [_as_dataset_config(entry) for entry in entries if entry is not None]
+
+    def _problems(self) -> list[str]:
+        fractions = [entry.fraction for entry in self.datasets if entry.fraction is not None]
+        mistakes = {
+            "Give a fraction to all of datasets, or to none.": 0 < len(fractions) < len(self.datasets),
+            "The fractions of datasets are all 0.": fractions and not any(fractions),
+            "A stream has no known length, so streaming allows no fraction and no test_split_size.": (
+                self.streaming and (fractions or self.test_split_size is not None)
+            ),
+            "streaming and test_split_size apply to datasets, which is empty. For dataset_name, use "
+            "dataset_streaming, and a slice such as train[90%:] as dataset_test_split.": (
+                not self.datasets and (self.streaming or self.test_split_size is not None)
+            ),
+        }
+        return [mistake for mistake, is_made in mistakes.items() if is_made]
+
+
+@dataclass
+class DataArguments(DatasetMixtureConfig, ScriptArguments):
+    """The data of a command: one dataset, or a mixture."""
+
+    def without_effect(self) -> list[str]:
+        unused = ["dataset_name"] if self.datasets and self.dataset_name else []
+        return super().without_effect() + unused
+
+    def _problems(self) -> list[str]:
+        return ScriptArguments._problems(self) + DatasetMixtureConfig._problems(self)
+
+
+@dataclass
 class RewardArguments(Options):
     """The rewards of the grpo, rloo, ppo and prime commands."""
 
@@ -97,6 +160,24 @@ class ReferenceArguments(Options):
     ref_model_name_or_path: str | None = option(
         None, "The reference model. Unset: the model as it starts.", also=["ref_model"]
     )
+
+
+def dataset_names(script: ScriptArguments) -> list[str]:
+    """What a model card calls the data."""
+    if not isinstance(script, DataArguments) or not script.datasets:
+        return [script.dataset_name] if script.dataset_name else []
+    # With files of its own, a path is only their format, such as json.
+    return [
+        each.path for each in script.datasets if "/" in each.path or not (each.data_files or each.data_dir)
+    ]
+
+
+def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
+    """The mixture as a `datasets.DatasetDict`. TRL's own config object does as well."""
+    from burnish.data.mixtures import mix
+
+    names = (field.name for field in fields(DatasetMixtureConfig))
+    return mix(DatasetMixtureConfig(**{name: getattr(mixture_config, name) for name in names}))
 
 
 def get_peft_config(model_args: ModelConfig) -> dict[str, Any] | None:
@@ -123,3 +204,12 @@ def get_quantization_config(model_args: ModelConfig) -> None:
 
 def get_kbit_device_map() -> None:
     """None, for the scripts that ask: the trainer places the model."""
+
+
+def _as_dataset_config(entry: Any) -> DatasetConfig:
+    values = asdict(entry) if is_dataclass(entry) and not isinstance(entry, type) else entry
+    if isinstance(values, str):
+        return DatasetConfig(values)
+    if not isinstance(values, dict):
+        raise OptionsError(f"Each of datasets must be a path, or a mapping with one, but one is {entry!r}.")
+    return DatasetConfig(**{str(name): value for name, value in values.items()})

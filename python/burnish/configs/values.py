@@ -61,12 +61,13 @@ def _convert(value: Any, hint: Any) -> Any:
     kind, items = kind_of(hint), typing.get_args(hint)
     if kind is Any:
         return value
+    plain = value.value if isinstance(value, enum.Enum) else value
     if kind is typing.Literal:
-        return {str(item): item for item in items}[str(value)]
+        return {str(item): item for item in items}[str(plain)]
     if kind in (list, tuple):
         return kind(_sequence(value, items if kind is tuple and ... not in items else None, (*items, Any)[0]))
     if kind in _CONVERTERS:
-        return _CONVERTERS[kind](value.value if isinstance(value, enum.Enum) else value)
+        return _CONVERTERS[kind](plain)
     return kind(value) if isinstance(value, str) else value
 
 

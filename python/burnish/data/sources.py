@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -30,6 +30,14 @@ def load_dataset(name: str, config: str | None = None, split: str = "train", str
     if file_type(path) in FILE_TYPES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise BurnishError(f"There is no file or folder {name} (the working directory is {Path.cwd()}).")
     return _load_with_datasets(name, config, split, streaming)
+
+
+def pick_split(splits: Mapping[str, Rows], split: str, name: object) -> Rows:
+    """One of the splits of the dataset `name`, or a slice of one."""
+    if sliced := SLICED_SPLIT.fullmatch(split):
+        return _slice(pick_split(splits, sliced[1], name), sliced[2], sliced[3])
+    _check_split(name, split, list(splits))
+    return splits[split]
 
 
 def _check_split(name: object, split: str, splits: list[str]) -> None:
@@ -91,9 +99,7 @@ def _load_folder(folder: Path, config: str | None, split: str, streaming: bool) 
 
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
         saved = datasets.load_from_disk(str(folder))
-        splits = saved if isinstance(saved, dict) else {"train": saved}
-        _check_split(folder, split, list(splits))
-        return splits[split]
+        return pick_split(saved if isinstance(saved, dict) else {"train": saved}, split, folder)
     if config is not None:
         if (folder / config).is_dir():
             return _load_folder(folder / config, None, split, streaming)
@@ -121,10 +127,11 @@ def _load_with_datasets(name: str, config: str | None, split: str, streaming: bo
     try:
         return datasets.load_dataset(name, config, split=split, streaming=streaming)
     except Exception as error:  # Its errors for the network, access and formats have no common base.
-        raise BurnishError(f"Cannot load the dataset {name}: {_advice(error)}") from error
+        raise BurnishError(f"Cannot load the dataset {name}: {advice(error)}") from error
 
 
-def _advice(error: Exception) -> str:
+def advice(error: Exception) -> str:
+    """What to tell a user of an error that `datasets` raised."""
     reason = " ".join(str(error.__cause__ if "generating the dataset" in str(error) else error).split())
     if "gated" in reason:
         return "it is gated. Ask for access on its page on the hub, then run `hf auth login`."

@@ -1,8 +1,10 @@
-"""The commands other than the trainers': generate, check and quickstart."""
+"""The commands other than the trainers'."""
 
 from dataclasses import dataclass
 
 from burnish.cli.command import Command
+from burnish.cli.evaluate import EVAL_COMMAND
+from burnish.cli.report import REPORT_COMMAND
 from burnish.configs.base import Options
 from burnish.configs.declare import option
 from burnish.notices import printable
@@ -79,6 +81,8 @@ def quickstart(arguments: QuickstartArguments) -> None:
 
 TOOL_COMMANDS = (
     Command("generate", "Stream a model's reply to a prompt.", (GenerateArguments,), generate),
+    EVAL_COMMAND,
+    REPORT_COMMAND,
     Command("check", "Test the kernels, decoding and training on this device.", (), check),
     Command(
         "quickstart", "Teach a small model to answer in JSON, with GRPO.", (QuickstartArguments,), quickstart

@@ -1,0 +1,110 @@
+"""Means with their intervals. Each value is one prompt's, since its completions are not independent."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_BISECTIONS = 50
+# Beyond this, Student's distribution changes by less than the digits that are shown.
+_MOST_DEGREES = 10_000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A single value has no interval, unless it is a pass or a failure."""
+
+    mean: float
+    low: float | None
+    high: float | None
+    prompts: int
+
+
+@dataclass(frozen=True)
+class Difference(Estimate):
+    """`better` and `worse` count prompts. `p_value` is two-sided."""
+
+    better: int
+    worse: int
+    p_value: float
+
+
+def pass_at(k: int, passed: int, samples: int) -> float:
+    """The chance that k of the samples, drawn without replacement, include one that passed."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def estimate(values: Sequence[float], confidence: float, *, is_share: bool = False) -> Estimate:
+    """Wilson's interval for zeros and ones, and else Student's, which a share's bounds cut short."""
+    count, mean = len(values), statistics.fmean(values)
+    if set(values) <= {0, 1}:
+        z = _normal_width(confidence)
+        centre = (count * mean + z**2 / 2) / (count + z**2)
+        half = z * math.sqrt(count * mean * (1 - mean) + z**2 / 4) / (count + z**2)
+        return Estimate(mean, max(min(centre - half, mean), 0), min(max(centre + half, mean), 1), count)
+    if count == 1:
+        return Estimate(mean, None, None, count)
+    half = _student_width(confidence, count - 1) * _standard_error(values)
+    least, most = (0, 1) if is_share else (-math.inf, math.inf)
+    return Estimate(mean, max(mean - half, least), min(mean + half, most), count)
+
+
+def compare(values: Sequence[float], baseline: Sequence[float], confidence: float) -> Difference:
+    """For zeros and ones, Agresti and Min's interval and McNemar's exact test. Else the paired t test."""
+    changes = [ours - theirs for ours, theirs in zip(values, baseline, strict=True)]
+    count, mean = len(changes), statistics.fmean(changes)
+    better, worse = sum(change > 0 for change in changes), sum(change < 0 for change in changes)
+    p_value = _sign_test(better, worse)
+    if {*values, *baseline} <= {0, 1}:
+        # Half a prompt is added to each of the four outcomes.
+        centre = (better - worse) / (count + 2)
+        half = _normal_width(confidence) * math.sqrt(
+            ((better + worse + 1) / (count + 2) - centre**2) / (count + 2)
+        )
+        return Difference(mean, max(centre - half, -1), min(centre + half, 1), count, better, worse, p_value)
+    if count == 1:
+        return Difference(mean, None, None, count, better, worse, p_value)
+    error = _standard_error(changes)
+    if error > 0:
+        p_value = max(1 - _student_mass(math.atan(abs(mean) / error / _scale(count - 1)), count - 1), 0)
+    half = _student_width(confidence, count - 1) * error
+    return Difference(mean, mean - half, mean + half, count, better, worse, p_value)
+
+
+def _standard_error(values: Sequence[float]) -> float:
+    return statistics.stdev(values) / math.sqrt(len(values))
+
+
+def _sign_test(better: int, worse: int) -> float:
+    changed, ways, tail = better + worse, 1, 1
+    for fewer in range(min(better, worse)):
+        ways = ways * (changed - fewer) // (fewer + 1)
+        tail += ways
+    return min(2 * tail / (1 << changed), 1.0)
+
+
+def _normal_width(confidence: float) -> float:
+    return statistics.NormalDist().inv_cdf((1 + confidence) / 2)
+
+
+def _student_width(confidence: float, degrees: int) -> float:
+    low, high = 0.0, math.pi / 2
+    for _ in range(_BISECTIONS):
+        angle = (low + high) / 2
+        low, high = (angle, high) if _student_mass(angle, degrees) < confidence else (low, angle)
+    return math.tan(low) * _scale(degrees)
+
+
+def _scale(degrees: int) -> float:
+    return math.sqrt(min(degrees, _MOST_DEGREES))
+
+
+def _student_mass(angle: float, degrees: int) -> float:
+    """The probability that |t| is below tan(angle) * sqrt(degrees), as a finite series in the cosine."""
+    degrees = min(degrees, _MOST_DEGREES)
+    is_odd, cosine = degrees % 2, math.cos(angle)
+    term, series = cosine**is_odd, 0.0
+    for power in range(is_odd, degrees - 1, 2):
+        series += term
+        term *= cosine**2 * (power + 1) / (power + 2)
+    return (angle + math.sin(angle) * series) * 2 / math.pi if is_odd else math.sin(angle) * series

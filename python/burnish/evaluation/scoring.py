@@ -1,0 +1,116 @@
+"""Generates and scores completions, as an RL trainer's rollouts do."""
+
+import dataclasses
+import itertools
+import json
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from transformers import TrainerState, set_seed
+
+from burnish import _engine, data
+from burnish.configs import GRPOConfig
+from burnish.configs.evaluation import EvalConfig
+from burnish.data.rows import Rows, as_rows, numbered
+from burnish.errors import BurnishError
+from burnish.evaluation import gsm8k
+from burnish.evaluation.results import Answers, Evaluation
+from burnish.logs.display import counting
+from burnish.models import LiveModel, Placement, Source
+from burnish.models.tokens import load_tokenizer, stop_token_ids, token_id
+from burnish.rewards import Scorer
+
+
+def evaluate(
+    model: Any,
+    dataset: Any,
+    reward_funcs: Any = None,
+    args: EvalConfig | None = None,
+    *,
+    baseline: Any = None,
+) -> Evaluation:
+    """`model` and `baseline` are hub ids or folders, of models or adapters. The rest is as for a trainer."""
+    args = args or EvalConfig()
+    args.validate()
+    rows = as_rows(dataset)
+    first = next((row for _, row in numbered(rows)), None)
+    if first is None:
+        raise BurnishError("The dataset has no rows.")
+    functions, weights = gsm8k.with_both_scores(reward_funcs, args.reward_weights, first)
+    rows = gsm8k.with_prompts(rows, first)
+    config = dataclasses.replace(args.rollout_config(), reward_weights=weights)
+
+    # Whatever can be wrong with the baseline is tried before the model's completions are paid for.
+    candidate = _Candidate(Source.of(model, args.model_init_kwargs), rows, functions, config)
+    rival = None if baseline is None else _Candidate(Source.of(baseline), rows, functions, config)
+    return Evaluation(
+        args=args,
+        temperature=candidate.options["temperature"],
+        weights=dict(zip(candidate.scorer.names, weights or itertools.repeat(1.0), strict=False)),
+        model=candidate.source.name,
+        answers=candidate.answer_all(),
+        baseline=rival.source.name if rival else None,
+        baseline_answers=rival.answer_all() if rival else None,
+    )
+
+
+class _Candidate:
+    """A model with its own tokenizer's reading of the prompts. It holds its weights only while it answers."""
+
+    def __init__(self, source: Source, rows: Rows, functions: list[Any], config: GRPOConfig) -> None:
+        self.source, self._config = source, config
+        self._tokenizer = tokenizer = load_tokenizer(source, config.trust_remote_code)
+        self._stops = stop_token_ids(tokenizer, source)
+        if config.stop_token_id is not None:
+            self._stops.append(config.stop_token_id)
+        if config.stop_token not in (None, "eos"):
+            self._stops.append(token_id(tokenizer, str(config.stop_token), "stop_token"))
+        self.options = config.engine_options() | {"stop_token_ids": self._stops}
+        self.scorer = Scorer(functions, tokenizer, config, trainer_state=TrainerState())
+        context = source.config.max_position_embeddings
+        self._prompts = data.prompt_dataset(rows, tokenizer, config, self.scorer, context_length=context)
+
+    def answer_all(self) -> list[Answers]:
+        config = self._config
+        placement = Placement(use_cpu=config.use_cpu, bf16=config.bf16, trainable=False)
+        model = LiveModel(self.source.copied(), placement, tokens=len(self._tokenizer)).engine
+        set_seed(config.seed)  # for reward functions
+        # The engine keys its noise by a prompt's place in the batch, so each batch needs a seed of its own.
+        seeds = random.Random(config.seed)
+        answers: list[Answers] = []
+        with counting(self.source.name, self._prompts.size()) as show:
+            for rows, prompts in self._batches():
+                answers += self._answer(model, rows, prompts, seeds.getrandbits(31))
+                show(len(answers))
+        return answers
+
+    def _batches(self) -> Iterator[tuple[list[int], list[Any]]]:
+        size = max(self._config.per_device_eval_batch_size // self._config.num_generations, 1)
+        total = self._prompts.size()
+        for start in itertools.count(0, size):
+            rows = list(range(start, start + size if total is None else min(start + size, total)))
+            prompts = [sequences[0][0] for sequences, _ in self._prompts.fetch(rows)] if rows else []
+            if prompts:
+                yield rows[: len(prompts)], prompts
+            if len(prompts) < size:
+                return
+
+    def _answer(self, model: _engine.Model, rows: list[int], prompts: list[Any], seed: int) -> list[Answers]:
+        completions = model.generate(prompts, json.dumps(self.options | {"seed": seed}))
+        rewards = self._prompts.rewards(rows, completions)
+        texts = self._tokenizer.batch_decode(completions, skip_special_tokens=True)
+        size = self._config.num_generations
+        groups = (slice(start, start + size) for start in range(0, len(completions), size))
+        return [
+            Answers(
+                prompt=self._tokenizer.decode(prompt, skip_special_tokens=True),
+                completions=texts[group],
+                lengths=[len(tokens) for tokens in completions[group]],
+                stopped=[tokens[-1] in self._stops for tokens in completions[group]],
+                rewards=dict(
+                    zip(self.scorer.names, map(list, zip(*rewards[group], strict=True)), strict=True)
+                ),
+            )
+            for prompt, group in zip(prompts, groups, strict=True)
+        ]

@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from burnish.configs import (
+    DatasetConfig,
+    DatasetMixtureConfig,
     DPOConfig,
     GRPOConfig,
     ModelConfig,
@@ -14,6 +16,7 @@ from burnish.configs import (
     ScriptArguments,
     SFTConfig,
     TrlParser,
+    get_dataset,
     get_kbit_device_map,
     get_peft_config,
     get_quantization_config,
@@ -24,6 +27,8 @@ __all__ = [
     "BurnishError",
     "DPOConfig",
     "DPOTrainer",
+    "DatasetConfig",
+    "DatasetMixtureConfig",
     "GRPOConfig",
     "GRPOTrainer",
     "ModelConfig",
@@ -39,6 +44,7 @@ __all__ = [
     "SFTTrainer",
     "ScriptArguments",
     "TrlParser",
+    "get_dataset",
     "get_kbit_device_map",
     "get_peft_config",
     "get_quantization_config",

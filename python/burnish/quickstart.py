@@ -83,6 +83,8 @@ def run(output_dir: str = "runs/quickstart", *, overwrite: bool = False) -> tupl
         num_generations=SAMPLES_PER_PROMPT,
         max_completion_length=MAX_COMPLETION_LENGTH,
         logging_steps=1,
+        log_completions=True,  # for `burnish report`
+        num_completions_to_print=0,
         save_strategy="no",
     )
     train_rows, test_rows = make_rows(STEPS * PROMPTS_PER_STEP), make_rows(TEST_PROMPTS, "test")

@@ -55,13 +55,13 @@ def test_defaults_are_the_engines(cls):
 
 def test_one_error_lists_every_mistake():
     with pytest.raises(BurnishError) as raised:
-        SFTConfig(lerning_rate=1e-4, pakcing=True, push_to_hub=True, neftune_noise_alpha=5, max_steps="ten")
+        SFTConfig(lerning_rate=1e-4, pakcing=True, optim_args="a=1", neftune_noise_alpha=5, max_steps="ten")
     lines = str(raised.value).splitlines()
     assert len(lines) == 6
     for part in (
         "nearest is learning_rate",
         "nearest is packing",
-        "push_to_hub",
+        "optim_args",
         "neftune",
         "max_steps must be",
     ):
@@ -116,8 +116,8 @@ def test_changes_after_construction_count_and_are_checked():
     assert (
         config.engine_options().items() >= {"learning_rate": 0.5, "activation_checkpointing": False}.items()
     )
-    config.push_to_hub = True
-    with pytest.raises(BurnishError, match="push_to_hub"):
+    config.neftune_noise_alpha = 5
+    with pytest.raises(BurnishError, match="neftune_noise_alpha"):
         config.validate()
 
 

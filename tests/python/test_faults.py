@@ -111,7 +111,7 @@ def test_a_full_disk_is_one_message_and_leaves_the_last_checkpoint_whole(room, f
     message = children.answer(_fill_the_disk, model_folder(), tmp_path, room)
     assert file in message and "earlier checkpoints are whole" in message
     assert message.count("File too large") == 1
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2", "metrics.jsonl"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-2", "metrics.jsonl", "run.json"]
     assert [entry["step"] for entry in runs.results(tmp_path)][:2] == [1, 2]
     runs.trainer("SFT", model_folder(), tmp_path, SAVING).train(True)
     assert [entry["step"] for entry in runs.results(tmp_path)] == [1, 2, 3, 4, 4]

@@ -2,25 +2,40 @@
 
 import glob
 import os
+from typing import TypeGuard
 
 from burnish import data
 from burnish.configs import ScriptArguments
+from burnish.configs.scripts import DatasetMixtureConfig, get_dataset
 from burnish.data.rows import Row, RowError, Rows, blame, is_stream, numbered, required_cell
+from burnish.data.sources import pick_split
 from burnish.data.storage import Stream, View
 from burnish.errors import BurnishError
 
 
 def load_splits(script: ScriptArguments, evaluates: bool) -> tuple[Rows, Rows | None]:
     """The second is None unless the run evaluates or names a dataset for it."""
-    if not script.dataset_name:
-        raise BurnishError("Give the data as --dataset_name: a hub id, a folder or a file.")
-    train_rows = _load(script, script.dataset_name, script.dataset_train_split)
+    train_rows = _load(script, None, script.dataset_train_split)
     if not evaluates and not script.eval_dataset_name:
         return train_rows, None
+    return train_rows, _load_held_out(script, script.eval_dataset_name)
+
+
+def load_test_split(script: ScriptArguments) -> Rows:
+    """The rows that training would evaluate on or, if dataset_name is a plain file, all of it."""
+    alone = None if _is_mixture(script) else script.dataset_name
+    return _load_held_out(script, script.eval_dataset_name or alone)
+
+
+def _load_held_out(script: ScriptArguments, name: str | None) -> Rows:
     split = script.dataset_test_split
-    if script.eval_dataset_name and _names_files(script.eval_dataset_name):
+    if name and _names_files(name):
         split = split.replace("test", "train")  # The one split of plain files.
-    return train_rows, _load(script, script.eval_dataset_name or script.dataset_name, split)
+    return _load(script, name, split)
+
+
+def _is_mixture(script: object) -> TypeGuard[DatasetMixtureConfig]:
+    return isinstance(script, DatasetMixtureConfig) and bool(script.datasets)
 
 
 def _names_files(name: str) -> bool:
@@ -28,8 +43,14 @@ def _names_files(name: str) -> bool:
     return any(map(os.path.isfile, [path, *glob.glob(path, recursive=True)]))
 
 
-def _load(script: ScriptArguments, name: str, split: str) -> Rows:
-    rows = data.load_dataset(name, script.dataset_config, split, script.dataset_streaming)
+def _load(script: ScriptArguments, name: str | None, split: str) -> Rows:
+    """With no `name`, from the dataset or the mixture that trains."""
+    if not name and _is_mixture(script):
+        rows = pick_split(get_dataset(script), split, "The mixture")
+    elif name := name or script.dataset_name:
+        rows = data.load_dataset(name, script.dataset_config, split, script.dataset_streaming)
+    else:
+        raise BurnishError("Give the data as --dataset_name: a hub id, a folder or a file.")
     rows = data.map_columns(rows, script.dataset_columns or {}, script.dataset_prompt_format)
     return _with_short_prompts(rows, script.dataset_prompt_words) if script.dataset_prompt_words else rows
 

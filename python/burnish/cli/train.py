@@ -22,6 +22,8 @@ from burnish.configs import (
     TrainingConfig,
     get_peft_config,
 )
+from burnish.configs.launch import CommandArguments
+from burnish.configs.scripts import dataset_names
 from burnish.errors import BurnishError
 
 # What a bare name means on TRL's command line.
@@ -63,6 +65,7 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
         return
     results = {"train": trainer.train().metrics}
     # Saved first, so that a fault in evaluation loses no training.
+    trainer.create_model_card(dataset_name=dataset_names(script))
     trainer.save_model(config.output_dir)
     trainer.save_state()
     if eval_rows is not None:
@@ -90,7 +93,7 @@ def train_online(
 
 
 def _command(config: type[TrainingConfig], summary: str) -> Command:
-    options: tuple[type, ...] = (config, ModelConfig, ScriptArguments)
+    options: tuple[type, ...] = (config, ModelConfig, CommandArguments)
     if issubclass(config, OnlineConfig):
         return Command(config.kind, summary, (*options, RewardArguments), train_online)
     if issubclass(config, DPOConfig):

@@ -4,10 +4,13 @@ from burnish.configs.offline import DPOConfig, OfflineConfig, RewardConfig, SFTC
 from burnish.configs.online import GRPOConfig, OnlineConfig, PPOConfig, PRIMEConfig, RLOOConfig
 from burnish.configs.parser import TrlParser
 from burnish.configs.scripts import (
+    DatasetConfig,
+    DatasetMixtureConfig,
     ModelConfig,
     ReferenceArguments,
     RewardArguments,
     ScriptArguments,
+    get_dataset,
     get_kbit_device_map,
     get_peft_config,
     get_quantization_config,
@@ -27,6 +30,8 @@ TRAINER_CONFIGS: tuple[type[TrainingConfig], ...] = (
 __all__ = [
     "TRAINER_CONFIGS",
     "DPOConfig",
+    "DatasetConfig",
+    "DatasetMixtureConfig",
     "GRPOConfig",
     "ModelConfig",
     "OfflineConfig",
@@ -41,6 +46,7 @@ __all__ = [
     "ScriptArguments",
     "TrainingConfig",
     "TrlParser",
+    "get_dataset",
     "get_kbit_device_map",
     "get_peft_config",
     "get_quantization_config",

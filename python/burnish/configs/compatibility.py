@@ -18,7 +18,6 @@ class TrainerCompatibility(Options):
     label_smoothing_factor: float = refused(0.0, "smooth the labels of the language loss")
     neftune_noise_alpha: float | None = refused(None, "add noise to embeddings")
     ignore_data_skip: bool = refused(False, "go back to the first row when it resumes")
-    push_to_hub: bool = refused(False, "upload models")
     fsdp: str | None = refused(None, _SEVERAL_DEVICES)
     deepspeed: dict[str, Any] | str | None = refused(None, _SEVERAL_DEVICES)
     parallelism_config: Any = refused(None, _SEVERAL_DEVICES)
@@ -74,12 +73,7 @@ class TrainerCompatibility(Options):
     enable_jit_checkpoint: bool = inert(False)
     restore_callback_states_from_checkpoint: bool = inert(False)
 
-    # Details of pushing and running on several devices, which are refused above.
-    hub_token: str | None = inert(None)
-    hub_model_id: str | None = inert(None)
-    hub_revision: str | None = inert(None)
-    hub_strategy: str = inert("every_save")
-    hub_always_push: bool = inert(False)
+    # Details of running on several devices, which is refused above.
     save_on_each_node: bool = inert(False)
     log_on_each_node: bool = inert(True)
     average_tokens_across_devices: bool = inert(True)

@@ -114,7 +114,18 @@ class TrainingConfig(TrainerCompatibility):
     trackio_static_space_id: Literal[False] | str | None = option(
         None, "The static Space that Trackio publishes."
     )
-    hub_private_repo: bool | None = option(None, "Whether Trackio's Space is private.")
+
+    push_to_hub: bool = option(False, "Upload the model to the hub whenever it is saved.")
+    hub_model_id: str | None = option(None, "The repository to upload to. Unset: the name of output_dir.")
+    hub_revision: str | None = option(None, "Its branch, which is made if need be. Unset: main.")
+    hub_token: str | None = option(None, "A token that may write there. Unset: that of `hf auth login`.")
+    hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = option(
+        "every_save",
+        "What a checkpoint uploads: nothing (end), its model (every_save), or also itself, as "
+        "last-checkpoint (checkpoint) or under its own name (all_checkpoints).",
+    )
+    hub_always_push: bool = option(False, "Upload a checkpoint even if the last one is still on its way.")
+    hub_private_repo: bool | None = option(None, "Whether a new repository or Space on the hub is private.")
 
     eval_strategy: str = engine("no", "When to evaluate: no, steps or epoch.", also=["evaluation_strategy"])
     eval_steps: float | None = engine(

@@ -26,11 +26,13 @@ from burnish.trainers.cast import Cast
 from burnish.trainers.events import Callbacks
 from burnish.trainers.folder import Resume, choose_checkpoint, claimed
 from burnish.trainers.identity import Identity
-from burnish.trainers.reporting import Config, Reporting
+from burnish.trainers.publishing import Publishing
+from burnish.trainers.record import record_run
+from burnish.trainers.reporting import Config
 from burnish.trainers.run import Run
 
 
-class Trainer(Reporting[Config]):
+class Trainer(Publishing[Config]):
     """A subclass says how its rows are read (`_prepare`) and which models take part (`_load_models`)."""
 
     def __init__(
@@ -81,6 +83,7 @@ class Trainer(Reporting[Config]):
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         self._train_rows = self._prepare(train_dataset, evaluation=False)
         self._eval_rows = {} if eval_dataset is None else self._prepare_evaluation(eval_dataset)
+        self._prepare_to_publish()
 
         self._cast = Cast(args, len(self.processing_class))
         self._load_models(source, peft_config)
@@ -155,6 +158,10 @@ class Trainer(Reporting[Config]):
     def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
         """Writes a folder that transformers loads: an adapter alone, unless `save_merged_model` is set."""
         folder = Path(output_dir or self._folder)
+        self._write_model(folder)
+        self._publish(folder)
+
+    def _write_model(self, folder: Path) -> None:
         policy = self._cast.current_policy()
         save_model(policy, self.processing_class, folder, merged=self.args.save_merged_model)
 
@@ -163,6 +170,7 @@ class Trainer(Reporting[Config]):
         self._identity = self._identify(checkpoint)
         run, self._trained_in = Run(self, self._identity, checkpoint), self._folder
         self._display.memory(self.engine_model.device, engine.memory_plan())
+        record_run(self._folder, self._identity, engine.memory_plan())
         with self._cast.training(), self._display.training():
             for rows in self._eval_rows.values():
                 engine.prepare(rows)

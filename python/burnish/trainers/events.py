@@ -98,9 +98,6 @@ def watch_metric(args: TrainingConfig, state: TrainerState, metrics: Mapping[str
 def _trackers(names: Iterable[str]) -> list[Any]:
     if not names:
         return []
-    from transformers.integrations.integration_utils import get_reporting_integration_callbacks
+    from burnish.logs.trackers import make_trackers  # transformers' integrations take a second to import
 
-    try:
-        return [tracker() for name in names for tracker in get_reporting_integration_callbacks(name)]
-    except (ValueError, RuntimeError, ImportError) as error:
-        raise BurnishError(f"report_to: {error}") from error
+    return make_trackers(names)

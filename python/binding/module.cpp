@@ -30,6 +30,9 @@ using WeightSource = std::optional<std::variant<NamedTensors, std::vector<std::f
 /// With the mesh that it was loaded for.
 struct PlacedModel : Model {
   Mesh mesh;
+
+  /// The ranks that must act together on it. A rank that has it whole needs no other, except to train.
+  Mesh holders() const { return mesh.partition().is_spread() ? mesh : Mesh{.sharding = mesh.sharding}; }
 };
 
 std::optional<NamedTensors> tensors_of(const WeightSource& source) {
@@ -80,11 +83,11 @@ void save_as(const PlacedModel& model, const std::filesystem::path& folder, cons
   require_one_of("The dtype to save in", dtype, {"float32", "bfloat16", "float16"});
   const at::ScalarType type =
       dtype == "float32" ? at::kFloat : (dtype == "bfloat16" ? at::kBFloat16 : at::kHalf);
-  write_together(model.mesh, folder, model_files(model, type, shard_bytes, writers_of(model.mesh)));
+  write_together(model.holders(), folder, model_files(model, type, shard_bytes, writers_of(model.mesh)));
 }
 
 void save_adapter(const PlacedModel& model, const std::filesystem::path& folder) {
-  write_together(model.mesh, folder, adapter_files(model));
+  write_together(model.holders(), folder, adapter_files(model));
 }
 
 std::vector<Tokens> generate_tokens(const PlacedModel& model, const std::vector<Tokens>& prompts,
@@ -92,7 +95,7 @@ std::vector<Tokens> generate_tokens(const PlacedModel& model, const std::vector<
                                     const std::function<void(int64_t, Token)>& on_token) {
   std::vector<Tokens> tokens;
   for (Completion& completion :
-       complete(model, prompts, parse_options<InferenceOptions>(options), on_token, model.mesh)) {
+       complete(model, prompts, parse_options<InferenceOptions>(options), on_token, model.holders())) {
     tokens.push_back(std::move(completion.tokens));
   }
   return tokens;
@@ -128,7 +131,9 @@ void bind_model(py::module_& module) {
           WithoutGil())
       .def(
           "scores",
-          [](Self model, const std::vector<Tokens>& texts) { return classify(model, texts, model.mesh); },
+          [](Self model, const std::vector<Tokens>& texts) {
+            return classify(model, texts, model.holders());
+          },
           "sequences"_a, WithoutGil())
       .def("generate", &generate_tokens, "prompts"_a, "options"_a, "on_token"_a = py::none(), WithoutGil())
       .def(

@@ -2,6 +2,7 @@
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "burnish/program/schedules.h"
 #include "burnish/program/study.h"
@@ -47,6 +48,12 @@ void bind_mesh(py::module_& module) {
                                    parse_options<MemoryOptions>(options));
           },
           "config"_a, "options"_a, WithoutGil());
+  module.def("check_pipeline", [](const std::string& config, const std::string& options) {
+    const auto pipelining = parse_options<PipelineOptions>(options);
+    pipelining.check();
+    if (pipelining.pipeline_parallel_degree > 1)
+      cut_stages(pipelining.stages(), parse_config(parse_object(config)).layers, 0);
+  });
   module.def("describe_schedule", [](const std::string& options) {
     return describe_schedule(parse_options<PipelineOptions>(options), parse_options<CostModel>(options))
         .dump();
@@ -79,7 +86,13 @@ void bind_world(py::module_& module) {
           [](const World& world, const std::string& own, std::string_view operation) {
             return world.all().gather(own, operation);
           },
-          "own"_a, "operation"_a, WithoutGil());
+          "own"_a, "operation"_a, WithoutGil())
+      .def(
+          "broadcast",
+          [](const World& world, const Tensor& values, std::string_view operation) {
+            world.all().broadcast(values, 0, operation).wait();
+          },
+          "values"_a, "operation"_a, WithoutGil());
 }
 
 }  // namespace

@@ -43,6 +43,9 @@ def matmul(left: torch.Tensor, right: torch.Tensor, out: torch.Tensor) -> None:
 def verify_checkpoint(folder: str) -> None:
     """Raises, saying what is wrong, unless each of a checkpoint's files is as it was written."""
 
+def check_pipeline(config: str, options: str) -> None:
+    """Raises for a mesh's options that do not go together, or ask for more stages than a model has layers."""
+
 def describe_schedule(options: str) -> str:
     """Proves and simulates a pipeline's step. `options` has a mesh's, and the costs of `burnish schedule`."""
 
@@ -72,6 +75,8 @@ class World:
         """Raises on every rank, naming a key, unless this JSON object is the same on all."""
 
     def gather(self, own: str, operation: str) -> list[str]: ...
+    def broadcast(self, values: torch.Tensor, operation: str) -> None:
+        """In place, from rank 0."""
 
 class Mesh:
     """How the ranks share a run.
@@ -107,7 +112,8 @@ class Model:
     - lora: r, lora_alpha, lora_dropout, use_rslora, target_modules (a list of name endings), modules_to_save
       (likewise), ensure_weight_tying
 
-    On a `mesh` this rank holds only its part, and all ranks must make each call that computes or saves.
+    On a `mesh` that spreads it, this rank holds only its part, and all ranks must make each call that
+    computes or saves.
     """
 
     def __init__(

@@ -3,6 +3,8 @@
 import logging
 import unicodedata
 
+from burnish.ranks import current_launch
+
 
 def printable(text: str) -> str:
     """With control characters spelled out, so that a user's data cannot drive the terminal."""
@@ -13,5 +15,6 @@ def printable(text: str) -> str:
 
 
 def notice(message: str) -> None:
-    """Logs one line as a warning, which reaches stderr unless the program sends logs elsewhere."""
-    logging.getLogger("burnish").warning("burnish: %s", printable(message))
+    """The first rank logs one line as a warning, which reaches stderr unless logs are sent elsewhere."""
+    if current_launch().rank == 0:
+        logging.getLogger("burnish").warning("burnish: %s", printable(message))

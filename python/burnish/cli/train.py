@@ -25,6 +25,8 @@ from burnish.configs import (
 from burnish.configs.launch import CommandArguments
 from burnish.configs.scripts import dataset_names
 from burnish.errors import BurnishError
+from burnish.ranks import current_launch
+from burnish.ranks.layout import Layout
 
 # What a bare name means on TRL's command line.
 _TRL_REWARDS = {"get_soft_overlong_punishment": "get_soft_overlong_punishment(1280, 256)"}
@@ -41,13 +43,16 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
     loading = {"revision": model.model_revision, "dtype": model.dtype}
     config.model_init_kwargs = loading | (config.model_init_kwargs or {})
     config.validate(model, script)
-    _engine.check_options(config.kind, json.dumps(config.engine_options()))
+    replicas = Layout.of(config, current_launch()).replicas
+    _engine.check_options(config.kind, json.dumps(config.engine_options()), replicas)
 
     from burnish.cli.splits import load_splits
     from burnish.trainers.folder import claimed
+    from burnish.trainers.restarts import own_agent
 
     # `train` checks this too, but only after the data and the weights have loaded.
-    if (folder := Path(config.output_dir)).is_dir() and not config.dry_run:
+    is_alone = config.world_size == 1 and own_agent() is None
+    if (folder := Path(config.output_dir)).is_dir() and is_alone and not config.dry_run:
         with claimed(folder, config.resume_from_checkpoint, overwrite=config.overwrite_output_dir):
             pass
 
@@ -73,7 +78,8 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
     for split, metrics in results.items():
         trainer.log_metrics(split, metrics)
         trainer.save_metrics(split, metrics)
-    print(f"Saved to {config.output_dir}")
+    if config.should_save:
+        print(f"Saved to {config.output_dir}")
 
 
 def train_dpo(

@@ -8,7 +8,9 @@ from typing import Any
 from burnish.configs.base import Options
 from burnish.configs.declare import inert, refused
 
-_SEVERAL_DEVICES = "train on several devices"
+_OTHER_PARALLELISM = (
+    "run DeepSpeed, or tensor or context parallelism: fsdp and pipeline_parallel_degree spread a model"
+)
 
 
 @dataclass(kw_only=True)
@@ -18,9 +20,8 @@ class TrainerCompatibility(Options):
     label_smoothing_factor: float = refused(0.0, "smooth the labels of the language loss")
     neftune_noise_alpha: float | None = refused(None, "add noise to embeddings")
     ignore_data_skip: bool = refused(False, "go back to the first row when it resumes")
-    fsdp: str | None = refused(None, _SEVERAL_DEVICES)
-    deepspeed: dict[str, Any] | str | None = refused(None, _SEVERAL_DEVICES)
-    parallelism_config: Any = refused(None, _SEVERAL_DEVICES)
+    deepspeed: dict[str, Any] | str | None = refused(None, _OTHER_PARALLELISM)
+    parallelism_config: Any = refused(None, _OTHER_PARALLELISM)
 
     # How transformers computes. The engine has its own kernels and memory plan, and no float16.
     fp16: bool = inert(False)
@@ -73,18 +74,16 @@ class TrainerCompatibility(Options):
     enable_jit_checkpoint: bool = inert(False)
     restore_callback_states_from_checkpoint: bool = inert(False)
 
-    # Details of running on several devices, which is refused above.
+    # How it runs on several devices. Here the first rank saves and logs, and every mean is over all ranks.
     save_on_each_node: bool = inert(False)
     log_on_each_node: bool = inert(True)
     average_tokens_across_devices: bool = inert(True)
     accelerator_config: dict[str, Any] | str | None = inert(None)
-    fsdp_config: dict[str, Any] | str | None = inert(None)
     ddp_find_unused_parameters: bool | None = inert(None)
     ddp_broadcast_buffers: bool | None = inert(None)
     ddp_static_graph: bool | None = inert(None)
     ddp_bucket_cap_mb: int | None = inert(None)
     ddp_backend: str | None = inert(None)
-    ddp_timeout: int = inert(1800)
     local_rank: int = inert(-1)
 
     # Gone from TRL and transformers, but still in scripts.

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 from burnish.configs.base import Options
 from burnish.configs.compatibility import TrainerCompatibility
 from burnish.configs.declare import Use, declarations, default_of, engine, option, other_names
+from burnish.configs.parallel import ParallelOptions
 from burnish.configs.values import parse_bytes
 from burnish.errors import BurnishError
 
@@ -26,16 +27,11 @@ _PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fuse
 
 
 @dataclass
-class TrainingConfig(TrainerCompatibility):
+class TrainingConfig(ParallelOptions, TrainerCompatibility):
     """Options of every trainer."""
 
     kind: ClassVar[str]
     usual_metric: ClassVar[str] = "loss"  # by which the best model is chosen
-    # What transformers' callbacks and TRL's scripts read of the process.
-    world_size: ClassVar[int] = 1
-    process_index: ClassVar[int] = 0
-    local_process_index: ClassVar[int] = 0
-    should_save: ClassVar[bool] = True
 
     output_dir: str = option("trainer_output", "Folder for the model, its checkpoints and metrics.jsonl.")
 
@@ -45,7 +41,7 @@ class TrainingConfig(TrainerCompatibility):
     )
     per_device_train_batch_size: int = engine(8, "Rows in a batch; completions, in an RL trainer.")
     gradient_accumulation_steps: int = engine(
-        1, "Batches in a step. Memory use does not depend on the split."
+        1, "Batches in a step, and a pipeline's micro-batches. Otherwise memory does not depend on the split."
     )
     dataloader_drop_last: bool = engine(False, "Leave out an epoch's last batch if it is short.")
     train_sampling_strategy: str = engine(
@@ -189,6 +185,8 @@ class TrainingConfig(TrainerCompatibility):
             options["warmup_steps"] = min(self.warmup_ratio, math.nextafter(1, 0))
         if self.group_by_length:
             options["train_sampling_strategy"] = "group_by_length"
+        if self.sharding().activation_checkpointing:
+            options["activation_checkpointing"] = True
         if self.memory_budget is not None:
             options["memory_budget"] = parse_bytes(self.memory_budget)
         return options
@@ -229,7 +227,7 @@ class TrainingConfig(TrainerCompatibility):
         self.report_to = [tracker for tracker in trackers if tracker and tracker != "none"]
 
     def _problems(self) -> list[str]:
-        problems = []
+        problems = super()._problems()
         if self.optim not in _PLAIN_ADAMW:
             problems.append(f"optim is {self.optim!r}, but Burnish has only plain AdamW. Use adamw_torch.")
         if self.save_strategy not in ("no", "steps", "epoch", "best"):

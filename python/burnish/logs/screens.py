@@ -13,12 +13,15 @@ from rich.table import Table
 from rich.text import Text
 
 from burnish.notices import printable
+from burnish.ranks import current_launch
 
 _NOTEBOOK_SECONDS = 0.2  # between updates, since a notebook's server drops a flood of them
 
 
 def open_screen(*, wants_bar: bool) -> "Log":
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    if current_launch().rank > 0:
+        return Log(Console(quiet=True, markup=False), False)
     if console.is_jupyter:
         return Notebook(console, wants_bar)
     return Terminal(console, wants_bar) if console.is_terminal else Log(console, False)

@@ -1,6 +1,7 @@
 """A model whose weights the engine holds, and the transformers object that shares them."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -12,6 +13,7 @@ from burnish.models import modules
 from burnish.models.adapting import choose_adapter, resolve_adapter, stored_rows
 from burnish.models.source import Source, config_json
 from burnish.models.tensors import Tensors, find_tensor
+from burnish.ranks.mesh import Mesh
 
 Head: TypeAlias = Literal["language", "scores", "language_and_value"]
 
@@ -26,6 +28,7 @@ class Placement:
     seed: int = 0
     trainable: bool = True
     lora_dropout: bool = True
+    mesh: Mesh | None = None
 
     def engine_options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("bf16", "use_fused_kernels", "seed", "trainable")}
@@ -37,6 +40,8 @@ class LiveModel:
 
     `tokens` is the tokenizer's size, to which the embedding grows if it is smaller. `labels` is the number
     of scores that a "scores" head must give, or None for as many as it has.
+
+    If the model is spread over ranks, `module` has a copy of the weights after `gather`, and else none.
     """
 
     def __init__(
@@ -53,6 +58,7 @@ class LiveModel:
         self.config = source.config
         self._module: Any = None
         self._fingerprint: object = None
+        self._lift_refusals: Callable[[], None] | None = None
         adapter = source.adapter()
         self._fit_head(adapter, labels)
         rows = stored_rows(adapter, "model.embed_tokens", "transformer.wte", "lm_head") or 0
@@ -69,18 +75,47 @@ class LiveModel:
     def module(self) -> Any:
         """Made at first use, since most runs never ask for it."""
         if self._module is None:
-            self._module = self._share_weights()
-            self._fingerprint = modules.fingerprint(self._module)
+            if self.engine.is_spread:
+                self._show(modules.stand_ins(self.engine.shapes()))
+                self.withhold()
+            else:
+                self._show(self.engine.parameters())
         return self._module
+
+    def gather(self) -> Any:
+        """`module`, with the weights as they are now. If they are spread, all ranks must call this."""
+        if self.engine.is_spread and self.placement.mesh and (self._module is None or self._lift_refusals):
+            self.placement.mesh.ranks.meet("gathering the model")
+            views = {name: self.engine.gather(name) for name in self.engine.shapes()}
+            if self._lift_refusals:
+                self._lift_refusals()
+            self._lift_refusals = None
+            self._show(views)
+        return self.module
+
+    def withhold(self) -> None:
+        """The weights are about to change, so a copy of them must not be used."""
+        if self.engine.is_spread and self._module is not None and not self._lift_refusals:
+            self._lift_refusals = modules.refuse_use(self._module)
 
     def hand_back(self) -> None:
         """Points a model that the user loaded at the engine's weights, so that it receives the training."""
         if self.source.module is not None:
-            _ = self.module
+            self.gather()
 
     def is_outdated(self) -> bool:
         """Whether a script has changed `module` in a way that the engine does not see."""
-        return self._module is not None and modules.fingerprint(self._module) != self._fingerprint
+        if self._module is None or self._take_fingerprint() == self._fingerprint:
+            return False
+        if self._lift_refusals:
+            raise BurnishError(
+                "trainer.model was changed, but its weights are spread over the ranks. Call "
+                "trainer.gather_model() on all of them first, or change the model before the trainer gets it."
+            )
+        return True
+
+    def _take_fingerprint(self) -> object:
+        return modules.fingerprint(self._module, with_edits=self.engine.is_spread)
 
     def _fit_head(self, adapter: Tensors | None, labels: int | None) -> None:
         source = self.source
@@ -114,10 +149,27 @@ class LiveModel:
         adds_adapter = self.lora is not None and self.source.lora is None
         if self.source.module is not None and self.placement.trainable and not adds_adapter:
             options["frozen"] = modules.frozen_names(self.source.module, adapted=self.lora is not None)
-        return _engine.Model(stored_config, json.dumps(options), self.source.weights(), adapter)
+        weights, mesh = self.source.weights(), self.placement.mesh
+        if mesh and isinstance(weights, dict):
+            mesh.ranks.take_first_ranks(weights | (adapter if isinstance(adapter, dict) else {}))
+        return _engine.Model(
+            stored_config, json.dumps(options), weights, adapter, mesh.engine if mesh else None
+        )
 
-    def _share_weights(self) -> Any:
-        source, device = self.source, torch.device(self.engine.device)
+    def _show(self, views: dict[str, torch.Tensor]) -> None:
+        is_new = self._module is None
+        module = self._make_module() if is_new else self._module
+        originals = modules.point_at(module, views, trained=self.engine.shapes(only_trained=True))
+        if is_new and self.source.module is None:
+            self._read_originals(originals, module.base_model_prefix)
+        device = next(iter(views.values())).device
+        if len({view.dtype for view in views.values()}) > 1:
+            modules.run_in_bfloat16(module, device)
+        self._module = module.to(device)
+        self._fingerprint = self._take_fingerprint()
+
+    def _make_module(self) -> Any:
+        source = self.source
         module = source.module
         if module is None:
             module = modules.empty_module(self.config, classifier=self.is_classifier)
@@ -128,13 +180,7 @@ class LiveModel:
             module.resize_token_embeddings(self.engine.vocab_size, mean_resizing=False)
         if self.lora is not None and not (source.module and source.lora):
             module = modules.with_adapter(module, self.lora)
-        views = self.engine.parameters()
-        originals = modules.point_at(module, views, trained=self.engine.gradients())
-        if source.module is None:
-            self._read_originals(originals, module.base_model_prefix)
-        if len({view.dtype for view in views.values()}) > 1:
-            modules.run_in_bfloat16(module, device)
-        return module.to(device)
+        return module
 
     def _read_originals(self, originals: dict[str, torch.nn.Parameter], prefix: str) -> None:
         """Fills what PEFT runs when an adapter is switched off, and the engine does not list."""
@@ -145,7 +191,9 @@ class LiveModel:
                 parameter.data[: len(stored)] = stored
 
 
-def load_classifier(source: Any, *, use_cpu: bool, bf16: bool | None) -> _engine.Model:
+def load_classifier(
+    source: Any, *, use_cpu: bool, bf16: bool | None, mesh: Mesh | None = None
+) -> _engine.Model:
     """A sequence classifier that only scores, from a hub id, a folder, an adapter or a loaded model."""
-    placement = Placement(use_cpu=use_cpu, bf16=bf16, trainable=False)
+    placement = Placement(use_cpu=use_cpu, bf16=bf16, trainable=False, mesh=mesh)
     return LiveModel(Source.of(source).copied(), placement, head="scores").engine

@@ -1,9 +1,10 @@
 """Reads transformers' and PEFT's model objects, and points their parameters at the engine's weights."""
 
+import math
 import re
 import types
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 import transformers
@@ -15,6 +16,7 @@ from burnish.models.lora import Lora, disk_name
 
 # What PEFT puts into a parameter's name: its wrappers, and the name of the adapter.
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)|(?<=\.lora_[AB])\.[^.]+")
+_NEED_WEIGHTS = ("forward", "generate", "state_dict", "save_pretrained", "push_to_hub", "merge_and_unload")
 
 
 def empty_module(config: PreTrainedConfig, *, classifier: bool) -> Any:
@@ -110,9 +112,40 @@ def run_in_bfloat16(module: Any, device: torch.device) -> None:
     base.forward = types.MethodType(torch.autocast(device.type, torch.bfloat16)(type(base).forward), base)
 
 
-def fingerprint(module: Any) -> object:
-    """Changes when a script freezes, replaces, merges or resizes parameters, but not when it edits values."""
-    parameters = [(name, value.data_ptr(), value.requires_grad) for name, value in _parameters(module)]
+def stand_ins(shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
+    """Tensors that take no memory, and cannot be mistaken for weights."""
+    return {name: torch.full((), math.nan).expand(shape) for name, shape in shapes.items()}
+
+
+def refuse_use(module: Any) -> Callable[[], None]:
+    """Makes the methods that need the weights raise. Returns the function that undoes this."""
+
+    def refuse(*_: Any, **__: Any) -> NoReturn:
+        raise BurnishError(
+            "The model is spread over the ranks, so trainer.model does not have its weights. On all ranks, "
+            "call trainer.generate, trainer.save_model, or trainer.gather_model for a whole copy."
+        )
+
+    owners = [vars(owner) for owner in {module, base_of(module)}]
+    earlier = [{name: owner[name] for name in _NEED_WEIGHTS if name in owner} for owner in owners]
+    for owner in owners:
+        owner.update(dict.fromkeys(_NEED_WEIGHTS, refuse))
+
+    def undo() -> None:
+        for owner, its in zip(owners, earlier, strict=True):
+            for name in _NEED_WEIGHTS:
+                del owner[name]
+            owner.update(its)
+
+    return undo
+
+
+def fingerprint(module: Any, *, with_edits: bool) -> object:
+    """Changes when a script freezes, replaces, merges or resizes parameters, and perhaps if it edits them."""
+    parameters = [
+        (name, value.data_ptr(), value.requires_grad, with_edits and value._version)
+        for name, value in _parameters(module)
+    ]
     return parameters, is_merged(module)
 
 

@@ -3,6 +3,8 @@
 import copy
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -11,6 +13,7 @@ import torch
 from burnish.errors import BurnishError
 from burnish.models.live import LiveModel
 from burnish.notices import notice
+from burnish.ranks.joining import alone
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 SHARD_BYTES = 5 * 10**9
@@ -28,26 +31,48 @@ def make_writable(folder: Path) -> None:
 
 
 def save_model(model: LiveModel, tokenizer: Any, folder: Path, *, merged: bool = False) -> None:
-    """Writes the model, or its adapter alone unless `merged`. A failure leaves an earlier model as it was."""
-    make_writable(folder)
+    """Writes the model, or its adapter alone unless `merged`. A failure leaves an earlier model as it was.
+
+    If it is spread, all ranks must call this. Otherwise the first one writes, and needs no other.
+    """
+    mesh = model.placement.mesh
+    ranks = mesh.ranks if mesh and model.engine.is_spread else alone()
+    if mesh and not mesh.ranks.is_first and not model.engine.is_spread:
+        return
     as_adapter = model.lora is not None and not merged
-    check_spares_base(model, folder)
+    dtype = cast(Dtype, model.source.dtype)
+    with ExitStack() as held:
+
+        def stage() -> str:
+            make_writable(folder)
+            check_spares_base(model, folder)
+            with _saving_in(folder):
+                return held.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".saving-"))
+
+        def finish() -> None:
+            with _saving_in(folder):
+                describe_model(model, Path(staging), dtype, merged=merged)
+                tokenizer.save_pretrained(staging)
+                _move_into(folder, Path(staging))
+                held.close()
+            _set_aside(folder / ("config.json" if as_adapter else "adapter_config.json"))
+
+        staging = ranks.on_first("saving the model", stage)
+        if as_adapter:
+            model.engine.save_adapter(staging)
+        else:
+            model.engine.save(staging, dtype, SHARD_BYTES)
+        ranks.on_first("saving the model", finish)
+
+
+@contextmanager
+def _saving_in(folder: Path) -> Iterator[None]:
     try:
-        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as name:
-            staging = Path(name)
-            dtype = cast(Dtype, model.source.dtype)
-            if as_adapter:
-                model.engine.save_adapter(name)
-            else:
-                model.engine.save(name, dtype, SHARD_BYTES)
-            describe_model(model, staging, dtype, merged=merged)
-            tokenizer.save_pretrained(staging)
-            _move_into(folder, staging)
+        yield
     except OSError as error:
         raise BurnishError(
             f"The model cannot be saved in {folder} ({error}): choose another folder."
         ) from error
-    _set_aside(folder / ("config.json" if as_adapter else "adapter_config.json"))
 
 
 def check_spares_base(model: LiveModel, folder: Path) -> None:

@@ -58,6 +58,9 @@ class Ranks:
         self.world.together(operation, lambda: results.append(work()))
         return results[0]
 
+    def meet(self, operation: str) -> None:
+        self.together(operation, lambda: None)
+
     def on_first(self, operation: str, work: Callable[[], Any]) -> Any:
         """Rank 0 does the work, and all get its result, a JSON value, or raise."""
         result = self.together(operation, lambda: work() if self.is_first else None)
@@ -73,6 +76,22 @@ class Ranks:
         if self.launch.size > 1:
             self.world.require_same(json.dumps(values, default=str))
 
+    def take_first_ranks(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Overwrites those that are not as on the first rank, like a head that each has made at random."""
+        if self.launch.size == 1:
+            return
+        operation = "comparing the ranks' models"
+        self.require_same({name: list(tensor.shape) for name, tensor in tensors.items()})
+        sums = {
+            name: repr((tensor.sum(dtype=torch.float32).item(), tensor.float().norm().item()))
+            for name, tensor in tensors.items()
+        }
+        first, *others = self.gather(sums, operation)
+        for name in (name for name in first if any(other[name] != first[name] for other in others)):
+            values = tensors[name].cpu().contiguous()
+            self.world.broadcast(values, operation)
+            tensors[name].copy_(values)
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         """If an exception takes this rank alone out of the block, the others are told and stop."""
@@ -81,6 +100,11 @@ class Ranks:
         except Exception as error:
             self.world.leave(f"{type(error).__name__}: {error}")
             raise
+
+
+def alone() -> Ranks:
+    """This process, as if there were no other."""
+    return Ranks(Launch(), on_gpus=False, timeout=0)
 
 
 def join(*, use_cpu: bool, timeout: float) -> Ranks:
@@ -92,7 +116,7 @@ def join(*, use_cpu: bool, timeout: float) -> Ranks:
 @functools.cache
 def _join(launch: Launch, on_gpus: bool, timeout: float) -> Ranks:
     if launch.size == 1:
-        return Ranks(launch, on_gpus=False, timeout=timeout)
+        return alone()
     if on_gpus:
         # A launcher may show each rank only its own GPU.
         torch.cuda.set_device(launch.local_rank % torch.cuda.device_count())

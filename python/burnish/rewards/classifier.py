@@ -17,6 +17,7 @@ from burnish.errors import BurnishError
 from burnish.models.adapting import stored_rows
 from burnish.models.files import Files
 from burnish.notices import notice
+from burnish.ranks.mesh import Mesh
 
 BATCH_SEQUENCES = 32
 
@@ -25,10 +26,10 @@ class Classifier:
     """Rewards a prompt and its completion with the logit of one label.
 
     `source` is a hub id, a folder or a loaded model. The engine runs its own families, and transformers
-    runs the rest.
+    runs the rest. If it `is_spread` over ranks, all of them must call it with the same batch.
     """
 
-    def __init__(self, source: Any, tokenizer: Any, args: Any) -> None:
+    def __init__(self, source: Any, tokenizer: Any, args: Any, mesh: Mesh | None = None) -> None:
         config = _read_config(source) if isinstance(source, str) else source.config
         name = source if isinstance(source, str) else config.name_or_path
         self.__name__ = PurePath(name).name or type(source).__name__
@@ -45,7 +46,8 @@ class Classifier:
         self._limit = min(
             self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 30)
         )
-        self._logits = self._load_model(source, config, args)
+        self.is_spread = False
+        self._logits = self._load_model(source, config, args, mesh)
 
     def __call__(self, prompts: list[Content], completions: list[Content]) -> list[float]:
         pieces = [self._write(joined(*pair)) for pair in zip(prompts, completions, strict=True)]
@@ -66,10 +68,13 @@ class Classifier:
         self._warn(f"a text is cut to its last {self._limit} tokens.")
         return ids[:1] + ids[1 - self._limit :]
 
-    def _load_model(self, source: Any, config: Any, args: Any) -> Callable[[list[list[int]]], Any]:
+    def _load_model(
+        self, source: Any, config: Any, args: Any, mesh: Mesh | None
+    ) -> Callable[[list[list[int]]], Any]:
         """A function from sequences to their logits, [sequences, labels]."""
         if models.is_supported(config):
-            engine = models.load_classifier(source, use_cpu=args.use_cpu, bf16=args.bf16)
+            engine = models.load_classifier(source, use_cpu=args.use_cpu, bf16=args.bf16, mesh=mesh)
+            self.is_spread = engine.is_spread
             return lambda sequences: engine.scores(
                 [without_padding(ids, self._tokenizer) for ids in sequences]
             )

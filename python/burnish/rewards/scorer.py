@@ -8,10 +8,10 @@ import os
 import statistics
 import weakref
 from collections import defaultdict
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from burnish.data.messages import Content
 from burnish.data.prompts import Prompt
@@ -22,6 +22,10 @@ from burnish.rewards.batch import Batch, RewardFunction, describe_rows
 from burnish.rewards.faults import Overdue, call_within
 from burnish.rewards.functions import adapt, overdue, together
 from burnish.rewards.names import resolve
+from burnish.rewards.sharing import Scored, own_share
+
+if TYPE_CHECKING:
+    from burnish.ranks.mesh import Mesh
 
 # Async functions are cancelled at their limit. One that blocks the loop is interrupted this much later.
 GRACE_SECONDS = 1
@@ -32,6 +36,8 @@ class Scorer:
 
     `names` has a distinct name for each. `latest` is the last scored batch as columns: `prompt`,
     `completion`, each reward under its name, `advantage`, and whatever the functions gave to `log_extra`.
+
+    On a `mesh`, every rank scores a share of each batch, and all get the whole result.
     """
 
     def __init__(
@@ -41,6 +47,7 @@ class Scorer:
         args: Any,
         reward_processing_classes: Any = None,
         trainer_state: Any = None,
+        mesh: "Mesh | None" = None,
     ) -> None:
         sources = _as_list(reward_funcs)
         if not sources:
@@ -55,10 +62,10 @@ class Scorer:
         self._timeout = args.reward_timeout
         if self._timeout is not None and not 0 < self._timeout < math.inf:
             raise BurnishError(f"reward_timeout is {self._timeout}. Give seconds above 0, or leave it unset.")
-        self._functions = [
-            adapt(_load(source, its, args), self._timeout)
-            for source, its in zip(sources, tokenizers, strict=True)
-        ]
+        loaded = [_load(source, its, args, mesh) for source, its in zip(sources, tokenizers, strict=True)]
+        self._functions = [adapt(function, self._timeout) for function in loaded]
+        self._spread = [at for at, function in enumerate(loaded) if getattr(function, "is_spread", False)]
+        self._ranks = mesh.ranks if mesh and mesh.ranks.launch.size > 1 else None
         self._tokenizer = tokenizer
         self._metrics: defaultdict[str, list[float]] = defaultdict(list)
         self._noticed_unscored = False
@@ -79,20 +86,25 @@ class Scorer:
         self, prompts: Sequence[Prompt], completions: list[list[int]], columns: Sequence[str]
     ) -> list[list[float]]:
         """[completions, functions], with NaN where a function returned None."""
-        extras: defaultdict[str, list[Any]] = defaultdict(list)
-        batch = self._batch(prompts, completions, columns, extras)
-        results = self._call_all(batch)
-        rewards = [each.finish(result, batch) for each, result in zip(self._functions, results, strict=True)]
+        rows = [prompt.index for prompt in prompts]
+
+        def score_part(places: Sequence[int], part: slice) -> Scored:
+            return self._score(places, prompts[part], completions[part], columns)
+
+        scored = self._score_shared(score_part, rows)
+        rewards = [scored.rewards.get(str(at), []) for at in range(len(self._functions))]
+        for name, values in scored.metrics.items():
+            self._metrics[name] += values
         self.latest = {
             "prompt": self._tokenizer.batch_decode([each.ids for each in prompts], skip_special_tokens=True),
             "completion": self._tokenizer.batch_decode(completions, skip_special_tokens=True),
             **dict(zip(self.names, rewards, strict=True)),
             "advantage": [math.nan] * len(prompts),
         }
-        for name, values in extras.items():
-            self.latest.setdefault(name, (values + [None] * len(prompts))[: len(prompts)])
+        for name in scored.extras:
+            self.latest.setdefault(name, scored.column(name))
         by_completion = [list(values) for values in zip(*rewards, strict=True)]
-        self._notice_unscored(by_completion, batch.rows)
+        self._notice_unscored(by_completion, rows)
         return by_completion
 
     def take_metrics(self) -> dict[str, float]:
@@ -101,12 +113,37 @@ class Scorer:
         self._metrics.clear()
         return means
 
+    def _score_shared(self, score: Callable[[Sequence[int], slice], Scored], rows: list[int]) -> Scored:
+        places, ranks, operation = range(len(self._functions)), self._ranks, "computing rewards"
+        if ranks is None:
+            return score(places, slice(None))
+        by_models = ranks.together(operation, lambda: score(self._spread, slice(None)))
+        others, share = [at for at in places if at not in self._spread], own_share(rows, ranks.launch)
+        own = ranks.together(operation, lambda: score(others, share))
+        scored = Scored.joined([Scored(**each) for each in ranks.gather(vars(own), operation)])
+        scored.rewards |= by_models.rewards
+        return scored
+
+    def _score(
+        self,
+        places: Sequence[int],
+        prompts: Sequence[Prompt],
+        completions: list[list[int]],
+        columns: Sequence[str],
+    ) -> Scored:
+        scored = Scored(len(prompts))
+        if places and prompts:
+            batch = self._batch(prompts, completions, columns, scored)
+            for at, result in self._call_all(places, batch).items():
+                scored.rewards[str(at)] = self._functions[at].finish(result, batch)
+        return scored
+
     def _batch(
         self,
         prompts: Sequence[Prompt],
         completions: list[list[int]],
         columns: Sequence[str],
-        extras: defaultdict[str, list[Any]],
+        scored: Scored,
     ) -> Batch:
         given = [name for name in columns if name.strip().lower() not in ("prompt", "completion")]
         lists: dict[str, list[Any]] = {
@@ -117,8 +154,8 @@ class Scorer:
         }
         shared = {
             "trainer_state": self.trainer_state,
-            "log_extra": lambda column, values: extras[column].extend(values),
-            "log_metric": lambda name, value: self._metrics[name].extend([float(value)]),
+            "log_extra": lambda column, values: scored.extras.setdefault(column, []).extend(values),
+            "log_metric": lambda name, value: scored.metrics.setdefault(name, []).append(float(value)),
         }
         return Batch(lists, [prompt.index for prompt in prompts], shared)
 
@@ -136,16 +173,16 @@ class Scorer:
                 ]
         return [{"role": "assistant", "content": text}]
 
-    def _call_all(self, batch: Batch) -> list[Any]:
-        results: list[Any] = []
+    def _call_all(self, places: Sequence[int], batch: Batch) -> dict[int, Any]:
+        results: dict[int, Any] = {}
         try:
-            for function in self._functions:
-                results.append(function.start(batch))
+            for at in places:
+                results[at] = self._functions[at].start(batch)
         finally:
             # Even after a failure, so that no coroutine is left never awaited.
-            pending = {at: result for at, result in enumerate(results) if inspect.isawaitable(result)}
+            pending = {at: result for at, result in results.items() if inspect.isawaitable(result)}
             awaited = dict(zip(pending, self._wait(pending, batch), strict=True)) if pending else {}
-        return [awaited.get(at, result) for at, result in enumerate(results)]
+        return results | awaited
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -192,13 +229,13 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _load(source: Any, tokenizer: Any, args: Any) -> RewardFunction:
+def _load(source: Any, tokenizer: Any, args: Any, mesh: "Mesh | None") -> RewardFunction:
     if isinstance(source, str | os.PathLike):
         source = resolve(os.fspath(source))
     if isinstance(source, str) or (hasattr(source, "config") and hasattr(source, "state_dict")):
         from burnish.rewards.classifier import Classifier  # torch and transformers take seconds to import
 
-        return Classifier(source, tokenizer, args)
+        return Classifier(source, tokenizer, args, mesh)
     if not callable(source):
         raise BurnishError(f"reward_funcs has {source!r:.60}, which is not a function, a model or a name.")
     function: RewardFunction = source

@@ -18,14 +18,19 @@ from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.generation import Prompt, complete, sampling_options
 from burnish.logs.preview import print_rows
-from burnish.models import Source
+from burnish.models import Placement, Source
 from burnish.models.saving import check_spares_base, make_writable, save_model
+from burnish.models.source import config_json
 from burnish.models.tokens import align_special_tokens, load_tokenizer, stop_token_ids
+from burnish.ranks import current_launch
+from burnish.ranks.layout import Layout
+from burnish.ranks.mesh import Mesh, agree_on_options
 from burnish.trainers.arguments import refuse
 from burnish.trainers.cast import Cast
 from burnish.trainers.events import Callbacks
-from burnish.trainers.folder import Resume, choose_checkpoint, claimed
+from burnish.trainers.folder import Resume
 from burnish.trainers.identity import Identity
+from burnish.trainers.opening import opened, require_shared
 from burnish.trainers.publishing import Publishing
 from burnish.trainers.record import record_run
 from burnish.trainers.reporting import Config
@@ -59,46 +64,50 @@ class Trainer(Publishing[Config]):
         if args.saves_best and args.eval_strategy == "no":
             asking = "load_best_model_at_end" if args.load_best_model_at_end else "save_strategy best"
             raise BurnishError(f"{asking} needs evaluations to compare: set eval_strategy to steps or epoch.")
-        super().__init__(args)
+        layout = Layout.of(args, current_launch())
+        source = Source.of(model, args.model_init_kwargs)
+        is_adapted = peft_config is not None or source.lora is not None
+        outline = Placement(use_cpu=args.use_cpu, bf16=args.bf16, trainable=not is_adapted)
+        self._mesh = Mesh.open(args, layout, config_json(source.config), outline.engine_options)
+        super().__init__(args, self._mesh.ranks)
         set_seed(args.seed)  # for reward functions and callbacks; the engine has its own generators
-        if not args.dry_run:
-            make_writable(self._folder)
         self._identity: Identity | None = None  # of the latest call of `train`
         self._trained_in: Path | None = None
-
-        # Everything that can be wrong is tried before the slow part, which is loading the weights.
-        source = Source.of(model, args.model_init_kwargs)
-        given = tokenizer if processing_class is None else processing_class
-        if not isinstance(given, PreTrainedTokenizerBase | None):
-            raise BurnishError(f"processing_class must be a tokenizer, not a {type(given).__name__}.")
-        self.processing_class = load_tokenizer(source, args.trust_remote_code) if given is None else given
-        self._context_length: int = source.config.max_position_embeddings
-        self._set_up_tokens()
-        align_special_tokens(self.processing_class, source)
-        self._stop_token_ids = stop_token_ids(self.processing_class, source)
-        _engine.check_options(args.kind, json.dumps(self._engine_options()))
-        self.callback_handler = Callbacks(args, self._model_for_callbacks, self.processing_class)
-        for callback in callbacks or ():
-            self.add_callback(callback)
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        self._train_rows = self._prepare(train_dataset, evaluation=False)
-        self._eval_rows = {} if eval_dataset is None else self._prepare_evaluation(eval_dataset)
-        self._prepare_to_publish()
+        with self._ranks.watching():
+            if not args.dry_run:
+                self._ranks.on_first("opening output_dir", lambda: make_writable(self._folder))
+            # Everything that can be wrong is tried before the slow part, which is loading the weights.
+            self._load_tokenizer(source, tokenizer if processing_class is None else processing_class)
+            _engine.check_options(args.kind, json.dumps(self._engine_options()), layout.replicas)
+            self.callback_handler = Callbacks(args, self._model_for_callbacks, self.processing_class)
+            for callback in callbacks or ():
+                self.add_callback(callback)
+            self._train_rows = self._prepare(train_dataset, evaluation=False)
+            self._eval_rows = {} if eval_dataset is None else self._prepare_evaluation(eval_dataset)
+            self._prepare_to_publish()
 
-        self._cast = Cast(args, len(self.processing_class))
-        self._load_models(source, peft_config)
-        check_spares_base(self._cast.policy, self._folder)
-        self._cast.engine(self._engine_options())
-        self._tell("init_end")
+            self._cast = Cast(args, len(self.processing_class), self._mesh)
+            self._load_models(source, peft_config)
+            check_spares_base(self._cast.policy, self._folder)
+            self._cast.engine(self._engine_options())
+            self._tell("init_end")
 
     @property
     def model(self) -> Any:
-        """A transformers or PEFT model whose parameters are the very weights that train."""
+        """A transformers or PEFT model whose parameters are the very weights that train.
+
+        Where those are spread over ranks, it has a copy of them after `gather_model`.
+        """
         return self._cast.policy.module
 
     @model.setter
     def model(self, module: Any) -> None:
         self._cast.replace_policy(module)
+
+    def gather_model(self) -> Any:
+        """`model`, with all of its weights on every rank. All ranks must call this."""
+        return self._cast.current_policy().gather()
 
     @property
     def engine_model(self) -> _engine.Model:
@@ -114,22 +123,28 @@ class Trainer(Publishing[Config]):
         if self.args.dry_run:
             self.preview()
             raise SystemExit(0)  # The rest of a script would save an untrained model.
-        make_writable(self._folder)
+        if Layout.of(self.args, self._ranks.launch) != self._mesh.layout:
+            raise BurnishError(
+                "The options that spread the model cannot change once it is loaded: make a new trainer."
+            )
+        agree_on_options(self._ranks, self.args, self._mesh.layout)
         resume = (
             self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         )
         overwrite = self.args.overwrite_output_dir or self._folder == self._trained_in
-        with claimed(self._folder, resume, overwrite=overwrite):
-            summary = self._run(choose_checkpoint(self._folder, resume))
-        self.state.total_flos = summary["total_flos"]
-        self.log(summary)
-        self._tell("train_end")
+        with self._ranks.watching():
+            with opened(self._folder, self._ranks, resume, overwrite=overwrite) as checkpoint:
+                summary = self._run(checkpoint)
+            self.state.total_flos = summary["total_flos"]
+            self.log(summary)
+            self._tell("train_end")
         metrics = summary | {"epoch": self.state.epoch or 0.0}
         return TrainOutput(self.state.global_step, summary["train_loss"], metrics)
 
     def preview(self) -> None:
         """Shows the first rows as tokens, with those that are trained on marked, and the memory plan."""
-        print_rows(self._train_rows, self.processing_class, paired=self.args.kind in ("dpo", "reward"))
+        if self._ranks.is_first:
+            print_rows(self._train_rows, self.processing_class, paired=self.args.kind in ("dpo", "reward"))
         self._display.memory(self.engine_model.device, self.engine.memory_plan())
 
     def evaluate(
@@ -167,10 +182,13 @@ class Trainer(Publishing[Config]):
 
     def _run(self, checkpoint: Path | None) -> dict[str, float]:
         engine = self.engine
+        if self.engine_model.is_spread:
+            require_shared(self._folder, self._ranks)
         self._identity = self._identify(checkpoint)
         run, self._trained_in = Run(self, self._identity, checkpoint), self._folder
         self._display.memory(self.engine_model.device, engine.memory_plan())
-        record_run(self._folder, self._identity, engine.memory_plan())
+        if self._ranks.is_first:
+            record_run(self._folder, self._identity, engine.memory_plan())
         with self._cast.training(), self._display.training():
             for rows in self._eval_rows.values():
                 engine.prepare(rows)
@@ -179,11 +197,31 @@ class Trainer(Publishing[Config]):
     def _identify(self, checkpoint: Path | None) -> Identity:
         rewards = self._engine_options().get("reward_names")
         identity = Identity.of(self.args, self._cast, self._train_rows, rewards)
+        fingerprints = {
+            "model": identity.model,
+            "ref_model": identity.reference,
+            "train_dataset": identity.dataset,
+        }
+        self._ranks.require_same(
+            {f"the fingerprint of {name}": value for name, value in fingerprints.items()}
+            | {"the adapter": identity.lora, "reward_funcs": rewards, "bf16": identity.options["bf16"]}
+        )
         if checkpoint is None:
             return identity
         if earlier := self._identity:  # The weights have moved since this trainer began.
             identity = dataclasses.replace(identity, model=earlier.model, reference=earlier.reference)
         return identity.resuming(checkpoint)
+
+    def _load_tokenizer(self, source: Source, given: Any) -> None:
+        if not isinstance(given, PreTrainedTokenizerBase | None):
+            raise BurnishError(f"processing_class must be a tokenizer, not a {type(given).__name__}.")
+        self.processing_class = (
+            load_tokenizer(source, self.args.trust_remote_code) if given is None else given
+        )
+        self._context_length: int = source.config.max_position_embeddings
+        self._set_up_tokens()
+        align_special_tokens(self.processing_class, source)
+        self._stop_token_ids = stop_token_ids(self.processing_class, source)
 
     def _set_up_tokens(self) -> None:
         """Runs once the tokenizer is loaded, before anything reads it."""

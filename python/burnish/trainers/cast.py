@@ -12,6 +12,7 @@ from burnish.errors import BurnishError
 from burnish.models import LiveModel, Placement, Source
 from burnish.models.live import Head
 from burnish.notices import notice
+from burnish.ranks.mesh import Mesh
 
 _DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop")
 
@@ -25,7 +26,7 @@ class Cast:
 
     policy: LiveModel
 
-    def __init__(self, args: TrainingConfig, tokens: int) -> None:
+    def __init__(self, args: TrainingConfig, tokens: int, mesh: Mesh) -> None:
         self._kind, self._tokens = args.kind, tokens
         self._placement = Placement(
             use_cpu=args.use_cpu,
@@ -33,6 +34,7 @@ class Cast:
             use_fused_kernels=args.use_fused_kernels,
             seed=args.seed,
             lora_dropout=not getattr(args, "disable_dropout", False),
+            mesh=mesh,
         )
         self.reference: LiveModel | None = None
         self.second: LiveModel | None = None
@@ -78,7 +80,7 @@ class Cast:
         """The engine's trainer, made anew if a script has changed the policy's layout or the options."""
         policy = self.current_policy()
         if self._engine is None or (options != self._options and not self._is_training):
-            if not policy.engine.gradients():
+            if not policy.engine.shapes(only_trained=True):
                 raise BurnishError(
                     "No parameter of the model trains: turn requires_grad on for some, "
                     "or load a PeftModel with is_trainable=True."
@@ -93,10 +95,23 @@ class Cast:
     @contextmanager
     def training(self) -> Iterator[None]:
         self._is_training = self._has_trained = True
+        self.withhold()
         try:
             yield
         finally:
             self._is_training = False
+        for model in self._trained():
+            model.hand_back()
+
+    def withhold(self) -> None:
+        """Copies of spread weights are about to be out of date."""
+        for model in self._trained():
+            model.withhold()
+
+    def _trained(self) -> list[LiveModel]:
+        """PRIME's copy of the policy came from the same object, which is not its own."""
+        is_own = self.second and self.second.source.module is not self.policy.source.module
+        return [self.policy, self.second] if self.second and is_own else [self.policy]
 
     def _load(self, source: Source, head: Head, peft_config: Any = None, **changes: Any) -> LiveModel:
         placement = dataclasses.replace(self._placement, **changes)

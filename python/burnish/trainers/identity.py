@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -23,9 +24,11 @@ VERSION = 1
 _FILE = "run.json"
 _SAMPLES_PER_TENSOR = 256
 # A checkpoint's place in the data, and in its rollout, is counted in batches of this shape.
-_BATCH_SHAPE = (
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "dataloader_drop_last"),
-    *("num_generations", "generation_batch_size", "steps_per_generation", "num_iterations"),
+_BATCH_SHAPE = ("dataloader_drop_last", "num_generations", "num_iterations")
+# These may change along with the number of replicas, which changes the batch unless they make up for it.
+_BATCH_SIZE = (
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size"),
+    "steps_per_generation",
 )
 # These say how a run was started. model_init_kwargs may also hold a hub token.
 _UNRECORDED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "model_init_kwargs")
@@ -50,6 +53,7 @@ class Identity:
         honoured = [name for name, declared in declarations(type(args)).items() if declared.help.honoured]
         options = {name: values[name] for name in honoured if name not in _UNRECORDED}
         options |= {"bf16": policy.engine.bf16, "reward_funcs": rewards}
+        options["replicas"] = policy.placement.mesh.layout.replicas if policy.placement.mesh else 1
         options["lora_dropout"] = policy.lora and policy.lora.lora_dropout
         reference = _fingerprint(cast.reference) if cast.reference else None
         model = _fingerprint(policy)
@@ -74,8 +78,9 @@ class Identity:
     def resuming(self, checkpoint: Path) -> Self:
         """This, as the rest of the checkpoint's run. Raises, saying what changed, if it is another run."""
         earlier = self.read(checkpoint)
-        changes = _changes(earlier.options, self.options)
-        refused = self._differences(earlier) + [changes.pop(name) for name in _BATCH_SHAPE if name in changes]
+        changes = _changes({"replicas": 1} | earlier.options, self.options)
+        fixed = _BATCH_SHAPE if "replicas" in changes else (*_BATCH_SIZE, *_BATCH_SHAPE)
+        refused = self._differences(earlier) + [changes.pop(name) for name in fixed if name in changes]
         if refused:
             raise BurnishError(
                 f"{checkpoint} is of another run: {'; '.join(refused)}. Put that back to resume, "
@@ -118,16 +123,17 @@ def _changes(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, st
 def _fingerprint(model: LiveModel) -> str:
     """Of a sample of the layers' weights, as bfloat16, so that it is the same in any precision."""
     digest = hashlib.sha256()
-    for name, weight in sorted(model.engine.parameters().items()):
+    for name, shape in sorted(model.engine.shapes().items()):
         if re.search(r"\.\d+\.", name) and ".lora_" not in name:
-            sample = weight.flatten()[:: weight.numel() // _SAMPLES_PER_TENSOR + 1].to("cpu", torch.bfloat16)
-            digest.update(f"{name} {list(weight.shape)} {sample.tolist()}".encode())
+            sample = model.engine.sample(name, math.prod(shape) // _SAMPLES_PER_TENSOR + 1).to(torch.bfloat16)
+            digest.update(f"{name} {shape} {sample.tolist()}".encode())
     return digest.hexdigest()
 
 
 def _adapter(model: LiveModel) -> dict[str, Any] | None:
     if model.lora is None:
         return None
-    modules = {re.sub(r"\.lora_[AB]|\.(weight|bias)$", "", name) for name in model.engine.gradients()}
+    trained = model.engine.shapes(only_trained=True)
+    modules = {re.sub(r"\.lora_[AB]|\.(weight|bias)$", "", name) for name in trained}
     settings = {name: getattr(model.lora, name) for name in ("r", "lora_alpha", "use_rslora")}
     return settings | {"modules": sorted({module.rpartition(".")[2] for module in modules})}

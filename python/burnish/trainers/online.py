@@ -48,7 +48,7 @@ class OnlineTrainer(Trainer[Config]):
         if args.stop_token not in (None, "eos"):
             self._more_stops.append(token_id(tokenizer, str(args.stop_token), "stop_token"))
         self._scorer = Scorer(
-            self.reward_funcs, tokenizer, args, self.reward_processing_classes, trainer_state=self.state
+            self.reward_funcs, tokenizer, args, self.reward_processing_classes, self.state, self._mesh
         )
 
     def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
@@ -68,7 +68,8 @@ class OnlineTrainer(Trainer[Config]):
         super()._begin_logs(unfinished)
         self._take_from_scorer()  # A step that failed may have left something.
         self._unlogged, self._unshown = unfinished.get("metrics", {}), unfinished.get("completions", [])
-        cut_to(self._completions_file, unfinished.get("completions_bytes", 0))
+        if self._ranks.is_first:
+            cut_to(self._completions_file, unfinished.get("completions_bytes", 0))
 
     def _unfinished_logs(self) -> dict[str, Any]:
         written = size_of(self._completions_file)
@@ -103,7 +104,7 @@ class OnlineTrainer(Trainer[Config]):
         return self._scorer.take_metrics(), rows
 
     def _log_completions(self, split: str, rows: list[dict[str, Any]]) -> None:
-        if rows:
+        if rows and self._ranks.is_first:
             step = self.state.global_step
             append_lines(self._completions_file, [{"step": step, "split": split} | row for row in rows])
             self._display.completions(step, rows[: self.args.num_completions_to_print])

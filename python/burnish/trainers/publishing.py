@@ -16,6 +16,7 @@ from burnish.errors import BurnishError
 from burnish.models.card import Card
 from burnish.models.hub import Repository
 from burnish.notices import notice
+from burnish.ranks.joining import Ranks
 from burnish.trainers.cast import Cast
 from burnish.trainers.reporting import Config, Reporting
 
@@ -29,8 +30,8 @@ class Publishing(Reporting[Config]):
 
     _cast: Cast
 
-    def __init__(self, args: Config) -> None:
-        super().__init__(args)
+    def __init__(self, args: Config, ranks: Ranks) -> None:
+        super().__init__(args, ranks)
         self._repository: Repository | None = None
         self._uploader = ThreadPoolExecutor(1)
         self._last_upload: Future[Any] | None = None

@@ -10,42 +10,63 @@ from transformers.trainer_callback import TrainerCallback, TrainerControl, Train
 from burnish.configs import TrainingConfig
 from burnish.logs.display import Display, print_metrics
 from burnish.logs.files import append_lines, replace_lines, write_results, writing
+from burnish.ranks.joining import Ranks
 from burnish.trainers.events import Callbacks
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Process:
-    """What scripts ask of `trainer.accelerator`. A run is one process."""
+    """What scripts ask of `trainer.accelerator`."""
 
-    is_main_process: bool = True
-    is_local_main_process: bool = True
-    num_processes: int = 1
-    process_index: int = 0
+    ranks: Ranks
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.ranks.is_first
+
+    @property
+    def is_local_main_process(self) -> bool:
+        return self.ranks.launch.local_rank == 0
+
+    @property
+    def num_processes(self) -> int:
+        return self.ranks.launch.size
+
+    @property
+    def process_index(self) -> int:
+        return self.ranks.launch.rank
 
     def wait_for_everyone(self) -> None:
-        pass
+        self.ranks.meet("waiting for everyone")
 
     def print(self, *values: object, **options: Any) -> None:
-        print(*values, **options)
+        if self.is_local_main_process:
+            print(*values, **options)
 
     def unwrap_model(self, model: Any) -> Any:
         return model
 
 
 class Reporting(Generic[Config]):
+    """Every rank has the same state and calls its callbacks. Only the first writes or shows anything."""
+
     callback_handler: Callbacks
 
-    def __init__(self, args: Config) -> None:
-        self.args = args
+    def __init__(self, args: Config, ranks: Ranks) -> None:
+        self.args, self._ranks = args, ranks
         if args.saves_best and args.metric_for_best_model is None:
             args.metric_for_best_model = args.usual_metric
         if args.greater_is_better is None and args.metric_for_best_model is not None:
             args.greater_is_better = not args.metric_for_best_model.endswith("loss")
-        self.state = TrainerState(train_batch_size=args.per_device_train_batch_size)
+        self.accelerator = Process(ranks)
+        self.state = TrainerState(
+            train_batch_size=args.per_device_train_batch_size,
+            is_world_process_zero=self.accelerator.is_main_process,
+            is_local_process_zero=self.accelerator.is_local_main_process,
+        )
         self.control = TrainerControl()
-        self.accelerator = Process()
         self._display = Display(wants_bar=not args.disable_tqdm)
 
     @property
@@ -58,22 +79,27 @@ class Reporting(Generic[Config]):
         logs["epoch"] = self.state.epoch
         entry = {**logs, "step": self.state.global_step}
         self.state.log_history.append(entry)
-        append_lines(self._folder / "metrics.jsonl", [entry])
+        if self._ranks.is_first:
+            append_lines(self._folder / "metrics.jsonl", [entry])
         self._display.log(entry, self.state.max_steps)
         self._tell("log", logs=logs)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        print_metrics(split, metrics)
+        if self._ranks.is_first:
+            print_metrics(split, metrics)
 
     def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
         """Writes `<split>_results.json` and, if `combined`, adds to `all_results.json`."""
+        if not self._ranks.is_first:
+            return
         write_results(self._folder / f"{split}_results.json", metrics)
         if combined:
             write_results(self._folder / "all_results.json", metrics, keep_others=True)
 
     def save_state(self) -> None:
-        with writing(path := self._folder / "trainer_state.json"):
-            self.state.save_to_json(str(path))
+        if self._ranks.is_first:
+            with writing(path := self._folder / "trainer_state.json"):
+                self.state.save_to_json(str(path))
 
     def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
         self.callback_handler.add_callback(callback)
@@ -87,12 +113,16 @@ class Reporting(Generic[Config]):
     def is_world_process_zero(self) -> bool:
         return self.accelerator.is_main_process
 
+    def is_local_process_zero(self) -> bool:
+        return self.accelerator.is_local_main_process
+
     def _tell(self, event: str, **details: Any) -> None:
         getattr(self.callback_handler, f"on_{event}")(self.args, self.state, self.control, **details)
 
     def _begin_logs(self, unfinished: Mapping[str, Any]) -> None:
         """Leaves in the files only what led to this step. `unfinished` is from a checkpoint, or empty."""
-        replace_lines(self._folder / "metrics.jsonl", self.state.log_history)
+        if self._ranks.is_first:
+            replace_lines(self._folder / "metrics.jsonl", self.state.log_history)
         self._display.begin(self.state.global_step)
 
     def _unfinished_logs(self) -> dict[str, Any]:

@@ -34,7 +34,11 @@ class Run:
         self._trainer, self._identity, self._resumed = trainer, identity, resumed
         self._args, self._state, self._engine = trainer.args, trainer.state, trainer.engine
         folder, limit = Path(self._args.output_dir), self._args.save_total_limit
-        self._checkpoints = Checkpoints(folder, self._engine, self._describe, resumed=resumed, limit=limit)
+        self._ranks = ranks = trainer._ranks
+        self._checkpoints = Checkpoints(
+            folder, self._engine, self._describe, ranks, resumed=resumed, limit=limit
+        )
+        self._generators: list[dict[str, Any]] = []  # by rank, for the checkpoint that is being saved
         self._stops = Stops()
         self._omens = Omens(has_groups=getattr(self._args, "num_generations", 1) > 1)
         self._after_fault: Path | Exception | None = None  # the checkpoint, or why there is none
@@ -57,8 +61,8 @@ class Run:
     ) -> float | None:
         trainer = self._trainer
         with mirroring(progress, self._state, trainer.control):
-            if self._stops.asked and event in _PLACES_TO_STOP:
-                raise Stopped(self._stops.asked, self._state.global_step, self._rescue())
+            if event in _PLACES_TO_STOP and (signal := self._agree_on_stop()):
+                raise Stopped(signal, self._state.global_step, self._rescue())
             match event:
                 case "train_begin":
                     self._begin()
@@ -73,11 +77,18 @@ class Run:
                     self._save_as_due()
                 case "fault":
                     self._save_after_fault()
+                case "optimizer_step":
+                    trainer._cast.withhold()
+                    trainer._tell(event)
                 case "train_end":
                     pass  # The trainer tells this after it has logged the summary, as trackers expect.
                 case _:
                     trainer._tell(event)
         return None
+
+    def _agree_on_stop(self) -> int:
+        """A signal may reach the ranks at different times, or only one."""
+        return int(max(self._ranks.gather(self._stops.asked or 0, "looking for a signal to stop")))
 
     def _begin(self) -> None:
         state, carried = self._state, {}
@@ -86,7 +97,8 @@ class Run:
             notice(f"resuming from {self._resumed}, after step {state.global_step}")
             self._restore_state(self._resumed)
             carried = read_json(self._resumed / "process.json")
-            restore_generators(carried["generators"])
+            by_rank = [carried["generators"], *carried.get("other_generators", ())]
+            restore_generators(by_rank[self._ranks.launch.rank % len(by_rank)])
         self._trainer._begin_logs(carried.get("logs", {}))
         self._trainer._tell("train_begin")
 
@@ -119,6 +131,8 @@ class Run:
         source = self._trainer._cast.policy.source
         needed = (state.best_model_checkpoint, source.name, source.files.name)
         spared = [Path(name) for name in needed if name]
+        self._ranks.meet("saving")
+        self._generators = self._ranks.gather(generator_states(), "saving")
         self._checkpoints.save(step, spared=spared, only_model=only_model, wait=wait)
 
     def _describe(self, folder: Path) -> None:
@@ -128,7 +142,8 @@ class Run:
         self._state.stateful_callbacks = trainer.callback_handler.states()
         self._state.save_to_json(str(folder / "trainer_state.json"))
         self._identity.write(folder)
-        carried = {"generators": generator_states(), "logs": trainer._unfinished_logs()}
+        first, *others = self._generators
+        carried = {"generators": first, "other_generators": others, "logs": trainer._unfinished_logs()}
         (folder / "process.json").write_text(json.dumps(carried, default=str), encoding="utf-8")
 
     def _rescue(self) -> Path | None:
@@ -163,6 +178,7 @@ class Run:
         if state.best_model_checkpoint is None:
             notice("no step was evaluated, so load_best_model_at_end leaves the last weights")
             return
+        self._trainer._cast.withhold()
         self._engine.load_weights(state.best_model_checkpoint)
         notice(f"the model is now that of {state.best_model_checkpoint}, which evaluated best")
 

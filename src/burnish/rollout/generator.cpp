@@ -170,7 +170,7 @@ class Generator {
     Program program;
     std::vector<Route> routes;
     for (int64_t index = 0; index < micro_batches; ++index) {
-      append(program, decoding_.program(index));
+      burnish::append(program, decoding_.program(index));
       routes.push_back({index, rollout_.model.block_count()});
     }
     return rollout_.mesh.is_pipeline() ? compose_pass(rollout_.model, rollout_.mesh, routes, /*learns=*/false)

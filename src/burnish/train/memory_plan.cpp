@@ -53,7 +53,7 @@ int64_t share_of(int64_t bytes, double share) {
 /// The most that a model's whole buffers take on the device, where they come and go.
 int64_t gathered_bytes(const Model& model, const Mesh& mesh, const MemoryNeeds& needs) {
   // One computes, the next arrives, and a tied embedding stays. As many gradients are on their way to rest.
-  constexpr int64_t blocks_at_once = 3;
+  static constexpr int64_t blocks_at_once = 3;
   if (!mesh.partition().gathers()) return 0;
   std::vector<int64_t> weights;
   std::vector<int64_t> gradients;

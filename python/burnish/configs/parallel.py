@@ -1,0 +1,84 @@
+"""The options of a run on several devices, and what scripts ask a config about their process."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from burnish.configs.base import OptionsError
+from burnish.configs.declare import option
+from burnish.configs.pipelining import PipelineOptions
+from burnish.configs.sharding import Sharding, read_sharding
+from burnish.ranks import current_launch
+
+_LONGEST_TIMEOUT = 10**7
+
+
+@dataclass(kw_only=True)
+class ParallelOptions(PipelineOptions):
+    """Options of a run on several devices."""
+
+    fsdp: bool | list[str] | str | None = option(  # noqa: RUF009
+        None,
+        "Shard the models: true, or words from full_shard, shard_grad_op, hybrid_shard, hybrid_shard_zero2, "
+        "no_shard and offload. Unset: every rank has the whole model.",
+    )
+    fsdp_config: dict[str, Any] | str | None = option(  # noqa: RUF009
+        None,
+        "A mapping or a JSON file, with reshard_after_forward, cpu_offload, activation_checkpointing or "
+        "fsdp_size.",
+    )
+    no_sync: bool = option(False, "Keep whole gradients on each rank, and reduce them once a step.")
+    ddp_timeout: float = option(1800, "Seconds after which a rank that does not answer ends the run.")
+
+    @property
+    def world_size(self) -> int:
+        return current_launch().size
+
+    @property
+    def process_index(self) -> int:
+        return current_launch().rank
+
+    @property
+    def local_process_index(self) -> int:
+        return current_launch().local_rank
+
+    @property
+    def should_save(self) -> bool:
+        return self.process_index == 0
+
+    @contextmanager
+    def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
+        """The other ranks enter the block once the first, of each machine if `local`, has left it."""
+        from burnish.ranks.joining import join
+
+        ranks = join(use_cpu=getattr(self, "use_cpu", False), timeout=self.ddp_timeout)
+        is_first = (self.local_process_index if local else self.process_index) == 0
+        with ranks.watching():
+            if is_first:
+                yield
+            ranks.meet(f"waiting for the first rank's {desc}")
+            if not is_first:
+                yield
+
+    def sharding(self) -> Sharding:
+        return read_sharding(self.fsdp, self.fsdp_config)
+
+    def without_effect(self) -> list[str]:
+        names = [*super().without_effect(), *self.sharding().without_effect]
+        if self.pipeline_parallel_degree <= 1:
+            names += ["virtual_pp_degree"] if self.virtual_pp_degree > 1 else []
+            names += ["pipeline_schedule"] if self.pipeline_schedule else []
+            names += [word for word in self.pipeline_words() if word not in names]
+        return names
+
+    def _problems(self) -> list[str]:
+        problems = []
+        for read in (self.sharding, self.pipeline_options):
+            try:
+                read()
+            except OptionsError as error:
+                problems += error.problems
+        if not 1 <= self.ddp_timeout <= _LONGEST_TIMEOUT:
+            problems.append(f"ddp_timeout must be from 1 to {_LONGEST_TIMEOUT:,}, but is {self.ddp_timeout}.")
+        return problems

@@ -1,0 +1,116 @@
+"""What `fsdp` and `fsdp_config` ask for, in any of the spellings that transformers and accelerate take."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.configs.base import OptionsError, unknown_option
+from burnish.configs.values import conform
+
+# In accelerate's order, since its files may give a strategy by number.
+STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
+_TYPES: Mapping[str, Any] = {
+    "sharding_strategy": str | None,
+    "reshard_after_forward": bool | str | None,
+    "cpu_offload": bool | None,
+    "offload_params": bool | None,
+    "activation_checkpointing": bool | None,
+    "size": int | None,
+}
+# These choose among PyTorch's ways to wrap, prefetch, load and save, of which Burnish has one each.
+_INERT = (
+    *("version", "auto_wrap_policy", "transformer_layer_cls_to_wrap", "min_num_params", "ignored_modules"),
+    *("backward_prefetch", "backward_prefetch_policy", "forward_prefetch", "limit_all_gathers"),
+    *("use_orig_params", "sync_module_states", "cpu_ram_efficient_loading", "state_dict_type"),
+    *("activation_checkpointing_offload", "xla_fsdp_settings", "xla_fsdp_v2", "xla_fsdp_grad_ckpt", "xla"),
+)
+_VARIABLES = ("sharding_strategy", "reshard_after_forward", "offload_params", "activation_checkpointing")
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """`size` is how many ranks share one copy of the weights. Unset: as the strategy says."""
+
+    strategy: str = "no_shard"
+    size: int | None = None
+    offload: bool = False
+    activation_checkpointing: bool = False
+    without_effect: tuple[str, ...] = ()
+
+    @property
+    def reshards_after_forward(self) -> bool:
+        return self.strategy not in ("shard_grad_op", "hybrid_shard_zero2")
+
+
+def read_sharding(fsdp: bool | list[str] | str | None, config: Mapping[str, Any] | str | None) -> Sharding:
+    """Where `fsdp` is unset, `accelerate launch` may have asked for it."""
+    given = _read_config(config)
+    if fsdp is None and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
+        fsdp, given = True, {name: os.environ.get(f"FSDP_{name.upper()}") for name in _VARIABLES} | given
+    if not fsdp:
+        return Sharding(without_effect=("fsdp_config",) if given else ())
+    words = [] if fsdp is True else words_of(fsdp)
+    known = (*STRATEGIES, "offload", "auto_wrap")
+    problems = [unknown_option(word, known, "fsdp") for word in words if word not in known]
+    keys = (*_TYPES, *_INERT)
+    problems += [unknown_option(key, keys, "fsdp_config") for key in given if key not in keys]
+    values = {}
+    for key, hint in _TYPES.items():
+        try:
+            values[key] = conform(given.get(key), hint)
+        except ValueError as error:
+            problems.append(f"fsdp_config's {key} {error}.")
+    if given.get("xla"):
+        problems.append("fsdp_config asks for xla, but Burnish does not run on XLA. Leave it out.")
+    if problems:
+        raise OptionsError(*problems)
+    return Sharding(
+        _choose_strategy(words, values),
+        values["size"] if (values["size"] or 0) > 0 else None,  # verl writes -1 for all ranks
+        bool("offload" in words or values["cpu_offload"] or values["offload_params"]),
+        bool(values["activation_checkpointing"]),
+        tuple(f"fsdp_config's {key}" for key in given if key in _INERT and _asks(key, given[key])),
+    )
+
+
+def words_of(value: list[str] | str) -> list[str]:
+    return (value if isinstance(value, str) else " ".join(value)).replace(",", " ").lower().split()
+
+
+def _asks(key: str, value: Any) -> bool:
+    return not value if key == "use_orig_params" else bool(value)
+
+
+def _choose_strategy(words: list[str], values: Mapping[str, Any]) -> str:
+    named = list(dict.fromkeys(word for word in words if word in STRATEGIES))
+    if len(named) > 1:
+        raise OptionsError(f"fsdp names {' and '.join(named)}. Give one strategy.")
+    names = {name: name for name in STRATEGIES} | {str(at + 1): name for at, name in enumerate(STRATEGIES)}
+    names |= {"true": "full_shard", "false": "shard_grad_op"}
+    for key in ("reshard_after_forward", "sharding_strategy"):
+        if values[key] is not None:
+            if (strategy := names.get(str(values[key]).lower())) is None:
+                raise OptionsError(
+                    f"fsdp_config's {key} is {values[key]!r}. Give true, false or one of "
+                    f"{', '.join(STRATEGIES)}."
+                )
+            named.append(strategy)
+    # A word, or the older key, says among which ranks, and the newer key may still say for how long.
+    chosen = next((name for name in named if name not in STRATEGIES[:2]), None)
+    keeps = str(values["reshard_after_forward"]).lower() == "false"
+    if chosen:
+        return "hybrid_shard_zero2" if chosen == "hybrid_shard" and keeps else chosen
+    return "shard_grad_op" if "shard_grad_op" in named else "full_shard"
+
+
+def _read_config(config: Mapping[str, Any] | str | None) -> dict[str, Any]:
+    try:
+        if isinstance(config, str):
+            is_path = "{" not in config and "=" not in config
+            config = conform(json.loads(Path(config).expanduser().read_bytes()) if is_path else config, dict)
+    except (OSError, ValueError, RecursionError) as error:
+        raise OptionsError(f"fsdp_config cannot be read: {error}. Give a mapping or a JSON file.") from error
+    return {str(key).removeprefix("fsdp_"): value for key, value in dict(config or {}).items()}

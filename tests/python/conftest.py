@@ -1,8 +1,11 @@
 """Folders of tiny models, each written once a session. Tests must not change them."""
 
+import contextlib
 import functools
 
+import launches
 import pytest
+import spread
 import tiny
 
 
@@ -38,3 +41,29 @@ def classifier_folder(tmp_path_factory):
 @pytest.fixture
 def tokenizer():
     return tiny.tokenizer()
+
+
+@pytest.fixture(scope="session")
+def launch():
+    """`launch(3)` is three ranks, which serve test after test."""
+    with contextlib.ExitStack() as held:
+        yield functools.cache(lambda size: held.enter_context(launches.Launch(size)))
+
+
+@pytest.fixture(scope="session")
+def deep_folder(tmp_path_factory):
+    """Like `model_folder`, with enough layers for any pipeline. With `scores` it is a classifier's."""
+    return functools.cache(
+        lambda family, scores=False: spread.save_model(tmp_path_factory.mktemp(family), family, scores=scores)
+    )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-grid", action="store_true", help="Run every case of the tests on many ranks.")
+
+
+@pytest.fixture
+def share_of(request):
+    """Gives all of some cases with --whole-grid, and else every `step`th from `first`."""
+    is_whole = request.config.getoption("--whole-grid")
+    return lambda cases, step, first=0: list(cases) if is_whole else list(cases)[first % step :: step]

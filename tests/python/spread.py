@@ -1,0 +1,130 @@
+"""One run on many ranks and in a single process, and what must be the same in both."""
+
+import dataclasses
+import functools
+import logging
+import tempfile
+from dataclasses import dataclass, field
+
+import peft
+import runs
+import tiny
+import traces
+
+from burnish.configs.parallel import ParallelOptions
+from burnish.ranks import current_launch
+from burnish.ranks.layout import Layout
+
+# 1 to 4 replicas divide a batch. The epoch's last has two rows, which leaves some ranks with none.
+BATCH = 12
+ROWS = 2 * BATCH + 2
+WORDS = " ".join(tiny.SENTENCES).split()
+LAYERS = 9
+# No shard size divides these widths' products.
+SHAPE = {"num_hidden_layers": LAYERS, "intermediate_size": 41, "vocab_size": tiny.VOCABULARY + 1}
+OPTIONS = {
+    "GRPO": {"num_iterations": 2, "beta": 0.1, "max_steps": 4, "num_generations": 3},
+    "RLOO": {"num_generations": 3},
+    "PPO": {"num_ppo_epochs": 2, "max_steps": 2, "learning_rate": 3e-3, "num_generations": 1},
+    "PRIME": {"oversample_factor": 1, "prm_learning_rate": 1e-2, "num_generations": 3},
+}
+
+
+def text(row, most=14):
+    return " ".join(WORDS[row : row + 1 + row * 5 % most])
+
+
+def rows(kind):
+    if kind == "SFT":
+        return [{"text": text(row)} for row in range(ROWS)]
+    if kind in ("DPO", "Reward"):
+        pairs = [(text(row, 6), text(row + 3, 7), text(row + 8, 4)) for row in range(ROWS)]
+        return [{"prompt": one, "chosen": f" {two}", "rejected": f" {three}!"} for one, two, three in pairs]
+    return [{"prompt": text(row, 6)} for row in range(ROWS)]
+
+
+def save_model(folder, family, *, scores=False):
+    shape = {"n_layer": LAYERS, "n_inner": 41} if family == "gpt2" else SHAPE
+    return tiny.save((tiny.classifier if scores else traces.policy)(family, **shape), folder)
+
+
+@dataclass(frozen=True)
+class Case:
+    """What decides the result. `model` is a folder, and so is each of `others`, by the trainer's argument."""
+
+    kind: str
+    model: str
+    lora: bool = False
+    accumulation: int = 1
+    options: tuple = ()
+    others: tuple = ()
+
+
+@dataclass
+class Outcome:
+    logs: list
+    changes: dict
+    completions: list
+    notices: list = field(default_factory=list)
+
+    def last(self, name):
+        return [entry[name] for entry in self.logs if name in entry][-1]
+
+
+def trainer(case, folder, layout, **arguments):
+    """`layout` has the options that must not change the result."""
+    spreading = ParallelOptions(**{name: layout[name] for name in layout if hasattr(ParallelOptions, name)})
+    replicas = Layout.of(spreading, current_launch()).replicas
+    options = {"weight_decay": 0.1, "max_grad_norm": 1.0, "gradient_accumulation_steps": case.accumulation}
+    options |= {"per_device_train_batch_size": BATCH // replicas, "ddp_timeout": 30}
+    options |= {"per_device_eval_batch_size": BATCH // replicas} | OPTIONS.get(case.kind, {})
+    given = {"train_dataset": rows(case.kind) * case.accumulation, **dict(case.others)}
+    if runs.rows(case.kind) is runs.PROMPTS:
+        options |= {"log_completions": True, "num_completions_to_print": 0}
+        given["reward_funcs"] = [traces.varied, *filter(None, [given.pop("reward_model", None)])]
+    if case.lora:
+        given["peft_config"] = peft.LoraConfig(r=3, lora_dropout=0.1, target_modules="all-linear")
+    options = traces.settings(case.kind, options | dict(case.options) | layout)
+    return runs.trainer(case.kind, case.model, folder, options, **given | arguments)
+
+
+def weights(run):
+    model = run.engine_model
+    return {name: model.gather(name).clone() for name in model.shapes()}
+
+
+def train(case, folder, layout, resume=None):
+    notices = []
+    listener = logging.Handler()
+    listener.emit = lambda record: notices.append(record.getMessage())
+    logging.getLogger("burnish").addHandler(listener)
+    run = trainer(case, folder, layout)
+    start = weights(run)
+    run.train(resume)
+    logging.getLogger("burnish").removeHandler(listener)
+    written = run._folder / "completions.jsonl"
+    completions = runs.read_lines(written) if run.args.should_save and written.exists() else []
+    texts = [(row["step"], row["prompt"], row["completion"]) for row in completions]
+    return Outcome(run.state.log_history, traces.moved(start, weights(run)), texts, notices)
+
+
+@functools.cache
+def alone(case):
+    with tempfile.TemporaryDirectory() as folder:
+        return train(case, folder, {})
+
+
+def assert_same(found, expected):
+    assert traces.flat(expected.changes).any()
+    assert found.completions == expected.completions
+    traces.assert_same_logs(found.logs, expected.logs, unlike=("state_bytes",))
+    traces.assert_same_tensors(found.changes, expected.changes, "change")
+
+
+def check(launch, case, folder, layout):
+    """Trains on the launch, holds every rank's outcome against the single process's, and gives the first."""
+    first, *others = launch.run(train, case, str(folder), layout)
+    assert bool(first.completions) == (runs.rows(case.kind) is runs.PROMPTS)
+    for outcome in (first, *others):
+        assert_same(dataclasses.replace(outcome, completions=first.completions), alone(case))
+    return first

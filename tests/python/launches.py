@@ -33,13 +33,22 @@ class Launch:
         self._held.close()
         self.processes, self._orders, self._pipes = [], [], []
 
-    def attempt(self, function, *arguments):
-        """Each rank's result, or `Failed`, or None where it died."""
+    def order(self, function, *arguments):
         if not self.processes:
             self._start()
         for orders in self._orders:
             orders.send((function, arguments))
-        return [self._receive(rank) for rank in range(self.size)]
+
+    def result(self, rank):
+        """What the function returned, or `Failed`, or None if the rank died."""
+        try:
+            return pickle.loads(children.receive(self._pipes[rank]))
+        except EOFError:
+            return None
+
+    def attempt(self, function, *arguments):
+        self.order(function, *arguments)
+        return [self.result(rank) for rank in range(self.size)]
 
     def run(self, function, *arguments):
         """Each rank's result. After a failure the next call has new processes."""
@@ -63,12 +72,6 @@ class Launch:
             self.processes.append(process)
             self._orders.append(self._held.enter_context(ours))
             self._pipes.append(pipe)
-
-    def _receive(self, rank):
-        try:
-            return pickle.loads(children.receive(self._pipes[rank]))
-        except EOFError:
-            return None
 
 
 def rank():

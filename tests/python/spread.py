@@ -102,8 +102,8 @@ def train(case, folder, layout, resume=None):
     start = weights(run)
     run.train(resume)
     logging.getLogger("burnish").removeHandler(listener)
-    written = run._folder / "completions.jsonl"
-    completions = runs.read_lines(written) if run.args.should_save and written.exists() else []
+    has_written = run.args.should_save and runs.rows(case.kind) is runs.PROMPTS
+    completions = runs.read_lines(run._folder / "completions.jsonl") if has_written else []
     texts = [(row["step"], row["prompt"], row["completion"]) for row in completions]
     return Outcome(run.state.log_history, traces.moved(start, weights(run)), texts, notices)
 

@@ -1,9 +1,15 @@
 """Sharding changes a run only by rounding."""
 
+import collections
 import itertools
+import json
+import statistics
+from pathlib import Path
 
+import launches
 import pytest
 import spread
+import traces
 from spread import Case
 
 STRATEGIES = {
@@ -62,3 +68,74 @@ def test_sft_over_the_grid(size, launch, deep_folder, share_of, tmp_path, subtes
 def test_each_trainer(kind, size, strategy, offload, no_sync, lora, launch, deep_folder, tmp_path):
     case = Case(kind, deep_folder("qwen2", scores=kind == "Reward"), lora)
     spread.check(launch(size), case, tmp_path, layout(strategy, size, offload=offload, no_sync=no_sync))
+
+
+@pytest.mark.parametrize("kind, lora", [("SFT", False), ("GRPO", True), ("PPO", False)])
+def test_offload_on_one_device(kind, lora, deep_folder, tmp_path):
+    case = Case(kind, deep_folder("qwen2"), lora)
+    found = spread.train(case, tmp_path, {"fsdp": "offload", "no_sync": lora})
+    spread.assert_same(found, spread.alone(case))
+
+
+def test_a_ranks_state_falls_with_the_number_of_shards(launch, deep_folder, tmp_path):
+    def share(size, options, lora=False):
+        case = Case("SFT", deep_folder("qwen2"), lora)
+        return spread.check(launch(size), case, tmp_path, options).last("state_bytes") / whole
+
+    whole = spread.alone(Case("SFT", deep_folder("qwen2"))).last("state_bytes")
+    assert share(2, {}) == 1
+    assert share(2, {"fsdp": True}) < 0.53
+    assert share(3, {"fsdp": "shard_grad_op"}) < 0.37
+    assert share(4, {"fsdp": True}) < 0.28
+    assert 0.49 < share(4, layout("hybrid_shard", 4)) < 0.53
+    assert share(4, {"pipeline_parallel_degree": 2, "fsdp": True}) < 0.35
+    # A frozen weight takes 4 bytes, and a trained one 16. The adapter is a fifth of this model.
+    assert share(4, {"fsdp": True}, lora=True) < 0.14
+
+
+def test_bfloat16_is_reduced_in_float32(launch, deep_folder, tmp_path):
+    """With a row to each micro-batch, every pass has the same bits anywhere, and only the sums differ."""
+    options = (("bf16", True), ("micro_batch_tokens", 1), ("max_steps", 1))
+    spread.check(launch(3), Case("SFT", deep_folder("llama"), options=options), tmp_path, {"fsdp": True})
+
+
+def count_transfers(case, folder, options):
+    spread.train(case, folder, options | {"profile": True, "micro_batch_tokens": 20})
+    events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"] if launches.rank() == 0 else []
+    return collections.Counter(each["name"] for each in events if each["pid"] == 0 and each["ph"] == "b")
+
+
+def test_each_option_saves_the_transfers_that_it_should(launch, deep_folder, tmp_path):
+    case, blocks = Case("SFT", deep_folder("llama"), options=(("max_steps", 1),)), spread.LAYERS + 2
+    full, kept, unsynced = (
+        launch(2).run(count_transfers, case, str(tmp_path), options)[0]
+        for options in ({"fsdp": True}, {"fsdp": "shard_grad_op"}, {"fsdp": True, "no_sync": True})
+    )
+    assert kept["gather"] == unsynced["reduce"] == blocks
+    assert full["reduce"] == kept["reduce"] >= 2 * blocks
+    assert full["gather"] == unsynced["gather"] > full["reduce"]
+
+
+def score_in_shares(case, folder):
+    seen = []
+
+    def reward(prompts, completion_ids, log_metric, log_extra, **_):
+        seen.append(prompts)
+        log_metric("mean_length", statistics.fmean(map(len, completion_ids)))
+        log_extra("first", [ids[0] for ids in completion_ids])
+        return traces.varied(completion_ids)
+
+    run = spread.trainer(case, folder, {}, reward_funcs=reward)
+    run.train()
+    return seen[0], run.state.log_history, run._scorer.latest["first"]
+
+
+def test_each_rank_rewards_whole_groups_and_all_know_the_result(launch, deep_folder, tmp_path):
+    case = Case("RLOO", deep_folder("qwen2"))
+    prompts, logs, firsts = score_in_shares(case, str(tmp_path))
+    found = launch(3).run(score_in_shares, case, str(tmp_path))
+    assert [prompt for own, *_ in found for prompt in own] == prompts
+    assert [len(own) for own, *_ in found] == [6, 3, 3]
+    for _, own_logs, own_firsts in found:
+        traces.assert_same_logs(own_logs, logs)
+        assert own_firsts == firsts

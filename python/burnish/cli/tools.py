@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from burnish.cli.command import Command
 from burnish.cli.evaluate import EVAL_COMMAND
 from burnish.cli.report import REPORT_COMMAND
+from burnish.cli.schedule import SCHEDULE_COMMAND
 from burnish.configs.base import Options
 from burnish.configs.declare import option
 from burnish.notices import printable
@@ -83,6 +84,7 @@ TOOL_COMMANDS = (
     Command("generate", "Stream a model's reply to a prompt.", (GenerateArguments,), generate),
     EVAL_COMMAND,
     REPORT_COMMAND,
+    SCHEDULE_COMMAND,
     Command("check", "Test the kernels, decoding and training on this device.", (), check),
     Command(
         "quickstart", "Teach a small model to answer in JSON, with GRPO.", (QuickstartArguments,), quickstart

@@ -36,6 +36,7 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("--steps", type=positive, help="timed steps (default: 3, but 9 for products, 1 for scale and long)")
     add("--json", type=Path, metavar="FILE", help="also write every figure here, after each workload")
     add("--only", choices=("ours", "peers"), help="skip the other sides")
+    add("--side", action="append", metavar="TEXT", help="run only the sides with this in their names")
     add("--toy", action="store_true", help="a tiny random model, to check that everything runs")
     add("--micro-batch", type=positive, metavar="ROWS", help="rows in one of a peer's training passes")
     for whose in ("our", "peer"):
@@ -61,6 +62,7 @@ def plan(workload: str, arguments: argparse.Namespace, scratch: Path, best: dict
         )
         for job in workloads.WORKLOADS[workload](scale, on_gpu)
         if arguments.only in (None, "peers" if job.is_peer else "ours")
+        and any(text in job.side for text in arguments.side or [""])
     ]
 
 

@@ -31,6 +31,7 @@ class Job:
     environment: dict[str, str] = field(default_factory=dict)
     needs: tuple[str, ...] = ()  # modules or programs, without which the job is skipped
     is_peer: bool = False
+    ranks: int = 0  # processes of one thread each, or 0 for one with all the cores
     steps: int = 3
     warm_up_steps: int = 1
     device: str = "cpu"

@@ -3,6 +3,7 @@
 import importlib
 import itertools
 import random
+import statistics
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 import transformers
 
 from benchmarks import meters, models
-from benchmarks.job import Job, Measurement, Size
+from benchmarks.job import GIB, Job, Measurement, Size
 from benchmarks.texts import Writer
 
 
@@ -109,7 +110,21 @@ class Run:
             tokens=round(tokens / job.all_steps),
             flops=models.needed_flops(job, passes),
             start_bytes=self._start_bytes,
+            note=self._describe_ranks() if job.ranks else "",
         )
+
+    def _describe_ranks(self) -> str:
+        logs = [log for log in self.trainer.state.log_history if "state_bytes" in log][
+            self._job.warm_up_steps :
+        ]
+        note = f"state {logs[0]['state_bytes'] / GIB:.3f} GiB"
+        if "pipeline/idle_share" not in logs[0]:
+            return note
+        idle, simulated = (
+            statistics.median(log[f"pipeline/{name}_share"] for log in logs)
+            for name in ("idle", "simulated_idle")
+        )
+        return f"{note}; idle {idle:.1%}, simulated {simulated:.1%}"
 
 
 def plain_sft(job: Job) -> Measurement:

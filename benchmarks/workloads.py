@@ -22,6 +22,7 @@ class Scale:
     head: Size
     generate: Size
     long: Size  # at its longest
+    ranks: Size
     memory_budget: int
     head_chunk_tokens: int  # what the memory plan chooses when there is room
     larger_model: str | None = None
@@ -35,6 +36,7 @@ CPU = Scale(
     # llama.cpp's benchmark can share one prompt among all sequences or none, so both sides get one.
     generate=Size(SMOL, (100,), samples=32, new_tokens=64),
     long=Size("small", (32,), samples=2, new_tokens=8192),
+    ranks=Size(SMOL, (256,) * 8, max_length=256),
     memory_budget=4 * GIB,
     head_chunk_tokens=512,
 )
@@ -45,6 +47,7 @@ GPU = Scale(
     head=Size(QWEN, (16384,)),
     generate=Size(QWEN, (128,), samples=32, new_tokens=256),
     long=CPU.long,
+    ranks=CPU.ranks,
     memory_budget=12 * GIB,
     head_chunk_tokens=1536,
     larger_model="qwen2.5-1.5b",
@@ -56,6 +59,7 @@ TOY = Scale(
     head=Size("toy", (96,)),
     generate=Size("toy", (8,), samples=4, new_tokens=6),
     long=Size("toy", (16,), samples=2, new_tokens=32),
+    ranks=Size("small", (16,) * 8, max_length=16),
     memory_budget=GIB // 8,
     head_chunk_tokens=40,
 )
@@ -137,6 +141,40 @@ def longer_completions(scale: Scale, on_gpu: bool) -> list[Job]:
     ]
 
 
+def on_ranks(side: str, size: Size, ranks: int, **options: Any) -> Job:
+    return Job(f"Burnish, {side}", "training.sft", size, options, ranks=ranks)
+
+
+def sharded(scale: Scale, on_gpu: bool) -> list[Job]:
+    size = scale.ranks
+
+    def ours(side: str, ranks: int, fsdp: str | None) -> Job:
+        return on_ranks(side, size, ranks, fsdp=fsdp, per_device_train_batch_size=len(size.lengths) // ranks)
+
+    def fsdp2(side: str, reshards: bool) -> Job:
+        whole_share = replace(size, micro_batch=len(size.lengths) // 2)
+        return replace(peer(side, "ranks.fsdp2", whole_share, reshard_after_forward=reshards), ranks=2)
+
+    jobs = [ours(name, 2, name) for name in ("full_shard", "shard_grad_op", "no_shard")]
+    jobs += [ours("one rank", 1, None), replace(ours("full_shard on 4 ranks", 4, "full_shard"), steps=1)]
+    return [] if on_gpu else [*jobs, fsdp2("FSDP2", True), fsdp2("FSDP2, no resharding", False)]
+
+
+def pipelined(scale: Scale, on_gpu: bool) -> list[Job]:
+    size = scale.ranks
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(size.lengths)}
+    options |= {"pipeline_parallel_degree": 2, "pipeline_parallel_config": "enable_timer"}
+    schedules = ("zbv", "dualpipev", "zero_bubble", "interleaved", "1f1b", "gpipe")
+    jobs = [on_ranks(name, size, 2, pipeline_schedule=name, **options) for name in schedules]
+    theirs = {"1F1B": [0, 1], "Interleaved1F1B": [0, 1, 0, 1], "InterleavedZeroBubble": [0, 1, 0, 1]}
+    theirs |= {"ZBVZeroBubble": [0, 1, 1, 0], "DualPipeV": [0, 1, 1, 0]}
+    peers = [
+        peer(f"PyTorch, {name}", "ranks.pipeline", size, schedule=name, stages=theirs[name])
+        for name in theirs
+    ]
+    return [] if on_gpu else [*jobs, on_ranks("one rank", size, 1), *(replace(job, ranks=2) for job in peers)]
+
+
 WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "grpo": grpo,
     "sft": sft,
@@ -144,6 +182,8 @@ WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "dpo": dpo,
     "head": head,
     "generate": generate,
+    "ranks": sharded,
+    "pipeline": pipelined,
     "products-32": partial(products, 32),
     "products-1024": partial(products, 1024),
     "scale": more_prompts,

@@ -157,7 +157,7 @@ def schedule(capsys, *words):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name, time", zip(SCHEDULES, (33, 33, 28.5, 27, 25.5, 25.5), strict=True))
+@pytest.mark.parametrize("name, time", [*zip(SCHEDULES, (33, 33, 28.5, 27, 25.5, 25.5), strict=True)])
 def test_the_schedule_commands_json_follows_from_its_actions(name, time, capsys):
     sizes = ("--pipeline_parallel_degree", "4", "--micro_batches", "8")
     step = json.loads(schedule(capsys, "--pipeline_schedule", name, *sizes, "--json"))
@@ -180,10 +180,8 @@ def test_auto_takes_the_fastest_that_fits(capsys):
         return json.loads(schedule(capsys, "--pipeline_schedule=auto", "--json", *words))
 
     assert chosen()["step_time"] == 25.5
-    assert (
-        chosen("--transfer_cost=1")["virtual_pp_degree"] == 1
-        or chosen("--transfer_cost=1")["step_time"] > 25.5
-    )
+    assert chosen("--transfer_cost=4")["schedule"] == "gpipe"
+    assert chosen("--transfer_cost=4", "--most_activations=4")["peak_activations"] == 4
     assert chosen("--most_activations=3")["peak_activations"] <= 4
 
 

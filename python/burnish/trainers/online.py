@@ -64,12 +64,12 @@ class OnlineTrainer(Trainer[Config]):
     def _completions_file(self) -> Path:
         return self._folder / "completions.jsonl"
 
-    def _begin_logs(self, unfinished: Mapping[str, Any]) -> None:
-        super()._begin_logs(unfinished)
+    def _begin_logs(self, unfinished: Mapping[str, Any], *, continues_files: bool) -> None:
+        super()._begin_logs(unfinished, continues_files=continues_files)
         self._take_from_scorer()  # A step that failed may have left something.
         self._unlogged, self._unshown = unfinished.get("metrics", {}), unfinished.get("completions", [])
         if self._ranks.is_first:
-            cut_to(self._completions_file, unfinished.get("completions_bytes", 0))
+            cut_to(self._completions_file, unfinished.get("completions_bytes", 0) if continues_files else 0)
 
     def _unfinished_logs(self) -> dict[str, Any]:
         written = size_of(self._completions_file)

@@ -119,8 +119,11 @@ class Reporting(Generic[Config]):
     def _tell(self, event: str, **details: Any) -> None:
         getattr(self.callback_handler, f"on_{event}")(self.args, self.state, self.control, **details)
 
-    def _begin_logs(self, unfinished: Mapping[str, Any]) -> None:
-        """Leaves in the files only what led to this step. `unfinished` is from a checkpoint, or empty."""
+    def _begin_logs(self, unfinished: Mapping[str, Any], *, continues_files: bool) -> None:
+        """Leaves in the files only what led to this step. `unfinished` is from a checkpoint, or empty.
+
+        Unless it `continues_files`, those in the folder are not the ones that it speaks of.
+        """
         if self._ranks.is_first:
             replace_lines(self._folder / "metrics.jsonl", self.state.log_history)
         self._display.begin(self.state.global_step)

@@ -16,6 +16,7 @@ from burnish.models.saving import describe_model
 from burnish.notices import notice
 from burnish.trainers.checkpoints import Checkpoints
 from burnish.trainers.events import mirroring, watch_metric
+from burnish.trainers.folder import is_inside
 from burnish.trainers.generators import generator_states, restore_generators
 from burnish.trainers.identity import Identity
 from burnish.trainers.stops import Stops
@@ -99,7 +100,8 @@ class Run:
             carried = read_json(self._resumed / "process.json")
             by_rank = [carried["generators"], *carried.get("other_generators", ())]
             restore_generators(by_rank[self._ranks.launch.rank % len(by_rank)])
-        self._trainer._begin_logs(carried.get("logs", {}))
+        is_at_home = self._resumed is not None and is_inside(self._resumed, self._trainer._folder)
+        self._trainer._begin_logs(carried.get("logs", {}), continues_files=is_at_home)
         self._trainer._tell("train_begin")
 
     def _restore_state(self, checkpoint: Path) -> None:

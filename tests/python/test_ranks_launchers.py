@@ -95,7 +95,8 @@ def needs(program, package):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is missing: install {package}")
 
 
-def test_torchrun_restarts_from_the_last_checkpoint(command):
+def test_torchrun_restarts_from_the_last_checkpoint(command, request):
+    request.addfinalizer(lambda: (command.folder / "kill").unlink(missing_ok=True))
     (command.folder / "kill").touch()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
     place = ["--master-addr=127.0.0.1", f"--master-port={launches.free_port()}"]

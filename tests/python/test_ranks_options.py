@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 import trl
 
-from burnish import BurnishError, SFTConfig
+from burnish import BurnishError, SFTConfig, TrlParser
 from burnish.cli import main
 from burnish.configs.pipelining import SCHEDULES
 from burnish.configs.sharding import Sharding
@@ -76,6 +76,20 @@ def test_slurm_names_the_first_machine(tmp_path, monkeypatch):
 )
 def test_the_spellings_of_fsdp(fsdp, config, expected):
     assert SFTConfig(fsdp=fsdp, fsdp_config=config).sharding() == expected
+
+
+@pytest.mark.parametrize(
+    "flags, expected",
+    [
+        ("--fsdp", Sharding("full_shard")),
+        ("--fsdp True", Sharding("full_shard")),
+        ("--fsdp false", Sharding()),
+        ("--fsdp no_shard offload --no_sync", Sharding("no_shard", offload=True)),
+        ("--fsdp --fsdp_config cpu_offload=true fsdp_size=2", Sharding("full_shard", 2, offload=True)),
+    ],
+)
+def test_fsdp_as_flags(flags, expected):
+    assert TrlParser(SFTConfig).parse_args_and_config(flags.split())[0].sharding() == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

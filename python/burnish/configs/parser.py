@@ -136,10 +136,10 @@ class TrlParser(argparse.ArgumentParser):
         kinds = {kind_of(member) for member in alternatives(flag.type)}
         is_switch = bool in kinds or Literal[True, False] in alternatives(flag.type)
         shape: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": "X"}
-        if is_switch:
+        if kinds & {list, tuple, dict}:
+            shape |= {"nargs": "*" if is_switch else "+", "action": _Words}
+        elif is_switch:
             shape |= {"nargs": "?", "const": True}
-        elif kinds & {list, tuple, dict}:
-            shape |= {"nargs": "+", "action": _Words}
         self.add_argument(*spellings, help=_help_of(flag), **shape)
         if hyphenated := [f"--{one.replace('_', '-')}" for one in (name, *names) if "_" in one]:
             self.add_argument(*hyphenated, help=argparse.SUPPRESS, **shape)
@@ -179,12 +179,12 @@ class TrlParser(argparse.ArgumentParser):
 
 
 class _Words(argparse.Action):
-    """Keeps a lone word as text, for an option that takes either text or a list."""
+    """Keeps a lone word as text, for an option that takes either text or a list. None is a switch's true."""
 
     def __call__(
         self, parser: Any, namespace: argparse.Namespace, words: Any, option: str | None = None
     ) -> None:
-        setattr(namespace, self.dest, words[0] if len(words) == 1 else words)
+        setattr(namespace, self.dest, words[0] if len(words) == 1 else words or True)
 
 
 def _flags_of(classes: list[Any]) -> dict[str, _Flag]:

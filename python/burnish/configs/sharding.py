@@ -50,10 +50,10 @@ def read_sharding(fsdp: bool | list[str] | str | None, config: Mapping[str, Any]
     given = _read_config(config)
     if fsdp is None and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
         fsdp, given = True, {name: os.environ.get(f"FSDP_{name.upper()}") for name in _VARIABLES} | given
-    if not fsdp:
+    words = words_of(fsdp if isinstance(fsdp, list | str) else str(bool(fsdp)))
+    if words in ([], ["false"]):
         return Sharding(without_effect=("fsdp_config",) if given else ())
-    words = [] if fsdp is True else words_of(fsdp)
-    known = (*STRATEGIES, "offload", "auto_wrap")
+    known = (*STRATEGIES, "offload", "auto_wrap", "true")
     problems = [unknown_option(word, known, "fsdp") for word in words if word not in known]
     keys = (*_TYPES, *_INERT)
     problems += [unknown_option(key, keys, "fsdp_config") for key in given if key not in keys]

@@ -14,7 +14,7 @@ from burnish import _engine
 ROOT = Path(__file__).parents[2]
 sys.path.insert(0, str(ROOT))
 
-from benchmarks import head, processes, report, workloads  # noqa: E402
+from benchmarks import head, processes, ranks, report, simulated, workloads  # noqa: E402
 from benchmarks.job import Measurement  # noqa: E402
 
 

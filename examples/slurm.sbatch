@@ -1,0 +1,14 @@
+#!/bin/bash
+# GRPO on two machines of eight GPUs: sbatch examples/slurm.sbatch [more of the command's flags]
+#SBATCH --job-name=burnish
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=04:00:00
+# SIGTERM, five minutes before the limit, has the run save its step. The same script then goes on from it.
+#SBATCH --signal=TERM@300
+
+# Each task is a rank. They meet on the job's first machine, at a port that follows from the job's id.
+srun --kill-on-bad-exit burnish grpo --config gsm8k_grpo \
+  --fsdp hybrid_shard --save_steps 50 --save_total_limit 2 --resume_from_checkpoint true "$@"

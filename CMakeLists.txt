@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(burnish LANGUAGES CXX)
+project(burnish VERSION 0.1.0 LANGUAGES CXX)
 
 option(BURNISH_TESTS "Build the C++ tests" OFF)
 option(BURNISH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -44,9 +44,13 @@ endfunction()
 add_subdirectory(src/burnish)
 if(NOT BURNISH_SANITIZE)
   add_subdirectory(python/binding)
+  include(cmake/install.cmake)
 endif()
 
 if(BURNISH_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  # Only so that clang-tidy knows its flags. The tests build it as another project would.
+  add_executable(counting EXCLUDE_FROM_ALL examples/cpp/counting.cpp)
+  target_link_libraries(counting PRIVATE burnish)
 endif()

@@ -9,7 +9,7 @@ BIN := .venv/bin
 # uv installs torch in seconds. It is given the certificates and the index that pip would use.
 INSTALL := $(BIN)/uv pip install --system-certs $(if $(PIP_INDEX_URL),--default-index "$$PIP_INDEX_URL")
 SITE_PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
-CPP_FILES = $(shell find src python tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+CPP_FILES = $(shell find src python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: build quickstart test benchmark sanitize fuzz lint format configure-tests
 .NOTPARALLEL:

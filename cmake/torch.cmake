@@ -15,6 +15,16 @@ endfunction()
 find_python_package(torch TORCH_ROOT)
 find_python_package(nlohmann_json JSON_ROOT)
 
+# TORCH_RELEASE is like 2.11, and TORCH_CUDA like 13, or empty.
+file(READ "${TORCH_ROOT}/version.py" torch_versions)
+string(REGEX MATCH "__version__ = '([0-9]+\\.[0-9]+)" found "${torch_versions}")
+set(TORCH_RELEASE "${CMAKE_MATCH_1}")
+string(REGEX MATCH "\ncuda[^=]*= '([0-9]+)" found "${torch_versions}")
+set(TORCH_CUDA "${CMAKE_MATCH_1}")
+if(NOT TORCH_RELEASE STREQUAL "2.11")
+  message(FATAL_ERROR "Burnish needs torch 2.11, but ${Python_EXECUTABLE} has torch ${TORCH_RELEASE}.")
+endif()
+
 add_library(burnish_torch INTERFACE)
 target_include_directories(burnish_torch SYSTEM INTERFACE "${TORCH_ROOT}/include" "${JSON_ROOT}/include")
 target_link_directories(burnish_torch INTERFACE "${TORCH_ROOT}/lib")

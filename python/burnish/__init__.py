@@ -66,6 +66,8 @@ else:
 
     def __getattr__(name):
         """Imports the trainers and rewards on first use, since torch and transformers take seconds."""
+        if name in ("_engine", "_sparse"):
+            return importlib.import_module("burnish.installed").import_library(name)
         if name == "rewards":
             return importlib.import_module("burnish.rewards")
         if name in __all__:

@@ -16,6 +16,7 @@ from burnish.configs.declare import Help, declarations, default_of, other_names
 from burnish.configs.limits import TOO_DEEP, check_extent
 from burnish.configs.values import alternatives, conform, kind_of
 from burnish.errors import BurnishError
+from burnish.installed import recipes
 from burnish.notices import notice
 
 
@@ -69,7 +70,9 @@ class TrlParser(argparse.ArgumentParser):
             raise BurnishError(
                 "A dataclass has a field named config, which is the flag of the YAML file. Rename it."
             )
-        self.add_argument("--config", metavar="FILE", help="A YAML file of options. Flags override it.")
+        self.add_argument(
+            "--config", metavar="FILE", help="A YAML file of options, or a shipped recipe. Flags override it."
+        )
         for name, flag in self._flags.items():
             self._add_flag(name, flag)
 
@@ -219,10 +222,19 @@ def _nodes_in(node: yaml.Node | None) -> list[yaml.Node]:
     return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
+def _locate(path: str | os.PathLike[str]) -> Path:
+    """A bare name that is not a file's is a shipped recipe's."""
+    if Path(path).is_file() or Path(path).name != os.fspath(path):
+        return Path(path)
+    if recipe := recipes().get(os.fspath(path).removesuffix(".yaml")):
+        return recipe
+    raise ValueError(f"there is no such file. The shipped recipes are {', '.join(recipes())}.")
+
+
 def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A YAML file's options. Its `env` mapping goes into the environment."""
     try:
-        text = Path(path).read_bytes()
+        text = _locate(path).read_bytes()
         check_extent(yaml.compose(text, yaml.SafeLoader), _nodes_in)
         options = yaml.safe_load(text)
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:

@@ -179,8 +179,8 @@ size_t follow_sharding(const Program& program, const ShardingRule& rule) {
   size_t most = 0;
   for (const Action& action : program) {
     const int64_t first = action.blocks.first;
-    if (action.verb == Verb::gather) EXPECT_TRUE(whole.insert(first).second);
-    if (action.verb == Verb::release) EXPECT_EQ(whole.erase(first), 1);
+    EXPECT_TRUE(action.verb != Verb::gather || whole.insert(first).second);
+    EXPECT_TRUE(action.verb != Verb::release || whole.erase(first) == 1);
     if (action.verb == Verb::reduce) {
       unreduced.erase(first);
       EXPECT_TRUE(reduced.insert(first).second || !rule.keeps_gradients);

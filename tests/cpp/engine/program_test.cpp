@@ -188,6 +188,8 @@ struct Walk {
         EXPECT_EQ(std::count(input_gradients.begin(), input_gradients.end(), block), 1);
         record = Keep::nothing;
         return weight_gradients.push_back(block);
+      default:
+        ADD_FAILURE() << "One device needs no transfer.";
     }
   }
 };

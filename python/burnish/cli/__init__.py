@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from burnish.cli.command import Command
-from burnish.cli.launch import hand_to_torchrun
+from burnish.cli.launch import hand_to_torchrun, parse_with_launch
 from burnish.cli.tools import TOOL_COMMANDS
 from burnish.cli.train import TRAINING_COMMANDS
 from burnish.configs import TrlParser
@@ -64,7 +64,7 @@ def _run(command: Command, words: list[str]) -> int:
     parser = TrlParser(
         command.options, prog=name, usage=f"{name} [--OPTION X ...]", description=command.summary
     )
-    options = parser.parse_args_and_config(words)
+    options = parse_with_launch(parser, words)
     hand_to_torchrun([command.name, *words], options)
 
     from burnish import _engine

@@ -3,14 +3,47 @@
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
+from burnish.configs import TrlParser
+from burnish.configs.accelerate import implied_options
 from burnish.configs.launch import LaunchArguments
+from burnish.notices import notice
+from burnish.ranks import current_launch
+
+
+def parse_with_launch(parser: TrlParser, words: Sequence[str]) -> tuple[Any, ...]:
+    """What `accelerate_config` implies yields to the command's own file and flags."""
+    options = parser.parse_args_and_config(words)
+    launch = _launch_in(options)
+    if launch is None or launch.accelerate_config is None:
+        return options
+    implied = implied_options(launch.accelerate_config)
+    if launch.nproc_per_node is not None:
+        implied.pop("num_processes", None)
+    parser.set_defaults_with_config(**implied)
+    return parser.parse_args_and_config(words)
 
 
 def hand_to_torchrun(words: Sequence[str], options: Sequence[object]) -> None:
     """Returns only if this process is to do the work: it is the only one asked for, or one of a launch."""
-    flags = [flag for each in options if isinstance(each, LaunchArguments) for flag in each.torchrun_flags()]
-    if flags and "RANK" not in os.environ:
+    launch = _launch_in(options)
+    if launch is None or "RANK" in os.environ:
+        return
+    if flags := launch.torchrun_flags():
         sys.stdout.flush()
         torchrun = [sys.executable, "-m", "torch.distributed.run", *flags]
         os.execv(sys.executable, [*torchrun, "--module", "--", "burnish", *words])
+    elif not launch.counts_processes and not any(getattr(each, "use_cpu", False) for each in options):
+        _mention_idle_gpus()
+
+
+def _launch_in(options: Sequence[object]) -> LaunchArguments | None:
+    return next((each for each in options if isinstance(each, LaunchArguments)), None)
+
+
+def _mention_idle_gpus() -> None:
+    import torch
+
+    if (gpus := torch.cuda.device_count()) > 1 and current_launch().size == 1:
+        notice(f"this run uses one of {gpus} GPUs. For all, and TRL's batch size, add --nproc_per_node gpu")

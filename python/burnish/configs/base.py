@@ -12,6 +12,8 @@ from burnish.configs.values import conform
 from burnish.errors import BurnishError
 from burnish.notices import notice
 
+_HIDDEN = "<hidden>"
+
 
 class OptionsError(BurnishError):
     """Every mistake found in a set of options."""
@@ -99,8 +101,15 @@ class Options(metaclass=_TakesOtherNames):
         """Every field as JSON values, for logs: a hub token is hidden."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         if values.get("hub_token"):
-            values["hub_token"] = "<hidden>"
+            values["hub_token"] = _HIDDEN
+        if isinstance(loading := values.get("model_init_kwargs"), dict) and loading.get("token"):
+            values["model_init_kwargs"] = loading | {"token": _HIDDEN}
         return dict(json.loads(json.dumps(values, default=str)))
+
+    def __str__(self) -> str:
+        """As scripts log it: likewise with no token."""
+        values = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items())
+        return f"{type(self).__name__}({values})"
 
     def to_json_string(self) -> str:
         return json.dumps(self.to_dict(), indent=2)

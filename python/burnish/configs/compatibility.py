@@ -94,6 +94,11 @@ class TrainerCompatibility(Options):
     save_safetensors: bool = inert(True)
     logging_dir: str | None = inert(None)
     dataset_batch_size: int | None = inert(None)
+    dispatch_batches: bool | None = inert(None)
+    half_precision_backend: str = inert("auto")
+    include_inputs_for_metrics: bool = inert(False)
+    jit_mode_eval: bool = inert(False)
+    use_mps_device: bool = inert(False)
 
 
 @dataclass(kw_only=True)

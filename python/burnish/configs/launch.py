@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from burnish.configs.base import Options
-from burnish.configs.declare import declarations, inert, option, refused
+from burnish.configs.declare import declarations, inert, option
 from burnish.configs.scripts import DataArguments
 
-_ACCELERATE = "start through Accelerate: nproc_per_node, fsdp and bf16 say the same"
+_NOT_FOR_TORCHRUN = ("num_processes", "accelerate_config")
 
 
 @dataclass
@@ -26,21 +26,42 @@ class LaunchArguments(Options):
     rdzv_endpoint: str | None = option(None, "Where they then meet, as host:port.")
     rdzv_id: str | None = option(None, "The name under which they meet.")
     max_restarts: int | None = option(None, "Times that the processes are started again after a failure.")
+    rdzv_conf: str | None = option(None, "Settings of that meeting, as key=value,key=value.")
+    local_addr: str | None = option(None, "The address that this machine gives there.")
+    log_dir: str | None = option(None, "The folder of torchrun's log files.")
+    redirects: str | None = option(None, "Streams that go to those files: 1 is output, 2 errors, 3 both.")
+    tee: str | None = option(None, "Streams that go both there and to the console.")
+    local_ranks_filter: str | None = option(None, "The ranks that the console then shows, as 0,1.")
+    accelerate_config: str | None = option(
+        None,
+        "Accelerate's launch file, or one of TRL's by name, such as zero3. It sets the processes and fsdp.",
+        also=["config_file"],
+    )
 
-    accelerate_config: str | None = refused(None, _ACCELERATE)
-    config_file: str | None = refused(None, _ACCELERATE)
-    mixed_precision: str | None = refused(None, _ACCELERATE)
     standalone: bool = inert(False)
+    monitor_interval: float | None = inert(None)
+    start_method: str | None = inert(None)
+    role: str | None = inert(None)
     multi_gpu: bool = inert(False)
+    same_network: bool = inert(False)
+    mixed_precision: str | None = inert(None)
+    dynamo_backend: str | None = inert(None)
+    num_cpu_threads_per_process: int | None = inert(None)
+
+    @property
+    def counts_processes(self) -> bool:
+        return any((self.nproc_per_node, self.num_processes, self.accelerate_config))
 
     def torchrun_flags(self) -> list[str]:
         """None are needed for one process."""
-        honoured = [
-            name for name, declared in declarations(LaunchArguments).items() if declared.help.honoured
-        ]
-        values = {name: getattr(self, name) for name in honoured if getattr(self, name) is not None}
+        values = {
+            name: value
+            for name, declared in declarations(LaunchArguments).items()
+            if declared.help.honoured and name not in _NOT_FOR_TORCHRUN
+            if (value := getattr(self, name)) is not None
+        }
         if self.num_processes is not None:
-            values["nproc_per_node"] = values.pop("num_processes") // self.nnodes
+            values["nproc_per_node"] = self.num_processes // self.nnodes
         if values.get("nproc_per_node", 1) == self.nnodes == 1:
             return []
         return [f"--{name}={value}" for name, value in values.items()]

@@ -9,6 +9,8 @@ from burnish.configs.base import Options
 from burnish.configs.declare import engine, inert, option, refused
 from burnish.configs.training import TrainingConfig
 
+_ONE_ADAPTER = "hold several adapters: the reference is a frozen copy of the one that trains"
+
 
 @dataclass(kw_only=True)
 class ReferenceSync(Options):
@@ -64,6 +66,8 @@ class SFTConfig(OfflineConfig):
     )
     eval_packing: bool | None = option(None, "Pack the evaluation rows. Unset: as packing.")
     dataset_kwargs: dict[str, Any] | str | None = inert(None)
+    num_of_sequences: int | None = inert(None)
+    chars_per_token: float | None = inert(None)
 
     def _normalize(self) -> None:
         super()._normalize()
@@ -108,6 +112,30 @@ class DPOConfig(OfflineConfig, ReferenceSync):
     precompute_ref_batch_size: int | None = inert(None)
     f_alpha_divergence_coef: float = inert(0.5)
     discopop_tau: float = inert(0.05)
+
+    # Gone from TRL, but still in scripts.
+    max_completion_length: int | None = option(None, "Keep only the first tokens of a longer answer.")
+    rpo_alpha: float | None = option(None, "The older way to add the sft loss, with this weight.")
+    reference_free: bool = refused(False, "have DPO without a reference")
+    model_adapter_name: str | None = refused(None, _ONE_ADAPTER)
+    ref_adapter_name: str | None = refused(None, _ONE_ADAPTER)
+    force_use_ref_model: bool = inert(False)
+    generate_during_eval: bool = inert(False)
+    use_logits_to_keep: bool = inert(False)
+    padding_value: int | None = inert(None)
+    label_pad_token_id: int = inert(-100)
+
+    def engine_options(self) -> dict[str, Any]:
+        options = super().engine_options()
+        if self.rpo_alpha:
+            options["loss_weights"] = [*(self.loss_weights or [1.0] * len(self.loss_type)), self.rpo_alpha]
+            options["loss_type"] = [*self.loss_type, "sft"]
+        return options
+
+    def _problems(self) -> list[str]:
+        limit = self.max_completion_length
+        is_wrong = limit is not None and limit < 1
+        return super()._problems() + [f"max_completion_length must be at least 1, but is {limit}."] * is_wrong
 
     def _normalize(self) -> None:
         super()._normalize()

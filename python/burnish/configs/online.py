@@ -142,7 +142,7 @@ class GRPOConfig(GroupConfig):
     top_entropy_quantile: float = refused(1.0, "mask tokens by their entropy")
     use_adaptive_entropy: bool = refused(False, "adapt the entropy bonus")
     off_policy_mask_threshold: float | None = refused(None, "mask sequences that drift from the policy")
-    log_completions_hub_repo: str | None = refused(None, "upload completions")
+    log_completions_hub_repo: str | None = inert(None)
     cast_lm_head_to_fp32: bool = inert(False)
     # Corrections for a sampler that differs from the trainer. Here they are one.
     vllm_importance_sampling_correction: bool = inert(True)

@@ -65,6 +65,7 @@ class TrlParser(argparse.ArgumentParser):
         self._flags = _flags_of(self.dataclass_types)
         self._names = {other: name for name, flag in self._flags.items() for other in flag.other_names}
         self._names |= {name: name for name in self._flags}
+        self._fallbacks: dict[str, Any] = {}
         if "config" in self._flags:
             raise BurnishError(
                 "A dataclass has a field named config, which is the flag of the YAML file. Rename it."
@@ -91,10 +92,13 @@ class TrlParser(argparse.ArgumentParser):
         namespace, unknown_flags = self.parse_known_args(sys.argv[1:] if args is None else list(args))
         given = vars(namespace)
         path = given.pop("config")
-        from_file = {self._names.get(key, key): value for key, value in _read(path).items()} if path else {}
+        from_file = (
+            {self._names.get(key, key): value for key, value in read_options(path).items()} if path else {}
+        )
         passed_over = [key for key in from_file if key not in self._flags and key in self._passed_over()]
         unknown_keys = {key: from_file[key] for key in from_file if key not in (*self._flags, *passed_over)}
-        values = from_file | {name: given.pop(name) for name in self._flags if name in given}
+        values = self._fallbacks | from_file
+        values |= {name: given.pop(name) for name in self._flags if name in given}
 
         problems = []
         if not return_remaining_strings:
@@ -106,7 +110,7 @@ class TrlParser(argparse.ArgumentParser):
         if given:
             outputs += (namespace,)
         if return_remaining_strings:
-            pairs = [word for key, value in unknown_keys.items() for word in (f"--{key}", str(value))]
+            pairs = _as_flags(unknown_keys)
             outputs += (pairs, unknown_flags) if separate_remaining_strings else (pairs + unknown_flags,)
         return outputs
 
@@ -120,7 +124,12 @@ class TrlParser(argparse.ArgumentParser):
     def parse_yaml_file(
         self, yaml_file: str | os.PathLike[str], allow_extra_keys: bool = False
     ) -> tuple[Any, ...]:
-        return self.parse_dict(_read(yaml_file), allow_extra_keys)
+        return self.parse_dict(read_options(yaml_file), allow_extra_keys)
+
+    def set_defaults_with_config(self, **values: Any) -> list[str]:
+        """Sets values that a file and flags override. Those of no field are returned, as flags."""
+        self._fallbacks |= {self._names[key]: value for key, value in values.items() if key in self._names}
+        return _as_flags({key: value for key, value in values.items() if key not in self._names})
 
     def _passed_over(self) -> set[str]:
         others = [other for cls in self.dataclass_types for other in getattr(cls, "passes_over", ())]
@@ -208,6 +217,10 @@ def _help_of(flag: _Flag) -> str:
     return (flag.help + ("" if default in (None, []) else f" [{default}]")).replace("%", "%%")
 
 
+def _as_flags(values: Mapping[str, Any]) -> list[str]:
+    return [word for key, value in values.items() for word in (f"--{key}", str(value))]
+
+
 def _flag_names(words: list[str]) -> list[str]:
     """The names of the flags among leftover words or, if there are none, the words."""
     return [word.lstrip("-").partition("=")[0] for word in words if word.startswith("--")] or words
@@ -219,7 +232,7 @@ def _nodes_in(node: yaml.Node | None) -> list[yaml.Node]:
     return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
-def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_options(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A YAML file's options. Its `env` mapping goes into the environment."""
     try:
         text = Path(path).read_bytes()

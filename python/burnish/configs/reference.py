@@ -7,13 +7,18 @@ from typing import Any
 
 from burnish.configs import TRAINER_CONFIGS, ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
 from burnish.configs.declare import Declaration, Use, declarations
+from burnish.configs.launch import LaunchArguments
+from burnish.configs.scripts import DatasetConfig, DatasetMixtureConfig
 
 _CLASSES: tuple[type, ...] = (
     *TRAINER_CONFIGS,
     ModelConfig,
     ScriptArguments,
+    DatasetMixtureConfig,
+    DatasetConfig,
     RewardArguments,
     ReferenceArguments,
+    LaunchArguments,
 )
 _INTRODUCTION = """\
 # Options

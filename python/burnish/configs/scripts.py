@@ -71,6 +71,7 @@ class ScriptArguments(Options):
         None, "Keep only this many first words of each plain-text prompt."
     )
     ignore_bias_buffers: bool = inert(False)
+    gradient_checkpointing_use_reentrant: bool = inert(False)
 
     def _problems(self) -> list[str]:
         if self.dataset_prompt_words is not None and self.dataset_prompt_words < 1:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, Self
 from burnish.configs.base import Options
 from burnish.configs.compatibility import TrainerCompatibility
 from burnish.configs.declare import Use, declarations, default_of, engine, option, other_names
+from burnish.configs.habits import ConfigHabits
 from burnish.configs.values import parse_bytes
 from burnish.errors import BurnishError
 
@@ -26,7 +27,7 @@ _PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fuse
 
 
 @dataclass
-class TrainingConfig(TrainerCompatibility):
+class TrainingConfig(TrainerCompatibility, ConfigHabits):
     """Options of every trainer."""
 
     kind: ClassVar[str]
@@ -187,6 +188,8 @@ class TrainingConfig(TrainerCompatibility):
         if self.warmup_ratio and not self.warmup_steps:
             # The engine would read a whole 1 as one step.
             options["warmup_steps"] = min(self.warmup_ratio, math.nextafter(1, 0))
+        if self.train_sampling_strategy == "batch_rebalance":
+            options["train_sampling_strategy"] = "random"  # It deals out a random batch, as the engine does.
         if self.group_by_length:
             options["train_sampling_strategy"] = "group_by_length"
         if self.memory_budget is not None:

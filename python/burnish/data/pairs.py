@@ -57,6 +57,9 @@ def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
             if (excess := length - (args.max_prompt_length or length)) > 0:
                 tally.add(f"the prompt is cut to max_prompt_length={args.max_prompt_length} tokens.")
                 length, wholes = length - excess, [ids[excess:] for ids in wholes]
+            if args.max_completion_length and max(map(len, wholes)) > length + args.max_completion_length:
+                tally.add(f"an answer is cut to max_completion_length={args.max_completion_length} tokens.")
+                wholes = [ids[: length + args.max_completion_length] for ids in wholes]
             if limit is not None and length >= limit and args.truncation_mode == "keep_start":
                 tally.add(f"dropped, since the prompt alone fills max_length={limit} tokens.")
                 continue

@@ -21,10 +21,11 @@ from burnish.logs.preview import print_rows
 from burnish.models import Source
 from burnish.models.saving import check_spares_base, make_writable, save_model
 from burnish.models.tokens import align_special_tokens, load_tokenizer, stop_token_ids
-from burnish.trainers.arguments import refuse
+from burnish.trainers.arguments import refuse, refuse_overrides
 from burnish.trainers.cast import Cast
 from burnish.trainers.events import Callbacks
 from burnish.trainers.folder import Resume, choose_checkpoint, claimed
+from burnish.trainers.habits import TrainerHabits
 from burnish.trainers.identity import Identity
 from burnish.trainers.publishing import Publishing
 from burnish.trainers.record import record_run
@@ -32,7 +33,7 @@ from burnish.trainers.reporting import Config
 from burnish.trainers.run import Run
 
 
-class Trainer(Publishing[Config]):
+class Trainer(Publishing[Config], TrainerHabits):
     """A subclass says how its rows are read (`_prepare`) and which models take part (`_load_models`)."""
 
     def __init__(
@@ -49,6 +50,7 @@ class Trainer(Publishing[Config]):
         **lacking: Any,
     ) -> None:
         refuse(lacking, type(self).__name__)
+        refuse_overrides(type(self))
         args.validate()
         if train_dataset is None:
             raise BurnishError("train_dataset is missing: give the rows to train on.")
@@ -108,7 +110,9 @@ class Trainer(Publishing[Config]):
     def engine(self) -> _engine.Trainer:
         return self._cast.engine(self._engine_options())
 
-    def train(self, resume_from_checkpoint: Resume = None, **lacking: Any) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: Resume = None, *, ignore_keys_for_eval: Any = None, **lacking: Any
+    ) -> TrainOutput:
         """`resume_from_checkpoint` is a checkpoint, or True for the newest. None takes the config's."""
         refuse(lacking, "train")
         if self.args.dry_run:

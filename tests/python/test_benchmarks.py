@@ -8,14 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from benchmarks import head, processes, report, workloads
+from benchmarks.job import Measurement
 
 from burnish import _engine
 
 ROOT = Path(__file__).parents[2]
-sys.path.insert(0, str(ROOT))
-
-from benchmarks import head, processes, report, workloads  # noqa: E402
-from benchmarks.job import Measurement  # noqa: E402
 
 
 def toy_jobs(workload, scratch):

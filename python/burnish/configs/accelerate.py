@@ -24,9 +24,6 @@ _RENAMED = {
     "main_process_port": "master_port",
 }
 _STAGES = {"0": "no_shard", "1": _KEEPS_WEIGHTS, "2": _KEEPS_WEIGHTS, "3": _WHOLE}
-# FSDP's strategies, which Accelerate also numbers; in FSDP2, whether weights are sharded again after use.
-_STRATEGIES = {"1": _WHOLE, "2": _KEEPS_WEIGHTS, "3": "no_shard", "4": "hybrid_shard"}
-_STRATEGIES |= {"true": _WHOLE, "false": _KEEPS_WEIGHTS}
 
 
 def implied_options(name: str) -> dict[str, Any]:
@@ -55,7 +52,7 @@ def _translate(file: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"distributed_type is {kind}, not NO, MULTI_GPU, MULTI_CPU, FSDP or DEEPSPEED")
     processes = {ours: file[its] for its, ours in _RENAMED.items() if file.get(its) is not None}
     if kind == "FSDP":
-        return options | processes | {"fsdp": _from_fsdp(_section(file, "fsdp_config"))}
+        return options | processes | {"fsdp": _WHOLE, "fsdp_config": _section(file, "fsdp_config")}
     if kind == "DEEPSPEED":
         return options | processes | _from_deepspeed(_section(file, "deepspeed_config"))
     return options | processes
@@ -66,12 +63,6 @@ def _section(file: Mapping[str, Any], name: str) -> Mapping[str, Any]:
         return dict(conform(file.get(name) or {}, dict))
     except ValueError as error:
         raise ValueError(f"{name} {error}") from error
-
-
-def _from_fsdp(section: Mapping[str, Any]) -> str:
-    given = section.get("fsdp_sharding_strategy") or section.get("fsdp_reshard_after_forward", True)
-    strategy = str(given).lower()
-    return _STRATEGIES.get(strategy, strategy) + (" offload" if section.get("fsdp_offload_params") else "")
 
 
 def _from_deepspeed(section: Mapping[str, Any]) -> dict[str, Any]:

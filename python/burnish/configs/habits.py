@@ -1,8 +1,6 @@
 """What scripts written for transformers read from a config, beside its options."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from burnish.ranks.launch import current_launch
@@ -23,7 +21,6 @@ class ConfigHabits:
     log_level: str
     log_level_replica: str
     log_on_each_node: bool
-    ddp_timeout: int
 
     @property
     def device(self) -> "torch.device":
@@ -51,31 +48,10 @@ class ConfigHabits:
 
     @property
     def should_log(self) -> bool:
-        return _is_first(local=self.log_on_each_node)
+        launch = current_launch()
+        return (launch.local_rank if self.log_on_each_node else launch.rank) == 0
 
     def get_process_log_level(self) -> int:
         from transformers.utils.logging import get_verbosity
 
         return _LEVELS.get(self.log_level if self.should_log else self.log_level_replica, get_verbosity())
-
-    @contextmanager
-    def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
-        """The first rank, of each machine if `local`, leaves the block before the others enter it."""
-        is_first = _is_first(local=local)
-        if not is_first:
-            self._meet(desc)
-        yield
-        if is_first:
-            self._meet(desc)
-
-    def _meet(self, work: str) -> None:
-        if current_launch().size > 1:
-            from burnish.ranks.joining import join
-
-            ranks = join(use_cpu=self.use_cpu, timeout=self.ddp_timeout)
-            ranks.together(f"waiting for the first rank's {work}", lambda: None)
-
-
-def _is_first(*, local: bool) -> bool:
-    launch = current_launch()
-    return (launch.local_rank if local else launch.rank) == 0

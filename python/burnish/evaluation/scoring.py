@@ -66,7 +66,7 @@ class _Candidate:
             self._stops.append(config.stop_token_id)
         if config.stop_token not in (None, "eos"):
             self._stops.append(token_id(tokenizer, str(config.stop_token), "stop_token"))
-        self.options = config.engine_options() | {"stop_token_ids": self._stops}
+        self.options: dict[str, Any] = config.engine_options() | {"stop_token_ids": self._stops}
         self.scorer = Scorer(functions, tokenizer, config, trainer_state=TrainerState())
         context = source.config.max_position_embeddings
         self._prompts = data.prompt_dataset(rows, tokenizer, config, self.scorer, context_length=context)

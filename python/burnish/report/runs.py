@@ -40,10 +40,10 @@ class Run:
         entries = [entry for entry in read_lines(metrics) if is_number(entry.get("step"))]
         if not entries and b"\n" in metrics.read_bytes().strip():
             raise BurnishError(f"{metrics} has no line that is a JSON object with a step, in UTF-8.")
-        latest = next((each for each in reversed(entries) if "loss" in each or "train_runtime" in each), {})
+        trained = [entry for entry in entries if "loss" in entry or "train_runtime" in entry]
         record = _read_record(folder)
         step = max((entry["step"] for entry in entries), default=0)
-        seconds = rounded(latest.get("train_runtime"))
+        seconds = rounded(trained[-1].get("train_runtime")) if trained else None
         return cls(_options(record), record.get("memory_plan") or {}, _curves(entries), step, seconds)
 
 

@@ -64,8 +64,8 @@ def choices(kind: str) -> dict[str, list[str]]:
     return {name: found for name, found in words.items() if found and fates.get(name) == HONOURED}
 
 
-def refusal(kind: str, option: str, word: str) -> str | None:
-    """The message with which Burnish refuses the word, if it does."""
+def try_word(kind: str, option: str, word: str) -> tuple[str, str]:
+    """Its fate, and the message of a refusal."""
     needed = {"cosine_with_min_lr": "min_lr", "cosine_warmup_with_min_lr": "min_lr"}
     needed |= {"warmup_stable_decay": "num_decay_steps"}
     more: dict[str, Any] = {"lr_scheduler_kwargs": {needed[word]: 0}} if word in needed else {}
@@ -74,8 +74,8 @@ def refusal(kind: str, option: str, word: str) -> str | None:
         rewards = {"reward_names": ["reward"]} if hasattr(config, "num_generations") else {}
         _engine.check_options(config.kind, json.dumps(config.engine_options() | rewards))
     except (burnish.BurnishError, _engine.Error) as error:
-        return str(error)
-    return None
+        return REFUSED, str(error)
+    return NOTICED if config.without_effect() else HONOURED, ""
 
 
 def page() -> str:
@@ -94,7 +94,7 @@ def _tables() -> Iterator[str]:
     yield from _table(_factored(arguments, arguments, "All five"), (HONOURED, REFUSED))
 
     yield "### Values\n"
-    yield from _table(_word_fates(), (HONOURED, REFUSED))
+    yield from _table(_word_fates(), FATES)
 
 
 def _word_fates() -> dict[str, dict[str, str]]:
@@ -102,15 +102,13 @@ def _word_fates() -> dict[str, dict[str, str]]:
     by_option: dict[str, dict[str, dict[str, str]]] = {}
     for kind in KINDS:
         for option, words in choices(kind).items():
-            fates = {word: REFUSED if refusal(kind, option, word) else HONOURED for word in words}
+            fates = {word: try_word(kind, option, word)[0] for word in words}
             by_option.setdefault(option, {})[kind] = fates
     rows = {}
     for option, by_kind in by_option.items():
-        first, *rest = by_kind.values()
-        if all(each == first for each in rest):
-            rows[f"`{option}`"] = first
-        else:
-            rows |= {f"`{option}` of {kind}": fates for kind, fates in by_kind.items()}
+        for fates in by_kind.values():
+            kinds = [kind for kind in by_kind if by_kind[kind] == fates]
+            rows[f"`{option}`" + (f" of {', '.join(kinds)}" if kinds != list(by_kind) else "")] = fates
     return rows
 
 

@@ -142,7 +142,7 @@ def test_other_names_are_the_same_option():
     [
         ({"warmup_ratio": 0.1}, {"warmup_steps": 0.1}),
         ({"warmup_ratio": 0.1, "warmup_steps": 7}, {"warmup_steps": 7}),
-        ({"group_by_length": True}, {"train_sampling_strategy": "group_by_length"}),
+        ({"train_sampling_strategy": "batch_rebalance"}, {"train_sampling_strategy": "random"}),
         ({"max_grad_norm": None}, {"max_grad_norm": 0}),
         ({"memory_budget": "1.5 GiB"}, {"memory_budget": 3 << 29}),
         ({"scale_rewards": False}, {"scale_rewards": "none"}),
@@ -153,6 +153,13 @@ def test_other_names_are_the_same_option():
 )
 def test_what_the_engine_is_sent(given, sent):
     assert GRPOConfig(**given).engine_options().items() >= sent.items()
+
+
+@pytest.mark.parametrize("given", [{"group_by_length": True}, {"train_sampling_strategy": "group_by_length"}])
+def test_only_given_text_is_grouped_by_length(given):
+    configs = SFTConfig(**given), GRPOConfig(**given)
+    found = [(each.engine_options()["train_sampling_strategy"], each.without_effect()) for each in configs]
+    assert found == [("group_by_length", []), ("random", ["group_by_length"])]
 
 
 def test_a_whole_warmup_ratio_stays_a_ratio():

@@ -71,7 +71,8 @@ def test_each_word_is_taken_or_refused_by_name(kind):
     assert len(found.get("loss_type", ())) >= {"SFT": 3, "DPO": 15, "GRPO": 8}.get(kind, 0)
     for option, words in found.items():
         for word in words:
-            if message := moving.refusal(kind, option, word):
+            fate, message = moving.try_word(kind, option, word)
+            if fate == moving.REFUSED:
                 assert option in LACKED and option in message and word in message
 
 

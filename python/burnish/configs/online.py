@@ -88,7 +88,14 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     def engine_options(self) -> dict[str, Any]:
         options = super().engine_options()
         options |= {_SAMPLING_KEYS[key]: value for key, value in (self.generation_kwargs or {}).items()}
+        if options["train_sampling_strategy"] == "group_by_length":
+            options["train_sampling_strategy"] = "random"
         return options
+
+    def without_effect(self) -> list[str]:
+        """Prompts are not grouped by length, in TRL either."""
+        groups = self.group_by_length or self.train_sampling_strategy == "group_by_length"
+        return super().without_effect() + ["group_by_length"] * groups
 
     def _normalize(self) -> None:
         super()._normalize()

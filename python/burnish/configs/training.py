@@ -23,7 +23,10 @@ _FILLED_IN_BY_TRL = (
     "debug",
     "pad_to_multiple_of",
 )
-_PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "paged_adamw_32bit")
+_PLAIN_ADAMW = (
+    *("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"),
+    *("adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"),
+)
 
 
 @dataclass

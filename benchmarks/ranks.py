@@ -35,7 +35,7 @@ def fsdp2(job: Job) -> Measurement:
 
 
 class Stage(torch.nn.Module):
-    """Some of a Llama's layers, with its embedding if they are the first and its head if they are the last."""
+    """Some of a Llama's layers. The first stage also has its embedding, and the last its head."""
 
     def __init__(self, model: Any, layers: range, *, is_first: bool, is_last: bool) -> None:
         super().__init__()

@@ -162,7 +162,10 @@ def sharded(scale: Scale, on_gpu: bool) -> list[Job]:
 
 def pipelined(scale: Scale, on_gpu: bool) -> list[Job]:
     size = scale.ranks
-    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": len(size.lengths)}
+    options: dict[str, Any] = {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": len(size.lengths),
+    }
     options |= {"pipeline_parallel_degree": 2, "pipeline_parallel_config": "enable_timer"}
     schedules = ("zbv", "dualpipev", "zero_bubble", "interleaved", "1f1b", "gpipe")
     jobs = [on_ranks(name, size, 2, pipeline_schedule=name, **options) for name in schedules]

@@ -37,6 +37,6 @@ def check_torch(built_for: dict[str, str], version: str, cuda: str | None) -> No
     if its_cuda and its_cuda != (cuda or "").partition(".")[0]:
         raise BurnishError(
             f"Burnish was built for torch with CUDA {its_cuda}, but this torch has "
-            f"{f'CUDA {cuda}' if cuda else 'none'}: install that torch, or build Burnish again beside this one "
-            "with `pip install --no-build-isolation`."
+            f"{f'CUDA {cuda}' if cuda else 'none'}: install that torch, or build Burnish again "
+            "beside this one with `pip install --no-build-isolation`."
         )

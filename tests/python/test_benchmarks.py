@@ -6,16 +6,15 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+import launches
 import pytest
 import torch
+from benchmarks import head, models, processes, report, simulated, workloads
+from benchmarks.job import Measurement
 
 from burnish import _engine
 
 ROOT = Path(__file__).parents[2]
-sys.path.insert(0, str(ROOT))
-
-from benchmarks import head, processes, ranks, report, simulated, workloads  # noqa: E402
-from benchmarks.job import Measurement  # noqa: E402
 
 
 def toy_jobs(workload, scratch):
@@ -94,3 +93,18 @@ def test_the_command_prints_a_table_and_writes_json(tmp_path):
     (row,) = json.loads(path.read_text())["rows"]
     assert (row["tokens"], len(row["step_seconds"])) == (96, 2)
     assert printed.splitlines()[-1].startswith("| head     | Burnish |")
+
+
+@pytest.mark.parametrize(
+    "workload, side",
+    [("ranks", "FSDP2"), ("pipeline", "PyTorch, ZBVZeroBubble"), ("pipeline", "Burnish, zbv")],
+)
+def test_sides_on_two_ranks_do_the_stated_work(workload, side, tmp_path):
+    (job,) = (job for job in toy_jobs(workload, tmp_path) if job.side == side)
+    models.locate(job)
+    with launches.Launch(2) as pair:
+        assert [measured.tokens for measured in pair.run(processes.call, job.runner, job)] == [8 * 16] * 2
+
+
+def test_the_manuals_simulated_table_is_current():
+    assert simulated.table() in (ROOT / "docs/parallelism.md").read_text()

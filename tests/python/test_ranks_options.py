@@ -2,10 +2,13 @@
 
 import itertools
 import json
+import os
 import random
+import types
 from xml.etree import ElementTree
 
 import pytest
+import runs
 import trl
 
 from burnish import BurnishError, SFTConfig, TrlParser
@@ -212,3 +215,23 @@ def test_auto_takes_the_fastest_that_fits(capsys):
 def test_the_schedule_command_refuses(words, said, capsys):
     assert main(["schedule", *words]) == 2
     assert said in capsys.readouterr().err
+
+
+def test_a_restart_takes_only_its_own_launchs_checkpoints(model_folder, tmp_path, monkeypatch):
+    def train(pid, **options):
+        monkeypatch.setattr(
+            "burnish.trainers.restarts.os", types.SimpleNamespace(**vars(os) | {"getpid": lambda: pid})
+        )
+        run = runs.trainer("SFT", model_folder(), tmp_path, options)
+        steps = []
+        run.add_callback(runs.at("step_end", 1, lambda: steps.append(1)))
+        run.train()
+        return "from the start" if steps else "resumed"
+
+    train(1, save_strategy="steps", max_steps=3)
+    monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "3")
+    assert train(2) == train(3, save_strategy="steps") == "from the start"
+    assert train(4, overwrite_output_dir=False) == "resumed"
+    assert train(4) == "from the start"
+    with pytest.raises(BurnishError, match="trained more than once"):
+        train(5)

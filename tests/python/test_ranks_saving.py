@@ -106,6 +106,9 @@ def use_the_model(folder, lora):
         module = peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules="all-linear"))
     options = {"fsdp": bool(lora), "ddp_timeout": 30}
     run = runs.trainer("SFT", module, folder, options, processing_class=tiny.tokenizer())
+    if lora:
+        with pytest.raises(BurnishError, match="gather_model"):
+            runs.trainer("SFT", module, folder, options, processing_class=tiny.tokenizer())
     run.train()
     return tiny.logits(module, runs.PROBE), spread.weights(run)
 
@@ -151,13 +154,16 @@ def act_on_the_first_rank_alone(case, folder):
     run = spread.trainer(case, folder, {})
     run.train()
     if run.accelerator.is_main_process:
+        run.model = run.model.merge_and_unload()
         run.save_model()
         return run.generate(["The sky"], max_new_tokens=3)
     return None
 
 
 def test_a_rank_with_the_whole_model_saves_and_generates_alone(launch, deep_folder, tmp_path):
-    assert launch(2).run(act_on_the_first_rank_alone, Case("SFT", deep_folder("qwen2")), str(tmp_path))[0]
+    assert launch(2).run(
+        act_on_the_first_rank_alone, Case("SFT", deep_folder("qwen2"), lora=True), str(tmp_path)
+    )[0]
     assert (tmp_path / "model.safetensors").is_file()
 
 

@@ -46,8 +46,8 @@ class ScheduleArguments(PipelineOptions):
         passes = ranks * max(self.virtual_pp_degree, 2) * max(self.micro_batches, 2 * ranks)
         if passes > _MOST_PASSES:
             return [
-                f"These options make up to {passes:,} passes through a stage, and at most {_MOST_PASSES:,} are "
-                "simulated. Lower pipeline_parallel_degree, virtual_pp_degree or micro_batches."
+                f"These options make up to {passes:,} passes through a stage, and at most {_MOST_PASSES:,} "
+                "are simulated. Lower pipeline_parallel_degree, virtual_pp_degree or micro_batches."
             ]
         return []
 

@@ -88,7 +88,14 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     def engine_options(self) -> dict[str, Any]:
         options = super().engine_options()
         options |= {_SAMPLING_KEYS[key]: value for key, value in (self.generation_kwargs or {}).items()}
+        if options["train_sampling_strategy"] == "group_by_length":
+            options["train_sampling_strategy"] = "random"
         return options
+
+    def without_effect(self) -> list[str]:
+        """Prompts are not grouped by length, in TRL either."""
+        groups = self.group_by_length or self.train_sampling_strategy == "group_by_length"
+        return super().without_effect() + ["group_by_length"] * groups
 
     def _normalize(self) -> None:
         super()._normalize()
@@ -142,7 +149,7 @@ class GRPOConfig(GroupConfig):
     top_entropy_quantile: float = refused(1.0, "mask tokens by their entropy")
     use_adaptive_entropy: bool = refused(False, "adapt the entropy bonus")
     off_policy_mask_threshold: float | None = refused(None, "mask sequences that drift from the policy")
-    log_completions_hub_repo: str | None = refused(None, "upload completions")
+    log_completions_hub_repo: str | None = inert(None)
     cast_lm_head_to_fp32: bool = inert(False)
     # Corrections for a sampler that differs from the trainer. Here they are one.
     vllm_importance_sampling_correction: bool = inert(True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from burnish.configs.base import OptionsError
 from burnish.configs.declare import option
@@ -18,7 +18,7 @@ _LONGEST_TIMEOUT = 10**7
 class ParallelOptions(PipelineOptions):
     """Options of a run on several devices."""
 
-    fsdp: bool | list[str] | str | None = option(  # noqa: RUF009
+    fsdp: Literal[True, False] | str | list[str] | None = option(  # noqa: RUF009
         None,
         "Shard the models: true, or words from full_shard, shard_grad_op, hybrid_shard, hybrid_shard_zero2, "
         "no_shard and offload. Unset: every rank has the whole model.",
@@ -73,7 +73,7 @@ class ParallelOptions(PipelineOptions):
         return names
 
     def _problems(self) -> list[str]:
-        problems = []
+        problems: list[str] = []
         for read in (self.sharding, self.pipeline_options):
             try:
                 read()

@@ -74,8 +74,8 @@ def as_svg(step: Step) -> str:
             name = f"{letter}{action['micro_batch']}"
             parts.append(
                 f'<rect x="{left:.2f}" y="{top}" width="{width:.2f}" height="{_SVG_ROW - 2}" fill="{fill}" '
-                f'stroke="white" stroke-width="{min(width / 8, 1):.2f}"><title>{action["kind"]} of micro-batch '
-                f"{action['micro_batch']}, stage {action['stage']}</title></rect>"
+                f'stroke="white" stroke-width="{min(width / 8, 1):.2f}"><title>{action["kind"]} of '
+                f"micro-batch {action['micro_batch']}, stage {action['stage']}</title></rect>"
             )
             if width >= 7 * len(name):
                 place = f'x="{left + width / 2:.2f}" y="{top + 16}" text-anchor="middle"'
@@ -92,8 +92,8 @@ def _look(step: Step, action: Mapping[str, Any]) -> tuple[str, str, str]:
 
 def _title(step: Step) -> str:
     return (
-        f"{step['schedule']} on {step['pipeline_parallel_degree']} ranks, {step['micro_batches']} micro-batches: "
-        f"step time {step['step_time']:g}, idle {step['idle_share']:.1%}"
+        f"{step['schedule']} on {step['pipeline_parallel_degree']} ranks, {step['micro_batches']} "
+        f"micro-batches: step time {step['step_time']:g}, idle {step['idle_share']:.1%}"
     )
 
 

@@ -29,6 +29,7 @@ class Placement:
     trainable: bool = True
     lora_dropout: bool = True
     mesh: Mesh | None = None
+    is_on_all_ranks: bool = True  # whether the others are loading it now too
 
     def engine_options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("bf16", "use_fused_kernels", "seed", "trainable")}
@@ -76,32 +77,33 @@ class LiveModel:
         """Made at first use, since most runs never ask for it."""
         if self._module is None:
             if self.engine.is_spread:
-                self._show(modules.stand_ins(self.engine.shapes()))
-                self.withhold()
+                self._show_stand_ins()
             else:
                 self._show(self.engine.parameters())
         return self._module
 
     def gather(self) -> Any:
         """`module`, with the weights as they are now. If they are spread, all ranks must call this."""
-        if self.engine.is_spread and self.placement.mesh and (self._module is None or self._lift_refusals):
-            self.placement.mesh.ranks.meet("gathering the model")
-            views = {name: self.engine.gather(name) for name in self.engine.shapes()}
-            if self._lift_refusals:
-                self._lift_refusals()
+        module, mesh = self.module, self.placement.mesh
+        if self._lift_refusals and mesh:
+            mesh.ranks.meet("gathering the model")
+            # A host that could hold the model as it was loaded may have no room for it in float32.
+            narrow = {} if self.source.dtype == "float32" else {"dtype": getattr(torch, self.source.dtype)}
+            views = {name: self.engine.gather(name).to(**narrow) for name in self.engine.shapes()}
+            self._lift_refusals()
             self._lift_refusals = None
             self._show(views)
-        return self.module
+        return module
 
     def withhold(self) -> None:
-        """The weights are about to change, so a copy of them must not be used."""
+        """The weights are about to change, so a copy of them must go."""
         if self.engine.is_spread and self._module is not None and not self._lift_refusals:
-            self._lift_refusals = modules.refuse_use(self._module)
+            self._show_stand_ins()
 
     def hand_back(self) -> None:
         """Points a model that the user loaded at the engine's weights, so that it receives the training."""
         if self.source.module is not None:
-            self.gather()
+            _ = self.module
 
     def is_outdated(self) -> bool:
         """Whether a script has changed `module` in a way that the engine does not see."""
@@ -150,11 +152,15 @@ class LiveModel:
         if self.source.module is not None and self.placement.trainable and not adds_adapter:
             options["frozen"] = modules.frozen_names(self.source.module, adapted=self.lora is not None)
         weights, mesh = self.source.weights(), self.placement.mesh
-        if mesh and isinstance(weights, dict):
+        if mesh and isinstance(weights, dict) and self.placement.is_on_all_ranks:
             mesh.ranks.take_first_ranks(weights | (adapter if isinstance(adapter, dict) else {}))
         return _engine.Model(
             stored_config, json.dumps(options), weights, adapter, mesh.engine if mesh else None
         )
+
+    def _show_stand_ins(self) -> None:
+        self._show(modules.stand_ins(self.engine.shapes()))
+        self._lift_refusals = modules.refuse_use(self._module)
 
     def _show(self, views: dict[str, torch.Tensor]) -> None:
         is_new = self._module is None

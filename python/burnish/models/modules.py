@@ -119,17 +119,10 @@ def stand_ins(shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
 
 def refuse_use(module: Any) -> Callable[[], None]:
     """Makes the methods that need the weights raise. Returns the function that undoes this."""
-
-    def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise BurnishError(
-            "The model is spread over the ranks, so trainer.model does not have its weights. On all ranks, "
-            "call trainer.generate, trainer.save_model, or trainer.gather_model for a whole copy."
-        )
-
     owners = [vars(owner) for owner in {module, base_of(module)}]
     earlier = [{name: owner[name] for name in _NEED_WEIGHTS if name in owner} for owner in owners]
     for owner in owners:
-        owner.update(dict.fromkeys(_NEED_WEIGHTS, refuse))
+        owner.update(dict.fromkeys(_NEED_WEIGHTS, _refuse))
 
     def undo() -> None:
         for owner, its in zip(owners, earlier, strict=True):
@@ -138,6 +131,18 @@ def refuse_use(module: Any) -> Callable[[], None]:
             owner.update(its)
 
     return undo
+
+
+def require_weights(module: Any) -> None:
+    if vars(module).get("forward") is _refuse:
+        _refuse()
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise BurnishError(
+        "The model is spread over the ranks, so trainer.model does not have its weights. On all ranks, "
+        "call trainer.generate, trainer.save_model, or trainer.gather_model for a whole copy."
+    )
 
 
 def fingerprint(module: Any, *, with_edits: bool) -> object:

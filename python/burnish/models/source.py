@@ -59,6 +59,7 @@ class Source:
 
     @classmethod
     def _of_module(cls, module: Any) -> Self:
+        modules.require_weights(module)
         _engine.check_config(config_json(module.config))
         module, lora = modules.split_adapter(module)
         generation = getattr(module, "generation_config", None) or GenerationConfig.from_model_config(

@@ -13,10 +13,12 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from burnish import _engine
 from burnish.errors import BurnishError
-from burnish.ranks.launch import Launch, current_launch, meeting_place
+from burnish.ranks.launch import Launch, current_launch, meeting_place, share_of_cores
 
 T = TypeVar("T")
 
@@ -123,8 +125,7 @@ def _join(launch: Launch, on_gpus: bool, timeout: float) -> Ranks:
         # Sharding and pipelines use several communicators on one GPU.
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if "OMP_NUM_THREADS" not in os.environ:
-        share = max((os.cpu_count() or 1) // launch.local_size, 1)
-        torch.set_num_threads(min(torch.get_num_threads(), share))
+        torch.set_num_threads(min(torch.get_num_threads(), share_of_cores(launch.local_size)))
     try:
         if not dist.is_initialized():
             _connect(launch, on_gpus, timedelta(seconds=timeout))
@@ -141,18 +142,18 @@ def _join(launch: Launch, on_gpus: bool, timeout: float) -> Ranks:
 
 def _connect(launch: Launch, on_gpus: bool, timeout: timedelta) -> None:
     os.environ.update(meeting_place(launch, os.environ))
-    store, *_ = next(dist.rendezvous("env://", launch.rank, launch.size, timeout=timeout))
-    store = dist.PrefixStore(_name_attempt(store, launch, timeout), store)
+    store, *_ = next(rendezvous("env://", launch.rank, launch.size, timeout=timeout))
+    store = PrefixStore(_name_attempt(store, launch, timeout), store)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
     dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=timeout)
 
 
-def _name_attempt(store: dist.Store, launch: Launch, timeout: timedelta) -> str:
+def _name_attempt(store: Store, launch: Launch, timeout: timedelta) -> str:
     """A name that only this attempt's ranks share: torchrun's store keeps the addresses of earlier ones."""
     own = uuid.uuid4().hex
     if launch.rank > 0:
         store.set(f"burnish/hello/{launch.rank}", own)
-        name = store.get(f"burnish/welcome/{own}").decode()
+        name: str = store.get(f"burnish/welcome/{own}").decode()
         store.set(f"{name}/{launch.rank}", "")
         return name
     deadline = time.monotonic() + timeout.total_seconds()

@@ -63,6 +63,10 @@ def _read(environment: Mapping[str, str], *names: str) -> Launch:
     return Launch(rank, size, number(names[2], rank), number(names[3], size))
 
 
+def share_of_cores(ranks_on_machine: int) -> int:
+    return max((os.cpu_count() or 1) // ranks_on_machine, 1)
+
+
 def meeting_place(launch: Launch, environment: Mapping[str, str]) -> dict[str, str]:
     """MASTER_ADDR and MASTER_PORT, which srun and mpirun do not set."""
     job = "".join(environment.get(name, "") for name in _JOB_NAMES)

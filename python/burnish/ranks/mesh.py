@@ -6,11 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
+
 from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.configs.declare import declarations
 from burnish.notices import notice
 from burnish.ranks.joining import Ranks, join
+from burnish.ranks.launch import share_of_cores
 from burnish.ranks.layout import Layout
 
 # Scripts put times and ranks into these, and only the first rank's count.
@@ -50,6 +53,8 @@ class Mesh:
             chosen = engine.choose_schedule(config, json.dumps(args.engine_options() | model()))
             engine = _engine.Mesh(ranks.world, groups, json.dumps(options | {"pipeline_schedule": chosen}))
             notice(f"pipeline_schedule auto takes {chosen}, the fastest in simulation that fits memory")
+        if ranks.launch.size > 1 and (options["offload"] or not ranks.on_gpus):
+            _remark_on_threads(ranks)
         if layout.pipeline > 1:
             _remark_on(engine, options)
         return cls(ranks, layout, engine)
@@ -62,6 +67,11 @@ def agree_on_options(ranks: Ranks, args: TrainingConfig, layout: Layout) -> None
     shared = {name: values[name] for name in honoured if not name.startswith(_OWN_OPTIONS)}
     ranks.require_same({"the trainer": args.kind, **shared, "the layout": dataclasses.asdict(layout)})
     args.output_dir = ranks.gather(args.output_dir, "comparing options")[0]
+
+
+def _remark_on_threads(ranks: Ranks) -> None:
+    if torch.get_num_threads() == 1 < (share := share_of_cores(ranks.launch.local_size)):
+        notice(f"each rank computes on one thread, as is torchrun's default: set OMP_NUM_THREADS={share}")
 
 
 def _remark_on(mesh: _engine.Mesh, options: Mapping[str, Any]) -> None:

@@ -25,10 +25,11 @@ from burnish.models.tokens import align_special_tokens, load_tokenizer, stop_tok
 from burnish.ranks import current_launch
 from burnish.ranks.layout import Layout
 from burnish.ranks.mesh import Mesh, agree_on_options
-from burnish.trainers.arguments import refuse
+from burnish.trainers.arguments import refuse, refuse_overrides
 from burnish.trainers.cast import Cast
 from burnish.trainers.events import Callbacks
 from burnish.trainers.folder import Resume
+from burnish.trainers.habits import TrainerHabits
 from burnish.trainers.identity import Identity
 from burnish.trainers.opening import opened, require_shared
 from burnish.trainers.publishing import Publishing
@@ -37,7 +38,7 @@ from burnish.trainers.reporting import Config
 from burnish.trainers.run import Run
 
 
-class Trainer(Publishing[Config]):
+class Trainer(Publishing[Config], TrainerHabits):
     """A subclass says how its rows are read (`_prepare`) and which models take part (`_load_models`)."""
 
     def __init__(
@@ -54,6 +55,7 @@ class Trainer(Publishing[Config]):
         **lacking: Any,
     ) -> None:
         refuse(lacking, type(self).__name__)
+        refuse_overrides(type(self))
         args.validate()
         if train_dataset is None:
             raise BurnishError("train_dataset is missing: give the rows to train on.")
@@ -117,7 +119,9 @@ class Trainer(Publishing[Config]):
     def engine(self) -> _engine.Trainer:
         return self._cast.engine(self._engine_options())
 
-    def train(self, resume_from_checkpoint: Resume = None, **lacking: Any) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: Resume = None, *, ignore_keys_for_eval: Any = None, **lacking: Any
+    ) -> TrainOutput:
         """`resume_from_checkpoint` is a checkpoint, or True for the newest. None takes the config's."""
         refuse(lacking, "train")
         if self.args.dry_run:

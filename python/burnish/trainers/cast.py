@@ -68,7 +68,8 @@ class Cast:
         if source.name == earlier.files.name:
             source = dataclasses.replace(source, files=earlier.files)
         self._engine = None
-        self.policy = self._load(source, self.policy.head)
+        # A rank that has the whole model may be the only one to change it, as for saving it merged.
+        self.policy = self._load(source, self.policy.head, is_on_all_ranks=self.policy.engine.is_spread)
         self.policy.hand_back()
 
     def current_policy(self) -> LiveModel:
@@ -85,6 +86,8 @@ class Cast:
                     "No parameter of the model trains: turn requires_grad on for some, "
                     "or load a PeftModel with is_trainable=True."
                 )
+            if (mesh := policy.placement.mesh) and not policy.placement.is_on_all_ranks:
+                mesh.ranks.take_first_ranks(policy.engine.parameters())
             if self._has_trained:
                 notice("the model or options changed, so the optimizer and the reference start afresh")
             self._engine, self._options = None, options
@@ -101,7 +104,8 @@ class Cast:
         finally:
             self._is_training = False
         for model in self._trained():
-            model.hand_back()
+            if model.source.module is not None:
+                model.gather()
 
     def withhold(self) -> None:
         """Copies of spread weights are about to be out of date."""

@@ -4,7 +4,9 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from burnish.errors import BurnishError
 from burnish.logs.files import read_lines, replace_text
 from burnish.trainers.folder import Resume, checkpoints_in, flaw_of
 
@@ -26,20 +28,30 @@ def after_restart(
     folder: Path, agents: Sequence[str], resume: Resume, overwrite: bool
 ) -> tuple[Resume, bool]:
     """`resume` and `overwrite`, changed if an earlier process of these agents trained in the folder."""
-    mark = next(read_lines(folder / _FILE), {})
-    if not set(agents) & set(mark.get("agents", ())) or mark["process"] == os.getpid():
+    mark = _mark_of(folder, agents)
+    if not mark or mark["process"] == os.getpid():
         return resume, overwrite
+    if mark["calls"] > 1:
+        raise BurnishError(
+            f"torchrun has restarted a script that trained more than once in {folder}, whose checkpoints are "
+            "now of a later run than this. Give each run its own output_dir."
+        )
     stamps = _stamps(folder)
-    own = (path for path in stamps if mark["found"].get(path.name) != stamps[path])
-    return next((path for path in reversed(list(own)) if not flaw_of(path)), resume), True
+    own = [path for path in stamps if mark["found"].get(path.name) != stamps[path]]
+    return next((path for path in reversed(own) if not flaw_of(path)), resume), True
 
 
 def mark_launch(folder: Path, agents: Sequence[str]) -> None:
-    """Notes which checkpoints were there before this launch."""
-    mark = next(read_lines(folder / _FILE), {})
-    if not set(agents) & set(mark.get("agents", ())) or mark["process"] == os.getpid():
-        mark = {"found": {path.name: stamp for path, stamp in _stamps(folder).items()}}
-    replace_text(folder / _FILE, json.dumps(mark | {"agents": list(agents), "process": os.getpid()}))
+    """Notes which checkpoints were there before this launch, and how often this process has trained there."""
+    mark = _mark_of(folder, agents)
+    found = mark["found"] if mark else {path.name: stamp for path, stamp in _stamps(folder).items()}
+    calls = mark["calls"] + 1 if mark and mark["process"] == os.getpid() else 1
+    values = {"agents": list(agents), "process": os.getpid(), "calls": calls, "found": found}
+    replace_text(folder / _FILE, json.dumps(values))
+
+
+def _mark_of(folder: Path, agents: Sequence[str]) -> dict[str, Any] | None:
+    return next((mark for mark in read_lines(folder / _FILE) if set(agents) & set(mark["agents"])), None)
 
 
 def _stamps(folder: Path) -> dict[Path, int]:

@@ -19,6 +19,7 @@ Shards::Shards(const Weights& weights, const Mesh& mesh, Meter* meter)
 
 Shards::~Shards() {
   if (!weights_.partition().gathers()) return;
+  side_.join();
   for (const BlockBuffers& buffers : weights_.blocks()) buffers.whole = {};
 }
 

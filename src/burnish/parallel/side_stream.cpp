@@ -27,6 +27,13 @@ Transfer SideStream::start(Waiter waiter, const std::function<Transfer()>& work)
   });
 }
 
+void SideStream::join() const noexcept try {
+  start(Waiter::device, [] { return Transfer(); }).wait();
+} catch (const std::exception&) {
+  // The device is lost, and its next use says so.
+  return;
+}
+
 Transfer SideStream::to_host(const Tensor& values, Tensor& copy) const {
   copy = at::empty(values.sizes(), at::dtype(values.dtype()).pinned_memory(values.is_cuda()));
   return start(Waiter::host, [&] {

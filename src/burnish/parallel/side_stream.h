@@ -22,6 +22,9 @@ class SideStream {
   /// Starts a copy of `values` to pinned memory on the host, which it puts in `copy`.
   [[nodiscard]] Transfer to_host(const Tensor& values, Tensor& copy) const;
 
+  /// Has the device wait for all the work that was started, as it must before their buffers are used again.
+  void join() const noexcept;
+
  private:
   std::optional<c10::Stream> stream_;
 };

@@ -101,8 +101,12 @@ void World::require_same(const Json& values) const {
 
 bool World::leave(std::string_view cause) const {
   if (size() == 1 || watch_->do_all_come()) return true;
-  watch_->report(fmt::format("rank {} failed: {}", rank(), without_frames(std::string(cause))));
+  abandon(cause);
   return false;
+}
+
+void World::abandon(std::string_view cause) const {
+  if (watch_) watch_->report(fmt::format("rank {} failed: {}", rank(), without_frames(std::string(cause))));
 }
 
 bool World::has_failed() const {

@@ -41,6 +41,9 @@ class World {
   /// so can still act together. If not, the others are told and stop.
   bool leave(std::string_view cause) const;
 
+  /// For a rank that cannot do a transfer which others may be waiting in. They are told and stop.
+  void abandon(std::string_view cause) const;
+
   /// Whether a rank has been lost. Every collective then throws.
   bool has_failed() const;
 

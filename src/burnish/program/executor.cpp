@@ -127,7 +127,13 @@ class Execution {
 void execute(const Program& program, std::span<const Pass> passes, Meter* meter) {
   std::deque<Execution> executions;
   for (const Pass& pass : passes) executions.emplace_back(program, pass, std::ssize(executions), meter);
-  for (const Action& action : program) executions[action.model].perform(action);
+  try {
+    for (const Action& action : program) executions[action.model].perform(action);
+  } catch (const std::exception& error) {
+    // A first fault is kept for the end. This one has cut the transfers short.
+    if (passes.front().mesh) passes.front().mesh->world.abandon(error.what());
+    throw;
+  }
   for (Execution& execution : executions) execution.finish();
 }
 

@@ -128,12 +128,17 @@ class Generator {
     if (std::ssize(runs) < stages) runs = cut_evenly(sequences, stages);
     std::erase_if(runs, [](Range run) { return run.size() == 0; });
     std::vector<Batch> batches;
-    for (const Range run : runs) {
-      batches.push_back(prompt_batch(std::span(prompts).subspan(run.first, run.size()),
-                                     pack(std::span(sequences).subspan(run.first, run.size()))));
-    }
+    ops::Sampled all;
+    on_every_stage(rollout_.mesh, [&] {
+      for (const Range run : runs) {
+        batches.push_back(prompt_batch(std::span(prompts).subspan(run.first, run.size()),
+                                       pack(std::span(sequences).subspan(run.first, run.size()))));
+      }
+      all.tokens = batches.front().tokens.new_empty({1, std::ssize(samples)});
+      all.log_probs = at::empty_like(all.tokens, at::kFloat);
+    });
     append_all(samples, from_last_stage(decoding_, rollout_.mesh, /*steps=*/1, std::ssize(samples),
-                                        [&] { return read_prompts(prompts, runs, batches); }));
+                                        [&] { return read_prompts(prompts, runs, batches, all); }));
   }
 
   Batch prompt_batch(std::span<const int64_t> prompts, const Packed& packed) {
@@ -145,10 +150,8 @@ class Generator {
 
   /// Takes runs of prompts through the model and into the cache, and samples their completions' first tokens.
   ops::Sampled read_prompts(std::span<const int64_t> prompts, const std::vector<Range>& runs,
-                            const std::vector<Batch>& batches) const {
+                            const std::vector<Batch>& batches, const ops::Sampled& all) const {
     const Model& model = rollout_.model;
-    const Tensor tokens = batches.front().tokens.new_empty({1, std::ssize(prompts) * group_});
-    ops::Sampled all{tokens, at::empty_like(tokens, at::kFloat)};
     const Readout readout = [&](int64_t index, const Tensor& state) {
       const Range run = runs[index];
       const ops::Sampled sampled = sample_first_tokens(

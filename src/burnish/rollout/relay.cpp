@@ -46,15 +46,9 @@ struct RelayGroup {
 };
 
 ops::Sampled decode_groups(const Decoding& decoding, const Mesh& mesh, const std::vector<RelayGroup>& groups,
-                           int64_t steps) {
+                           const std::vector<Batch>& batches, const ops::Sampled& all) {
   const Model& model = decoding.model;
   const int64_t count = std::ssize(groups);
-  std::vector<Batch> batches;
-  for (int64_t step = 0; step < steps; ++step) {
-    for (const RelayGroup& group : groups) batches.push_back(group.batch(decoding, step));
-  }
-  const Tensor tokens = groups.front().keys.new_empty({steps, groups.back().rows.end});
-  ops::Sampled all{tokens, at::empty_like(tokens, at::kFloat)};
   const Readout readout = [&](int64_t index, const Tensor& state) {
     const RelayGroup& group = groups[index % count];
     const Tensor logits = model.heads().logits(model.context(batches[index]), state);
@@ -66,14 +60,32 @@ ops::Sampled decode_groups(const Decoding& decoding, const Mesh& mesh, const std
     group.rows.of(all.log_probs[index / count]).copy_(sampled.log_probs);
     return Tensor();
   };
-  const Program program = compose_decoding(model, mesh, count, steps);
+  const Program program = compose_decoding(model, mesh, count, all.tokens.size(0));
   const std::array passes{Pass{.model = model, .micro_batches = batches, .readout = readout, .mesh = &mesh}};
   execute(program, passes, &decoding.meter);
   decoding.meter.count_flops(count_flops(program, passes));
   return all;
 }
 
+void follow_fault(const std::exception_ptr& own, bool is_anywhere) {
+  if (own) std::rethrow_exception(own);
+  // This is the mildest failure, so when the ranks next meet, the other stage's own decides what they do.
+  TORCH_CHECK_WITH(OutOfMemoryError, !is_anywhere, "Another stage of the pipeline failed.");
+}
+
 }  // namespace
+
+void on_every_stage(const Mesh& mesh, const std::function<void()>& work) {
+  std::exception_ptr fault;
+  try {
+    work();
+  } catch (const std::exception&) {
+    fault = std::current_exception();
+  }
+  follow_fault(
+      fault,
+      mesh.pipeline.reduce<int64_t>({fault ? 1 : 0}, "preparing to decode", Reduction::most).front() > 0);
+}
 
 ops::Sampled from_last_stage(const Decoding& decoding, const Mesh& mesh, int64_t steps, int64_t rows,
                              const std::function<ops::Sampled()>& work) {
@@ -93,24 +105,30 @@ ops::Sampled from_last_stage(const Decoding& decoding, const Mesh& mesh, int64_t
     shared[2].fill_(1);
   }
   mesh.pipeline.all_reduce(shared, "sharing sampled tokens").wait();
-  if (fault) std::rethrow_exception(fault);
-  // This is the mildest failure, so when the ranks next meet, the other stage's own decides what they do.
-  TORCH_CHECK_WITH(OutOfMemoryError, !shared[2].any().item<bool>(), "Another stage of the pipeline failed.");
+  follow_fault(fault, shared[2].any().item<bool>());
   return {shared[0].to(at::kLong), shared[1].to(at::kFloat)};
 }
 
 ops::Sampled decode_in_relay(const Decoding& decoding, const Mesh& mesh, std::span<const DecodeRow> live,
                              int64_t table_width, int64_t steps) {
   const int64_t rows = std::ssize(live);
-  return from_last_stage(decoding, mesh, steps, rows, [&] {
-    const int64_t count = std::min(mesh.pipeline.size(), rows);
-    std::vector<RelayGroup> groups;
+  const int64_t count = std::min(mesh.pipeline.size(), rows);
+  std::vector<RelayGroup> groups;
+  std::vector<Batch> batches;
+  ops::Sampled all;
+  on_every_stage(mesh, [&] {
     for (int64_t group = 0; group < count; ++group) {
       groups.emplace_back(decoding, live, Range{rows * group / count, rows * (group + 1) / count},
                           table_width);
     }
-    return decode_groups(decoding, mesh, groups, steps);
+    for (int64_t step = 0; step < steps; ++step) {
+      for (const RelayGroup& group : groups) batches.push_back(group.batch(decoding, step));
+    }
+    all.tokens = groups.front().keys.new_empty({steps, rows});
+    all.log_probs = at::empty_like(all.tokens, at::kFloat);
   });
+  return from_last_stage(decoding, mesh, steps, rows,
+                         [&] { return decode_groups(decoding, mesh, groups, batches, all); });
 }
 
 }  // namespace burnish

@@ -6,6 +6,9 @@
 
 namespace burnish {
 
+/// Does `work`, which has no transfers. If it throws on one stage, this throws on all, so none waits for it.
+void on_every_stage(const Mesh& mesh, const std::function<void()>& work);
+
 /// Does `work`, which samples [steps, rows] on the rank that has the head, and gives all stages the result.
 /// If it throws on one of them, this throws on all.
 ops::Sampled from_last_stage(const Decoding& decoding, const Mesh& mesh, int64_t steps, int64_t rows,

@@ -143,7 +143,17 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
 
   int64_t gathered = 0;
   for (const Model* one : needs.models) gathered = std::max(gathered, gathered_bytes(*one, mesh, needs));
-  const int64_t resting = mesh.sharding.offload && !device.is_cpu() ? 0 : plan.state.total();
+  const bool rests_on_host = mesh.sharding.offload && !device.is_cpu();
+  if (rests_on_host) {
+    const int64_t share = default_budget(at::kCPU, mesh.world);
+    mesh.world.together("planning memory", [&] {
+      require(plan.state.total() <= share,
+              "To offload, a rank needs {:.1f} GiB of the host's memory, and its share is {:.1f}. Shard over "
+              "more machines, or train a LoRA adapter (use_peft).",
+              gibibytes(plan.state.total()), gibibytes(share));
+    });
+  }
+  const int64_t resting = rests_on_host ? 0 : plan.state.total();
   int64_t pool =
       share_of(agree_on_room(plan, plan.budget_bytes - resting - gathered, mesh.world), pool_share);
   // Float32 logits, and their gradient in bfloat16.

@@ -8,7 +8,10 @@ from typing import Any
 from burnish.configs import TRAINER_CONFIGS, ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
 from burnish.configs.declare import Declaration, Use, declarations
 from burnish.configs.launch import LaunchArguments
+from burnish.configs.parallel import ParallelOptions
+from burnish.configs.pipelining import PipelineOptions
 from burnish.configs.scripts import DatasetConfig, DatasetMixtureConfig
+from burnish.configs.training import TrainingConfig
 
 _CLASSES: tuple[type, ...] = (
     *TRAINER_CONFIGS,
@@ -20,6 +23,11 @@ _CLASSES: tuple[type, ...] = (
     ReferenceArguments,
     LaunchArguments,
 )
+_TITLES: dict[type, str] = {
+    TrainingConfig: "Every trainer",
+    ParallelOptions: "Every trainer, on many devices",
+    PipelineOptions: "Every trainer, in a pipeline",
+}
 _INTRODUCTION = """\
 # Options
 
@@ -27,10 +35,10 @@ An option has one name, as a field of a config, a flag and a key in a YAML file.
 wherever TRL has the option. Two defaults differ: `bf16` and `activation_checkpointing` follow the hardware.
 
 ```sh
-burnish grpo --config recipes/gsm8k_grpo.yaml --learning_rate 2e-6 --reward_weights 1 0.5 --no_shuffle_dataset
+burnish grpo --config gsm8k_grpo --learning_rate 2e-6 --reward_weights 1 0.5 --no_shuffle_dataset
 ```
 
-Flags override the file. A flag takes a list as several words, a mapping as JSON or as `key=value` words, and
+`--config` takes a YAML file, or the name of a shipped recipe. Flags override it. A flag takes a list as several words, a mapping as JSON or as `key=value` words, and
 `None` to unset an option. A file's `env` mapping sets environment variables.
 
 Every other option of TRL's configs and of `TrainingArguments` either [has no effect](#accepted-with-a-notice)
@@ -56,15 +64,15 @@ def page() -> str:
     return "\n".join([*lines, ", ".join(f"`{name}`" for name in inert) + "."])
 
 
-def _place(owner: type) -> tuple[int, int]:
+def _place(owner: type) -> tuple[int, int, int]:
     """A base comes just before the first class that has it."""
     users = [index for index, cls in enumerate(_CLASSES) if issubclass(cls, owner)]
-    return users[0], -len(users)
+    return users[0], -len(users), -len(owner.__mro__)
 
 
 def _section(owner: type, users: dict[type, dict[str, Declaration]]) -> Iterator[str]:
     names = ", ".join(cls.__name__ for cls in users)
-    yield f"## {'Every trainer' if tuple(users) == TRAINER_CONFIGS else names}\n"
+    yield f"## {_TITLES.get(owner) or names}\n"
     if len(users) == 1:
         yield f"{inspect.getdoc(owner)}\n"
     yield "| Option | Default | Meaning |\n|---|---|---|"

@@ -3,6 +3,8 @@
 #include <numeric>
 #include <set>
 
+#include "burnish/core/numbers.h"
+
 namespace burnish {
 namespace {
 

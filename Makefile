@@ -5,6 +5,8 @@ PYTHON ?= python3
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
 BIN := .venv/bin
+# uv leaves packages to be compiled at first import, and transformers takes seconds each time that is not kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 # uv installs torch in seconds. It is given the certificates and the index that pip would use.
 INSTALL := $(BIN)/uv pip install --system-certs $(if $(PIP_INDEX_URL),--default-index "$$PIP_INDEX_URL")

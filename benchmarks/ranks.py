@@ -52,6 +52,12 @@ class Stage(torch.nn.Module):
         return self.head(hidden)
 
 
+class GlooStage(pipelining.PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """This warms NCCL up. At the tip of a V it has a rank send to itself, which Gloo cannot."""
+        return []
+
+
 def pipeline(job: Job) -> Measurement:
     """`stages` has the rank of each."""
     model, tokens = _start(job)
@@ -65,7 +71,7 @@ def pipeline(job: Job) -> Measurement:
     tied = model.lm_head.weight if holders[0] != holders[last] else None
     del model
     stages = [
-        pipelining.PipelineStage(part, index, len(holders), torch.device("cpu"))
+        GlooStage(part, index, len(holders), torch.device("cpu"))
         for index, part in parts.items()
     ]
     schedule = getattr(pipelining, f"Schedule{job.options['schedule']}")(

@@ -156,7 +156,7 @@ def sharded(scale: Scale, on_gpu: bool) -> list[Job]:
         return replace(peer(side, "ranks.fsdp2", whole_share, reshard_after_forward=reshards), ranks=2)
 
     jobs = [ours(name, 2, name) for name in ("full_shard", "shard_grad_op", "no_shard")]
-    jobs += [ours("one rank", 1, None), replace(ours("full_shard on 4 ranks", 4, "full_shard"), steps=1)]
+    jobs += [ours("one rank", 1, None), replace(ours("four ranks", 4, "full_shard"), steps=1)]
     return [] if on_gpu else [*jobs, fsdp2("FSDP2", True), fsdp2("FSDP2, no resharding", False)]
 
 

@@ -14,6 +14,7 @@ Observer observing_together(Observer observer, const World& world) {
                    [&] { watched = observer ? observer(event, progress, metrics) : std::nullopt; });
 
     std::vector<double> votes;
+    votes.reserve(flags.size() + 2);
     for (const auto flag : flags) votes.push_back(progress.*flag != before.*flag ? 1 : 0);
     const bool gives = world.rank() == 0 && watched.has_value();
     votes.insert(votes.end(), {gives ? 1.0 : 0, gives ? *watched : 0});

@@ -29,7 +29,7 @@ class ParallelOptions(PipelineOptions):
         "fsdp_size.",
     )
     no_sync: bool = option(False, "Keep whole gradients on each rank, and reduce them once a step.")
-    ddp_timeout: float = option(1800, "Seconds after which a rank that does not answer ends the run.")
+    ddp_timeout: int = option(1800, "Seconds after which a rank that does not answer ends the run.")
 
     @property
     def world_size(self) -> int:

@@ -70,10 +70,7 @@ def pipeline(job: Job) -> Measurement:
     }
     tied = model.lm_head.weight if holders[0] != holders[last] else None
     del model
-    stages = [
-        GlooStage(part, index, len(holders), torch.device("cpu"))
-        for index, part in parts.items()
-    ]
+    stages = [GlooStage(part, index, len(holders), torch.device("cpu")) for index, part in parts.items()]
     schedule = getattr(pipelining, f"Schedule{job.options['schedule']}")(
         stages if len(stages) > 1 else stages[0],
         len(tokens) // job.size.micro_batch,

@@ -38,8 +38,9 @@ wherever TRL has the option. Two defaults differ: `bf16` and `activation_checkpo
 burnish grpo --config gsm8k_grpo --learning_rate 2e-6 --reward_weights 1 0.5 --no_shuffle_dataset
 ```
 
-`--config` takes a YAML file, or the name of a shipped recipe. Flags override it. A flag takes a list as several words, a mapping as JSON or as `key=value` words, and
-`None` to unset an option. A file's `env` mapping sets environment variables.
+`--config` takes a YAML file, or the name of a shipped recipe. Flags override it. A flag takes a list as
+several words, a mapping as JSON or as `key=value` words, and `None` to unset an option. A file's `env`
+mapping sets environment variables.
 
 Every other option of TRL's configs and of `TrainingArguments` either [has no effect](#accepted-with-a-notice)
 or is [refused](#refused). An unknown name is an error that gives the nearest one.

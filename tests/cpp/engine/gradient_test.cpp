@@ -51,18 +51,18 @@ void expect_finite_differences(const Model& model) {
   }
 }
 
-class Gradients : public EachFamily {
+class ModelGradients : public EachFamily {
  protected:
   const std::vector<Sequence> sequences = grouped_sequences();
   Limits limits = roomy;
 };
-INSTANTIATE_TEST_SUITE_P(Families, Gradients, all_families(), family_name);
+INSTANTIATE_TEST_SUITE_P(Families, ModelGradients, all_families(), family_name);
 
-TEST_P(Gradients, OfAllWeightsMatchFiniteDifferences) {
+TEST_P(ModelGradients, OfAllWeightsMatchFiniteDifferences) {
   expect_finite_differences(tiny_model(GetParam(), {.head = "language_and_value"}));
 }
 
-TEST_P(Gradients, OfAnAdapterMatchFiniteDifferencesUnderDropout) {
+TEST_P(ModelGradients, OfAnAdapterMatchFiniteDifferencesUnderDropout) {
   const Model model = tiny_model(GetParam(), {.lora = tiny_adapter(0.3)});
   expect_finite_differences(model);
   const Model undropped = tiny_model(GetParam(), {.lora = tiny_adapter()});
@@ -70,7 +70,7 @@ TEST_P(Gradients, OfAnAdapterMatchFiniteDifferencesUnderDropout) {
             1e-3);
 }
 
-TEST_P(Gradients, AreTheSameWhetherOrNotPromptsAreShared) {
+TEST_P(ModelGradients, AreTheSameWhetherOrNotPromptsAreShared) {
   ASSERT_LT(pack(sequences).tokens.size(), 100);
   limits.micro_batch_tokens = 1;
   for (const ModelOptions& options : {ModelOptions{}, ModelOptions{.lora = tiny_adapter(0.3)}}) {
@@ -79,7 +79,7 @@ TEST_P(Gradients, AreTheSameWhetherOrNotPromptsAreShared) {
   }
 }
 
-TEST_P(Gradients, AreTheSameBitsWhenRecomputed) {
+TEST_P(ModelGradients, AreTheSameBitsWhenRecomputed) {
   for (const ModelOptions& options :
        {ModelOptions{}, ModelOptions{.bf16 = true}, ModelOptions{.lora = tiny_adapter(0.3)}}) {
     const Model model = tiny_model(GetParam(), options);
@@ -93,7 +93,7 @@ TEST_P(Gradients, AreTheSameBitsWhenRecomputed) {
   }
 }
 
-TEST_P(Gradients, AreTheSameHoweverTheHeadIsCut) {
+TEST_P(ModelGradients, AreTheSameHoweverTheHeadIsCut) {
   const Model model = tiny_model(GetParam(), {.head = "language_and_value"});
   learn(model, sequences);
   const NamedTensors whole = take_gradients(model);
@@ -104,7 +104,7 @@ TEST_P(Gradients, AreTheSameHoweverTheHeadIsCut) {
   }
 }
 
-TEST_P(Gradients, AccumulateInTiedAndUntiedHeads) {
+TEST_P(ModelGradients, AccumulateInTiedAndUntiedHeads) {
   const Model model = tiny_model(GetParam());
   const auto first = std::span(sequences).first(5);
   const auto second = std::span(sequences).subspan(5);
@@ -119,7 +119,7 @@ TEST_P(Gradients, AccumulateInTiedAndUntiedHeads) {
   EXPECT_TRUE(all_agree(take_gradients(model), sum));
 }
 
-TEST_P(Gradients, ReachTheTrunkThroughFrozenWeights) {
+TEST_P(ModelGradients, ReachTheTrunkThroughFrozenWeights) {
   const Model whole = tiny_model(GetParam());
   NamedTensors expected = pass_results(whole, sequences);
   ModelOptions options;
@@ -132,7 +132,7 @@ TEST_P(Gradients, ReachTheTrunkThroughFrozenWeights) {
   EXPECT_TRUE(all_agree(pass_results(tiny_model(GetParam(), options), sequences), expected));
 }
 
-TEST_P(Gradients, AgreeBetweenFusedAndPlainModelsThatLeaveEachOtherAlone) {
+TEST_P(ModelGradients, AgreeBetweenFusedAndPlainModelsThatLeaveEachOtherAlone) {
   const Model fused = tiny_model(GetParam());
   const NamedTensors before = pass_results(fused, sequences);
   const Model plain = tiny_model(GetParam(), {.use_fused_kernels = false});

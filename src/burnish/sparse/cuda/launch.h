@@ -1,0 +1,13 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include "burnish/sparse/cuda/kernels.h"
+
+namespace burnish::sparse::cuda {
+
+/// Queues a kernel on the device's current stream, in one or more blocks of `block_threads`. A program links
+/// one definition: device/, no_device/, or the tests'.
+void launch(c10::Device device, const Kernel& kernel, int64_t blocks);
+
+}  // namespace burnish::sparse::cuda

@@ -1,0 +1,53 @@
+#include "burnish/sparse/store/pages.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+namespace burnish::sparse {
+namespace {
+
+/// A multiple of any system's page.
+constexpr size_t granule = size_t{64} << 10;
+constexpr size_t huge_page = size_t{2} << 20;
+
+size_t round_up_to(size_t bytes, size_t unit) {
+  return (bytes + unit - 1) / unit * unit;
+}
+
+char* map_pages(size_t bytes) {
+  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+  // Rows are reached at random, and small pages would miss the TLB for each. The last huge page is partly
+  // waste, which only a long run can afford.
+  if (bytes >= 4 * huge_page) madvise(start, bytes, MADV_HUGEPAGE);
+#endif
+  return static_cast<char*>(start);
+}
+
+}  // namespace
+
+Pages::~Pages() {
+  if (start_ != nullptr) munmap(start_, capacity_);
+}
+
+void Pages::move_to(size_t capacity) {
+  capacity = round_up_to(capacity, capacity >= 4 * huge_page ? huge_page : granule);
+  char* start = map_pages(capacity);
+  for (size_t at = 0; at < capacity_; at += huge_page) {
+    if (at < size_) std::memcpy(start + at, start_ + at, std::min(huge_page, size_ - at));
+    munmap(start_ + at, std::min(huge_page, capacity_ - at));
+  }
+  start_ = start;
+  capacity_ = capacity;
+}
+
+void Pages::release_past(size_t size) {
+  const size_t first = round_up_to(size, granule);
+  if (first < capacity_) madvise(start_ + first, capacity_ - first, MADV_DONTNEED);
+}
+
+}  // namespace burnish::sparse

@@ -1,0 +1,195 @@
+#include <rocksdb/db.h>
+#include <rocksdb/filter_policy.h>
+#include <rocksdb/table.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "burnish/core/error.h"
+#include "burnish/sparse/store/disk.h"
+#include "burnish/sparse/store/scratch_folder.h"
+
+namespace burnish::sparse {
+namespace {
+
+/// A value is the row after its key.
+constexpr int key_words = 2;
+constexpr size_t rows_at_once = 1024;
+
+/// The slot, then the key, both big-endian so that bytes sort as numbers do.
+struct DiskKey {
+  std::array<char, 10> bytes{};
+
+  DiskKey() = default;
+  DiskKey(int64_t slot, uint64_t key) {
+    bytes[0] = static_cast<char>(slot >> 8);
+    bytes[1] = static_cast<char>(slot);
+    for (int i = 0; i < 8; ++i) bytes[2 + i] = static_cast<char>(key >> (56 - 8 * i));
+  }
+
+  rocksdb::Slice slice() const { return {bytes.data(), bytes.size()}; }
+
+  static uint64_t key_in(const rocksdb::Slice& slice) {
+    uint64_t key = 0;
+    for (int i = 0; i < 8; ++i) key = key << 8 | static_cast<uint8_t>(slice[2 + i]);
+    return key;
+  }
+};
+
+/// RocksDB is quickest with neighbours together. The keys are copied out so that sorting reads no rows.
+template <typename Row>
+std::vector<std::pair<uint64_t, Row*>> in_key_order(std::span<Row*> rows) {
+  std::vector<std::pair<uint64_t, Row*>> keyed(rows.size());
+  for (size_t i = 0; i < rows.size(); ++i) keyed[i] = {header_of(rows[i]).key(), rows[i]};
+  std::sort(keyed.begin(), keyed.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+  return keyed;
+}
+
+class SilentLogger : public rocksdb::Logger {
+ public:
+  void Logv(const char* /*format*/, va_list /*arguments*/) override {}
+  void Logv(rocksdb::InfoLogLevel /*level*/, const char* /*format*/, va_list /*arguments*/) override {}
+};
+
+rocksdb::Options scratch_options(int64_t budget) {
+  rocksdb::BlockBasedTableOptions files;
+  // The shelves are the cache. A block is read for one row, so it is small.
+  files.no_block_cache = true;
+  files.block_size = 2048;
+  files.block_restart_interval = 4;
+  files.index_block_restart_interval = 8;
+  files.checksum = rocksdb::kXXH3;
+  files.filter_policy.reset(rocksdb::NewBloomFilterPolicy(8));
+
+  rocksdb::Options options;
+  options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(files));
+  options.create_if_missing = true;
+  options.info_log = std::make_shared<SilentLogger>();
+  options.compression = rocksdb::kNoCompression;
+  options.write_buffer_size = std::clamp<int64_t>(budget / 16, 1 << 20, 256 << 20);
+  options.memtable_whole_key_filtering = true;
+  options.memtable_prefix_bloom_size_ratio = 0.02;
+  // It rewrites a row a third as often as levels do.
+  options.compaction_style = rocksdb::kCompactionStyleUniversal;
+  options.compaction_options_universal.max_size_amplification_percent = 100;
+  options.compaction_options_universal.size_ratio = 20;
+  options.level0_file_num_compaction_trigger = 8;
+  options.target_file_size_base = 256 << 20;
+  options.compaction_readahead_size = 1 << 20;
+  options.avoid_flush_during_shutdown = true;
+  options.stats_dump_period_sec = 0;
+  options.stats_persist_period_sec = 0;
+  return options;
+}
+
+class RocksDisk : public Disk {
+ public:
+  RocksDisk(const std::filesystem::path& path, std::span<const Layout> layouts, int64_t budget)
+      : folder_(path), layouts_(layouts.begin(), layouts.end()) {
+    const rocksdb::Options options = scratch_options(budget);
+    buffer_bytes_ = static_cast<int64_t>(options.write_buffer_size) * options.max_write_buffer_number;
+    rocksdb::DB* opened = nullptr;
+    check(rocksdb::DB::Open(options, folder_.path(), &opened));
+    database_.reset(opened);
+  }
+
+  void read(std::span<float*> rows) const override {
+    if (is_empty_ || rows.empty()) return;
+    const int64_t slot = header_of(rows.front()).slot;
+    const auto keyed = in_key_order(rows);
+    constexpr size_t batch = 32;  // RocksDB's own.
+    std::array<DiskKey, batch> keys;
+    std::array<rocksdb::Slice, batch> slices;
+    std::array<rocksdb::PinnableSlice, batch> values;
+    std::array<rocksdb::Status, batch> statuses;
+    for (size_t first = 0; first < keyed.size(); first += batch) {
+      const size_t count = std::min(batch, keyed.size() - first);
+      for (size_t i = 0; i < count; ++i) slices[i] = (keys[i] = {slot, keyed[first + i].first}).slice();
+      database_->MultiGet({}, database_->DefaultColumnFamily(), count, slices.data(), values.data(),
+                          statuses.data(), /*sorted_input=*/true);
+      for (size_t i = 0; i < count; ++i) {
+        if (statuses[i].IsNotFound()) continue;
+        check(statuses[i]);
+        unpack(values[i], slot, keyed[first + i].second);
+        values[i].Reset();
+      }
+    }
+  }
+
+  void write(std::span<const float*> rows) override {
+    rocksdb::WriteOptions options;
+    options.disableWAL = true;
+    options.memtable_insert_hint_per_batch = true;
+    const auto keyed = in_key_order(rows);
+    rocksdb::WriteBatch batch;
+    for (size_t i = 0; i < keyed.size(); ++i) {
+      if (i + 8 < keyed.size()) __builtin_prefetch(keyed[i + 8].second);
+      const float* row = keyed[i].second;
+      const RowHeader& header = header_of(row);
+      const DiskKey key(header.slot, header.key());
+      const rocksdb::Slice value(reinterpret_cast<const char*>(row + key_words),
+                                 (layouts_[header.slot].kept(header) - key_words) * sizeof(float));
+      check(header.is(RowHeader::deleted) ? batch.Delete(key.slice()) : batch.Put(key.slice(), value));
+      if (batch.Count() < rows_at_once && i + 1 < keyed.size()) continue;
+      is_empty_ = false;
+      check(database_->Write(options, &batch));
+      batch.Clear();
+    }
+  }
+
+  void scan(int64_t slot, const std::function<void(float*)>& visit) const override {
+    if (is_empty_) return;
+    rocksdb::ReadOptions options;
+    options.readahead_size = 256 << 10;
+    const std::unique_ptr<rocksdb::Iterator> cursor(database_->NewIterator(options));
+    const DiskKey first(slot, 0);
+    const rocksdb::Slice prefix(first.bytes.data(), 2);
+    std::vector<float> row(layouts_[slot].size);
+    for (cursor->Seek(first.slice()); cursor->Valid() && cursor->key().starts_with(prefix); cursor->Next()) {
+      header_of(row.data()) = blank_header(slot, DiskKey::key_in(cursor->key()));
+      unpack(cursor->value(), slot, row.data());
+      visit(row.data());
+    }
+    check(cursor->status());
+  }
+
+  int64_t memory() const override {
+    if (is_empty_) return 0;
+    uint64_t readers = 0;
+    database_->GetIntProperty(rocksdb::DB::Properties::kEstimateTableReadersMem, &readers);
+    return buffer_bytes_ + static_cast<int64_t>(readers);
+  }
+
+ private:
+  void check(const rocksdb::Status& status) const {
+    if (status.ok()) return;
+    fail("The rows in {} cannot be written or read ({}). Checkpoints are whole: make room there, and resume.",
+         folder_.path().parent_path().string(), status.ToString());
+  }
+
+  void unpack(const rocksdb::Slice& value, int64_t slot, float* row) const {
+    const size_t most = (layouts_[slot].size - key_words) * sizeof(float);
+    if (value.size() > most) check(rocksdb::Status::Corruption("a row is too long"));
+    std::memcpy(row + key_words, value.data(), value.size());
+  }
+
+  ScratchFolder folder_;
+  std::vector<Layout> layouts_;
+  std::unique_ptr<rocksdb::DB> database_;
+  int64_t buffer_bytes_ = 0;
+  bool is_empty_ = true;
+};
+
+}  // namespace
+
+bool has_disk_tier() {
+  return true;
+}
+
+std::unique_ptr<Disk> open_disk(const std::filesystem::path& path, std::span<const Layout> layouts,
+                                int64_t budget) {
+  return std::make_unique<RocksDisk>(path, layouts, budget);
+}
+
+}  // namespace burnish::sparse

@@ -8,7 +8,7 @@ namespace {
 // In the order of `Optimizer`.
 constexpr std::array<std::string_view, 6> optimizer_names{"sgd",  "adagrad",     "std_adagrad",
                                                           "adam", "shared_adam", "rowwise_adagrad"};
-constexpr int most_width = 1 << 16;
+constexpr int most_width = 1 << 14;  // So that the columns of all slots fit an int32.
 constexpr int most_unseen_days = 254;
 
 Optimizer optimizer_named(std::string_view name) {
@@ -46,6 +46,7 @@ void TableOptions::visit(OptionVisitor& option) {
   option("delta_threshold", delta_threshold);
   option("export_unseen_days", export_unseen_days);
   option("cache_rate", cache_rate);
+  option("pass_steps", pass_steps);
   option("device_memory", device_memory);
   option("host_memory", host_memory);
   option("disk_path", disk_path);
@@ -74,6 +75,7 @@ void TableOptions::check() const {
   require_between("delete_after_unseen_days", delete_after_unseen_days, 0, most_unseen_days);
   require_between("export_unseen_days", export_unseen_days, 0, most_unseen_days);
   require_between("cache_rate", cache_rate, 0, 1);
+  require_at_least("pass_steps", static_cast<double>(pass_steps), 1);
   require_at_least("host_memory", static_cast<double>(host_memory.value_or(0)), 0);
   require_positive("device_memory", static_cast<double>(device_memory.value_or(1)));
 }

@@ -51,6 +51,12 @@ inline RowHeader blank_header(int64_t slot, uint64_t key) {
           static_cast<uint16_t>(slot), 0, 0};
 }
 
+inline RowHeader tombstone_of(const RowHeader& row) {
+  RowHeader tombstone = blank_header(row.slot, row.key());
+  tombstone.flags = RowHeader::deleted;
+  return tombstone;
+}
+
 enum class Optimizer { sgd, adagrad, std_adagrad, adam, shared_adam, rowwise_adagrad };
 
 /// The floats that an optimizer keeps for `weights` weights. All start at 0.

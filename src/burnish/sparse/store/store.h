@@ -49,6 +49,7 @@ class Store {
   void visit(const std::function<Fate(float* row)>& decide);
 
   Tally tally() const;
+  void forget_fetches() { asked_ = found_in_ram_ = found_on_disk_ = 0; }
 
  private:
   void visit_disk(int64_t slot, const std::function<Fate(float*)>& decide);

@@ -15,7 +15,7 @@ CPP_FILES = $(shell find src python tests -name '*.h' -o -name '*.cpp' -o -name 
 .NOTPARALLEL:
 
 build: build/.installed
-	$(BIN)/cmake --build build --target _engine
+	$(BIN)/cmake --build build --target _engine _sparse
 	@$(BIN)/cmake --install build --prefix "$(SITE_PACKAGES)" > /dev/null
 
 quickstart: build

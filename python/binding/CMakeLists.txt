@@ -4,3 +4,5 @@ target_link_libraries(_engine PRIVATE burnish torch_python)
 target_compile_options(_engine PRIVATE -O1)
 set_target_properties(_engine PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
 install(TARGETS _engine LIBRARY DESTINATION burnish)
+
+add_subdirectory(sparse)

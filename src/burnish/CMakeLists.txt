@@ -15,3 +15,5 @@ target_link_libraries(burnish PRIVATE burnish_core burnish_layers burnish_ops bu
                               PUBLIC burnish_settings burnish_torch)
 set_target_properties(burnish PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
 install(TARGETS burnish LIBRARY DESTINATION burnish)
+
+add_subdirectory(sparse)

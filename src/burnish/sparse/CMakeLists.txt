@@ -13,6 +13,8 @@ target_link_libraries(burnish_sparse_store PRIVATE burnish_settings burnish_torc
 add_library(burnish_sparse_no_disk OBJECT store/no_disk/no_disk.cpp)
 target_link_libraries(burnish_sparse_no_disk PRIVATE burnish_settings burnish_torch)
 if(BURNISH_ROCKSDB)
+  # So that the build after an install finds it.
+  file(GLOB watched CONFIGURE_DEPENDS /usr/include/rocksdb/db.h)
   find_path(ROCKSDB_INCLUDE rocksdb/db.h)
   find_library(ROCKSDB_LIBRARY rocksdb)
 endif()

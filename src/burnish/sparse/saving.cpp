@@ -33,7 +33,8 @@ Json describe_checkpoint(Table& table) {
 
 void write_all_rows(Table& table, std::ostream& stream) {
   write_tombstones(stream, table.lineage().deleted);
-  Store& store = table.tiers().settle();
+  // Not settled, so that a table which has outgrown its budget or its disk can still be saved.
+  Store& store = table.tiers().flush();
   store.visit([&](float* row) {
     const Layout& layout = store.layout(header_of(row).slot);
     write_row(stream, row, layout, layout);

@@ -60,7 +60,7 @@ Pass Tiers::peek(const std::shared_ptr<Request>& request) {
   return pass;
 }
 
-Store& Tiers::settle() {
+Store& Tiers::flush() {
   wait();
   for (size_t group = 0; group < present_.parts.size() && has_changes_; ++group) {
     const Pass::Part& part = present_.parts[group];
@@ -70,7 +70,11 @@ Store& Tiers::settle() {
     if (!device_.is_cpu()) part.rows.copy_(on_host);
   }
   has_changes_ = false;
-  store_->trim();
+  return *store_;
+}
+
+Store& Tiers::settle() {
+  flush().trim();
   census_.store = store_->tally();
   return *store_;
 }

@@ -41,6 +41,9 @@ class Tiers {
   Pass peek(const std::shared_ptr<Request>& request);
 
   /// The store, with every change in it, for reading until the next call.
+  Store& flush();
+
+  /// The same, within its budget.
   Store& settle();
 
   /// The same for changing, since no copy of a row is left outside it.

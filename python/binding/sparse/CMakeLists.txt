@@ -1,0 +1,5 @@
+Python_add_library(_sparse MODULE WITH_SOABI module.cpp)
+target_link_libraries(_sparse PRIVATE burnish_sparse torch_python)
+target_compile_options(_sparse PRIVATE -O1)
+set_target_properties(_sparse PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+install(TARGETS _sparse LIBRARY DESTINATION burnish)

@@ -1,0 +1,115 @@
+#include "burnish/sparse/clicks/feed.h"
+
+namespace burnish::sparse {
+
+ClickFeed::ClickFeed(ClickDataset dataset, const FeedOptions& options, DataPosition start)
+    : dataset_(std::move(dataset)), options_(options), position_(start) {}
+
+std::optional<ClickBatch> ClickFeed::next() {
+  if (position_.epoch >= options_.epochs) return {};
+  if (!reader_) start_epoch();
+  // One row more tells whether the batch is the last before an edge.
+  while (std::ssize(ready_) <= options_.batch && edge_ == Edge::none) read_window();
+  require(read_ > 0, "The dataset has no rows.");
+  require(!ready_.empty(), "The checkpoint comes after {} rows of the dataset, which now has only {}.",
+          position_.examples, read_);
+
+  ClickBatch batch = take(std::min(options_.batch, std::ssize(ready_)));
+  position_.examples += batch.all_examples;
+  if (ready_.empty()) {
+    batch.ends_day = day_ != 0;
+    if (std::exchange(edge_, Edge::none) == Edge::epoch) {
+      position_ = {position_.epoch + 1, 0};
+      reader_ = nullptr;
+    }
+  }
+  batch.after = position_;
+  return batch;
+}
+
+void ClickFeed::start_epoch() {
+  reader_ = dataset_();
+  unread_ = {};
+  read_ = 0;
+}
+
+void ClickFeed::read_window() {
+  const int64_t window = options_.shuffle_rows > 0 ? options_.shuffle_rows : options_.batch;
+  const int64_t first = read_;
+  std::vector<Row> rows;
+  for (;; ++read_, ++unread_.number) {
+    while (edge_ == Edge::none && (!unread_.block || unread_.number == unread_.block->size())) {
+      unread_ = {reader_(), 0};
+      if (!unread_.block) edge_ = Edge::epoch;
+    }
+    if (edge_ == Edge::none && !rows.empty() && unread_.block->day != day_) edge_ = Edge::day;
+    if (edge_ != Edge::none || std::ssize(rows) == window) break;
+    day_ = unread_.block->day;
+    rows.push_back(unread_);
+  }
+  if (options_.shuffle_rows > 0) {
+    const RandomKey stream = derive_key(derive_key(options_.seed, position_.epoch), first);
+    for (size_t left = rows.size(); left > 1; --left) std::swap(rows[left - 1], rows[derive_key(stream, left) % left]);
+  }
+  // A resumed run passes over the rows that it has seen.
+  const int64_t seen = std::clamp<int64_t>(position_.examples - first, 0, std::ssize(rows));
+  std::move(rows.begin() + seen, rows.end(), std::back_inserter(ready_));
+  if (ready_.empty() && edge_ == Edge::day) edge_ = Edge::none;
+}
+
+ClickBatch ClickFeed::take(int64_t count) {
+  const int64_t slots = ready_.front().block->slots;
+  const int64_t numerics = ready_.front().block->numerics;
+  const auto first = ready_.begin() + count * options_.rank / options_.ranks;
+  const int64_t examples = ready_.begin() + count * (options_.rank + 1) / options_.ranks - first;
+  ClickBatch batch{.keys = {.examples = examples},
+                   .labels = at::empty({examples}, at::kFloat),
+                   .numbers = at::empty({examples, numerics}, at::kFloat),
+                   .all_examples = count};
+  float* const labels = data_of<float>(batch.labels);
+  float* const numbers = data_of<float>(batch.numbers);
+
+  std::vector<int64_t> next(slots + 1);
+  bool is_one_each = true;
+  for (int64_t example = 0; example < examples; ++example) {
+    const auto& [block, number] = first[example];
+    require(block->slots == slots && block->numerics == numerics, "The dataset's blocks differ in their columns.");
+    labels[example] = block->labels[number];
+    std::copy_n(block->numbers.data() + number * numerics, numerics, numbers + example * numerics);
+    const uint32_t* const bounds = &block->offsets[number * slots];
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      next[slot + 1] += bounds[slot + 1] - bounds[slot];
+      is_one_each &= bounds[slot + 1] - bounds[slot] == 1;
+    }
+  }
+  std::partial_sum(next.begin(), next.end(), next.begin());
+
+  batch.keys.keys = at::empty({next.back()}, at::kLong);
+  if (!is_one_each) batch.keys.offsets = at::full({slots * examples + 1}, next.back(), at::kLong);
+  int64_t* const keys = data_of<int64_t>(batch.keys.keys);
+  int64_t* const offsets = data_of<int64_t>(batch.keys.offsets);
+  // A few examples at a time, since the slots' runs are often a power of two apart and share cache sets.
+  constexpr int64_t tile = 16;
+  for (int64_t start = 0; start < examples; start += tile) {
+    const int64_t size = std::min(tile, examples - start);
+    std::array<const uint32_t*, tile> bounds{};
+    std::array<const uint64_t*, tile> sources{};
+    for (int64_t i = 0; i < size; ++i) {
+      const auto& [block, number] = first[start + i];
+      bounds[i] = &block->offsets[number * slots];
+      sources[i] = block->keys.data();
+    }
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      int64_t to = next[slot];
+      for (int64_t i = 0; i < size; ++i) {
+        if (offsets != nullptr) offsets[slot * examples + start + i] = to;
+        for (uint32_t at = bounds[i][slot]; at < bounds[i][slot + 1]; ++at) keys[to++] = static_cast<int64_t>(sources[i][at]);
+      }
+      next[slot] = to;
+    }
+  }
+  ready_.erase(ready_.begin(), ready_.begin() + count);
+  return batch;
+}
+
+}  // namespace burnish::sparse

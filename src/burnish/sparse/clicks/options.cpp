@@ -1,0 +1,57 @@
+#include "burnish/sparse/clicks/options.h"
+
+namespace burnish::sparse {
+
+void ClickOptions::visit(OptionVisitor& option) {
+  option("model", model);
+  option("numerics", numerics);
+  option("hidden_sizes", hidden_sizes);
+  option("cross_layers", cross_layers);
+  option("learning_rate", learning_rate);
+  option("weight_decay", weight_decay);
+  option("per_device_train_batch_size", per_device_train_batch_size);
+  option("per_device_eval_batch_size", per_device_eval_batch_size);
+  option("num_train_epochs", num_train_epochs);
+  option("max_steps", max_steps);
+  option("shuffle_rows", shuffle_rows);
+  option("logging_steps", logging_steps);
+  option("eval_steps", eval_steps);
+  option("save_steps", save_steps);
+  option("shrink_steps", shrink_steps);
+  option("export_steps", export_steps);
+  table.visit(option);
+}
+
+void ClickOptions::check() const {
+  constexpr double most_size = 1 << 16;
+  constexpr double most_batch = 1 << 24;
+  const auto between = [](const char* name, int64_t value, double least, double most = INFINITY) {
+    require_at_least(name, static_cast<double>(value), least);
+    require_between(name, static_cast<double>(value), least, most);
+  };
+  require_one_of("model", model, {"lr", "fm", "dnn", "deepfm", "dcnv2"});
+  between("The count of numeric columns", numerics, 0, most_size);
+  for (const int64_t size : hidden_sizes) between("Each of hidden_sizes", size, 1, most_size);
+  between("cross_layers", cross_layers, 1, 100);
+  require_at_least("learning_rate", learning_rate, 0);
+  require_at_least("weight_decay", weight_decay, 0);
+  between("per_device_train_batch_size", per_device_train_batch_size, 1, most_batch);
+  between("per_device_eval_batch_size", per_device_eval_batch_size, 1, most_batch);
+  between("num_train_epochs", num_train_epochs, 1);
+  between("shuffle_rows", shuffle_rows, 0);
+  between("logging_steps", logging_steps, 0);
+  between("eval_steps", eval_steps, 0);
+  between("save_steps", save_steps, 0);
+  between("shrink_steps", shrink_steps, 0);
+  between("export_steps", export_steps, 0);
+  table_of_model().check();
+}
+
+TableOptions ClickOptions::table_of_model() const {
+  TableOptions options = table;
+  options.first_order = has_linear_part();
+  if (model == "lr") std::fill(options.widths.begin(), options.widths.end(), 0);
+  return options;
+}
+
+}  // namespace burnish::sparse

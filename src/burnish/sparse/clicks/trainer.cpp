@@ -1,0 +1,193 @@
+#include "burnish/sparse/clicks/trainer.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include "burnish/sparse/clicks/scores.h"
+#include "burnish/sparse/exports.h"
+
+namespace burnish::sparse {
+namespace {
+
+const ClickOptions& checked_options(const ClickOptions& options) {
+  options.check();
+  return options;
+}
+
+PendingFile tensor_file(const std::string& name, const NamedTensors& tensors) {
+  PendingFile file{name};
+  for (const auto& named : tensors) {
+    file.tensors.push_back({named.first, named.second.sizes().vec(), at::kFloat, [held = named.second] { return held.cpu(); }});
+  }
+  return file;
+}
+
+}  // namespace
+
+ClickTrainer::ClickTrainer(const ClickOptions& options, at::Device device, const World& world)
+    : options_(checked_options(options)), table_(options.table_of_model(), device, world), model_(options, device) {}
+
+bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& observer) {
+  const auto tidy = c10::make_scope_exit([&] { table_.tiers().forget(); });
+  const int64_t first_step = step_;
+  PassReader reader(feed(dataset, /*training=*/true), table_, options_.max_steps > 0 ? options_.max_steps - step_ : INT64_MAX);
+  const auto next_pass = [&] {
+    std::vector<ClickStep> pass;
+    try {
+      pass = reader.next();
+    } catch (const std::exception&) {
+      if (step_ > first_step && !table_.world().has_failed()) observer.save();
+      throw;
+    }
+    table_.tiers().announce(requests_of(pass));
+    return pass;
+  };
+
+  // One pass trains while the rows of the next are fetched, and the one after that is read.
+  for (std::vector<ClickStep> pass = next_pass(), next; !pass.empty(); pass = std::move(next)) {
+    next = next_pass();
+    for (const ClickStep& step : pass) {
+      const bool stops = learn(step, observer.wants_stop());
+      end_step(step.batch, observer);
+      if (stops || (options_.save_steps > 0 && step_ % options_.save_steps == 0)) observer.save();
+      if (stops) return false;
+    }
+  }
+  table_.world().together("storing a table's rows", [&] { table_.tiers().settle(); });
+  if (!since_log_.means().empty()) log(observer);
+  return true;
+}
+
+bool ClickTrainer::learn(const ClickStep& step, bool wants_stop) {
+  const ClickBatch& batch = step.batch;
+  const at::AutoGradMode with_gradients(true);
+  const Tensor pooled = table_.look_up(step.request, /*training=*/true).requires_grad_();
+  const Tensor loss = at::binary_cross_entropy_with_logits(model_.logits(pooled, batch.numbers), batch.labels,
+                                                           {}, {}, at::Reduction::Sum);
+  loss.backward();
+
+  const at::NoGradGuard no_gradients;
+  const Tensor shared = at::cat({std::exchange(model_.weights().mutable_grad(), {}), loss.view({1}),
+                                 loss.new_full({1}, wants_stop ? 1 : 0)});
+  table_.world().all().all_reduce(shared, "adding up the dense gradients").wait();
+  const Tensor gradient = shared.slice(0, 0, -2).div_(batch.all_examples);
+  const std::vector<float> read = to_vector<float>(at::cat({shared.slice(0, -2), gradient.norm().view({1})}));
+  require(std::isfinite(read[0] + read[2]),
+          "At step {} the loss or its gradient is not finite. Lower learning_rate and sparse_learning_rate.", step_ + 1);
+
+  // The table gets each example's own gradient, so a row's step does not shrink as the batch grows.
+  table_.learn(step.request, {pooled.grad(), batch.labels});
+  model_.update(gradient);
+
+  const auto examples = static_cast<double>(batch.all_examples);
+  since_log_.add({{"loss", read[0] / examples}}, examples);
+  since_start_.add({{"train_loss", read[0] / examples}}, examples);
+  ++step_;
+  examples_ += batch.all_examples;
+  position_ = batch.after;
+  return read[1] > 0;
+}
+
+void ClickTrainer::end_step(const ClickBatch& batch, const ClickObserver& observer) {
+  const auto is_due = [&](int64_t steps) { return steps > 0 && step_ % steps == 0; };
+  const bool ends_day = batch.ends_day || is_due(options_.shrink_steps);
+  if (ends_day) table_.shrink();
+  if (options_.export_steps > 0 && (ends_day || is_due(options_.export_steps))) {
+    observer.export_rows(ends_day || table_.lineage().written.empty() ? "base" : "delta");
+  }
+  if (is_due(options_.logging_steps)) log(observer);
+  if (is_due(options_.eval_steps)) observer.evaluate();
+}
+
+void ClickTrainer::log(const ClickObserver& observer) {
+  Metrics metrics = std::exchange(since_log_, {}).means();
+  metrics.merge(table_.report());
+  metrics["examples"] = static_cast<double>(examples_);
+  metrics["epoch"] = static_cast<double>(position_.epoch);
+  observer.log(metrics);
+}
+
+Metrics ClickTrainer::totals() const {
+  Metrics metrics = since_start_.means();
+  metrics["examples"] = static_cast<double>(examples_);
+  return metrics;
+}
+
+ClickFeed ClickTrainer::feed(const ClickDataset& dataset, bool training) const {
+  const World& world = table_.world();
+  FeedOptions options{options_.per_device_eval_batch_size * world.size(), world.rank(), world.size()};
+  if (!training) return {dataset, options};
+  options.batch = options_.per_device_train_batch_size * world.size();
+  options.epochs = options_.max_steps > 0 ? INT64_MAX : options_.num_train_epochs;
+  options.shuffle_rows = options_.shuffle_rows;
+  options.seed = purpose_key(options_.table.seed, Purpose::shuffling);
+  return {dataset, options, position_};
+}
+
+void ClickTrainer::score(const ClickDataset& dataset, const std::function<void(const Tensor&, const ClickBatch&)>& take) {
+  const at::NoGradGuard no_gradients;
+  PassReader reader(feed(dataset, /*training=*/false), table_);
+  for (std::vector<ClickStep> pass = reader.next(); !pass.empty(); pass = reader.next()) {
+    for (const ClickStep& step : pass) {
+      take(model_.logits(table_.look_up(step.request, /*training=*/false), step.batch.numbers), step.batch);
+    }
+  }
+  table_.tiers().settle();
+}
+
+Metrics ClickTrainer::evaluate(const ClickDataset& dataset) {
+  ClickScores scores;
+  score(dataset, [&](const Tensor& logits, const ClickBatch& batch) { scores.add(logits, batch.labels); });
+  return scores.total(table_.world().all());
+}
+
+void ClickTrainer::predict(const ClickDataset& dataset, const std::function<void(const Tensor&)>& take) {
+  score(dataset, [&](const Tensor& logits, const ClickBatch& /*batch*/) {
+    take(at::cat(table_.world().all().gather(logits.sigmoid().cpu(), "gathering predictions")));
+  });
+}
+
+void ClickTrainer::save(const std::string& kind, Destination destination) {
+  Archived weights;
+  model_.carry_weights(Archive::saving(weights));
+  destination.files.push_back(tensor_file("dense.safetensors", weights.tensors));
+  if (kind != "checkpoint") {
+    export_table(table_, kind, destination);
+    return;
+  }
+  Archived run;
+  carry_run(Archive::saving(run));
+  destination.files.push_back(tensor_file("state-dense.safetensors", run.tensors));
+  destination.values.update(run.values);
+  save_table(table_, destination);
+}
+
+void ClickTrainer::load(const std::filesystem::path& folder, bool resumes) {
+  Archived contents = load_table(table_, folder);
+  try {
+    model_.carry_weights(Archive::loading(contents));
+    if (contents.values["table"]["kind"] == "checkpoint" || resumes) carry_run(Archive::loading(contents));
+  } catch (const Error& error) {
+    fail("{} does not fit this model: {}.", folder.string(), error.what());
+  }
+  if (!resumes) rewind();
+}
+
+void ClickTrainer::rewind() {
+  step_ = examples_ = 0;
+  position_ = {};
+  since_log_ = since_start_ = {};
+  // The run's exports go to a folder of their own, so they start with a base.
+  table_.lineage().written.clear();
+}
+
+void ClickTrainer::carry_run(const Archive& archive) {
+  model_.carry_optimizer(archive["optimizer"]);
+  archive.value("step", step_);
+  archive.value("examples", examples_);
+  archive.value("position.epoch", position_.epoch);
+  archive.value("position.examples", position_.examples);
+  since_log_.carry(archive["since_log"]);
+  since_start_.carry(archive["since_start"]);
+}
+
+}  // namespace burnish::sparse

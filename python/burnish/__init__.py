@@ -18,10 +18,13 @@ from burnish.configs import (
     get_peft_config,
     get_quantization_config,
 )
+from burnish.configs.ctr import CTRConfig
 from burnish.errors import BurnishError
 
 __all__ = [
     "BurnishError",
+    "CTRConfig",
+    "CTRTrainer",
     "DPOConfig",
     "DPOTrainer",
     "GRPOConfig",
@@ -38,6 +41,7 @@ __all__ = [
     "SFTConfig",
     "SFTTrainer",
     "ScriptArguments",
+    "SparseTable",
     "TrlParser",
     "get_kbit_device_map",
     "get_peft_config",
@@ -47,6 +51,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from burnish import rewards
+    from burnish.sparse.table import SparseTable
+    from burnish.sparse.trainer import CTRTrainer
     from burnish.trainers import (
         DPOTrainer,
         GRPOTrainer,
@@ -62,6 +68,8 @@ else:
         """Imports the trainers and rewards on first use, since torch and transformers take seconds."""
         if name == "rewards":
             return importlib.import_module("burnish.rewards")
+        if module := {"SparseTable": "table", "CTRTrainer": "trainer"}.get(name):
+            return getattr(importlib.import_module(f"burnish.sparse.{module}"), name)
         if name in __all__:
             return getattr(importlib.import_module("burnish.trainers"), name)
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")

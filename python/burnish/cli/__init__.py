@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from burnish.cli.command import Command
+from burnish.cli.ctr import CTR_COMMAND
 from burnish.cli.tools import TOOL_COMMANDS
 from burnish.cli.train import TRAINING_COMMANDS
 from burnish.configs import TrlParser
 from burnish.errors import BurnishError, Stopped
 from burnish.notices import printable
 
-COMMANDS = {command.name: command for command in (*TRAINING_COMMANDS, *TOOL_COMMANDS)}
+COMMANDS = {command.name: command for command in (*TRAINING_COMMANDS, CTR_COMMAND, *TOOL_COMMANDS)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnish.configs import TRAINER_CONFIGS, ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
+from burnish.configs.ctr import CTRConfig, TableConfig
 from burnish.configs.declare import Declaration, Use, declarations
 
 _CLASSES: tuple[type, ...] = (
@@ -14,6 +15,8 @@ _CLASSES: tuple[type, ...] = (
     ScriptArguments,
     RewardArguments,
     ReferenceArguments,
+    TableConfig,
+    CTRConfig,
 )
 _INTRODUCTION = """\
 # Options

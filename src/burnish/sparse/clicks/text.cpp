@@ -137,7 +137,7 @@ class TextParser::Line {
       std::string_view value = word.substr(colon + 1);
       if (!is_slot_first) std::swap(name, value);
       const Field field = parser_.field_named(name);
-      if (field.kind == Field::Kind::other && schema_.refuses_others) {
+      if (field.kind == Field::Kind::unknown && schema_.refuses_others) {
         fail("the model has no slot {}. List the slots to use in category_columns", quoted_word(name));
       }
       add(field, value);
@@ -168,6 +168,7 @@ class TextParser::Line {
 };
 
 TextParser::TextParser(TextSchema schema) : schema_(std::move(schema)) {
+  for (const std::string& name : schema_.columns) fields_[name] = {Field::Kind::ignored};
   fields_[schema_.label] = {Field::Kind::label};
   for (int64_t index = 0; index < std::ssize(schema_.categories); ++index) {
     fields_[schema_.categories[index]] = {Field::Kind::category, index};

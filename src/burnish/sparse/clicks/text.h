@@ -10,7 +10,7 @@ namespace burnish::sparse {
 /// What the lines of a text file hold. docs/sparse.md shows each format.
 struct TextSchema {
   std::string format;                ///< criteo, slot_counts, slot_key or key_slot.
-  std::vector<std::string> columns;  ///< In their order on a line, for the first two.
+  std::vector<std::string> columns;  ///< For the first two, all on a line, in order. Else any to pass over.
   std::string label;
   std::vector<std::string> categories;                   ///< One for each of the table's slots.
   std::vector<std::pair<std::string, int64_t>> numeric;  ///< With how many numbers each has.
@@ -30,7 +30,7 @@ class TextParser {
   class Line;
 
   struct Field {
-    enum class Kind { other, label, category, numeric } kind = Kind::other;
+    enum class Kind { unknown, ignored, label, category, numeric } kind = Kind::unknown;
     int64_t index = 0;  ///< Among those of its kind.
   };
 

@@ -47,13 +47,13 @@ bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& obser
     next = next_pass();
     for (const ClickStep& step : pass) {
       const bool stops = learn(step, observer.wants_stop());
-      end_step(step.batch, observer);
+      const bool is_last = next.empty() && &step == &pass.back();
+      end_step(step.batch, is_last, observer);
+      if (is_last) return true;
       if (stops || (options_.save_steps > 0 && step_ % options_.save_steps == 0)) observer.save();
       if (stops) return false;
     }
   }
-  table_.world().together("storing a table's rows", [&] { table_.tiers().settle(); });
-  if (!since_log_.means().empty()) log(observer);
   return true;
 }
 
@@ -87,14 +87,15 @@ bool ClickTrainer::learn(const ClickStep& step, bool wants_stop) {
   return read[1] > 0;
 }
 
-void ClickTrainer::end_step(const ClickBatch& batch, const ClickObserver& observer) {
+void ClickTrainer::end_step(const ClickBatch& batch, bool is_last, const ClickObserver& observer) {
   const auto is_due = [&](int64_t steps) { return steps > 0 && step_ % steps == 0; };
   const bool ends_day = batch.ends_day || is_due(options_.shrink_steps);
   if (ends_day) table_.shrink();
-  if (options_.export_steps > 0 && (ends_day || is_due(options_.export_steps))) {
+  if (options_.export_steps > 0 && (ends_day || is_last || is_due(options_.export_steps))) {
     observer.export_rows(ends_day || table_.lineage().written.empty() ? "base" : "delta");
   }
-  if (is_due(options_.logging_steps)) log(observer);
+  if (is_last) table_.world().together("storing a table's rows", [&] { table_.tiers().settle(); });
+  if (is_last || is_due(options_.logging_steps)) log(observer);
   if (is_due(options_.eval_steps)) observer.evaluate();
 }
 

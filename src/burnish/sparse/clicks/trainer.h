@@ -21,7 +21,7 @@ class ClickTrainer {
  public:
   ClickTrainer(const ClickOptions& options, at::Device device, const World& world = {});
 
-  /// Goes on from `step()`. Returns whether it reached the end. At a fault in the data it saves, then throws.
+  /// Goes on from `step()`. Returns whether it reached the end, which it leaves the caller to save. At a fault in the data it saves, then throws.
   bool train(const ClickDataset& dataset, const ClickObserver& observer);
 
   /// `auc`, `logloss` and `examples`. It changes nothing.
@@ -49,7 +49,7 @@ class ClickTrainer {
  private:
   ClickFeed feed(const ClickDataset& dataset, bool training) const;
   bool learn(const ClickStep& step, bool wants_stop);
-  void end_step(const ClickBatch& batch, const ClickObserver& observer);
+  void end_step(const ClickBatch& batch, bool is_last, const ClickObserver& observer);
   void log(const ClickObserver& observer);
   void score(const ClickDataset& dataset, const std::function<void(const Tensor&, const ClickBatch&)>& take);
   void carry_run(const Archive& archive);

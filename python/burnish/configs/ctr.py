@@ -1,0 +1,154 @@
+"""The options of a sparse table, and of the click models that train on one."""
+
+# ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from burnish.configs.base import Options
+from burnish.configs.declare import Use, declarations, engine, option
+from burnish.configs.values import parse_bytes
+
+Format = Literal["csv", "tsv", "parquet", "criteo", "slot_counts", "slot_key", "key_slot"]
+_SIZES = ("device_memory", "host_memory")
+
+
+@dataclass
+class TableConfig(Options):
+    """Options of a sparse table, which are also the keywords of `SparseTable`."""
+
+    pooling: str = engine("sum", "How a bag's vectors become one: sum or mean.")
+    seed: int = engine(42, "Seeds new rows and weights, and the order of the examples.")
+    initial_range: float = engine(0.01, "A new vector is uniform within this of 0.")
+
+    sparse_optimizer: str = engine(
+        "rowwise_adagrad", "FBGEMM's rowwise_adagrad, or Paddle's sgd, adagrad, std_adagrad, adam or shared_adam."
+    )
+    sparse_learning_rate: float = engine(0.05, "The rows' learning rate.")
+    first_order_learning_rate: float | None = engine(
+        None, "That of first-order weights. Unset: sparse_learning_rate."
+    )
+    gradient_reduction: str = engine(
+        "sum", "A key's gradient over its occurrences in a step: sum, as in PyTorch, or mean, as in Paddle."
+    )
+    initial_g2sum: float = engine(3.0, "G0 in Paddle's Adagrad rules.")
+    sparse_beta1: float = engine(0.9, "Decay of the Adam rules' mean gradient.")
+    sparse_beta2: float = engine(0.999, "Decay of their mean squared gradient.")
+    sparse_epsilon: float = engine(1e-8, "Added to the denominator of the Adam rules and of rowwise_adagrad.")
+    sparse_weight_decay: float = engine(0.0, "This much of a row is added to its gradient at each of its updates.")
+    weight_bound: float | None = engine(None, "Weights are clamped within this of 0 after each update.")
+
+    admission_threshold: float = engine(0.0, "The score at which a row gets its vector. Paddle's default is 10.")
+    nonclick_weight: float = engine(0.1, "What a show with no click adds to a row's score.")
+    click_weight: float = engine(1.0, "What a click adds to it.")
+    show_click_decay: float = engine(0.98, "A shrink multiplies shows and clicks by this.")
+    delete_threshold: float = engine(0.8, "A shrink deletes the rows with a lower score.")
+    delete_after_unseen_days: int = engine(30, "It also deletes those unseen for more shrinks than this.")
+    base_threshold: float = engine(1.5, "The least score of an exported row.")
+    delta_threshold: float = engine(0.25, "The score that an exported row must gain to be in a delta.")
+    export_unseen_days: int = engine(16, "A row unseen for more shrinks than this is not exported.")
+    cache_rate: float = engine(0.00055, "The share of rows, the most shown, that a cache model may hold.")
+
+    pass_steps: int = engine(16, "Batches whose rows are on the device together.")
+    device_memory: int | str | None = engine(
+        None, "Most bytes of a pass's rows on a rank; a larger pass is split. Unset: a quarter of the device."
+    )
+    host_memory: int | str | None = engine(
+        None, "RAM for a rank's rows, such as 64MB. Unset: with a disk_path, half of the machine's; else all."
+    )
+    disk_path: str | None = engine(
+        None, "A folder for the rows that RAM has no room for. Unset: in a trainer with host_memory, output_dir."
+    )
+    prefetch: bool = engine(True, "Read the next pass, and fetch its rows, while this one trains.")
+    use_fused_kernels: bool = engine(True, "False runs each operator's plain definition in place of its kernel.")
+
+    def engine_options(self) -> dict[str, Any]:
+        """The options that the engine reads, as JSON values."""
+        self._check()
+        values = self.to_dict()
+        sizes = {name: parse_bytes(values[name]) for name in _SIZES if values[name] is not None}
+        declared = declarations(type(self))
+        return {name: values[name] for name in declared if declared[name].help.use is Use.ENGINE} | sizes
+
+    def _problems(self) -> list[str]:
+        problems = []
+        for name in _SIZES:
+            try:
+                parse_bytes(getattr(self, name) or 0)
+            except ValueError as error:
+                problems.append(f"{name} {error}.")
+        return problems
+
+
+@dataclass
+class CTRConfig(TableConfig):
+    """Options of a click model and its run, beside those of its table."""
+
+    model: str = engine("deepfm", "lr, fm, dnn, deepfm or dcnv2.")
+    model_name_or_path: list[str] | None = option(
+        None, "A saved model to start from: an output_dir, a checkpoint, or a base export and then its deltas."
+    )
+    output_dir: str = option("trainer_output", "Folder for checkpoints, exports, predictions and metrics.jsonl.")
+
+    dataset_name: str | None = option(None, "A file or a folder to train on, or `generated` for made-up clicks.")
+    eval_dataset_name: str | None = option(None, "One to evaluate on.")
+    predict_dataset_name: str | None = option(None, "One whose rows get a line each in predictions.csv.")
+    dataset_format: Format | None = option(
+        None, "csv, tsv, parquet, criteo, slot_counts, slot_key or key_slot. Unset: as the first file shows."
+    )
+    label_column: str | None = option(
+        None, "The column or slot of 0s and 1s. Unset: label or click, or in slot text the first slot."
+    )
+    numeric_columns: list[str] | None = option(None, "Columns that are numbers, not categories.")
+    list_columns: list[str] | None = option(None, "Columns with several categories in a cell.")
+    list_separator: str = option("|", "What separates those.")
+    category_columns: list[str] | None = option(None, "The other columns to use. Unset: all that are left.")
+    ignored_columns: list[str] | None = option(None, "Columns to leave out.")
+    column_names: list[str] | None = option(
+        None, "The slots of slot_counts text, in their order on a line. Unset: 0, 1, 2 and so on."
+    )
+    done_file: str | None = option(None, "Read only the folders that have a file of this name.")
+
+    embedding_dim: int = option(16, "The width of a category's vector.")
+    slot_widths: dict[str, int] | None = option(None, "Other widths for some columns, as in user=32 hour=4.")
+    hidden_sizes: list[int] = engine([128, 64], "The network's layers.")
+    cross_layers: int = engine(2, "dcnv2's cross layers.")
+    learning_rate: float = engine(1e-3, "AdamW's, for the dense part.")
+    weight_decay: float = engine(0.0, "AdamW's decoupled decay.")
+
+    per_device_train_batch_size: int = engine(256, "Examples in a step, on each rank.")
+    per_device_eval_batch_size: int = engine(4096, "Examples in a batch of evaluation or prediction.")
+    num_train_epochs: int = engine(1, "Passes over the training rows.")
+    max_steps: int = engine(-1, "If positive, the number of steps, in place of num_train_epochs.")
+    shuffle_rows: int = engine(262144, "Rows that are held and shuffled at a time; 0 keeps their order.")
+
+    logging_steps: int = engine(100, "Steps between logs; 0 logs only the end.")
+    eval_steps: int = engine(0, "Steps between evaluations, if not 0. The command also evaluates at the end.")
+    save_steps: int = engine(10000, "Steps between checkpoints, if not 0.")
+    save_strategy: Literal["steps", "no"] = option(
+        "steps", "steps also saves at the end; no saves only at a stop or at a fault in the data."
+    )
+    save_total_limit: int | None = option(2, "Keep only this many checkpoints. Unset: all.")
+    shrink_steps: int = engine(0, "Steps between shrinks, if not 0. The end of a day's folder also brings one.")
+    export_steps: int = engine(0, "Steps between exports, if not 0. Each shrink is followed by a base.")
+    save_cache_model: bool = option(False, "Export the hottest rows at the end.")
+    resume_from_checkpoint: Literal[True, False] | str | None = option(
+        None, "A checkpoint's folder to go on from, or true for the newest whole one in output_dir, if any."
+    )
+    overwrite_output_dir: bool = option(False, "Replace the run that output_dir holds.")
+    use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.")
+    ddp_timeout: int = option(1800, "Seconds that a rank waits for the others.")
+
+    def engine_options(self) -> dict[str, Any]:
+        return super().engine_options() | ({"save_steps": 0} if self.save_strategy == "no" else {})
+
+    def _problems(self) -> list[str]:
+        problems = super()._problems()
+        if not self.list_separator:
+            problems.append("list_separator is empty.")
+        if self.save_total_limit is not None and self.save_total_limit < 1:
+            problems.append(f"save_total_limit must be at least 1, but is {self.save_total_limit}.")
+        for name, width in {"embedding_dim": self.embedding_dim, **(self.slot_widths or {})}.items():
+            if type(width) is not int or width < 1:
+                problems.append(f"A width must be a whole number from 1 up, but {name} is {width!r}.")
+        return problems

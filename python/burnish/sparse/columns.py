@@ -1,0 +1,121 @@
+"""From Arrow's columns to the engine's examples."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from burnish import _sparse
+from burnish.errors import BurnishError
+from burnish.sparse.schema import Schema
+
+_ONE_EACH = np.zeros(0, np.int64)
+
+
+class _CellError(Exception):
+    """A row's number within its batch, and what is wrong there."""
+
+
+def read_columns(
+    batches: Iterable[pa.RecordBatch], place: Callable[[int], str], schema: Schema, *, labelled: bool
+) -> Iterator[_sparse.Examples]:
+    """`place` says where a row is, for a message."""
+    first = 0
+    for batch in batches:
+        try:
+            if examples := _convert(batch, schema, labelled):
+                yield examples
+        except _CellError as error:
+            raise BurnishError(f"{place(first + error.args[0])}: {error.args[1]}.") from None
+        first += len(batch)
+
+
+def _convert(batch: pa.RecordBatch, schema: Schema, labelled: bool) -> _sparse.Examples | None:
+    numbers = np.zeros((len(batch), len(schema.numeric)), np.float32)
+    for index, name in enumerate(schema.numeric):
+        values = _floats(batch[name], name, "a finite number")
+        _refuse(np.abs(values) > np.finfo(np.float32).max, batch[name], name, "a finite number")
+        numbers[:, index] = np.nan_to_num(values)
+    labels = np.zeros(len(batch))
+    if labelled:
+        labels = _floats(batch[schema.label], "the label", "0 or 1")
+        is_bad = (labels != 0) & (labels != 1)
+        if is_bad.any():
+            # A spreadsheet saves an empty row as separators alone.
+            _refuse(is_bad & ~_is_blank(batch), batch[schema.label], "the label", "0 or 1")
+            batch, labels, numbers = batch.filter(~is_bad), labels[~is_bad], numbers[~is_bad]
+    if not len(batch):
+        return None
+    separators = dict.fromkeys(schema.lists, schema.list_separator)
+    return _sparse.Examples(labels, numbers, [_bags(batch[name], name, separators.get(name)) for name in schema.widths])
+
+
+def _text(cells: pa.Array) -> pa.Array:
+    """With no spaces around a cell, and null for an empty one."""
+    text = pc.ascii_trim_whitespace(cells.cast(pa.large_string()))
+    is_empty = pc.equal(text, "")
+    return pc.if_else(is_empty, None, text) if is_empty.true_count else text
+
+
+def _is_text(cells: pa.Array) -> bool:
+    return bool(cells.type in (pa.string(), pa.large_string(), pa.string_view()) or pa.types.is_dictionary(cells.type))
+
+
+def _is_blank(batch: pa.RecordBatch) -> NDArray[np.bool_]:
+    empty = [(_text(cells) if _is_text(cells) else cells).is_null() for cells in batch.columns]
+    return np.asarray(np.all(empty, axis=0))
+
+
+def _floats(cells: pa.Array, name: str, expected: str) -> NDArray[np.float64]:
+    """NaN for an empty cell."""
+
+    def convert(some: pa.Array) -> NDArray[np.float64] | None:
+        try:
+            return np.asarray((_text(some) if _is_text(some) else some).cast(pa.float64(), safe=False))
+        except pa.ArrowException:
+            return None
+
+    if (values := convert(cells)) is None:
+        row = next(row for row in range(len(cells)) if convert(cells[row : row + 1]) is None)
+        raise _wrong_cell(row, cells, name, expected)
+    return values
+
+
+def _refuse(is_bad: NDArray[np.bool_], cells: pa.Array, name: str, expected: str) -> None:
+    if is_bad.any():
+        raise _wrong_cell(int(is_bad.argmax()), cells, name, expected)
+
+
+def _wrong_cell(row: int, cells: pa.Array, name: str, expected: str) -> _CellError:
+    return _CellError(row, f"{name} is {cells[row].as_py()!r:.40}, but must be {expected}")
+
+
+def _bags(cells: pa.Array, name: str, separator: str | None) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The keys, and where each row's start. An empty cell or item has none."""
+    try:
+        if separator and _is_text(cells):
+            cells = pc.split_pattern(_text(cells), separator)
+        is_list = hasattr(cells.type, "value_field")
+        items = cells.flatten() if is_list else cells
+        if pa.types.is_floating(items.type):
+            items = pc.if_else(pc.is_nan(items), None, items)
+        if not pa.types.is_integer(items.type):
+            items = _text(items)
+    except pa.ArrowException as error:
+        raise _CellError(0, f"the column {name!r} cannot be a category ({error})") from None
+    if not is_list and not items.null_count:
+        return _keys(items), _ONE_EACH
+    lengths = np.asarray(pc.list_value_length(cells).fill_null(0)) if is_list else np.ones(len(cells), np.int64)
+    present = np.concatenate([[0], np.cumsum(np.asarray(items.is_valid()))])
+    return _keys(items.drop_null()), present[np.concatenate([[0], np.cumsum(lengths)])]
+
+
+def _keys(items: pa.Array) -> NDArray[Any]:
+    if pa.types.is_integer(items.type) or not len(items):
+        return np.asarray(items).astype(np.int64, copy=False)
+    _, offsets, text = items.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(items) + 1, 8 * items.offset)
+    return _sparse.category_keys(np.frombuffer(text, np.uint8), bounds)

@@ -1,0 +1,77 @@
+"""What a saved click model says of itself, in ctr.json: its columns, and the options of its run."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from burnish.configs.ctr import CTRConfig
+from burnish.errors import BurnishError
+from burnish.notices import notice
+from burnish.sparse.schema import Schema
+
+VERSION = 1
+FILE = "ctr.json"
+# The weights mean nothing under other values of these.
+SHAPE = ("model", "hidden_sizes", "cross_layers", "pooling", "sparse_optimizer")
+# A checkpoint's place in the data is counted in the order that these give.
+_ORDER = ("seed", "shuffle_rows")
+_UNRECORDED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "model_name_or_path")
+
+
+@dataclass(frozen=True)
+class Record:
+    schema: Schema
+    text_format: str | None
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, schema: Schema, text_format: str | None, config: CTRConfig) -> Self:
+        options = {name: value for name, value in config.to_dict().items() if name not in _UNRECORDED}
+        return cls(schema, text_format, options)
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        file = folder / FILE
+        try:
+            values = json.loads(file.read_bytes())
+            if (version := values["version"]) == VERSION:
+                return cls(Schema(**values["schema"]), values["text_format"], values["options"])
+        except OSError as error:
+            raise BurnishError(f"{folder} is not a saved click model: {FILE} cannot be read ({error.strerror}).") from None
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise BurnishError(f"{file} is damaged ({error!r}).") from None
+        raise BurnishError(f"{file} is of version {version}, and this Burnish reads version {VERSION}.")
+
+    def texts(self) -> dict[str, str]:
+        return {FILE: json.dumps({"version": VERSION} | dataclasses.asdict(self), indent=2) + "\n"}
+
+    def shaping(self, config: CTRConfig, folder: Path) -> CTRConfig:
+        """The config with this model's shape. It may leave that at the defaults, but not ask for another."""
+        defaults, saved = CTRConfig(), self.options
+        fixed = (*SHAPE, "embedding_dim", "slot_widths", "numeric_columns", "list_columns", "column_names")
+        for name in fixed:
+            if (asked := getattr(config, name)) not in (getattr(defaults, name), saved[name]):
+                raise BurnishError(f"{name} is {asked!r}, but the model in {folder} has {saved[name]!r}.")
+        kept = {name: getattr(config, name) or saved[name] for name in ("category_columns", "ignored_columns")}
+        return dataclasses.replace(config, **{name: saved[name] for name in fixed}, **kept)
+
+    def check_resuming(self, checkpoint: Path) -> None:
+        """Raises, saying what changed, if the checkpoint is of another run."""
+        earlier = self.read(checkpoint)
+        changes = {
+            name: f"{name} was {earlier.options[name]!r}, and is now {value!r}"
+            for name, value in self.options.items()
+            if earlier.options.get(name, value) != value
+        }
+        refused = [changes.pop(name) for name in (*SHAPE, *_ORDER) if name in changes]
+        if repr(earlier.schema) != repr(self.schema):
+            refused.append("its columns, their order or their widths were others")
+        if refused:
+            raise BurnishError(
+                f"{checkpoint} is of another run: {'; '.join(refused)}. Put that back to resume, "
+                "or start a new run with it as model_name_or_path."
+            )
+        if changes:
+            notice(f"these options differ from the checkpoint's: {'; '.join(changes.values())}")

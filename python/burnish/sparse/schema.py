@@ -1,0 +1,76 @@
+"""Which columns of a dataset a click model reads, and as what."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Self
+
+from burnish.configs.ctr import CTRConfig
+from burnish.errors import BurnishError
+
+_USUAL_LABELS = ("label", "click")
+_MOST_NAMES_SHOWN = 50
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What the start of a dataset shows."""
+
+    name: str
+    columns: list[str]
+    values: dict[str, int] = field(default_factory=dict)  # of a slot on a line, should it be numeric
+    label: str | None = None  # where the format has a place for it
+    numeric: list[str] = field(default_factory=list)  # likewise
+
+    def require(self, names: list[str], why: str) -> None:
+        for name in names:
+            if name not in self.columns:
+                shown = ", ".join(self.columns[:_MOST_NAMES_SHOWN])
+                raise BurnishError(f"{self.name} has no column {name!r}, {why}. Its columns are: {shown}.")
+
+
+@dataclass(frozen=True)
+class Schema:
+    label: str
+    widths: dict[str, int]  # of each category, in the order of the table's slots
+    lists: list[str]
+    list_separator: str
+    numeric: dict[str, int]  # how many numbers each has
+
+    @classmethod
+    def of(cls, survey: Survey, config: CTRConfig) -> Self:
+        usual = [name for name in survey.columns if name.lower() in _USUAL_LABELS]
+        label = config.label_column or next(iter(usual), survey.label or _USUAL_LABELS[0])
+        ignored = config.ignored_columns or []
+        roles = {
+            "label_column": [label],
+            "numeric_columns": config.numeric_columns or [name for name in survey.numeric if name not in ignored],
+            "list_columns": config.list_columns or [],
+            "category_columns": config.category_columns or [],
+            "ignored_columns": ignored,
+        }
+        for role, names in roles.items():
+            # A rare slot may first come on any line.
+            if role != "category_columns" or not survey.values:
+                survey.require(names, f"which {role} names")
+        named = Counter(name for names in roles.values() for name in names)
+        if twice := [name for name, count in named.items() if count > 1]:
+            where = " and ".join(role for role, names in roles.items() if twice[0] in names)
+            raise BurnishError(f"The column {twice[0]!r} is named more than once, in {where}.")
+
+        rest = [name for name in survey.columns if name not in named]
+        categories = [*(config.category_columns or rest), *roles["list_columns"]]
+        if not categories:
+            raise BurnishError(f"{survey.name} has no column left to be a category, and a table needs one.")
+        widths = {str(name): width for name, width in (config.slot_widths or {}).items()}
+        if strays := [name for name in widths if name not in categories]:
+            raise BurnishError(f"slot_widths names {strays[0]!r}, which is not a category of {survey.name}.")
+        return cls(
+            label,
+            {name: widths.get(name, config.embedding_dim) for name in categories},
+            roles["list_columns"],
+            config.list_separator,
+            {name: survey.values.get(name, 1) for name in roles["numeric_columns"]},
+        )
+
+    def needed(self, *, labelled: bool) -> list[str]:
+        return [*([self.label] if labelled else []), *self.widths, *self.numeric]

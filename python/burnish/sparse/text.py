@@ -1,0 +1,117 @@
+"""Criteo's TSV and Paddle's slot text, whose lines the engine parses."""
+
+import codecs
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+from burnish import _sparse
+from burnish.errors import BurnishError
+from burnish.sparse.files import MOST_LINE_BYTES, opened
+from burnish.sparse.schema import Schema, Survey
+
+_BLOCK_BYTES = 1 << 20
+_SURVEYED_BLOCKS = 16
+_MOST_SLOT_NUMBER = 65535
+_CRITEO_NUMERIC = [f"I{number}" for number in range(1, 14)]
+CRITEO_COLUMNS = ["label", *_CRITEO_NUMERIC, *(f"C{number}" for number in range(1, 27))]
+
+
+def read_blocks(file: Path) -> Iterator[tuple[bytes, int]]:
+    """Runs of whole lines, each with the number of its first."""
+    line = 1
+    with opened(file) as stream:
+        while block := stream.read(_BLOCK_BYTES):
+            rest = stream.readline(MOST_LINE_BYTES + 1)
+            lines = block.count(b"\n")
+            if len(block) - block.rfind(b"\n") - 1 + len(rest) > MOST_LINE_BYTES:
+                raise BurnishError(f"{file}, line {line + lines}: this is over the limit of {MOST_LINE_BYTES:,} bytes.")
+            if b"\0" in block:
+                number = line + block.count(b"\n", 0, block.index(b"\0"))
+                raise BurnishError(f"{file}, line {number}: this is not text. Save the file as UTF-8.")
+            yield block.removeprefix(codecs.BOM_UTF8) + rest, line
+            line += lines + 1
+
+
+def _first_lines(files: list[Path], blocks: int) -> Iterator[str]:
+    for block, _ in islice((block for file in files for block in read_blocks(file)), blocks):
+        yield from (line for line in block.decode(errors="replace").split("\n") if line.strip())
+
+
+def is_criteo(file: Path) -> bool:
+    """With or without its labels."""
+    line = next(_first_lines([file], 1), "")
+    cells = line.split("\t")
+    return len(CRITEO_COLUMNS) - len(cells) in (0, 1) and _is_number(cells[0] or "0") and ":" not in line
+
+
+def find_format(file: Path) -> str | None:
+    """None if the first line is in none of these formats."""
+    if is_criteo(file):
+        return "criteo"
+    words = next(_first_lines([file], 1), "").split()
+    if words and words[0].isdecimal():
+        return "slot_counts"
+    if not words or ":" not in words[0]:
+        return None
+    pairs = [word.partition(":")[::2] for word in words if ":" in word]
+    # A slot is a name or a small number, and a value is a number.
+    left, right = (all(map(_could_be_slot, side)) for side in zip(*pairs, strict=True))
+    left_numbers, right_numbers = (all(map(_is_number, side)) for side in zip(*pairs, strict=True))
+    if (left and right_numbers) == (right and left_numbers):
+        raise BurnishError(
+            f"{file} may hold slot:key or key:slot pairs, and its first line does not tell. "
+            "Set dataset_format to slot_key or key_slot."
+        )
+    return "slot_key" if left and right_numbers else "key_slot"
+
+
+def _is_number(word: str) -> bool:
+    try:
+        float(word)
+    except ValueError:
+        return False
+    return True
+
+
+def _could_be_slot(word: str) -> bool:
+    return not _is_number(word) or (word.isdecimal() and float(word) <= _MOST_SLOT_NUMBER)
+
+
+def survey_text(files: list[Path], form: str, column_names: list[str] | None) -> Survey:
+    name = str(files[0])
+    if form == "criteo":
+        return Survey(name, CRITEO_COLUMNS, numeric=_CRITEO_NUMERIC)
+    values: dict[str, int] = {}
+    if form == "slot_counts":
+        counts = _counts(next(_first_lines(files, 1), "").split())
+        values = dict(zip(column_names or map(str, range(len(counts))), counts, strict=False))
+        values |= {column: 1 for column in column_names or () if column not in values}
+    else:
+        side = 0 if form == "slot_key" else 2
+        for line in _first_lines(files, _SURVEYED_BLOCKS):
+            for slot, count in Counter(word.partition(":")[side] for word in line.split() if ":" in word).items():
+                values.setdefault(slot, count)
+    if not values:
+        raise BurnishError(f"{name} does not start with a line of {form} text.")
+    # In an order that does not depend on the lines'.
+    columns = list(values) if form == "slot_counts" else sorted(values, key=lambda slot: (len(slot), slot))
+    return Survey(name, columns, values, label=next(iter(values)))
+
+
+def _counts(words: list[str]) -> list[int]:
+    """Of the slots on a line. The parser says what is wrong with a bad one."""
+    counts, at = [], 0
+    while at < len(words):
+        counts.append(int(words[at]) if words[at].isdecimal() and len(words[at]) < 10 else len(words))
+        at += 1 + counts[-1]
+    return counts
+
+
+def read_text(
+    file: Path, form: str, columns: list[str], schema: Schema, *, labelled: bool, refuses_others: bool
+) -> Iterator[_sparse.Examples]:
+    numeric = list(schema.numeric.items())
+    parser = _sparse.TextParser(form, columns, schema.label, list(schema.widths), numeric, labelled, refuses_others)
+    return (parser.parse(block, str(file), line) for block, line in read_blocks(file))

@@ -1,0 +1,259 @@
+"""The trainer of click models. It opens the data and names the folders, and the engine does the rest."""
+
+import dataclasses
+import json
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from burnish import _sparse
+from burnish.configs.ctr import CTRConfig
+from burnish.errors import BurnishError, Stopped
+from burnish.logs.files import writing
+from burnish.ranks.joining import join
+from burnish.sparse.engine import calling, default_device
+from burnish.sparse.output import Journal, predictions_file
+from burnish.sparse.record import Record
+from burnish.sparse.schema import Schema
+from burnish.sparse.sources import GENERATED, Purpose, Source, is_generated
+from burnish.sparse.table import Folder, SparseTable
+from burnish.trainers.folder import Resume, checkpoints_in, choose_checkpoint, claimed, is_inside
+from burnish.trainers.stops import Stops
+
+
+class TrainOutput(NamedTuple):
+    global_step: int
+    training_loss: float
+    metrics: dict[str, float]
+
+
+class CTRTrainer:
+    """Trains a click model. `model` is a kind, such as deepfm, or a saved model's folder.
+
+    A dataset is a path or rows in memory. Each argument that is left out is taken from `args`.
+    """
+
+    def __init__(
+        self,
+        model: Folder | None = None,
+        args: CTRConfig | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+    ) -> None:
+        args = dataclasses.replace(args or CTRConfig())
+        if model in ("lr", "fm", "dnn", "deepfm", "dcnv2"):
+            args.model = str(model)
+        elif model is not None:
+            args.model_name_or_path = [os.fspath(model)]
+        self._unloaded = [_saved_model(Path(name).expanduser()) for name in args.model_name_or_path or ()]
+        saved = Record.read(self._unloaded[-1]) if self._unloaded else None
+        self.args = saved.shaping(args, self._unloaded[-1]) if saved else args
+        self._folder = Path(self.args.output_dir).expanduser()
+        self._ranks = join(use_cpu=self.args.use_cpu, timeout=self.args.ddp_timeout)
+        self._journal = Journal(self._folder, self._ranks)
+        self.state = SimpleNamespace(global_step=0, log_history=self._journal.entries)
+        self._own: list[Path] = []  # this run's checkpoints, the oldest first
+        self._has_trained = False
+
+        train_dataset = self.args.dataset_name if train_dataset is None else train_dataset
+        eval_dataset = self.args.eval_dataset_name if eval_dataset is None else eval_dataset
+        if eval_dataset is None and is_generated(train_dataset):
+            eval_dataset = GENERATED
+        with self._working():
+            self._ranks.together("opening the data", lambda: self._open(saved, train_dataset, eval_dataset))
+            options = self._engine_options()
+            self._ranks.require_same({name: options[name] for name in options if name != "disk_path"})
+            device = "cpu" if self.args.use_cpu else default_device()
+            self._engine = _sparse.ClickTrainer(json.dumps(options), device, self._ranks.world)
+
+    @property
+    def table(self) -> SparseTable:
+        """The model's table. Its slots are the `categories`."""
+        with self._working():
+            return SparseTable.around(self._loaded().table)
+
+    @property
+    def categories(self) -> list[str]:
+        return list(self._record.schema.widths)
+
+    @property
+    def evaluates(self) -> bool:
+        return self._eval is not None
+
+    @property
+    def is_first_rank(self) -> bool:
+        return self._ranks.is_first
+
+    def parameters(self) -> dict[str, torch.Tensor]:
+        """The dense weights, which change as it trains."""
+        with self._working():
+            return self._loaded().parameters()
+
+    def train(self, resume_from_checkpoint: Resume = None) -> TrainOutput:
+        """`resume_from_checkpoint` is a checkpoint, or True for the newest. None takes the config's."""
+        if self._train is None:
+            raise BurnishError("There is nothing to train on. Give a dataset_name.")
+        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        with self._working(), ExitStack() as held:
+            self._start(self._ranks.on_first("opening output_dir", lambda: self._claim(held, resume)))
+            first_step, first_examples, started = self._engine.step, self._engine.totals()["examples"], time.monotonic()
+            stops = Stops()
+            with stops.listening():
+                finished = self._engine.train(self._train.reader(self._record.schema), self._observer(stops))
+            seconds, step = time.monotonic() - started, self._engine.step
+            self.state.global_step = step
+            if not finished:
+                raise Stopped(stops.asked or signal.SIGTERM, step, self._own[-1])
+            if step > first_step:
+                self._finish()
+            metrics = self._engine.totals() | self._engine.table.report() | {"train_runtime": seconds}
+            metrics["examples_per_second"] = (metrics["examples"] - first_examples) / seconds
+            return TrainOutput(step, metrics["train_loss"], self._journal.add(step, metrics))
+
+    def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
+        """`eval_auc` and `eval_logloss`, beside the table's figures. It creates no rows."""
+        with self._working():
+            source = self._eval if eval_dataset is None else self._source(eval_dataset, "evaluate")
+            if source is None:
+                raise BurnishError("There is nothing to evaluate on. Give an eval_dataset_name.")
+            scores = self._loaded().evaluate(source.reader(self._record.schema))
+            metrics = {f"eval_{name}": value for name, value in scores.items()} | self._engine.table.report()
+            return self._journal.add(self._engine.step, metrics, is_kept=self._has_trained)
+
+    def predict(self, dataset: Any) -> torch.Tensor:
+        """Each row's probability of a click, in their order. The rows need no label."""
+        pieces: list[torch.Tensor] = []
+        with self._working():
+            self._loaded().predict(self._source(dataset, "predict").reader(self._record.schema), pieces.append)
+        return torch.cat(pieces)
+
+    def write_predictions(self, dataset: Any, file: Folder) -> None:
+        """The same as a CSV file, for any number of rows."""
+        with self._working(), predictions_file(Path(file), self._ranks) as add:
+            self._loaded().predict(self._source(dataset, "predict").reader(self._record.schema), add)
+
+    def save_model(self, output_dir: Folder | None = None) -> Path:
+        """Writes a checkpoint in the folder, which is then a `model_name_or_path`. Gives the checkpoint."""
+        folder = self._folder if output_dir is None else Path(output_dir).expanduser()
+        with self._working():
+            checkpoint = folder / f"checkpoint-{self._loaded().step}"
+            if self._has_trained and folder.resolve() == self._folder.resolve():
+                self._save()
+            elif any(self._ranks.gather(bool(checkpoints_in(folder)), "saving the model")):
+                raise BurnishError(f"{folder} holds another model's checkpoints. Name a new folder.")
+            else:
+                self._engine.save("checkpoint", checkpoint, [], self._record.texts())
+        return checkpoint
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        with self._ranks.watching(), calling():
+            yield
+
+    def _open(self, saved: Record | None, train_dataset: Any, eval_dataset: Any) -> None:
+        text_format = saved and saved.text_format
+        self._train = None if train_dataset is None else Source(train_dataset, "train", self.args, text_format)
+        if saved:
+            schema = dataclasses.replace(saved.schema, label=self.args.label_column or saved.schema.label)
+        elif self._train:
+            schema, text_format = Schema.of(self._train.survey(), self.args), self._train.text_format
+        else:
+            raise BurnishError(
+                "Give a dataset_name to train on, or a saved model as model_name_or_path. "
+                f"With no data at hand, try: burnish ctr --dataset_name {GENERATED}"
+            )
+        self._record = Record.of(schema, text_format, self.args)
+        if self._train:
+            self._train.check(schema)
+        self._eval = None if eval_dataset is None else self._source(eval_dataset, "evaluate")
+        if self.args.predict_dataset_name:
+            self._source(self.args.predict_dataset_name, "predict")
+        if self._train and self.args.eval_steps and not self._eval:
+            raise BurnishError("eval_steps is set, but there is no eval_dataset_name.")
+
+    def _source(self, data: Any, purpose: Purpose) -> Source:
+        source = Source(data, purpose, self.args, self._record.text_format)
+        source.check(self._record.schema)
+        return source
+
+    def _engine_options(self) -> dict[str, Any]:
+        schema, options = self._record.schema, self.args.engine_options()
+        if self.args.host_memory is not None and self.args.disk_path is None and _sparse.has_disk_tier():
+            options["disk_path"] = str(self._folder)
+        return options | {"widths": list(schema.widths.values()), "numerics": sum(schema.numeric.values())}
+
+    def _loaded(self) -> _sparse.ClickTrainer:
+        """A saved model is loaded when it is first needed, so that resuming does not load two."""
+        for folder in self._unloaded:
+            self._engine.load(folder, resumes=False)
+        self._unloaded = []
+        return self._engine
+
+    def _claim(self, held: ExitStack, resume: Resume) -> tuple[str | None, list[str]]:
+        """Holds output_dir. Gives the checkpoint to resume, and this run's up to that one."""
+        with writing(self._folder):
+            self._folder.mkdir(parents=True, exist_ok=True)
+        held.enter_context(claimed(self._folder, resume, overwrite=self.args.overwrite_output_dir or self._has_trained))
+        if not (checkpoint := choose_checkpoint(self._folder, resume)):
+            return None, []
+        self._record.check_resuming(checkpoint)
+        own = checkpoints_in(self._folder).values() if is_inside(checkpoint, self._folder) else []
+        return str(checkpoint), [str(path) for path in own]
+
+    def _start(self, found: tuple[str | None, list[str]]) -> None:
+        checkpoint, own = found
+        if checkpoint:
+            self._engine.load(Path(checkpoint), resumes=True)
+            self._unloaded = []
+        else:
+            self._loaded().rewind()
+        self._own, self._has_trained = [Path(path) for path in own], True
+        self._journal.restart(self._engine.step if own else 0)
+
+    def _observer(self, stops: Stops) -> _sparse.ClickObserver:
+        last = time.monotonic(), self._engine.totals()["examples"]
+
+        def log(metrics: dict[str, float]) -> None:
+            nonlocal last
+            then, before = last
+            last = time.monotonic(), metrics["examples"]
+            self.state.global_step = self._engine.step
+            self._journal.add(self._engine.step, metrics | {"examples_per_second": (last[1] - before) / (last[0] - then)})
+
+        observer = _sparse.ClickObserver()
+        observer.wants_stop = lambda: stops.asked is not None
+        observer.log, observer.evaluate = log, self.evaluate
+        observer.save, observer.export_rows = self._save, self._export
+        return observer
+
+    def _finish(self) -> None:
+        if self.args.save_cache_model:
+            self._export("cache")
+        if self.args.save_strategy != "no":
+            self._save()
+
+    def _save(self) -> None:
+        """Once it is safe, those of a replaced run go, and this run's beyond the limit."""
+        checkpoint = self._folder / f"checkpoint-{self._engine.step}"
+        earlier = [path for path in self._own if path != checkpoint]
+        kept = [*earlier, checkpoint][-(self.args.save_total_limit or len(earlier) + 1) :]
+        obsolete = [path for path in checkpoints_in(self._folder).values() if path not in kept]
+        self._engine.save("checkpoint", checkpoint, obsolete, self._record.texts())
+        self._own = kept
+
+    def _export(self, kind: str) -> None:
+        self._engine.save(kind, self._folder / "exports" / f"{kind}-{self._engine.step}", [], self._record.texts())
+
+
+def _saved_model(folder: Path) -> Path:
+    """A run's folder stands for its newest checkpoint."""
+    if not folder.is_dir():
+        raise BurnishError(f"There is no folder {folder}. A model is a saved one's folder, or lr, fm, dnn, deepfm or dcnv2.")
+    return next(reversed(checkpoints_in(folder).values()), folder)

@@ -11,7 +11,7 @@ INSTALL := $(BIN)/uv pip install --system-certs $(if $(PIP_INDEX_URL),--default-
 SITE_PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 CPP_FILES = $(shell find src python tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build quickstart test benchmark sanitize fuzz lint format configure-tests
+.PHONY: build quickstart test benchmark sanitize sanitize-threads fuzz fuzz-slots lint format configure-tests rocksdb
 .NOTPARALLEL:
 
 build: build/.installed
@@ -21,7 +21,7 @@ build: build/.installed
 quickstart: build
 	$(BIN)/burnish quickstart
 
-test: .venv/.extra-test build configure-tests
+test: rocksdb .venv/.extra-test build configure-tests
 	$(BIN)/cmake --build build
 	$(BIN)/ctest --test-dir build --output-on-failure --no-tests=error
 	$(BIN)/python -m pytest
@@ -32,7 +32,20 @@ sanitize: .venv/.dependencies
 	$(BIN)/cmake --build build/sanitize --parallel $$(nproc)
 	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error
 
-# Needs clang and its libFuzzer.
+# The tables' threads. LibTorch, RocksDB and OpenMP are not instrumented, so their own are left out.
+SANITIZER ?= thread
+THREADED = tests/cpp/sparse/prefetch_test.cpp \
+  $(wildcard $(addprefix src/burnish/sparse/,*.cpp clicks/*.cpp store/*.cpp store/rocksdb/*.cpp cuda/no_device/*.cpp))
+WITH_TORCH = -I src -isystem "$(SITE_PACKAGES)/torch/include" -isystem "$(SITE_PACKAGES)/nlohmann_json/include" \
+  -L "$(SITE_PACKAGES)/torch/lib" -Wl,-rpath,"$(SITE_PACKAGES)/torch/lib"
+
+sanitize-threads: rocksdb build
+	printf '#include "%s"\n' $(THREADED) | $(CXX) -std=c++20 -Og -g1 -fsanitize=$(SANITIZER) $(WITH_TORCH) -x c++ - \
+	  -o build/threads -L build/src/burnish -Wl,-rpath,build/src/burnish -lburnish -ltorch_cpu -lc10 -lrocksdb \
+	  -lgtest_main -lgtest
+	OMP_NUM_THREADS=1 TSAN_OPTIONS=ignore_noninstrumented_modules=1 build/threads
+
+# These need clang and its libFuzzer.
 FUZZ_SECONDS ?= 600
 FUZZED = tests/cpp/fuzz/parsers.cpp $(addprefix src/burnish/,core/checkpoint.cpp core/file.cpp core/format.cpp \
   core/json.cpp core/safetensors.cpp model/config.cpp model/rope.cpp)
@@ -45,6 +58,16 @@ fuzz: .venv/.dependencies
 	  -L "$(SITE_PACKAGES)/torch/lib" -Wl,-rpath,"$(SITE_PACKAGES)/torch/lib" -ltorch_cpu -lc10
 	build/fuzz/parsers -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ build/fuzz/corpus \
 	  tests/cpp/fuzz/seeds
+
+FUZZED_SLOTS = tests/cpp/sparse/fuzz/slots.cpp \
+  $(addprefix src/burnish/,core/format.cpp sparse/clicks/examples.cpp sparse/clicks/text.cpp)
+
+fuzz-slots: .venv/.dependencies
+	mkdir -p build/fuzz/slot-corpus
+	printf '#include "%s"\n' $(FUZZED_SLOTS) | clang++ -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined \
+	  -fno-sanitize-recover=all $(WITH_TORCH) -x c++ - -o build/fuzz/slots
+	build/fuzz/slots -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=build/fuzz/ build/fuzz/slot-corpus \
+	  tests/cpp/sparse/fuzz/seeds
 
 benchmark: .venv/.extra-bench build
 	$(BIN)/python -m benchmarks
@@ -60,6 +83,14 @@ format: .venv/.extra-lint
 	clang-format -i $(CPP_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+# For the tables' disk tier. Without it, the rest is built and its tests are skipped.
+AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo --non-interactive)
+
+rocksdb:
+	@echo '#include <rocksdb/version.h>' | $(CXX) -E -x c++ - > /dev/null 2>&1 || \
+	  { $(AS_ROOT) apt-get update && $(AS_ROOT) apt-get install --yes --no-install-recommends librocksdb-dev; } || \
+	  echo 'Going on without the disk tier. For it, run: sudo apt-get install librocksdb-dev'
 
 # The tests are further targets in the engine's build folder, so turning them on rebuilds nothing.
 configure-tests: build/.installed

@@ -1,0 +1,1 @@
+burnish_test(sparse_tests_without_disk burnish_sparse_store burnish_sparse_no_disk burnish)

@@ -1,0 +1,356 @@
+"""Click models: against plain PyTorch, through the command, and across stops and faults."""
+
+import json
+import math
+import os
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import children
+import clicks
+import pytest
+import torch
+import torch.nn.functional as F
+from clicks import COLUMNS, as_csv, assert_same, contents, needs_disk, stored_rows, trained_state
+
+from burnish import BurnishError, CTRConfig, CTRTrainer, _sparse
+from burnish.cli import main
+from burnish.errors import Stopped
+
+MODELS = ["lr", "fm", "dnn", "deepfm", "dcnv2"]
+FIXTURE = Path(__file__).parent / "fixtures" / "ctr-1"
+SMALL = COLUMNS | {"hidden_sizes": [8, 4], "embedding_dim": 4, "per_device_train_batch_size": 32, "use_cpu": True}
+
+
+def trainer_in(folder, data=None, held=None, **options):
+    return CTRTrainer(None, CTRConfig(output_dir=str(folder), **SMALL | options), data or clicks.rows(), held)
+
+
+def logs(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def plain_logits(model, dense, pooled, numbers):
+    """As the papers have it. `pooled` has a tensor for each slot."""
+
+    def layer(name, inputs):
+        return F.linear(inputs, dense[f"{name}.weight"], dense[f"{name}.bias"])
+
+    numbers = numbers.sign() * (1 + numbers.abs()).log()
+    logits = torch.zeros(len(numbers), 1)
+    if model in ("lr", "fm", "deepfm"):
+        logits = layer("linear", numbers) + sum(slot[:, :1] for slot in pooled)
+        for later, one in enumerate(pooled, 1):
+            for other in pooled[later:]:
+                shared = min(one.shape[1], other.shape[1])
+                logits = logits + (one[:, 1:shared] * other[:, 1:shared]).sum(1, keepdim=True)
+    if model in ("dnn", "deepfm", "dcnv2"):
+        crossed = inputs = torch.cat([*pooled, numbers], 1)
+        features = layer("hidden.1", layer("hidden.0", inputs).relu()).relu()
+        if model == "dcnv2":
+            for name in ("cross.0", "cross.1"):
+                crossed = inputs * layer(name, crossed) + crossed
+            features = torch.cat([features, crossed], 1)
+        logits = logits + layer("output", features)
+    return logits[:, 0]
+
+
+@pytest.mark.parametrize("widths", [{}, {"item": 7}], ids=["one width", "mixed widths"])
+@pytest.mark.parametrize("model", MODELS)
+def test_training_equals_plain_pytorch(model, widths, tmp_path):
+    torch.manual_seed(0)
+    keys, bags = torch.randint(20, (96, 2)), torch.randint(20, (96, 3))
+    labels, numbers = torch.randint(2, (96,)).float(), torch.randn(96, 1) * 50
+    data = {"label": labels.tolist(), "user": keys[:, 0].tolist(), "item": keys[:, 1].tolist()}
+    data |= {"tags": bags.tolist(), "price": numbers[:, 0].tolist()}
+    rates = {"sparse_optimizer": "sgd", "sparse_learning_rate": 0.02, "learning_rate": 0.01, "weight_decay": 0.1}
+    trainer = trainer_in(tmp_path, data, model=model, slot_widths=widths, shuffle_rows=0, logging_steps=1, **rates)
+    table = trainer.table
+    tables = [torch.randn(20, width + (model in ("lr", "fm", "deepfm"))) / 4 for width in table.widths]
+    for slot, weight in enumerate(tables):
+        table.assign(torch.arange(20), weight.requires_grad_(), slot)
+    dense = {name: weight.clone().requires_grad_() for name, weight in trainer.parameters().items()}
+    # The rows get each example's own gradient, and the dense part their mean.
+    optimizers = torch.optim.SGD(tables, 0.02 * 32), torch.optim.AdamW(dense.values(), 0.01, weight_decay=0.1)
+
+    def logits(rows):
+        pooled = [tables[0][keys[rows, 0]], tables[1][keys[rows, 1]], tables[2][bags[rows]].sum(1)]
+        return plain_logits(model, dense, pooled, numbers[rows])
+
+    losses = []
+    for rows in torch.arange(96).split(32):
+        losses.append(F.binary_cross_entropy_with_logits(logits(rows), labels[rows]))
+        losses[-1].backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    trainer.train()
+    assert_same(torch.tensor([entry["loss"] for entry in logs(tmp_path)[:3]]), torch.stack(losses), 1e-5)
+    assert_same(trainer.parameters(), dense, 1e-5)
+    assert_same([rows["values"] for rows in contents(table)], tables, 1e-5)
+    assert_same(trainer.predict(data), logits(torch.arange(96)).sigmoid(), 1e-5)
+
+
+def test_evaluation_gives_the_auc_by_pairs_and_changes_nothing(tmp_path):
+    held = clicks.rows(seed=1)
+    trainer = trainer_in(tmp_path, held=held, per_device_eval_batch_size=77, num_train_epochs=2)
+    trainer.train()
+    before, scores = stored_rows(trainer.table), trainer.evaluate()
+    chances, labels = trainer.predict(held).double(), torch.tensor(held["label"]).double()
+    pairs = (chances[labels == 1, None] - chances[labels == 0]).sign().mean()
+    assert scores["eval_auc"] == pytest.approx((1 + float(pairs)) / 2, abs=1e-4) and scores["eval_auc"] > 0.7
+    assert scores["eval_logloss"] == pytest.approx(float(F.binary_cross_entropy(chances, labels)), abs=1e-6)
+    assert stored_rows(trainer.table) == before
+    assert math.isnan(trainer.evaluate(held | {"label": [1] * 600})["eval_auc"])
+    assert logs(tmp_path)[-1]["eval_auc"] is None
+
+
+@needs_disk
+def test_capacity_evaluation_and_saving_never_change_a_run(tmp_path):
+    runs = []
+    for number, options in enumerate([
+        {"pass_steps": 1, "prefetch": False},
+        {"pass_steps": 5, "host_memory": 1, "eval_steps": 3},
+        {"pass_steps": 64, "host_memory": "4kB", "device_memory": "9kB", "save_steps": 7},
+    ]):  # fmt: skip
+        trainer = trainer_in(tmp_path / f"{number}", held=clicks.rows(seed=1), num_train_epochs=2, shrink_steps=13, **options)
+        result = trainer.train()
+        runs.append((stored_rows(trainer.table), trainer.parameters()["output.weight"].tolist(), result.training_loss))
+        assert (result.metrics["disk_reads"] > 0) == (number > 0)
+    assert runs[0] == runs[1] == runs[2]
+
+
+def test_each_epoch_shows_every_row_once_in_an_order_that_the_seed_gives(tmp_path):
+    data = {"label": [0, 1] * 50, "row": list(range(100))}
+
+    def seen(name, **options):
+        trainer = trainer_in(tmp_path / name, data, list_columns=None, numeric_columns=None, shuffle_rows=48, **options)
+        trainer.train()
+        return trainer.table.rows()
+
+    assert seen("whole", num_train_epochs=3)["shows"].tolist() == [3] * 100
+    first, second = (seen(f"{seed}", max_steps=1, seed=seed)["keys"].tolist() for seed in (1, 2))
+    assert first != second and len(first) == 32 and 32 <= max(first) < 48
+
+
+@pytest.mark.parametrize("step", [7, 19, 21], ids=["within an epoch", "at its end", "in the next"])
+def test_a_resumed_run_equals_an_unbroken_one(step, tmp_path):
+    options = {"num_train_epochs": 2, "shuffle_rows": 250, "logging_steps": 4, "shrink_steps": 9, "export_steps": 5}
+    whole = trainer_in(tmp_path, save_steps=step, save_total_limit=None, **options)
+    whole.train()
+    losses = [entry.get("loss") for entry in logs(tmp_path)]
+    resumed = trainer_in(tmp_path, pass_steps=3, **options)
+    assert resumed.train(tmp_path / f"checkpoint-{step}").global_step == 38
+    assert stored_rows(resumed.table) == stored_rows(whole.table)
+    assert_same(resumed.parameters(), whole.parameters())
+    assert [entry.get("loss") for entry in logs(tmp_path)] == losses
+
+
+def test_another_run_is_neither_resumed_nor_replaced_unasked(tmp_path):
+    trainer_in(tmp_path, save_steps=5).train()
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-15", "checkpoint-19"]
+    with pytest.raises(BurnishError, match="holds another run"):
+        trainer_in(tmp_path).train()
+    for change, message in [({"seed": 1}, "seed was 42"), ({"model": "fm"}, "model was"), ({"embedding_dim": 5}, "widths")]:
+        with pytest.raises(BurnishError, match=f"is of another run.*{message}"):
+            trainer_in(tmp_path, **change).train(True)
+    with pytest.raises(BurnishError, match="after 480 rows of the dataset, which now has only 100"):
+        trainer_in(tmp_path, clicks.rows(100)).train(tmp_path / "checkpoint-15")
+    assert trainer_in(tmp_path).train(True).global_step == 19
+    assert trainer_in(tmp_path, num_train_epochs=2).train(True).global_step == 38
+    trainer_in(tmp_path, max_steps=2, overwrite_output_dir=True).train()
+    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+
+
+def test_a_signal_stops_the_run_at_a_checkpoint(tmp_path, monkeypatch):
+    whole, stopped = trainer_in(tmp_path / "whole"), trainer_in(tmp_path, held=clicks.rows(9), eval_steps=5)
+    whole.train()
+    monkeypatch.setattr(stopped, "evaluate", lambda: signal.raise_signal(signal.SIGTERM))
+    with pytest.raises(Stopped) as stop:
+        stopped.train()
+    assert stop.value.checkpoint == tmp_path / "checkpoint-6"
+    resumed = trainer_in(tmp_path)
+    resumed.train(True)
+    assert_same(trained_state(resumed), trained_state(whole))
+
+
+LONG = {"num_train_epochs": 3, "host_memory": "4kB", "pass_steps": 3}
+
+
+def train_until_killed(pipe, folder):
+    trainer = trainer_in(folder, held=clicks.rows(9), eval_steps=12, save_steps=1, **LONG)
+    trainer.evaluate = lambda: pipe.send("under way")
+    trainer.train()
+    signal.pause()
+
+
+@needs_disk
+def test_a_kill_loses_nothing_that_was_saved_and_leaves_no_scratch(tmp_path):
+    with children.started(train_until_killed, tmp_path / "run") as (_, pipe):
+        children.receive(pipe)
+    assert list((tmp_path / "run").glob("burnish-rows-*"))
+    whole, resumed = trainer_in(tmp_path / "whole", **LONG), trainer_in(tmp_path / "run", **LONG)
+    whole.train()
+    resumed.train(True)
+    assert stored_rows(resumed.table) == stored_rows(whole.table)
+    assert len(list((tmp_path / "run").glob("burnish-rows-*"))) == 1
+
+
+def wide_rows():
+    return {"label": [0, 1] * 2000, "row": list(range(4000))}
+
+
+WIDE = {"list_columns": None, "numeric_columns": None, "embedding_dim": 512, "hidden_sizes": [2], "pass_steps": 2}
+
+
+def train_on_a_small_disk(pipe, folder, options):
+    trainer_in(folder, wide_rows(), max_steps=4, **WIDE).train()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+    try:
+        trainer_in(folder, wide_rows(), **WIDE | options).train(True)
+    except BurnishError as error:
+        pipe.send(str(error))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({}, "earlier checkpoints are whole"), pytest.param({"host_memory": 0}, "cannot be written or read", marks=needs_disk)],
+    ids=["a checkpoint", "the disk tier"],
+)
+def test_a_full_disk_loses_nothing_that_was_saved(options, message, tmp_path):
+    assert message in children.answer(train_on_a_small_disk, tmp_path / "run", options)
+    assert [path.name for path in (tmp_path / "run").glob("*checkpoint*")] == ["checkpoint-4"]
+    whole, resumed = (trainer_in(tmp_path / name, wide_rows(), **WIDE) for name in ("whole", "run"))
+    whole.train()
+    resumed.train(True)
+    assert stored_rows(resumed.table) == stored_rows(whole.table)
+
+
+def test_a_bad_line_late_in_the_data_saves_the_run_so_far(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / "a.csv").write_text(as_csv(clicks.rows()))
+    (data / "b.csv").write_text(as_csv(clicks.rows(seed=1)) + "7,1,x,a,1\n")
+    options = {"shuffle_rows": 100, "pass_steps": 2}
+    with pytest.raises(BurnishError, match=r"b\.csv, line 602: the label is '7'"):
+        trainer_in(tmp_path / "run", data, **options).train()
+    assert len(list((tmp_path / "run").glob("checkpoint-1?"))) == 1
+    (data / "b.csv").write_text(as_csv(clicks.rows(seed=1)))
+    whole, resumed = (trainer_in(tmp_path / name, data, **options) for name in ("whole", "run"))
+    whole.train()
+    resumed.train(True)
+    assert_same(trained_state(resumed), trained_state(whole))
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_learned(tmp_path):
+    trainer = trainer_in(tmp_path, sparse_optimizer="sgd", sparse_learning_rate=1e25)
+    with pytest.raises(BurnishError, match="At step 2 the loss or its gradient is not finite"):
+        trainer.train()
+    assert all(weight.isfinite().all() for weight in trainer.parameters().values())
+
+
+def test_days_end_in_a_shrink_and_a_base_from_which_deltas_serve(tmp_path):
+    for seed, name in enumerate(["20240101/0000", "20240101/1200", "20240102/0000", "20240102/1200"]):
+        (folder := tmp_path / "data" / name).mkdir(parents=True)
+        (folder / "part-0.csv").write_text(as_csv(clicks.rows(100, seed)))
+        if seed < 3:
+            (folder / "done").write_text("ok")
+    exports = {"export_steps": 3, "base_threshold": 0, "delta_threshold": 0, "save_cache_model": True}
+    options = {"done_file": "done", "show_click_decay": 0.5, "delete_threshold": 0, "shuffle_rows": 0} | exports
+    trainer = trainer_in(tmp_path / "run", tmp_path / "data", save_steps=9, **options)
+    assert trainer.train().global_step == 7 + 4
+    assert trainer.table.rows(0)["shows"].sum() == 200 / 4 + 100 / 2
+    written = tmp_path / "run" / "exports"
+    assert {path.name for path in written.iterdir()} == {"base-3", "delta-6", "base-7", "delta-9", "base-11", "cache-11"}
+
+    held = clicks.rows(50, seed=9)
+    served = CTRTrainer(args=CTRConfig(model_name_or_path=[written / "base-7", written / "delta-9"], use_cpu=True))
+    saved = CTRTrainer(tmp_path / "run" / "checkpoint-9", CTRConfig(use_cpu=True))
+    assert torch.equal(served.predict(held), saved.predict(held))
+    resumed = trainer_in(tmp_path / "again", tmp_path / "data", **options)
+    resumed.train(tmp_path / "run" / "checkpoint-9")
+    assert stored_rows(resumed.table) == stored_rows(trainer.table)
+
+
+def test_a_saved_model_trains_on_from_its_weights(tmp_path):
+    first = trainer_in(tmp_path / "first", model="dcnv2")
+    first.train()
+    first.save_model(tmp_path / "model")
+    second = CTRTrainer(tmp_path / "model", CTRConfig(output_dir=str(tmp_path / "second"), use_cpu=True), clicks.rows(40))
+    assert_same(trained_state(second), trained_state(first))
+    assert second.train().global_step == 1 and second.table.rows(0)["shows"].sum() == 640
+    with pytest.raises(BurnishError, match="model is 'fm', but the model in .* has 'dcnv2'"):
+        CTRTrainer(tmp_path / "model", CTRConfig(model="fm"))
+    with pytest.raises(BurnishError, match="another model's checkpoints"):
+        second.save_model(tmp_path / "model")
+
+
+def command(*words):
+    return main(["ctr", "--use_cpu", *map(str, words)])
+
+
+def test_the_command_trains_evaluates_and_predicts_for_new_rows(tmp_path, capsys):
+    held = clicks.rows(50, seed=1)
+    files = {"train": clicks.rows(), "held": held, "new": {name: held[name] for name in ("price", "tags", "item", "user")}}
+    for name, columns in files.items():
+        (tmp_path / f"{name}.csv").write_text(as_csv(columns))
+    data = ["--dataset_name", tmp_path / "train.csv", "--eval_dataset_name", tmp_path / "held.csv"]
+    columns = ["--label_column", "label", "--list_columns", "tags", "--numeric_columns", "price"]
+    assert command("--model", "fm", *data, *columns, "--output_dir", tmp_path / "run") == 0
+    assert "eval_auc" in capsys.readouterr().out
+    tiers = {f"{tier}_{figure}" for tier in ("device", "ram", "disk") for figure in ("rows", "hit_rate")}
+    assert logs(tmp_path / "run")[-1].keys() >= {"eval_auc", "eval_logloss", "disk_reads", *tiers}
+
+    new = ["--predict_dataset_name", tmp_path / "new.csv", "--output_dir", tmp_path / "run"]
+    assert command("--model_name_or_path", tmp_path / "run", *new) == 0
+    header, *lines = (tmp_path / "run" / "predictions.csv").read_text().splitlines()
+    assert header == "row,prediction" and [line.split(",")[0] for line in lines] == list(map(str, range(1, 51)))
+    chances = torch.tensor([float(line.split(",")[1]) for line in lines])
+    loss = F.binary_cross_entropy(chances, torch.tensor(held["label"]).float())
+    assert float(loss) == pytest.approx(logs(tmp_path / "run")[-1]["eval_logloss"], abs=1e-6)
+
+
+def test_generated_clicks_need_one_command_and_no_gpu(tmp_path):
+    assert command("--dataset_name", "generated", "--max_steps", 300, "--output_dir", tmp_path) == 0
+    assert logs(tmp_path)[-1]["eval_auc"] > 0.7
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "--dataset_name generated"),
+        (["--dataset_name", "missing.csv"], "no file or folder missing.csv"),
+        (["--dataset_name", "generated", "--model", "gbdt"], "one of: lr, fm, dnn, deepfm, dcnv2"),
+        (["--dataset_name", "generated", "--label_column", "y"], "no column 'y', which label_column names"),
+        (["--dataset_name", "generated", "--slot_widths", "usr=3"], "slot_widths names 'usr'"),
+        (["--dataset_name", "generated", "--ignored_columns", "label"], "label_column and ignored_columns"),
+        (["--dataset_name", "generated", "--eval_dataset_name", "gone"], "no file or folder gone"),
+        (["--dataset_name", "generated", "--per_device_train_batch_size", 0], "must be at least 1"),
+        (["--model_name_or_path", ".", "--predict_dataset_name", "generated"], "not a saved click model"),
+    ],
+)
+def test_a_mistake_ends_the_command_with_one_message(words, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert command(*words) == 2
+    assert message in capsys.readouterr().err and not os.listdir()
+
+
+def test_the_engine_and_the_config_have_the_same_options_and_defaults():
+    ours, theirs = CTRConfig().engine_options(), json.loads(_sparse.default_options())
+    for name in ("widths", "first_order", "numerics"):
+        del theirs[name]
+    assert ours == {name: pytest.approx(value) if isinstance(value, float) else value for name, value in theirs.items()}
+
+
+def test_what_the_first_release_saved_still_opens(tmp_path):
+    """fixtures/ctr-1 was written by it, and is never written again."""
+    expected = torch.tensor(json.loads((FIXTURE / "predictions.json").read_text()))
+    exports = [FIXTURE / "exports" / name for name in ("base-2", "delta-3")]
+    for folders in ([FIXTURE], exports):
+        trainer = CTRTrainer(args=CTRConfig(model_name_or_path=folders, use_cpu=True))
+        assert_same(trainer.predict(FIXTURE / "rows.csv"), expected, 1e-6)
+    shutil.copytree(FIXTURE, tmp_path / "run")
+    options = json.loads((FIXTURE / "checkpoint-3" / "ctr.json").read_text())["options"] | {"num_train_epochs": 2}
+    trainer = CTRTrainer(None, CTRConfig(output_dir=str(tmp_path / "run"), **options), FIXTURE / "rows.csv")
+    assert trainer.train(True).global_step == 6

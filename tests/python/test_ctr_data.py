@@ -1,0 +1,210 @@
+"""Click data in every format reads as the same examples, and a fault in it names its file and line."""
+
+import gzip
+import random
+
+import clicks
+import datasets
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from clicks import COLUMNS, as_csv
+
+from burnish import BurnishError, CTRConfig
+from burnish.sparse import text
+from burnish.sparse.schema import Schema
+from burnish.sparse.sources import Source
+
+
+def read(data, purpose="train", schema=None, **options):
+    """Each example as its label, its numbers, and its bags by column."""
+    config = CTRConfig(**options)
+    source, examples = Source(data, purpose, config), []
+    schema = schema or Schema.of(source.survey(), config)
+    for block in source.blocks(schema):
+        keys, offsets, numbers, count = block.keys, block.offsets, block.numbers, sum(schema.numeric.values())
+        bags = (keys[start:end] for start, end in zip(offsets, offsets[1:], strict=False))
+        for row, label in enumerate(block.labels):
+            examples.append((label, numbers[row * count : (row + 1) * count], {name: next(bags) for name in schema.widths}))
+    return examples
+
+
+def written(path, content):
+    content = content if isinstance(content, bytes) else content.encode()
+    path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+    return path
+
+
+ROWS = clicks.rows(30)
+CSV = as_csv(ROWS)
+
+
+def test_cells_become_labels_numbers_and_keys(tmp_path):
+    lines = ["id,tags,price,label", "7,1|2||1,2.5,1", f"{2**64 - 1}, ,,0.0", "-1,x,-1e3, 0", f'007,"x | {2**64}",0,1']
+    found = read(written(tmp_path / "a.csv", "\n".join(lines)), **COLUMNS)
+    # Saved tables depend on these hashes.
+    x, padded, past = HASHES
+    assert found == [
+        (1, [2.5], {"id": [7], "tags": [1, 2, 1]}),
+        (0, [0], {"id": [2**64 - 1], "tags": []}),
+        (0, [-1000], {"id": [2**64 - 1], "tags": [x]}),
+        (1, [0], {"id": [padded], "tags": [x, past]}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "\ufeff" + CSV.replace("\n", "\r\n") + "\r\n"),
+        ("a.csv", CSV.replace("\n", "\r")),
+        ("a.CSV", "\n" + CSV.replace("\n", "\n\n", 3) + "  \n,,,,\n"),
+        ("a.csv", CSV.rstrip().replace(",", " , ")),
+        ("a.csv", "".join('"' + line.replace(",", '","') + '"\n' for line in CSV.splitlines())),
+        ("a.csv", as_csv({"": range(30)} | ROWS)),
+        ("a.csv", CSV.replace("\n", ",,\n")),
+        ("a.csv.gz", CSV),
+        ("a.tsv", as_csv(ROWS, "\t")),
+    ],
+    ids=["Windows", "old Mac", "blank rows", "spaces", "quotes", "pandas", "empty columns", "gzip", "tabs"],
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content, tmp_path):
+    assert read(written(tmp_path / name, content), **COLUMNS) == read(ROWS, **COLUMNS)
+
+
+def test_parquet_and_rows_in_memory_read_like_csv(tmp_path):
+    gaps = ROWS | {"user": [None, *ROWS["user"][1:]]}
+    expected = read(written(tmp_path / "a.csv", as_csv(gaps).replace("None", "")), **COLUMNS)
+    typed = gaps | {"tags": [tags.split("|") for tags in ROWS["tags"]], "label": list(map(bool, ROWS["label"]))}
+    table = pa.table(typed | {"item": pa.array(ROWS["item"]).dictionary_encode()})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=7)
+    in_memory = [table, table.to_pylist(), table.to_pandas(), datasets.Dataset.from_dict(typed), lambda: table.to_batches(4)]
+    for data in (tmp_path / "a.parquet", *in_memory):
+        assert read(data, numeric_columns=["price"]) == expected
+
+
+def test_a_folder_is_read_in_order_without_its_markers(tmp_path):
+    for name in ("b/part.csv", "a/part.csv.gz", "a/_SUCCESS", ".cache/x.csv", "a/empty.csv", "c/header.csv"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        content = {"b": "id,label\n2,0\n", "c": "label,id\n"}.get(name[0], "label,id\n1,1\n")
+        written(tmp_path / name, "" if "empty" in name else content)
+    assert read(tmp_path) == [(1, [], {"id": [1]}), (0, [], {"id": [2]})]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("label,id,price\n1,a,1\n\n2,b,1\n", "line 4: the label is '2', but must be 0 or 1"),
+        ('label,id,price\n1,"a\nb",1\n,,\nyes,b,1\n', "line 5: the label is 'yes'"),
+        ("label,id,price\n1,a,1\n \n,b,1\n", "line 4: the label is ''"),
+        ("label,id,price\n1,a,1\n0,b\n", "line 3: there are 2 cells, but the header has 3"),
+        ("label,id,price\n1,a,cheap\n", "line 2: price is 'cheap', but must be a finite number"),
+        ("label,id,price\n1,a,1\n1,a,1e50\n", "line 3: price is '1e50'"),
+        ('label,price,id\n1,1,"a\n0,2,b\n', "line 2: unexpected end of data"),
+        (b"label,id,price\n1,a,1\n1,caf\xe9,1\n", "line 3: this is not UTF-8"),
+        ("label,id,price\n".encode("utf-16"), "line 1: this is not UTF-8"),
+        ("label;id;price\n1;a;1\n", "line 1: the columns are separated by semicolons"),
+        ("label,id,price\n" + "1,a,1\n" * 300_000 + "3,a,1\n", "line 300002: the label is '3'"),
+        ("label,id,id,price\n", "has two columns called 'id'"),
+        ("y,id,price\n", "has no column 'label', which label_column names. Its columns are: y, id, price"),
+        ("", "is empty"),
+    ],
+    ids=lambda value: None if len(value) < 100 else "long",
+)
+def test_a_fault_in_csv_is_named(content, message, tmp_path):
+    with pytest.raises(BurnishError, match=rf"bad\.csv,? {message}"):
+        read(written(tmp_path / "bad.csv", content), numeric_columns=["price"])
+
+
+def test_a_fault_in_parquet_or_gzip_is_named(tmp_path):
+    pyarrow.parquet.write_table(pa.table({"label": [0, 1, 5], "id": [1, 2, 3]}), tmp_path / "a.parquet")
+    with pytest.raises(BurnishError, match=r"a\.parquet, row 3: the label is 5"):
+        read(tmp_path / "a.parquet")
+    for name, content in {"b.parquet": CSV, "b.csv.gz": CSV, "b.gz": "1 1 1 5\n" * 99}.items():
+        (tmp_path / name).write_bytes(gzip.compress(content.encode())[:-9])
+        with pytest.raises(BurnishError, match=f"Cannot read .*{name}"):
+            read(tmp_path / name)
+
+
+def spelled(form, label, numbers, bags):
+    slots = {"1": [int(label)], "2": numbers, **bags}
+    if form == "slot_counts":
+        # Producers pad an empty slot with the key 0.
+        return " ".join(f"{len(values or [0])} {' '.join(map(str, values or [0]))}" for values in slots.values())
+    pairs = [(slot, str(value)) for slot, values in slots.items() for value in values]
+    return " ".join(":".join(pair if form == "slot_key" else pair[::-1]) for pair in pairs)
+
+
+@pytest.mark.parametrize("form", ["slot_counts", "slot_key", "key_slot"])
+@pytest.mark.parametrize(("name", "start", "end"), [("part-0", "", "\n"), ("part-0.gz", "\ufeff", " \r\n\r\n")])
+def test_paddles_three_spellings_give_what_was_written(form, name, start, end, tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "_BLOCK_BYTES", 100)
+    draw = random.Random(0)
+
+    def bags(least):
+        return {slot: [draw.randrange(1, 2**64) for _ in range(draw.randint(least, 3))] for slot in ("3", "29", "300")}
+
+    examples = [(draw.randrange(2), [draw.randrange(99) / 4, -1.5], bags(row == 0)) for row in range(60)]
+    file = written(tmp_path / name, start + "".join(spelled(form, *example) + end for example in examples))
+    names = {"column_names": ["1", "2", "3", "29", "300"]} if form == "slot_counts" else {}
+    assert read(file, numeric_columns=["2"], **names) == examples
+    written(file, start + "".join(spelled(form, *example) + end for example in examples) + "?")
+    with pytest.raises(BurnishError, match=f"line {60 * end.count(chr(10)) + 1}: "):
+        read(file, numeric_columns=["2"], **names)
+
+
+def test_slots_may_have_names_or_only_places_and_may_be_left_out(tmp_path):
+    assert read(written(tmp_path / "a", "1 0 2 17 42 1 9\n")) == [(0, [], {"1": [17, 42], "2": [9]})]
+    named = written(tmp_path / "b", "id:5 click:1 dense:0.5 dense:2 1:737395\nclick:0 2:4\n")
+    options = {"numeric_columns": ["dense"], "ignored_columns": ["id"]}
+    assert read(named, **options) == [(1, [0.5, 2], {"1": [737395], "2": []}), (0, [0, 0], {"1": [], "2": [4]})]
+    assert read(named, category_columns=["2", "8"]) == [(1, [], {"2": [], "8": []}), (0, [], {"2": [4], "8": []})]
+
+
+def test_a_slot_that_the_model_lacks_stops_training_but_not_evaluation(tmp_path):
+    file, schema = written(tmp_path / "a", "click:1 a:5\nclick:0 b:6\n"), Schema("click", {"a": 4}, [], "|", {})
+    with pytest.raises(BurnishError, match="line 2: the model has no slot 'b'"):
+        read(file, schema=schema)
+    assert read(file, "evaluate", schema) == [(1, [], {"a": [5]}), (0, [], {"a": []})]
+
+
+@pytest.mark.parametrize("name", ["day_0", "train.txt", "a.tsv"])
+def test_criteos_tsv_reads_like_the_same_cells_under_a_header(name, tmp_path):
+    lines = [["1", "5", "", "-2", *["0"] * 10, "68fd1e64", "", *["00123456"] * 23, ""], ["0", *[""] * 38, "a"]]
+    body = "".join("\t".join(line) + "\n" for line in lines)
+    headed = written(tmp_path / "headed.tsv", "\t".join(text.CRITEO_COLUMNS) + "\n" + body)
+    expected = read(headed, numeric_columns=text.CRITEO_COLUMNS[1:14])
+    assert read(written(tmp_path / name, body)) == expected and expected[0][1][:3] == [5, 0, -2]
+    unlabelled = written(tmp_path / name, "".join("\t".join(line[1:]) + "\n" for line in lines))
+    assert [example[1:] for example in read(unlabelled, "predict")] == [example[1:] for example in expected]
+
+
+@pytest.mark.parametrize(
+    ("form", "line", "message"),
+    [
+        ("slot_counts", f"1 1 1 {2**64}", f"the key '{2**64}' is past 64 bits"),
+        ("slot_counts", "1 1 1 -5", "the key '-5' is not a whole number"),
+        ("slot_counts", "1 2 1 5", "the label is '2', but must be 0 or 1"),
+        ("slot_counts", f"1 1 {2**63} 5", "the line ends before the slot '1' does"),
+        ("slot_counts", "1 1 1 5 6", "the line goes on after its 2 slots"),
+        ("slot_key", f"0:1 1:{2**70}", "the key '.*' is past 64 bits"),
+        ("slot_key", "0:0.5 1:5", "the label is '0.5'"),
+        ("slot_key", "1:5", "there must be one label, in the slot '0', but there are 0"),
+        ("key_slot", "1:0 5", "'5' is not of the form key:slot"),
+        ("key_slot", "1:0 5é:1", r"the key '5\?\?' is not a whole number"),
+        ("key_slot", "1:0 \0", "this is not text"),
+        ("key_slot", "9" * 2**24, "this is over the limit of 16,777,216 bytes"),
+        ("criteo", "1\t2", "there must be 40 cells between tabs, but there are 2"),
+        ("criteo", "1\tx" + "\t" * 38, "I1 is 'x', which is not a finite number"),
+    ],
+    ids=lambda value: None if len(value) < 100 else "long",
+)
+def test_a_fault_in_slot_text_is_named(form, line, message, tmp_path):
+    good = {"slot_counts": "1 0 1 5", "slot_key": "0:1 1:5", "key_slot": "1:0 5:1", "criteo": "0" + "\t" * 39}[form]
+    with pytest.raises(BurnishError, match=f"bad, line 3: {message}"):
+        read(written(tmp_path / "bad", f"{good}\n\n{line}\n{good}\n"), dataset_format=form)
+
+
+@pytest.mark.parametrize("content", ["1:1 2:17\n", "label,id\n1,2\n"])
+def test_a_format_that_the_file_does_not_show_is_asked_for(content, tmp_path):
+    with pytest.raises(BurnishError, match="Set dataset_format"):
+        read(written(tmp_path / "part-0", content))

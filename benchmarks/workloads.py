@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks.job import GIB, Job, Size
 from benchmarks.peers import KEEP_FREED_MEMORY
+from benchmarks.sparse_workloads import table_jobs, tier_jobs
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = "qwen2.5-0.5b"
@@ -148,4 +149,6 @@ WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "products-1024": partial(products, 1024),
     "scale": more_prompts,
     "long": longer_completions,
+    "sparse": lambda scale, on_gpu: table_jobs(scale is TOY, on_gpu),
+    "sparse-tiers": lambda scale, _: tier_jobs(scale is TOY),
 }

@@ -27,7 +27,11 @@ def ragged_batches(count, slots, seed=0, examples=40):
     for _ in range(count):
         lengths = torch.randint(4, (slots * examples,), generator=generator)
         offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-        yield skewed([int(offsets[-1])], generator), offsets, torch.randint(2, (examples,), generator=generator)
+        yield (
+            skewed([int(offsets[-1])], generator),
+            offsets,
+            torch.randint(2, (examples,), generator=generator),
+        )
 
 
 def step(table, keys, offsets=None, clicks=None):
@@ -88,4 +92,7 @@ def as_csv(columns, separator=","):
 
 
 def trained_state(trainer):
-    return {"dense": {name: value.clone() for name, value in trainer.parameters().items()}, "rows": contents(trainer.table)}
+    return {
+        "dense": {name: value.clone() for name, value in trainer.parameters().items()},
+        "rows": contents(trainer.table),
+    }

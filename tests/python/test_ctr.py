@@ -21,7 +21,12 @@ from burnish.errors import Stopped
 
 MODELS = ["lr", "fm", "dnn", "deepfm", "dcnv2"]
 FIXTURE = Path(__file__).parent / "fixtures" / "ctr-1"
-SMALL = COLUMNS | {"hidden_sizes": [8, 4], "embedding_dim": 4, "per_device_train_batch_size": 32, "use_cpu": True}
+SMALL = COLUMNS | {
+    "hidden_sizes": [8, 4],
+    "embedding_dim": 4,
+    "per_device_train_batch_size": 32,
+    "use_cpu": True,
+}
 
 
 def trainer_in(folder, data=None, held=None, **options):
@@ -65,8 +70,15 @@ def test_training_equals_plain_pytorch(model, widths, tmp_path):
     labels, numbers = torch.randint(2, (96,)).float(), torch.randn(96, 1) * 50
     data = {"label": labels.tolist(), "user": keys[:, 0].tolist(), "item": keys[:, 1].tolist()}
     data |= {"tags": bags.tolist(), "price": numbers[:, 0].tolist()}
-    rates = {"sparse_optimizer": "sgd", "sparse_learning_rate": 0.02, "learning_rate": 0.01, "weight_decay": 0.1}
-    trainer = trainer_in(tmp_path, data, model=model, slot_widths=widths, shuffle_rows=0, logging_steps=1, **rates)
+    rates = {
+        "sparse_optimizer": "sgd",
+        "sparse_learning_rate": 0.02,
+        "learning_rate": 0.01,
+        "weight_decay": 0.1,
+    }
+    trainer = trainer_in(
+        tmp_path, data, model=model, slot_widths=widths, shuffle_rows=0, logging_steps=1, **rates
+    )
     table = trainer.table
     tables = [torch.randn(20, width + (model in ("lr", "fm", "deepfm"))) / 4 for width in table.widths]
     for slot, weight in enumerate(tables):
@@ -115,9 +127,13 @@ def test_capacity_evaluation_and_saving_never_change_a_run(tmp_path):
         {"pass_steps": 5, "host_memory": 1, "eval_steps": 3},
         {"pass_steps": 64, "host_memory": "4kB", "device_memory": "9kB", "save_steps": 7},
     ]):  # fmt: skip
-        trainer = trainer_in(tmp_path / f"{number}", held=clicks.rows(seed=1), num_train_epochs=2, shrink_steps=13, **options)
+        trainer = trainer_in(
+            tmp_path / f"{number}", held=clicks.rows(seed=1), num_train_epochs=2, shrink_steps=13, **options
+        )
         result = trainer.train()
-        runs.append((stored_rows(trainer.table), trainer.parameters()["output.weight"].tolist(), result.training_loss))
+        runs.append(
+            (stored_rows(trainer.table), trainer.parameters()["output.weight"].tolist(), result.training_loss)
+        )
         assert (result.metrics["disk_reads"] > 0) == (number > 0)
     assert runs[0] == runs[1] == runs[2]
 
@@ -126,7 +142,9 @@ def test_each_epoch_shows_every_row_once_in_an_order_that_the_seed_gives(tmp_pat
     data = {"label": [0, 1] * 50, "row": list(range(100))}
 
     def seen(name, **options):
-        trainer = trainer_in(tmp_path / name, data, list_columns=None, numeric_columns=None, shuffle_rows=48, **options)
+        trainer = trainer_in(
+            tmp_path / name, data, list_columns=None, numeric_columns=None, shuffle_rows=48, **options
+        )
         trainer.train()
         return trainer.table.rows()
 
@@ -137,7 +155,13 @@ def test_each_epoch_shows_every_row_once_in_an_order_that_the_seed_gives(tmp_pat
 
 @pytest.mark.parametrize("step", [7, 19, 21], ids=["within an epoch", "at its end", "in the next"])
 def test_a_resumed_run_equals_an_unbroken_one(step, tmp_path):
-    options = {"num_train_epochs": 2, "shuffle_rows": 250, "logging_steps": 4, "shrink_steps": 9, "export_steps": 5}
+    options = {
+        "num_train_epochs": 2,
+        "shuffle_rows": 250,
+        "logging_steps": 4,
+        "shrink_steps": 9,
+        "export_steps": 5,
+    }
     whole = trainer_in(tmp_path, save_steps=step, save_total_limit=None, **options)
     whole.train()
     losses = [entry.get("loss") for entry in logs(tmp_path)]
@@ -153,7 +177,11 @@ def test_another_run_is_neither_resumed_nor_replaced_unasked(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-15", "checkpoint-19"]
     with pytest.raises(BurnishError, match="holds another run"):
         trainer_in(tmp_path).train()
-    for change, message in [({"seed": 1}, "seed was 42"), ({"model": "fm"}, "model was"), ({"embedding_dim": 5}, "widths")]:
+    for change, message in [
+        ({"seed": 1}, "seed was 42"),
+        ({"model": "fm"}, "model was"),
+        ({"embedding_dim": 5}, "widths"),
+    ]:
         with pytest.raises(BurnishError, match=f"is of another run.*{message}"):
             trainer_in(tmp_path, **change).train(True)
     with pytest.raises(BurnishError, match="after 480 rows of the dataset, which now has only 100"):
@@ -202,7 +230,13 @@ def wide_rows():
     return {"label": [0, 1] * 2000, "row": list(range(4000))}
 
 
-WIDE = {"list_columns": None, "numeric_columns": None, "embedding_dim": 512, "hidden_sizes": [2], "pass_steps": 2}
+WIDE = {
+    "list_columns": None,
+    "numeric_columns": None,
+    "embedding_dim": 512,
+    "hidden_sizes": [2],
+    "pass_steps": 2,
+}
 
 
 def train_on_a_small_disk(pipe, folder, options):
@@ -216,7 +250,10 @@ def train_on_a_small_disk(pipe, folder, options):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({}, "earlier checkpoints are whole"), pytest.param({"host_memory": 0}, "cannot be written or read", marks=needs_disk)],
+    [
+        ({}, "earlier checkpoints are whole"),
+        pytest.param({"host_memory": 0}, "cannot be written or read", marks=needs_disk),
+    ],
     ids=["a checkpoint", "the disk tier"],
 )
 def test_a_full_disk_loses_nothing_that_was_saved(options, message, tmp_path):
@@ -257,15 +294,29 @@ def test_days_end_in_a_shrink_and_a_base_from_which_deltas_serve(tmp_path):
         if seed < 3:
             (folder / "done").write_text("ok")
     exports = {"export_steps": 3, "base_threshold": 0, "delta_threshold": 0, "save_cache_model": True}
-    options = {"done_file": "done", "show_click_decay": 0.5, "delete_threshold": 0, "shuffle_rows": 0} | exports
+    options = {
+        "done_file": "done",
+        "show_click_decay": 0.5,
+        "delete_threshold": 0,
+        "shuffle_rows": 0,
+    } | exports
     trainer = trainer_in(tmp_path / "run", tmp_path / "data", save_steps=9, **options)
     assert trainer.train().global_step == 7 + 4
     assert trainer.table.rows(0)["shows"].sum() == 200 / 4 + 100 / 2
     written = tmp_path / "run" / "exports"
-    assert {path.name for path in written.iterdir()} == {"base-3", "delta-6", "base-7", "delta-9", "base-11", "cache-11"}
+    assert {path.name for path in written.iterdir()} == {
+        "base-3",
+        "delta-6",
+        "base-7",
+        "delta-9",
+        "base-11",
+        "cache-11",
+    }
 
     held = clicks.rows(50, seed=9)
-    served = CTRTrainer(args=CTRConfig(model_name_or_path=[written / "base-7", written / "delta-9"], use_cpu=True))
+    served = CTRTrainer(
+        args=CTRConfig(model_name_or_path=[written / "base-7", written / "delta-9"], use_cpu=True)
+    )
     saved = CTRTrainer(tmp_path / "run" / "checkpoint-9", CTRConfig(use_cpu=True))
     assert torch.equal(served.predict(held), saved.predict(held))
     resumed = trainer_in(tmp_path / "again", tmp_path / "data", **options)
@@ -277,7 +328,9 @@ def test_a_saved_model_trains_on_from_its_weights(tmp_path):
     first = trainer_in(tmp_path / "first", model="dcnv2")
     first.train()
     first.save_model(tmp_path / "model")
-    second = CTRTrainer(tmp_path / "model", CTRConfig(output_dir=str(tmp_path / "second"), use_cpu=True), clicks.rows(40))
+    second = CTRTrainer(
+        tmp_path / "model", CTRConfig(output_dir=str(tmp_path / "second"), use_cpu=True), clicks.rows(40)
+    )
     assert_same(trained_state(second), trained_state(first))
     assert second.train().global_step == 1 and second.table.rows(0)["shows"].sum() == 640
     with pytest.raises(BurnishError, match="model is 'fm', but the model in .* has 'dcnv2'"):
@@ -292,7 +345,11 @@ def command(*words):
 
 def test_the_command_trains_evaluates_and_predicts_for_new_rows(tmp_path, capsys):
     held = clicks.rows(50, seed=1)
-    files = {"train": clicks.rows(), "held": held, "new": {name: held[name] for name in ("price", "tags", "item", "user")}}
+    files = {
+        "train": clicks.rows(),
+        "held": held,
+        "new": {name: held[name] for name in ("price", "tags", "item", "user")},
+    }
     for name, columns in files.items():
         (tmp_path / f"{name}.csv").write_text(as_csv(columns))
     data = ["--dataset_name", tmp_path / "train.csv", "--eval_dataset_name", tmp_path / "held.csv"]
@@ -305,7 +362,9 @@ def test_the_command_trains_evaluates_and_predicts_for_new_rows(tmp_path, capsys
     new = ["--predict_dataset_name", tmp_path / "new.csv", "--output_dir", tmp_path / "run"]
     assert command("--model_name_or_path", tmp_path / "run", *new) == 0
     header, *lines = (tmp_path / "run" / "predictions.csv").read_text().splitlines()
-    assert header == "row,prediction" and [line.split(",")[0] for line in lines] == list(map(str, range(1, 51)))
+    assert header == "row,prediction" and [line.split(",")[0] for line in lines] == list(
+        map(str, range(1, 51))
+    )
     chances = torch.tensor([float(line.split(",")[1]) for line in lines])
     loss = F.binary_cross_entropy(chances, torch.tensor(held["label"]).float())
     assert float(loss) == pytest.approx(logs(tmp_path / "run")[-1]["eval_logloss"], abs=1e-6)
@@ -340,7 +399,9 @@ def test_the_engine_and_the_config_have_the_same_options_and_defaults():
     ours, theirs = CTRConfig().engine_options(), json.loads(_sparse.default_options())
     for name in ("widths", "first_order", "numerics"):
         del theirs[name]
-    assert ours == {name: pytest.approx(value) if isinstance(value, float) else value for name, value in theirs.items()}
+    assert ours == {
+        name: pytest.approx(value) if isinstance(value, float) else value for name, value in theirs.items()
+    }
 
 
 def test_what_the_first_release_saved_still_opens(tmp_path):
@@ -351,6 +412,8 @@ def test_what_the_first_release_saved_still_opens(tmp_path):
         trainer = CTRTrainer(args=CTRConfig(model_name_or_path=folders, use_cpu=True))
         assert_same(trainer.predict(FIXTURE / "rows.csv"), expected, 1e-6)
     shutil.copytree(FIXTURE, tmp_path / "run")
-    options = json.loads((FIXTURE / "checkpoint-3" / "ctr.json").read_text())["options"] | {"num_train_epochs": 2}
+    options = json.loads((FIXTURE / "checkpoint-3" / "ctr.json").read_text())["options"] | {
+        "num_train_epochs": 2
+    }
     trainer = CTRTrainer(None, CTRConfig(output_dir=str(tmp_path / "run"), **options), FIXTURE / "rows.csv")
     assert trainer.train(True).global_step == 6

@@ -25,7 +25,13 @@ def read(data, purpose="train", schema=None, **options):
         keys, offsets, numbers, count = block.keys, block.offsets, block.numbers, sum(schema.numeric.values())
         bags = (keys[start:end] for start, end in zip(offsets, offsets[1:], strict=False))
         for row, label in enumerate(block.labels):
-            examples.append((label, numbers[row * count : (row + 1) * count], {name: next(bags) for name in schema.widths}))
+            examples.append(
+                (
+                    label,
+                    numbers[row * count : (row + 1) * count],
+                    {name: next(bags) for name in schema.widths},
+                )
+            )
     return examples
 
 
@@ -40,7 +46,13 @@ CSV = as_csv(ROWS)
 
 
 def test_cells_become_labels_numbers_and_keys(tmp_path):
-    lines = ["id,tags,price,label", "7,1|2||1,2.5,1", f"{2**64 - 1}, ,,0.0", "-1,x,-1e3, 0", f'007,"x | {2**64}",0,1']
+    lines = [
+        "id,tags,price,label",
+        "7,1|2||1,2.5,1",
+        f"{2**64 - 1}, ,,0.0",
+        "-1,x,-1e3, 0",
+        f'007,"x | {2**64}",0,1',
+    ]
     found = read(written(tmp_path / "a.csv", "\n".join(lines)), **COLUMNS)
     # Saved tables depend on these hashes.
     x, padded, past = HASHES
@@ -74,10 +86,19 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content, tmp_path
 def test_parquet_and_rows_in_memory_read_like_csv(tmp_path):
     gaps = ROWS | {"user": [None, *ROWS["user"][1:]]}
     expected = read(written(tmp_path / "a.csv", as_csv(gaps).replace("None", "")), **COLUMNS)
-    typed = gaps | {"tags": [tags.split("|") for tags in ROWS["tags"]], "label": list(map(bool, ROWS["label"]))}
+    typed = gaps | {
+        "tags": [tags.split("|") for tags in ROWS["tags"]],
+        "label": list(map(bool, ROWS["label"])),
+    }
     table = pa.table(typed | {"item": pa.array(ROWS["item"]).dictionary_encode()})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=7)
-    in_memory = [table, table.to_pylist(), table.to_pandas(), datasets.Dataset.from_dict(typed), lambda: table.to_batches(4)]
+    in_memory = [
+        table,
+        table.to_pylist(),
+        table.to_pandas(),
+        datasets.Dataset.from_dict(typed),
+        lambda: table.to_batches(4),
+    ]
     for data in (tmp_path / "a.parquet", *in_memory):
         assert read(data, numeric_columns=["price"]) == expected
 
@@ -129,19 +150,26 @@ def spelled(form, label, numbers, bags):
     slots = {"1": [int(label)], "2": numbers, **bags}
     if form == "slot_counts":
         # Producers pad an empty slot with the key 0.
-        return " ".join(f"{len(values or [0])} {' '.join(map(str, values or [0]))}" for values in slots.values())
+        return " ".join(
+            f"{len(values or [0])} {' '.join(map(str, values or [0]))}" for values in slots.values()
+        )
     pairs = [(slot, str(value)) for slot, values in slots.items() for value in values]
     return " ".join(":".join(pair if form == "slot_key" else pair[::-1]) for pair in pairs)
 
 
 @pytest.mark.parametrize("form", ["slot_counts", "slot_key", "key_slot"])
-@pytest.mark.parametrize(("name", "start", "end"), [("part-0", "", "\n"), ("part-0.gz", "\ufeff", " \r\n\r\n")])
+@pytest.mark.parametrize(
+    ("name", "start", "end"), [("part-0", "", "\n"), ("part-0.gz", "\ufeff", " \r\n\r\n")]
+)
 def test_paddles_three_spellings_give_what_was_written(form, name, start, end, tmp_path, monkeypatch):
     monkeypatch.setattr(text, "_BLOCK_BYTES", 100)
     draw = random.Random(0)
 
     def bags(least):
-        return {slot: [draw.randrange(1, 2**64) for _ in range(draw.randint(least, 3))] for slot in ("3", "29", "300")}
+        return {
+            slot: [draw.randrange(1, 2**64) for _ in range(draw.randint(least, 3))]
+            for slot in ("3", "29", "300")
+        }
 
     examples = [(draw.randrange(2), [draw.randrange(99) / 4, -1.5], bags(row == 0)) for row in range(60)]
     file = written(tmp_path / name, start + "".join(spelled(form, *example) + end for example in examples))
@@ -156,12 +184,21 @@ def test_slots_may_have_names_or_only_places_and_may_be_left_out(tmp_path):
     assert read(written(tmp_path / "a", "1 0 2 17 42 1 9\n")) == [(0, [], {"1": [17, 42], "2": [9]})]
     named = written(tmp_path / "b", "id:5 click:1 dense:0.5 dense:2 1:737395\nclick:0 2:4\n")
     options = {"numeric_columns": ["dense"], "ignored_columns": ["id"]}
-    assert read(named, **options) == [(1, [0.5, 2], {"1": [737395], "2": []}), (0, [0, 0], {"1": [], "2": [4]})]
-    assert read(named, category_columns=["2", "8"]) == [(1, [], {"2": [], "8": []}), (0, [], {"2": [4], "8": []})]
+    assert read(named, **options) == [
+        (1, [0.5, 2], {"1": [737395], "2": []}),
+        (0, [0, 0], {"1": [], "2": [4]}),
+    ]
+    assert read(named, category_columns=["2", "8"]) == [
+        (1, [], {"2": [], "8": []}),
+        (0, [], {"2": [4], "8": []}),
+    ]
 
 
 def test_a_slot_that_the_model_lacks_stops_training_but_not_evaluation(tmp_path):
-    file, schema = written(tmp_path / "a", "click:1 a:5\nclick:0 b:6\n"), Schema("click", {"a": 4}, [], "|", {})
+    file, schema = (
+        written(tmp_path / "a", "click:1 a:5\nclick:0 b:6\n"),
+        Schema("click", {"a": 4}, [], "|", {}),
+    )
     with pytest.raises(BurnishError, match="line 2: the model has no slot 'b'"):
         read(file, schema=schema)
     assert read(file, "evaluate", schema) == [(1, [], {"a": [5]}), (0, [], {"a": []})]
@@ -169,7 +206,10 @@ def test_a_slot_that_the_model_lacks_stops_training_but_not_evaluation(tmp_path)
 
 @pytest.mark.parametrize("name", ["day_0", "train.txt", "a.tsv"])
 def test_criteos_tsv_reads_like_the_same_cells_under_a_header(name, tmp_path):
-    lines = [["1", "5", "", "-2", *["0"] * 10, "68fd1e64", "", *["00123456"] * 23, ""], ["0", *[""] * 38, "a"]]
+    lines = [
+        ["1", "5", "", "-2", *["0"] * 10, "68fd1e64", "", *["00123456"] * 23, ""],
+        ["0", *[""] * 38, "a"],
+    ]
     body = "".join("\t".join(line) + "\n" for line in lines)
     headed = written(tmp_path / "headed.tsv", "\t".join(text.CRITEO_COLUMNS) + "\n" + body)
     expected = read(headed, numeric_columns=text.CRITEO_COLUMNS[1:14])
@@ -199,7 +239,12 @@ def test_criteos_tsv_reads_like_the_same_cells_under_a_header(name, tmp_path):
     ids=lambda value: None if len(value) < 100 else "long",
 )
 def test_a_fault_in_slot_text_is_named(form, line, message, tmp_path):
-    good = {"slot_counts": "1 0 1 5", "slot_key": "0:1 1:5", "key_slot": "1:0 5:1", "criteo": "0" + "\t" * 39}[form]
+    good = {
+        "slot_counts": "1 0 1 5",
+        "slot_key": "0:1 1:5",
+        "key_slot": "1:0 5:1",
+        "criteo": "0" + "\t" * 39,
+    }[form]
     with pytest.raises(BurnishError, match=f"bad, line 3: {message}"):
         read(written(tmp_path / "bad", f"{good}\n\n{line}\n{good}\n"), dataset_format=form)
 

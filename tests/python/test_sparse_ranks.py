@@ -31,11 +31,17 @@ def be_rank(pipe, environment, function, *arguments):
 def on_ranks(size, folder, function, *arguments):
     """What each rank's `function(rank, size, *arguments)` gives, or its error's message."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(size)}
+        shared = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(probe.getsockname()[1]),
+            "WORLD_SIZE": str(size),
+        }
     files = [folder / f"answer-{rank}" for rank in range(size)]
     with contextlib.ExitStack() as stack:
         environments = [shared | {"RANK": str(rank), "ANSWER": str(file)} for rank, file in enumerate(files)]
-        ranks = [stack.enter_context(children.started(be_rank, one, function, *arguments)) for one in environments]
+        ranks = [
+            stack.enter_context(children.started(be_rank, one, function, *arguments)) for one in environments
+        ]
         for _, pipe in ranks:
             children.receive(pipe)
     return [torch.load(file) for file in files]
@@ -43,7 +49,10 @@ def on_ranks(size, folder, function, *arguments):
 
 def joined(shards):
     """The ranks' rows, as one rank would have them."""
-    slots = [{name: torch.cat([rows[name] for rows in slot]) for name in slot[0]} for slot in zip(*shards, strict=True)]
+    slots = [
+        {name: torch.cat([rows[name] for rows in slot]) for name in slot[0]}
+        for slot in zip(*shards, strict=True)
+    ]
     return [{name: values[rows["keys"].argsort()] for name, values in rows.items()} for rows in slots]
 
 
@@ -53,7 +62,9 @@ def train(rank, size, folder, resume=None, **options):
     options |= {"num_train_epochs": 2, "pass_steps": 1 + size, "save_steps": 7, "save_total_limit": None}
     options |= {"shrink_steps": 9, "export_steps": 4, "admission_threshold": 0.55, "delete_threshold": 0.25}
     shape = {"hidden_sizes": [8], "embedding_dim": 4, "slot_widths": {"item": 6}, "use_cpu": True}
-    config = CTRConfig(output_dir=str(folder), per_device_train_batch_size=60 // size, **COLUMNS | shape | options)
+    config = CTRConfig(
+        output_dir=str(folder), per_device_train_batch_size=60 // size, **COLUMNS | shape | options
+    )
     held = clicks.rows(50, seed=1)
     trainer = CTRTrainer(None, config, clicks.rows(601), held)
     loss = trainer.train(resume).training_loss
@@ -85,7 +96,10 @@ def test_what_three_ranks_save_goes_on_with_two_and_serves_from_one(alone, tmp_p
     assert_agree(on_ranks(2, tmp_path, train, tmp_path / "two", tmp_path / "three" / "checkpoint-14"), alone)
     # The first delta after the change of ranks follows the base from before it.
     chain = [tmp_path / "three/exports/base-9", tmp_path / "three/exports/delta-12"]
-    served = [CTRTrainer(args=CTRConfig(model_name_or_path=[*chain, tmp_path / run / "exports/delta-16"])) for run in ("two", "three")]
+    served = [
+        CTRTrainer(args=CTRConfig(model_name_or_path=[*chain, tmp_path / run / "exports/delta-16"]))
+        for run in ("two", "three")
+    ]
     assert_same(*map(trained_state, served), 1e-4)
 
 
@@ -117,7 +131,9 @@ def test_a_sharded_table_in_ones_own_model_takes_uneven_and_empty_batches(tmp_pa
 
 def stall(rank, size, folder):
     options = {"ddp_timeout": 5, "eval_steps": 2, "per_device_train_batch_size": 8, "use_cpu": True}
-    trainer = CTRTrainer(None, CTRConfig(output_dir=str(folder), **COLUMNS | options), clicks.rows(), clicks.rows(9))
+    trainer = CTRTrainer(
+        None, CTRConfig(output_dir=str(folder), **COLUMNS | options), clicks.rows(), clicks.rows(9)
+    )
     trainer.evaluate = lambda: time.sleep(7 * rank)
     trainer.train()
 
@@ -146,7 +162,15 @@ def test_ranks_that_disagree_are_all_told(tmp_path):
 
 def test_the_command_runs_under_torchrun(tmp_path):
     (tmp_path / "rows.csv").write_text(clicks.as_csv(clicks.rows()))
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node", "2", "--rdzv_backend", "c10d"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc_per_node",
+        "2",
+        "--rdzv_backend",
+        "c10d",
+    ]
     launcher += ["--rdzv_endpoint", "127.0.0.1:0", "--local_addr", "127.0.0.1"]
     words = [word for name in ("", "eval_", "predict_") for word in (f"--{name}dataset_name", "rows.csv")]
     done = subprocess.run(

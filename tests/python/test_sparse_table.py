@@ -9,7 +9,10 @@ from clicks import OPTIMIZERS, assert_same, contents, needs_disk, ragged_batches
 
 from burnish import BurnishError, SparseTable
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
 
 
 def table_of(widths, **options):
@@ -35,7 +38,9 @@ def test_it_equals_a_dense_embedding_bag_under_sgd(pooling, fused, device):
     for keys, offsets, _ in ragged_batches(5, len(widths)):
         keys = keys % 50
         cuts = [offsets[slot * 40 : slot * 40 + 41] for slot in range(len(widths))]
-        expected = torch.cat([bag(keys[cut[0] : cut[-1]], cut - cut[0]) for bag, cut in zip(bags, cuts, strict=True)], 1)
+        expected = torch.cat(
+            [bag(keys[cut[0] : cut[-1]], cut - cut[0]) for bag, cut in zip(bags, cuts, strict=True)], 1
+        )
         found = table(keys, offsets)
         assert_same(found, expected, 1e-5)
         optimizer.zero_grad()
@@ -52,7 +57,9 @@ def test_rowwise_adagrad_equals_fbgemms(device):
         specs, optimizer=peer.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.05, eps=1e-8
     )
     torch.manual_seed(0)
-    ours = seeded(table_of([8, 16], device=device), [weight.normal_() for weight in theirs.split_embedding_weights()])
+    ours = seeded(
+        table_of([8, 16], device=device), [weight.normal_() for weight in theirs.split_embedding_weights()]
+    )
     for keys, offsets, _ in ragged_batches(6, 2):
         for table in (ours, theirs):
             table(keys % 50, offsets).tanh().sum().backward()
@@ -94,10 +101,15 @@ def test_each_rule_gives_its_worked_vector(optimizer, first, second, fused):
 
 
 def trained(optimizer, ahead=True, **options):
-    table = table_of([4, 9, 4], first_order=True, sparse_optimizer=optimizer, admission_threshold=1.15, **options)
+    table = table_of(
+        [4, 9, 4], first_order=True, sparse_optimizer=optimizer, admission_threshold=1.15, **options
+    )
     batches = list(ragged_batches(24, 3))
     if ahead:
-        outputs = [step(table, keys, None, batch[2]) for batch, keys in table.prefetch(batches, lambda batch: batch[:2])]
+        outputs = [
+            step(table, keys, None, batch[2])
+            for batch, keys in table.prefetch(batches, lambda batch: batch[:2])
+        ]
     else:
         outputs = [step(table, *batch) for batch in batches]
     return table, torch.cat(outputs)
@@ -221,7 +233,11 @@ def test_evaluation_creates_no_rows_and_counts_nothing():
     step(table, torch.tensor([1, 2]))
     before = stored_rows(table)
     pooled = table.eval()(torch.tensor([2, 3]))
-    assert not pooled.requires_grad and pooled[1].eq(0).all() and torch.equal(pooled[0], table.rows()["values"][1])
+    assert (
+        not pooled.requires_grad
+        and pooled[1].eq(0).all()
+        and torch.equal(pooled[0], table.rows()["values"][1])
+    )
     with torch.no_grad():
         table.train()(torch.tensor([4]))
     assert not table.requires_grad_(False)(torch.tensor([5])).requires_grad
@@ -250,7 +266,9 @@ def test_a_shrink_decays_counts_and_deletes_the_cold_and_the_unseen(on_disk, tmp
     assert table.shrink() == 1
     rows = table.rows()
     assert rows["keys"].tolist() == [2, 3, 4]
-    assert_same([rows["shows"], rows["clicks"]], [torch.tensor([8.82, 98, 0.98]), torch.tensor([0, 0, 0.98])], 1e-6)
+    assert_same(
+        [rows["shows"], rows["clicks"]], [torch.tensor([8.82, 98, 0.98]), torch.tensor([0, 0, 0.98])], 1e-6
+    )
     assert [table.shrink(), table.shrink()] == [0, 0]
     step(table, torch.tensor([4]))
     assert table.shrink() == 2 and table.rows()["keys"].tolist() == [4]
@@ -258,7 +276,9 @@ def test_a_shrink_decays_counts_and_deletes_the_cold_and_the_unseen(on_disk, tmp
 
 
 def test_two_lookups_in_one_backward_pass_both_count():
-    table = seeded(table_of(1, sparse_optimizer="sgd", sparse_learning_rate=1), [torch.tensor([[2.0], [3], [5]])])
+    table = seeded(
+        table_of(1, sparse_optimizer="sgd", sparse_learning_rate=1), [torch.tensor([[2.0], [3], [5]])]
+    )
     (table(torch.tensor([0, 1])) * table(torch.tensor([1, 2]))).sum().backward()
     assert table.rows()["values"].flatten().tolist() == [2 - 3, 3 - 2 - 5, 5 - 3]
 
@@ -300,7 +320,10 @@ def test_threads_may_share_a_table():
         (lambda: table_of([4, 4])(torch.zeros(3, 2)), "whole numbers, but are torch.float32"),
         (lambda: table_of([4, 4])([[1, 2]]), "whole numbers, but are <class 'list'>"),
         (lambda: table_of([4, 4])(torch.arange(6).view(2, 3)), r"\[examples, 2\].*but are \[2, 3\]"),
-        (lambda: table_of(4)(torch.arange(6), torch.tensor([0, 2, 4])), "rise from 0 to the number of keys, 6"),
+        (
+            lambda: table_of(4)(torch.arange(6), torch.tensor([0, 2, 4])),
+            "rise from 0 to the number of keys, 6",
+        ),
         (lambda: table_of(4)(torch.arange(6), torch.tensor([0, 7, 6])), "rise from 0"),
         (lambda: table_of([4, 4])(torch.arange(6), torch.tensor([0, 2, 4, 6])), r"slots \* examples \+ 1"),
         (lambda: table_of(4)(torch.arange(6), clicks=torch.ones(2)), "6 examples, but 2 clicks"),
@@ -313,7 +336,10 @@ def test_threads_may_share_a_table():
         (lambda: table_of(4, host_memory="lots"), "host_memory must be a number of bytes"),
         (lambda: table_of(4, host_memroy=5), "nearest is host_memory"),
         (lambda: table_of(4, pass_steps=0), "pass_steps must be at least 1"),
-        (lambda: table_of(4)(next(table_of(4).prefetch([torch.arange(2)], lambda keys: keys))[1]), "another table"),
+        (
+            lambda: table_of(4)(next(table_of(4).prefetch([torch.arange(2)], lambda keys: keys))[1]),
+            "another table",
+        ),
     ],
 )
 def test_a_mistake_is_named(attempt, message):

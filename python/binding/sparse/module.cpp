@@ -39,7 +39,8 @@ void bind_table(py::module_& module) {
   const auto make = [](const std::string& options, const std::string& device, const World& world) {
     return std::make_unique<Table>(parse_options<TableOptions>(options), at::Device(device), world);
   };
-  const auto prepare = [](Table& table, int64_t examples, const Tensor& keys, const std::optional<Tensor>& offsets) {
+  const auto prepare = [](Table& table, int64_t examples, const Tensor& keys,
+                          const std::optional<Tensor>& offsets) {
     return table.prepare({examples, keys, offsets.value_or(Tensor())});
   };
   const auto learn = [](Table& table, const SharedRequest& request, const Tensor& gradient,
@@ -58,17 +59,21 @@ void bind_table(py::module_& module) {
   };
   const auto restore = [](Table& table, const std::string& description, const Tensor& rows) {
     const Tensor bytes = rows.to(at::kCPU).contiguous();
-    restore_table(table, parse_json(description), {static_cast<const char*>(bytes.data_ptr()), bytes.nbytes()});
+    restore_table(table, parse_json(description),
+                  {static_cast<const char*>(bytes.data_ptr()), bytes.nbytes()});
   };
   py::class_<Table>(module, "Table")
       .def(py::init(make), "options"_a, "device"_a, "world"_a)
-      .def_property_readonly("options", [](Table& table) { return OptionVisitor::write(table.options()).dump(); })
+      .def_property_readonly("options",
+                             [](Table& table) { return OptionVisitor::write(table.options()).dump(); })
       .def_property_readonly("device", [](Table& table) { return table.device().str(); })
       .def_property_readonly("columns", &Table::columns)
       .def_property_readonly("ranks", [](Table& table) { return table.world().size(); })
       .def("prepare", prepare, "examples"_a, "keys"_a, "offsets"_a, WithoutGil())
       .def("route", &Table::route, "requests"_a, WithoutGil())
-      .def("announce", [](Table& table, const Requests& all) { table.tiers().announce(all); }, "requests"_a, WithoutGil())
+      .def(
+          "announce", [](Table& table, const Requests& all) { table.tiers().announce(all); }, "requests"_a,
+          WithoutGil())
       .def("forget", [](Table& table) { table.tiers().forget(); })
       .def("look_up", &Table::look_up, "request"_a, "training"_a, WithoutGil())
       .def("learn", learn, "request"_a, "gradient"_a, "clicks"_a, "scale"_a, WithoutGil())
@@ -76,17 +81,26 @@ void bind_table(py::module_& module) {
       .def("report", report, WithoutGil())
       .def("rows", &read_rows, "slot"_a, WithoutGil())
       .def("assign", &assign_rows, "slot"_a, "keys"_a, "values"_a, WithoutGil())
-      .def("save", [](Table& table, const Path& folder) { save_table(table, {folder}); }, "folder"_a, WithoutGil())
-      .def("load", [](Table& table, const Path& folder) { load_table(table, folder); }, "folder"_a, WithoutGil())
-      .def("export", [](Table& table, const std::string& kind, const Path& folder) { return export_table(table, kind, {folder}); },
-           "kind"_a, "folder"_a, WithoutGil())
+      .def(
+          "save", [](Table& table, const Path& folder) { save_table(table, {folder}); }, "folder"_a,
+          WithoutGil())
+      .def(
+          "load", [](Table& table, const Path& folder) { load_table(table, folder); }, "folder"_a,
+          WithoutGil())
+      .def(
+          "export",
+          [](Table& table, const std::string& kind, const Path& folder) {
+            return export_table(table, kind, {folder});
+          },
+          "kind"_a, "folder"_a, WithoutGil())
       .def("dump", dump, WithoutGil())
       .def("restore", restore, "description"_a, "rows"_a, WithoutGil());
 }
 
 Array<int64_t> category_keys(const Array<uint8_t>& text, const Array<int64_t>& offsets) {
   const std::span<const int64_t> bounds = span_of(offsets);
-  require(!bounds.empty() && bounds.front() >= 0 && bounds.back() <= text.size() && std::is_sorted(bounds.begin(), bounds.end()),
+  require(!bounds.empty() && bounds.front() >= 0 && bounds.back() <= text.size() &&
+              std::is_sorted(bounds.begin(), bounds.end()),
           "The offsets do not fit the text.");
   Array<int64_t> keys(std::ssize(bounds) - 1);
   int64_t* const key = keys.mutable_data();
@@ -120,12 +134,14 @@ void bind_data(py::module_& module) {
       .def_readonly("offsets", &Examples::offsets);
 
   using Names = std::vector<std::string>;
-  const auto make = [](const std::string& format, const Names& columns, const std::string& label, const Names& categories,
-                       const std::vector<std::pair<std::string, int64_t>>& numeric, bool needs_label, bool refuses_others) {
+  const auto make = [](const std::string& format, const Names& columns, const std::string& label,
+                       const Names& categories, const std::vector<std::pair<std::string, int64_t>>& numeric,
+                       bool needs_label, bool refuses_others) {
     return TextParser({format, columns, label, categories, numeric, needs_label, refuses_others});
   };
   py::class_<TextParser>(module, "TextParser")
-      .def(py::init(make), "format"_a, "columns"_a, "label"_a, "categories"_a, "numeric"_a, "needs_label"_a, "refuses_others"_a)
+      .def(py::init(make), "format"_a, "columns"_a, "label"_a, "categories"_a, "numeric"_a, "needs_label"_a,
+           "refuses_others"_a)
       .def("parse", &TextParser::parse, "text"_a, "file"_a, "first_line"_a, WithoutGil());
 }
 
@@ -140,7 +156,7 @@ void bind_trainer(py::module_& module) {
     trainer.save(kind, destination);
   };
   const auto parameters = [](const ClickTrainer& trainer) {
-    const at::NoGradGuard no_gradients;
+    const c10::NoGradGuard no_gradients;
     NamedTensors views = trainer.model().parameters();
     for (auto& [name, view] : views) view = view.detach();
     return views;
@@ -173,7 +189,8 @@ PYBIND11_MODULE(_sparse, module) {
   py::module_::import("burnish._engine");
   module.def("has_disk_tier", &has_disk_tier);
   module.def("default_options", [] { return OptionVisitor::write(ClickOptions()).dump(); });
-  module.def("check_options", [](const std::string& options) { parse_options<ClickOptions>(options).check(); });
+  module.def("check_options",
+             [](const std::string& options) { parse_options<ClickOptions>(options).check(); });
   bind_table(module);
   bind_data(module);
   bind_trainer(module);

@@ -22,7 +22,8 @@ class TableConfig(Options):
     initial_range: float = engine(0.01, "A new vector is uniform within this of 0.")
 
     sparse_optimizer: str = engine(
-        "rowwise_adagrad", "FBGEMM's rowwise_adagrad, or Paddle's sgd, adagrad, std_adagrad, adam or shared_adam."
+        "rowwise_adagrad",
+        "FBGEMM's rowwise_adagrad, or Paddle's sgd, adagrad, std_adagrad, adam or shared_adam.",
     )
     sparse_learning_rate: float = engine(0.05, "The rows' learning rate.")
     first_order_learning_rate: float | None = engine(
@@ -35,10 +36,14 @@ class TableConfig(Options):
     sparse_beta1: float = engine(0.9, "Decay of the Adam rules' mean gradient.")
     sparse_beta2: float = engine(0.999, "Decay of their mean squared gradient.")
     sparse_epsilon: float = engine(1e-8, "Added to the denominator of the Adam rules and of rowwise_adagrad.")
-    sparse_weight_decay: float = engine(0.0, "This much of a row is added to its gradient at each of its updates.")
+    sparse_weight_decay: float = engine(
+        0.0, "This much of a row is added to its gradient at each of its updates."
+    )
     weight_bound: float | None = engine(None, "Weights are clamped within this of 0 after each update.")
 
-    admission_threshold: float = engine(0.0, "The score at which a row gets its vector. Paddle's default is 10.")
+    admission_threshold: float = engine(
+        0.0, "The score at which a row gets its vector. Paddle's default is 10."
+    )
     nonclick_weight: float = engine(0.1, "What a show with no click adds to a row's score.")
     click_weight: float = engine(1.0, "What a click adds to it.")
     show_click_decay: float = engine(0.98, "A shrink multiplies shows and clicks by this.")
@@ -57,10 +62,13 @@ class TableConfig(Options):
         None, "RAM for a rank's rows, such as 64MB. Unset: with a disk_path, half of the machine's; else all."
     )
     disk_path: str | None = engine(
-        None, "A folder for the rows that RAM has no room for. Unset: in a trainer with host_memory, output_dir."
+        None,
+        "A folder for the rows that RAM has no room for. Unset: in a trainer with host_memory, output_dir.",
     )
     prefetch: bool = engine(True, "Read the next pass, and fetch its rows, while this one trains.")
-    use_fused_kernels: bool = engine(True, "False runs each operator's plain definition in place of its kernel.")
+    use_fused_kernels: bool = engine(
+        True, "False runs each operator's plain definition in place of its kernel."
+    )
 
     def engine_options(self) -> dict[str, Any]:
         """The options that the engine reads, as JSON values."""
@@ -86,11 +94,16 @@ class CTRConfig(TableConfig):
 
     model: str = engine("deepfm", "lr, fm, dnn, deepfm or dcnv2.")
     model_name_or_path: list[str] | None = option(
-        None, "A saved model to start from: an output_dir, a checkpoint, or a base export and then its deltas."
+        None,
+        "A saved model to start from: an output_dir, a checkpoint, or a base export and then its deltas.",
     )
-    output_dir: str = option("trainer_output", "Folder for checkpoints, exports, predictions and metrics.jsonl.")
+    output_dir: str = option(
+        "trainer_output", "Folder for checkpoints, exports, predictions and metrics.jsonl."
+    )
 
-    dataset_name: str | None = option(None, "A file or a folder to train on, or `generated` for made-up clicks.")
+    dataset_name: str | None = option(
+        None, "A file or a folder to train on, or `generated` for made-up clicks."
+    )
     eval_dataset_name: str | None = option(None, "One to evaluate on.")
     predict_dataset_name: str | None = option(None, "One whose rows get a line each in predictions.csv.")
     dataset_format: Format | None = option(
@@ -129,7 +142,9 @@ class CTRConfig(TableConfig):
         "steps", "steps also saves at the end; no saves only at a stop or at a fault in the data."
     )
     save_total_limit: int | None = option(2, "Keep only this many checkpoints. Unset: all.")
-    shrink_steps: int = engine(0, "Steps between shrinks, if not 0. The end of a day's folder also brings one.")
+    shrink_steps: int = engine(
+        0, "Steps between shrinks, if not 0. The end of a day's folder also brings one."
+    )
     export_steps: int = engine(0, "Steps between exports, if not 0. Each shrink is followed by a base.")
     save_cache_model: bool = option(False, "Export the hottest rows at the end.")
     resume_from_checkpoint: Literal[True, False] | str | None = option(

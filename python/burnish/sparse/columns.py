@@ -50,7 +50,9 @@ def _convert(batch: pa.RecordBatch, schema: Schema, labelled: bool) -> _sparse.E
     if not len(batch):
         return None
     separators = dict.fromkeys(schema.lists, schema.list_separator)
-    return _sparse.Examples(labels, numbers, [_bags(batch[name], name, separators.get(name)) for name in schema.widths])
+    return _sparse.Examples(
+        labels, numbers, [_bags(batch[name], name, separators.get(name)) for name in schema.widths]
+    )
 
 
 def _text(cells: pa.Array) -> pa.Array:
@@ -61,7 +63,9 @@ def _text(cells: pa.Array) -> pa.Array:
 
 
 def _is_text(cells: pa.Array) -> bool:
-    return bool(cells.type in (pa.string(), pa.large_string(), pa.string_view()) or pa.types.is_dictionary(cells.type))
+    return bool(
+        cells.type in (pa.string(), pa.large_string(), pa.string_view()) or pa.types.is_dictionary(cells.type)
+    )
 
 
 def _is_blank(batch: pa.RecordBatch) -> NDArray[np.bool_]:
@@ -108,7 +112,9 @@ def _bags(cells: pa.Array, name: str, separator: str | None) -> tuple[NDArray[An
         raise _CellError(0, f"the column {name!r} cannot be a category ({error})") from None
     if not is_list and not items.null_count:
         return _keys(items), _ONE_EACH
-    lengths = np.asarray(pc.list_value_length(cells).fill_null(0)) if is_list else np.ones(len(cells), np.int64)
+    lengths = (
+        np.asarray(pc.list_value_length(cells).fill_null(0)) if is_list else np.ones(len(cells), np.int64)
+    )
     present = np.concatenate([[0], np.cumsum(np.asarray(items.is_valid()))])
     return _keys(items.drop_null()), present[np.concatenate([[0], np.cumsum(lengths)])]
 

@@ -29,7 +29,8 @@ class Delimited:
         for other, name in _SEPARATORS.items():
             if len(cells) == 1 and other in cells[0]:
                 raise self._fault(
-                    self._header_line, f"the columns are separated by {name}. Use commas in a .csv, or tabs in a .tsv"
+                    self._header_line,
+                    f"the columns are separated by {name}. Use commas in a .csv, or tabs in a .tsv",
                 )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
@@ -45,16 +46,22 @@ class Delimited:
         converting = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.columns, pa.string()))
         is_checked = False
         try:
-            with pa.input_stream(self._file, compression="gzip" if self._file.suffix.lower() == ".gz" else None) as stream:
+            with pa.input_stream(
+                self._file, compression="gzip" if self._file.suffix.lower() == ".gz" else None
+            ) as stream:
                 for batch in pyarrow.csv.open_csv(stream, reading, parsing, converting):
                     # Arrow lets a quote that is never closed swallow the rows after it.
-                    if not is_checked and any(b"\n" in bytes(column.buffers()[2] or b"") for column in batch.columns):
+                    if not is_checked and any(
+                        b"\n" in bytes(column.buffers()[2] or b"") for column in batch.columns
+                    ):
                         is_checked = self._check()
                     yield batch
         except (pa.ArrowInvalid, OSError) as error:
             self._check()
             if next(islice(self._records(), 1, None), None):
-                raise BurnishError(f"Cannot read {self._file}: {error}. A row may have {_BLOCK_BYTES:,} bytes.") from None
+                raise BurnishError(
+                    f"Cannot read {self._file}: {error}. A row may have {_BLOCK_BYTES:,} bytes."
+                ) from None
 
     def place(self, row: int) -> str:
         return f"{self._file}, line {next(islice(self._records(), row + 1, None))[0]}"
@@ -77,7 +84,9 @@ class Delimited:
                     if len(cells) == header > 0 or "".join(cells).strip() or (header and len(cells) > 1):
                         header = header or len(cells)
                         if len(cells) != header:
-                            raise self._fault(line, f"there are {len(cells)} cells, but the header has {header}")
+                            raise self._fault(
+                                line, f"there are {len(cells)} cells, but the header has {header}"
+                            )
                         yield line, cells
                     line = reader.line_num + 1
             except csv.Error as error:

@@ -26,7 +26,9 @@ def list_files(path: Path, done_file: str | None) -> list[Path]:
         if not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
         and (file.is_file() and file.name != done_file and file.stat().st_size)
     ]
-    if done_file and (unfinished := {file.parent for file in files if not (file.parent / done_file).exists()}):
+    if done_file and (
+        unfinished := {file.parent for file in files if not (file.parent / done_file).exists()}
+    ):
         notice(f"folders with no {done_file} are left out: {', '.join(map(str, sorted(unfinished)))}")
         files = [file for file in files if file.parent not in unfinished]
     if not files:

@@ -39,8 +39,15 @@ class Journal:
         if is_kept:
             self._ranks.on_first("writing the log", lambda: append_lines(self._file, self.entries[-1:]))
         if self._ranks.is_first:
-            names = [name for name in _HEADLINES + _OF_THE_DISK * bool(entry.get("disk_rows")) if name in entry]
-            print(f"step {step}", *(f"{name} {_shown(entry[name])}" for name in names), sep="  ", file=sys.stderr)
+            names = [
+                name for name in _HEADLINES + _OF_THE_DISK * bool(entry.get("disk_rows")) if name in entry
+            ]
+            print(
+                f"step {step}",
+                *(f"{name} {_shown(entry[name])}" for name in names),
+                sep="  ",
+                file=sys.stderr,
+            )
         return entry
 
 

@@ -39,7 +39,9 @@ class Record:
             if (version := values["version"]) == VERSION:
                 return cls(Schema(**values["schema"]), values["text_format"], values["options"])
         except OSError as error:
-            raise BurnishError(f"{folder} is not a saved click model: {FILE} cannot be read ({error.strerror}).") from None
+            raise BurnishError(
+                f"{folder} is not a saved click model: {FILE} cannot be read ({error.strerror})."
+            ) from None
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise BurnishError(f"{file} is damaged ({error!r}).") from None
         raise BurnishError(f"{file} is of version {version}, and this Burnish reads version {VERSION}.")
@@ -54,7 +56,9 @@ class Record:
         for name in fixed:
             if (asked := getattr(config, name)) not in (getattr(defaults, name), saved[name]):
                 raise BurnishError(f"{name} is {asked!r}, but the model in {folder} has {saved[name]!r}.")
-        kept = {name: getattr(config, name) or saved[name] for name in ("category_columns", "ignored_columns")}
+        kept = {
+            name: getattr(config, name) or saved[name] for name in ("category_columns", "ignored_columns")
+        }
         return dataclasses.replace(config, **{name: saved[name] for name in fixed}, **kept)
 
     def check_resuming(self, checkpoint: Path) -> None:

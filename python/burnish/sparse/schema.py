@@ -43,7 +43,8 @@ class Schema:
         ignored = config.ignored_columns or []
         roles = {
             "label_column": [label],
-            "numeric_columns": config.numeric_columns or [name for name in survey.numeric if name not in ignored],
+            "numeric_columns": config.numeric_columns
+            or [name for name in survey.numeric if name not in ignored],
             "list_columns": config.list_columns or [],
             "category_columns": config.category_columns or [],
             "ignored_columns": ignored,

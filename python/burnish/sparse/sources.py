@@ -61,13 +61,19 @@ class InMemory:
         try:
             if hasattr(rows, "with_format"):
                 tables = partial(rows.with_format("arrow").iter, _BATCH_ROWS)
-                self.batches = lambda: (batch for table in tables() for batch in table.combine_chunks().to_batches())
+                self.batches = lambda: (
+                    batch for table in tables() for batch in table.combine_chunks().to_batches()
+                )
             elif not callable(rows):
-                table = pa.Table.from_struct_array(pa.array(rows)) if isinstance(rows, list) else pa.table(rows)
+                table = (
+                    pa.Table.from_struct_array(pa.array(rows)) if isinstance(rows, list) else pa.table(rows)
+                )
                 self.batches = partial(table.to_batches, _BATCH_ROWS)
             self.columns = next(iter(self.batches())).schema.names
         except (pa.ArrowException, TypeError, OverflowError, StopIteration) as error:
-            raise BurnishError(f"The dataset is not a table of rows: {str(error) or 'it is empty'}.") from None
+            raise BurnishError(
+                f"The dataset is not a table of rows: {str(error) or 'it is empty'}."
+            ) from None
 
     def place(self, row: int) -> str:
         return f"The dataset, row {row + 1}"
@@ -76,7 +82,9 @@ class InMemory:
 class Source:
     """A dataset. `text_format` is that of a saved model's training data, if it was text with no header."""
 
-    def __init__(self, data: Any, purpose: Purpose, config: CTRConfig, text_format: str | None = None) -> None:
+    def __init__(
+        self, data: Any, purpose: Purpose, config: CTRConfig, text_format: str | None = None
+    ) -> None:
         self._purpose, self._config = purpose, config
         self._path, self._files = Path(), list[Path]()
         self._rows: InMemory | None = None

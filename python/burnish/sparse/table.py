@@ -187,7 +187,9 @@ class SparseTable(torch.nn.Module):
         with self._using() as engine:
             requests = [engine.prepare(*_flatten(*batch, len(self.widths))) for batch in batches]
             engine.route(requests)
-        return [PreparedKeys(one, engine, batch[0].device) for one, batch in zip(requests, batches, strict=True)]
+        return [
+            PreparedKeys(one, engine, batch[0].device) for one, batch in zip(requests, batches, strict=True)
+        ]
 
 
 class _Lookup(torch.autograd.Function):
@@ -209,7 +211,9 @@ class _Lookup(torch.autograd.Function):
 
 def _as_int64(keys: torch.Tensor) -> torch.Tensor:
     if not isinstance(keys, torch.Tensor) or keys.is_floating_point() or keys.is_complex():
-        raise BurnishError(f"Keys must be a tensor of whole numbers, but are {getattr(keys, 'dtype', type(keys))}.")
+        raise BurnishError(
+            f"Keys must be a tensor of whole numbers, but are {getattr(keys, 'dtype', type(keys))}."
+        )
     return keys.view(torch.int64) if keys.dtype == torch.uint64 else keys.long()
 
 

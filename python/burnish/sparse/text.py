@@ -26,7 +26,9 @@ def read_blocks(file: Path) -> Iterator[tuple[bytes, int]]:
             rest = stream.readline(MOST_LINE_BYTES + 1)
             lines = block.count(b"\n")
             if len(block) - block.rfind(b"\n") - 1 + len(rest) > MOST_LINE_BYTES:
-                raise BurnishError(f"{file}, line {line + lines}: this is over the limit of {MOST_LINE_BYTES:,} bytes.")
+                raise BurnishError(
+                    f"{file}, line {line + lines}: this is over the limit of {MOST_LINE_BYTES:,} bytes."
+                )
             if b"\0" in block:
                 number = line + block.count(b"\n", 0, block.index(b"\0"))
                 raise BurnishError(f"{file}, line {number}: this is not text. Save the file as UTF-8.")
@@ -91,7 +93,9 @@ def survey_text(files: list[Path], form: str, column_names: list[str] | None) ->
     else:
         side = 0 if form == "slot_key" else 2
         for line in _first_lines(files, _SURVEYED_BLOCKS):
-            for slot, count in Counter(word.partition(":")[side] for word in line.split() if ":" in word).items():
+            for slot, count in Counter(
+                word.partition(":")[side] for word in line.split() if ":" in word
+            ).items():
                 values.setdefault(slot, count)
     if not values:
         raise BurnishError(f"{name} does not start with a line of {form} text.")
@@ -113,5 +117,7 @@ def read_text(
     file: Path, form: str, columns: list[str], schema: Schema, *, labelled: bool, refuses_others: bool
 ) -> Iterator[_sparse.Examples]:
     numeric = list(schema.numeric.items())
-    parser = _sparse.TextParser(form, columns, schema.label, list(schema.widths), numeric, labelled, refuses_others)
+    parser = _sparse.TextParser(
+        form, columns, schema.label, list(schema.widths), numeric, labelled, refuses_others
+    )
     return (parser.parse(block, str(file), line) for block, line in read_blocks(file))

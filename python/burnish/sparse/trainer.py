@@ -100,10 +100,16 @@ class CTRTrainer:
         """`resume_from_checkpoint` is a checkpoint, or True for the newest. None takes the config's."""
         if self._train is None:
             raise BurnishError("There is nothing to train on. Give a dataset_name.")
-        resume = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        resume = (
+            self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        )
         with self._working(), ExitStack() as held:
             self._start(self._ranks.on_first("opening output_dir", lambda: self._claim(held, resume)))
-            first_step, first_examples, started = self._engine.step, self._engine.totals()["examples"], time.monotonic()
+            first_step, first_examples, started = (
+                self._engine.step,
+                self._engine.totals()["examples"],
+                time.monotonic(),
+            )
             stops = Stops()
             with stops.listening():
                 finished = self._engine.train(self._train.reader(self._record.schema), self._observer(stops))
@@ -131,7 +137,9 @@ class CTRTrainer:
         """Each row's probability of a click, in their order. The rows need no label."""
         pieces: list[torch.Tensor] = []
         with self._working():
-            self._loaded().predict(self._source(dataset, "predict").reader(self._record.schema), pieces.append)
+            self._loaded().predict(
+                self._source(dataset, "predict").reader(self._record.schema), pieces.append
+            )
         return torch.cat(pieces)
 
     def write_predictions(self, dataset: Any, file: Folder) -> None:
@@ -159,7 +167,9 @@ class CTRTrainer:
 
     def _open(self, saved: Record | None, train_dataset: Any, eval_dataset: Any) -> None:
         text_format = saved and saved.text_format
-        self._train = None if train_dataset is None else Source(train_dataset, "train", self.args, text_format)
+        self._train = (
+            None if train_dataset is None else Source(train_dataset, "train", self.args, text_format)
+        )
         if saved:
             schema = dataclasses.replace(saved.schema, label=self.args.label_column or saved.schema.label)
         elif self._train:
@@ -200,7 +210,9 @@ class CTRTrainer:
         """Holds output_dir. Gives the checkpoint to resume, and this run's up to that one."""
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
-        held.enter_context(claimed(self._folder, resume, overwrite=self.args.overwrite_output_dir or self._has_trained))
+        held.enter_context(
+            claimed(self._folder, resume, overwrite=self.args.overwrite_output_dir or self._has_trained)
+        )
         if not (checkpoint := choose_checkpoint(self._folder, resume)):
             return None, []
         self._record.check_resuming(checkpoint)
@@ -225,7 +237,9 @@ class CTRTrainer:
             then, before = last
             last = time.monotonic(), metrics["examples"]
             self.state.global_step = self._engine.step
-            self._journal.add(self._engine.step, metrics | {"examples_per_second": (last[1] - before) / (last[0] - then)})
+            self._journal.add(
+                self._engine.step, metrics | {"examples_per_second": (last[1] - before) / (last[0] - then)}
+            )
 
         observer = _sparse.ClickObserver()
         observer.wants_stop = lambda: stops.asked is not None
@@ -249,11 +263,15 @@ class CTRTrainer:
         self._own = kept
 
     def _export(self, kind: str) -> None:
-        self._engine.save(kind, self._folder / "exports" / f"{kind}-{self._engine.step}", [], self._record.texts())
+        self._engine.save(
+            kind, self._folder / "exports" / f"{kind}-{self._engine.step}", [], self._record.texts()
+        )
 
 
 def _saved_model(folder: Path) -> Path:
     """A run's folder stands for its newest checkpoint."""
     if not folder.is_dir():
-        raise BurnishError(f"There is no folder {folder}. A model is a saved one's folder, or lr, fm, dnn, deepfm or dcnv2.")
+        raise BurnishError(
+            f"There is no folder {folder}. A model is a saved one's folder, or lr, fm, dnn, deepfm or dcnv2."
+        )
     return next(reversed(checkpoints_in(folder).values()), folder)

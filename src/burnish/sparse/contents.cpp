@@ -43,7 +43,8 @@ NamedTensors read_rows(Table& table, int64_t slot) {
 void assign_rows(Table& table, int64_t slot, const Tensor& keys, const Tensor& values) {
   const Layout layout = layout_of(table, slot);
   const int64_t count = keys.numel();
-  require(keys.dim() == 1 && keys.scalar_type() == at::kLong && values.sizes() == at::IntArrayRef{count, layout.values()},
+  require(keys.dim() == 1 && keys.scalar_type() == at::kLong &&
+              values.sizes() == at::IntArrayRef{count, layout.values()},
           "Slot {} takes a vector of int64 keys and [keys, {}] values, but these are {} {} and {}.", slot,
           layout.values(), c10::toString(keys.scalar_type()), keys.sizes(), values.sizes());
   const Tensor host_keys = keys.cpu().contiguous();

@@ -120,8 +120,8 @@ void add_scaled(float* __restrict sum, const float* __restrict term, float scale
 }
 
 template <typename Size>
-void pool_examples(const SlotBags bags, int64_t first, int64_t end, const Tensor& source, const int32_t* places,
-                   const Tensor& output, Size size) {
+void pool_examples(const SlotBags bags, int64_t first, int64_t end, const Tensor& source,
+                   const int32_t* places, const Tensor& output, Size size) {
   const float* const values = data_of<float>(source);
   float* const pooled = data_of<float>(output) + bags.column;
   const int64_t stride = source.stride(0);
@@ -194,15 +194,16 @@ void update_rows(const Target& target, int64_t first, int64_t end, const float* 
   const Layout layout = target.layout;
   float* const rows = words_of(target.rows);
   const int32_t* const places = data_of<int32_t>(target.places);
-  with_size<8, 16, 32>(layout.width(), [&](auto width) __attribute__((flatten)) {
-    for (int64_t key = first; key < end; ++key) {
-      const float* ahead = rows + int64_t{places[std::min(key + 8, end - 1)]} * layout.size;
-      __builtin_prefetch(ahead);
-      __builtin_prefetch(ahead + layout.size - 1);
-      update_row(Alone(), rule, layout, width, rows + int64_t{places[key]} * layout.size,
-                 sums + (key - first) * (layout.values() + counts));
-    }
-  });
+  with_size<8, 16, 32>(
+      layout.width(), [&](auto width) __attribute__((flatten)) {
+        for (int64_t key = first; key < end; ++key) {
+          const float* ahead = rows + int64_t{places[std::min(key + 8, end - 1)]} * layout.size;
+          __builtin_prefetch(ahead);
+          __builtin_prefetch(ahead + layout.size - 1);
+          update_row(Alone(), rule, layout, width, rows + int64_t{places[key]} * layout.size,
+                     sums + (key - first) * (layout.values() + counts));
+        }
+      });
 }
 
 Tensor merge(const Bags& bags, const Feedback& feedback) {

@@ -37,7 +37,8 @@ Distinct deduplicate(const Tensor& keys, const std::vector<int64_t>& bounds, int
   const Tensor unsorted = (earliest == positions).nonzero().squeeze(1);
   const auto [sorted_slots, order] = slot_of.index_select(0, unsorted).sort(/*stable=*/true, 0, false);
   const Tensor firsts = unsorted.index_select(0, order);
-  const Tensor numbers = at::empty_like(slot_of).index_copy_(0, firsts, at::arange(firsts.numel(), slot_of.options()));
+  const Tensor numbers =
+      at::empty_like(slot_of).index_copy_(0, firsts, at::arange(firsts.numel(), slot_of.options()));
   return {keys.index_select(0, firsts),
           to_vector<int64_t>(at::searchsorted(sorted_slots, at::arange(slots + 1, slot_of.options()))),
           numbers.index_select(0, earliest)};
@@ -61,7 +62,8 @@ void pool(const Bags& bags, const Tensor& source, const Tensor& places, const Te
 Update update_of(const Target& target, const Tensor& sums) {
   const Pointers on(sums);
   int32_t* rows = on(target.rows);
-  return {target.rule, target.layout, reinterpret_cast<float*>(rows), on(target.places), on(sums), sums.size(0)};
+  return {target.rule,       target.layout, reinterpret_cast<float*>(rows),
+          on(target.places), on(sums),      sums.size(0)};
 }
 
 /// With a target that has no rows, it only merges.
@@ -71,7 +73,8 @@ Tensor merge_into(const Target& target, const Bags& bags, const Feedback& feedba
   const int64_t count = bags.index.numel();
   const auto [index, order] = bags.index.sort(/*stable=*/true, 0, false);
   const Tensor bag = bags.offsets.defined() ? run_of(bags.offsets, order.to(at::kInt)) : order.to(at::kInt);
-  const Tensor starts = at::searchsorted(index, at::arange(bags.distinct() + 1, index.options()), /*out_int32=*/true);
+  const Tensor starts =
+      at::searchsorted(index, at::arange(bags.distinct() + 1, index.options()), /*out_int32=*/true);
   const Tensor pieces = gradient.new_empty({count / piece_keys + 1, bags.values + counts});
   Tensor sums = gradient.new_empty({bags.distinct(), bags.values + counts});
   const Occurrences occurrences{shape_of(bags, gradient), on(index),      on(bag), on(starts), on(gradient),

@@ -75,7 +75,8 @@ void route_group(const std::vector<Request::Part*>& parts, const SlotGroup& grou
   pieces = keys.split_with_sizes(to_vector<int64_t>(received.sum(2)));
   for (int64_t batch = 0; batch < batches; ++batch) {
     std::vector<Tensor> by_source(ranks.size());
-    for (int64_t source = 0; source < ranks.size(); ++source) by_source[source] = pieces[source * batches + batch];
+    for (int64_t source = 0; source < ranks.size(); ++source)
+      by_source[source] = pieces[source * batches + batch];
     want(*parts[batch], at::cat(by_source), received.select(1, batch));
   }
 }

@@ -33,7 +33,8 @@ float cache_threshold(Table& table) {
       });
     });
     tallies = table.world().all().reduce(tallies, exporting, Reduction::sum);
-    if (shift > 0) wanted = std::ceil(table.options().cache_rate * static_cast<double>(c10::sum_integers(tallies)));
+    if (shift > 0)
+      wanted = std::ceil(table.options().cache_rate * static_cast<double>(c10::sum_integers(tallies)));
     if (wanted == 0) return INFINITY;
     uint32_t digit = 0xffff;
     for (; tallies[digit] < wanted; --digit) wanted -= tallies[digit];
@@ -65,7 +66,8 @@ int64_t write_selected(Table& table, const Selection& selection, std::ostream& s
   if (selection.is_delta) {
     write_tombstones(stream, table.lineage().deleted);
     store.visit([&](float* row) {
-      if (selection.withdraws(header_of(row))) write_tombstones(stream, std::array{tombstone_of(header_of(row))});
+      if (selection.withdraws(header_of(row)))
+        write_tombstones(stream, std::array{tombstone_of(header_of(row))});
       return Store::Fate::same;
     });
   }

@@ -4,8 +4,9 @@
 
 namespace burnish::sparse {
 
-/// Writes rows for serving, without optimizer state, and gives their number. Only a row whose score has reached
-/// `base_threshold`, and that was seen within `export_unseen_days`, is worth exporting. The `kind` is one of:
+/// Writes rows for serving, without optimizer state, and gives their number. Only a row whose score has
+/// reached `base_threshold`, and that was seen within `export_unseen_days`, is worth exporting. The `kind` is
+/// one of:
 ///
 ///   base    all such rows;
 ///   delta   those that are new or have gained `delta_threshold` since, and deletions of the rest;

@@ -70,7 +70,8 @@ void copy_rows(const Tensor& target, const Tensor& to, const Tensor& source, con
 }  // namespace
 
 int64_t Pass::number_of(const Request& request) const {
-  const auto found = std::find_if(requests.begin(), requests.end(), [&](auto& one) { return one.get() == &request; });
+  const auto found =
+      std::find_if(requests.begin(), requests.end(), [&](auto& one) { return one.get() == &request; });
   return found == requests.end() ? -1 : found - requests.begin();
 }
 
@@ -142,7 +143,8 @@ void fetch_rows(Pass& pass, const std::vector<SlotGroup>& groups, Store& store, 
     const int64_t size = group.layout.size;
     if (part.memory) {
       part.memory->resize(count * size * sizeof(float));
-      part.rows = at::from_blob(part.memory->data(), {count, size}, [held = part.memory](void*) {}, at::kInt);
+      part.rows = at::from_blob(
+          part.memory->data(), {count, size}, [held = part.memory](void*) {}, at::kInt);
     } else {
       part.rows = at::empty({count, size}, at::dtype(at::kInt).pinned_memory(group.columns.is_cuda()));
     }

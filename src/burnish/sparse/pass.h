@@ -9,10 +9,10 @@ namespace burnish::sparse {
 struct Pass {
   /// Of one group of slots.
   struct Part {
-    Tensor keys;                  ///< [rows] int64 on the host, slot by slot.
-    std::vector<int64_t> starts;  ///< [slots + 1]
-    std::vector<Tensor> places;   ///< For each batch, [wanted] int32: each key's row.
-    Tensor rows;                  ///< [rows, layout.size] int32
+    Tensor keys;                    ///< [rows] int64 on the host, slot by slot.
+    std::vector<int64_t> starts;    ///< [slots + 1]
+    std::vector<Tensor> places;     ///< For each batch, [wanted] int32: each key's row.
+    Tensor rows;                    ///< [rows, layout.size] int32
     std::shared_ptr<Pages> memory;  ///< Of the rows on a CPU, which a later pass uses again.
     /// Rows that the pass before also has never leave the device. These are their places there and here.
     Tensor carried_from;

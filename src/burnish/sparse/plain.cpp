@@ -32,13 +32,16 @@ std::pair<Tensor, Tensor> memberships(const Bags& bags) {
 
 /// [slots * values]
 Tensor output_columns(const Bags& bags) {
-  return (bags.columns.unsqueeze(1) + at::arange(bags.values, bags.columns.options())).flatten().to(at::kLong);
+  return (bags.columns.unsqueeze(1) + at::arange(bags.values, bags.columns.options()))
+      .flatten()
+      .to(at::kLong);
 }
 
 void pool(const Bags& bags, const Tensor& source, const Tensor& places, const Tensor& output) {
   const auto [bag, weight] = memberships(bags);
   const Tensor terms = source.index_select(0, places.index_select(0, bags.index)) * weight.unsqueeze(1);
-  const Tensor pooled = output.new_zeros({bags.slots() * bags.examples, bags.values}).index_add_(0, bag, terms);
+  const Tensor pooled =
+      output.new_zeros({bags.slots() * bags.examples, bags.values}).index_add_(0, bag, terms);
   output.index_copy_(1, output_columns(bags),
                      pooled.view({bags.slots(), bags.examples, bags.values}).transpose(0, 1).flatten(1));
 }
@@ -49,8 +52,9 @@ Tensor merge(const Bags& bags, const Feedback& feedback) {
                             .view({bags.examples, bags.slots(), bags.values})
                             .transpose(0, 1)
                             .flatten(0, 1);
-  const Tensor clicked = feedback.clicks.defined() ? feedback.clicks.repeat({bags.slots()}).index_select(0, bag)
-                                                   : at::zeros_like(weight);
+  const Tensor clicked = feedback.clicks.defined()
+                             ? feedback.clicks.repeat({bags.slots()}).index_select(0, bag)
+                             : at::zeros_like(weight);
   const Tensor terms = at::column_stack(
       {by_bag.index_select(0, bag) * (weight * feedback.scale).unsqueeze(1), at::ones_like(weight), clicked});
   return terms.new_zeros({bags.distinct(), bags.values + counts}).index_add_(0, bags.index, terms);
@@ -85,7 +89,8 @@ Tensor descent(const Rule& rule, float rate, const Tensor& gradient, const Tenso
   return rate * parts[3].sqrt() / parts[2] * first / (second.sqrt() + rule.epsilon);
 }
 
-void descend(const Rule& rule, float rate, const Tensor& weights, const Tensor& state, const Tensor& gradient) {
+void descend(const Rule& rule, float rate, const Tensor& weights, const Tensor& state,
+             const Tensor& gradient) {
   if (weights.size(1) == 0) return;
   weights.sub_(descent(rule, rate, gradient + rule.weight_decay * weights, state));
   weights.clamp_(-rule.weight_bound, rule.weight_bound);
@@ -106,8 +111,12 @@ void update(const Target& target, const Tensor& sums) {
   const Layout& layout = target.layout;
   const Tensor rows = target.rows.index_select(0, target.places);
   const Tensor floats = rows.view(at::kFloat);
-  const auto word = [](const Tensor& of, size_t offset) { return of.select(1, static_cast<int64_t>(offset / 4)); };
-  const auto byte = [&](size_t offset) { return rows.view(at::kByte).select(1, static_cast<int64_t>(offset)); };
+  const auto word = [](const Tensor& of, size_t offset) {
+    return of.select(1, static_cast<int64_t>(offset / 4));
+  };
+  const auto byte = [&](size_t offset) {
+    return rows.view(at::kByte).select(1, static_cast<int64_t>(offset));
+  };
   const auto score = [&](const Tensor& show, const Tensor& click) {
     return rule.nonclick_weight * (show - click) + rule.click_weight * click;
   };

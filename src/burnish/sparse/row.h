@@ -14,11 +14,11 @@ namespace burnish::sparse {
 
 struct [[gnu::may_alias]] RowHeader {
   enum Flag : uint8_t {
-    admitted = 1,   ///< It has its vector. Until then that reads as zeros, and is not kept.
-    changed = 2,    ///< Updated since the store last had it.
-    stored = 4,     ///< The store has counted it.
-    exported = 8,   ///< Whoever has followed the exports holds it.
-    deleted = 16,   ///< In a file: only a header, which says that the row is gone.
+    admitted = 1,  ///< It has its vector. Until then that reads as zeros, and is not kept.
+    changed = 2,   ///< Updated since the store last had it.
+    stored = 4,    ///< The store has counted it.
+    exported = 8,  ///< Whoever has followed the exports holds it.
+    deleted = 16,  ///< In a file: only a header, which says that the row is gone.
   };
 
   uint32_t key_low;
@@ -47,8 +47,15 @@ BURNISH_ANYWHERE const RowHeader& header_of(const float* row) {
 }
 
 inline RowHeader blank_header(int64_t slot, uint64_t key) {
-  return {static_cast<uint32_t>(key), static_cast<uint32_t>(key >> 32), 0, 0, 0, 0,
-          static_cast<uint16_t>(slot), 0, 0};
+  return {static_cast<uint32_t>(key),
+          static_cast<uint32_t>(key >> 32),
+          0,
+          0,
+          0,
+          0,
+          static_cast<uint16_t>(slot),
+          0,
+          0};
 }
 
 inline RowHeader tombstone_of(const RowHeader& row) {

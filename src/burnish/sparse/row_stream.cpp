@@ -37,7 +37,8 @@ void replace_rows(Store& store, std::vector<float>& rows) {
   store.fetch(slot, keys, nullptr, nullptr, present.data());
   for (size_t at = 0; at < rows.size(); at += size) {
     uint8_t& flags = header_of(&rows[at]).flags;
-    flags = (flags & ~RowHeader::stored) | RowHeader::changed | (header_of(&present[at]).flags & RowHeader::stored);
+    flags = (flags & ~RowHeader::stored) | RowHeader::changed |
+            (header_of(&present[at]).flags & RowHeader::stored);
   }
   store.put(slot, rows, nullptr);
   store.trim();

@@ -1,7 +1,7 @@
 #pragma once
 
-// Rows end to end, as a file holds them: each one's `Layout::kept` words, or a header that says it is deleted.
-// docs/sparse.md describes the format.
+// Rows end to end, as a file holds them: each one's `Layout::kept` words, or a header that says it is
+// deleted. docs/sparse.md describes the format.
 
 #include <iosfwd>
 #include <string>

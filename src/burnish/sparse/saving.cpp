@@ -49,8 +49,9 @@ void check_fit(Table& table, const Json& saved, const std::string& name) {
           key_or(saved, "version", 0), table_version);
   const Json own = describe_table(table, describe_checkpoint(table));
   for (const char* option : {"widths", "first_order", "sparse_optimizer"}) {
-    require(!saved.contains(option) || saved[option] == own[option], "{} was saved with {} {}, and here that is {}.",
-            name, option, saved.value(option, Json()).dump(), own[option].dump());
+    require(!saved.contains(option) || saved[option] == own[option],
+            "{} was saved with {} {}, and here that is {}.", name, option, saved.value(option, Json()).dump(),
+            own[option].dump());
   }
   const std::string& followed = table.lineage().followed;
   const auto parent = key_or<std::string>(saved, "parent", "");
@@ -104,7 +105,8 @@ void write_table_folder(Table& table, const Destination& destination, const Json
   const fs::path staging = folder.parent_path() / fmt::format(".{}.partial", folder.filename().string());
   world.together(operation, [&] {
     if (world.rank() != 0) return;
-    require(!fs::exists(folder) || fs::exists(folder / rows_name(0)) || (fs::is_directory(folder) && fs::is_empty(folder)),
+    require(!fs::exists(folder) || fs::exists(folder / rows_name(0)) ||
+                (fs::is_directory(folder) && fs::is_empty(folder)),
             "{} holds something other than a table, which saving would replace. Name a new folder.",
             folder.string());
     fs::remove_all(staging);
@@ -123,7 +125,8 @@ void write_table_folder(Table& table, const Destination& destination, const Json
   Json values = destination.values;
   values["table"] = describe_table(table, description);
   world.together(operation, [&] {
-    if (world.rank() == 0) write_checkpoint({staging, folder, destination.obsolete}, destination.files, values);
+    if (world.rank() == 0)
+      write_checkpoint({staging, folder, destination.obsolete}, destination.files, values);
   });
 } catch (const fs::filesystem_error& error) {
   fail("{} could not be saved: {}.", destination.folder.string(), error.code().message());
@@ -170,7 +173,8 @@ void restore_table(Table& table, const Json& description, const std::string& row
   const int64_t rank = description.at("rank");
   const int64_t ranks = description.at("ranks");
   require(ranks == 1 || (ranks == table.world().size() && rank == table.world().rank()),
-          "{} has only the rows of rank {} of {}. The table's save and load carry them all.", name, rank, ranks);
+          "{} has only the rows of rank {} of {}. The table's save and load carry them all.", name, rank,
+          ranks);
   std::istringstream stream(rows);
   load_rows(table, description, [&](const RowLoader& loader) { loader.load(stream, name); });
 }

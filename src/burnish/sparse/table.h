@@ -8,8 +8,8 @@ namespace burnish::sparse {
 
 /// What a table carries from one export to the next.
 struct Lineage {
-  std::string written;   ///< The id of the last base or delta that this table wrote, and
-  std::string followed;  ///< that of the last one it loaded, unless it has learned since.
+  std::string written;             ///< The id of the last base or delta that this table wrote, and
+  std::string followed;            ///< that of the last one it loaded, unless it has learned since.
   std::vector<RowHeader> deleted;  ///< Exported rows that have been deleted since.
 };
 

@@ -4,7 +4,8 @@
 
 namespace burnish::sparse {
 
-Tiers::Tiers(const TableOptions& options, std::vector<SlotGroup> groups, at::Device device, int64_t host_bytes)
+Tiers::Tiers(const TableOptions& options, std::vector<SlotGroup> groups, at::Device device,
+             int64_t host_bytes)
     : options_(options),
       groups_(std::move(groups)),
       device_(device),

@@ -13,7 +13,8 @@ constexpr int64_t slot_count = 3;
 constexpr std::array optimizers{"sgd", "adagrad", "std_adagrad", "adam", "shared_adam", "rowwise_adagrad"};
 
 testing::AssertionResult is_near(const Tensor& found, const Tensor& expected) {
-  if (found.sizes() == expected.sizes() && at::allclose(found, expected, 2e-5, 2e-5)) return testing::AssertionSuccess();
+  if (found.sizes() == expected.sizes() && at::allclose(found, expected, 2e-5, 2e-5))
+    return testing::AssertionSuccess();
   return testing::AssertionFailure() << "off by " << (found - expected).abs().max().item<float>();
 }
 
@@ -28,19 +29,23 @@ struct Sample {
     const int64_t count = slot_count * examples;
     const Tensor lengths = is_ragged ? at::randint(4, {count}, at::kLong) : at::ones({count}, at::kLong);
     const Tensor offsets = at::constant_pad_nd(lengths.cumsum(0), {1, 0});
-    for (int64_t slot = 0; slot <= slot_count; ++slot) bounds.push_back(offsets[slot * examples].item<int64_t>());
+    for (int64_t slot = 0; slot <= slot_count; ++slot)
+      bounds.push_back(offsets[slot * examples].item<int64_t>());
     keys = (at::randint(-30, 11, {bounds.back()}, at::kLong).clamp_min(0) - 5) * (INT64_MAX / 5);
     const Distinct distinct = plain_operators.deduplicate(keys, bounds, slot_count);
     // In another order than the slots', and with a column between.
     const Tensor columns = at::arange(slot_count, at::kInt).flip(0) * (values + 1);
-    bags = {examples, values, takes_mean, columns, is_ragged ? offsets.to(at::kInt) : Tensor(), distinct.index, distinct.starts};
-    feedback = {at::randn({examples, slot_count * (values + 1)}), at::randint(2, {examples}, at::kFloat), 0.25F};
+    bags = {examples,       values,         takes_mean, columns, is_ragged ? offsets.to(at::kInt) : Tensor(),
+            distinct.index, distinct.starts};
+    feedback = {at::randn({examples, slot_count * (values + 1)}), at::randint(2, {examples}, at::kFloat),
+                0.25F};
   }
 };
 
 Tensor blank_rows(int64_t count, const Layout& layout) {
   Tensor rows = at::zeros({count, layout.size}, at::kInt);
-  for (int64_t row = 0; row < count; ++row) header_of(words_of(rows) + row * layout.size) = blank_header(row % 2, row * 77);
+  for (int64_t row = 0; row < count; ++row)
+    header_of(words_of(rows) + row * layout.size) = blank_header(row % 2, row * 77);
   return rows;
 }
 
@@ -57,13 +62,16 @@ TEST_P(SparseKernels, DeduplicationFindsEachSlotsKeysOnce) {
     // Twice over, as when several batches are joined.
     const Tensor keys = at::cat({sample.keys, sample.keys.flip(0)});
     std::vector<int64_t> bounds = sample.bounds;
-    for (int64_t slot = 1; slot <= slot_count; ++slot) bounds.push_back(sample.bounds.back() + sample.bounds[slot]);
+    for (int64_t slot = 1; slot <= slot_count; ++slot)
+      bounds.push_back(sample.bounds.back() + sample.bounds[slot]);
     const Distinct found = kernels.deduplicate(keys, bounds, slot_count);
     EXPECT_EQ(found.starts, plain_operators.deduplicate(keys, bounds, slot_count).starts);
     EXPECT_TRUE(found.keys.index_select(0, found.index).equal(keys));
     for (int64_t run = 0; run < 2 * slot_count; ++run) {
       const Tensor index = found.index.slice(0, bounds[run], bounds[run + 1]);
-      EXPECT_TRUE(((index >= found.starts[run % slot_count]) & (index < found.starts[run % slot_count + 1])).all().item<bool>());
+      EXPECT_TRUE(((index >= found.starts[run % slot_count]) & (index < found.starts[run % slot_count + 1]))
+                      .all()
+                      .item<bool>());
     }
   }
 }
@@ -81,7 +89,8 @@ TEST_P(SparseKernels, PoolingAndMergingEqualTheirDefinitions) {
         kernels.pool(sample.bags, source, places, found);
         plain_operators.pool(sample.bags, source, places, expected);
         EXPECT_TRUE(is_near(found, expected));
-        EXPECT_TRUE(is_near(kernels.merge(sample.bags, sample.feedback), plain_operators.merge(sample.bags, sample.feedback)));
+        EXPECT_TRUE(is_near(kernels.merge(sample.bags, sample.feedback),
+                            plain_operators.merge(sample.bags, sample.feedback)));
       }
     }
   }
@@ -115,7 +124,8 @@ TEST_P(SparseKernels, EveryOptimizerEqualsItsDefinition) {
       }
       const Tensor whole_words = to_tensor<int64_t>({0, 1, 2, 3, 5, 6});
       EXPECT_TRUE(found.rows.index_select(1, whole_words).equal(expected.rows.index_select(1, whole_words)));
-      EXPECT_TRUE(is_near(found.rows.view(at::kFloat).slice(1, 2), expected.rows.view(at::kFloat).slice(1, 2)));
+      EXPECT_TRUE(
+          is_near(found.rows.view(at::kFloat).slice(1, 2), expected.rows.view(at::kFloat).slice(1, 2)));
       EXPECT_GT(values_of(found.rows, layout).abs().max().item<float>(), 0.01);
     }
   }

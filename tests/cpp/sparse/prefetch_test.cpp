@@ -43,9 +43,11 @@ std::vector<Tensor> trained(const std::function<void(TableOptions&, const std::s
                        .table = {.widths = {4, 9, 4}, .admission_threshold = 1.5F}};
   vary(options.table, folder.path());
   ClickTrainer trainer(options, at::kCPU);
-  trainer.train(skewed_clicks(20), {.evaluate = [&] { trainer.evaluate(skewed_clicks(1)); },
-                                    .save = [&] { trainer.save("checkpoint", {folder.path() / "saved"}); },
-                                    .export_rows = [&](const std::string& kind) { trainer.save(kind, {folder.path() / kind}); }});
+  trainer.train(
+      skewed_clicks(20),
+      {.evaluate = [&] { trainer.evaluate(skewed_clicks(1)); },
+       .save = [&] { trainer.save("checkpoint", {folder.path() / "saved"}); },
+       .export_rows = [&](const std::string& kind) { trainer.save(kind, {folder.path() / kind}); }});
   std::vector<Tensor> all{trainer.model().weights().detach()};
   for (int slot = 0; slot < 3; ++slot) {
     for (const auto& named : read_rows(trainer.table(), slot)) all.push_back(named.second);

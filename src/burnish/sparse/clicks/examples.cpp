@@ -25,13 +25,15 @@ void Examples::end_bag() {
 Examples examples_from_columns(std::span<const float> labels, std::span<const float> numbers,
                                const std::vector<KeyColumn>& columns) {
   const size_t count = labels.size();
-  require(count > 0 && numbers.size() % count == 0, "A block has {} labels and {} numbers.", count, numbers.size());
+  require(count > 0 && numbers.size() % count == 0, "A block has {} labels and {} numbers.", count,
+          numbers.size());
   size_t keys = 0;
   for (const KeyColumn& column : columns) {
     const auto& offsets = column.offsets;
     require(offsets.empty() ? column.keys.size() == count
                             : offsets.size() == count + 1 && offsets.front() == 0 &&
-                                  offsets.back() == std::ssize(column.keys) && std::is_sorted(offsets.begin(), offsets.end()),
+                                  offsets.back() == std::ssize(column.keys) &&
+                                  std::is_sorted(offsets.begin(), offsets.end()),
             "A column's keys do not fit its block of {} examples.", count);
     keys += column.keys.size();
   }
@@ -45,7 +47,8 @@ Examples examples_from_columns(std::span<const float> labels, std::span<const fl
     for (const KeyColumn& column : columns) {
       const bool is_list = !column.offsets.empty();
       const int64_t end = is_list ? column.offsets[row + 1] : row + 1;
-      for (int64_t at = is_list ? column.offsets[row] : row; at < end; ++at) examples.keys.push_back(column.keys[at]);
+      for (int64_t at = is_list ? column.offsets[row] : row; at < end; ++at)
+        examples.keys.push_back(column.keys[at]);
       examples.end_bag();
     }
   }

@@ -11,9 +11,9 @@ namespace burnish::sparse {
 struct Examples {
   int64_t slots = 0;
   int64_t numerics = 0;
-  int64_t day = 0;                   ///< Of the folder that they came from, or 0.
-  std::vector<float> labels;         ///< [examples]
-  std::vector<float> numbers;        ///< [examples, numerics]
+  int64_t day = 0;             ///< Of the folder that they came from, or 0.
+  std::vector<float> labels;   ///< [examples]
+  std::vector<float> numbers;  ///< [examples, numerics]
   std::vector<uint64_t> keys;
   std::vector<uint32_t> offsets{0};  ///< [examples * slots + 1]: where each bag of keys starts.
 
@@ -30,8 +30,8 @@ struct KeyColumn {
 Examples examples_from_columns(std::span<const float> labels, std::span<const float> numbers,
                                const std::vector<KeyColumn>& columns);
 
-/// A whole number that fits 64 bits, signed or not and with no leading zero, is its own key. Any other text is
-/// hashed. Saved tables depend on this, so it never changes.
+/// A whole number that fits 64 bits, signed or not and with no leading zero, is its own key. Any other text
+/// is hashed. Saved tables depend on this, so it never changes.
 uint64_t category_key(std::string_view text);
 
 }  // namespace burnish::sparse

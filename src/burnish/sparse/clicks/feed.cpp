@@ -49,7 +49,8 @@ void ClickFeed::read_window() {
   }
   if (options_.shuffle_rows > 0) {
     const RandomKey stream = derive_key(derive_key(options_.seed, position_.epoch), first);
-    for (size_t left = rows.size(); left > 1; --left) std::swap(rows[left - 1], rows[derive_key(stream, left) % left]);
+    for (size_t left = rows.size(); left > 1; --left)
+      std::swap(rows[left - 1], rows[derive_key(stream, left) % left]);
   }
   // A resumed run passes over the rows that it has seen.
   const int64_t seen = std::clamp<int64_t>(position_.examples - first, 0, std::ssize(rows));
@@ -73,7 +74,8 @@ ClickBatch ClickFeed::take(int64_t count) {
   bool is_one_each = true;
   for (int64_t example = 0; example < examples; ++example) {
     const auto& [block, number] = first[example];
-    require(block->slots == slots && block->numerics == numerics, "The dataset's blocks differ in their columns.");
+    require(block->slots == slots && block->numerics == numerics,
+            "The dataset's blocks differ in their columns.");
     labels[example] = block->labels[number];
     std::copy_n(block->numbers.data() + number * numerics, numerics, numbers + example * numerics);
     const uint32_t* const bounds = &block->offsets[number * slots];
@@ -103,7 +105,8 @@ ClickBatch ClickFeed::take(int64_t count) {
       int64_t to = next[slot];
       for (int64_t i = 0; i < size; ++i) {
         if (offsets != nullptr) offsets[slot * examples + start + i] = to;
-        for (uint32_t at = bounds[i][slot]; at < bounds[i][slot + 1]; ++at) keys[to++] = static_cast<int64_t>(sources[i][at]);
+        for (uint32_t at = bounds[i][slot]; at < bounds[i][slot + 1]; ++at)
+          keys[to++] = static_cast<int64_t>(sources[i][at]);
       }
       next[slot] = to;
     }

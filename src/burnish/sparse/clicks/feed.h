@@ -24,8 +24,8 @@ struct DataPosition {
 /// This rank's share of a step's examples, on the host. It may be empty.
 struct ClickBatch {
   Keys keys;
-  Tensor labels;   ///< [examples] float32
-  Tensor numbers;  ///< [examples, numerics] float32
+  Tensor labels;             ///< [examples] float32
+  Tensor numbers;            ///< [examples, numerics] float32
   int64_t all_examples = 0;  ///< Over all ranks.
   DataPosition after;
   bool ends_day = false;
@@ -63,8 +63,8 @@ class ClickFeed {
   FeedOptions options_;
   DataPosition position_;
   BlockReader reader_;
-  Row unread_{};            ///< The next row to join a window.
-  int64_t read_ = 0;        ///< Rows of this epoch that have.
+  Row unread_{};      ///< The next row to join a window.
+  int64_t read_ = 0;  ///< Rows of this epoch that have.
   int64_t day_ = 0;
   std::deque<Row> ready_;
   Edge edge_ = Edge::none;  ///< What comes after the ready rows.

@@ -1,5 +1,6 @@
 #include "burnish/sparse/clicks/model.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/util/accumulate.h>
 
 #include "burnish/sparse/operators.h"
@@ -27,10 +28,12 @@ ClickModel::ClickModel(const ClickOptions& options, at::Device device)
   const TableOptions table = options.table_of_model();
   if (options.has_linear_part()) {
     layers_.push_back({"linear", options.numerics, 1});
-    if (const Tensor columns = padding_columns(table.widths); columns.defined()) padding_ = columns.to(device);
+    if (const Tensor columns = padding_columns(table.widths); columns.defined())
+      padding_ = columns.to(device);
   }
   if (options.has_network()) {
-    const int64_t inputs = c10::sum_integers(table.widths) + table.first_order * table.slots() + options.numerics;
+    const int64_t inputs =
+        c10::sum_integers(table.widths) + table.first_order * table.slots() + options.numerics;
     int64_t size = inputs;
     for (size_t i = 0; i < options.hidden_sizes.size(); ++i) {
       layers_.push_back({fmt::format("hidden.{}", i), size, options.hidden_sizes[i]});
@@ -46,7 +49,8 @@ ClickModel::ClickModel(const ClickOptions& options, at::Device device)
   std::vector<float> weights;
   for (const Layer& layer : layers_) {
     // Glorot's range. The linear term starts at 0, as the first-order weights do.
-    const double range = layer.name == "linear" ? 0 : std::sqrt(6 / static_cast<double>(layer.inputs + layer.outputs));
+    const double range =
+        layer.name == "linear" ? 0 : std::sqrt(6 / static_cast<double>(layer.inputs + layer.outputs));
     const RandomKey stream = derive_key(table.rule().seed, most_slots + weights.size());
     for (int64_t i = 0; i < layer.outputs * layer.inputs; ++i) {
       weights.push_back(static_cast<float>(static_cast<int32_t>(derive_key(stream, i)) * 0x1p-31 * range));
@@ -72,7 +76,8 @@ NamedTensors ClickModel::parameters() const {
 
 /// [examples, slots, 1 + the greatest width]
 Tensor ClickModel::by_slot(const Tensor& pooled) const {
-  const Tensor padded = padding_.defined() ? at::constant_pad_nd(pooled, {0, 1}).index_select(1, padding_) : pooled;
+  const Tensor padded =
+      padding_.defined() ? at::constant_pad_nd(pooled, {0, 1}).index_select(1, padding_) : pooled;
   const int64_t slots = options_.table.slots();
   return padded.view({padded.size(0), slots, padded.size(1) / slots});
 }
@@ -97,7 +102,8 @@ Tensor ClickModel::logits(const Tensor& pooled, const Tensor& numbers) const {
   if (options_.has_network()) {
     const Tensor input = options_.numerics > 0 ? at::cat({pooled, scaled}, 1) : pooled;
     Tensor features = input;
-    for (size_t i = 0; i < options_.hidden_sizes.size(); ++i) features = apply(fmt::format("hidden.{}", i), features).relu_();
+    for (size_t i = 0; i < options_.hidden_sizes.size(); ++i)
+      features = apply(fmt::format("hidden.{}", i), features).relu_();
     if (options_.model == "dcnv2") {
       Tensor crossed = input;
       for (int64_t i = 0; i < options_.cross_layers; ++i) {
@@ -111,12 +117,13 @@ Tensor ClickModel::logits(const Tensor& pooled, const Tensor& numbers) const {
 }
 
 void ClickModel::update(const Tensor& gradient) {
-  ops::adamw(backend_, {weights_.detach(), {}, gradient, first_moment_, second_moment_},
-             {.learning_rate = options_.learning_rate, .weight_decay = options_.weight_decay, .number = ++updates_});
+  ops::adamw(
+      backend_, {weights_.detach(), {}, gradient, first_moment_, second_moment_},
+      {.learning_rate = options_.learning_rate, .weight_decay = options_.weight_decay, .number = ++updates_});
 }
 
 void ClickModel::carry_weights(const Archive& archive) const {
-  const at::NoGradGuard no_gradients;
+  const c10::NoGradGuard no_gradients;
   for (const auto& [name, view] : parameters()) {
     if (view.numel() > 0) archive.buffer(name, view.detach());
   }

@@ -5,8 +5,8 @@
 
 namespace burnish::sparse {
 
-/// The AUC and log loss of any number of examples, in fixed memory. Logits within 2^-15 of each other may count
-/// as tied, and so do those beyond 16.
+/// The AUC and log loss of any number of examples, in fixed memory. Logits within 2^-15 of each other may
+/// count as tied, and so do those beyond 16.
 class ClickScores {
  public:
   /// Both are [examples] float32.

@@ -38,7 +38,8 @@ std::string_view take_word(std::string_view& text) {
 std::string quoted_word(std::string_view word) {
   constexpr size_t most = 40;
   std::string shown(word.substr(0, most));
-  std::replace_if(shown.begin(), shown.end(), [](char letter) { return letter < ' ' || letter > '~'; }, '?');
+  std::replace_if(
+      shown.begin(), shown.end(), [](char letter) { return letter < ' ' || letter > '~'; }, '?');
   return fmt::format("'{}{}'", shown, word.size() > most ? "..." : "");
 }
 
@@ -57,7 +58,8 @@ float real_number(std::string_view word) {
   double number = 0;
   const auto [end, error] = std::from_chars(word.begin(), word.end(), number);
   const bool is_number = error == std::errc() && end == word.end();
-  return is_number && std::abs(number) <= std::numeric_limits<float>::max() ? static_cast<float>(number) : NAN;
+  return is_number && std::abs(number) <= std::numeric_limits<float>::max() ? static_cast<float>(number)
+                                                                            : NAN;
 }
 
 }  // namespace
@@ -66,7 +68,10 @@ float real_number(std::string_view word) {
 class TextParser::Line {
  public:
   explicit Line(const TextParser& parser)
-      : parser_(parser), schema_(parser.schema_), bags_(schema_.categories.size()), numbers_(schema_.numeric.size()) {}
+      : parser_(parser),
+        schema_(parser.schema_),
+        bags_(schema_.categories.size()),
+        numbers_(schema_.numeric.size()) {}
 
   void read(std::string_view line) {
     if (schema_.format == "criteo") return read_cells(line);
@@ -75,8 +80,8 @@ class TextParser::Line {
   }
 
   void move_to(Examples& examples) {
-    require(labels_ == 1 || !schema_.needs_label, "there must be one label, in the slot '{}', but there are {}",
-            schema_.label, labels_);
+    require(labels_ == 1 || !schema_.needs_label,
+            "there must be one label, in the slot '{}', but there are {}", schema_.label, labels_);
     examples.labels.push_back(label_);
     labels_ = 0;
     for (std::vector<uint64_t>& bag : bags_) {
@@ -88,7 +93,8 @@ class TextParser::Line {
       std::vector<float>& numbers = numbers_[index];
       const auto& [name, count] = schema_.numeric[index];
       if (numbers.empty()) numbers.resize(count);
-      require(std::ssize(numbers) == count, "the slot '{}' must have {} numbers, but has {}", name, count, numbers.size());
+      require(std::ssize(numbers) == count, "the slot '{}' must have {} numbers, but has {}", name, count,
+              numbers.size());
       examples.numbers.insert(examples.numbers.end(), numbers.begin(), numbers.end());
       numbers.clear();
     }

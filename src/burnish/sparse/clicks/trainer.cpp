@@ -1,5 +1,6 @@
 #include "burnish/sparse/clicks/trainer.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include "burnish/sparse/clicks/scores.h"
@@ -16,7 +17,8 @@ const ClickOptions& checked_options(const ClickOptions& options) {
 PendingFile tensor_file(const std::string& name, const NamedTensors& tensors) {
   PendingFile file{name};
   for (const auto& named : tensors) {
-    file.tensors.push_back({named.first, named.second.sizes().vec(), at::kFloat, [held = named.second] { return held.cpu(); }});
+    file.tensors.push_back(
+        {named.first, named.second.sizes().vec(), at::kFloat, [held = named.second] { return held.cpu(); }});
   }
   return file;
 }
@@ -24,12 +26,15 @@ PendingFile tensor_file(const std::string& name, const NamedTensors& tensors) {
 }  // namespace
 
 ClickTrainer::ClickTrainer(const ClickOptions& options, at::Device device, const World& world)
-    : options_(checked_options(options)), table_(options.table_of_model(), device, world), model_(options, device) {}
+    : options_(checked_options(options)),
+      table_(options.table_of_model(), device, world),
+      model_(options, device) {}
 
 bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& observer) {
   const auto tidy = c10::make_scope_exit([&] { table_.tiers().forget(); });
   const int64_t first_step = step_;
-  PassReader reader(feed(dataset, /*training=*/true), table_, options_.max_steps > 0 ? options_.max_steps - step_ : INT64_MAX);
+  PassReader reader(feed(dataset, /*training=*/true), table_,
+                    options_.max_steps > 0 ? options_.max_steps - step_ : INT64_MAX);
   const auto next_pass = [&] {
     std::vector<ClickStep> pass;
     try {
@@ -59,20 +64,21 @@ bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& obser
 
 bool ClickTrainer::learn(const ClickStep& step, bool wants_stop) {
   const ClickBatch& batch = step.batch;
-  const at::AutoGradMode with_gradients(true);
+  const c10::AutoGradMode with_gradients(true);
   const Tensor pooled = table_.look_up(step.request, /*training=*/true).requires_grad_();
   const Tensor loss = at::binary_cross_entropy_with_logits(model_.logits(pooled, batch.numbers), batch.labels,
                                                            {}, {}, at::Reduction::Sum);
   loss.backward();
 
-  const at::NoGradGuard no_gradients;
+  const c10::NoGradGuard no_gradients;
   const Tensor shared = at::cat({std::exchange(model_.weights().mutable_grad(), {}), loss.view({1}),
                                  loss.new_full({1}, wants_stop ? 1 : 0)});
   table_.world().all().all_reduce(shared, "adding up the dense gradients").wait();
   const Tensor gradient = shared.slice(0, 0, -2).div_(batch.all_examples);
   const std::vector<float> read = to_vector<float>(at::cat({shared.slice(0, -2), gradient.norm().view({1})}));
   require(std::isfinite(read[0] + read[2]),
-          "At step {} the loss or its gradient is not finite. Lower learning_rate and sparse_learning_rate.", step_ + 1);
+          "At step {} the loss or its gradient is not finite. Lower learning_rate and sparse_learning_rate.",
+          step_ + 1);
 
   // The table gets each example's own gradient, so a row's step does not shrink as the batch grows.
   table_.learn(step.request, {pooled.grad(), batch.labels});
@@ -124,8 +130,9 @@ ClickFeed ClickTrainer::feed(const ClickDataset& dataset, bool training) const {
   return {dataset, options, position_};
 }
 
-void ClickTrainer::score(const ClickDataset& dataset, const std::function<void(const Tensor&, const ClickBatch&)>& take) {
-  const at::NoGradGuard no_gradients;
+void ClickTrainer::score(const ClickDataset& dataset,
+                         const std::function<void(const Tensor&, const ClickBatch&)>& take) {
+  const c10::NoGradGuard no_gradients;
   PassReader reader(feed(dataset, /*training=*/false), table_);
   for (std::vector<ClickStep> pass = reader.next(); !pass.empty(); pass = reader.next()) {
     for (const ClickStep& step : pass) {

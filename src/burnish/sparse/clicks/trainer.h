@@ -21,7 +21,8 @@ class ClickTrainer {
  public:
   ClickTrainer(const ClickOptions& options, at::Device device, const World& world = {});
 
-  /// Goes on from `step()`. Returns whether it reached the end, which it leaves the caller to save. At a fault in the data it saves, then throws.
+  /// Goes on from `step()`. Returns whether it reached the end, which it leaves the caller to save. At a
+  /// fault in the data it saves, then throws.
   bool train(const ClickDataset& dataset, const ClickObserver& observer);
 
   /// `auc`, `logloss` and `examples`. It changes nothing.

@@ -67,7 +67,8 @@ __device__ __forceinline__ void run(const Pool& in) {
 }
 
 /// One column of the sum of a piece, which begins at `first`, of a key whose occurrences stop at `end`.
-__device__ __forceinline__ float sum_piece(const Occurrences& in, int64_t first, int64_t end, int64_t column) {
+__device__ __forceinline__ float sum_piece(const Occurrences& in, int64_t first, int64_t end,
+                                           int64_t column) {
   const BagShape& bags = in.bags;
   end = end < first + piece_keys ? end : first + piece_keys;
   if (column == bags.values + shows) return static_cast<float>(end - first);

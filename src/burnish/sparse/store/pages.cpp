@@ -18,7 +18,8 @@ size_t round_up_to(size_t bytes, size_t unit) {
 }
 
 char* map_pages(size_t bytes) {
-  void* start = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  void* start =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
 #ifdef MADV_HUGEPAGE
   // Rows are reached at random, and small pages would miss the TLB for each. The last huge page is partly

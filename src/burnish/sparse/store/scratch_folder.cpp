@@ -30,8 +30,8 @@ int lock_folder(const fs::path& folder) {
 }
 
 void remove_abandoned(const fs::path& parent, const std::string& prefix) {
-  for (const fs::path entry : fs::directory_iterator(parent)) {
-    const std::string name = entry.filename();
+  for (const fs::directory_entry& entry : fs::directory_iterator(parent)) {
+    const std::string name = entry.path().filename();
     const bool is_ours = name.starts_with(prefix) && name.size() == prefix.size() + 6;
     if (const int lock = is_ours ? lock_folder(entry) : -1; lock >= 0) {
       std::error_code ignored;

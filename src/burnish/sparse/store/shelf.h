@@ -73,7 +73,8 @@ class Shelf {
     for (uint64_t at = home(bits);; at = after(at)) {
       Entry& entry = entries()[at];
       if (entry.place == 0) return &entry;
-      if (entry.tag == static_cast<uint32_t>(bits) && header_of(row_at(entry.place)).key() == key) return &entry;
+      if (entry.tag == static_cast<uint32_t>(bits) && header_of(row_at(entry.place)).key() == key)
+        return &entry;
     }
   }
 

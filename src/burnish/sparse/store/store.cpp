@@ -15,7 +15,8 @@ constexpr size_t most_waiting_words = 1 << 18;
 
 }  // namespace
 
-Store::Store(std::vector<Layout> layouts, int64_t budget, const std::optional<std::filesystem::path>& disk_path)
+Store::Store(std::vector<Layout> layouts, int64_t budget,
+             const std::optional<std::filesystem::path>& disk_path)
     : layouts_(std::move(layouts)), budget_(budget) {
   for (const Layout& layout : layouts_) shelves_.emplace_back(layout);
   if (disk_path) disk_ = open_disk(*disk_path, layouts_, budget);
@@ -80,9 +81,10 @@ void Store::trim() {
   for (int64_t bytes = tally().bytes_in_ram; bytes > budget_ / 2; bytes = tally().bytes_in_ram) {
     const int64_t room = std::max(budget_ - (disk_ ? disk_->memory() : 0), budget_ / 2);
     if (bytes <= room) return;
-    require(disk_ != nullptr,
-            "The table's rows take {} bytes, and host_memory is {}. Raise it, or give a disk_path for the rest.",
-            bytes, budget_);
+    require(
+        disk_ != nullptr,
+        "The table's rows take {} bytes, and host_memory is {}. Raise it, or give a disk_path for the rest.",
+        bytes, budget_);
     spill(share_after_spill * static_cast<double>(room) / static_cast<double>(bytes));
   }
 }

@@ -32,7 +32,8 @@ std::vector<TextParser> all_parsers() {
   for (const std::string format : {"criteo", "slot_counts", "slot_key", "key_slot"}) {
     for (const bool is_training : {true, false}) {
       const int64_t numbers = format == "criteo" ? 1 : 2;
-      parsers.emplace_back(TextSchema{format, {"1", "2", "3", "4", "5"}, "1", {"2", "4"}, {{"3", numbers}}, is_training, is_training});
+      parsers.emplace_back(TextSchema{
+          format, {"1", "2", "3", "4", "5"}, "1", {"2", "4"}, {{"3", numbers}}, is_training, is_training});
     }
   }
   return parsers;

@@ -11,7 +11,8 @@ const Layout layout(Optimizer::sgd, /*has_first_order=*/false, 4);
 
 TEST(WithoutRocksDb, DiskPathIsAnsweredWithTheLineThatInstallsIt) {
   EXPECT_FALSE(has_disk_tier());
-  EXPECT_TRUE(refuses([] { Store({layout}, 1000, "rows"); }, {"disk_path", "apt-get install librocksdb-dev"}));
+  EXPECT_TRUE(
+      refuses([] { Store({layout}, 1000, "rows"); }, {"disk_path", "apt-get install librocksdb-dev"}));
 }
 
 TEST(WithoutRocksDb, RowsAreKeptInRam) {

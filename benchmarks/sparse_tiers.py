@@ -1,0 +1,50 @@
+"""DeepFM on Zipf keys, from a table that is filled first and may be far larger than its RAM."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import pyarrow as pa
+
+from benchmarks import meters
+from benchmarks.job import Job, Measurement
+from benchmarks.sparse import SLOTS, draw_rows, fill, scattered
+from benchmarks.sparse_workloads import ROW_BYTES
+
+
+def deepfm(job: Job) -> Measurement:
+    """A step here is `batches` batches. Memory is the peak from before the table is filled."""
+    from burnish import CTRConfig, CTRTrainer
+
+    options = dict(job.options)
+    (batch,), rows, batches = job.size.lengths, options.pop("rows"), options.pop("batches")
+    # The last step is not timed, since it has nothing to read ahead.
+    drawn = draw_rows(rows, batch * batches * (job.all_steps + 1))
+
+    def blocks() -> Iterator[pa.RecordBatch]:
+        for part in drawn.split(batch, 1):
+            columns = {f"slot {slot}": scattered(part.numpy()[slot].astype("int64")) for slot in range(SLOTS)}
+            yield pa.record_batch(columns | {"label": part.numpy()[0] % 2})
+
+    config = CTRConfig(
+        output_dir=str(job.scratch / "deepfm"),
+        overwrite_output_dir=True,
+        save_strategy="no",
+        use_cpu=job.device == "cpu",
+        per_device_train_batch_size=batch,
+        shuffle_rows=0,
+        logging_steps=batches,
+        **options,
+    )
+    trainer = CTRTrainer("deepfm", config, blocks)
+    idle = meters.restart_peak("cpu")
+    fill(trainer.table, rows)
+    trainer.train()
+    peak, logs = meters.peak_bytes("cpu"), trainer.state.log_history[job.warm_up_steps - 1 : job.all_steps]
+    seconds = [batch / entry["examples_per_second"] for entry in logs[1:]]
+    reads = max(later["disk_reads"] - earlier["disk_reads"] for earlier, later in pairwise(logs)) / batches
+    note = f"tokens are keys; {logs[-1]['table_rows']:,} rows"
+    if budget := options.get("host_memory"):
+        on_device = logs[-1]["device_rows"] * ROW_BYTES
+        note += f"; up to {reads:,.0f} disk reads a batch; above the idle size and one pass's rows "
+        note += f"({on_device / 1e6:.0f} MB), {(peak - idle - on_device) / budget:.2f} times host_memory"
+    return Measurement(seconds, peak, batch * SLOTS, 0, start_bytes=idle, note=note)

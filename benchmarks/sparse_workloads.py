@@ -1,0 +1,26 @@
+"""The sizes of the sparse tables' workloads, and the sides that run them."""
+
+from benchmarks.job import Job, Size
+from benchmarks.peers import KEEP_FREED_MEMORY
+
+ROW_BYTES = 104  # DeepFM's: a header, a first-order weight and 16 more, and two sums of squares
+
+
+def table_jobs(is_toy: bool, on_gpu: bool) -> list[Job]:
+    size = Size("table", (32 if is_toy else 65536 if on_gpu else 8192,))
+    shape = {"rows": 26_000 if is_toy else 10_000_000, "width": 64 if on_gpu else 16}
+    ours = {"Burnish": {}, "Burnish, a batch at a time": {"reads_ahead": False}}
+    return [
+        *(Job(side, "sparse.ours", size, shape | more, KEEP_FREED_MEMORY) for side, more in ours.items()),
+        *(
+            Job(f"FBGEMM, {index}", "sparse.fbgemm", size, shape | {"index": index}, needs=("fbgemm_gpu",), is_peer=True)
+            for index in ("int32", "int64")
+        ),
+    ]
+
+
+def tier_jobs(is_toy: bool) -> list[Job]:
+    size, rows = Size("deepfm", (32 if is_toy else 4096,)), 26_000 if is_toy else 26 * 1_923_077
+    shape = {"rows": rows, "batches": 16 if is_toy else 128}
+    sides = {"in RAM": {}, "a tenth in RAM": {"host_memory": rows * ROW_BYTES // 10}}
+    return [Job(side, "sparse_tiers.deepfm", size, shape | more, steps=5, warm_up_steps=4) for side, more in sides.items()]

@@ -20,7 +20,7 @@ def scattered(rows: Any) -> Any:
 
 
 def draw_rows(rows: int, examples: int) -> torch.Tensor:
-    """[slots, examples] int32: row numbers within each slot's share of the rows, the lowest the most frequent."""
+    """[slots, examples] int32: numbers within each slot's share of the rows, the lowest the most frequent."""
     shares = np.arange(1, rows // SLOTS + 1) ** -1.05
     random, drawn = np.random.default_rng(0), np.empty((SLOTS, examples), np.int32)
     for slot in drawn:
@@ -52,7 +52,9 @@ def ours(job: Job) -> Measurement:
     table = SparseTable([width] * SLOTS, device=job.device, sparse_learning_rate=_RATE, **options)
     fill(table, rows)
     batches = [scattered(part.long()).T for part in _batches(job)]
-    keys = (prepared for _, prepared in table.prefetch(batches, lambda batch: batch)) if reads_ahead else batches
+    keys = (
+        (prepared for _, prepared in table.prefetch(batches, lambda batch: batch)) if reads_ahead else batches
+    )
     return _measure((table(one) for one in keys), job)
 
 

@@ -20,7 +20,9 @@ from burnish import CTRConfig, CTRTrainer
 def read_ratings(folder: Path) -> pa.Table:
     ratings, movies = (pyarrow.csv.read_csv(folder / f"{name}.csv") for name in ("ratings", "movies"))
     rows = ratings.join(movies, "movieId").sort_by([("userId", "ascending"), ("movieId", "ascending")])
-    return rows.select(["userId", "movieId", "genres"]).append_column("label", [np.asarray(rows["rating"]) >= 4])
+    return rows.select(["userId", "movieId", "genres"]).append_column(
+        "label", [np.asarray(rows["rating"]) >= 4]
+    )
 
 
 def held_out_auc(rows: pa.Table, split: int, options: dict[str, object]) -> float:
@@ -42,7 +44,9 @@ def main() -> None:
     arguments = parser.parse_args()
     rows = read_ratings(arguments.folder)
     for model in arguments.models:
-        found = [held_out_auc(rows, split, {"model": model} | arguments.options) for split in arguments.splits]
+        found = [
+            held_out_auc(rows, split, {"model": model} | arguments.options) for split in arguments.splits
+        ]
         print(f"{model:7} {statistics.mean(found):.4f}  ({min(found):.4f} to {max(found):.4f})")
 
 

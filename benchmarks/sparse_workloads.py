@@ -13,7 +13,14 @@ def table_jobs(is_toy: bool, on_gpu: bool) -> list[Job]:
     return [
         *(Job(side, "sparse.ours", size, shape | more, KEEP_FREED_MEMORY) for side, more in ours.items()),
         *(
-            Job(f"FBGEMM, {index}", "sparse.fbgemm", size, shape | {"index": index}, needs=("fbgemm_gpu",), is_peer=True)
+            Job(
+                f"FBGEMM, {index}",
+                "sparse.fbgemm",
+                size,
+                shape | {"index": index},
+                needs=("fbgemm_gpu",),
+                is_peer=True,
+            )
             for index in ("int32", "int64")
         ),
     ]
@@ -23,4 +30,7 @@ def tier_jobs(is_toy: bool) -> list[Job]:
     size, rows = Size("deepfm", (32 if is_toy else 4096,)), 26_000 if is_toy else 26 * 1_923_077
     shape = {"rows": rows, "batches": 16 if is_toy else 128}
     sides = {"in RAM": {}, "a tenth in RAM": {"host_memory": rows * ROW_BYTES // 10}}
-    return [Job(side, "sparse_tiers.deepfm", size, shape | more, steps=5, warm_up_steps=4) for side, more in sides.items()]
+    return [
+        Job(side, "sparse_tiers.deepfm", size, shape | more, steps=5, warm_up_steps=4)
+        for side, more in sides.items()
+    ]

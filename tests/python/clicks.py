@@ -46,7 +46,7 @@ def contents(table):
 
 
 def stored_rows(table):
-    """Each row's bytes as a checkpoint has them, optimizer state and all, read as docs/sparse.md describes."""
+    """Each row's bytes in a checkpoint, optimizer state and all, read as docs/sparse.md describes."""
     state = table.get_extra_state()
     saved, data, rows, at = json.loads(state["description"]), state["rows"].numpy().tobytes(), set(), 0
 

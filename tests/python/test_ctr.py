@@ -333,7 +333,7 @@ def test_a_saved_model_trains_on_from_its_weights(tmp_path):
     )
     assert_same(trained_state(second), trained_state(first))
     assert second.train().global_step == 1 and second.table.rows(0)["shows"].sum() == 640
-    with pytest.raises(BurnishError, match="model is 'fm', but the model in .* has 'dcnv2'"):
+    with pytest.raises(BurnishError, match=r"model is 'fm', but the model in .* has 'dcnv2'"):
         CTRTrainer(tmp_path / "model", CTRConfig(model="fm"))
     with pytest.raises(BurnishError, match="another model's checkpoints"):
         second.save_model(tmp_path / "model")

@@ -2,6 +2,7 @@
 
 import gzip
 import random
+from itertools import pairwise
 
 import clicks
 import datasets
@@ -23,7 +24,7 @@ def read(data, purpose="train", schema=None, **options):
     schema = schema or Schema.of(source.survey(), config)
     for block in source.blocks(schema):
         keys, offsets, numbers, count = block.keys, block.offsets, block.numbers, sum(schema.numeric.values())
-        bags = (keys[start:end] for start, end in zip(offsets, offsets[1:], strict=False))
+        bags = (keys[start:end] for start, end in pairwise(offsets))
         for row, label in enumerate(block.labels):
             examples.append(
                 (
@@ -55,7 +56,7 @@ def test_cells_become_labels_numbers_and_keys(tmp_path):
     ]
     found = read(written(tmp_path / "a.csv", "\n".join(lines)), **COLUMNS)
     # Saved tables depend on these hashes.
-    x, padded, past = HASHES
+    x, padded, past = 3227220700513525312, 654991163010273845, 16325955313373585642
     assert found == [
         (1, [2.5], {"id": [7], "tags": [1, 2, 1]}),
         (0, [0], {"id": [2**64 - 1], "tags": []}),

@@ -90,7 +90,7 @@ def test_a_delta_is_refused_out_of_order_and_changes_nothing(make, tmp_path):
     for held, refused in [([], "1"), (["0"], "2"), (["0", "1"], "1"), (["other"], "1")]:
         served.load(*(tmp_path / name for name in held))
         before = stored_rows(served)
-        with pytest.raises(BurnishError, match="is a delta on the export .* Load the base, then each delta"):
+        with pytest.raises(BurnishError, match=r"is a delta on the export .* Load the base, then"):
             served.load(tmp_path / refused)
         assert stored_rows(served) == before
     served.load(tmp_path / "0")

@@ -104,7 +104,7 @@ def test_what_three_ranks_save_goes_on_with_two_and_serves_from_one(alone, tmp_p
 
 
 def own_model(rank, size):
-    """Under DDP. The ranks' batches differ in size, and in the last steps one rank owns every key, or has none."""
+    """Under DDP. The batches differ in size, and in the last steps a rank owns no key, or has no example."""
     os.environ["NCCL_LAUNCH_MODE"] = "PARALLEL"
     torch.manual_seed(0)
     table = SparseTable([3, 5], device="cpu", sparse_optimizer="sgd", pass_steps=2)

@@ -220,7 +220,7 @@ def test_the_disk_tier_touches_only_its_own_folder(tmp_path):
 def test_a_table_past_its_budget_with_no_disk_says_so_and_can_be_saved(tmp_path):
     table = table_of(8, host_memory=100)
     step(table, torch.arange(50))
-    with pytest.raises(BurnishError, match="host_memory is 100. Raise it, or give a disk_path"):
+    with pytest.raises(BurnishError, match=r"host_memory is 100\. Raise it, or give a disk_path"):
         table.statistics()
     table.save(tmp_path / "saved")
     larger = table_of(8)

@@ -1,4 +1,4 @@
-"""CSV and TSV files with a header. Arrow reads them, and `csv` finds the line of a fault, which Arrow cannot."""
+"""CSV and TSV with a header. Arrow reads them, and `csv` finds the line of a fault, which Arrow cannot."""
 
 import csv
 import re

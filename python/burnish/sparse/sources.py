@@ -54,7 +54,7 @@ class Parquet:
 
 
 class InMemory:
-    """A `datasets` dataset, what `pyarrow.table` takes, a list of dicts, or a function that gives Arrow batches."""
+    """Of `datasets`, what `pyarrow.table` takes, a list of dicts, or a function that gives Arrow batches."""
 
     def __init__(self, rows: Any) -> None:
         self.batches: Callable[[], Iterable[pa.RecordBatch]] = rows
@@ -170,6 +170,6 @@ def _find_format(file: Path, text_format: str | None) -> str:
     if found := text_format or find_format(file):
         return found
     raise BurnishError(
-        f"{file} is not named .csv, .tsv or .parquet, and does not start as Criteo's TSV or Paddle's slot text do. "
-        "Set dataset_format."
+        f"{file} is not named .csv, .tsv or .parquet, and does not start as Criteo's TSV or Paddle's slot "
+        "text do. Set dataset_format."
     )

@@ -34,8 +34,8 @@ class PreparedKeys(NamedTuple):
 class SparseTable(torch.nn.Module):
     """Bags of embeddings under 64-bit keys, with no vocabulary. The backward pass updates the rows.
 
-    `widths` has one for each slot. `options` are those of `TableConfig`. Under torchrun the rows are `sharded`
-    among the ranks, which must all make the same calls, and gradients are averaged over them as DDP's are.
+    `widths` has one for each slot. `options` are those of `TableConfig`. Under torchrun the rows are
+    `sharded` among the ranks, which must all make the same calls, and gradients are averaged as DDP's are.
     """
 
     def __init__(
@@ -128,7 +128,7 @@ class SparseTable(torch.nn.Module):
                 engine.forget()
 
     def rows(self, slot: int = 0) -> dict[str, torch.Tensor]:
-        """A copy of this rank's `keys` of a slot, sorted, and their `values`, `shows`, `clicks` and `admitted`."""
+        """This rank's sorted `keys` of a slot, and their `values`, `shows`, `clicks` and `admitted`."""
         with self._using() as engine:
             return engine.rows(slot)
 
@@ -153,7 +153,7 @@ class SparseTable(torch.nn.Module):
             engine.save(Path(folder))
 
     def export(self, folder: Folder, kind: Literal["base", "delta", "cache"] = "base") -> int:
-        """The rows worth serving, those that changed since the last export, or the hottest. Gives their number."""
+        """The rows worth serving, those changed since the last export, or the hottest. Gives their number."""
         with self._using() as engine:
             return engine.export(kind, Path(folder))
 

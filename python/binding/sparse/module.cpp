@@ -156,7 +156,6 @@ void bind_trainer(py::module_& module) {
     trainer.save(kind, destination);
   };
   const auto parameters = [](const ClickTrainer& trainer) {
-    const c10::NoGradGuard no_gradients;
     NamedTensors views = trainer.model().parameters();
     for (auto& [name, view] : views) view = view.detach();
     return views;

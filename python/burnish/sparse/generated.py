@@ -15,7 +15,7 @@ _TASTES = 4
 def zipf_ranks(random: np.random.Generator, keys: int, count: int) -> NDArray[Any]:
     """Numbers below `keys`, of which the kth comes in proportion to k to the power of -1.05."""
     shares = np.cumsum(np.arange(1, keys + 1) ** -1.05)
-    return np.searchsorted(shares, random.random(count) * shares[-1])
+    return np.asarray(np.searchsorted(shares, random.random(count) * shares[-1]))
 
 
 def generated_clicks(examples: int, seed: int) -> Iterator[pa.RecordBatch]:

@@ -166,7 +166,7 @@ class CTRTrainer:
             yield
 
     def _open(self, saved: Record | None, train_dataset: Any, eval_dataset: Any) -> None:
-        text_format = saved and saved.text_format
+        text_format = saved.text_format if saved else None
         self._train = (
             None if train_dataset is None else Source(train_dataset, "train", self.args, text_format)
         )

@@ -54,11 +54,11 @@ class SparseTable(torch.nn.Module):
             raise BurnishError(f"widths {error}.") from None
         settings = TableConfig(**options).engine_options() | shape
         world = _engine.World()
-        if sharded:
-            ranks = join(use_cpu=str(device) == "cpu", timeout=_TIMEOUT_SECONDS)
-            ranks.require_same({name: settings[name] for name in settings if name != "disk_path"})
-            world = ranks.world
         with calling():
+            if sharded:
+                ranks = join(use_cpu=str(device) == "cpu", timeout=_TIMEOUT_SECONDS)
+                ranks.require_same({name: settings[name] for name in settings if name != "disk_path"})
+                world = ranks.world
             self._attach(_sparse.Table(json.dumps(settings), str(device or default_device()), world))
 
     @classmethod

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from burnish import _sparse
 from burnish.errors import BurnishError
+from burnish.sparse.engine import calling
 from burnish.sparse.files import MOST_LINE_BYTES, opened
 from burnish.sparse.schema import Schema, Survey
 
@@ -120,4 +121,6 @@ def read_text(
     parser = _sparse.TextParser(
         form, columns, schema.label, list(schema.widths), numeric, labelled, refuses_others
     )
-    return (parser.parse(block, str(file), line) for block, line in read_blocks(file))
+    with calling():
+        for block, line in read_blocks(file):
+            yield parser.parse(block, str(file), line)

@@ -105,7 +105,7 @@ Pass plan_pass(Requests requests, const std::vector<SlotGroup>& groups, int64_t 
       bytes += pass.parts.back().keys.numel() * groups[group].layout.size * int64_t{sizeof(float)};
     }
     if (bytes <= most_bytes || requests.size() == 1) return pass;
-    requests.resize(requests.size() / 2);
+    requests.resize(std::max<int64_t>(std::ssize(requests) * most_bytes / bytes, 1));
   }
 }
 

@@ -21,7 +21,7 @@ struct ClickOptions {
 
   int64_t logging_steps = 100;
   int64_t eval_steps = 0;
-  int64_t save_steps = 0;
+  int64_t save_steps = 10000;
   int64_t shrink_steps = 0;
   int64_t export_steps = 0;
 

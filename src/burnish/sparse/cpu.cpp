@@ -1,10 +1,13 @@
-// The operators' CPU kernels. A thread takes a slot at a time, whose keys and sums then stay in its cache.
+// The operators' CPU kernels. They wait for memory more than they compute, so each walks an example's columns
+// in their order, and asks early for the rows that it will need.
 
 #include <ATen/Parallel.h>
 
-#include <bit>
+#include <cstring>
 #include <numeric>
 
+#include "burnish/core/numbers.h"
+#include "burnish/sparse/numbering.h"
 #include "burnish/sparse/operators.h"
 #include "burnish/sparse/threads.h"
 
@@ -12,55 +15,33 @@ namespace burnish::sparse {
 namespace cpu {
 namespace {
 
-/// Calls `body` with `size`, as a constant if it is a usual one, so that loops over it are unrolled.
+#ifdef __x86_64__
+/// With no fused multiply-add, so that the bits are the same without it.
+template <typename Body, typename Size>
+[[gnu::target("avx2"), gnu::flatten]] void run_with_avx2(const Body& body, Size size) {
+  body(size);
+}
+#endif
+
+/// Calls `body` with `size`. A usual one is a constant, so that loops over it become a few vector operations.
 template <int... Usual, typename Body>
-void with_size(int size, Body body) {
-  const bool is_usual = ((size == Usual && (body(std::integral_constant<int, Usual>()), true)) || ...);
-  if (!is_usual) body(size);
+void with_size(int size, const Body& body) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) {
+    const bool is_usual =
+        ((size == Usual && (run_with_avx2(body, std::integral_constant<int, Usual>()), true)) || ...);
+    if (!is_usual) run_with_avx2(body, size);
+    return;
+  }
+#endif
+  body(size);
 }
 
-/// Numbers keys from 0 as they first come.
-class Numbering {
- public:
-  /// For at most `most` different keys, which it lists in `found`.
-  Numbering(int64_t most, int64_t* found)
-      : shift_(std::countl_zero(static_cast<uint64_t>(most + most / 2 + 1))),
-        entries_(size_t{1} << (64 - shift_)),
-        found_(found) {}
-
-  int32_t size() const { return size_; }
-
-  void add(const int64_t* keys, int64_t count, int32_t* numbers) {
-    constexpr int64_t lead = 16;
-    const uint64_t mask = entries_.size() - 1;
-    int32_t* const entries = entries_.data();
-    int32_t size = size_;
-    for (int64_t i = 0; i < count; ++i) {
-      if (i + lead < count) __builtin_prefetch(entries + home(keys[i + lead]));
-      const int64_t key = keys[i];
-      // A free entry reads as this key, so that whether it is new costs no branch.
-      found_[size] = key;
-      for (uint64_t at = home(key);; at = (at + 1) & mask) {
-        const int32_t is_free = entries[at] == 0 ? 1 : 0;
-        const int32_t number = entries[at] - 1 + (-is_free & (size + 1));
-        if (found_[number] != key) continue;
-        entries[at] = number + 1;
-        numbers[i] = number;
-        size += is_free;
-        break;
-      }
-    }
-    size_ = size;
-  }
-
- private:
-  uint64_t home(int64_t key) const { return derive_key(0, key) >> shift_; }
-
-  int shift_;
-  std::vector<int32_t> entries_;
-  int64_t* found_;
-  int32_t size_ = 0;
-};
+void prefetch_floats(const float* first, int64_t size) {
+  constexpr int64_t line = 16;
+  for (int64_t at = 0; at < size - 1; at += line) __builtin_prefetch(first + at);
+  __builtin_prefetch(first + size - 1);
+}
 
 Distinct deduplicate(const Tensor& keys, const std::vector<int64_t>& bounds, int64_t slots) {
   const int64_t runs = std::ssize(bounds) - 1;
@@ -119,70 +100,128 @@ void add_scaled(float* __restrict sum, const float* __restrict term, float scale
   for (int i = 0; i < size; ++i) sum[i] += scale * term[i];
 }
 
-template <typename Size>
-void pool_examples(const SlotBags bags, int64_t first, int64_t end, const Tensor& source,
-                   const int32_t* places, const Tensor& output, Size size) {
-  const float* const values = data_of<float>(source);
-  float* const pooled = data_of<float>(output) + bags.column;
-  const int64_t stride = source.stride(0);
-  const int64_t output_stride = output.stride(0);
-  const int64_t last_key = bags.start(end) - 1;
-  for (int64_t example = first; example < end; ++example) {
-    const int64_t start = bags.start(example);
-    const int64_t stop = bags.start(example + 1);
-    const float weight = bags.weight(stop - start);
-    float* __restrict sum = pooled + example * output_stride;
-    if (start == stop) std::fill_n(sum, static_cast<int>(size), 0.0F);
-    for (int64_t key = start; key < stop; ++key) {
-      const float* ahead = values + places[bags.index[std::min(key + 16, last_key)]] * stride;
-      __builtin_prefetch(ahead);
-      __builtin_prefetch(ahead + size - 1);
-      const float* __restrict term = values + places[bags.index[key]] * stride;
-      if (key > start) {
-        add_scaled(sum, term, weight, size);
-      } else {
-        for (int i = 0; i < size; ++i) sum[i] = weight * term[i];
+std::vector<SlotBags> slot_bags(const Bags& bags, int64_t first, int64_t end) {
+  std::vector<SlotBags> slots;
+  for (int64_t slot = first; slot < end; ++slot) slots.emplace_back(bags, slot);
+  return slots;
+}
+
+/// Pools some examples.
+struct Pooling {
+  const std::vector<SlotBags>& slots;
+  const float* source;
+  int64_t source_stride;
+  const int32_t* places;
+  float* output;
+  int64_t output_stride;
+
+  const float* values_of(const SlotBags& bags, int64_t key) const {
+    return source + places[bags.index[key]] * source_stride;
+  }
+
+  /// Where each bag has one key. It finds a tile's rows while it copies those of the tile before.
+  template <typename Size>
+  void copy(int64_t first, int64_t end, Size size) const {
+    constexpr int64_t tile = 16;
+    const int64_t count = std::ssize(slots);
+    std::vector<const float*> found(2 * tile * count);
+    for (int64_t start = first - tile; start < end; start += tile) {
+      const float** const present = &found[(start - first + tile) / tile % 2 * tile * count];
+      const float** const coming = &found[(start - first + 2 * tile) / tile % 2 * tile * count];
+      const int64_t ahead = std::clamp<int64_t>(end - start - tile, 0, tile);
+      for (int64_t slot = 0; slot < count; ++slot) {
+        const int64_t key = slots[slot].first_bag + start + tile;
+        for (int64_t i = 0; i < ahead; ++i) coming[i * count + slot] = values_of(slots[slot], key + i);
+      }
+      for (int64_t i = 0; i < std::min(tile, end - start); ++i) {
+        for (int64_t slot = 0; slot < count; ++slot) {
+          if (i < ahead) prefetch_floats(coming[i * count + slot], size);
+          if (start < first) continue;
+          std::memcpy(output + (start + i) * output_stride + slots[slot].column, present[i * count + slot],
+                      size * sizeof(float));
+        }
       }
     }
   }
-}
+
+  template <typename Size>
+  void add(int64_t first, int64_t end, Size size) const {
+    for (int64_t example = first; example < end; ++example) {
+      for (const SlotBags& bags : slots) {
+        const int64_t start = bags.start(example);
+        const int64_t stop = bags.start(example + 1);
+        const int64_t last_key = bags.start(end) - 1;
+        const float weight = bags.weight(stop - start);
+        float* const sum = output + example * output_stride + bags.column;
+        std::fill_n(sum, static_cast<int>(size), 0.0F);
+        for (int64_t key = start; key < stop; ++key) {
+          prefetch_floats(values_of(bags, std::min(key + 8, last_key)), size);
+          add_scaled(sum, values_of(bags, key), weight, size);
+        }
+      }
+    }
+  }
+};
 
 void pool(const Bags& bags, const Tensor& source, const Tensor& places, const Tensor& output) {
-  constexpr int64_t tile = 256;  // Examples whose output stays in the cache while every slot fills its part.
-  for_each_task((bags.examples + tile - 1) / tile, bags.index.numel(), [&](int64_t number) {
-    with_size<8, 9, 16, 17, 32>(static_cast<int>(bags.values), [&](auto size) {
-      for (int64_t slot = 0; slot < bags.slots(); ++slot) {
-        pool_examples({bags, slot}, number * tile, std::min((number + 1) * tile, bags.examples), source,
-                      data_of<int32_t>(places), output, size);
-      }
+  constexpr int64_t task_examples = 512;
+  const std::vector<SlotBags> slots = slot_bags(bags, 0, bags.slots());
+  for_each_task(divide_up(bags.examples, task_examples), bags.index.numel(), [&](int64_t task) {
+    const int64_t first = task * task_examples;
+    const int64_t end = std::min(first + task_examples, bags.examples);
+    with_size<8, 9, 16, 17, 32, 64>(static_cast<int>(bags.values), [&](auto size) {
+      const Pooling pooling{slots,
+                            data_of<float>(source),
+                            source.stride(0),
+                            data_of<int32_t>(places),
+                            data_of<float>(output),
+                            output.stride(0)};
+      bags.offsets.defined() ? pooling.add(first, end, size) : pooling.copy(first, end, size);
     });
   });
 }
 
-/// Fills the `sums` of one slot's keys.
-void merge_slot(const Bags& all, int64_t slot, const Feedback& feedback, float* sums) {
-  const SlotBags bags(all, slot);
-  const int64_t first = all.starts[slot];
-  const int64_t examples = all.examples;
-  const float* const gradient = data_of<float>(feedback.gradient) + bags.column;
-  const float* const clicked = data_of<float>(feedback.clicks);
-  const int64_t stride = feedback.gradient.stride(0);
-  const float scale = feedback.scale;
-  std::fill_n(sums, (all.starts[slot + 1] - first) * (all.values + counts), 0.0F);
-  with_size<8, 9, 16, 17, 32>(static_cast<int>(all.values), [&](auto size) {
+/// Calls `work(first, end)` for runs of slots. Neighbours share the gradient's pages and cache lines.
+template <typename Work>
+void for_each_slot_run(const Bags& bags, const Work& work) {
+  static const int64_t most_slots = getenv("RUN") ? atoi(getenv("RUN")) : 7;
+  const int64_t runs =
+      std::min(round_up(divide_up(bags.slots(), most_slots), at::get_num_threads()), bags.slots());
+  for_each_task(runs, bags.index.numel(),
+                [&](int64_t run) { work(bags.slots() * run / runs, bags.slots() * (run + 1) / runs); });
+}
+
+/// Fills the `sums` of some slots' keys.
+void merge_slots(const Bags& all, int64_t first_slot, int64_t end_slot, const Feedback& feedback,
+                 float* sums) {
+  const std::vector<SlotBags> slots = slot_bags(all, first_slot, end_slot);
+  std::fill_n(sums, (all.starts[end_slot] - all.starts[first_slot]) * (all.values + counts), 0.0F);
+  with_size<8, 9, 16, 17, 32, 64>(static_cast<int>(all.values), [&](auto size) {
+    const int64_t first = all.starts[first_slot];
+    const int64_t examples = all.examples;
+    const float* const gradient = data_of<float>(feedback.gradient);
+    const float* const clicked = data_of<float>(feedback.clicks);
+    const int32_t* const index = data_of<int32_t>(all.index);
+    const int64_t stride = feedback.gradient.stride(0);
+    const float scale = feedback.scale;
+    const bool has_offsets = all.offsets.defined();
     for (int64_t example = 0; example < examples; ++example) {
-      const float* ahead = gradient + std::min(example + 24, examples - 1) * stride;
-      __builtin_prefetch(ahead);
-      __builtin_prefetch(ahead + size - 1);
-      const int64_t start = bags.start(example);
-      const int64_t stop = bags.start(example + 1);
-      const float weight = bags.weight(stop - start) * scale;
-      const float click = clicked != nullptr ? clicked[example] : 0;
-      for (int64_t key = start; key < stop; ++key) {
-        float* sum = sums + (bags.index[key] - first) * (size + counts);
-        add_scaled(sum, gradient + example * stride, weight, size);
-        sum[size + shows] += 1;
-        sum[size + clicks] += click;
+      const float* const ahead = gradient + std::min(example + 8, examples - 1) * stride;
+      const std::array<float, counts> counted{1, clicked != nullptr ? clicked[example] : 0};
+      for (const SlotBags& bags : slots) {
+        __builtin_prefetch(ahead + bags.column);
+        const auto add = [&](int64_t key, float weight) {
+          float* const sum = sums + (index[key] - first) * (size + counts);
+          add_scaled(sum, gradient + example * stride + bags.column, weight, size);
+          add_scaled(sum + size, counted.data(), 1, int{counts});
+        };
+        if (!has_offsets) {
+          add(bags.first_bag + example, scale);
+          continue;
+        }
+        const int64_t start = bags.start(example);
+        const int64_t stop = bags.start(example + 1);
+        for (int64_t key = start; key < stop; ++key) add(key, bags.weight(stop - start) * scale);
       }
     }
   });
@@ -190,26 +229,23 @@ void merge_slot(const Bags& all, int64_t slot, const Feedback& feedback, float* 
 
 /// `sums` start at the `first` key's.
 void update_rows(const Target& target, int64_t first, int64_t end, const float* sums) {
-  const Rule rule = target.rule;
-  const Layout layout = target.layout;
-  float* const rows = words_of(target.rows);
-  const int32_t* const places = data_of<int32_t>(target.places);
-  with_size<8, 16, 32>(
-      layout.width(), [&](auto width) __attribute__((flatten)) {
-        for (int64_t key = first; key < end; ++key) {
-          const float* ahead = rows + int64_t{places[std::min(key + 8, end - 1)]} * layout.size;
-          __builtin_prefetch(ahead);
-          __builtin_prefetch(ahead + layout.size - 1);
-          update_row(Alone(), rule, layout, width, rows + int64_t{places[key]} * layout.size,
-                     sums + (key - first) * (layout.values() + counts));
-        }
-      });
+  with_size<8, 16, 32, 64>(target.layout.width(), [&](auto width) {
+    const Rule rule = target.rule;
+    const Layout layout = target.layout;
+    float* const rows = words_of(target.rows);
+    const int32_t* const places = data_of<int32_t>(target.places);
+    for (int64_t key = first; key < end; ++key) {
+      prefetch_floats(rows + int64_t{places[std::min(key + 16, end - 1)]} * layout.size, layout.size);
+      update_row(Alone(), rule, layout, width, rows + int64_t{places[key]} * layout.size,
+                 sums + (key - first) * (layout.values() + counts));
+    }
+  });
 }
 
 Tensor merge(const Bags& bags, const Feedback& feedback) {
   Tensor sums = feedback.gradient.new_empty({bags.distinct(), bags.values + counts});
-  for_each_task(bags.slots(), bags.index.numel(), [&](int64_t slot) {
-    merge_slot(bags, slot, feedback, data_of<float>(sums) + bags.starts[slot] * sums.size(1));
+  for_each_slot_run(bags, [&](int64_t first, int64_t end) {
+    merge_slots(bags, first, end, feedback, data_of<float>(sums) + bags.starts[first] * sums.size(1));
   });
   return sums;
 }
@@ -221,12 +257,11 @@ void update(const Target& target, const Tensor& sums) {
 }
 
 void learn(const Target& target, const Bags& bags, const Feedback& feedback) {
-  for_each_task(bags.slots(), bags.index.numel(), [&](int64_t slot) {
-    const int64_t first = bags.starts[slot];
-    const int64_t end = bags.starts[slot + 1];
-    const auto sums = std::make_unique_for_overwrite<float[]>((end - first) * (bags.values + counts));
-    merge_slot(bags, slot, feedback, sums.get());
-    update_rows(target, first, end, sums.get());
+  for_each_slot_run(bags, [&](int64_t first, int64_t end) {
+    const int64_t keys = bags.starts[end] - bags.starts[first];
+    const auto sums = std::make_unique_for_overwrite<float[]>(keys * (bags.values + counts));
+    merge_slots(bags, first, end, feedback, sums.get());
+    update_rows(target, bags.starts[first], bags.starts[end], sums.get());
   });
 }
 

@@ -11,8 +11,7 @@
 
 namespace burnish::sparse {
 
-/// The different keys of each slot. The kernels list a slot's as they first come, and the definition sorts
-/// them.
+/// The different keys of each slot, in any order within a slot.
 struct Distinct {
   Tensor keys;                  ///< [distinct] int64, slot by slot.
   std::vector<int64_t> starts;  ///< [slots + 1]: where each slot's begin.

@@ -1,42 +1,93 @@
 #include "burnish/sparse/pass.h"
 
 #include <cstring>
+#include <numeric>
 
+#include "burnish/sparse/numbering.h"
 #include "burnish/sparse/threads.h"
 
 namespace burnish::sparse {
 namespace {
 
-/// Keys of the same slots from several places, deduplicated together.
-class KeyUnion {
- public:
-  void add(const Tensor& keys, const std::vector<int64_t>& starts) {
-    const int64_t first = bounds_.back();
-    for (size_t slot = 1; slot < starts.size(); ++slot) bounds_.push_back(first + starts[slot]);
-    slots_ = std::ssize(starts) - 1;
-    keys_.push_back(keys);
-    sizes_.push_back(keys.numel());
-  }
-
-  Distinct find() const { return cpu_operators.deduplicate(at::cat(keys_), bounds_, slots_); }
-  std::vector<Tensor> split(const Tensor& index) const { return index.split_with_sizes(sizes_); }
-
- private:
-  std::vector<Tensor> keys_;
-  std::vector<int64_t> sizes_;
-  std::vector<int64_t> bounds_{0};
-  int64_t slots_ = 0;
+/// What planning finds for one slot, numbered within the slot.
+struct SlotPlan {
+  std::unique_ptr<int64_t[]> keys;
+  std::unique_ptr<int32_t[]> carried_from;
+  std::unique_ptr<int32_t[]> carried_to;
+  int64_t rows = 0;
+  int64_t carried = 0;
 };
 
-Pass::Part plan_part(const Requests& requests, size_t group) {
-  if (requests.size() == 1) {
-    const Request::Part& only = requests.front()->parts[group];
-    return {only.wanted, only.starts, {at::arange(only.wanted.numel(), at::kInt)}};
+using Wanted = std::vector<const Request::Part*>;
+
+SlotPlan plan_slot(const Wanted& wanted, const std::vector<Tensor>& places, const Pass::Part* before,
+                   int64_t slot) {
+  int64_t most = 0;
+  for (const Request::Part* part : wanted) most += part->starts[slot + 1] - part->starts[slot];
+  SlotPlan plan{std::make_unique_for_overwrite<int64_t[]>(most)};
+  Numbering numbering(most, plan.keys.get());
+  for (size_t batch = 0; batch < wanted.size(); ++batch) {
+    const int64_t first = wanted[batch]->starts[slot];
+    numbering.add(data_of<int64_t>(wanted[batch]->wanted) + first, wanted[batch]->starts[slot + 1] - first,
+                  data_of<int32_t>(places[batch]) + first);
   }
-  KeyUnion all;
-  for (const auto& request : requests) all.add(request->parts[group].wanted, request->parts[group].starts);
-  const Distinct distinct = all.find();
-  return {distinct.keys, distinct.starts, all.split(distinct.index)};
+  plan.rows = numbering.size();
+  if (before == nullptr) return plan;
+  const int64_t earlier = before->starts[slot + 1] - before->starts[slot];
+  plan.carried_from = std::make_unique_for_overwrite<int32_t[]>(earlier);
+  plan.carried_to = std::make_unique_for_overwrite<int32_t[]>(earlier);
+  plan.carried = numbering.find(data_of<int64_t>(before->keys) + before->starts[slot], earlier,
+                                plan.carried_from.get(), plan.carried_to.get());
+  return plan;
+}
+
+Pass::Part plan_part(const Wanted& wanted, const Pass::Part* before) {
+  const int64_t slots = std::ssize(wanted.front()->starts) - 1;
+  Pass::Part part{.starts = {0}};
+  int64_t keys = 0;
+  for (const Request::Part* batch : wanted) {
+    part.places.push_back(at::empty_like(batch->wanted, at::kInt));
+    keys += batch->wanted.numel();
+  }
+  std::vector<SlotPlan> plans(slots);
+  for_each_task(slots, keys,
+                [&](int64_t slot) { plans[slot] = plan_slot(wanted, part.places, before, slot); });
+
+  std::vector<int64_t> carried_starts{0};
+  for (const SlotPlan& plan : plans) {
+    part.starts.push_back(part.starts.back() + plan.rows);
+    carried_starts.push_back(carried_starts.back() + plan.carried);
+  }
+  part.keys = at::empty({part.starts.back()}, at::kLong);
+  part.hints = at::empty({part.starts.back()}, at::kInt);
+  part.carried_from = at::empty({carried_starts.back()}, at::kLong);
+  part.carried_to = at::empty({carried_starts.back()}, at::kLong);
+  for_each_task(slots, keys, [&](int64_t slot) {
+    const SlotPlan plan = std::move(plans[slot]);
+    const auto start = static_cast<int32_t>(part.starts[slot]);
+    std::copy_n(plan.keys.get(), plan.rows, data_of<int64_t>(part.keys) + start);
+    for (size_t batch = 0; batch < wanted.size(); ++batch) {
+      int32_t* const places = data_of<int32_t>(part.places[batch]);
+      const std::vector<int64_t>& starts = wanted[batch]->starts;
+      std::for_each(places + starts[slot], places + starts[slot + 1],
+                    [start](int32_t& one) { one += start; });
+    }
+    if (before == nullptr) return;
+    int64_t* const from = data_of<int64_t>(part.carried_from) + carried_starts[slot];
+    int64_t* const to = data_of<int64_t>(part.carried_to) + carried_starts[slot];
+    int32_t* const hints = data_of<int32_t>(part.hints);
+    const int32_t* const earlier_hints = data_of<int32_t>(before->hints);
+    for (int64_t i = 0; i < plan.carried; ++i) {
+      from[i] = plan.carried_from[i] + before->starts[slot];
+      to[i] = plan.carried_to[i] + start;
+      hints[to[i]] = earlier_hints[from[i]];
+    }
+  });
+  return part;
+}
+
+Shelf::Hint* hints_of(const Pass::Part& part) {
+  return reinterpret_cast<Shelf::Hint*>(data_of<int32_t>(part.hints));
 }
 
 /// [size] bool, true at the `places`, which may be absent.
@@ -61,7 +112,8 @@ void copy_rows(const Tensor& target, const Tensor& to, const Tensor& source, con
     float* const targets = words_of(target);
     const float* const sources = words_of(source);
     for (int64_t i = first; i < end; ++i) {
-      __builtin_prefetch(sources + from_places[std::min(i + 8, end - 1)] * size);
+      __builtin_prefetch(sources + from_places[std::min(i + 16, end - 1)] * size);
+      __builtin_prefetch(targets + to_places[std::min(i + 16, end - 1)] * size);
       std::memcpy(targets + to_places[i] * size, sources + from_places[i] * size, size * sizeof(float));
     }
   });
@@ -83,12 +135,13 @@ int64_t Pass::rows() const {
 
 int64_t Pass::carried_rows() const {
   int64_t rows = 0;
-  for (const Part& part : parts) rows += part.carried_to.defined() ? part.carried_to.numel() : 0;
+  for (const Part& part : parts) rows += part.carried_to.numel();
   return rows;
 }
 
-Pass plan_pass(Requests requests, const std::vector<SlotGroup>& groups, int64_t most_bytes) {
-  // Places are int32, here and where two passes are compared.
+Pass plan_pass(Requests requests, const Pass& before, const std::vector<SlotGroup>& groups,
+               int64_t most_bytes) {
+  // Places are int32.
   const auto count_keys = [&] {
     int64_t keys = 0;
     for (const auto& request : requests) {
@@ -101,37 +154,13 @@ Pass plan_pass(Requests requests, const std::vector<SlotGroup>& groups, int64_t 
     Pass pass{requests};
     int64_t bytes = 0;
     for (size_t group = 0; group < groups.size(); ++group) {
-      pass.parts.push_back(plan_part(requests, group));
+      Wanted wanted;
+      for (const auto& request : requests) wanted.push_back(&request->parts[group]);
+      pass.parts.push_back(plan_part(wanted, before.parts.empty() ? nullptr : &before.parts[group]));
       bytes += pass.parts.back().keys.numel() * groups[group].layout.size * int64_t{sizeof(float)};
     }
     if (bytes <= most_bytes || requests.size() == 1) return pass;
     requests.resize(std::max<int64_t>(std::ssize(requests) * most_bytes / bytes, 1));
-  }
-}
-
-void find_carried(Pass& pass, const Pass& before) {
-  for (size_t group = 0; group < before.parts.size(); ++group) {
-    Pass::Part& part = pass.parts[group];
-    KeyUnion both;
-    both.add(before.parts[group].keys, before.parts[group].starts);
-    both.add(part.keys, part.starts);
-    const Distinct distinct = both.find();
-    // The CPU's kernel numbers a slot's keys as they first come, so the earlier pass's keep their order.
-    const int32_t* const numbers = data_of<int32_t>(both.split(distinct.index)[1]);
-    const std::vector<int64_t>& earlier = before.parts[group].starts;
-    const Tensor places = at::empty({2, part.keys.numel()}, at::kLong);
-    int64_t* const from = data_of<int64_t>(places);
-    int64_t* const to = from + places.size(1);
-    int64_t found = 0;
-    for (size_t slot = 0; slot + 1 < earlier.size(); ++slot) {
-      for (int64_t row = part.starts[slot]; row < part.starts[slot + 1]; ++row) {
-        from[found] = numbers[row] - distinct.starts[slot] + earlier[slot];
-        to[found] = row;
-        found += from[found] < earlier[slot + 1] ? 1 : 0;
-      }
-    }
-    part.carried_from = places[0].narrow(0, 0, found).clone();
-    part.carried_to = places[1].narrow(0, 0, found).clone();
   }
 }
 
@@ -153,7 +182,8 @@ void fetch_rows(Pass& pass, const std::vector<SlotGroup>& groups, Store& store, 
     for_each_task(group.size(), count, [&](int64_t slot) {
       const int64_t first = part.starts[slot];
       store.fetch(group.slots[slot], {keys + first, keys + part.starts[slot + 1]},
-                  data_of<bool>(carried) + first, rule, words_of(part.rows) + first * size);
+                  data_of<bool>(carried) + first, rule, words_of(part.rows) + first * size,
+                  hints_of(part) + first);
     });
   }
 }
@@ -163,20 +193,21 @@ void move_to_device(Pass& pass, const Pass& before, at::Device device) {
     Pass::Part& part = pass.parts[group];
     part.rows = part.rows.to(device);
     for (Tensor& places : part.places) places = places.to(device);
-    if (part.carried_to.defined()) {
+    if (part.carried_to.numel() > 0) {
       copy_rows(part.rows, part.carried_to, before.parts[group].rows, part.carried_from);
     }
   }
 }
 
-void store_rows(const Tensor& rows, const std::vector<int64_t>& starts, const Tensor& skipped,
-                const SlotGroup& group, Store& store) {
+void store_rows(const Pass::Part& part, const Tensor& rows, const Tensor& skipped, const SlotGroup& group,
+                Store& store) {
   const Tensor marks = marked(skipped, rows.size(0));
   float* const words = words_of(rows);
   const int64_t size = group.layout.size;
   for_each_task(group.size(), rows.size(0), [&](int64_t slot) {
-    store.put(group.slots[slot], {words + starts[slot] * size, words + starts[slot + 1] * size},
-              data_of<bool>(marks) + starts[slot]);
+    const int64_t first = part.starts[slot];
+    store.put(group.slots[slot], {words + first * size, words + part.starts[slot + 1] * size},
+              data_of<bool>(marks) + first, hints_of(part) + first);
   });
 }
 

@@ -13,6 +13,7 @@ struct Pass {
     std::vector<int64_t> starts;    ///< [slots + 1]
     std::vector<Tensor> places;     ///< For each batch, [wanted] int32: each key's row.
     Tensor rows;                    ///< [rows, layout.size] int32
+    Tensor hints;                   ///< [rows] int32 on the host: where RAM had each.
     std::shared_ptr<Pages> memory;  ///< Of the rows on a CPU, which a later pass uses again.
     /// Rows that the pass before also has never leave the device. These are their places there and here.
     Tensor carried_from;
@@ -30,19 +31,17 @@ struct Pass {
 };
 
 /// A pass with its keys and no rows yet. It takes as many of the requests, from the first, as fit.
-Pass plan_pass(Requests requests, const std::vector<SlotGroup>& groups, int64_t most_bytes);
+Pass plan_pass(Requests requests, const Pass& before, const std::vector<SlotGroup>& groups,
+               int64_t most_bytes);
 
-/// Finds the rows that can come from the pass before.
-void find_carried(Pass& pass, const Pass& before);
-
-/// Fills the other rows on the host, as `Store::fetch` does.
+/// Fills the rows that are not carried, on the host, as `Store::fetch` does.
 void fetch_rows(Pass& pass, const std::vector<SlotGroup>& groups, Store& store, const Rule* rule);
 
 /// Moves the pass to the device, and there copies the carried rows into it.
 void move_to_device(Pass& pass, const Pass& before, at::Device device);
 
-/// Puts the changed `rows` of one group, which are on the host, in the store, but for those at `skipped`.
-void store_rows(const Tensor& rows, const std::vector<int64_t>& starts, const Tensor& skipped,
-                const SlotGroup& group, Store& store);
+/// Puts a part's changed `rows`, which are on the host, in the store, but for those at `skipped`.
+void store_rows(const Pass::Part& part, const Tensor& rows, const Tensor& skipped, const SlotGroup& group,
+                Store& store);
 
 }  // namespace burnish::sparse

@@ -1,7 +1,8 @@
 #pragma once
 
 // How a row starts and learns. The CPU's and CUDA's kernels share this source, and plain.cpp is its
-// specification. A `Team` is the threads that share a row: it has `first`, `size`, `sum` and `wait`.
+// specification. A `Team` is the threads that share a row: it has `first`, `size`, `sum`, `sum_over` and
+// `wait`.
 
 #include <cmath>
 
@@ -41,6 +42,20 @@ struct Alone {
 
   BURNISH_ANYWHERE float sum(float value) const { return value; }
   BURNISH_ANYWHERE void wait() const {}
+
+  /// In an order that vector instructions can follow.
+  template <typename Term>
+  BURNISH_ANYWHERE float sum_over(int count, Term term) const {
+    constexpr int lanes = 4;
+    float sums[lanes] = {};
+    int at = 0;
+    for (; at + lanes <= count; at += lanes) {
+      for (int lane = 0; lane < lanes; ++lane) sums[lane] += term(at + lane);
+    }
+    float sum = (sums[0] + sums[2]) + (sums[1] + sums[3]);
+    for (; at < count; ++at) sum += term(at);
+    return sum;
+  }
 };
 
 /// Uniform within the initial range, and a function of the seed, slot, key and column alone.
@@ -85,9 +100,8 @@ struct Descent {
 
   BURNISH_ANYWHERE void adagrad() const {
     const float before = state[0];
-    float squares = 0;
-    for (int i = team.first; i < size; i += Team::size) squares += gradient(i) * gradient(i);
-    const float after = before + team.sum(squares) / static_cast<float>(size);
+    const float squares = team.sum_over(size, [&](int i) { return gradient(i) * gradient(i); });
+    const float after = before + squares / static_cast<float>(size);
     lower_all(rule.optimizer == Optimizer::adagrad ? paddle_rate(before)
                                                    : rate / (sqrtf(after) + rule.epsilon));
     team.wait();

@@ -1,5 +1,9 @@
 #include "burnish/sparse/tiers.h"
 
+#include <ATen/Parallel.h>
+
+#include <thread>
+
 #include "burnish/core/memory.h"
 
 namespace burnish::sparse {
@@ -55,7 +59,7 @@ const Pass& Tiers::open_to_change(const std::shared_ptr<Request>& request) {
 Pass Tiers::peek(const std::shared_ptr<Request>& request) {
   require_room(*request);
   Store& store = settle();
-  Pass pass = plan_pass({request}, groups_, pass_bytes_);
+  Pass pass = plan_pass({request}, {}, groups_, pass_bytes_);
   fetch_rows(pass, groups_, store, /*rule=*/nullptr);
   move_to_device(pass, {}, device_);
   return pass;
@@ -66,7 +70,7 @@ Store& Tiers::flush() {
   for (size_t group = 0; group < present_.parts.size() && has_changes_; ++group) {
     const Pass::Part& part = present_.parts[group];
     const Tensor on_host = part.rows.cpu();
-    store_rows(on_host, part.starts, /*skipped=*/{}, groups_[group], *store_);
+    store_rows(part, on_host, /*skipped=*/{}, groups_[group], *store_);
     // The rows are now marked as stored.
     if (!device_.is_cpu()) part.rows.copy_(on_host);
   }
@@ -115,8 +119,7 @@ Requests Tiers::next_requests() const {
 }
 
 Pass Tiers::stage(Requests requests) {
-  Pass pass = plan_pass(std::move(requests), groups_, pass_bytes_);
-  find_carried(pass, present_);
+  Pass pass = plan_pass(std::move(requests), present_, groups_, pass_bytes_);
   for (size_t group = 0; group < groups_.size() && device_.is_cpu(); ++group) {
     std::shared_ptr<Pages>& spare = spare_memory_[group];
     pass.parts[group].memory = spare ? std::move(spare) : std::make_shared<Pages>();
@@ -136,6 +139,7 @@ void Tiers::turn() {
     Pass::Part& part = leaving->parts[group];
     part = {.starts = part.starts,
             .rows = part.rows.cpu(),
+            .hints = part.hints,
             .memory = part.memory,
             .carried_from = next.parts[group].carried_from};
   }
@@ -145,7 +149,7 @@ void Tiers::turn() {
   run_behind([this, leaving] {
     for (size_t group = 0; group < leaving->parts.size(); ++group) {
       const Pass::Part& part = leaving->parts[group];
-      store_rows(part.rows, part.starts, part.carried_from, groups_[group], *store_);
+      store_rows(part, part.rows, part.carried_from, groups_[group], *store_);
       spare_memory_[group] = part.memory;
     }
     *leaving = {};
@@ -153,8 +157,14 @@ void Tiers::turn() {
   });
 }
 
+/// Where training takes every core and nothing waits for a disk, another thread would only hold it up.
+bool Tiers::uses_thread() const {
+  static const int64_t cores = std::thread::hardware_concurrency();
+  return options_.prefetch && (!device_.is_cpu() || options_.disk_path || at::get_num_threads() < cores);
+}
+
 void Tiers::look_ahead() {
-  if (!options_.prefetch || is_staging_) return;
+  if (!uses_thread() || is_staging_) return;
   Requests requests = next_requests();
   // With no pass on the device, there is nothing for the thread to hide behind.
   if (requests.empty() || present_.parts.empty()) return;
@@ -163,7 +173,10 @@ void Tiers::look_ahead() {
 }
 
 void Tiers::run_behind(std::function<void()> job) {
-  if (!options_.prefetch) return job();
+  if (!uses_thread()) {
+    wait();
+    return job();
+  }
   behind_ = std::async(std::launch::async, [earlier = std::move(behind_), job = std::move(job)]() mutable {
     if (earlier.valid()) earlier.get();
     job();

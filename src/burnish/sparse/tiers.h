@@ -59,6 +59,7 @@ class Tiers {
   Requests next_requests() const;
   Pass stage(Requests requests);
   void turn();
+  bool uses_thread() const;
   void look_ahead();
   void run_behind(std::function<void()> job);
   void wait();

@@ -20,6 +20,13 @@ struct Warp {
     return value;
   }
 
+  template <typename Term>
+  __device__ __forceinline__ float sum_over(int count, Term term) const {
+    float own = 0;
+    for (int i = first; i < count; i += size) own += term(i);
+    return sum(own);
+  }
+
   __device__ __forceinline__ void wait() const { __syncwarp(); }
 };
 

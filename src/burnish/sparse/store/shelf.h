@@ -13,6 +13,9 @@ namespace burnish::sparse {
 /// open-addressed index. A pointer to a row holds until the next change.
 class Shelf {
  public:
+  /// Where a row may be, which spares a search of the index. Any value is safe to follow, and 0 is nowhere.
+  using Hint = uint32_t;
+
   explicit Shelf(const Layout& layout) : words_{layout.vector_at, layout.size} {}
 
   int64_t size() const { return counts_[0] + counts_[1]; }
@@ -29,17 +32,29 @@ class Shelf {
   /// Adds the row, or replaces the one with its key.
   void put(const float* row);
 
-  /// Calls `work(i)` for each i below `count`, having started to load what finding `key(i)` will touch.
-  template <typename Key, typename Work>
-  void sweep(int64_t count, Key key, Work work) const {
-    constexpr int64_t lead = 12;
-    for (int64_t i = -2 * lead; i < count; ++i) {
-      if (capacity_ > 0) {
-        if (i + 2 * lead < count) __builtin_prefetch(entries() + home(hash(key(i + 2 * lead))));
-        if (i + lead >= 0 && i + lead < count) prefetch_row(key(i + lead));
-      }
-      if (i >= 0) work(i);
-    }
+  /// From the index alone. It is 0 only if the key is absent.
+  Hint guess(uint64_t key) const {
+    if (capacity_ == 0) return 0;
+    const uint64_t bits = hash(key);
+    uint64_t at = home(bits);
+    while (entries()[at].place != 0 && entries()[at].tag != static_cast<uint32_t>(bits)) at = after(at);
+    return entries()[at].place;
+  }
+
+  /// The key's row if the hint is right, or else null.
+  float* follow(Hint hint, uint64_t key) const {
+    return is_row(hint) && header_of(row_at(hint)).key() == key ? row_at(hint) : nullptr;
+  }
+
+  [[gnu::always_inline]] void prefetch_index(uint64_t key) const {
+    __builtin_prefetch(entries() + home(hash(key)));
+  }
+
+  [[gnu::always_inline]] void prefetch_row(Hint hint) const {
+    if (!is_row(hint)) return;
+    __builtin_prefetch(row_at(hint));
+    __builtin_prefetch(row_at(hint) + words_[hint & 1] / 2);
+    __builtin_prefetch(row_at(hint) + words_[hint & 1] - 1);
   }
 
   /// The `number`th row, in an order that means nothing.
@@ -78,16 +93,7 @@ class Shelf {
     }
   }
 
-  [[gnu::always_inline]] void prefetch_row(uint64_t key) const {
-    const uint64_t bits = hash(key);
-    uint64_t at = home(bits);
-    while (entries()[at].place != 0 && entries()[at].tag != static_cast<uint32_t>(bits)) at = after(at);
-    const uint32_t place = entries()[at].place;
-    if (place == 0) return;
-    __builtin_prefetch(row_at(place));
-    __builtin_prefetch(row_at(place) + words_[place & 1] / 2);
-    __builtin_prefetch(row_at(place) + words_[place & 1] - 1);
-  }
+  bool is_row(Hint hint) const { return hint > 1 && (hint >> 1) <= counts_[hint & 1]; }
 
   void set_count(size_t kind, int64_t count);
   void remove_from_array(uint32_t place);

@@ -12,6 +12,29 @@ namespace {
 /// Of the room, after a spill. Spilling reads every row in RAM, so it makes room for many passes.
 constexpr double share_after_spill = 0.875;
 constexpr size_t most_waiting_words = 1 << 18;
+constexpr int64_t lead = 24;  // How many rows ahead memory is asked for.
+
+/// The numbers below `count` that are chosen.
+template <typename Test>
+std::vector<int64_t> chosen(int64_t count, Test is_chosen) {
+  std::vector<int64_t> numbers(count);
+  int64_t size = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    numbers[size] = i;
+    size += is_chosen(i) ? 1 : 0;
+  }
+  numbers.resize(size);
+  return numbers;
+}
+
+/// Calls `work` for each of the numbers, and `prefetch` some time before.
+template <typename Prefetch, typename Work>
+[[gnu::flatten]] void sweep(const std::vector<int64_t>& numbers, Prefetch prefetch, Work work) {
+  for (int64_t at = -lead; at < std::ssize(numbers); ++at) {
+    if (at + lead < std::ssize(numbers)) prefetch(numbers[at + lead]);
+    if (at >= 0) work(numbers[at]);
+  }
+}
 
 }  // namespace
 
@@ -23,19 +46,24 @@ Store::Store(std::vector<Layout> layouts, int64_t budget,
 }
 
 void Store::fetch(int64_t slot, std::span<const uint64_t> keys, const bool* skipped, const Rule* rule,
-                  float* rows) {
+                  float* rows, Shelf::Hint* hints) {
   const Layout layout = layouts_[slot];
   const Shelf& shelf = shelves_[slot];
+  std::vector<Shelf::Hint> own_hints(hints == nullptr ? keys.size() : 0);
+  if (hints == nullptr) hints = own_hints.data();
+  const auto asked = chosen(std::ssize(keys), [&](int64_t i) { return skipped == nullptr || !skipped[i]; });
+  sweep(
+      asked, [&](int64_t i) { shelf.prefetch_index(keys[i]); },
+      [&](int64_t i) { hints[i] = shelf.guess(keys[i]); });
   std::vector<float*> missing;
-  int64_t asked = 0;
-  shelf.sweep(
-      std::ssize(keys), [&](int64_t i) { return keys[i]; },
+  sweep(
+      asked, [&](int64_t i) { shelf.prefetch_row(hints[i]); },
       [&](int64_t i) {
-        if (skipped != nullptr && skipped[i]) return;
-        ++asked;
         float* row = rows + i * layout.size;
+        const float* found = shelf.follow(hints[i], keys[i]);
+        if (found == nullptr && hints[i] != 0) found = shelf.find(keys[i]);
         int filled = header_words;
-        if (const float* found = shelf.find(keys[i])) {
+        if (found != nullptr) {
           filled = layout.kept(header_of(found));
           std::memcpy(row, found, filled * sizeof(float));
         } else {
@@ -56,24 +84,35 @@ void Store::fetch(int64_t slot, std::span<const uint64_t> keys, const bool* skip
       start_vector(Alone(), *rule, header, row + layout.vector_at, layout.width());
     }
   }
-  asked_ += asked;
-  found_in_ram_ += asked - std::ssize(missing);
+  asked_ += std::ssize(asked);
+  found_in_ram_ += std::ssize(asked) - std::ssize(missing);
   found_on_disk_ += on_disk;
 }
 
-void Store::put(int64_t slot, std::span<float> rows, const bool* skipped) {
-  const int64_t size = layouts_[slot].size;
+void Store::put(int64_t slot, std::span<float> rows, const bool* skipped, const Shelf::Hint* hints) {
+  const Layout layout = layouts_[slot];
   Shelf& shelf = shelves_[slot];
+  const auto row_of = [&](int64_t i) { return &rows[i * layout.size]; };
+  const auto hint_of = [&](int64_t i) { return hints != nullptr ? hints[i] : 0; };
+  const auto given =
+      chosen(std::ssize(rows) / layout.size, [&](int64_t i) { return skipped == nullptr || !skipped[i]; });
+  std::vector<int64_t> unplaced;
   int64_t added = 0;
-  shelf.sweep(
-      std::ssize(rows) / size, [&](int64_t i) { return header_of(&rows[i * size]).key(); },
+  sweep(
+      given, [&](int64_t i) { shelf.prefetch_row(hint_of(i)); },
       [&](int64_t i) {
-        RowHeader& header = header_of(&rows[i * size]);
-        if (!header.is(RowHeader::changed) || (skipped != nullptr && skipped[i])) return;
+        RowHeader& header = header_of(row_of(i));
+        if (!header.is(RowHeader::changed)) return;
         added += header.is(RowHeader::stored) ? 0 : 1;
         header.flags = (header.flags | RowHeader::stored) & ~RowHeader::changed;
-        shelf.put(&rows[i * size]);
+        float* const found = shelf.follow(hint_of(i), header.key());
+        if (found == nullptr || header_of(found).is(RowHeader::admitted) != header.is(RowHeader::admitted))
+          return unplaced.push_back(i);
+        std::memcpy(found, row_of(i), layout.kept(header) * sizeof(float));
       });
+  sweep(
+      unplaced, [&](int64_t i) { shelf.prefetch_index(header_of(row_of(i)).key()); },
+      [&](int64_t i) { shelf.put(row_of(i)); });
   rows_ += added;
 }
 

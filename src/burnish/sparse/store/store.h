@@ -32,12 +32,12 @@ class Store {
   const Layout& layout(int64_t slot) const { return layouts_[slot]; }
 
   /// Fills `rows` [keys, layout.size], but for those that are `skipped` (optional). An unknown key gets a new
-  /// row by the `rule` or, with none, zeros. Neither is kept.
+  /// row by the `rule` or, with none, zeros. Neither is kept. The `hints` that it fills make `put` quicker.
   void fetch(int64_t slot, std::span<const uint64_t> keys, const bool* skipped, const Rule* rule,
              float* rows);
 
   /// Keeps those of the `rows` that have changed and are not `skipped`, and marks them so.
-  void put(int64_t slot, std::span<float> rows, const bool* skipped);
+  void put(int64_t slot, std::span<float> rows, const bool* skipped, const Shelf::Hint* hints = nullptr);
 
   /// Spills rows until the rest fit in the budget.
   void trim();

@@ -54,7 +54,7 @@ class TableConfig(Options):
     export_unseen_days: int = engine(16, "A row unseen for more shrinks than this is not exported.")
     cache_rate: float = engine(0.00055, "The share of rows, the most shown, that a cache model may hold.")
 
-    pass_steps: int = engine(16, "Batches whose rows are on the device together.")
+    pass_steps: int = engine(32, "Batches whose rows are on the device together.")
     device_memory: int | str | None = engine(
         None, "Most bytes of a pass's rows on a rank; a larger pass is split. Unset: a quarter of the device."
     )

@@ -119,26 +119,29 @@ struct Pooling {
     return source + places[bags.index[key]] * source_stride;
   }
 
-  /// Where each bag has one key. It finds a tile's rows while it copies those of the tile before.
+  /// Where each bag has one key. It finds a tile's rows slot by slot, and copies them example by example.
   template <typename Size>
   void copy(int64_t first, int64_t end, Size size) const {
-    constexpr int64_t tile = 16;
+    constexpr int64_t tile = 64;
+    constexpr int64_t lead = 48;
     const int64_t count = std::ssize(slots);
-    std::vector<const float*> found(2 * tile * count);
-    for (int64_t start = first - tile; start < end; start += tile) {
-      const float** const present = &found[(start - first + tile) / tile % 2 * tile * count];
-      const float** const coming = &found[(start - first + 2 * tile) / tile % 2 * tile * count];
-      const int64_t ahead = std::clamp<int64_t>(end - start - tile, 0, tile);
+    const int64_t stride = output_stride;
+    const int64_t examples_ahead = divide_up(lead, count);
+    std::vector<const float*> found(tile * count + lead, source);
+    for (int64_t start = first; start < end; start += tile) {
+      const int64_t examples = std::min(tile, end - start);
       for (int64_t slot = 0; slot < count; ++slot) {
-        const int64_t key = slots[slot].first_bag + start + tile;
-        for (int64_t i = 0; i < ahead; ++i) coming[i * count + slot] = values_of(slots[slot], key + i);
+        const int64_t key = slots[slot].first_bag + start;
+        for (int64_t i = 0; i < examples; ++i) found[i * count + slot] = values_of(slots[slot], key + i);
       }
-      for (int64_t i = 0; i < std::min(tile, end - start); ++i) {
-        for (int64_t slot = 0; slot < count; ++slot) {
-          if (i < ahead) prefetch_floats(coming[i * count + slot], size);
-          if (start < first) continue;
-          std::memcpy(output + (start + i) * output_stride + slots[slot].column, present[i * count + slot],
-                      size * sizeof(float));
+      const float* const* row = found.data();
+      for (int64_t example = start; example < start + examples; ++example) {
+        float* const pooled = output + example * stride;
+        const float* const ahead = output + std::min(example + examples_ahead, end - 1) * stride;
+        for (const SlotBags& bags : slots) {
+          prefetch_floats(row[lead], size);
+          __builtin_prefetch(ahead + bags.column);
+          std::memcpy(pooled + bags.column, *row++, size * sizeof(float));
         }
       }
     }
@@ -184,9 +187,9 @@ void pool(const Bags& bags, const Tensor& source, const Tensor& places, const Te
 /// Calls `work(first, end)` for runs of slots. Neighbours share the gradient's pages and cache lines.
 template <typename Work>
 void for_each_slot_run(const Bags& bags, const Work& work) {
-  static const int64_t most_slots = getenv("RUN") ? atoi(getenv("RUN")) : 7;
+  constexpr int64_t longest_run = 4;  // Whose sums stay in a core's cache.
   const int64_t runs =
-      std::min(round_up(divide_up(bags.slots(), most_slots), at::get_num_threads()), bags.slots());
+      std::min(round_up(divide_up(bags.slots(), longest_run), at::get_num_threads()), bags.slots());
   for_each_task(runs, bags.index.numel(),
                 [&](int64_t run) { work(bags.slots() * run / runs, bags.slots() * (run + 1) / runs); });
 }
@@ -206,13 +209,14 @@ void merge_slots(const Bags& all, int64_t first_slot, int64_t end_slot, const Fe
     const float scale = feedback.scale;
     const bool has_offsets = all.offsets.defined();
     for (int64_t example = 0; example < examples; ++example) {
-      const float* const ahead = gradient + std::min(example + 8, examples - 1) * stride;
+      const float* const ahead = gradient + std::min(example + 16, examples - 1) * stride;
       const std::array<float, counts> counted{1, clicked != nullptr ? clicked[example] : 0};
       for (const SlotBags& bags : slots) {
         __builtin_prefetch(ahead + bags.column);
+        const float* const term = gradient + example * stride + bags.column;
         const auto add = [&](int64_t key, float weight) {
           float* const sum = sums + (index[key] - first) * (size + counts);
-          add_scaled(sum, gradient + example * stride + bags.column, weight, size);
+          add_scaled(sum, term, weight, size);
           add_scaled(sum + size, counted.data(), 1, int{counts});
         };
         if (!has_offsets) {

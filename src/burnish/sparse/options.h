@@ -39,7 +39,7 @@ struct TableOptions {
   int export_unseen_days = 16;
   double cache_rate = 0.00055;
 
-  int64_t pass_steps = 16;
+  int64_t pass_steps = 32;
   std::optional<int64_t> device_memory;
   std::optional<int64_t> host_memory;
   std::optional<std::string> disk_path;

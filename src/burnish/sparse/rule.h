@@ -8,6 +8,14 @@
 
 #include "burnish/sparse/row.h"
 
+// Before a loop whose turns are independent. Left alone, GCC unrolls a short one first, and then cannot
+// vectorise it.
+#if defined(__GNUC__) && !defined(__clang__) && !defined(__CUDACC__)
+#define BURNISH_VECTOR_LOOP _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#else
+#define BURNISH_VECTOR_LOOP
+#endif
+
 namespace burnish::sparse {
 
 struct Rule {
@@ -50,6 +58,7 @@ struct Alone {
     float sums[lanes] = {};
     int at = 0;
     for (; at + lanes <= count; at += lanes) {
+      BURNISH_VECTOR_LOOP
       for (int lane = 0; lane < lanes; ++lane) sums[lane] += term(at + lane);
     }
     float sum = (sums[0] + sums[2]) + (sums[1] + sums[3]);
@@ -73,7 +82,7 @@ BURNISH_ANYWHERE void start_vector(Team team, const Rule& rule, const RowHeader&
 template <typename Team>
 struct Descent {
   Team team;
-  const Rule& rule;
+  const Rule rule;  ///< A copy, which no weight can overlap.
   float rate;
   float* __restrict weights;
   float* __restrict state;
@@ -91,6 +100,7 @@ struct Descent {
   }
 
   BURNISH_ANYWHERE void lower_all(float factor) const {
+    BURNISH_VECTOR_LOOP
     for (int i = team.first; i < size; i += Team::size) lower(i, factor * gradient(i));
   }
 

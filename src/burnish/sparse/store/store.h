@@ -33,8 +33,8 @@ class Store {
 
   /// Fills `rows` [keys, layout.size], but for those that are `skipped` (optional). An unknown key gets a new
   /// row by the `rule` or, with none, zeros. Neither is kept. The `hints` that it fills make `put` quicker.
-  void fetch(int64_t slot, std::span<const uint64_t> keys, const bool* skipped, const Rule* rule,
-             float* rows);
+  void fetch(int64_t slot, std::span<const uint64_t> keys, const bool* skipped, const Rule* rule, float* rows,
+             Shelf::Hint* hints = nullptr);
 
   /// Keeps those of the `rows` that have changed and are not `skipped`, and marks them so.
   void put(int64_t slot, std::span<float> rows, const bool* skipped, const Shelf::Hint* hints = nullptr);

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+import numpy as np
 import pyarrow as pa
 
 from benchmarks import meters
@@ -21,9 +22,10 @@ def deepfm(job: Job) -> Measurement:
     drawn = draw_rows(rows, batch * batches * (job.all_steps + 1))
 
     def blocks() -> Iterator[pa.RecordBatch]:
+        random = np.random.default_rng(0)
         for part in drawn.split(batch, 1):
             columns = {f"slot {slot}": scattered(part.numpy()[slot].astype("int64")) for slot in range(SLOTS)}
-            yield pa.record_batch(columns | {"label": part.numpy()[0] % 2})
+            yield pa.record_batch(columns | {"label": random.random(batch) < 0.25})
 
     config = CTRConfig(
         output_dir=str(job.scratch / "deepfm"),

@@ -300,6 +300,12 @@ def test_every_shape_of_keys_gives_the_same_bags():
     assert step(table_of([4, 2]), keys[:0]).shape == (0, 6)
 
 
+def test_a_large_batch_reads_what_its_parts_do():
+    """An output of 8 MiB is written past the caches."""
+    table, keys = table_of([16, 32, 16, 32, 32]), clicks.skewed((16384, 5), torch.Generator().manual_seed(0))
+    assert torch.equal(table(keys), torch.cat([table(part) for part in keys.split(5000)]))
+
+
 def test_threads_may_share_a_table():
     table = table_of(2)
 

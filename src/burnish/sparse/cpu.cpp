@@ -6,6 +6,10 @@
 #include <cstring>
 #include <numeric>
 
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
 #include "burnish/core/numbers.h"
 #include "burnish/sparse/numbering.h"
 #include "burnish/sparse/operators.h"
@@ -14,6 +18,9 @@
 namespace burnish::sparse {
 namespace cpu {
 namespace {
+
+constexpr int64_t line_floats = 16;
+constexpr int64_t merged_slots = 4;
 
 #ifdef __x86_64__
 /// With no fused multiply-add, so that the bits are the same without it.
@@ -38,8 +45,7 @@ void with_size(int size, const Body& body) {
 }
 
 void prefetch_floats(const float* first, int64_t size) {
-  constexpr int64_t line = 16;
-  for (int64_t at = 0; at < size - 1; at += line) __builtin_prefetch(first + at);
+  for (int64_t at = 0; at < size - 1; at += line_floats) __builtin_prefetch(first + at);
   __builtin_prefetch(first + size - 1);
 }
 
@@ -166,32 +172,74 @@ struct Pooling {
   }
 };
 
+/// Calls `work(first, end)` for runs of slots. Neighbours share an example's pages and cache lines, but a
+/// run's keys must stay in a core's cache.
+template <typename Work>
+void for_each_slot_run(const Bags& bags, int64_t longest, const Work& work) {
+  const int64_t runs =
+      std::min(round_up(divide_up(bags.slots(), longest), at::get_num_threads()), bags.slots());
+  for_each_task(runs, bags.index.numel(),
+                [&](int64_t run) { work(bags.slots() * run / runs, bags.slots() * (run + 1) / runs); });
+}
+
+#ifdef __x86_64__
+/// Whether each bag is one key that fills whole cache lines, of an output that the caches cannot keep.
+bool can_stream(const Bags& bags, const std::vector<SlotBags>& slots, const Tensor& output) {
+  constexpr size_t least_bytes = 8 << 20;
+  const auto is_aligned = [](const SlotBags& slot) { return slot.column % line_floats == 0; };
+  return !bags.offsets.defined() && output.nbytes() >= least_bytes && bags.values % line_floats == 0 &&
+         output.stride(0) % line_floats == 0 && output.storage_offset() == 0 &&
+         bags.slots() >= at::get_num_threads() && std::all_of(slots.begin(), slots.end(), is_aligned);
+}
+
+/// Gathers some slots' distinct rows, then writes past the caches, which spares reading each line first.
+void stream_slots(const Bags& bags, int64_t first_slot, int64_t end_slot, const Pooling& pooling) {
+  const int64_t first = bags.starts[first_slot];
+  const int64_t end = bags.starts[end_slot];
+  const auto gathered = std::make_unique_for_overwrite<float[]>((end - first) * bags.values);
+  with_size<16, 32, 64>(static_cast<int>(bags.values), [&](auto size) {
+    const auto row_of = [&](int64_t key) {
+      return pooling.source + pooling.places[key] * pooling.source_stride;
+    };
+    for (int64_t key = first; key < end; ++key) {
+      prefetch_floats(row_of(std::min(key + 64, end - 1)), size);
+      std::memcpy(&gathered[(key - first) * size], row_of(key), size * sizeof(float));
+    }
+    for (int64_t example = 0; example < bags.examples; ++example) {
+      for (int64_t slot = first_slot; slot < end_slot; ++slot) {
+        const SlotBags& own = pooling.slots[slot];
+        const float* const values = &gathered[(own.index[own.first_bag + example] - first) * size];
+        float* const pooled = pooling.output + example * pooling.output_stride + own.column;
+        for (int i = 0; i < size; i += 4) _mm_stream_ps(pooled + i, _mm_loadu_ps(values + i));
+      }
+    }
+  });
+  _mm_sfence();
+}
+#endif
+
 void pool(const Bags& bags, const Tensor& source, const Tensor& places, const Tensor& output) {
-  constexpr int64_t task_examples = 512;
   const std::vector<SlotBags> slots = slot_bags(bags, 0, bags.slots());
+  const Pooling pooling{slots,
+                        data_of<float>(source),
+                        source.stride(0),
+                        data_of<int32_t>(places),
+                        data_of<float>(output),
+                        output.stride(0)};
+#ifdef __x86_64__
+  if (can_stream(bags, slots, output)) {
+    return for_each_slot_run(bags, 2,
+                             [&](int64_t first, int64_t end) { stream_slots(bags, first, end, pooling); });
+  }
+#endif
+  constexpr int64_t task_examples = 512;
   for_each_task(divide_up(bags.examples, task_examples), bags.index.numel(), [&](int64_t task) {
     const int64_t first = task * task_examples;
     const int64_t end = std::min(first + task_examples, bags.examples);
     with_size<8, 9, 16, 17, 32, 64>(static_cast<int>(bags.values), [&](auto size) {
-      const Pooling pooling{slots,
-                            data_of<float>(source),
-                            source.stride(0),
-                            data_of<int32_t>(places),
-                            data_of<float>(output),
-                            output.stride(0)};
       bags.offsets.defined() ? pooling.add(first, end, size) : pooling.copy(first, end, size);
     });
   });
-}
-
-/// Calls `work(first, end)` for runs of slots. Neighbours share the gradient's pages and cache lines.
-template <typename Work>
-void for_each_slot_run(const Bags& bags, const Work& work) {
-  constexpr int64_t longest_run = 4;  // Whose sums stay in a core's cache.
-  const int64_t runs =
-      std::min(round_up(divide_up(bags.slots(), longest_run), at::get_num_threads()), bags.slots());
-  for_each_task(runs, bags.index.numel(),
-                [&](int64_t run) { work(bags.slots() * run / runs, bags.slots() * (run + 1) / runs); });
 }
 
 /// Fills the `sums` of some slots' keys.
@@ -248,7 +296,7 @@ void update_rows(const Target& target, int64_t first, int64_t end, const float* 
 
 Tensor merge(const Bags& bags, const Feedback& feedback) {
   Tensor sums = feedback.gradient.new_empty({bags.distinct(), bags.values + counts});
-  for_each_slot_run(bags, [&](int64_t first, int64_t end) {
+  for_each_slot_run(bags, merged_slots, [&](int64_t first, int64_t end) {
     merge_slots(bags, first, end, feedback, data_of<float>(sums) + bags.starts[first] * sums.size(1));
   });
   return sums;
@@ -261,7 +309,7 @@ void update(const Target& target, const Tensor& sums) {
 }
 
 void learn(const Target& target, const Bags& bags, const Feedback& feedback) {
-  for_each_slot_run(bags, [&](int64_t first, int64_t end) {
+  for_each_slot_run(bags, merged_slots, [&](int64_t first, int64_t end) {
     const int64_t keys = bags.starts[end] - bags.starts[first];
     const auto sums = std::make_unique_for_overwrite<float[]>(keys * (bags.values + counts));
     merge_slots(bags, first, end, feedback, sums.get());

@@ -20,7 +20,7 @@ class KeepRule {
 
   /// The key's hash orders the rows of one step.
   static uint64_t recency(const RowHeader& row) {
-    return static_cast<uint64_t>(row.last_step) << 32 | derive_key(row.slot, row.key()) >> 32;
+    return static_cast<uint64_t>(row.last_step) << 32 | derive_key(~uint64_t{row.slot}, row.key()) >> 32;
   }
   static Heat heat(const RowHeader& row) { return {row.show, recency(row)}; }
 

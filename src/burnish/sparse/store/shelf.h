@@ -71,7 +71,9 @@ class Shelf {
     uint32_t place;  ///< Twice the row's number from 1, plus 1 if it is long. 0 is a free entry.
   };
 
-  static uint64_t hash(uint64_t key) { return derive_key(0, key); }
+  /// Its stream is not that of a key's owner, nor the keep rule's. The keys that those pick would crowd
+  /// together.
+  static uint64_t hash(uint64_t key) { return derive_key(0x5e1f5e1f5e1f5e1f, key); }
   uint64_t home(uint64_t hash) const { return (hash >> 32) * capacity_ >> 32; }
   uint64_t after(uint64_t at) const { return at + 1 == capacity_ ? 0 : at + 1; }
   Entry* entries() const { return static_cast<Entry*>(index_.data()); }

@@ -10,7 +10,7 @@ from benchmarks import meters
 from benchmarks.job import Job, Measurement
 
 SLOTS = 26
-_BATCHES_A_STEP = 32  # whole passes
+_BATCHES_A_STEP = 64  # whole passes
 _RATE = 0.05
 
 

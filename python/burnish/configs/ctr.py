@@ -27,7 +27,8 @@ class TableConfig(Options):
     )
     sparse_learning_rate: float = engine(0.05, "The rows' learning rate.")
     first_order_learning_rate: float | None = engine(
-        None, "That of first-order weights. Unset: sparse_learning_rate."
+        None,
+        "That of first-order weights. Unset: the same; 6 times it in a click model with rowwise_adagrad.",
     )
     gradient_reduction: str = engine(
         "sum", "A key's gradient over its occurrences in a step: sum, as in PyTorch, or mean, as in Paddle."
@@ -35,7 +36,10 @@ class TableConfig(Options):
     initial_g2sum: float = engine(3.0, "G0 in Paddle's Adagrad rules.")
     sparse_beta1: float = engine(0.9, "Decay of the Adam rules' mean gradient.")
     sparse_beta2: float = engine(0.999, "Decay of their mean squared gradient.")
-    sparse_epsilon: float = engine(1e-8, "Added to the denominator of the Adam rules and of rowwise_adagrad.")
+    sparse_epsilon: float | None = engine(
+        None,
+        "The epsilon of the Adam rules and rowwise_adagrad. Unset: 1e-8; 1 in a click model with the latter.",
+    )
     sparse_weight_decay: float = engine(
         0.0, "This much of a row is added to its gradient at each of its updates."
     )
@@ -155,7 +159,13 @@ class CTRConfig(TableConfig):
     ddp_timeout: int = option(1800, "Seconds that a rank waits for the others.")
 
     def engine_options(self) -> dict[str, Any]:
-        return super().engine_options() | ({"save_steps": 0} if self.save_strategy == "no" else {})
+        options = super().engine_options() | ({"save_steps": 0} if self.save_strategy == "no" else {})
+        if self.sparse_optimizer == "rowwise_adagrad":
+            # With a tiny epsilon, a key's first example moves all its weights by the whole rate, and the
+            # products of many slots' vectors then swamp the logit.
+            usual = {"sparse_epsilon": 1.0, "first_order_learning_rate": 6 * self.sparse_learning_rate}
+            options |= {name: value for name, value in usual.items() if options[name] is None}
+        return options
 
     def _problems(self) -> list[str]:
         problems = super()._problems()

@@ -44,9 +44,11 @@ void with_size(int size, const Body& body) {
   body(size);
 }
 
+/// With a `Locality` of 2 they come as far as the second cache, which can wait for more lines at once.
+template <int Locality = 3>
 void prefetch_floats(const float* first, int64_t size) {
-  for (int64_t at = 0; at < size - 1; at += line_floats) __builtin_prefetch(first + at);
-  __builtin_prefetch(first + size - 1);
+  for (int64_t at = 0; at < size - 1; at += line_floats) __builtin_prefetch(first + at, 0, Locality);
+  __builtin_prefetch(first + size - 1, 0, Locality);
 }
 
 Distinct deduplicate(const Tensor& keys, const std::vector<int64_t>& bounds, int64_t slots) {
@@ -202,7 +204,7 @@ void stream_slots(const Bags& bags, int64_t first_slot, int64_t end_slot, const 
       return pooling.source + pooling.places[key] * pooling.source_stride;
     };
     for (int64_t key = first; key < end; ++key) {
-      prefetch_floats(row_of(std::min(key + 64, end - 1)), size);
+      prefetch_floats<2>(row_of(std::min(key + 64, end - 1)), size);
       std::memcpy(&gathered[(key - first) * size], row_of(key), size * sizeof(float));
     }
     for (int64_t example = 0; example < bags.examples; ++example) {

@@ -67,7 +67,7 @@ rocksdb::Options scratch_options(int64_t budget) {
   options.create_if_missing = true;
   options.info_log = std::make_shared<SilentLogger>();
   options.compression = rocksdb::kNoCompression;
-  options.write_buffer_size = std::clamp<int64_t>(budget / 16, 1 << 20, 256 << 20);
+  options.write_buffer_size = std::clamp<int64_t>(budget / 32, 1 << 20, 256 << 20);
   options.memtable_whole_key_filtering = true;
   options.memtable_prefix_bloom_size_ratio = 0.02;
   // It rewrites a row a third as often as levels do.

@@ -10,7 +10,7 @@ from benchmarks import meters
 from benchmarks.job import Job, Measurement
 
 SLOTS = 26
-_BATCHES_A_STEP = 64  # whole passes
+_BATCHES_A_STEP = 32  # a pass
 _RATE = 0.05
 
 
@@ -40,7 +40,7 @@ def fill(table: Any, rows: int) -> None:
 def _batches(job: Job) -> list[torch.Tensor]:
     """None comes twice. There are more than are timed, so that reading ahead never ends."""
     (batch,) = job.size.lengths
-    drawn = draw_rows(job.options["rows"], batch * _BATCHES_A_STEP * (job.all_steps + 1))
+    drawn = draw_rows(job.options["rows"], batch * _BATCHES_A_STEP * (job.all_steps + 2))
     return [part.contiguous().to(job.device) for part in drawn.split(batch, 1)]
 
 

@@ -1,5 +1,7 @@
 """The sizes of the sparse tables' workloads, and the sides that run them."""
 
+from dataclasses import replace
+
 from benchmarks.job import Job, Size
 from benchmarks.peers import KEEP_FREED_MEMORY
 
@@ -10,7 +12,7 @@ def table_jobs(is_toy: bool, on_gpu: bool) -> list[Job]:
     size = Size("table", (32 if is_toy else 65536 if on_gpu else 8192,))
     shape = {"rows": 26_000 if is_toy else 10_000_000, "width": 64 if on_gpu else 16}
     ours = {"Burnish": {}, "Burnish, a batch at a time": {"reads_ahead": False}}
-    return [
+    jobs = [
         *(Job(side, "sparse.ours", size, shape | more, KEEP_FREED_MEMORY) for side, more in ours.items()),
         *(
             Job(
@@ -24,6 +26,7 @@ def table_jobs(is_toy: bool, on_gpu: bool) -> list[Job]:
             for index in ("int32", "int64")
         ),
     ]
+    return [replace(job, steps=7, warm_up_steps=3) for job in jobs]
 
 
 def tier_jobs(is_toy: bool) -> list[Job]:

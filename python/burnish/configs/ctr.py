@@ -134,7 +134,9 @@ class CTRConfig(TableConfig):
     weight_decay: float = engine(0.0, "AdamW's decoupled decay.")
 
     per_device_train_batch_size: int = engine(256, "Examples in a step, on each rank.")
-    per_device_eval_batch_size: int = engine(4096, "Examples in a batch of evaluation or prediction.")
+    per_device_eval_batch_size: int | None = engine(
+        None, "Those in a batch of evaluation or prediction. Unset: as many."
+    )
     num_train_epochs: int = engine(1, "Passes over the training rows.")
     max_steps: int = engine(-1, "If positive, the number of steps, in place of num_train_epochs.")
     shuffle_rows: int = engine(262144, "Rows that are held and shuffled at a time; 0 keeps their order.")

@@ -36,7 +36,7 @@ void ClickOptions::check() const {
   require_at_least("learning_rate", learning_rate, 0);
   require_at_least("weight_decay", weight_decay, 0);
   between("per_device_train_batch_size", per_device_train_batch_size, 1, most_batch);
-  between("per_device_eval_batch_size", per_device_eval_batch_size, 1, most_batch);
+  between("per_device_eval_batch_size", per_device_eval_batch_size.value_or(1), 1, most_batch);
   between("num_train_epochs", num_train_epochs, 1);
   between("shuffle_rows", shuffle_rows, 0);
   between("logging_steps", logging_steps, 0);

@@ -14,7 +14,7 @@ struct ClickOptions {
   double weight_decay = 0;
 
   int64_t per_device_train_batch_size = 256;
-  int64_t per_device_eval_batch_size = 4096;
+  std::optional<int64_t> per_device_eval_batch_size;
   int64_t num_train_epochs = 1;
   int64_t max_steps = -1;
   int64_t shuffle_rows = 1 << 18;

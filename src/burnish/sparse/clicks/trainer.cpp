@@ -121,9 +121,11 @@ Metrics ClickTrainer::totals() const {
 
 ClickFeed ClickTrainer::feed(const ClickDataset& dataset, bool training) const {
   const World& world = table_.world();
-  FeedOptions options{options_.per_device_eval_batch_size * world.size(), world.rank(), world.size()};
+  const int64_t batch = options_.per_device_train_batch_size;
+  FeedOptions options{options_.per_device_eval_batch_size.value_or(batch) * world.size(), world.rank(),
+                      world.size()};
   if (!training) return {dataset, options};
-  options.batch = options_.per_device_train_batch_size * world.size();
+  options.batch = batch * world.size();
   options.epochs = options_.max_steps > 0 ? INT64_MAX : options_.num_train_epochs;
   options.shuffle_rows = options_.shuffle_rows;
   options.seed = purpose_key(options_.table.seed, Purpose::shuffling);

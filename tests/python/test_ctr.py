@@ -187,6 +187,8 @@ def test_another_run_is_neither_resumed_nor_replaced_unasked(tmp_path):
             trainer_in(tmp_path, **change).train(True)
     with pytest.raises(BurnishError, match="after 480 rows of the dataset, which now has only 100"):
         trainer_in(tmp_path, clicks.rows(100)).train(tmp_path / "checkpoint-15")
+    trainer_in(tmp_path, max_steps=16, save_total_limit=1).train(tmp_path / "checkpoint-15")
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-16", "checkpoint-19"]
     assert trainer_in(tmp_path).train(True).global_step == 19
     assert trainer_in(tmp_path, num_train_epochs=2).train(True).global_step == 38
     trainer_in(tmp_path, max_steps=2, overwrite_output_dir=True).train()

@@ -60,6 +60,7 @@ class CTRTrainer:
         self._journal = Journal(self._folder, self._ranks)
         self.state = SimpleNamespace(global_step=0, log_history=self._journal.entries)
         self._own: list[Path] = []  # this run's checkpoints, the oldest first
+        self._later: list[Path] = []  # those after the one that it resumed, which stay
         self._has_trained = False
 
         train_dataset = self.args.dataset_name if train_dataset is None else train_dataset
@@ -207,7 +208,7 @@ class CTRTrainer:
         return self._engine
 
     def _claim(self, held: ExitStack, resume: Resume) -> tuple[str | None, list[str]]:
-        """Holds output_dir. Gives the checkpoint to resume, and this run's up to that one."""
+        """Holds output_dir. Gives the checkpoint to resume, and those of its run that are there."""
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         held.enter_context(
@@ -226,7 +227,9 @@ class CTRTrainer:
             self._unloaded = []
         else:
             self._loaded().rewind()
-        self._own, self._has_trained = [Path(path) for path in own], True
+        paths, names = [Path(path) for path in own], [Path(path).name for path in own]
+        count = names.index(name) + 1 if (name := Path(checkpoint or "").name) in names else 0
+        self._own, self._later, self._has_trained = paths[:count], paths[count:], True
         self._journal.restart(self._engine.step if own else 0)
 
     def _observer(self, stops: Stops) -> _sparse.ClickObserver:
@@ -258,7 +261,7 @@ class CTRTrainer:
         checkpoint = self._folder / f"checkpoint-{self._engine.step}"
         earlier = [path for path in self._own if path != checkpoint]
         kept = [*earlier, checkpoint][-(self.args.save_total_limit or len(earlier) + 1) :]
-        obsolete = [path for path in checkpoints_in(self._folder).values() if path not in kept]
+        obsolete = [path for path in checkpoints_in(self._folder).values() if path not in kept + self._later]
         self._engine.save("checkpoint", checkpoint, obsolete, self._record.texts())
         self._own = kept
 

@@ -1,7 +1,9 @@
 """DeepFM on Zipf keys, from a table that is filled first and may be far larger than its RAM."""
 
+import contextlib
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +12,14 @@ from benchmarks import meters
 from benchmarks.job import Job, Measurement
 from benchmarks.sparse import SLOTS, draw_rows, fill, scattered
 from benchmarks.sparse_workloads import ROW_BYTES
+
+
+def _read_through(folder: Path) -> None:
+    """Puts RocksDB's files in the system's page cache, so that the figure is not that of one disk."""
+    for file in folder.glob("*/*.sst"):
+        with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
+            while stream.read(1 << 20):
+                pass
 
 
 def deepfm(job: Job) -> Measurement:
@@ -40,6 +50,7 @@ def deepfm(job: Job) -> Measurement:
     trainer = CTRTrainer("deepfm", config, blocks)
     idle = meters.restart_peak("cpu")
     fill(trainer.table, rows)
+    _read_through(job.scratch / "deepfm")
     trainer.train()
     peak, logs = meters.peak_bytes("cpu"), trainer.state.log_history[job.warm_up_steps - 1 : job.all_steps]
     seconds = [batch / entry["examples_per_second"] for entry in logs[1:]]

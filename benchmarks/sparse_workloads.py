@@ -31,7 +31,7 @@ def table_jobs(is_toy: bool, on_gpu: bool) -> list[Job]:
 
 def tier_jobs(is_toy: bool) -> list[Job]:
     size, rows = Size("deepfm", (32 if is_toy else 4096,)), 26_000 if is_toy else 26 * 1_923_077
-    shape = {"rows": rows, "batches": 32 if is_toy else 128}
+    shape = {"rows": rows, "batches": 16 if is_toy else 96, "pass_steps": 16}
     sides = {"in RAM": {}, "a tenth in RAM": {"host_memory": rows * ROW_BYTES // 10}}
     return [
         Job(side, "sparse_tiers.deepfm", size, shape | more, steps=3, warm_up_steps=3)

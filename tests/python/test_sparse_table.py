@@ -208,6 +208,17 @@ def test_hot_and_recent_rows_stay_in_ram(tmp_path):
 
 
 @needs_disk
+def test_many_rows_come_back_from_the_disk_together(tmp_path):
+    table, keys, values = (
+        table_of(3, host_memory=0, disk_path=tmp_path),
+        torch.randperm(20_000),
+        torch.randn(20_000, 3),
+    )
+    table.assign(keys, values)
+    assert torch.equal(table(keys), values) and table.statistics()["disk_reads"] == 20_000
+
+
+@needs_disk
 def test_the_disk_tier_touches_only_its_own_folder(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     tables = [table_of(2, host_memory=0, disk_path=tmp_path, seed=seed) for seed in (1, 2)]

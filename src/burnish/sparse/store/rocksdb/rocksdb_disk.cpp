@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <future>
 
 #include "burnish/core/error.h"
 #include "burnish/sparse/store/disk.h"
@@ -16,6 +17,7 @@ namespace {
 /// A value is the row after its key.
 constexpr int key_words = 2;
 constexpr size_t rows_at_once = 1024;
+constexpr size_t most_readers = 8;  // Of one slot.
 
 /// The slot, then the key, both big-endian so that bytes sort as numbers do.
 struct DiskKey {
@@ -98,23 +100,16 @@ class RocksDisk : public Disk {
     if (is_empty_ || rows.empty()) return;
     const int64_t slot = header_of(rows.front()).slot;
     const auto keyed = in_key_order(rows);
-    constexpr size_t batch = 32;  // RocksDB's own.
-    std::array<DiskKey, batch> keys;
-    std::array<rocksdb::Slice, batch> slices;
-    std::array<rocksdb::PinnableSlice, batch> values;
-    std::array<rocksdb::Status, batch> statuses;
-    for (size_t first = 0; first < keyed.size(); first += batch) {
-      const size_t count = std::min(batch, keyed.size() - first);
-      for (size_t i = 0; i < count; ++i) slices[i] = (keys[i] = {slot, keyed[first + i].first}).slice();
-      database_->MultiGet({}, database_->DefaultColumnFamily(), count, slices.data(), values.data(),
-                          statuses.data(), /*sorted_input=*/true);
-      for (size_t i = 0; i < count; ++i) {
-        if (statuses[i].IsNotFound()) continue;
-        check(statuses[i]);
-        unpack(values[i], slot, keyed[first + i].second);
-        values[i].Reset();
-      }
+    // A read that misses the system's cache blocks, and an SSD is quick only with many at once.
+    const size_t shares = std::clamp<size_t>(keyed.size() / rows_at_once, 1, most_readers);
+    std::vector<std::future<void>> readers;
+    for (size_t share = 0; share < shares; ++share) {
+      const std::span own(keyed.begin() + keyed.size() * share / shares,
+                          keyed.begin() + keyed.size() * (share + 1) / shares);
+      readers.push_back(std::async(share == 0 ? std::launch::deferred : std::launch::async,
+                                   [this, slot, own] { read_in_order(slot, own); }));
     }
+    for (std::future<void>& reader : readers) reader.get();
   }
 
   void write(std::span<const float*> rows) override {
@@ -158,10 +153,31 @@ class RocksDisk : public Disk {
     if (is_empty_) return 0;
     uint64_t readers = 0;
     database_->GetIntProperty(rocksdb::DB::Properties::kEstimateTableReadersMem, &readers);
-    return buffer_bytes_ + static_cast<int64_t>(readers);
+    // A compaction holds the new files' indices and filters beside the old ones'.
+    return buffer_bytes_ + 2 * static_cast<int64_t>(readers);
   }
 
  private:
+  void read_in_order(int64_t slot, std::span<const std::pair<uint64_t, float*>> keyed) const {
+    constexpr size_t batch = 32;  // RocksDB's own.
+    std::array<DiskKey, batch> keys;
+    std::array<rocksdb::Slice, batch> slices;
+    std::array<rocksdb::PinnableSlice, batch> values;
+    std::array<rocksdb::Status, batch> statuses;
+    for (size_t first = 0; first < keyed.size(); first += batch) {
+      const size_t count = std::min(batch, keyed.size() - first);
+      for (size_t i = 0; i < count; ++i) slices[i] = (keys[i] = {slot, keyed[first + i].first}).slice();
+      database_->MultiGet({}, database_->DefaultColumnFamily(), count, slices.data(), values.data(),
+                          statuses.data(), /*sorted_input=*/true);
+      for (size_t i = 0; i < count; ++i) {
+        if (statuses[i].IsNotFound()) continue;
+        check(statuses[i]);
+        unpack(values[i], slot, keyed[first + i].second);
+        values[i].Reset();
+      }
+    }
+  }
+
   void check(const rocksdb::Status& status) const {
     if (status.ok()) return;
     fail("The rows in {} cannot be written or read ({}). Checkpoints are whole: make room there, and resume.",

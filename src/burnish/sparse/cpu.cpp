@@ -1,5 +1,5 @@
-// The operators' CPU kernels. They wait for memory more than they compute, so each walks an example's columns
-// in their order, and asks early for the rows that it will need.
+// The operators' CPU kernels. They wait for memory more than they compute, so each asks early for what it
+// will need, and a thread mostly takes a slot at a time.
 
 #include <ATen/Parallel.h>
 
@@ -20,7 +20,6 @@ namespace cpu {
 namespace {
 
 constexpr int64_t line_floats = 16;
-constexpr int64_t merged_slots = 4;
 
 #ifdef __x86_64__
 /// With no fused multiply-add, so that the bits are the same without it.
@@ -108,9 +107,10 @@ void add_scaled(float* __restrict sum, const float* __restrict term, float scale
   for (int i = 0; i < size; ++i) sum[i] += scale * term[i];
 }
 
-std::vector<SlotBags> slot_bags(const Bags& bags, int64_t first, int64_t end) {
+std::vector<SlotBags> slot_bags(const Bags& bags) {
   std::vector<SlotBags> slots;
-  for (int64_t slot = first; slot < end; ++slot) slots.emplace_back(bags, slot);
+  slots.reserve(bags.slots());
+  for (int64_t slot = 0; slot < bags.slots(); ++slot) slots.emplace_back(bags, slot);
   return slots;
 }
 
@@ -174,16 +174,6 @@ struct Pooling {
   }
 };
 
-/// Calls `work(first, end)` for runs of slots. Neighbours share an example's pages and cache lines, but a
-/// run's keys must stay in a core's cache.
-template <typename Work>
-void for_each_slot_run(const Bags& bags, int64_t longest, const Work& work) {
-  const int64_t runs =
-      std::min(round_up(divide_up(bags.slots(), longest), at::get_num_threads()), bags.slots());
-  for_each_task(runs, bags.index.numel(),
-                [&](int64_t run) { work(bags.slots() * run / runs, bags.slots() * (run + 1) / runs); });
-}
-
 #ifdef __x86_64__
 /// Whether each bag is one key that fills whole cache lines, of an output that the caches cannot keep.
 bool can_stream(const Bags& bags, const std::vector<SlotBags>& slots, const Tensor& output) {
@@ -194,26 +184,26 @@ bool can_stream(const Bags& bags, const std::vector<SlotBags>& slots, const Tens
          bags.slots() >= at::get_num_threads() && std::all_of(slots.begin(), slots.end(), is_aligned);
 }
 
-/// Gathers some slots' distinct rows, then writes past the caches, which spares reading each line first.
-void stream_slots(const Bags& bags, int64_t first_slot, int64_t end_slot, const Pooling& pooling) {
-  const int64_t first = bags.starts[first_slot];
-  const int64_t end = bags.starts[end_slot];
-  const auto gathered = std::make_unique_for_overwrite<float[]>((end - first) * bags.values);
+/// Gathers a slot's distinct rows, then writes past the caches, which spares reading each line first.
+void stream_slot(const Bags& bags, int64_t slot, const Pooling& pooling) {
+  const int64_t first = bags.starts[slot];
+  const int64_t end = bags.starts[slot + 1];
+  const auto memory = std::make_unique_for_overwrite<float[]>((end - first) * bags.values);
   with_size<16, 32, 64>(static_cast<int>(bags.values), [&](auto size) {
-    const auto row_of = [&](int64_t key) {
-      return pooling.source + pooling.places[key] * pooling.source_stride;
-    };
+    // Copies, since the compiler must assume that a store changes anything else.
+    const Pooling in = pooling;
+    const SlotBags own = in.slots[slot];
+    const int64_t examples = bags.examples;
+    float* const gathered = memory.get();
+    const auto row_of = [&](int64_t key) { return in.source + in.places[key] * in.source_stride; };
     for (int64_t key = first; key < end; ++key) {
       prefetch_floats<2>(row_of(std::min(key + 64, end - 1)), size);
-      std::memcpy(&gathered[(key - first) * size], row_of(key), size * sizeof(float));
+      std::memcpy(gathered + (key - first) * size, row_of(key), size * sizeof(float));
     }
-    for (int64_t example = 0; example < bags.examples; ++example) {
-      for (int64_t slot = first_slot; slot < end_slot; ++slot) {
-        const SlotBags& own = pooling.slots[slot];
-        const float* const values = &gathered[(own.index[own.first_bag + example] - first) * size];
-        float* const pooled = pooling.output + example * pooling.output_stride + own.column;
-        for (int i = 0; i < size; i += 4) _mm_stream_ps(pooled + i, _mm_loadu_ps(values + i));
-      }
+    for (int64_t example = 0; example < examples; ++example) {
+      const float* const values = gathered + (own.index[own.first_bag + example] - first) * size;
+      float* const pooled = in.output + example * in.output_stride + own.column;
+      for (int i = 0; i < size; i += 4) _mm_stream_ps(pooled + i, _mm_loadu_ps(values + i));
     }
   });
   _mm_sfence();
@@ -221,7 +211,7 @@ void stream_slots(const Bags& bags, int64_t first_slot, int64_t end_slot, const 
 #endif
 
 void pool(const Bags& bags, const Tensor& source, const Tensor& places, const Tensor& output) {
-  const std::vector<SlotBags> slots = slot_bags(bags, 0, bags.slots());
+  const std::vector<SlotBags> slots = slot_bags(bags);
   const Pooling pooling{slots,
                         data_of<float>(source),
                         source.stride(0),
@@ -230,8 +220,8 @@ void pool(const Bags& bags, const Tensor& source, const Tensor& places, const Te
                         output.stride(0)};
 #ifdef __x86_64__
   if (can_stream(bags, slots, output)) {
-    return for_each_slot_run(bags, 2,
-                             [&](int64_t first, int64_t end) { stream_slots(bags, first, end, pooling); });
+    return for_each_task(bags.slots(), bags.index.numel(),
+                         [&](int64_t slot) { stream_slot(bags, slot, pooling); });
   }
 #endif
   constexpr int64_t task_examples = 512;
@@ -244,39 +234,32 @@ void pool(const Bags& bags, const Tensor& source, const Tensor& places, const Te
   });
 }
 
-/// Fills the `sums` of some slots' keys.
-void merge_slots(const Bags& all, int64_t first_slot, int64_t end_slot, const Feedback& feedback,
-                 float* sums) {
-  const std::vector<SlotBags> slots = slot_bags(all, first_slot, end_slot);
-  std::fill_n(sums, (all.starts[end_slot] - all.starts[first_slot]) * (all.values + counts), 0.0F);
+/// Fills the `sums` of one slot's keys, which then stay in a core's cache.
+void merge_slot(const Bags& all, int64_t slot, const Feedback& feedback, float* sums) {
+  std::fill_n(sums, (all.starts[slot + 1] - all.starts[slot]) * (all.values + counts), 0.0F);
   with_size<8, 9, 16, 17, 32, 64>(static_cast<int>(all.values), [&](auto size) {
-    const int64_t first = all.starts[first_slot];
+    const SlotBags bags(all, slot);
+    const int64_t first = all.starts[slot];
     const int64_t examples = all.examples;
-    const float* const gradient = data_of<float>(feedback.gradient);
+    const float* const gradient = data_of<float>(feedback.gradient) + bags.column;
     const float* const clicked = data_of<float>(feedback.clicks);
-    const int32_t* const index = data_of<int32_t>(all.index);
     const int64_t stride = feedback.gradient.stride(0);
     const float scale = feedback.scale;
-    const bool has_offsets = all.offsets.defined();
     for (int64_t example = 0; example < examples; ++example) {
-      const float* const ahead = gradient + std::min(example + 16, examples - 1) * stride;
+      prefetch_floats(gradient + std::min(example + 32, examples - 1) * stride, size);
       const std::array<float, counts> counted{1, clicked != nullptr ? clicked[example] : 0};
-      for (const SlotBags& bags : slots) {
-        __builtin_prefetch(ahead + bags.column);
-        const float* const term = gradient + example * stride + bags.column;
-        const auto add = [&](int64_t key, float weight) {
-          float* const sum = sums + (index[key] - first) * (size + counts);
-          add_scaled(sum, term, weight, size);
-          add_scaled(sum + size, counted.data(), 1, int{counts});
-        };
-        if (!has_offsets) {
-          add(bags.first_bag + example, scale);
-          continue;
-        }
-        const int64_t start = bags.start(example);
-        const int64_t stop = bags.start(example + 1);
-        for (int64_t key = start; key < stop; ++key) add(key, bags.weight(stop - start) * scale);
+      const auto add = [&](int64_t key, float weight) {
+        float* const sum = sums + (bags.index[key] - first) * (size + counts);
+        add_scaled(sum, gradient + example * stride, weight, size);
+        add_scaled(sum + size, counted.data(), 1, int{counts});
+      };
+      if (bags.offsets == nullptr) {
+        add(bags.first_bag + example, scale);
+        continue;
       }
+      const int64_t start = bags.start(example);
+      const int64_t stop = bags.start(example + 1);
+      for (int64_t key = start; key < stop; ++key) add(key, bags.weight(stop - start) * scale);
     }
   });
 }
@@ -298,8 +281,8 @@ void update_rows(const Target& target, int64_t first, int64_t end, const float* 
 
 Tensor merge(const Bags& bags, const Feedback& feedback) {
   Tensor sums = feedback.gradient.new_empty({bags.distinct(), bags.values + counts});
-  for_each_slot_run(bags, merged_slots, [&](int64_t first, int64_t end) {
-    merge_slots(bags, first, end, feedback, data_of<float>(sums) + bags.starts[first] * sums.size(1));
+  for_each_task(bags.slots(), bags.index.numel(), [&](int64_t slot) {
+    merge_slot(bags, slot, feedback, data_of<float>(sums) + bags.starts[slot] * sums.size(1));
   });
   return sums;
 }
@@ -311,11 +294,12 @@ void update(const Target& target, const Tensor& sums) {
 }
 
 void learn(const Target& target, const Bags& bags, const Feedback& feedback) {
-  for_each_slot_run(bags, merged_slots, [&](int64_t first, int64_t end) {
-    const int64_t keys = bags.starts[end] - bags.starts[first];
-    const auto sums = std::make_unique_for_overwrite<float[]>(keys * (bags.values + counts));
-    merge_slots(bags, first, end, feedback, sums.get());
-    update_rows(target, bags.starts[first], bags.starts[end], sums.get());
+  for_each_task(bags.slots(), bags.index.numel(), [&](int64_t slot) {
+    const int64_t first = bags.starts[slot];
+    const int64_t end = bags.starts[slot + 1];
+    const auto sums = std::make_unique_for_overwrite<float[]>((end - first) * (bags.values + counts));
+    merge_slot(bags, slot, feedback, sums.get());
+    update_rows(target, first, end, sums.get());
   });
 }
 

@@ -54,14 +54,15 @@ Tensor Table::look_up(const std::shared_ptr<Request>& request, bool training) {
   return output;
 }
 
-void Table::learn(const std::shared_ptr<Request>& request, const Feedback& given) {
-  require(given.gradient.sizes() == at::IntArrayRef{request->examples, columns_},
-          "The gradient must be [{}, {}], but is {}.", request->examples, columns_, given.gradient.sizes());
-  Feedback feedback{given.gradient.to(device_, at::kFloat).contiguous(), {}, given.scale};
-  if (given.clicks.defined()) {
-    require(given.clicks.numel() == request->examples, "There are {} examples, but {} clicks.",
-            request->examples, given.clicks.numel());
-    feedback.clicks = given.clicks.to(device_, at::kFloat).flatten().contiguous();
+void Table::learn(const std::shared_ptr<Request>& request, const Feedback& feedback) {
+  require(feedback.gradient.sizes() == at::IntArrayRef{request->examples, columns_},
+          "The gradient must be [{}, {}], but is {}.", request->examples, columns_,
+          feedback.gradient.sizes());
+  Feedback on_device{feedback.gradient.to(device_, at::kFloat).contiguous(), {}, feedback.scale};
+  if (feedback.clicks.defined()) {
+    require(feedback.clicks.numel() == request->examples, "There are {} examples, but {} clicks.",
+            request->examples, feedback.clicks.numel());
+    on_device.clicks = feedback.clicks.to(device_, at::kFloat).flatten().contiguous();
   }
   const Pass& pass = tiers_.open_to_change(request);
   Rule rule = options_.rule();
@@ -72,9 +73,9 @@ void Table::learn(const std::shared_ptr<Request>& request, const Feedback& given
     const Target target{rule, groups_[group].layout, pass.parts[group].rows,
                         pass.parts[group].places[pass.number_of(*request)]};
     if (world_.size() == 1) {
-      operators_.learn(target, part.bags, feedback);
+      operators_.learn(target, part.bags, on_device);
     } else {
-      const Tensor sums = operators_.merge(part.bags, feedback);
+      const Tensor sums = operators_.merge(part.bags, on_device);
       operators_.update(target, send_sums(part.route, sums, part.wanted.numel(), world_.all()));
     }
   }

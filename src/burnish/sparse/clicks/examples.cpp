@@ -1,5 +1,6 @@
 #include "burnish/sparse/clicks/examples.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cstring>
 

@@ -1,5 +1,8 @@
 #include "burnish/sparse/clicks/feed.h"
 
+#include <array>
+#include <numeric>
+
 namespace burnish::sparse {
 
 ClickFeed::ClickFeed(ClickDataset dataset, const FeedOptions& options, DataPosition start)

@@ -6,16 +6,11 @@
 #include "burnish/core/error.h"
 #include "burnish/sparse/store/keep_rule.h"
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
 namespace burnish::sparse {
 namespace {
 
 /// Of the room, after a spill. Spilling reads every row in RAM, so it makes room for many passes.
 constexpr double share_after_spill = 0.875;
-constexpr int64_t least_trimmed_budget = 16 << 20;  // A smaller one spills too often.
 constexpr size_t most_waiting_words = 1 << 18;
 constexpr int64_t lead = 24;  // How many rows ahead memory is asked for.
 
@@ -144,10 +139,6 @@ void Store::spill(double staying_share) {
     disk_->write(leaving);
     shelf.filter([&](float* row) { return rule.keeps(header_of(row)); });
   }
-#ifdef __GLIBC__
-  // Each thread's arena keeps what compactions and passes have freed, which no budget counts.
-  if (budget_ >= least_trimmed_budget) malloc_trim(0);
-#endif
 }
 
 void Store::visit(const std::function<Fate(float*)>& decide) {

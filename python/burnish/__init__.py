@@ -21,10 +21,13 @@ from burnish.configs import (
     get_peft_config,
     get_quantization_config,
 )
+from burnish.configs.ctr import CTRConfig
 from burnish.errors import BurnishError
 
 __all__ = [
     "BurnishError",
+    "CTRConfig",
+    "CTRTrainer",
     "DPOConfig",
     "DPOTrainer",
     "DatasetConfig",
@@ -43,6 +46,7 @@ __all__ = [
     "SFTConfig",
     "SFTTrainer",
     "ScriptArguments",
+    "SparseTable",
     "TrlParser",
     "get_dataset",
     "get_kbit_device_map",
@@ -53,6 +57,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from burnish import rewards
+    from burnish.sparse.table import SparseTable
+    from burnish.sparse.trainer import CTRTrainer
     from burnish.trainers import (
         DPOTrainer,
         GRPOTrainer,
@@ -70,6 +76,8 @@ else:
             return importlib.import_module("burnish.installed").import_library(name)
         if name == "rewards":
             return importlib.import_module("burnish.rewards")
+        if module := {"SparseTable": "table", "CTRTrainer": "trainer"}.get(name):
+            return getattr(importlib.import_module(f"burnish.sparse.{module}"), name)
         if name in __all__:
             return getattr(importlib.import_module("burnish.trainers"), name)
         raise AttributeError(f"module 'burnish' has no attribute {name!r}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from burnish.configs import TRAINER_CONFIGS, ModelConfig, ReferenceArguments, RewardArguments, ScriptArguments
+from burnish.configs.ctr import CTRConfig, TableConfig
 from burnish.configs.declare import Declaration, Use, declarations
 from burnish.configs.launch import LaunchArguments
 from burnish.configs.parallel import ParallelOptions
@@ -22,6 +23,8 @@ _CLASSES: tuple[type, ...] = (
     RewardArguments,
     ReferenceArguments,
     LaunchArguments,
+    TableConfig,
+    CTRConfig,
 )
 _TITLES: dict[type, str] = {
     TrainingConfig: "Every trainer",

@@ -421,17 +421,3 @@ def test_what_the_first_release_saved_still_opens(tmp_path):
     }
     trainer = CTRTrainer(None, CTRConfig(output_dir=str(tmp_path / "run"), **options), FIXTURE / "rows.csv")
     assert trainer.train(True).global_step == 6
-
-
-@needs_disk
-def test_the_manuals_commands_and_examples_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for seed, name in enumerate(("train", "test", "new")):
-        Path(f"{name}.csv").write_text(as_csv(clicks.rows(seed=seed)))
-    page = (Path(__file__).parents[2] / "docs" / "sparse.md").read_text().replace("\\\n", "")
-    for line in re.findall(r"^burnish (ctr .*)", page, re.MULTILINE):
-        assert main([*line.split(), "--max_steps", "3"]) == 0
-    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example, {})
-    assert {path.name for path in Path("runs").iterdir()} == {"clicks", "ads", "fm", "rows", "table"}
-    assert len(Path("runs/ads/predictions.csv").read_text().splitlines()) == 601

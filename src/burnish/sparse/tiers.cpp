@@ -147,13 +147,16 @@ void Tiers::turn() {
   census_ = {present_.rows(), census_.needed + present_.rows(), census_.carried + present_.carried_rows(),
              store_->tally()};
   run_behind([this, leaving] {
+    // Until the next trim, RAM must also hold the pass that is fetched, and take in this one's new rows.
+    int64_t spare = -store_->tally().bytes_in_ram;
     for (size_t group = 0; group < leaving->parts.size(); ++group) {
       const Pass::Part& part = leaving->parts[group];
       store_rows(part, part.rows, part.carried_from, groups_[group], *store_);
       spare_memory_[group] = part.memory;
+      spare += static_cast<int64_t>(part.rows.nbytes());
     }
     *leaving = {};
-    store_->trim();
+    store_->trim(spare + store_->tally().bytes_in_ram);
   });
 }
 

@@ -17,7 +17,7 @@ class Disk {
   /// `rows` are of one slot, and have only their keys. Fills those that it holds. Threads may share it.
   virtual void read(std::span<float*> rows) const = 0;
 
-  /// Rows of one slot. One that is marked as deleted is removed.
+  /// Distinct rows, slot after slot in order. One that is marked as deleted is removed.
   virtual void write(std::span<const float*> rows) = 0;
 
   /// Shows a copy of each row of a slot, as it was when the call began.
@@ -30,8 +30,7 @@ class Disk {
 /// Whether this build has RocksDB.
 bool has_disk_tier();
 
-/// Makes a folder of its own in `path`, and removes it at the end. Buffers are sized to the RAM `budget`.
-std::unique_ptr<Disk> open_disk(const std::filesystem::path& path, std::span<const Layout> layouts,
-                                int64_t budget);
+/// Makes a folder of its own in `path`, and removes it at the end. 
+std::unique_ptr<Disk> open_disk(const std::filesystem::path& path, std::span<const Layout> layouts);
 
 }  // namespace burnish::sparse

@@ -42,7 +42,7 @@ Store::Store(std::vector<Layout> layouts, int64_t budget,
              const std::optional<std::filesystem::path>& disk_path)
     : layouts_(std::move(layouts)), budget_(budget) {
   for (const Layout& layout : layouts_) shelves_.emplace_back(layout);
-  if (disk_path) disk_ = open_disk(*disk_path, layouts_, budget);
+  if (disk_path) disk_ = open_disk(*disk_path, layouts_);
 }
 
 void Store::fetch(int64_t slot, std::span<const uint64_t> keys, const bool* skipped, const Rule* rule,
@@ -116,9 +116,9 @@ void Store::put(int64_t slot, std::span<float> rows, const bool* skipped, const 
   rows_ += added;
 }
 
-void Store::trim() {
+void Store::trim(int64_t spare) {
   for (int64_t bytes = tally().bytes_in_ram; bytes > budget_ / 2; bytes = tally().bytes_in_ram) {
-    const int64_t room = std::max(budget_ - (disk_ ? disk_->memory() : 0), budget_ / 2);
+    const int64_t room = std::max(budget_ - (disk_ ? disk_->memory() + spare : 0), budget_ / 2);
     if (bytes <= room) return;
     require(
         disk_ != nullptr,
@@ -131,14 +131,13 @@ void Store::trim() {
 void Store::spill(double staying_share) {
   const KeepRule rule(shelves_, staying_share);
   std::vector<const float*> leaving;
-  for (Shelf& shelf : shelves_) {
-    leaving.clear();
+  for (const Shelf& shelf : shelves_) {
     for (int64_t number = 0; number < shelf.size(); ++number) {
       if (!rule.keeps(header_of(shelf.row(number)))) leaving.push_back(shelf.row(number));
     }
-    disk_->write(leaving);
-    shelf.filter([&](float* row) { return rule.keeps(header_of(row)); });
   }
+  disk_->write(leaving);
+  for (Shelf& shelf : shelves_) shelf.filter([&](float* row) { return rule.keeps(header_of(row)); });
 }
 
 void Store::visit(const std::function<Fate(float*)>& decide) {

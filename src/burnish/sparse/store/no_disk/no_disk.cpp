@@ -9,8 +9,7 @@ bool has_disk_tier() {
   return false;
 }
 
-std::unique_ptr<Disk> open_disk(const std::filesystem::path& /*path*/, std::span<const Layout> /*layouts*/,
-                                int64_t /*budget*/) {
+std::unique_ptr<Disk> open_disk(const std::filesystem::path& /*path*/, std::span<const Layout> /*layouts*/) {
   fail(
       "disk_path needs RocksDB, and Burnish was built without it. Install it, and build again:\n"
       "  sudo apt-get install librocksdb-dev && make build");

@@ -1,5 +1,6 @@
 #include <rocksdb/db.h>
 #include <rocksdb/filter_policy.h>
+#include <rocksdb/sst_file_writer.h>
 #include <rocksdb/table.h>
 
 #include <algorithm>
@@ -17,6 +18,7 @@ namespace {
 /// A value is the row after its key.
 constexpr int key_words = 2;
 constexpr size_t rows_at_once = 1024;
+constexpr size_t least_rows_in_file = 1 << 14;
 constexpr size_t most_readers = 8;  // Of one slot.
 
 /// The slot, then the key, both big-endian so that bytes sort as numbers do.
@@ -54,7 +56,7 @@ class SilentLogger : public rocksdb::Logger {
   void Logv(rocksdb::InfoLogLevel /*level*/, const char* /*format*/, va_list /*arguments*/) override {}
 };
 
-rocksdb::Options scratch_options(int64_t budget) {
+rocksdb::Options scratch_options() {
   rocksdb::BlockBasedTableOptions files;
   // The shelves are the cache. A block is read for one row, so it is small.
   files.no_block_cache = true;
@@ -69,7 +71,7 @@ rocksdb::Options scratch_options(int64_t budget) {
   options.create_if_missing = true;
   options.info_log = std::make_shared<SilentLogger>();
   options.compression = rocksdb::kNoCompression;
-  options.write_buffer_size = std::clamp<int64_t>(budget / 32, 1 << 20, 256 << 20);
+  options.write_buffer_size = 2 << 20;
   options.memtable_whole_key_filtering = true;
   options.memtable_prefix_bloom_size_ratio = 0.02;
   // It rewrites a row a third as often as levels do.
@@ -77,7 +79,9 @@ rocksdb::Options scratch_options(int64_t budget) {
   options.compaction_options_universal.max_size_amplification_percent = 100;
   options.compaction_options_universal.size_ratio = 20;
   options.level0_file_num_compaction_trigger = 8;
-  options.target_file_size_base = 256 << 20;
+  // A run in level 0 is one file however large, and the writer of a file holds 8 bytes for each of its keys.
+  options.num_levels = 16;
+  options.target_file_size_base = 128 << 20;
   options.compaction_readahead_size = 1 << 20;
   options.avoid_flush_during_shutdown = true;
   options.stats_dump_period_sec = 0;
@@ -87,12 +91,10 @@ rocksdb::Options scratch_options(int64_t budget) {
 
 class RocksDisk : public Disk {
  public:
-  RocksDisk(const std::filesystem::path& path, std::span<const Layout> layouts, int64_t budget)
+  RocksDisk(const std::filesystem::path& path, std::span<const Layout> layouts)
       : folder_(path), layouts_(layouts.begin(), layouts.end()) {
-    const rocksdb::Options options = scratch_options(budget);
-    buffer_bytes_ = static_cast<int64_t>(options.write_buffer_size) * options.max_write_buffer_number;
     rocksdb::DB* opened = nullptr;
-    check(rocksdb::DB::Open(options, folder_.path(), &opened));
+    check(rocksdb::DB::Open(options_, folder_.path(), &opened));
     database_.reset(opened);
   }
 
@@ -113,24 +115,9 @@ class RocksDisk : public Disk {
   }
 
   void write(std::span<const float*> rows) override {
-    rocksdb::WriteOptions options;
-    options.disableWAL = true;
-    options.memtable_insert_hint_per_batch = true;
-    const auto keyed = in_key_order(rows);
-    rocksdb::WriteBatch batch;
-    for (size_t i = 0; i < keyed.size(); ++i) {
-      if (i + 8 < keyed.size()) __builtin_prefetch(keyed[i + 8].second);
-      const float* row = keyed[i].second;
-      const RowHeader& header = header_of(row);
-      const DiskKey key(header.slot, header.key());
-      const rocksdb::Slice value(reinterpret_cast<const char*>(row + key_words),
-                                 (layouts_[header.slot].kept(header) - key_words) * sizeof(float));
-      check(header.is(RowHeader::deleted) ? batch.Delete(key.slice()) : batch.Put(key.slice(), value));
-      if (batch.Count() < rows_at_once && i + 1 < keyed.size()) continue;
-      is_empty_ = false;
-      check(database_->Write(options, &batch));
-      batch.Clear();
-    }
+    if (rows.empty()) return;
+    is_empty_ = false;
+    rows.size() < least_rows_in_file ? write_to_buffer(rows) : write_as_file(rows);
   }
 
   void scan(int64_t slot, const std::function<void(float*)>& visit) const override {
@@ -154,10 +141,50 @@ class RocksDisk : public Disk {
     uint64_t readers = 0;
     database_->GetIntProperty(rocksdb::DB::Properties::kEstimateTableReadersMem, &readers);
     // A compaction holds the new files' indices and filters beside the old ones'.
-    return buffer_bytes_ + 2 * static_cast<int64_t>(readers);
+    return static_cast<int64_t>(options_.write_buffer_size * options_.max_write_buffer_number + 2 * readers);
   }
 
  private:
+  /// To a batch or a file.
+  template <typename Writer>
+  void add_in_order(std::span<const float*> rows, Writer& writer) const {
+    for (auto first = rows.begin(), end = first; first != rows.end(); first = end) {
+      const int64_t slot = header_of(*first).slot;
+      end = std::partition_point(first, rows.end(), [&](auto* row) { return header_of(row).slot == slot; });
+      const auto keyed = in_key_order(std::span(first, end));
+      for (size_t i = 0; i < keyed.size(); ++i) {
+        if (i + 8 < keyed.size()) __builtin_prefetch(keyed[i + 8].second);
+        const float* row = keyed[i].second;
+        const DiskKey key(slot, keyed[i].first);
+        const rocksdb::Slice value(reinterpret_cast<const char*>(row + key_words),
+                                   (layouts_[slot].kept(header_of(row)) - key_words) * sizeof(float));
+        check(header_of(row).is(RowHeader::deleted) ? writer.Delete(key.slice()) : writer.Put(key.slice(), value));
+      }
+    }
+  }
+
+  void write_to_buffer(std::span<const float*> rows) {
+    rocksdb::WriteBatch batch;
+    add_in_order(rows, batch);
+    rocksdb::WriteOptions options;
+    options.disableWAL = true;
+    options.memtable_insert_hint_per_batch = true;
+    check(database_->Write(options, &batch));
+  }
+
+  /// Rows that come sorted need not pass through RocksDB's buffer, which would sort and copy them again.
+  void write_as_file(std::span<const float*> rows) {
+    const std::string path = folder_.path() / "arriving";
+    rocksdb::SstFileWriter file({}, options_, nullptr, /*invalidate_page_cache=*/false);
+    check(file.Open(path));
+    add_in_order(rows, file);
+    check(file.Finish());
+    rocksdb::IngestExternalFileOptions options;
+    options.move_files = true;
+    options.write_global_seqno = false;
+    check(database_->IngestExternalFile({path}, options));
+  }
+
   void read_in_order(int64_t slot, std::span<const std::pair<uint64_t, float*>> keyed) const {
     constexpr size_t batch = 32;  // RocksDB's own.
     std::array<DiskKey, batch> keys;
@@ -191,9 +218,9 @@ class RocksDisk : public Disk {
   }
 
   ScratchFolder folder_;
+  rocksdb::Options options_ = scratch_options();
   std::vector<Layout> layouts_;
   std::unique_ptr<rocksdb::DB> database_;
-  int64_t buffer_bytes_ = 0;
   bool is_empty_ = true;
 };
 
@@ -203,9 +230,8 @@ bool has_disk_tier() {
   return true;
 }
 
-std::unique_ptr<Disk> open_disk(const std::filesystem::path& path, std::span<const Layout> layouts,
-                                int64_t budget) {
-  return std::make_unique<RocksDisk>(path, layouts, budget);
+std::unique_ptr<Disk> open_disk(const std::filesystem::path& path, std::span<const Layout> layouts) {
+  return std::make_unique<RocksDisk>(path, layouts);
 }
 
 }  // namespace burnish::sparse

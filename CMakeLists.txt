@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(burnish VERSION 0.1.0 LANGUAGES CXX)
 
 option(BURNISH_TESTS "Build the C++ tests" OFF)
+option(BURNISH_UNITY "Compile each folder as one unit. Off, one file rebuilds sooner and all of them later" ON)
 option(BURNISH_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -35,10 +36,22 @@ target_include_directories(burnish_settings INTERFACE "${PROJECT_SOURCE_DIR}/src
 target_compile_options(burnish_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 
+# Most of a file's compile time goes to templates that its neighbours instantiate too.
+function(burnish_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${BURNISH_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(GET folder FILENAME group)
+    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP "${group}")
+  endforeach()
+endfunction()
+
 # Gives a target LibTorch, and the precompiled header that burnish_core builds.
 function(burnish_use_aten target)
   target_link_libraries(${target} PUBLIC burnish_settings burnish_torch)
   target_precompile_headers(${target} REUSE_FROM burnish_core)
+  burnish_compile_by_folder(${target})
 endfunction()
 
 add_subdirectory(src/burnish)

@@ -75,14 +75,14 @@ benchmark: .venv/.extra-bench build
 	$(BIN)/python -m benchmarks
 
 lint: .venv/.extra-lint .venv/.extra-test .venv/.extra-bench configure-tests
-	clang-format --dry-run --Werror $(CPP_FILES)
+	@clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/python tools/tidy.py
 
 format: .venv/.extra-lint
-	clang-format -i $(CPP_FILES)
+	@clang-format -i $(CPP_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 

@@ -1,6 +1,6 @@
 # GRPO on GSM8K, with the model, prompt and scorer of verl's published runs.
 #
-#   burnish grpo --config recipes/gsm8k_grpo.yaml
+#   burnish grpo --config gsm8k_grpo
 #
 # For local ones, add --model_name_or_path and --dataset_name: a folder with train and test files whose rows
 # have `question` and `answer`.

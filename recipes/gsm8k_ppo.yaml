@@ -1,6 +1,6 @@
 # PPO on GSM8K, with the model, prompt and scorer of verl's published runs.
 #
-#   burnish ppo --config recipes/gsm8k_ppo.yaml
+#   burnish ppo --config gsm8k_ppo
 #
 # For local ones, add --model_name_or_path, --value_model_path and --dataset_name: a folder with train and
 # test files whose rows have `question` and `answer`.

@@ -1,6 +1,6 @@
 # PRIME on GSM8K, with the model, prompt and scorer of verl's published runs.
 #
-#   burnish prime --config recipes/gsm8k_prime.yaml
+#   burnish prime --config gsm8k_prime
 #
 # For local ones, add --model_name_or_path and --dataset_name: a folder with train and test files whose rows
 # have `question` and `answer`.

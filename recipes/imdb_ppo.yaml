@@ -1,6 +1,6 @@
 # Teaches GPT-2 to continue film reviews favourably, with the models and settings of TRL's sentiment example.
 #
-#   burnish ppo --config recipes/imdb_ppo.yaml
+#   burnish ppo --config imdb_ppo
 #
 # For local ones, add --model_name_or_path, --reward_model_name_or_path and --dataset_name.
 model_name_or_path: lvwerra/gpt2-imdb

@@ -54,15 +54,21 @@ class Unit:
         return STAMPS / hashlib.sha256("\0".join(inputs).replace(str(ROOT), "").encode()).hexdigest()
 
 
+def sources_of(compiled: Path) -> list[Path]:
+    """CMake's file for a whole folder includes them."""
+    if compiled.parent.name != "Unity":
+        return [compiled]
+    return [Path(name) for name in re.findall(r'#include "(.*)"', compiled.read_text(encoding="utf-8"))]
+
+
 def read_units(build: Path) -> list[Unit]:
     units: dict[Path, Unit] = {}
     for entry in json.loads((build / "compile_commands.json").read_text(encoding="utf-8")):
-        source = Path(entry["file"])
-        if source.suffix != ".cpp" or not source.is_relative_to(ROOT) or source.is_relative_to(build):
-            continue
         compiler, *words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
         flags = [word for word in words if PARSING_FLAG.match(word)]
-        units.setdefault(source.parent, Unit(source.parent, compiler, flags)).sources.add(source)
+        for source in sources_of(Path(entry["file"])):
+            if source.suffix == ".cpp" and source.is_relative_to(ROOT) and not source.is_relative_to(build):
+                units.setdefault(source.parent, Unit(source.parent, compiler, flags)).sources.add(source)
     return list(units.values())
 
 

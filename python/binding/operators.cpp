@@ -5,6 +5,8 @@
 
 #include "burnish/ops/head.h"
 #include "burnish/ops/matmul.h"
+#include "options.h"
+#include "parts.h"
 
 namespace burnish {
 namespace {
@@ -33,9 +35,8 @@ void matmul(const Tensor& left, const Tensor& right, const Tensor& out) {
 void bind_operators(pybind11::module_& module) {
   using namespace pybind11::literals;
   module.def("head_cross_entropy", &head_cross_entropy, "hidden"_a, "weight"_a, "targets"_a,
-             "weight_gradient"_a, "chunk_tokens"_a, pybind11::call_guard<pybind11::gil_scoped_release>());
-  module.def("matmul", &matmul, "left"_a, "right"_a, "out"_a,
-             pybind11::call_guard<pybind11::gil_scoped_release>());
+             "weight_gradient"_a, "chunk_tokens"_a, WithoutGil());
+  module.def("matmul", &matmul, "left"_a, "right"_a, "out"_a, WithoutGil());
 }
 
 }  // namespace burnish

@@ -8,6 +8,7 @@
 #include "burnish/program/study.h"
 #include "burnish/train/pipeline_choice.h"
 #include "options.h"
+#include "parts.h"
 
 namespace burnish {
 namespace {

@@ -9,7 +9,9 @@ from typing import Literal, Protocol, TypeAlias, overload
 
 import torch
 
-class Error(ValueError):
+from burnish.errors import BurnishError
+
+class Error(BurnishError):
     """A mistake that the user can mend."""
 
 def best_device() -> str: ...

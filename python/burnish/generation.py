@@ -5,6 +5,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from tokenizers.decoders import DecodeStream
+
 from burnish import _engine
 from burnish.configs.base import unknown_option
 from burnish.errors import BurnishError
@@ -62,17 +64,13 @@ def stream_reply(
     encoded = _encode(tokenizer, _as_chat(tokenizer, prompt, system))
     options = {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
     live = LiveModel(source, Placement(use_cpu=use_cpu, bf16=bf16, trainable=False), tokens=len(tokenizer))
-    tokens: list[int] = []
-    written = 0
+    stream = DecodeStream(skip_special_tokens=True)
 
     def on_token(_completion: int, token: int) -> None:
-        nonlocal written
-        tokens.append(token)
-        # A character whose bytes have not all come yet decodes as the replacement character.
-        text = _decode(tokenizer, tokens, options["stop_token_ids"]).rstrip("\N{REPLACEMENT CHARACTER}")
-        if len(text) > written:
-            write(text[written:])
-            written = len(text)
+        if token not in options["stop_token_ids"] and (
+            text := stream.step(tokenizer.backend_tokenizer, token)
+        ):
+            write(text)
 
     live.engine.generate([encoded], json.dumps(options | {"num_generations": 1}), on_token)
 

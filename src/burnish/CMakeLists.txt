@@ -3,6 +3,7 @@ add_library(burnish_core OBJECT ${core_sources})
 target_link_libraries(burnish_core PUBLIC burnish_settings burnish_torch)
 target_precompile_headers(burnish_core PRIVATE <ATen/ATen.h> <ATen/Parallel.h> <fmt/format.h> <fmt/ranges.h>
                           <nlohmann/json.hpp> <filesystem>)
+burnish_compile_by_folder(burnish_core)
 
 add_subdirectory(ops)
 

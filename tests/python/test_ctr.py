@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import resource
 import shutil
 import signal
@@ -421,3 +420,39 @@ def test_what_the_first_release_saved_still_opens(tmp_path):
     }
     trainer = CTRTrainer(None, CTRConfig(output_dir=str(tmp_path / "run"), **options), FIXTURE / "rows.csv")
     assert trainer.train(True).global_step == 6
+
+
+def test_a_fault_in_the_evaluation_data_saves_the_run(tmp_path):
+    (held := tmp_path / "held").mkdir()
+    (held / "1.csv").write_text(as_csv(clicks.rows(40)))
+    (held / "2.csv").write_text(as_csv(clicks.rows(1) | {"label": [7]}))
+    with pytest.raises(BurnishError, match=r"2\.csv, line 2"):
+        trainer_in(tmp_path / "run", held=held, eval_steps=9).train()
+    assert [path.name for path in tmp_path.glob("run/checkpoint-*")] == ["checkpoint-9"]
+
+
+def test_a_folder_stands_for_the_run_that_last_ended_there(tmp_path):
+    options = {"save_steps": 5, "save_total_limit": None, "export_steps": 5}
+    trainer_in(tmp_path, max_steps=10, **options).train()
+    shorter = trainer_in(tmp_path, max_steps=7, **options)
+    shorter.train(tmp_path / "checkpoint-5")
+    assert_same(CTRTrainer(tmp_path, CTRConfig(use_cpu=True)).parameters(), shorter.parameters())
+    trainer_in(tmp_path, max_steps=4, export_steps=2, overwrite_output_dir=True).train()
+    assert sorted(path.name for path in tmp_path.glob("exports/*")) == ["base-2", "delta-4"]
+
+
+def test_going_on_from_a_saved_model_says_what_differs(tmp_path, capsys):
+    trainer_in(tmp_path / "run", max_steps=2, admission_threshold=3.0).train()
+    trainer_in(tmp_path / "run", max_steps=2, resume_from_checkpoint="true").train()
+    assert "had already ended at step 2" in capsys.readouterr().err
+    trainer_in(tmp_path / "next", model_name_or_path=[str(tmp_path / "run")])
+    assert "saved model's: admission_threshold was 3.0" in capsys.readouterr().err
+    with pytest.raises(BurnishError, match="ignored_columns has 'user'"):
+        trainer_in(tmp_path / "next", model_name_or_path=[str(tmp_path / "run")], ignored_columns=["user"])
+
+
+def test_switches_read_as_yaml_and_flags_give_them():
+    config = CTRConfig(save_strategy=False, resume_from_checkpoint="true")
+    assert (config.save_strategy, config.resume_from_checkpoint) == ("no", True)
+    with pytest.raises(BurnishError, match="ddp_timeout must be from 1"):
+        CTRConfig(ddp_timeout=0)

@@ -254,3 +254,33 @@ def test_a_fault_in_slot_text_is_named(form, line, message, tmp_path):
 def test_a_format_that_the_file_does_not_show_is_asked_for(content, tmp_path):
     with pytest.raises(BurnishError, match="Set dataset_format"):
         read(written(tmp_path / "part-0", content))
+
+
+def test_what_pandas_makes_of_ids_and_labels_reads_like_the_clean_rows(tmp_path):
+    clean = read({"label": [1, 0, 1], "id": [17, None, -12345678901]})
+    assert read({"label": [True, False, True], "id": [17.0, float("nan"), -12345678901.0]}) == clean
+    assert read(written(tmp_path / "a.csv", "label,id\nTrue,17.0\nFalse,\nTRUE,-12345678901.0\n")) == clean
+    assert read({"label": [1], "id": [0.5]}) == read({"label": [1], "id": ["0.5"]})
+
+
+def test_a_header_may_break_a_line(tmp_path):
+    file = written(tmp_path / "a.csv", 'label,"user\nid"\n1,5\n')
+    assert read(file) == [(1, [], {"user\nid": [5]})]
+
+
+def test_linked_folders_are_read_once(tmp_path):
+    for name in ("days/20240101", "elsewhere"):
+        (tmp_path / name).mkdir(parents=True)
+        written(tmp_path / name / "a.csv", "label,id\n1,5\n")
+    (tmp_path / "days/20240102").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "days/loop").symlink_to(tmp_path / "days")
+    assert len(read(tmp_path / "days")) == 2
+
+
+def test_splits_and_slots_out_of_place_are_refused(tmp_path):
+    with pytest.raises(BurnishError, match="the splits train"):
+        read(datasets.DatasetDict(train=datasets.Dataset.from_dict(ROWS)))
+    config = CTRConfig(ignored_columns=["2"])
+    schema = Schema.of(Source(written(tmp_path / "a", "1 0 1 5 1 7\n"), "train", config).survey(), config)
+    with pytest.raises(BurnishError, match="keeps its label's"):
+        read(written(tmp_path / "b", "1 5 1 7\n"), "predict", schema, ignored_columns=["2"])

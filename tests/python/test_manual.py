@@ -81,9 +81,13 @@ def stand_ins(tmp_path_factory, model_folder, deep_folder):
         for name in MODELS:
             shutil.copytree(model_folder(), name)
         shutil.copytree(deep_folder("qwen2"), QWEN)
-        tiny.save(tiny.classifier(num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}), "lvwerra/distilbert-imdb")
-        shutil.copytree(ROOT / "recipes", "recipes")
-        write("my_rewards.py", next(each.values[0] for each in blocks("python") if "def correct" in each.values[0]))
+        tiny.save(
+            tiny.classifier(num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}), "lvwerra/distilbert-imdb"
+        )
+        write(
+            "my_rewards.py",
+            next(each.values[0] for each in blocks("python") if "def correct" in each.values[0]),
+        )
         write("sft.yaml", f"model_name_or_path: {QWEN}\ndataset_name: chats.jsonl")
         write(
             "my_script.py",
@@ -174,7 +178,9 @@ def test_every_link_leads_to_a_file_and_a_heading():
         headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)(.*?)\)", page.read_text())]
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\((?!https?:)(.*?)\)", page.read_text())
+    ]
     assert len(links) > 20
     for page, link in links:
         name, _, anchor = link.partition("#")

@@ -209,7 +209,7 @@ def test_auto_takes_the_fastest_that_fits(capsys):
         (["--micro_batches=0"], "micro_batches"),
         (["--forward_cost=-1"], "forward_cost"),
         (["--layers=3"], "needs 4 layers"),
-        (["--svg=absent/step.svg"], "not a file in a folder that exists"),
+        (["--svg=."], "it is a folder"),
     ],
 )
 def test_the_schedule_command_refuses(words, said, capsys):

@@ -152,7 +152,10 @@ def test_a_spread_model_is_used_through_the_trainer_or_gathered(launch, deep_fol
 
 def act_on_the_first_rank_alone(case, folder):
     run = spread.trainer(case, folder, {})
+    with run.args.main_process_first():
+        assert run.accelerator.unwrap_model(run.model) is run.model
     run.train()
+    run.accelerator.wait_for_everyone()
     if run.accelerator.is_main_process:
         run.model = run.model.merge_and_unload()
         run.save_model()

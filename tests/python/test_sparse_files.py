@@ -1,5 +1,6 @@
 """A table's checkpoints and exports."""
 
+import copy
 import io
 import json
 import zlib
@@ -139,3 +140,18 @@ def test_saving_replaces_nothing_but_a_table(tmp_path):
         with pytest.raises(BurnishError, match=r"something other than a table|could not be saved"):
             SparseTable(2).save(target)
     assert (tmp_path / "notes.txt").read_text() == "mine"
+
+
+def test_a_save_replaces_only_one_of_its_own_kind(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    table = train(SparseTable([3, 6], device="cpu"), seed=0)
+    table.save("~/saved")
+    table.save(tmp_path / "saved")
+    with pytest.raises(BurnishError, match="holds a checkpoint, which a base would replace"):
+        table.export(tmp_path / "saved")
+    (tmp_path / "saved/head.pt").write_text("mine")
+    with pytest.raises(BurnishError, match=r"head\.pt"):
+        table.save(tmp_path / "saved")
+    assert (tmp_path / "saved/head.pt").read_text() == "mine"
+    with pytest.raises(BurnishError, match="state_dict"):
+        copy.deepcopy(table)

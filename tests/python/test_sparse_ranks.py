@@ -10,6 +10,7 @@ import time
 
 import children
 import clicks
+import launches
 import pytest
 import torch
 from clicks import COLUMNS, assert_same, contents, ragged_batches, trained_state
@@ -158,6 +159,16 @@ def disagree(rank, size):
 def test_ranks_that_disagree_are_all_told(tmp_path):
     for batches, state, widths in on_ranks(2, tmp_path, disagree):
         assert "as many batches" in batches and "only the rows of rank" in state and "widths is [2]" in widths
+
+
+def train_on_own_rows(folder):
+    config = CTRConfig(output_dir=str(folder), use_cpu=True, **clicks.COLUMNS)
+    with pytest.raises(BurnishError, match="The ranks read different rows"):
+        CTRTrainer(None, config, clicks.rows(64, seed=launches.rank())).train()
+
+
+def test_ranks_that_read_different_rows_are_all_told(launch, tmp_path):
+    assert launch(2).run(train_on_own_rows, tmp_path) == [None, None]
 
 
 def test_the_command_runs_under_torchrun(tmp_path):

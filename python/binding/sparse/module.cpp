@@ -6,6 +6,7 @@
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "../options.h"
 #include "burnish/sparse/clicks/text.h"
 #include "burnish/sparse/clicks/trainer.h"
 #include "burnish/sparse/contents.h"
@@ -17,7 +18,6 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
 using Path = std::filesystem::path;
 using SharedRequest = std::shared_ptr<Request>;
 
@@ -27,11 +27,6 @@ using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
 template <typename T>
 std::span<const T> span_of(const Array<T>& array) {
   return {array.data(), static_cast<size_t>(array.size())};
-}
-
-template <typename Options>
-Options parse_options(const std::string& text) {
-  return OptionVisitor::read<Options>(parse_json(text));
 }
 
 void bind_table(py::module_& module) {

@@ -67,10 +67,4 @@ def _run(command: Command, words: list[str]) -> int:
     )
     options = parse_with_launch(parser, words)
     hand_to_torchrun([command.name, *words], options)
-
-    from burnish import _engine
-
-    try:
-        return command.run(*options) or 0
-    except _engine.Error as error:
-        raise BurnishError(str(error)) from error
+    return command.run(*options) or 0

@@ -4,14 +4,13 @@ import contextlib
 import json
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from burnish.cli.command import Command
 from burnish.configs.base import OptionsError
-from burnish.configs.declare import Use, declarations, engine, option
+from burnish.configs.declare import engine, option
 from burnish.configs.pipelining import SCHEDULES, PipelineOptions
-from burnish.errors import BurnishError
+from burnish.logs.output import prepare_output, write_output
 from burnish.notices import notice
 
 _MOST_PASSES = 100_000  # of one micro-batch through one stage
@@ -34,8 +33,7 @@ class ScheduleArguments(PipelineOptions):
     svg: str | None = option(None, "Draw the timeline in this file, and not in the terminal.")
 
     def engine_options(self) -> dict[str, Any]:
-        names = (name for name, each in declarations(type(self)).items() if each.help.use is Use.ENGINE)
-        return self.pipeline_options() | {name: getattr(self, name) for name in names}
+        return self.pipeline_options() | self._engine_values()
 
     def _problems(self) -> list[str]:
         try:
@@ -55,7 +53,6 @@ class ScheduleArguments(PipelineOptions):
 def schedule(arguments: ScheduleArguments) -> None:
     from burnish import _engine
     from burnish.logs import timeline
-    from burnish.logs.files import replace_text
 
     arguments.validate()
     options = arguments.engine_options()
@@ -66,9 +63,7 @@ def schedule(arguments: ScheduleArguments) -> None:
     if chosen["micro_batches"] > arguments.micro_batches:
         notice(f"{chosen['schedule']} needs {chosen['micro_batches']} micro-batches, so it has that many")
     if arguments.svg:
-        if not (path := Path(arguments.svg).expanduser()).parent.is_dir() or path.is_dir():
-            raise BurnishError(f"svg is {path}, which is not a file in a folder that exists.")
-        replace_text(path, timeline.as_svg(chosen))
+        write_output(prepare_output(arguments.svg), timeline.as_svg(chosen))
     if arguments.json:
         print(json.dumps(chosen))
         return

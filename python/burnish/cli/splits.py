@@ -2,14 +2,15 @@
 
 import glob
 import os
+import re
 from typing import TypeGuard
 
 from burnish import data
 from burnish.configs import ScriptArguments
 from burnish.configs.scripts import DatasetMixtureConfig, get_dataset
-from burnish.data.rows import Row, RowError, Rows, blame, is_stream, numbered, required_cell
+from burnish.data.columns import map_rows
+from burnish.data.rows import Row, RowError, Rows, blame, required_cell
 from burnish.data.sources import pick_split
-from burnish.data.storage import Stream, View
 from burnish.errors import BurnishError
 
 
@@ -30,7 +31,7 @@ def load_test_split(script: ScriptArguments) -> Rows:
 def _load_held_out(script: ScriptArguments, name: str | None) -> Rows:
     split = script.dataset_test_split
     if name and _names_files(name):
-        split = split.replace("test", "train")  # The one split of plain files.
+        split = re.sub(r"(^|\+)\w+", r"\1train", split)  # The one split of plain files.
     return _load(script, name, split)
 
 
@@ -63,6 +64,4 @@ def _with_short_prompts(rows: Rows, words: int) -> Rows:
                 raise RowError("has a prompt that is not plain text, which dataset_prompt_words needs.")
         return {**row, "prompt": " ".join(prompt.split()[:words])}
 
-    if is_stream(rows):
-        return Stream(lambda: (shortened(index, row) for index, row in numbered(rows)))
-    return View(range(len(rows)), lambda index: shortened(index, rows[index]))
+    return map_rows(rows, shortened)

@@ -28,9 +28,6 @@ from burnish.errors import BurnishError
 from burnish.ranks import current_launch
 from burnish.ranks.layout import Layout
 
-# What a bare name means on TRL's command line.
-_TRL_REWARDS = {"get_soft_overlong_punishment": "get_soft_overlong_punishment(1280, 256)"}
-
 
 def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, **inputs: Any) -> None:
     """`inputs` are the arguments that only some trainers have."""
@@ -47,7 +44,7 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
     _engine.check_options(config.kind, json.dumps(config.engine_options()), replicas)
 
     from burnish.cli.splits import load_splits
-    from burnish.trainers.folder import claimed
+    from burnish.runs.folder import claimed
     from burnish.trainers.restarts import own_agent
 
     # `train` checks this too, but only after the data and the weights have loaded.
@@ -75,6 +72,7 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
     trainer.save_state()
     if eval_rows is not None:
         results["eval"] = trainer.evaluate()
+        trainer.push_to_hub() if config.push_to_hub else trainer.create_model_card()
     for split, metrics in results.items():
         trainer.log_metrics(split, metrics)
         trainer.save_metrics(split, metrics)
@@ -94,7 +92,7 @@ def train_online(
     reward_model = rewards.reward_model_name_or_path or getattr(config, "reward_model_path", None)
     if not reward_model and not rewards.reward_funcs:
         raise BurnishError("Give a reward, as --reward_funcs or --reward_model_name_or_path.")
-    functions = [burnish.rewards.resolve(_TRL_REWARDS.get(spec, spec)) for spec in rewards.reward_funcs or ()]
+    functions = [burnish.rewards.resolve(spec) for spec in rewards.reward_funcs or ()]
     train(config, model, script, reward_funcs=[reward_model, *functions] if reward_model else functions)
 
 

@@ -9,7 +9,7 @@ from burnish.configs.values import conform
 from burnish.errors import BurnishError
 
 _WHOLE, _KEEPS_WEIGHTS = "full_shard", "shard_grad_op"
-# The names that TRL's command takes in place of a file. Each of several processes has eight.
+# The names that TRL's command takes in place of a file. Those for several processes ask for eight.
 _NAMED: Mapping[str, Mapping[str, Any]] = {
     "single_gpu": {},
     "multi_gpu": {"num_processes": 8},

@@ -106,6 +106,15 @@ class Options(metaclass=_TakesOtherNames):
             values["model_init_kwargs"] = loading | {"token": _HIDDEN}
         return dict(json.loads(json.dumps(values, default=str)))
 
+    def _engine_values(self) -> dict[str, Any]:
+        declared, values = declarations(type(self)), self.to_dict()
+        return {name: values[name] for name in declared if declared[name].help.use is Use.ENGINE}
+
+    def honoured_values(self) -> dict[str, Any]:
+        """Those of `to_dict` that have an effect."""
+        declared, values = declarations(type(self)), self.to_dict()
+        return {name: values[name] for name in declared if declared[name].help.honoured}
+
     def __str__(self) -> str:
         """As scripts log it: likewise with no token."""
         values = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items())

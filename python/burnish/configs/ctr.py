@@ -2,12 +2,13 @@
 
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
+import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from burnish.configs.base import Options
-from burnish.configs.declare import Use, declarations, engine, option
-from burnish.configs.values import parse_bytes
+from burnish.configs.declare import engine, option
+from burnish.configs.values import as_switch, parse_bytes, timeout_problems
 
 Format = Literal["csv", "tsv", "parquet", "criteo", "slot_counts", "slot_key", "key_slot"]
 _SIZES = ("device_memory", "host_memory")
@@ -77,10 +78,9 @@ class TableConfig(Options):
     def engine_options(self) -> dict[str, Any]:
         """The options that the engine reads, as JSON values."""
         self._check()
-        values = self.to_dict()
-        sizes = {name: parse_bytes(values[name]) for name in _SIZES if values[name] is not None}
-        declared = declarations(type(self))
-        return {name: values[name] for name in declared if declared[name].help.use is Use.ENGINE} | sizes
+        values = self._engine_values()
+        values["disk_path"] = self.disk_path and os.path.expanduser(self.disk_path)
+        return values | {name: parse_bytes(values[name]) for name in _SIZES if values[name] is not None}
 
     def _problems(self) -> list[str]:
         problems = []
@@ -169,8 +169,13 @@ class CTRConfig(TableConfig):
             options |= {name: value for name, value in usual.items() if options[name] is None}
         return options
 
+    def _normalize(self) -> None:
+        self.resume_from_checkpoint = as_switch(self.resume_from_checkpoint)
+        if as_switch(self.save_strategy) is False:  # YAML reads `no` so.
+            self.save_strategy = "no"
+
     def _problems(self) -> list[str]:
-        problems = super()._problems()
+        problems = super()._problems() + timeout_problems(self.ddp_timeout)
         if not self.list_separator:
             problems.append("list_separator is empty.")
         if self.save_total_limit is not None and self.save_total_limit < 1:

@@ -9,9 +9,8 @@ from burnish.configs.base import OptionsError
 from burnish.configs.declare import option
 from burnish.configs.pipelining import PipelineOptions
 from burnish.configs.sharding import Sharding, read_sharding
+from burnish.configs.values import timeout_problems
 from burnish.ranks import current_launch
-
-_LONGEST_TIMEOUT = 10**7
 
 
 @dataclass(kw_only=True)
@@ -79,6 +78,4 @@ class ParallelOptions(PipelineOptions):
                 read()
             except OptionsError as error:
                 problems += error.problems
-        if not 1 <= self.ddp_timeout <= _LONGEST_TIMEOUT:
-            problems.append(f"ddp_timeout must be from 1 to {_LONGEST_TIMEOUT:,}, but is {self.ddp_timeout}.")
-        return problems
+        return problems + timeout_problems(self.ddp_timeout)

@@ -13,7 +13,7 @@ from burnish.configs.compatibility import TrainerCompatibility
 from burnish.configs.declare import Use, declarations, default_of, engine, option, other_names
 from burnish.configs.habits import ConfigHabits
 from burnish.configs.parallel import ParallelOptions
-from burnish.configs.values import parse_bytes
+from burnish.configs.values import as_switch, parse_bytes
 from burnish.errors import BurnishError
 
 # TRL's configs fill these in by themselves, so an object's value says nothing of what its user chose.
@@ -95,9 +95,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
     model_init_kwargs: dict[str, Any] | None = option(
         None, "Arguments for loading a model by name, such as revision."
     )
-    trust_remote_code: bool = option(
-        False, "Let a tokenizer or a transformers reward model run its own code."
-    )
+    trust_remote_code: bool = option(False, "Let the model's tokenizer run its own code.")
 
     logging_strategy: str = engine("steps", "When to log: no, steps or epoch.")
     logging_steps: float = engine(10, "Steps between logs; below 1, a share of all steps.")
@@ -175,12 +173,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
     def engine_options(self) -> dict[str, Any]:
         """The options that the engine reads, as JSON values."""
         self._check()
-        values = self.to_dict()
-        options = {
-            name: values[name]
-            for name, declared in declarations(type(self)).items()
-            if declared.help.use is Use.ENGINE
-        }
+        options = self._engine_values()
         options["max_grad_norm"] = self.max_grad_norm or 0.0
         if self.save_strategy == "best":
             options["save_strategy"] = "no"  # The trainer asks for each save.
@@ -225,8 +218,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
     def _normalize(self) -> None:
         if isinstance(self.output_dir, str | os.PathLike | None):
             self.output_dir = os.path.expanduser(self.output_dir or TrainingConfig.output_dir)
-        truth = {"true": True, "false": False}.get(str(self.resume_from_checkpoint).lower())
-        self.resume_from_checkpoint = self.resume_from_checkpoint if truth is None else truth
+        self.resume_from_checkpoint = as_switch(self.resume_from_checkpoint)
         if self.eval_strategy in ("steps", "epoch"):
             self.do_eval = True
         trackers = self.report_to if isinstance(self.report_to, list | tuple) else [self.report_to]

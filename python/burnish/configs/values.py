@@ -140,3 +140,13 @@ def parse_bytes(size: int | str) -> int:
         raise ValueError(f'must be a number of bytes or a size such as "12GiB", but is {size!r}')
     number, prefix, binary = match.groups()
     return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " "))
+
+
+def as_switch(value: Any) -> Any:
+    """For an option that is a switch or else text."""
+    return {"true": True, "false": False}.get(str(value).lower(), value)
+
+
+def timeout_problems(seconds: int) -> list[str]:
+    most = 10**7
+    return [] if 1 <= seconds <= most else [f"ddp_timeout must be from 1 to {most:,}, but is {seconds}."]

@@ -1,6 +1,6 @@
 """Gives a file's own columns the names that trainers read."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from burnish.data.rows import Row, RowError, Rows, as_rows, blame, cell, find_column, is_stream, numbered
@@ -29,9 +29,14 @@ def map_columns(dataset: Any, columns: Mapping[str, str], prompt_format: str | N
                 else _as_chat(renamed, _filled(prompt_format, {**renamed, **row}))
             )
 
+    return map_rows(rows, mapped)
+
+
+def map_rows(rows: Rows, change: Callable[[int, Row], Row]) -> Rows:
+    """Each row is changed as it is read. `change` also gets its index."""
     if is_stream(rows):
-        return Stream(lambda: (mapped(index, row) for index, row in numbered(rows)))
-    return View(range(len(rows)), lambda index: mapped(index, rows[index]))
+        return Stream(lambda: (change(index, row) for index, row in numbered(rows)))
+    return View(range(len(rows)), lambda index: change(index, rows[index]))
 
 
 def _source(row: Row, name: str) -> str:

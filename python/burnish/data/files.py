@@ -9,9 +9,10 @@ import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any
 
 from burnish.data.limits import MAX_ROW_CHARACTERS, TOO_LONG, parse_json
 from burnish.data.rows import Row
@@ -19,6 +20,7 @@ from burnish.errors import BurnishError
 
 # Bytes that are not UTF-8 are read as these code points. UTF-16 is valid but full of zeros.
 NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
 MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 SPACED = (
     "a space follows the separator here and in the header, so it may or may not be part of the text. "
@@ -34,18 +36,25 @@ def file_type(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_file(path: Path) -> Iterator[Row]:
+@contextmanager
+def opened(path: Path, mode: str = "rb", **text: str) -> Iterator[IO[Any]]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-            yield from READERS[file_type(path)](_lines(file))
-    except _LineError as error:
-        raise BurnishError("{}, line {}: {}".format(path, *error.args)) from None
+        with opener(path, mode, **text) as stream:
+            yield stream
     except (OSError, EOFError, zlib.error) as error:
         raise BurnishError(f"Cannot read {path}: {error}") from None
 
 
-def _lines(file: TextIO) -> Iterator[str]:
+def read_file(path: Path) -> Iterator[Row]:
+    try:
+        with opened(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            yield from READERS[file_type(path)](_lines(file))
+    except _LineError as error:
+        raise BurnishError("{}, line {}: {}".format(path, *error.args)) from None
+
+
+def _lines(file: IO[str]) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             # A JSON list may have all of its rows on one line.
@@ -137,7 +146,7 @@ def _read_table(lines: Iterator[str], delimiter: str) -> Iterator[Row]:
 
 
 def _check_separator(header: str, number: int, delimiter: str) -> None:
-    for other, name in {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}.items():
+    for other, name in SEPARATORS.items():
         if other in header and delimiter not in header:
             raise _LineError(
                 number, f"the columns are separated by {name}. Use commas in a .csv, or tabs in a .tsv."

@@ -5,9 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_BISECTIONS = 50
-# Beyond this, Student's distribution changes by less than the digits that are shown.
-_MOST_DEGREES = 10_000
+from scipy import special
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ def compare(values: Sequence[float], baseline: Sequence[float], confidence: floa
         return Difference(mean, None, None, count, better, worse, p_value)
     error = _standard_error(changes)
     if error > 0:
-        p_value = max(1 - _student_mass(math.atan(abs(mean) / error / _scale(count - 1)), count - 1), 0)
+        p_value = float(2 * special.stdtr(count - 1, -abs(mean) / error))
     half = _student_width(confidence, count - 1) * error
     return Difference(mean, mean - half, mean + half, count, better, worse, p_value)
 
@@ -88,23 +86,4 @@ def _normal_width(confidence: float) -> float:
 
 
 def _student_width(confidence: float, degrees: int) -> float:
-    low, high = 0.0, math.pi / 2
-    for _ in range(_BISECTIONS):
-        angle = (low + high) / 2
-        low, high = (angle, high) if _student_mass(angle, degrees) < confidence else (low, angle)
-    return math.tan(low) * _scale(degrees)
-
-
-def _scale(degrees: int) -> float:
-    return math.sqrt(min(degrees, _MOST_DEGREES))
-
-
-def _student_mass(angle: float, degrees: int) -> float:
-    """The probability that |t| is below tan(angle) * sqrt(degrees), as a finite series in the cosine."""
-    degrees = min(degrees, _MOST_DEGREES)
-    is_odd, cosine = degrees % 2, math.cos(angle)
-    term, series = cosine**is_odd, 0.0
-    for power in range(is_odd, degrees - 1, 2):
-        series += term
-        term *= cosine**2 * (power + 1) / (power + 2)
-    return (angle + math.sin(angle) * series) * 2 / math.pi if is_odd else math.sin(angle) * series
+    return float(special.stdtrit(degrees, (1 + confidence) / 2))

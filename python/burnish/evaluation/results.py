@@ -77,7 +77,9 @@ class Evaluation:
             f"{len(self.answers):,} prompts, {size} completion{'s' * (size > 1)} of each, {sampling}. "
             f"Intervals are {100 * confidence:g}%.\n"
         )
-        rows = [["", *self._sides(), *(["difference", "better", "worse", "p"] if self.baseline else [])]]
+        rows = [
+            ["", *self._sides(), *(["difference", "better", "worse", "p"] if self.baseline_answers else [])]
+        ]
         rows += [[title, *self._cells(self.scores[key])] for title, key in self._titles()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -129,7 +131,7 @@ class Evaluation:
 
     def _cells(self, score: Score) -> list[str]:
         total = len(self.answers)
-        if not self.baseline:
+        if not self.baseline_answers:
             return [_shown(score.model, total)]
         cells = [
             _shown(score.model, total),

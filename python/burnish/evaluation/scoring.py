@@ -18,8 +18,10 @@ from burnish.evaluation import gsm8k
 from burnish.evaluation.results import Answers, Evaluation
 from burnish.logs.display import counting
 from burnish.models import LiveModel, Placement, Source
-from burnish.models.tokens import load_tokenizer, stop_token_ids, token_id
+from burnish.models.tokens import extra_stop_ids, load_tokenizer, stop_token_ids
 from burnish.rewards import Scorer
+
+_HUB_ACCESS = ("token", "cache_dir", "local_files_only")
 
 
 def evaluate(
@@ -43,7 +45,8 @@ def evaluate(
 
     # Whatever can be wrong with the baseline is tried before the model's completions are paid for.
     candidate = _Candidate(Source.of(model, args.model_init_kwargs), rows, functions, config)
-    rival = None if baseline is None else _Candidate(Source.of(baseline), rows, functions, config)
+    access = {name: value for name, value in (args.model_init_kwargs or {}).items() if name in _HUB_ACCESS}
+    rival = None if baseline is None else _Candidate(Source.of(baseline, access), rows, functions, config)
     return Evaluation(
         args=args,
         temperature=candidate.options["temperature"],
@@ -61,11 +64,7 @@ class _Candidate:
     def __init__(self, source: Source, rows: Rows, functions: list[Any], config: GRPOConfig) -> None:
         self.source, self._config = source, config
         self._tokenizer = tokenizer = load_tokenizer(source, config.trust_remote_code)
-        self._stops = stop_token_ids(tokenizer, source)
-        if config.stop_token_id is not None:
-            self._stops.append(config.stop_token_id)
-        if config.stop_token not in (None, "eos"):
-            self._stops.append(token_id(tokenizer, str(config.stop_token), "stop_token"))
+        self._stops = stop_token_ids(tokenizer, source) + extra_stop_ids(tokenizer, config)
         self.options: dict[str, Any] = config.engine_options() | {"stop_token_ids": self._stops}
         self.scorer = Scorer(functions, tokenizer, config, trainer_state=TrainerState())
         context = source.config.max_position_embeddings

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from burnish.errors import BurnishError
 
@@ -66,11 +66,18 @@ def write_results(path: Path, metrics: Mapping[str, Any], *, keep_others: bool =
 
 
 def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
     """A failure leaves the file as it was."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
-            partial.write_text(text, encoding="utf-8")
+            with partial.open("w", encoding="utf-8") as file:
+                yield file
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

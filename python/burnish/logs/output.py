@@ -1,4 +1,4 @@
-"""The file that a command's `output_file` names."""
+"""The file that a command is asked to write."""
 
 import tempfile
 from pathlib import Path
@@ -29,4 +29,4 @@ def write_output(path: Path, text: str) -> None:
 
 
 def _refusal(path: Path, reason: str | None) -> BurnishError:
-    return BurnishError(f"{path} cannot be written ({reason}): name another file as output_file.")
+    return BurnishError(f"{path} cannot be written ({reason}): name another file.")

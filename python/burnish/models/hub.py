@@ -8,14 +8,13 @@ from huggingface_hub import CommitInfo, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from burnish.errors import BurnishError
+from burnish.models.saving import WEIGHT_FILES
 
 # Checkpoints, work in progress, and files that hold the dataset's text or this machine's paths.
 _STAYS_HERE = [
     *("checkpoint-*", "last-checkpoint/*", ".*", "_*", "*.old"),
     *("completions.jsonl", "report.html", "run.json", "trace.json"),
 ]
-# transformers would load an earlier model's single file ahead of a later one's shards.
-_WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"]
 
 
 class Repository:
@@ -29,7 +28,8 @@ class Repository:
                 self._api.create_branch(self.name, branch=str(revision), exist_ok=True)
 
     def upload_model(self, folder: Path, message: str | None) -> CommitInfo:
-        replaced = _WEIGHTS if (folder / "config.json").exists() else None
+        # transformers would load an earlier model's single file ahead of a later one's shards.
+        replaced = list(WEIGHT_FILES) if (folder / "config.json").exists() else None
         return self._upload(folder, "", message, _STAYS_HERE, replaced)
 
     def upload_checkpoint(self, folder: Path, name: str, message: str) -> CommitInfo:

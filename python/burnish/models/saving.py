@@ -17,6 +17,7 @@ from burnish.ranks.joining import alone
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 SHARD_BYTES = 5 * 10**9
+WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
 def make_writable(folder: Path) -> None:
@@ -113,7 +114,7 @@ def _move_into(folder: Path, staging: Path) -> None:
         (staging / path).replace(folder / path)
     if Path("config.json") in written:
         # An earlier save may have had other shards, or one file where this has several.
-        for pattern in ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"):
+        for pattern in WEIGHT_FILES:
             for earlier in folder.glob(pattern):
                 if Path(earlier.name) not in written:
                     earlier.unlink()

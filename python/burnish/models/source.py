@@ -76,7 +76,7 @@ class Source:
         files = Files(name, {option: kwargs.pop(option) for option in HUB_OPTIONS if option in kwargs})
         if files.find("adapter_config.json"):
             return cls._of_adapter(files, kwargs)
-        dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", "float32"))
+        dtype = kwargs.pop("torch_dtype", kwargs.pop("dtype", "float32"))
         config = _read_config(files, {key: value for key, value in kwargs.items() if key not in _INERT})
         generation = _read_generation_config(files, config)
         saved_dtype = _dtype_name(config.dtype if dtype == "auto" else dtype)

@@ -5,6 +5,7 @@ from typing import Any
 
 import transformers
 
+from burnish.configs import OnlineConfig
 from burnish.errors import BurnishError
 from burnish.models.files import Files
 from burnish.models.source import Source
@@ -77,3 +78,11 @@ def _read_tokenizer(files: Files, trust_remote_code: bool = False) -> Any:
         )
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise BurnishError(f"The tokenizer of {files.name!r} cannot be read ({error}): {mend}.") from error
+
+
+def extra_stop_ids(tokenizer: Any, args: OnlineConfig) -> list[int]:
+    """Those that the options add to the model's own."""
+    stops = [] if args.stop_token_id is None else [args.stop_token_id]
+    if args.stop_token not in (None, "eos"):
+        stops.append(token_id(tokenizer, str(args.stop_token), "stop_token"))
+    return stops

@@ -10,7 +10,6 @@ import torch
 
 from burnish import _engine
 from burnish.configs import TrainingConfig
-from burnish.configs.declare import declarations
 from burnish.notices import notice
 from burnish.ranks.joining import Ranks, join
 from burnish.ranks.launch import share_of_cores
@@ -62,9 +61,9 @@ class Mesh:
 
 def agree_on_options(ranks: Ranks, args: TrainingConfig, layout: Layout) -> None:
     """Raises on all ranks if they differ. All take the first rank's output_dir."""
-    values = args.to_dict()
-    honoured = (name for name, declared in declarations(type(args)).items() if declared.help.honoured)
-    shared = {name: values[name] for name in honoured if not name.startswith(_OWN_OPTIONS)}
+    shared = {
+        name: value for name, value in args.honoured_values().items() if not name.startswith(_OWN_OPTIONS)
+    }
     ranks.require_same({"the trainer": args.kind, **shared, "the layout": dataclasses.asdict(layout)})
     args.output_dir = ranks.gather(args.output_dir, "comparing options")[0]
 

@@ -41,7 +41,7 @@ def _convert(batch: pa.RecordBatch, schema: Schema, labelled: bool) -> _sparse.E
         numbers[:, index] = np.nan_to_num(values)
     labels = np.zeros(len(batch))
     if labelled:
-        labels = _floats(batch[schema.label], "the label", "0 or 1")
+        labels = _floats(_truths_as_digits(batch[schema.label]), "the label", "0 or 1")
         is_bad = (labels != 0) & (labels != 1)
         if is_bad.any():
             # A spreadsheet saves an empty row as separators alone.
@@ -60,6 +60,13 @@ def _text(cells: pa.Array) -> pa.Array:
     text = pc.ascii_trim_whitespace(cells.cast(pa.large_string()))
     is_empty = pc.equal(text, "")
     return pc.if_else(is_empty, None, text) if is_empty.true_count else text
+
+
+def _truths_as_digits(cells: pa.Array) -> pa.Array:
+    if not _is_text(cells):
+        return cells
+    lower = pc.ascii_lower(text := _text(cells))
+    return pc.if_else(pc.equal(lower, "true"), "1", pc.if_else(pc.equal(lower, "false"), "0", text))
 
 
 def _is_text(cells: pa.Array) -> bool:
@@ -105,7 +112,7 @@ def _bags(cells: pa.Array, name: str, separator: str | None) -> tuple[NDArray[An
         is_list = hasattr(cells.type, "value_field")
         items = cells.flatten() if is_list else cells
         if pa.types.is_floating(items.type):
-            items = pc.if_else(pc.is_nan(items), None, items)
+            items = _floats_as_text(items)
         if not pa.types.is_integer(items.type):
             items = _text(items)
     except pa.ArrowException as error:
@@ -117,6 +124,14 @@ def _bags(cells: pa.Array, name: str, separator: str | None) -> tuple[NDArray[An
     )
     present = np.concatenate([[0], np.cumsum(np.asarray(items.is_valid()))])
     return _keys(items.drop_null()), present[np.concatenate([[0], np.cumsum(lengths)])]
+
+
+def _floats_as_text(items: pa.Array) -> pa.Array:
+    """pandas keeps ids as floats when one is missing, so a whole one is written as an integer."""
+    wide = items.cast(pa.float64())
+    is_whole = pc.and_(pc.equal(wide, pc.floor(wide)), pc.less(pc.abs(wide), 2.0**63))
+    text = pc.if_else(is_whole, _text(wide.cast(pa.int64(), safe=False)), _text(items))
+    return pc.if_else(pc.is_nan(wide), None, text)
 
 
 def _keys(items: pa.Array) -> NDArray[Any]:

@@ -1,7 +1,6 @@
 """CSV and TSV with a header. Arrow reads them, and `csv` finds the line of a fault, which Arrow cannot."""
 
 import csv
-import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -10,13 +9,11 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.csv
 
+from burnish.data.files import NOT_TEXT, SEPARATORS, opened
 from burnish.errors import BurnishError
-from burnish.sparse.files import MOST_LINE_BYTES, opened
+from burnish.sparse.files import MOST_LINE_BYTES
 
-# Bytes that are not UTF-8 are read as these code points. UTF-16 is valid but full of zeros.
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _BLOCK_BYTES = 1 << 20
-_SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
 
 
 class Delimited:
@@ -24,9 +21,10 @@ class Delimited:
         self._file, self._delimiter = file, delimiter
         self._header_line, cells = next(self._records(), (1, []))
         self.columns = [cell.strip() for cell in cells]
+        self._header_lines = self._header_line + sum(cell.count("\n") for cell in cells)
         if not cells:
             raise BurnishError(f"{file} is empty.")
-        for other, name in _SEPARATORS.items():
+        for other, name in SEPARATORS.items():
             if len(cells) == 1 and other in cells[0]:
                 raise self._fault(
                     self._header_line,
@@ -36,7 +34,10 @@ class Delimited:
     def batches(self) -> Iterator[pa.RecordBatch]:
         """Every cell is text."""
         reading = pyarrow.csv.ReadOptions(
-            use_threads=False, block_size=_BLOCK_BYTES, skip_rows=self._header_line, column_names=self.columns
+            use_threads=False,
+            block_size=_BLOCK_BYTES,
+            skip_rows=self._header_lines,
+            column_names=self.columns,
         )
         parsing = pyarrow.csv.ParseOptions(
             delimiter=self._delimiter,
@@ -79,7 +80,7 @@ class Delimited:
             reader = csv.reader(lines, delimiter=self._delimiter, strict=True)
             try:
                 for cells in reader:
-                    if _NOT_TEXT.search("".join(cells)):
+                    if NOT_TEXT.search("".join(cells)):
                         raise self._fault(line, "this is not UTF-8 text. Save the file as UTF-8")
                     if len(cells) == header > 0 or "".join(cells).strip() or (header and len(cells) > 1):
                         header = header or len(cells)

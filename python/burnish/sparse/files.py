@@ -1,12 +1,8 @@
 """The files of a click dataset, in the order in which they are read."""
 
-import gzip
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
 
 from burnish.errors import BurnishError
 from burnish.notices import notice
@@ -20,12 +16,7 @@ def list_files(path: Path, done_file: str | None) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise BurnishError(f"There is no file or folder {path}.")
-    files = [
-        file
-        for file in sorted(path.glob("**/*"))
-        if not any(part.startswith((".", "_")) for part in file.relative_to(path).parts)
-        and (file.is_file() and file.name != done_file and file.stat().st_size)
-    ]
+    files = [file for file in _files_in(path) if file.name != done_file and file.stat().st_size]
     if done_file and (
         unfinished := {file.parent for file in files if not (file.parent / done_file).exists()}
     ):
@@ -36,21 +27,17 @@ def list_files(path: Path, done_file: str | None) -> list[Path]:
     return files
 
 
+def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Links are followed, but not round a loop."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.glob("[!._]*")):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in above:
+            yield from _files_in(path, above)
+
+
 def day_of(file: Path, dataset: Path) -> int:
     """YYYYMMDD, if the dataset's folder or one inside it is so named, or else 0."""
     folders = [dataset.name, *file.relative_to(dataset).parts][:-1]
     return next((int(name) for name in folders if re.fullmatch(r"(19|20)[0-9]{6}", name)), 0)
-
-
-def suffix_of(file: Path) -> str:
-    return Path(file.name.lower().removesuffix(".gz")).suffix
-
-
-@contextmanager
-def opened(file: Path, mode: str = "rb", **text: str) -> Iterator[IO[Any]]:
-    opener: Any = gzip.open if file.suffix.lower() == ".gz" else open
-    try:
-        with opener(file, mode, **text) as stream:
-            yield stream
-    except (OSError, EOFError, zlib.error) as error:
-        raise BurnishError(f"Cannot read {file}: {error}") from None

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from burnish.logs.files import append_lines, read_lines, replace_lines, writing
+from burnish.logs.files import append_lines, read_lines, replace_lines, replacing
+from burnish.logs.output import prepare_output
 from burnish.ranks.joining import Ranks
 
 _HEADLINES = ("loss", "train_loss", "examples_per_second", "eval_auc", "eval_logloss", "table_rows")
@@ -61,19 +62,13 @@ def predictions_file(path: Path, ranks: Ranks) -> Iterator[Callable[[torch.Tenso
     if not ranks.is_first:
         yield lambda _: None
         return
-    partial, rows = path.with_name(f".{path.name}.partial"), 0
+    rows = 0
 
     def add(probabilities: torch.Tensor) -> None:
         nonlocal rows
         file.writelines(f"{row},{value:.7g}\n" for row, value in enumerate(probabilities.tolist(), rows + 1))
         rows += len(probabilities)
 
-    with writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("w", encoding="utf-8") as file:
-                file.write("row,prediction\n")
-                yield add
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with replacing(prepare_output(path)) as file:
+        file.write("row,prediction\n")
+        yield add

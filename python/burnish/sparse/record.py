@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from burnish.configs.ctr import CTRConfig
+from burnish.configs.ctr import CTRConfig, TableConfig
 from burnish.errors import BurnishError
 from burnish.notices import notice
+from burnish.runs.changes import changes_between
 from burnish.sparse.schema import Schema
 
 VERSION = 1
@@ -17,6 +18,7 @@ FILE = "ctr.json"
 SHAPE = ("model", "hidden_sizes", "cross_layers", "pooling", "sparse_optimizer")
 # A checkpoint's place in the data is counted in the order that these give.
 _ORDER = ("seed", "shuffle_rows")
+_CAPACITY = ("pass_steps", "device_memory", "host_memory", "disk_path", "prefetch", "use_fused_kernels")
 _UNRECORDED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "model_name_or_path")
 
 
@@ -56,19 +58,23 @@ class Record:
         for name in fixed:
             if (asked := getattr(config, name)) not in (getattr(defaults, name), saved[name]):
                 raise BurnishError(f"{name} is {asked!r}, but the model in {folder} has {saved[name]!r}.")
+        if used := set(config.ignored_columns or ()) & set(self.schema.needed(labelled=True)):
+            raise BurnishError(f"ignored_columns has {min(used)!r}, but the model in {folder} uses that.")
         kept = {
             name: getattr(config, name) or saved[name] for name in ("category_columns", "ignored_columns")
         }
         return dataclasses.replace(config, **{name: saved[name] for name in fixed}, **kept)
 
+    def mention_other_rules(self, config: CTRConfig) -> None:
+        """A new run takes its table's rules from its own options."""
+        names = (field.name for field in dataclasses.fields(TableConfig) if field.name not in _CAPACITY)
+        if changes := changes_between(self.options, {name: getattr(config, name) for name in names}):
+            notice(f"these options differ from the saved model's: {'; '.join(changes.values())}")
+
     def check_resuming(self, checkpoint: Path) -> None:
         """Raises, saying what changed, if the checkpoint is of another run."""
         earlier = self.read(checkpoint)
-        changes = {
-            name: f"{name} was {earlier.options[name]!r}, and is now {value!r}"
-            for name, value in self.options.items()
-            if earlier.options.get(name, value) != value
-        }
+        changes = changes_between(earlier.options, self.options)
         refused = [changes.pop(name) for name in (*SHAPE, *_ORDER) if name in changes]
         if repr(earlier.schema) != repr(self.schema):
             refused.append("its columns, their order or their widths were others")

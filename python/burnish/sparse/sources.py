@@ -11,10 +11,11 @@ import pyarrow.parquet
 
 from burnish import _sparse
 from burnish.configs.ctr import CTRConfig
+from burnish.data.files import file_type
 from burnish.errors import BurnishError
 from burnish.sparse.columns import read_columns
 from burnish.sparse.delimited import Delimited
-from burnish.sparse.files import day_of, list_files, suffix_of
+from burnish.sparse.files import day_of, list_files
 from burnish.sparse.generated import generated_clicks
 from burnish.sparse.schema import Schema, Survey
 from burnish.sparse.text import find_format, is_criteo, read_text, survey_text
@@ -58,6 +59,8 @@ class InMemory:
 
     def __init__(self, rows: Any) -> None:
         self.batches: Callable[[], Iterable[pa.RecordBatch]] = rows
+        if isinstance(rows, dict) and hasattr(rows, "with_format"):
+            raise BurnishError(f"The dataset has the splits {', '.join(map(str, rows))}. Give one of them.")
         try:
             if hasattr(rows, "with_format"):
                 tables = partial(rows.with_format("arrow").iter, _BATCH_ROWS)
@@ -133,6 +136,9 @@ class Source:
         columns = []
         if form in ("criteo", "slot_counts"):
             survey = self.survey()
+            if form == "slot_counts":
+                needed = [*schema.needed(labelled=True), *(self._config.ignored_columns or ())]
+                why += ". Slots go by position, so a line to predict keeps its label's, with any value"
             survey.require(needed, why)
             columns = survey.columns
         strict = self._purpose == "train" and not self._config.category_columns
@@ -162,7 +168,7 @@ def is_generated(data: Any) -> bool:
 
 
 def _find_format(file: Path, text_format: str | None) -> str:
-    suffix = suffix_of(file)
+    suffix = file_type(file)
     if suffix in (".csv", ".parquet"):
         return suffix[1:]
     if suffix == ".tsv":

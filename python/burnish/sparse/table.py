@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self, TypeVar
+from typing import Any, Literal, NamedTuple, NoReturn, Self, TypeVar
 
 import torch
 
@@ -16,7 +16,6 @@ from burnish.configs.ctr import TableConfig
 from burnish.configs.values import conform
 from burnish.errors import BurnishError
 from burnish.ranks.joining import join
-from burnish.sparse.engine import calling, default_device
 
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
@@ -54,12 +53,11 @@ class SparseTable(torch.nn.Module):
             raise BurnishError(f"widths {error}.") from None
         settings = TableConfig(**options).engine_options() | shape
         world = _engine.World()
-        with calling():
-            if sharded:
-                ranks = join(use_cpu=str(device) == "cpu", timeout=_TIMEOUT_SECONDS)
-                ranks.require_same({name: settings[name] for name in settings if name != "disk_path"})
-                world = ranks.world
-            self._attach(_sparse.Table(json.dumps(settings), str(device or default_device()), world))
+        if sharded:
+            ranks = join(use_cpu=str(device) == "cpu", timeout=_TIMEOUT_SECONDS)
+            ranks.require_same({name: settings[name] for name in settings if name != "disk_path"})
+            world = ranks.world
+        self._attach(_sparse.Table(json.dumps(settings), str(device or _engine.best_device()), world))
 
     @classmethod
     def around(cls, engine: _sparse.Table) -> Self:
@@ -150,18 +148,18 @@ class SparseTable(torch.nn.Module):
     def save(self, folder: Folder) -> None:
         """Every row of every rank, with its optimizer state."""
         with self._using() as engine:
-            engine.save(Path(folder))
+            engine.save(Path(folder).expanduser())
 
     def export(self, folder: Folder, kind: Literal["base", "delta", "cache"] = "base") -> int:
         """The rows worth serving, those changed since the last export, or the hottest. Gives their number."""
         with self._using() as engine:
-            return engine.export(kind, Path(folder))
+            return engine.export(kind, Path(folder).expanduser())
 
     def load(self, *folders: Folder) -> None:
         """Takes what `save` or `export` wrote in place of its rows. A delta applies to its parent's."""
         with self._using() as engine:
             for folder in folders:
-                engine.load(Path(folder))
+                engine.load(Path(folder).expanduser())
 
     def get_extra_state(self) -> dict[str, Any]:
         with self._using() as engine:
@@ -170,6 +168,9 @@ class SparseTable(torch.nn.Module):
     def set_extra_state(self, state: dict[str, Any]) -> None:
         with self._using() as engine:
             engine.restore(state["description"], state["rows"])
+
+    def __getstate__(self) -> NoReturn:
+        raise BurnishError("A SparseTable cannot be copied or pickled. Use its state_dict, or save and load.")
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         self._anchor.requires_grad_(requires_grad)
@@ -180,7 +181,7 @@ class SparseTable(torch.nn.Module):
 
     @contextmanager
     def _using(self) -> Iterator[_sparse.Table]:
-        with self._lock, calling():
+        with self._lock:
             yield self._engine
 
     def _prepare(self, batches: Sequence[tuple[torch.Tensor, torch.Tensor | None]]) -> list[PreparedKeys]:

@@ -3,17 +3,16 @@
 import codecs
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 from burnish import _sparse
+from burnish.data.files import opened
 from burnish.errors import BurnishError
-from burnish.sparse.engine import calling
-from burnish.sparse.files import MOST_LINE_BYTES, opened
+from burnish.sparse.files import MOST_LINE_BYTES
 from burnish.sparse.schema import Schema, Survey
 
 _BLOCK_BYTES = 1 << 20
-_SURVEYED_BLOCKS = 16
+_SURVEYED_BYTES = 16 << 20
 _MOST_SLOT_NUMBER = 65535
 _CRITEO_NUMERIC = [f"I{number}" for number in range(1, 14)]
 CRITEO_COLUMNS = ["label", *_CRITEO_NUMERIC, *(f"C{number}" for number in range(1, 27))]
@@ -37,14 +36,16 @@ def read_blocks(file: Path) -> Iterator[tuple[bytes, int]]:
             line += lines + 1
 
 
-def _first_lines(files: list[Path], blocks: int) -> Iterator[str]:
-    for block, _ in islice((block for file in files for block in read_blocks(file)), blocks):
+def _first_lines(files: list[Path], least_bytes: int = 1) -> Iterator[str]:
+    for block, _ in (block for file in files for block in read_blocks(file)):
         yield from (line for line in block.decode(errors="replace").split("\n") if line.strip())
+        if (least_bytes := least_bytes - len(block)) <= 0:
+            return
 
 
 def is_criteo(file: Path) -> bool:
     """With or without its labels."""
-    line = next(_first_lines([file], 1), "")
+    line = next(_first_lines([file]), "")
     cells = line.split("\t")
     return len(CRITEO_COLUMNS) - len(cells) in (0, 1) and _is_number(cells[0] or "0") and ":" not in line
 
@@ -53,7 +54,7 @@ def find_format(file: Path) -> str | None:
     """None if the first line is in none of these formats."""
     if is_criteo(file):
         return "criteo"
-    words = next(_first_lines([file], 1), "").split()
+    words = next(_first_lines([file]), "").split()
     if words and words[0].isdecimal():
         return "slot_counts"
     if not words or ":" not in words[0]:
@@ -88,12 +89,12 @@ def survey_text(files: list[Path], form: str, column_names: list[str] | None) ->
         return Survey(name, CRITEO_COLUMNS, numeric=_CRITEO_NUMERIC)
     values: dict[str, int] = {}
     if form == "slot_counts":
-        counts = _counts(next(_first_lines(files, 1), "").split())
+        counts = _counts(next(_first_lines(files), "").split())
         values = dict(zip(column_names or map(str, range(len(counts))), counts, strict=False))
         values |= {column: 1 for column in column_names or () if column not in values}
     else:
         side = 0 if form == "slot_key" else 2
-        for line in _first_lines(files, _SURVEYED_BLOCKS):
+        for line in _first_lines(files, _SURVEYED_BYTES):
             for slot, count in Counter(
                 word.partition(":")[side] for word in line.split() if ":" in word
             ).items():
@@ -121,6 +122,5 @@ def read_text(
     parser = _sparse.TextParser(
         form, columns, schema.label, list(schema.widths), numeric, labelled, refuses_others
     )
-    with calling():
-        for block, line in read_blocks(file):
-            yield parser.parse(block, str(file), line)
+    for block, line in read_blocks(file):
+        yield parser.parse(block, str(file), line)

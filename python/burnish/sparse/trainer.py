@@ -3,29 +3,29 @@
 import dataclasses
 import json
 import os
+import shutil
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from burnish import _sparse
+from burnish import _engine, _sparse
 from burnish.configs.ctr import CTRConfig
 from burnish.errors import BurnishError, Stopped
-from burnish.logs.files import writing
+from burnish.logs.files import read_lines, writing
+from burnish.notices import notice
 from burnish.ranks.joining import join
-from burnish.sparse.engine import calling, default_device
+from burnish.runs.folder import Resume, checkpoints_in, choose_checkpoint, claimed, is_inside
+from burnish.runs.stops import Stops
 from burnish.sparse.output import Journal, predictions_file
-from burnish.sparse.record import Record
+from burnish.sparse.record import FILE, Record
 from burnish.sparse.schema import Schema
 from burnish.sparse.sources import GENERATED, Purpose, Source, is_generated
 from burnish.sparse.table import Folder, SparseTable
-from burnish.trainers.folder import Resume, checkpoints_in, choose_checkpoint, claimed, is_inside
-from burnish.trainers.stops import Stops
 
 
 class TrainOutput(NamedTuple):
@@ -61,23 +61,24 @@ class CTRTrainer:
         self.state = SimpleNamespace(global_step=0, log_history=self._journal.entries)
         self._own: list[Path] = []  # this run's checkpoints, the oldest first
         self._later: list[Path] = []  # those after the one that it resumed, which stay
+        self._replaced_exports: list[Path] = []  # an earlier run's, which go once this one has saved
         self._has_trained = False
 
         train_dataset = self.args.dataset_name if train_dataset is None else train_dataset
         eval_dataset = self.args.eval_dataset_name if eval_dataset is None else eval_dataset
         if eval_dataset is None and is_generated(train_dataset):
             eval_dataset = GENERATED
-        with self._working():
+        with self._ranks.watching():
             self._ranks.together("opening the data", lambda: self._open(saved, train_dataset, eval_dataset))
             options = self._engine_options()
             self._ranks.require_same({name: options[name] for name in options if name != "disk_path"})
-            device = "cpu" if self.args.use_cpu else default_device()
+            device = "cpu" if self.args.use_cpu else _engine.best_device()
             self._engine = _sparse.ClickTrainer(json.dumps(options), device, self._ranks.world)
 
     @property
     def table(self) -> SparseTable:
         """The model's table. Its slots are the `categories`."""
-        with self._working():
+        with self._ranks.watching():
             return SparseTable.around(self._loaded().table)
 
     @property
@@ -94,7 +95,7 @@ class CTRTrainer:
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """The dense weights, which change as it trains."""
-        with self._working():
+        with self._ranks.watching():
             return self._loaded().parameters()
 
     def train(self, resume_from_checkpoint: Resume = None) -> TrainOutput:
@@ -104,7 +105,7 @@ class CTRTrainer:
         resume = (
             self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         )
-        with self._working(), ExitStack() as held:
+        with self._ranks.watching(), ExitStack() as held:
             self._start(self._ranks.on_first("opening output_dir", lambda: self._claim(held, resume)))
             first_step, first_examples, started = (
                 self._engine.step,
@@ -114,19 +115,19 @@ class CTRTrainer:
             stops = Stops()
             with stops.listening():
                 finished = self._engine.train(self._train.reader(self._record.schema), self._observer(stops))
-            seconds, step = time.monotonic() - started, self._engine.step
-            self.state.global_step = step
+                seconds = time.monotonic() - started
+                if finished:
+                    self._finish(first_step)
+            self.state.global_step = step = self._engine.step
             if not finished:
                 raise Stopped(stops.asked or signal.SIGTERM, step, self._own[-1])
-            if step > first_step:
-                self._finish()
             metrics = self._engine.totals() | self._engine.table.report() | {"train_runtime": seconds}
             metrics["examples_per_second"] = (metrics["examples"] - first_examples) / seconds
             return TrainOutput(step, metrics["train_loss"], self._journal.add(step, metrics))
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
         """`eval_auc` and `eval_logloss`, beside the table's figures. It creates no rows."""
-        with self._working():
+        with self._ranks.watching():
             source = self._eval if eval_dataset is None else self._source(eval_dataset, "evaluate")
             if source is None:
                 raise BurnishError("There is nothing to evaluate on. Give an eval_dataset_name.")
@@ -137,7 +138,7 @@ class CTRTrainer:
     def predict(self, dataset: Any) -> torch.Tensor:
         """Each row's probability of a click, in their order. The rows need no label."""
         pieces: list[torch.Tensor] = []
-        with self._working():
+        with self._ranks.watching():
             self._loaded().predict(
                 self._source(dataset, "predict").reader(self._record.schema), pieces.append
             )
@@ -145,13 +146,13 @@ class CTRTrainer:
 
     def write_predictions(self, dataset: Any, file: Folder) -> None:
         """The same as a CSV file, for any number of rows."""
-        with self._working(), predictions_file(Path(file), self._ranks) as add:
+        with self._ranks.watching(), predictions_file(Path(file).expanduser(), self._ranks) as add:
             self._loaded().predict(self._source(dataset, "predict").reader(self._record.schema), add)
 
     def save_model(self, output_dir: Folder | None = None) -> Path:
         """Writes a checkpoint in the folder, which is then a `model_name_or_path`. Gives the checkpoint."""
         folder = self._folder if output_dir is None else Path(output_dir).expanduser()
-        with self._working():
+        with self._ranks.watching():
             checkpoint = folder / f"checkpoint-{self._loaded().step}"
             if self._has_trained and folder.resolve() == self._folder.resolve():
                 self._save()
@@ -160,11 +161,6 @@ class CTRTrainer:
             else:
                 self._engine.save("checkpoint", checkpoint, [], self._record.texts())
         return checkpoint
-
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._ranks.watching(), calling():
-            yield
 
     def _open(self, saved: Record | None, train_dataset: Any, eval_dataset: Any) -> None:
         text_format = saved.text_format if saved else None
@@ -183,6 +179,8 @@ class CTRTrainer:
         self._record = Record.of(schema, text_format, self.args)
         if self._train:
             self._train.check(schema)
+            if saved and not self.args.resume_from_checkpoint:
+                saved.mention_other_rules(self.args)
         self._eval = None if eval_dataset is None else self._source(eval_dataset, "evaluate")
         if self.args.predict_dataset_name:
             self._source(self.args.predict_dataset_name, "predict")
@@ -215,6 +213,7 @@ class CTRTrainer:
             claimed(self._folder, resume, overwrite=self.args.overwrite_output_dir or self._has_trained)
         )
         if not (checkpoint := choose_checkpoint(self._folder, resume)):
+            self._replaced_exports = [file.parent for file in self._folder.glob(f"exports/*/{FILE}")]
             return None, []
         self._record.check_resuming(checkpoint)
         own = checkpoints_in(self._folder).values() if is_inside(checkpoint, self._folder) else []
@@ -250,11 +249,16 @@ class CTRTrainer:
         observer.save, observer.export_rows = self._save, self._export
         return observer
 
-    def _finish(self) -> None:
+    def _finish(self, first_step: int) -> None:
+        if self._engine.step == first_step:
+            notice(
+                f"the run had already ended at step {first_step}, so nothing was trained. For new data, give "
+                "its folder as model_name_or_path, and another output_dir"
+            )
+        elif self.args.save_strategy != "no":
+            self._save()
         if self.args.save_cache_model:
             self._export("cache")
-        if self.args.save_strategy != "no":
-            self._save()
 
     def _save(self) -> None:
         """Once it is safe, those of a replaced run go, and this run's beyond the limit."""
@@ -264,17 +268,28 @@ class CTRTrainer:
         obsolete = [path for path in checkpoints_in(self._folder).values() if path not in kept + self._later]
         self._engine.save("checkpoint", checkpoint, obsolete, self._record.texts())
         self._own = kept
+        self._drop_replaced_exports()
 
     def _export(self, kind: str) -> None:
-        self._engine.save(
-            kind, self._folder / "exports" / f"{kind}-{self._engine.step}", [], self._record.texts()
-        )
+        export = self._folder / "exports" / f"{kind}-{self._engine.step}"
+        self._engine.save(kind, export, [], self._record.texts())
+        self._drop_replaced_exports(but=export)
+
+    def _drop_replaced_exports(self, but: Path | None = None) -> None:
+        for export in set(self._replaced_exports) - {but}:
+            shutil.rmtree(export, ignore_errors=True)
+        self._replaced_exports = []
 
 
 def _saved_model(folder: Path) -> Path:
-    """A run's folder stands for its newest checkpoint."""
+    """A run's folder stands for the checkpoint at which it ended, or else its newest."""
     if not folder.is_dir():
         raise BurnishError(
             f"There is no folder {folder}. A model is a saved one's folder, or lr, fm, dnn, deepfm or dcnv2."
         )
-    return next(reversed(checkpoints_in(folder).values()), folder)
+    checkpoints, logs = checkpoints_in(folder), list(read_lines(folder / "metrics.jsonl"))
+    # A run that went on from an earlier checkpoint may have ended before the abandoned ones.
+    last = max((entry.get("step", 0) for entry in logs), default=0)
+    if last in checkpoints and any(entry.get("step") == last and "train_runtime" in entry for entry in logs):
+        return checkpoints[last]
+    return next(reversed(checkpoints.values()), folder)

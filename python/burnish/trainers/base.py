@@ -25,15 +25,14 @@ from burnish.models.tokens import align_special_tokens, load_tokenizer, stop_tok
 from burnish.ranks import current_launch
 from burnish.ranks.layout import Layout
 from burnish.ranks.mesh import Mesh, agree_on_options
+from burnish.runs.folder import Resume
 from burnish.trainers.arguments import refuse, refuse_overrides
 from burnish.trainers.cast import Cast
 from burnish.trainers.events import Callbacks
-from burnish.trainers.folder import Resume
 from burnish.trainers.habits import TrainerHabits
 from burnish.trainers.identity import Identity
 from burnish.trainers.opening import opened, require_shared
 from burnish.trainers.publishing import Publishing
-from burnish.trainers.record import record_run
 from burnish.trainers.reporting import Config
 from burnish.trainers.run import Run
 
@@ -192,7 +191,7 @@ class Trainer(Publishing[Config], TrainerHabits):
         run, self._trained_in = Run(self, self._identity, checkpoint), self._folder
         self._display.memory(self.engine_model.device, engine.memory_plan())
         if self._ranks.is_first:
-            record_run(self._folder, self._identity, engine.memory_plan())
+            self._identity.write(self._folder, memory_plan=engine.memory_plan())  # for `burnish report`
         with self._cast.training(), self._display.training():
             for rows in self._eval_rows.values():
                 engine.prepare(rows)

@@ -10,7 +10,7 @@ from burnish import _engine
 from burnish.logs.files import writing
 from burnish.notices import notice
 from burnish.ranks.joining import Ranks
-from burnish.trainers.folder import checkpoints_in, flaw_of, is_inside, staging_for
+from burnish.runs.folder import checkpoints_in, flaw_of, is_inside, staging_for
 
 
 class Checkpoints:

@@ -1,6 +1,42 @@
 """What scripts written for transformers ask of a trainer, beside training."""
 
+from dataclasses import dataclass
 from typing import Any
+
+from burnish.ranks.joining import Ranks
+
+
+@dataclass
+class Process:
+    """What scripts ask of `trainer.accelerator`."""
+
+    ranks: Ranks
+
+    @property
+    def is_main_process(self) -> bool:
+        return self.ranks.is_first
+
+    @property
+    def is_local_main_process(self) -> bool:
+        return self.ranks.launch.local_rank == 0
+
+    @property
+    def num_processes(self) -> int:
+        return self.ranks.launch.size
+
+    @property
+    def process_index(self) -> int:
+        return self.ranks.launch.rank
+
+    def wait_for_everyone(self) -> None:
+        self.ranks.meet("waiting for everyone")
+
+    def print(self, *values: object, **options: Any) -> None:
+        if self.is_local_main_process:
+            print(*values, **options)
+
+    def unwrap_model(self, model: Any) -> Any:
+        return model
 
 
 class TrainerHabits:

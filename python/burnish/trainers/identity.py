@@ -2,10 +2,8 @@
 
 import dataclasses
 import hashlib
-import json
 import math
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,11 +11,12 @@ from typing import Any, Self
 import torch
 
 from burnish.configs import TrainingConfig
-from burnish.configs.declare import declarations
 from burnish.errors import BurnishError
+from burnish.logs.files import write_results
 from burnish.models import LiveModel
 from burnish.models.files import read_json
 from burnish.notices import notice
+from burnish.runs.changes import changes_between
 from burnish.trainers.cast import Cast
 
 VERSION = 1
@@ -49,9 +48,8 @@ class Identity:
     @classmethod
     def of(cls, args: TrainingConfig, cast: Cast, rows: Any, rewards: list[str] | None) -> Self:
         """Of a run that starts from the weights as they are now."""
-        policy, values = cast.policy, args.to_dict()
-        honoured = [name for name, declared in declarations(type(args)).items() if declared.help.honoured]
-        options = {name: values[name] for name in honoured if name not in _UNRECORDED}
+        policy = cast.policy
+        options = {name: value for name, value in args.honoured_values().items() if name not in _UNRECORDED}
         options |= {"bf16": policy.engine.bf16, "reward_funcs": rewards}
         options["replicas"] = policy.placement.mesh.layout.replicas if policy.placement.mesh else 1
         options["lora_dropout"] = policy.lora and policy.lora.lora_dropout
@@ -71,14 +69,13 @@ class Identity:
             )
         return cls(**values)
 
-    def write(self, checkpoint: Path) -> None:
-        values = {"version": VERSION} | dataclasses.asdict(self)
-        (checkpoint / _FILE).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+    def write(self, folder: Path, **more: Any) -> None:
+        write_results(folder / _FILE, {"version": VERSION} | dataclasses.asdict(self) | more)
 
     def resuming(self, checkpoint: Path) -> Self:
         """This, as the rest of the checkpoint's run. Raises, saying what changed, if it is another run."""
         earlier = self.read(checkpoint)
-        changes = _changes({"replicas": 1} | earlier.options, self.options)
+        changes = changes_between({"replicas": 1} | earlier.options, self.options)
         fixed = _BATCH_SHAPE if "replicas" in changes else (*_BATCH_SIZE, *_BATCH_SHAPE)
         refused = self._differences(earlier) + [changes.pop(name) for name in fixed if name in changes]
         if refused:
@@ -101,7 +98,7 @@ class Identity:
         if self.dataset != earlier.dataset:
             found.append("the dataset has other rows, or they are tokenised or cut in another way")
         if self.lora and earlier.lora:
-            found += [f"LoRA's {change}" for change in _changes(earlier.lora, self.lora).values()]
+            found += [f"LoRA's {change}" for change in changes_between(earlier.lora, self.lora).values()]
         elif self.lora or earlier.lora:
             found.append("it trained the whole model, not LoRA" if self.lora else "it trained with LoRA")
         return found
@@ -110,14 +107,6 @@ class Identity:
         """Where the model is itself a checkpoint, the one that its run started from."""
         folder = Path(self.model_name)
         return self.read(folder).model if (folder / "checkpoint.json").is_file() else None
-
-
-def _changes(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        name: f"{name} was {earlier[name]!r}, and is now {value!r}"
-        for name, value in now.items()
-        if earlier.get(name, value) != value
-    }
 
 
 def _fingerprint(model: LiveModel) -> str:

@@ -12,7 +12,7 @@ from burnish.configs import GRPOConfig, OnlineConfig, PPOConfig, PRIMEConfig, RL
 from burnish.errors import BurnishError
 from burnish.logs.files import append_lines, cut_to, size_of
 from burnish.models import Source
-from burnish.models.tokens import token_id
+from burnish.models.tokens import extra_stop_ids
 from burnish.rewards import Scorer
 from burnish.trainers.arguments import CommonArguments
 from burnish.trainers.base import Trainer
@@ -44,9 +44,7 @@ class OnlineTrainer(Trainer[Config]):
 
     def _set_up_tokens(self) -> None:
         args, tokenizer = self.args, self.processing_class
-        self._more_stops = [] if args.stop_token_id is None else [args.stop_token_id]
-        if args.stop_token not in (None, "eos"):
-            self._more_stops.append(token_id(tokenizer, str(args.stop_token), "stop_token"))
+        self._more_stops = extra_stop_ids(tokenizer, args)
         self._scorer = Scorer(
             self.reward_funcs, tokenizer, args, self.reward_processing_classes, self.state, self._mesh
         )

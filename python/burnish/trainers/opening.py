@@ -9,7 +9,7 @@ from burnish.errors import BurnishError
 from burnish.logs.files import writing
 from burnish.models.saving import make_writable
 from burnish.ranks.joining import Ranks
-from burnish.trainers.folder import Resume, choose_checkpoint, claimed
+from burnish.runs.folder import Resume, choose_checkpoint, claimed
 from burnish.trainers.restarts import after_restart, mark_launch, own_agent
 
 

@@ -1,7 +1,6 @@
 """The half of a trainer that tells what happened: its state, logs and callbacks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -12,41 +11,9 @@ from burnish.logs.display import Display, print_metrics
 from burnish.logs.files import append_lines, replace_lines, write_results, writing
 from burnish.ranks.joining import Ranks
 from burnish.trainers.events import Callbacks
+from burnish.trainers.habits import Process
 
 Config = TypeVar("Config", bound=TrainingConfig)
-
-
-@dataclass
-class Process:
-    """What scripts ask of `trainer.accelerator`."""
-
-    ranks: Ranks
-
-    @property
-    def is_main_process(self) -> bool:
-        return self.ranks.is_first
-
-    @property
-    def is_local_main_process(self) -> bool:
-        return self.ranks.launch.local_rank == 0
-
-    @property
-    def num_processes(self) -> int:
-        return self.ranks.launch.size
-
-    @property
-    def process_index(self) -> int:
-        return self.ranks.launch.rank
-
-    def wait_for_everyone(self) -> None:
-        self.ranks.meet("waiting for everyone")
-
-    def print(self, *values: object, **options: Any) -> None:
-        if self.is_local_main_process:
-            print(*values, **options)
-
-    def unwrap_model(self, model: Any) -> Any:
-        return model
 
 
 class Reporting(Generic[Config]):

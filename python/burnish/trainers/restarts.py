@@ -8,7 +8,7 @@ from typing import Any
 
 from burnish.errors import BurnishError
 from burnish.logs.files import read_lines, replace_text
-from burnish.trainers.folder import Resume, checkpoints_in, flaw_of
+from burnish.runs.folder import Resume, checkpoints_in, flaw_of
 
 _FILE = ".launch.json"
 

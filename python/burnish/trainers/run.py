@@ -14,12 +14,12 @@ from burnish.logs.omens import Omens
 from burnish.models.files import read_json
 from burnish.models.saving import describe_model
 from burnish.notices import notice
+from burnish.runs.folder import is_inside
+from burnish.runs.stops import Stops
 from burnish.trainers.checkpoints import Checkpoints
 from burnish.trainers.events import mirroring, watch_metric
-from burnish.trainers.folder import is_inside
 from burnish.trainers.generators import generator_states, restore_generators
 from burnish.trainers.identity import Identity
-from burnish.trainers.stops import Stops
 
 if TYPE_CHECKING:
     from burnish.trainers.base import Trainer
@@ -187,7 +187,7 @@ class Run:
 
 def _add_to(error: Exception, words: str) -> None:
     """Our own errors are shown as their message alone. Any other stays as it was raised, with a note."""
-    if isinstance(error, BurnishError | _engine.Error):
+    if isinstance(error, BurnishError):
         error.args = (f"{error}\n{words}",)
     else:
         error.add_note(words)

@@ -11,8 +11,7 @@ struct PrimeOptions : MiniBatchOptions {
     entropy_coef = 0.001;
   }
 
-  std::string prm_update =
-      "before";  ///< Whether the reward model learns before it scores a rollout, or "after".
+  std::string prm_update = "before";  ///< Or "after": when the reward model learns, against scoring.
   double prm_learning_rate = 1e-6;
   double prm_beta = 0.05;
   double prm_max_grad_norm = 10;

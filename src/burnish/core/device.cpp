@@ -11,6 +11,10 @@ c10::Device best_device() {
   return at::kCPU;
 }
 
+c10::Device device_named(const std::optional<std::string>& name) {
+  return !name || (*name == "cuda" && at::hasCUDA()) ? best_device() : c10::Device(*name);
+}
+
 bool has_bfloat16(c10::Device device) {
   // This hook is the one that tells, without CUDA headers, whether the GPU is Ampere or later.
   if (device.is_cuda()) return at::detail::getCUDAHooks().supportsBFloat16RNNWithCuDNN();

@@ -3,11 +3,16 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
+#include <optional>
+#include <string>
 
 namespace burnish {
 
 /// The current CUDA device if there is one, else MPS, else the CPU.
 c10::Device best_device();
+
+/// The best device if there is no name, and the current GPU for a bare `cuda`.
+c10::Device device_named(const std::optional<std::string>& name);
 
 /// Whether the hardware multiplies bfloat16 faster than float32.
 bool has_bfloat16(c10::Device device);

@@ -110,4 +110,10 @@ inline void require_fraction(std::string_view name, double value) {
   require(value >= 0 && value < 1, "{} must be at least 0 and below 1, but is {}.", name, value);
 }
 
+template <typename Options>
+const Options& checked(const Options& options) {
+  options.check();
+  return options;
+}
+
 }  // namespace burnish

@@ -8,8 +8,8 @@ namespace burnish {
 
 /// What transformers calls the modules of a family of models.
 struct ModuleNames {
-  std::string
-      trunk;  ///< Holds the next four, and a checkpoint of the trunk alone leaves it out of their names.
+  /// Holds the next four, and a checkpoint of the trunk alone leaves it out of their names.
+  std::string trunk;
   std::string tokens;
   std::string positions;
   std::string layers;

@@ -97,9 +97,7 @@ void Linear::weight_gradient(const BlockContext& context, const Tensor& gradient
 }
 
 bool Linear::trains(const Weights& weights) const {
-  const auto either = [&](Handle one, Handle other) {
-    return weights.gradient(one).defined() || weights.gradient(other).defined();
-  };
+  const auto either = [&](Handle one, Handle other) { return weights.trains(one) || weights.trains(other); };
   return std::any_of(pieces.begin(), pieces.end(),
                      [&](const Piece& p) { return either(p.weight, p.bias); }) ||
          std::any_of(adapters.begin(), adapters.end(),

@@ -8,8 +8,7 @@ namespace burnish {
 namespace {
 
 Weights empty_weights(const ModelOptions& options) {
-  at::Device device = options.device ? at::Device(*options.device) : best_device();
-  if (device.is_cuda() && !device.has_index()) device.set_index(0);
+  const at::Device device = device_named(options.device);
   const bool bf16 = options.bf16.value_or(has_bfloat16(device));
   require(!bf16 || !device.is_cuda() || has_bfloat16(device),
           "bf16 needs an Ampere GPU or a later one. Set bf16 to false.");

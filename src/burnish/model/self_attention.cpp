@@ -31,7 +31,7 @@ ops::Attended SelfAttention::attend(const BlockContext& context, const Tensor& q
     return ops::paged_attention(context.backend, qkv, heads_, paging->layers[layer_], *paging->table,
                                 window_);
   }
-  if (batch.rotation.defined()) ops::rope_and_store(context.backend, qkv, heads_, batch.rotation);
+  ops::rope_and_store(context.backend, qkv, heads_, batch.rotation);
   if (paging) {
     ops::rope_and_store(context.backend, qkv.index_select(0, paging->rows), heads_, /*rotation=*/{},
                         paging->layers[layer_], paging->slots);
@@ -59,7 +59,7 @@ Tensor SelfAttention::backward(const BlockContext& context, const Tensor& gradie
   Tensor result =
       ops::attention_backward(context.backend, gradient, record.qkv, {record.attended, record.log_sum_exp},
                               heads_, batch.layout, window_);
-  if (batch.rotation.defined()) ops::rope_backward(context.backend, result, heads_, batch.rotation);
+  ops::rope_backward(context.backend, result, heads_, batch.rotation);
   for (const HeadNorm& part : head_norms_) {
     const Tensor heads = by_head(record.unnormed, part).to(at::kFloat);
     write_columns(result, part.columns, part.norm.backward(context, by_head(result, part), {}, heads));

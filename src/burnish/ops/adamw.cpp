@@ -17,11 +17,10 @@ void adamw(const AdamBuffers& buffers, const AdamStep& step) {
   buffers.second_moment.mul_(step.beta2).addcmul_(gradient, gradient, 1 - step.beta2);
   gradient.zero_();
 
-  const double first_correction = 1 - std::pow(step.beta1, step.number);
-  const double second_correction = 1 - std::pow(step.beta2, step.number);
-  const Tensor spread = buffers.second_moment.sqrt().div_(std::sqrt(second_correction)).add_(step.epsilon);
+  const Tensor spread =
+      buffers.second_moment.sqrt().div_(std::sqrt(step.correction(step.beta2))).add_(step.epsilon);
   buffers.master.mul_(1 - step.learning_rate * step.weight_decay)
-      .addcdiv_(buffers.first_moment, spread, -step.learning_rate / first_correction);
+      .addcdiv_(buffers.first_moment, spread, -step.learning_rate / step.correction(step.beta1));
   if (buffers.compute.defined()) buffers.compute.copy_(buffers.master);
 }
 

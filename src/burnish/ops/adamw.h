@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "burnish/core/tensor.h"
 #include "burnish/ops/backend.h"
 
@@ -25,6 +27,8 @@ struct AdamStep {
   double weight_decay = 0;
   double gradient_scale = 1;  ///< From clipping.
   int64_t number = 1;         ///< Of this step, from 1.
+
+  double correction(double beta) const { return 1 - std::pow(beta, number); }
 };
 
 /// One step of torch.optim.AdamW on the scaled gradient. The same pass refreshes `compute` and zeroes

@@ -12,8 +12,6 @@ struct Comparison {
   std::string name;
   double error = 0;
   double tolerance = 0;
-
-  bool passed() const { return error <= tolerance; }
 };
 
 /// Runs each of the back end's operators beside its plain definition, in float32 and bfloat16, on odd sizes.

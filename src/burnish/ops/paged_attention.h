@@ -8,8 +8,8 @@ namespace burnish::ops {
 /// Where each decoding sequence's keys lie. All three are int64.
 ///
 /// A row of `pages` lists the pages of the prompt, which the samples of a group share, then the sequence's
-/// own. Its own tokens start on a fresh page, so position p is entry p of the listed pages if p <
-/// prompt_length, and entry p - prompt_length + round_up(prompt_length, page_tokens) otherwise. Unused
+/// own. Its own tokens start on a fresh page, so position p is entry p of the listed pages if
+/// p < prompt_length, and entry p - prompt_length + round_up(prompt_length, page_tokens) otherwise. Unused
 /// entries name a valid page. Rows that share a prompt are adjacent.
 struct PageTable {
   Tensor pages;           ///< [sequences, most pages]

@@ -16,8 +16,8 @@ struct LayerCache {
 /// Turns the queries and keys of `qkv` in place, then stores the keys and values.
 ///
 /// rotation [tokens, heads.width] float32 holds each token's width / 2 cosines, then its sines; element i of
-/// a head pairs with element i + width / 2. Without it nothing turns. slots [tokens] int64 holds page *
-/// page_tokens + offset; without it nothing is stored.
+/// a head pairs with element i + width / 2. Without it nothing turns. slots [tokens] int64 holds
+/// page * page_tokens + offset; without it nothing is stored.
 void rope_and_store(Backend backend, const Tensor& qkv, Heads heads, const Tensor& rotation,
                     const LayerCache& cache = {}, const Tensor& slots = {});
 

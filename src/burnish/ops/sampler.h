@@ -24,8 +24,8 @@ struct SamplerInputs {
 
 struct Sampled {
   Tensor tokens;  ///< [rows] int64. Always within the vocabulary, even if the logits are NaN.
-  Tensor
-      log_probs;  ///< [rows] float32, as the head gives it: at the temperature (1 for 0), and no other rule.
+                  /// [rows] float32, as the head gives it: at the temperature (1 for 0), and no other rule.
+  Tensor log_probs;
 };
 
 /// Gumbel-max: the kept token with the largest processed logit - log(-log1p(-u)), where

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -34,5 +35,13 @@ Sequence continued(const Tokens& prompt, const Tokens& completion);
 Sequence classified(Tokens tokens, std::optional<int64_t> pad_token);
 
 Ragged outputs_by_sequence(std::span<const Sequence> sequences, at::Device device = at::kCPU);
+
+/// Sharing fewer tokens than this costs more in attention calls than it saves.
+inline constexpr int64_t least_saved_tokens = 16;
+
+inline int64_t common_inputs(const Sequence& one, const Sequence& other) {
+  const auto end = one.tokens.begin() + std::min(one.inputs(), other.inputs());
+  return std::mismatch(one.tokens.begin(), end, other.tokens.begin()).first - one.tokens.begin();
+}
 
 }  // namespace burnish

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "burnish/program/composing.h"
+#include "burnish/program/cutting.h"
 #include "burnish/program/flops.h"
 #include "burnish/program/packing.h"
 #include "burnish/rollout/relay.h"

@@ -23,7 +23,7 @@ NamedTensors read_rows(Table& table, int64_t slot) {
   table.tiers().settle().visit(slot, [&](float* row) {
     const RowHeader& header = header_of(row);
     keys.push_back(static_cast<int64_t>(header.key()));
-    values.insert(values.end(), row + layout.values_at, row + std::min(layout.kept(header), layout.state_at));
+    values.insert(values.end(), row + layout.values_at, row + layout.values_at + layout.values_kept(header));
     values.resize(keys.size() * layout.values());
     shown.push_back(header.show);
     clicked.push_back(header.click);

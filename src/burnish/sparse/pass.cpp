@@ -157,7 +157,7 @@ Pass plan_pass(Requests requests, const Pass& before, const std::vector<SlotGrou
       Wanted wanted;
       for (const auto& request : requests) wanted.push_back(&request->parts[group]);
       pass.parts.push_back(plan_part(wanted, before.parts.empty() ? nullptr : &before.parts[group]));
-      bytes += pass.parts.back().keys.numel() * groups[group].layout.size * int64_t{sizeof(float)};
+      bytes += pass.parts.back().keys.numel() * groups[group].layout.bytes();
     }
     if (bytes <= most_bytes || requests.size() == 1) return pass;
     requests.resize(std::max<int64_t>(std::ssize(requests) * most_bytes / bytes, 1));

@@ -93,6 +93,10 @@ struct Layout {
 
   /// The words that are kept off the device. The rest are zeros.
   int kept(const RowHeader& header) const { return header.is(RowHeader::admitted) ? size : vector_at; }
+  int values_kept(const RowHeader& header) const {
+    return (header.is(RowHeader::admitted) ? state_at : vector_at) - values_at;
+  }
+  int64_t bytes() const { return size * int64_t{sizeof(float)}; }
 };
 
 }  // namespace burnish::sparse

@@ -21,11 +21,6 @@ bool read_words(std::istream& stream, void* words, int64_t count) {
   return !stream.read(static_cast<char*>(words), count * std::streamsize{sizeof(float)}).fail();
 }
 
-/// Of the values, those that the row has.
-int values_kept(const Layout& layout, const RowHeader& header) {
-  return std::min(layout.kept(header), layout.state_at) - layout.values_at;
-}
-
 /// Puts rows of one slot in the store, which must be told which of them it has counted.
 void replace_rows(Store& store, std::vector<float>& rows) {
   if (rows.empty()) return;
@@ -50,7 +45,7 @@ void replace_rows(Store& store, std::vector<float>& rows) {
 void write_row(std::ostream& stream, const float* row, const Layout& from, const Layout& to) {
   if (from.size == to.size) return write_words(stream, row, from.kept(header_of(row)));
   write_words(stream, row, header_words);
-  write_words(stream, row + from.values_at, values_kept(from, header_of(row)));
+  write_words(stream, row + from.values_at, from.values_kept(header_of(row)));
 }
 
 void write_tombstones(std::ostream& stream, std::span<const RowHeader> tombstones) {
@@ -82,7 +77,7 @@ void RowLoader::load(std::istream& stream, const std::string& name) const {
     header_of(row) = header;
     const bool is_whole = from.size == to.size
                               ? read_words(stream, row + header_words, from.kept(header) - header_words)
-                              : read_words(stream, row + to.values_at, values_kept(from, header));
+                              : read_words(stream, row + to.values_at, from.values_kept(header));
     if (!is_whole) fail("{} is damaged: it ends within a row.", name);
     if (!is_wanted(header)) rows.resize(rows.size() - to.size);
   }

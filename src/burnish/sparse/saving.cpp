@@ -4,6 +4,7 @@
 #include <sstream>
 
 #include "burnish/core/file.h"
+#include "burnish/parallel/committing.h"
 #include "burnish/sparse/exchange.h"
 #include "burnish/sparse/row_stream.h"
 
@@ -60,6 +61,30 @@ void check_fit(Table& table, const Json& saved, const std::string& name) {
           name, parent, followed.empty() ? "no export" : "the export " + followed);
 }
 
+/// Only an earlier save of the same kind may be replaced.
+void check_replaceable(const fs::path& folder, const Destination& destination, const std::string& kind) {
+  constexpr std::string_view manifest = "checkpoint.json";
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    const bool is_ours = name == manifest || (name.starts_with("rows-") && name.ends_with(".bin")) ||
+                         std::any_of(destination.files.begin(), destination.files.end(),
+                                     [&](const PendingFile& file) { return file.name == name; });
+    require(is_ours,
+            "{} holds something other than a table ({}), which saving would replace. Name a new folder.",
+            folder.string(), name);
+  }
+  std::string earlier = kind;
+  try {
+    std::ifstream stream(folder / manifest);
+    earlier =
+        parse_manifest(std::string(std::istreambuf_iterator<char>(stream), {})).values.at("table").at("kind");
+  } catch (const std::exception&) {
+    return;  // It is damaged, so nothing is lost.
+  }
+  require(earlier == kind, "{} holds a {}, which a {} would replace. Name a new folder.", folder.string(),
+          earlier, kind);
+}
+
 void delete_rows(Store& store, std::vector<RowHeader> tombstones) {
   const auto by_key = [](const RowHeader& a, const RowHeader& b) {
     return std::pair(a.slot, a.key()) < std::pair(b.slot, b.key());
@@ -105,29 +130,17 @@ void write_table_folder(Table& table, const Destination& destination, const Json
   const fs::path staging = folder.parent_path() / fmt::format(".{}.partial", folder.filename().string());
   world.together(operation, [&] {
     if (world.rank() != 0) return;
-    require(!fs::exists(folder) || fs::exists(folder / rows_name(0)) ||
-                (fs::is_directory(folder) && fs::is_empty(folder)),
-            "{} holds something other than a table, which saving would replace. Name a new folder.",
-            folder.string());
+    if (fs::exists(folder)) check_replaceable(folder, destination, description.at("kind"));
     fs::remove_all(staging);
-    fs::create_directories(staging);
   });
-  try {
-    world.together(operation, [&] {
-      replace_file(staging / rows_name(world.rank()), write);
-      flush_to_disk(staging / rows_name(world.rank()));
-    });
-  } catch (const Error& error) {
-    std::error_code ignored;
-    fs::remove_all(staging, ignored);
-    fail("{} could not be saved, and the earlier checkpoints are whole. {}", folder.string(), error.what());
-  }
+  const auto write_own = [&] {
+    const std::string name = rows_name(world.rank());
+    world.together(operation, [&] { replace_file(staging / name, write); });
+    return std::vector{name};
+  };
   Json values = destination.values;
   values["table"] = describe_table(table, description);
-  world.together(operation, [&] {
-    if (world.rank() == 0)
-      write_checkpoint({staging, folder, destination.obsolete}, destination.files, values);
-  });
+  commit_together(world, {staging, folder, destination.obsolete}, write_own, destination.files, values);
 } catch (const fs::filesystem_error& error) {
   fail("{} could not be saved: {}.", destination.folder.string(), error.code().message());
 }
@@ -141,7 +154,7 @@ Archived load_table(Table& table, const fs::path& folder) {
   const World& world = table.world();
   Archived contents;
   world.together("checking a saved table", [&] {
-    contents = read_checkpoint(folder);
+    contents = read_checkpoint(folder, {world.rank(), world.size()});
     check_fit(table, contents.values["table"], folder);
   });
   const Json& saved = contents.values["table"];

@@ -1,22 +1,8 @@
 #include "burnish/sparse/table.h"
 
-#include "burnish/core/memory.h"
 #include "burnish/sparse/exchange.h"
 
 namespace burnish::sparse {
-namespace {
-
-const TableOptions& checked(const TableOptions& options) {
-  options.check();
-  return options;
-}
-
-int64_t host_budget(const TableOptions& options, const World& world) {
-  if (options.host_memory) return *options.host_memory;
-  return options.disk_path ? memory_capacity(at::kCPU) / 2 / world.ranks_on_machine() : INT64_MAX;
-}
-
-}  // namespace
 
 Table::Table(const TableOptions& options, at::Device device, World world)
     : options_(checked(options)),
@@ -24,7 +10,7 @@ Table::Table(const TableOptions& options, at::Device device, World world)
       world_(std::move(world)),
       operators_(operators_of(ops::choose_backend(device_, options.use_fused_kernels))),
       groups_(group_slots(options, device_)),
-      tiers_(options, groups_, device_, host_budget(options, world_)) {
+      tiers_(options, groups_, device_, world_.ranks_on_machine()) {
   for (const Layout& layout : options.layouts()) columns_ += layout.values();
 }
 

@@ -7,15 +7,28 @@
 #include "burnish/core/memory.h"
 
 namespace burnish::sparse {
+namespace {
+
+int64_t host_budget(const TableOptions& options, int64_t ranks_on_machine) {
+  if (options.host_memory) return *options.host_memory;
+  return options.disk_path ? memory_capacity(at::kCPU) / 2 / ranks_on_machine : INT64_MAX;
+}
+
+int64_t pass_budget(const TableOptions& options, at::Device device, int64_t ranks_on_machine) {
+  if (options.device_memory) return *options.device_memory;
+  return memory_capacity(device) / 4 / (device.is_cpu() ? ranks_on_machine : 1);
+}
+
+}  // namespace
 
 Tiers::Tiers(const TableOptions& options, std::vector<SlotGroup> groups, at::Device device,
-             int64_t host_bytes)
+             int64_t ranks_on_machine)
     : options_(options),
       groups_(std::move(groups)),
       device_(device),
-      host_bytes_(host_bytes),
-      pass_bytes_(options.device_memory ? *options.device_memory : memory_capacity(device) / 4),
-      store_(std::make_unique<Store>(options.layouts(), host_bytes, options.disk_path)),
+      host_bytes_(host_budget(options, ranks_on_machine)),
+      pass_bytes_(pass_budget(options, device, ranks_on_machine)),
+      store_(std::make_unique<Store>(options.layouts(), host_bytes_, options.disk_path)),
       spare_memory_(groups_.size()) {}
 
 Tiers::~Tiers() {
@@ -102,7 +115,7 @@ Store& Tiers::clear() {
 void Tiers::require_room(const Request& request) const {
   int64_t bytes = 0;
   for (size_t group = 0; group < groups_.size(); ++group) {
-    bytes += request.parts[group].wanted.numel() * groups_[group].layout.size * int64_t{sizeof(float)};
+    bytes += request.parts[group].wanted.numel() * groups_[group].layout.bytes();
   }
   require(bytes <= pass_bytes_,
           "One batch's rows take {} bytes, and device_memory is {}. Raise it, or use a smaller batch.", bytes,

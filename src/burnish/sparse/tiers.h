@@ -20,7 +20,8 @@ struct Census {
 /// that the device holds, so it never sees a stale one. It takes no part in collectives.
 class Tiers {
  public:
-  Tiers(const TableOptions& options, std::vector<SlotGroup> groups, at::Device device, int64_t host_bytes);
+  Tiers(const TableOptions& options, std::vector<SlotGroup> groups, at::Device device,
+        int64_t ranks_on_machine);
   Tiers(const Tiers&) = delete;
   Tiers& operator=(const Tiers&) = delete;
   ~Tiers();

@@ -1,6 +1,7 @@
 #include "burnish/train/dealing.h"
 
 #include "burnish/core/random.h"
+#include "burnish/program/cutting.h"
 #include "burnish/program/packing.h"
 
 namespace burnish {

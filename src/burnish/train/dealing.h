@@ -12,8 +12,8 @@ namespace burnish {
 struct Deal {
   int64_t unit = 1;         ///< This many adjacent sequences are never parted.
   int64_t most_tokens = 0;  ///< In a micro-batch.
-  bool follows_tape =
-      false;  ///< Whether each replica takes what it generated, and not an even share of tokens.
+                            /// Whether each replica takes what it generated, and not an even share of tokens.
+  bool follows_tape = false;
 };
 
 /// This rank's micro-batches. Where replicas share a model they all have as many, so some may be empty.

@@ -7,7 +7,7 @@ namespace burnish {
 
 std::string choose_schedule(const Mesh& mesh, const ModelConfig& config, ModelOptions model,
                             const MemoryOptions& memory) {
-  const at::Device device = model.device ? at::Device(*model.device) : best_device();
+  const at::Device device = device_named(model.device);
   Mesh plain = mesh;
   plain.pipelining = {.pipeline_parallel_degree = mesh.pipeline.size()};
   model.bf16 = model.bf16.value_or(has_bfloat16(device));

@@ -1,6 +1,7 @@
 #include "burnish/train/saver.h"
 
 #include "burnish/model/saving.h"
+#include "burnish/parallel/committing.h"
 #include "burnish/parallel/writing.h"
 
 namespace burnish {
@@ -45,48 +46,15 @@ void copy_to_host(std::vector<PendingFile>& files) {
   }
 }
 
-/// Each rank writes and seals its own files. Returns all of theirs.
-std::map<std::string, Manifest::File> stage_together(const Mesh& mesh, const std::filesystem::path& staging,
-                                                     const std::vector<SlicedFile>& files) {
-  constexpr std::string_view operation = "saving";
-  mesh.world.together(operation, [&] { std::filesystem::create_directories(staging); });
-  const std::vector<std::string> names = write_together(mesh, staging, files);
-  Json own = Json::array();
-  mesh.world.together(operation, [&] {
-    for (const std::string& name : names) {
-      const Manifest::File file = seal_file(staging / name);
-      own.push_back({name, file.bytes, file.crc32});
-    }
-  });
-  std::map<std::string, Manifest::File> sealed;
-  for (const std::string& text : mesh.world.all().gather(own.dump(), operation)) {
-    for (const Json& file : parse_json(text)) sealed[file[0]] = {file[1], file[2]};
-  }
-  return sealed;
-}
-
-void save_together(const Mesh& mesh, const CheckpointPlace& place, const std::vector<SlicedFile>& files,
-                   const Json& values) {
-  std::map<std::string, Manifest::File> sealed;
-  try {
-    sealed = stage_together(mesh, place.staging, files);
-  } catch (const std::exception& error) {
-    std::error_code ignored;
-    if (mesh.world.rank() == 0) std::filesystem::remove_all(place.staging, ignored);
-    fail("{} could not be saved, and the earlier checkpoints are whole. {}", place.folder.string(),
-         error.what());
-  }
-  mesh.world.together("committing a checkpoint", [&] {
-    if (mesh.world.rank() == 0) write_checkpoint(place, {}, values, sealed);
-  });
-}
-
 }  // namespace
 
 void Saver::save(const CheckpointRequest& request, const Model& policy, const Archived& state,
                  const Mesh& mesh, int64_t spare_bytes) {
   const std::vector<SlicedFile> files = checkpoint_files(policy, state, writers_of(mesh));
-  if (mesh.partition().is_spread()) return save_together(mesh, request.place, files, state.values);
+  if (mesh.partition().is_spread()) {
+    const auto write_own = [&] { return write_together(mesh, request.place.staging, files); };
+    return commit_together(mesh.world, request.place, write_own, {}, state.values);
+  }
   mesh.world.together("saving", [&] {
     if (mesh.world.rank() == 0) save_alone(request, as_pending(files), state.values, spare_bytes);
   });

@@ -6,6 +6,7 @@
 
 #include <numeric>
 
+#include "burnish/program/cutting.h"
 #include "burnish/program/packing.h"
 #include "engine/draws.h"
 

@@ -92,6 +92,18 @@ TEST(Schedules, TakeTheirPublishedTimesAndMemory) {
   }
 }
 
+TEST(Checker, CountsTheRecordsThatARankHolds) {
+  for (const auto& [name, micro_batches] : {std::pair("1f1b", std::array{2, 1}), {"gpipe", {5, 5}}}) {
+    Timetable timetable = training_timetable({.pipeline_parallel_degree = 2, .pipeline_schedule = name}, 5);
+    const PipelinePass pass{
+        cut_stages(timetable.stages, 2, 0), {{0, 4}, {1, 4}, {2, 4}, {3, 4}, {4, 4}}, /*learns=*/true};
+    simulate(timetable, even_costs(timetable.stages));
+    const std::vector<Peaks> peaks = check_programs(pipeline_programs(timetable, pass), pass);
+    // A rank has a layer, and the embedding or the heads.
+    for (const int rank : {0, 1}) EXPECT_EQ(peaks[rank].records, 2 * micro_batches[rank]) << name;
+  }
+}
+
 TEST(Checker, RejectsAnyActionLeftOutOrRepeated) {
   for (RandomKey seed = 0; seed < 600; ++seed) {
     SCOPED_TRACE(seed);

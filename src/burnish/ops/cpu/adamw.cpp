@@ -29,8 +29,8 @@ void adamw(const AdamBuffers& buffers, const AdamStep& step) {
       .second_rate = static_cast<float>(1 - step.beta2),
       .epsilon = static_cast<float>(step.epsilon),
       .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
-      .step_size = static_cast<float>(step.learning_rate / (1 - std::pow(step.beta1, step.number))),
-      .spread_scale = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, step.number))),
+      .step_size = static_cast<float>(step.learning_rate / step.correction(step.beta1)),
+      .spread_scale = static_cast<float>(1 / std::sqrt(step.correction(step.beta2))),
   };
   launch(kernels().adamw, task, buffers.master.numel(), 1);
 }

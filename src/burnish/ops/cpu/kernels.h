@@ -140,8 +140,7 @@ struct SegmentArguments {
   const float* qkv;
   float *output, *log_sum_exp;
   const float* output_gradient;
-  float* gradient;  ///< [tokens, 3, heads.query_width()]: as `qkv`, but with a key and a value for each query
-                    ///< head.
+  float* gradient;  ///< [tokens, 3, heads.query_width()]: `qkv` with a key and value a query head.
   int64_t head, start, length, position;
   /// [positions, heads.width]. The prefixes' scaled keys and values are there, and the segment's go on top.
   float *keys, *values, *key_gradients, *value_gradients;

@@ -12,8 +12,7 @@ namespace burnish::ops {
 struct LayoutIndex {
   cuda::Extents queries;
   cuda::Extents keys;
-  Tensor key_tokens;  ///< [all sequences' keys] int64: what each is a copy of. Absent if no segment has a
-                      ///< prefix.
+  Tensor key_tokens;  ///< [all sequences' keys] int64: what each copies. Absent with no prefixes.
   Tensor copies;      ///< [tokens, 3] int32, as CollectQkvGradient takes it.
 };
 

@@ -8,8 +8,8 @@
 
 namespace burnish::ops::cuda {
 
-/// Hands tensors to kernels on one device: `const Launcher on(x);` then `on.launch(Some{.input = on(x)},
-/// grid);`.
+/// Hands tensors to kernels on one device:
+/// `const Launcher on(x);` then `on.launch(Some{.input = on(x)}, grid);`.
 class Launcher {
  public:
   /// Becomes a kernel's pointer, null for an undefined tensor. A kernel cannot check what it is given, so a

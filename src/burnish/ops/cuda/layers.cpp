@@ -24,7 +24,6 @@ void launch_activation(Activation activation, const Tensor& input, const Tensor&
 
 void launch_rope(const Tensor& qkv, Heads heads, const Tensor& rotation, float direction,
                  const LayerCache& cache, const Tensor& slots) {
-  if (!rotation.defined() && !slots.defined()) return;
   const Launcher on(qkv);
   with_element_of(qkv, [&]<typename T>(T) {
     on.launch(Rope<T>{.qkv = on(qkv),

@@ -50,7 +50,6 @@ Tensor sum_of_squares(const Tensor& values) {
 
 void adamw(const AdamBuffers& buffers, const AdamStep& step) {
   const Launcher on(buffers.master);
-  const auto correction = [&](double beta) { return 1 - std::pow(beta, step.number); };
   on.launch(AdamW{.master = on(buffers.master),
                   .compute = on(buffers.compute),
                   .gradient = on(buffers.gradient),
@@ -62,8 +61,8 @@ void adamw(const AdamBuffers& buffers, const AdamStep& step) {
                   .first_rate = static_cast<float>(1 - step.beta1),
                   .beta2 = static_cast<float>(step.beta2),
                   .second_rate = static_cast<float>(1 - step.beta2),
-                  .step_size = static_cast<float>(step.learning_rate / correction(step.beta1)),
-                  .second_correction_root = static_cast<float>(std::sqrt(correction(step.beta2))),
+                  .step_size = static_cast<float>(step.learning_rate / step.correction(step.beta1)),
+                  .second_correction_root = static_cast<float>(std::sqrt(step.correction(step.beta2))),
                   .epsilon = static_cast<float>(step.epsilon)},
             {divide_up(buffers.master.numel(), tile_size)});
 }

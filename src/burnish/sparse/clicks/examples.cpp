@@ -57,8 +57,11 @@ Examples examples_from_columns(std::span<const float> labels, std::span<const fl
 }
 
 uint64_t category_key(std::string_view text) {
-  if (uint64_t key = 0; (text == "0" || !text.starts_with('0')) && is_exactly(text, key)) return key;
-  if (int64_t key = 0; text.starts_with('-') && !text.starts_with("-0") && is_exactly(text, key)) return key;
+  // pandas writes a column of ids as floats when one is missing.
+  const std::string_view whole = text.ends_with(".0") ? text.substr(0, text.size() - 2) : text;
+  if (uint64_t key = 0; (whole == "0" || !whole.starts_with('0')) && is_exactly(whole, key)) return key;
+  if (int64_t key = 0; whole.starts_with('-') && !whole.starts_with("-0") && is_exactly(whole, key))
+    return key;
   uint64_t hash = derive_key(0, text.size());
   for (size_t at = 0; at < text.size(); at += sizeof(uint64_t)) {
     uint64_t word = 0;

@@ -114,6 +114,12 @@ ClickBatch ClickFeed::take(int64_t count) {
       next[slot] = to;
     }
   }
+  for (int64_t example = 0; example < count && options_.ranks > 1; ++example) {
+    const auto& [block, number] = ready_[example];
+    const uint32_t at = block->offsets[number * slots];
+    batch.digest = derive_key(batch.digest + block->day,
+                              at < block->offsets[(number + 1) * slots] ? block->keys[at] : 0);
+  }
   ready_.erase(ready_.begin(), ready_.begin() + count);
   return batch;
 }

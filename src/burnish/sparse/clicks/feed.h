@@ -27,6 +27,7 @@ struct ClickBatch {
   Tensor labels;             ///< [examples] float32
   Tensor numbers;            ///< [examples, numerics] float32
   int64_t all_examples = 0;  ///< Over all ranks.
+  uint64_t digest = 0;       ///< Of a sample of what all ranks have, to tell that they read the same data.
   DataPosition after;
   bool ends_day = false;
 };

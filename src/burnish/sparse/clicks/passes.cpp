@@ -1,6 +1,19 @@
 #include "burnish/sparse/clicks/passes.h"
 
 namespace burnish::sparse {
+namespace {
+
+void require_same_data(const World& world, const std::vector<ClickStep>& steps) {
+  uint64_t digest = 0;
+  for (const ClickStep& step : steps) digest = derive_key(digest, step.batch.digest);
+  const std::string own = std::to_string(digest);
+  for (const std::string& other : world.all().gather(own, "comparing the ranks' data")) {
+    require(other == own,
+            "The ranks read different rows. Give each the whole dataset, and it takes its share.");
+  }
+}
+
+}  // namespace
 
 PassReader::PassReader(ClickFeed feed, Table& table, int64_t most_steps)
     : feed_(std::move(feed)), table_(table), steps_left_(most_steps) {
@@ -10,6 +23,7 @@ PassReader::PassReader(ClickFeed feed, Table& table, int64_t most_steps)
 std::vector<ClickStep> PassReader::next() {
   std::vector<ClickStep> steps;
   table_.world().together("reading clicks", [&] { steps = reading_.get(); });
+  require_same_data(table_.world(), steps);
   start_reading();
   table_.route(requests_of(steps));
   return steps;

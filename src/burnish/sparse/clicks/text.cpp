@@ -152,6 +152,10 @@ class TextParser::Line {
 
   void add(const Field& field, std::string_view word) {
     if (field.kind == Field::Kind::category) {
+      if (word.find('.') != std::string_view::npos) {
+        fail("the key {} is not a whole number. If the slot '{}' has numbers, add it to numeric_columns",
+             quoted_word(word), schema_.categories[field.index]);
+      }
       // Key 0 is Paddle's padding.
       if (const uint64_t key = whole_number(word, "key"); key != 0) bags_[field.index].push_back(key);
     } else if (field.kind == Field::Kind::numeric) {

@@ -9,11 +9,6 @@
 namespace burnish::sparse {
 namespace {
 
-const ClickOptions& checked_options(const ClickOptions& options) {
-  options.check();
-  return options;
-}
-
 PendingFile tensor_file(const std::string& name, const NamedTensors& tensors) {
   PendingFile file{name};
   for (const auto& named : tensors) {
@@ -26,9 +21,7 @@ PendingFile tensor_file(const std::string& name, const NamedTensors& tensors) {
 }  // namespace
 
 ClickTrainer::ClickTrainer(const ClickOptions& options, at::Device device, const World& world)
-    : options_(checked_options(options)),
-      table_(options.table_of_model(), device, world),
-      model_(options, device) {}
+    : options_(checked(options)), table_(options.table_of_model(), device, world), model_(options, device) {}
 
 bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& observer) {
   const auto tidy = c10::make_scope_exit([&] { table_.tiers().forget(); });
@@ -37,13 +30,10 @@ bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& obser
                     options_.max_steps > 0 ? options_.max_steps - step_ : INT64_MAX);
   const auto next_pass = [&] {
     std::vector<ClickStep> pass;
-    try {
+    save_if_it_fails(observer, step_ > first_step, [&] {
       pass = reader.next();
-    } catch (const std::exception&) {
-      if (step_ > first_step && !table_.world().has_failed()) observer.save();
-      throw;
-    }
-    table_.tiers().announce(requests_of(pass));
+      table_.world().together("planning a pass", [&] { table_.tiers().announce(requests_of(pass)); });
+    });
     return pass;
   };
 
@@ -93,16 +83,27 @@ bool ClickTrainer::learn(const ClickStep& step, bool wants_stop) {
   return read[1] > 0;
 }
 
+void ClickTrainer::save_if_it_fails(const ClickObserver& observer, bool has_news,
+                                    const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const std::exception&) {
+    if (has_news && !table_.world().has_failed()) observer.save();
+    throw;
+  }
+}
+
 void ClickTrainer::end_step(const ClickBatch& batch, bool is_last, const ClickObserver& observer) {
   const auto is_due = [&](int64_t steps) { return steps > 0 && step_ % steps == 0; };
   const bool ends_day = batch.ends_day || is_due(options_.shrink_steps);
   if (ends_day) table_.shrink();
   if (options_.export_steps > 0 && (ends_day || is_last || is_due(options_.export_steps))) {
-    observer.export_rows(ends_day || table_.lineage().written.empty() ? "base" : "delta");
+    const char* kind = ends_day || table_.lineage().written.empty() ? "base" : "delta";
+    save_if_it_fails(observer, /*has_news=*/true, [&] { observer.export_rows(kind); });
   }
   if (is_last) table_.world().together("storing a table's rows", [&] { table_.tiers().settle(); });
   if (is_last || is_due(options_.logging_steps)) log(observer);
-  if (is_due(options_.eval_steps)) observer.evaluate();
+  if (is_due(options_.eval_steps)) save_if_it_fails(observer, /*has_news=*/true, observer.evaluate);
 }
 
 void ClickTrainer::log(const ClickObserver& observer) {

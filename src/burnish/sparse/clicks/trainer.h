@@ -50,6 +50,8 @@ class ClickTrainer {
  private:
   ClickFeed feed(const ClickDataset& dataset, bool training) const;
   bool learn(const ClickStep& step, bool wants_stop);
+  /// For work between steps, which throws on all ranks or none.
+  void save_if_it_fails(const ClickObserver& observer, bool has_news, const std::function<void()>& work);
   void end_step(const ClickBatch& batch, bool is_last, const ClickObserver& observer);
   void log(const ClickObserver& observer);
   void score(const ClickDataset& dataset, const std::function<void(const Tensor&, const ClickBatch&)>& take);

@@ -30,7 +30,7 @@ class Disk {
 /// Whether this build has RocksDB.
 bool has_disk_tier();
 
-/// Makes a folder of its own in `path`, and removes it at the end. 
+/// Makes a folder of its own in `path`, and removes it at the end.
 std::unique_ptr<Disk> open_disk(const std::filesystem::path& path, std::span<const Layout> layouts);
 
 }  // namespace burnish::sparse

@@ -6,16 +6,14 @@
 #include <cstring>
 #include <new>
 
+#include "burnish/core/numbers.h"
+
 namespace burnish::sparse {
 namespace {
 
 /// A multiple of any system's page.
 constexpr size_t granule = size_t{64} << 10;
 constexpr size_t huge_page = size_t{2} << 20;
-
-size_t round_up_to(size_t bytes, size_t unit) {
-  return (bytes + unit - 1) / unit * unit;
-}
 
 char* map_pages(size_t bytes) {
   void* start =
@@ -36,7 +34,7 @@ Pages::~Pages() {
 }
 
 void Pages::move_to(size_t capacity) {
-  capacity = round_up_to(capacity, capacity >= 4 * huge_page ? huge_page : granule);
+  capacity = round_up(capacity, capacity >= 4 * huge_page ? huge_page : granule);
   char* start = map_pages(capacity);
   for (size_t at = 0; at < capacity_; at += huge_page) {
     if (at < size_) std::memcpy(start + at, start_ + at, std::min(huge_page, size_ - at));
@@ -47,7 +45,7 @@ void Pages::move_to(size_t capacity) {
 }
 
 void Pages::release_past(size_t size) {
-  const size_t first = round_up_to(size, granule);
+  const size_t first = round_up(size, granule);
   if (first < capacity_) madvise(start_ + first, capacity_ - first, MADV_DONTNEED);
 }
 

@@ -39,7 +39,8 @@ class Store {
   /// Keeps those of the `rows` that have changed and are not `skipped`, and marks them so.
   void put(int64_t slot, std::span<float> rows, const bool* skipped, const Shelf::Hint* hints = nullptr);
 
-  /// Spills rows until the rest fit in the budget. Where there is a disk, it tries to leave `spare` bytes free.
+  /// Spills rows until the rest fit in the budget. Where there is a disk, it tries to leave `spare` bytes
+  /// free.
   void trim(int64_t spare = 0);
 
   /// Shows each row of a slot once. Only its first `Layout::kept` words may be touched, and it must stay

@@ -158,7 +158,8 @@ class RocksDisk : public Disk {
         const DiskKey key(slot, keyed[i].first);
         const rocksdb::Slice value(reinterpret_cast<const char*>(row + key_words),
                                    (layouts_[slot].kept(header_of(row)) - key_words) * sizeof(float));
-        check(header_of(row).is(RowHeader::deleted) ? writer.Delete(key.slice()) : writer.Put(key.slice(), value));
+        check(header_of(row).is(RowHeader::deleted) ? writer.Delete(key.slice())
+                                                    : writer.Put(key.slice(), value));
       }
     }
   }

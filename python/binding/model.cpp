@@ -1,0 +1,133 @@
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <variant>
+
+#include "burnish/core/device.h"
+#include "burnish/model/pretrained.h"
+#include "burnish/model/saving.h"
+#include "burnish/parallel/writing.h"
+#include "burnish/train/inference.h"
+#include "burnish/train/rehearsal.h"
+#include "dataset.h"
+#include "options.h"
+#include "parts.h"
+
+namespace burnish {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+using WeightSource = std::optional<std::variant<NamedTensors, std::vector<std::filesystem::path>>>;
+
+std::optional<NamedTensors> tensors_of(const WeightSource& source) {
+  if (!source) return {};
+  if (const auto* tensors = std::get_if<NamedTensors>(&*source)) return *tensors;
+  return read_safetensors(std::get<1>(*source));
+}
+
+PlacedModel make_model(const std::string& config, const std::string& options, const WeightSource& weights,
+                       const WeightSource& adapter, const std::optional<Mesh>& given) {
+  const py::gil_scoped_release without_gil;
+  const Mesh mesh = given.value_or(Mesh());
+  auto own = parse_options<ModelOptions>(options);
+  own.partition = mesh.partition();
+  return {load_model(parse_config(parse_object(config)), own, tensors_of(weights), tensors_of(adapter)),
+          mesh};
+}
+
+NamedTensors views_of(const PlacedModel& model, bool gradients) {
+  require(!model.mesh.partition().is_spread(),
+          "The model is spread over the ranks, so no rank has its tensors whole.");
+  NamedTensors views;
+  const Weights& weights = model.weights();
+  for (const Parameter& parameter : weights.parameters()) {
+    const Tensor view =
+        gradients ? weights.state(parameter, &BlockBuffers::gradient) : weights.value(parameter);
+    if (view.defined()) views[parameter.name] = view;
+  }
+  return views;
+}
+
+std::map<std::string, std::vector<int64_t>> shapes_of(const PlacedModel& model, bool only_trained) {
+  std::map<std::string, std::vector<int64_t>> shapes;
+  for (const Parameter& parameter : model.weights().parameters()) {
+    if (parameter.trainable || !only_trained) shapes[parameter.name] = parameter.shape();
+  }
+  return shapes;
+}
+
+Slice slice_named(const Model& model, const std::string& name) {
+  const Parameter* parameter = model.weights().find(name);
+  require(parameter != nullptr, "The model has no {}.", name);
+  return model.weights().slice(*parameter);
+}
+
+void save_as(const PlacedModel& model, const std::filesystem::path& folder, const std::string& dtype,
+             int64_t shard_bytes) {
+  require_one_of("The dtype to save in", dtype, {"float32", "bfloat16", "float16"});
+  const at::ScalarType type =
+      dtype == "float32" ? at::kFloat : (dtype == "bfloat16" ? at::kBFloat16 : at::kHalf);
+  write_together(model.holders(), folder, model_files(model, type, shard_bytes, writers_of(model.mesh)));
+}
+
+void save_adapter(const PlacedModel& model, const std::filesystem::path& folder) {
+  write_together(model.holders(), folder, adapter_files(model));
+}
+
+std::vector<Tokens> generate_tokens(const PlacedModel& model, const std::vector<Tokens>& prompts,
+                                    const std::string& options,
+                                    const std::function<void(int64_t, Token)>& on_token) {
+  std::vector<Tokens> tokens;
+  for (Completion& completion :
+       complete(model, prompts, parse_options<InferenceOptions>(options), on_token, model.holders())) {
+    tokens.push_back(std::move(completion.tokens));
+  }
+  return tokens;
+}
+
+}  // namespace
+
+void bind_model(py::module_& module) {
+  using Self = const PlacedModel&;
+  py::class_<PlacedModel>(module, "Model")
+      .def(py::init(&make_model), "config"_a, "options"_a, "weights"_a, "adapter"_a = py::none(),
+           "mesh"_a = py::none())
+      .def_property_readonly("device", [](Self model) { return model.device().str(); })
+      .def_property_readonly("bf16", [](Self model) { return model.weights().dtype() == at::kBFloat16; })
+      .def_property_readonly("vocab_size", [](Self model) { return model.config().vocabulary; })
+      .def_property_readonly("tied", [](Self model) { return model.config().tied; })
+      .def_property_readonly("is_spread", [](Self model) { return model.mesh.partition().is_spread(); })
+      .def("parameters", [](Self model) { return views_of(model, /*gradients=*/false); })
+      .def("gradients", [](Self model) { return views_of(model, /*gradients=*/true); })
+      .def("shapes", &shapes_of, "only_trained"_a = false)
+      .def(
+          "gather",
+          [](Self model, const std::string& name) { return model.mesh.whole(slice_named(model, name)); },
+          "name"_a, WithoutGil())
+      .def(
+          "sample",
+          [](Self model, const std::string& name, int64_t step) {
+            return model.mesh.sample(slice_named(model, name), step);
+          },
+          "name"_a, "step"_a, WithoutGil())
+      .def("save", &save_as, "folder"_a, "dtype"_a, "shard_bytes"_a, WithoutGil())
+      .def("save_adapter", &save_adapter, "folder"_a, WithoutGil())
+      .def(
+          "logits", [](Self model, const Tokens& tokens) { return logits(model, tokens); }, "tokens"_a,
+          WithoutGil())
+      .def(
+          "scores",
+          [](Self model, const std::vector<Tokens>& texts) {
+            return classify(model, texts, model.holders());
+          },
+          "sequences"_a, WithoutGil())
+      .def("generate", &generate_tokens, "prompts"_a, "options"_a, "on_token"_a = py::none(), WithoutGil())
+      .def(
+          "rehearse", [](Self model) { rehearse(model); }, WithoutGil());
+}
+
+}  // namespace burnish

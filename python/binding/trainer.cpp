@@ -1,0 +1,84 @@
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "burnish/algo/trainers.h"
+#include "dataset.h"
+#include "options.h"
+#include "parts.h"
+
+namespace burnish {
+namespace {
+
+namespace py = pybind11;
+using namespace py::literals;
+
+void bind_progress(py::module_& module) {
+  py::class_<Progress>(module, "Progress")
+      .def_readonly("step", &Progress::step)
+      .def_readonly("max_steps", &Progress::max_steps)
+      .def_readonly("epoch", &Progress::epoch)
+      .def_readonly("epochs", &Progress::epochs)
+      .def_readonly("tokens", &Progress::tokens)
+      .def_readonly("logging_steps", &Progress::logging_steps)
+      .def_readonly("eval_steps", &Progress::eval_steps)
+      .def_readonly("save_steps", &Progress::save_steps)
+      .def_readonly("learning_rate", &Progress::learning_rate)
+      .def_readwrite("should_log", &Progress::should_log)
+      .def_readwrite("should_evaluate", &Progress::should_evaluate)
+      .def_readwrite("should_save", &Progress::should_save)
+      .def_readwrite("should_epoch_stop", &Progress::should_epoch_stop)
+      .def_readwrite("should_training_stop", &Progress::should_training_stop);
+}
+
+Metrics train_observed(Trainer& trainer, py::handle source, py::handle observer,
+                       const std::optional<std::filesystem::path>& checkpoint) {
+  constexpr std::array events{"train_begin",    "epoch_begin", "step_begin", "pre_optimizer_step",
+                              "optimizer_step", "step_end",    "log",        "evaluate",
+                              "save",           "epoch_end",   "fault",      "train_end"};
+  PythonDataset dataset(source);
+  const Observer tell = [&](Event event, Progress& progress, const Metrics& metrics) {
+    const py::gil_scoped_acquire with_gil;
+    // Python gets a copy, which stays safe to hold after the run has ended.
+    const py::object shown = py::cast(Progress(progress));
+    const py::object watched = observer(events.at(static_cast<size_t>(event)), shown, metrics);
+    progress = shown.cast<Progress>();
+    return watched.cast<std::optional<double>>();
+  };
+  return trainer.train(dataset, tell, checkpoint);
+}
+
+void save_checkpoint(Trainer& trainer, const std::filesystem::path& staging,
+                     const std::filesystem::path& folder, const std::vector<std::filesystem::path>& obsolete,
+                     bool only_model, bool wait) {
+  trainer.save_checkpoint({{staging, folder, obsolete}, only_model, wait});
+}
+
+template <auto Method>
+auto on_dataset(Trainer& trainer, py::handle source) {
+  PythonDataset dataset(source);
+  return (trainer.*Method)(dataset);
+}
+
+}  // namespace
+
+void bind_trainer(py::module_& module) {
+  bind_progress(module);
+  const auto make = [](const std::string& kind, const std::string& options, PlacedModel& model,
+                       PlacedModel* reference, PlacedModel* second) {
+    return make_trainer(kind, parse_object(options), {model, reference, second, model.mesh});
+  };
+  py::class_<Trainer>(module, "Trainer")
+      .def(py::init(make), "kind"_a, "options"_a, "model"_a, "reference"_a = py::none(),
+           "second"_a = py::none(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>())
+      .def("memory_plan", [](const Trainer& trainer) { return trainer.memory_plan().report(); })
+      .def("prepare", &on_dataset<&Trainer::prepare>, "dataset"_a, WithoutGil())
+      .def("evaluate", &on_dataset<&Trainer::evaluate>, "dataset"_a, WithoutGil())
+      .def("train", &train_observed, "dataset"_a, "observer"_a, "checkpoint"_a = py::none(), WithoutGil())
+      .def("save_checkpoint", &save_checkpoint, "staging"_a, "folder"_a, "obsolete"_a, "only_model"_a,
+           "wait"_a, WithoutGil())
+      .def("finish_saving", &Trainer::finish_saving, WithoutGil())
+      .def("load_weights", &Trainer::load_weights, "checkpoint"_a, WithoutGil());
+}
+
+}  // namespace burnish

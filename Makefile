@@ -23,10 +23,13 @@ build: build/.installed
 quickstart: build
 	$(BIN)/burnish quickstart
 
+# Two tests run at once, so a thread that waits must not spin.
+SHARING_CORES = OMP_WAIT_POLICY=passive
+
 test: rocksdb .venv/.extra-test build configure-tests
 	$(BIN)/cmake --build build
-	$(BIN)/ctest --test-dir build --output-on-failure --no-tests=error
-	$(BIN)/python -m pytest
+	$(SHARING_CORES) $(BIN)/ctest --test-dir build --parallel 2 --output-on-failure --no-tests=error
+	$(SHARING_CORES) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 sanitize: .venv/.dependencies
 	$(BIN)/cmake -B build/sanitize -G Ninja -D CMAKE_BUILD_TYPE=Release -D BURNISH_TESTS=ON -D BURNISH_SANITIZE=ON \

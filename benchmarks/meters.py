@@ -2,9 +2,12 @@
 
 import ctypes
 import gc
+import mmap
 import re
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -49,6 +52,28 @@ def restart_peak(device: str) -> int:
     else:
         torch.cuda.reset_peak_memory_stats()
     return peak_bytes(device)
+
+
+@contextmanager
+def sampling_own_memory() -> Iterator[list[int]]:
+    """The resident bytes that no file backs, now and every 20 ms. The kernel's peak would count libraries'
+    pages, which it drops when a workload fills the page cache."""
+
+    def sample() -> int:
+        _, resident, shared, *_ = Path("/proc/self/statm").read_text().split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+    def watch() -> None:
+        while not ended.wait(0.02):
+            samples.append(sample())
+
+    restart_peak("cpu")
+    samples, ended = [sample()], threading.Event()
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield samples
+    finally:
+        ended.set()
 
 
 def gemm_rate(device: str, side: int) -> float:

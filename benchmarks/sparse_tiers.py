@@ -48,11 +48,12 @@ def deepfm(job: Job) -> Measurement:
         **options,
     )
     trainer = CTRTrainer("deepfm", config, blocks)
-    idle = meters.restart_peak("cpu")
-    fill(trainer.table, rows)
-    _read_through(job.scratch / "deepfm")
-    trainer.train()
-    peak, logs = meters.peak_bytes("cpu"), trainer.state.log_history[job.warm_up_steps - 1 : job.all_steps]
+    with meters.sampling_own_memory() as samples:
+        fill(trainer.table, rows)
+        _read_through(job.scratch / "deepfm")
+        trainer.train()
+    idle, peak = samples[0], max(samples)
+    logs = trainer.state.log_history[job.warm_up_steps - 1 : job.all_steps]
     seconds = [batch / entry["examples_per_second"] for entry in logs[1:]]
     reads = max(later["disk_reads"] - earlier["disk_reads"] for earlier, later in pairwise(logs)) / batches
     note = f"tokens are keys; {logs[-1]['table_rows']:,} rows"

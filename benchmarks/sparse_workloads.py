@@ -33,7 +33,8 @@ def tier_jobs(is_toy: bool) -> list[Job]:
     size, rows = Size("deepfm", (32 if is_toy else 4096,)), 26_000 if is_toy else 26 * 1_923_077
     shape = {"rows": rows, "batches": 16 if is_toy else 96, "pass_steps": 16}
     sides = {"in RAM": {}, "a tenth in RAM": {"host_memory": rows * ROW_BYTES // 10}}
+    # The warm-up lets RAM learn which rows are hot, and RocksDB finish with what the filling left it.
     return [
-        Job(side, "sparse_tiers.deepfm", size, shape | more, steps=3, warm_up_steps=3)
+        Job(side, "sparse_tiers.deepfm", size, shape | more, steps=5, warm_up_steps=7)
         for side, more in sides.items()
     ]

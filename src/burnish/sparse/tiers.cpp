@@ -31,10 +31,6 @@ Tiers::Tiers(const TableOptions& options, std::vector<SlotGroup> groups, at::Dev
       store_(std::make_unique<Store>(options.layouts(), host_bytes_, options.disk_path)),
       spare_memory_(groups_.size()) {}
 
-Tiers::~Tiers() {
-  if (behind_.valid()) behind_.wait();
-}
-
 void Tiers::announce(const Requests& requests) {
   for (const auto& request : requests) require_room(*request);
   announced_.insert(announced_.end(), requests.begin(), requests.end());
@@ -159,17 +155,19 @@ void Tiers::turn() {
   present_ = std::move(next);
   census_ = {present_.rows(), census_.needed + present_.rows(), census_.carried + present_.carried_rows(),
              store_->tally()};
-  run_behind([this, leaving] {
-    // Until the next trim, RAM must also hold the pass that is fetched, and take in this one's new rows.
-    int64_t spare = -store_->tally().bytes_in_ram;
+  int64_t pass_bytes = 0;
+  for (const Pass::Part& part : present_.parts) pass_bytes += static_cast<int64_t>(part.rows.nbytes());
+  run_behind([this, leaving, pass_bytes] {
+    const int64_t before = store_->tally().bytes_in_ram;
     for (size_t group = 0; group < leaving->parts.size(); ++group) {
       const Pass::Part& part = leaving->parts[group];
       store_rows(part, part.rows, part.carried_from, groups_[group], *store_);
       spare_memory_[group] = part.memory;
-      spare += static_cast<int64_t>(part.rows.nbytes());
     }
     *leaving = {};
-    store_->trim(spare + store_->tally().bytes_in_ram);
+    // Until the next trim, RAM must also hold the pass that is fetched, as much again for the keys and plans
+    // of those in flight, and about as many new rows as it has just taken.
+    store_->trim(2 * pass_bytes + store_->tally().bytes_in_ram - before);
   });
 }
 
@@ -193,9 +191,9 @@ void Tiers::run_behind(std::function<void()> job) {
     wait();
     return job();
   }
-  behind_ = std::async(std::launch::async, [earlier = std::move(behind_), job = std::move(job)]() mutable {
+  behind_ = worker_.start([earlier = std::move(behind_), job = std::move(job)]() mutable {
     if (earlier.valid()) earlier.get();
-    job();
+    std::exchange(job, {})();
   });
 }
 

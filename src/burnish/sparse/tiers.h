@@ -1,9 +1,9 @@
 #pragma once
 
 #include <deque>
-#include <future>
 
 #include "burnish/sparse/pass.h"
+#include "burnish/sparse/worker.h"
 
 namespace burnish::sparse {
 
@@ -24,7 +24,6 @@ class Tiers {
         int64_t ranks_on_machine);
   Tiers(const Tiers&) = delete;
   Tiers& operator=(const Tiers&) = delete;
-  ~Tiers();
 
   /// Says which batches will be opened after those already announced.
   void announce(const Requests& requests);
@@ -81,6 +80,7 @@ class Tiers {
   Pass next_;
   std::vector<std::shared_ptr<Pages>> spare_memory_;
   std::future<void> behind_;
+  Worker worker_;  ///< Last, so that it is waited for first.
 };
 
 }  // namespace burnish::sparse

@@ -30,8 +30,8 @@ std::vector<ClickStep> PassReader::next() {
 }
 
 void PassReader::start_reading() {
-  const auto launch = table_.options().prefetch ? std::launch::async : std::launch::deferred;
-  reading_ = std::async(launch, [this] { return read(); });
+  const auto job = [this] { return read(); };
+  reading_ = table_.options().prefetch ? worker_.start(job) : std::async(std::launch::deferred, job);
 }
 
 std::vector<ClickStep> PassReader::read() {

@@ -29,7 +29,8 @@ class PassReader {
   ClickFeed feed_;
   Table& table_;
   int64_t steps_left_;
-  std::future<std::vector<ClickStep>> reading_;  ///< Last, so that it is waited for first.
+  std::future<std::vector<ClickStep>> reading_;
+  Worker worker_;  ///< Last, so that it is waited for first.
 };
 
 Requests requests_of(const std::vector<ClickStep>& steps);

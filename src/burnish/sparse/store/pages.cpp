@@ -46,7 +46,13 @@ void Pages::move_to(size_t capacity) {
 
 void Pages::release_past(size_t size) {
   const size_t first = round_up(size, granule);
-  if (first < capacity_) madvise(start_ + first, capacity_ - first, MADV_DONTNEED);
+  if (first >= capacity_) return;
+#ifdef MADV_NOHUGEPAGE
+  // Or the system would fill the last huge page again, and take a whole one for the first row past it.
+  const size_t last_whole = size / huge_page * huge_page;
+  madvise(start_ + last_whole, capacity_ - last_whole, MADV_NOHUGEPAGE);
+#endif
+  madvise(start_ + first, capacity_ - first, MADV_DONTNEED);
 }
 
 }  // namespace burnish::sparse

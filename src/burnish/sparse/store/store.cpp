@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "burnish/core/error.h"
 #include "burnish/sparse/store/keep_rule.h"
 
@@ -11,6 +15,7 @@ namespace {
 
 /// Of the room, after a spill. Spilling reads every row in RAM, so it makes room for many passes.
 constexpr double share_after_spill = 0.875;
+constexpr int64_t least_trimmed_budget = 16 << 20;  // A smaller one spills too often.
 constexpr size_t most_waiting_words = 1 << 18;
 constexpr int64_t lead = 24;  // How many rows ahead memory is asked for.
 
@@ -138,6 +143,10 @@ void Store::spill(double staying_share) {
   }
   disk_->write(leaving);
   for (Shelf& shelf : shelves_) shelf.filter([&](float* row) { return rule.keeps(header_of(row)); });
+#ifdef __GLIBC__
+  // What RocksDB has freed would otherwise stay resident, outside any budget.
+  if (budget_ >= least_trimmed_budget) malloc_trim(0);
+#endif
 }
 
 void Store::visit(const std::function<Fate(float*)>& decide) {

@@ -441,12 +441,12 @@ def test_a_folder_stands_for_the_run_that_last_ended_there(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("exports/*")) == ["base-2", "delta-4"]
 
 
-def test_going_on_from_a_saved_model_says_what_differs(tmp_path, capsys):
+def test_going_on_from_a_saved_model_says_what_differs(tmp_path, caplog):
     trainer_in(tmp_path / "run", max_steps=2, admission_threshold=3.0).train()
     trainer_in(tmp_path / "run", max_steps=2, resume_from_checkpoint="true").train()
-    assert "had already ended at step 2" in capsys.readouterr().err
+    assert "had already ended at step 2" in caplog.text
     trainer_in(tmp_path / "next", model_name_or_path=[str(tmp_path / "run")])
-    assert "saved model's: admission_threshold was 3.0" in capsys.readouterr().err
+    assert "saved model's: admission_threshold was 3.0" in caplog.text
     with pytest.raises(BurnishError, match="ignored_columns has 'user'"):
         trainer_in(tmp_path / "next", model_name_or_path=[str(tmp_path / "run")], ignored_columns=["user"])
 

@@ -39,11 +39,16 @@ ELIDED = {
 
 
 def blocks(language):
-    for page in PAGES:
-        found = re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-        for number, block in enumerate(found, 1):
-            marks = [clicks.needs_disk] if re.search("host_memory|disk_path", block) else []
-            yield pytest.param(block, id=f"{page.stem}-{number}", marks=marks)
+    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
+    return [
+        pytest.param(
+            block,
+            id=f"{page.stem}-{number}",
+            marks=[clicks.needs_disk] if re.search("host_memory|disk_path", block) else [],
+        )
+        for page in PAGES
+        for number, block in enumerate(pattern.findall(page.read_text()), 1)
+    ]
 
 
 def write(name, text):
@@ -92,10 +97,13 @@ def stand_ins(tmp_path_factory, model_folder, deep_folder):
         write(
             "my_script.py",
             f"import burnish\nrows = [{{'text': 'The sky is blue.'}}] * 32\n"
-            f"assert burnish.SFTTrainer({QWEN!r}, train_dataset=rows).train().global_step == 3",
+            f"trainer = burnish.SFTTrainer({QWEN!r}, burnish.SFTConfig('runs/script'), train_dataset=rows)\n"
+            "assert trainer.train().global_step == 3",
         )
         args = GRPOConfig(output_dir="runs/math", max_steps=1, max_completion_length=3)
-        GRPOTrainer(MODELS[0], "gsm8k_reward", args, [{"prompt": "Two", "answer": "#### 2"}]).train()
+        trainer = GRPOTrainer(MODELS[0], "gsm8k_reward", args, [{"prompt": "Two", "answer": "#### 2"}])
+        trainer.train()
+        trainer.save_model()
         for name in ("earlier", "fast", "slow", "quickstart"):
             shutil.copytree("runs/math", f"runs/{name}")
     return folder
@@ -105,7 +113,8 @@ def stand_ins(tmp_path_factory, model_folder, deep_folder):
 def workspace(stand_ins, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.delitem(sys.modules, "my_rewards", raising=False)
+    yield
+    sys.modules.pop("my_rewards", None)
 
 
 def run(words, folder):

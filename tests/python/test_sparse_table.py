@@ -219,6 +219,24 @@ def test_many_rows_come_back_from_the_disk_together(tmp_path):
 
 
 @needs_disk
+def test_the_last_write_wins_among_spills_large_and_small(tmp_path):
+    """A large spill goes to the disk as a file, and a small one through RocksDB's buffer."""
+
+    def run(**options):
+        random, table = torch.Generator().manual_seed(0), table_of([3, 5], delete_threshold=0.15, **options)
+        for count in (30_000, 100, 25_000, 0, 300, 20_000, 0, 50):
+            if count == 0:
+                table.shrink()
+            else:
+                step(table, torch.randint(40_000, (count, 2), generator=random))
+        return stored_rows(table)
+
+    expected = run()
+    assert 20_000 < len(expected) < 50_000
+    assert run(host_memory=0, disk_path=tmp_path) == expected
+
+
+@needs_disk
 def test_the_disk_tier_touches_only_its_own_folder(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     tables = [table_of(2, host_memory=0, disk_path=tmp_path, seed=seed) for seed in (1, 2)]

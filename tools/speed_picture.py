@@ -17,7 +17,7 @@ WIDTH, LEFT, TOP, ROW, LONGEST = 640, 120, 44, 30, 390
 
 
 def read_times() -> dict[str, dict[str, str]]:
-    """The third cell of each table row, by workload and side. Burnish's default side is a workload's first."""
+    """Each table row's third cell, by workload and side. A workload's first side is Burnish's default."""
     times: dict[str, dict[str, str]] = defaultdict(dict)
     workload = ""
     for line in PAGE.read_text(encoding="utf-8").splitlines():

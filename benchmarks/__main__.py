@@ -55,7 +55,7 @@ def plan(workload: str, arguments: argparse.Namespace, scratch: Path, best: dict
             job,
             size=replace(job.size, micro_batch=arguments.micro_batch or job.size.micro_batch),
             options=job.options | (arguments.peer_options if job.is_peer else arguments.our_options),
-            environment=best if job.is_peer else job.environment,
+            environment=(best if job.is_peer else {}) | job.environment,
             steps=arguments.steps or job.steps,
             device=arguments.device,
             scratch=scratch,

@@ -12,19 +12,16 @@ def table_jobs(is_toy: bool, on_gpu: bool) -> list[Job]:
     size = Size("table", (32 if is_toy else 65536 if on_gpu else 8192,))
     shape = {"rows": 26_000 if is_toy else 10_000_000, "width": 64 if on_gpu else 16}
     ours = {"Burnish": {}, "Burnish, a batch at a time": {"reads_ahead": False}}
-    jobs = [
-        *(Job(side, "sparse.ours", size, shape | more, KEEP_FREED_MEMORY) for side, more in ours.items()),
-        *(
-            Job(
-                f"FBGEMM, {index}",
-                "sparse.fbgemm",
-                size,
-                shape | {"index": index},
-                needs=("fbgemm_gpu",),
-                is_peer=True,
-            )
-            for index in ("int32", "int64")
-        ),
+    theirs = {
+        "int32": ("int32", {}),
+        "int64": ("int64", {}),
+        "int32, 256-bit vectors": ("int32", {"FBGEMM_ENABLE_INSTRUCTIONS": "AVX512_256"}),
+    }
+    jobs = [Job(side, "sparse.ours", size, shape | more, KEEP_FREED_MEMORY) for side, more in ours.items()]
+    peer = Job("FBGEMM", "sparse.fbgemm", size, needs=("fbgemm_gpu",), is_peer=True)
+    jobs += [
+        replace(peer, side=f"FBGEMM, {side}", options=shape | {"index": index}, environment=environment)
+        for side, (index, environment) in theirs.items()
     ]
     return [replace(job, steps=7, warm_up_steps=3) for job in jobs]
 

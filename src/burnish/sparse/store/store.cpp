@@ -14,7 +14,7 @@ namespace burnish::sparse {
 namespace {
 
 /// Of the room, after a spill. Spilling reads every row in RAM, so it makes room for many passes.
-constexpr double share_after_spill = 0.875;
+constexpr double share_after_spill = 0.8;
 constexpr int64_t least_trimmed_budget = 16 << 20;  // A smaller one spills too often.
 constexpr size_t most_waiting_words = 1 << 18;
 constexpr int64_t lead = 24;  // How many rows ahead memory is asked for.
@@ -122,8 +122,9 @@ void Store::put(int64_t slot, std::span<float> rows, const bool* skipped, const 
 }
 
 void Store::trim(int64_t spare) {
-  for (int64_t bytes = tally().bytes_in_ram; bytes > budget_ / 2; bytes = tally().bytes_in_ram) {
-    const int64_t room = std::max(budget_ - (disk_ ? disk_->memory() + spare : 0), budget_ / 2);
+  const int64_t least_room = budget_ / 5 * 2;
+  for (int64_t bytes = tally().bytes_in_ram; bytes > least_room; bytes = tally().bytes_in_ram) {
+    const int64_t room = std::max(budget_ - (disk_ ? disk_->memory() + spare : 0), least_room);
     if (bytes <= room) return;
     require(
         disk_ != nullptr,

@@ -82,7 +82,7 @@ rocksdb::Options scratch_options() {
   // A run in level 0 is one file however large, and the writer of a file holds 8 bytes for each of its keys.
   options.num_levels = 16;
   options.target_file_size_base = 128 << 20;
-  options.compaction_readahead_size = 1 << 20;
+  options.compaction_readahead_size = 256 << 10;
   options.avoid_flush_during_shutdown = true;
   options.stats_dump_period_sec = 0;
   options.stats_persist_period_sec = 0;

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 
 from burnish.data.chat import Writer
@@ -33,7 +34,15 @@ SIDES = ("chosen", "rejected")
 SAME_SIDES = "nothing to learn, since the tokens of chosen and rejected are the same."
 
 
-def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
+def preference_dataset(
+    dataset: Any,
+    tokenizer: Any,
+    args: Any,
+    *,
+    context_length: int | None = None,
+    vocab_size: int | None = None,
+    now: datetime | None = None,
+) -> Examples:
     """Chosen then rejected, each as the prompt followed by its answer, with the answer marked."""
     rows = as_rows(dataset)
     tally, limit = Tally(rows), args.max_length
@@ -79,7 +88,15 @@ def preference_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
     return Examples(keep(examples, streaming=is_stream(rows)))
 
 
-def reward_dataset(dataset: Any, tokenizer: Any, args: Any) -> Examples:
+def reward_dataset(
+    dataset: Any,
+    tokenizer: Any,
+    args: Any,
+    *,
+    context_length: int | None = None,
+    vocab_size: int | None = None,
+    now: datetime | None = None,
+) -> Examples:
     """Chosen then rejected, each ending at the token that is scored, with the row's margin."""
     rows = as_rows(dataset)
     tally, limit = Tally(rows), args.max_length

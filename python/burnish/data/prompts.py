@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -63,6 +63,9 @@ class Prompts:
 
     def size(self) -> int | None:
         return self._source.size()
+
+    def set_epoch(self, epoch: int) -> None:
+        self._source.set_epoch(epoch)
 
     def fingerprint(self) -> str:
         """A hash of the prompts' tokens and of every column, which is the same in every process."""
@@ -130,7 +133,14 @@ def _is_tokenised(row: Row) -> bool:
 
 
 def prompt_dataset(
-    dataset: Any, tokenizer: Any, args: Any, scorer: "Scorer", *, context_length: int | None = None
+    dataset: Any,
+    tokenizer: Any,
+    args: Any,
+    scorer: "Scorer",
+    *,
+    context_length: int | None = None,
+    vocab_size: int | None = None,
+    now: datetime | None = None,
 ) -> Prompts:
     """`context_length` is the most tokens that the model can attend to. It defaults to the tokenizer's."""
     return Prompts(dataset, tokenizer, args, scorer, context_length or tokenizer.model_max_length)

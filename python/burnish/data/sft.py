@@ -1,6 +1,7 @@
 """Rows for supervised fine-tuning: text, chats, prompts with completions, or token ids."""
 
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from typing import Any
 
 from burnish.data.chat import Writer
@@ -33,6 +34,9 @@ def sft_dataset(
     formatting_func: Callable[[Any], str] | None = None,
     *,
     evaluation: bool = False,
+    context_length: int | None = None,
+    vocab_size: int | None = None,
+    now: datetime | None = None,
 ) -> Examples:
     rows = as_rows(dataset)
     packing = args.eval_packing if evaluation and args.eval_packing is not None else args.packing

@@ -7,6 +7,7 @@ import importlib.util
 import json
 import os
 import time
+from datetime import datetime
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,16 +29,17 @@ from burnish.ranks.mesh import Mesh, agree_on_options
 from burnish.runs.folder import Resume
 from burnish.trainers.arguments import refuse, refuse_overrides
 from burnish.trainers.cast import Cast
+from burnish.trainers.datasets import PreparedDatasets
 from burnish.trainers.events import Callbacks
 from burnish.trainers.habits import TrainerHabits
 from burnish.trainers.identity import Identity
 from burnish.trainers.opening import opened, require_shared
 from burnish.trainers.publishing import Publishing
 from burnish.trainers.reporting import Config
-from burnish.trainers.run import Run
+from burnish.trainers.training import Training
 
 
-class Trainer(Publishing[Config], TrainerHabits):
+class Trainer(Training[Config], TrainerHabits):
     """A subclass says how its rows are read (`_prepare`) and which models take part (`_load_models`)."""
 
     def __init__(
@@ -72,25 +74,23 @@ class Trainer(Publishing[Config], TrainerHabits):
         self._mesh = Mesh.open(args, layout, config_json(source.config), outline.engine_options)
         super().__init__(args, self._mesh.ranks)
         set_seed(args.seed)  # for reward functions and callbacks; the engine has its own generators
-        self._identity: Identity | None = None  # of the latest call of `train`
-        self._trained_in: Path | None = None
+        self._now = datetime.now()
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         with self._ranks.watching():
-            if not args.dry_run:
-                self._ranks.on_first("opening output_dir", lambda: make_writable(self._folder))
+            self._check_output_dir()
             # Everything that can be wrong is tried before the slow part, which is loading the weights.
             self._load_tokenizer(source, tokenizer if processing_class is None else processing_class)
             _engine.check_options(args.kind, json.dumps(self._engine_options()), layout.replicas)
             self.callback_handler = Callbacks(args, self._model_for_callbacks, self.processing_class)
             for callback in callbacks or ():
                 self.add_callback(callback)
-            self._train_rows = self._prepare(train_dataset, evaluation=False)
-            self._eval_rows = {} if eval_dataset is None else self._prepare_evaluation(eval_dataset)
+            self._prepared = PreparedDatasets(self._prepare)
+            _ = self._train_rows, self._eval_rows
             self._prepare_to_publish()
 
             self._cast = Cast(args, len(self.processing_class), self._mesh)
             self._load_models(source, peft_config)
-            check_spares_base(self._cast.policy, self._folder)
+            self._check_output_spares_models()
             self._cast.engine(self._engine_options())
             self._tell("init_end")
 
@@ -117,32 +117,6 @@ class Trainer(Publishing[Config], TrainerHabits):
     @property
     def engine(self) -> _engine.Trainer:
         return self._cast.engine(self._engine_options())
-
-    def train(
-        self, resume_from_checkpoint: Resume = None, *, ignore_keys_for_eval: Any = None, **lacking: Any
-    ) -> TrainOutput:
-        """`resume_from_checkpoint` is a checkpoint, or True for the newest. None takes the config's."""
-        refuse(lacking, "train")
-        if self.args.dry_run:
-            self.preview()
-            raise SystemExit(0)  # The rest of a script would save an untrained model.
-        if Layout.of(self.args, self._ranks.launch) != self._mesh.layout:
-            raise BurnishError(
-                "The options that spread the model cannot change once it is loaded: make a new trainer."
-            )
-        agree_on_options(self._ranks, self.args, self._mesh.layout)
-        resume = (
-            self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        )
-        overwrite = self.args.overwrite_output_dir or self._folder == self._trained_in
-        with self._ranks.watching():
-            with opened(self._folder, self._ranks, resume, overwrite=overwrite) as checkpoint:
-                summary = self._run(checkpoint)
-            self.state.total_flos = summary["total_flos"]
-            self.log(summary)
-            self._tell("train_end")
-        metrics = summary | {"epoch": self.state.epoch or 0.0}
-        return TrainOutput(self.state.global_step, summary["train_loss"], metrics)
 
     def preview(self) -> None:
         """Shows the first rows as tokens, with those that are trained on marked, and the memory plan."""
@@ -173,47 +147,29 @@ class Trainer(Publishing[Config], TrainerHabits):
         template = getattr(self.args, "chat_template_kwargs", None) or {}
         return complete(self.engine_model, self.processing_class, prompts, options, **template)
 
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
-        """Writes a folder that transformers loads: an adapter alone, unless `save_merged_model` is set."""
-        folder = Path(output_dir or self._folder)
-        self._write_model(folder)
-        self._publish(folder)
+    def _check_before_training(self) -> None:
+        if Layout.of(self.args, self._ranks.launch) != self._mesh.layout:
+            raise BurnishError(
+                "The options that spread the model cannot change once it is loaded: make a new trainer."
+            )
+        agree_on_options(self._ranks, self.args, self._mesh.layout)
 
-    def _write_model(self, folder: Path) -> None:
-        policy = self._cast.current_policy()
-        save_model(policy, self.processing_class, folder, merged=self.args.save_merged_model)
+    def _apply_changes(self) -> None:
+        pass
 
-    def _run(self, checkpoint: Path | None) -> dict[str, float]:
-        engine = self.engine
-        if self.engine_model.is_spread:
-            require_shared(self._folder, self._ranks)
-        self._identity = self._identify(checkpoint)
-        run, self._trained_in = Run(self, self._identity, checkpoint), self._folder
-        self._display.memory(self.engine_model.device, engine.memory_plan())
-        if self._ranks.is_first:
-            self._identity.write(self._folder, memory_plan=engine.memory_plan())  # for `burnish report`
-        with self._cast.training(), self._display.training():
-            for rows in self._eval_rows.values():
-                engine.prepare(rows)
-            return run.train(self._train_rows)
+    def _changes_in_run(self) -> dict[str, Any]:
+        return {}
 
-    def _identify(self, checkpoint: Path | None) -> Identity:
-        rewards = self._engine_options().get("reward_names")
-        identity = Identity.of(self.args, self._cast, self._train_rows, rewards)
-        fingerprints = {
-            "model": identity.model,
-            "ref_model": identity.reference,
-            "train_dataset": identity.dataset,
-        }
-        self._ranks.require_same(
-            {f"the fingerprint of {name}": value for name, value in fingerprints.items()}
-            | {"the adapter": identity.lora, "reward_funcs": rewards, "bf16": identity.options["bf16"]}
-        )
-        if checkpoint is None:
-            return identity
-        if earlier := self._identity:  # The weights have moved since this trainer began.
-            identity = dataclasses.replace(identity, model=earlier.model, reference=earlier.reference)
-        return identity.resuming(checkpoint)
+    def _restore_changes(self, changes: Mapping[str, Any]) -> None:
+        pass
+
+    @property
+    def _train_rows(self) -> _engine.Dataset:
+        return self._prepared.training(self.train_dataset, self._now)
+
+    @property
+    def _eval_rows(self) -> dict[str, _engine.Dataset]:
+        return self._prepared.evaluation(self.eval_dataset, self._now)
 
     def _load_tokenizer(self, source: Source, given: Any) -> None:
         if not isinstance(given, PreTrainedTokenizerBase | None):
@@ -223,6 +179,7 @@ class Trainer(Publishing[Config], TrainerHabits):
         )
         self._context_length: int = source.config.max_position_embeddings
         self._set_up_tokens()
+        self._vocab_size: int = max(source.config.vocab_size, len(self.processing_class))
         align_special_tokens(self.processing_class, source)
         self._stop_token_ids = stop_token_ids(self.processing_class, source)
 
@@ -244,13 +201,9 @@ class Trainer(Publishing[Config], TrainerHabits):
         policy = self._cast.policy
         return policy.module if policy.lora is None or importlib.util.find_spec("peft") else None
 
-    def _prepare_evaluation(self, datasets: Any) -> dict[str, _engine.Dataset]:
-        named = datasets if isinstance(datasets, Mapping) else {"": datasets}
-        return {name: self._prepare(dataset, evaluation=True) for name, dataset in named.items()}
-
     def _rows_to_evaluate(self, wanted: Any) -> dict[str, _engine.Dataset]:
         if wanted is not None and not isinstance(wanted, str):
-            return self._prepare_evaluation(wanted)
+            return PreparedDatasets(self._prepare).evaluation(wanted, None)
         if not self._eval_rows:
             raise BurnishError("There is no eval_dataset: give one to the trainer or to evaluate.")
         if wanted is not None and wanted not in self._eval_rows:

@@ -22,7 +22,7 @@ from burnish.trainers.generators import generator_states, restore_generators
 from burnish.trainers.identity import Identity
 
 if TYPE_CHECKING:
-    from burnish.trainers.base import Trainer
+    from burnish.trainers.training import Training
 
 # At these events no step is under way, and what comes next may take long.
 _PLACES_TO_STOP = ("step_begin", "evaluate", "train_end")
@@ -31,7 +31,7 @@ _PLACES_TO_STOP = ("step_begin", "evaluate", "train_end")
 class Run:
     """`resumed` is the checkpoint that it goes on from, which `identity` has already been checked against."""
 
-    def __init__(self, trainer: Trainer[Any], identity: Identity, resumed: Path | None) -> None:
+    def __init__(self, trainer: Training[Any], identity: Identity, resumed: Path | None) -> None:
         self._trainer, self._identity, self._resumed = trainer, identity, resumed
         self._args, self._state, self._engine = trainer.args, trainer.state, trainer.engine
         folder, limit = Path(self._args.output_dir), self._args.save_total_limit
@@ -67,6 +67,9 @@ class Run:
             match event:
                 case "train_begin":
                     self._begin()
+                case "step_begin":
+                    trainer._tell(event)
+                    trainer._apply_changes()
                 case "step_end":
                     self._omens.read(progress.step, metrics)
                     trainer._end_step(metrics)
@@ -100,6 +103,7 @@ class Run:
             carried = read_json(self._resumed / "process.json")
             by_rank = [carried["generators"], *carried.get("other_generators", ())]
             restore_generators(by_rank[self._ranks.launch.rank % len(by_rank)])
+            self._trainer._restore_changes(carried.get("changes", {}))
         is_at_home = self._resumed is not None and is_inside(self._resumed, self._trainer._folder)
         self._trainer._begin_logs(carried.get("logs", {}), continues_files=is_at_home)
         self._trainer._tell("train_begin")
@@ -146,6 +150,7 @@ class Run:
         self._identity.write(folder)
         first, *others = self._generators
         carried = {"generators": first, "other_generators": others, "logs": trainer._unfinished_logs()}
+        carried["changes"] = trainer._changes_in_run()
         (folder / "process.json").write_text(json.dumps(carried, default=str), encoding="utf-8")
 
     def _rescue(self) -> Path | None:

@@ -1,0 +1,54 @@
+"""A trainer's tokenised datasets, which follow what the script assigns to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from burnish import _engine
+from burnish.data.rows import Rows, as_rows
+
+
+class Prepare(Protocol):
+    def __call__(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset: ...
+
+
+@dataclass
+class _Entry:
+    dataset: Any
+    rows: Rows  # A generator can be read only once, so this is kept for tokenising it again.
+    version: object = None
+    prepared: _engine.Dataset | None = None
+
+
+class PreparedDatasets:
+    """Tokenises a dataset when it is first asked for, and again if it or the `settings` have changed."""
+
+    def __init__(self, prepare: Prepare) -> None:
+        self._prepare = prepare
+        self._entries: dict[str | None, _Entry] = {}  # The training set is under None.
+
+    def training(self, dataset: Any, settings: object) -> _engine.Dataset:
+        return self._get(None, dataset, settings)
+
+    def evaluation(self, datasets: Any, settings: object) -> dict[str, _engine.Dataset]:
+        """By name, which is empty for a dataset that is not in a mapping."""
+        named = datasets if isinstance(datasets, Mapping) else {} if datasets is None else {"": datasets}
+        return {name: self._get(name, dataset, settings) for name, dataset in named.items()}
+
+    def _get(self, name: str | None, dataset: Any, settings: object) -> _engine.Dataset:
+        entry = self._entries.get(name)
+        if entry is None or entry.dataset is not dataset:
+            shared = (other.rows for other in self._entries.values() if other.dataset is dataset)
+            entry = self._entries[name] = _Entry(dataset, next(shared, None) or as_rows(dataset))
+        version = (dataset_version(dataset), settings)
+        if entry.prepared is None or entry.version != version:
+            entry.prepared, entry.version = self._prepare(entry.rows, evaluation=name is not None), version
+        return entry.prepared
+
+
+def dataset_version(dataset: Any) -> object:
+    """Changes when a dataset is replaced, gains or loses rows, or is given a transform in place."""
+    length = len(dataset) if isinstance(dataset, Sized) else None
+    return id(dataset), length, getattr(dataset, "_fingerprint", None)

@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
+from burnish.data.generators import GeneratorCache, Limit
 from burnish.errors import BurnishError
 from burnish.notices import notice
 
@@ -14,6 +16,16 @@ Row: TypeAlias = Mapping[str, Any]
 # A sequence of rows or, if it has no length, a stream of them that can be iterated again and again.
 Rows: TypeAlias = Any
 Item = TypeVar("Item")
+
+# The epoch for which a stream is being read. `Fetcher` sets it for the length of a fetch, so it reaches the
+# shuffle buffer and the user's dataset through any wrappers between them.
+current_epoch = ContextVar("current_epoch", default=0)
+
+# A generator that ends within this limit is a list, and a longer one is a stream.
+READ_AHEAD = Limit(rows=100_000, mebibytes=64)
+# Without max_steps it cannot be a stream, so more of it is read before it is refused.
+LONGEST_GENERATOR = Limit(rows=1_000_000, mebibytes=256)
+MAX_EVAL_STREAM_ROWS = 100_000
 
 
 class RowError(Exception):
@@ -42,8 +54,41 @@ def as_rows(dataset: Any) -> Rows:
             f"The dataset is a {type(dataset).__name__}, but rows are needed. "
             "Pass a list of dicts, or what load_dataset returns."
         )
-    # A generator would be empty from the second epoch on.
-    return list(dataset) if isinstance(dataset, Iterator) else dataset
+    if not isinstance(dataset, Iterator):
+        return dataset
+    cache = GeneratorCache(dataset)
+    if (rows := cache.as_list(READ_AHEAD)) is not None:
+        return rows
+    notice(f"the generator has more than {READ_AHEAD}, so it is read as a stream")
+    return cache
+
+
+def training_rows(dataset: Any, max_steps: int) -> Rows:
+    """As `as_rows`, but a generator must end unless `max_steps` ends the run."""
+    if max_steps > 0 or not isinstance(dataset, Iterator):
+        return as_rows(dataset)
+    if (rows := GeneratorCache(dataset).as_list(LONGEST_GENERATOR)) is None:
+        raise BurnishError(
+            f"train_dataset is a generator that has not ended after {LONGEST_GENERATOR}. "
+            "If it is endless, set max_steps. Otherwise pass list(train_dataset)."
+        )
+    return rows
+
+
+def evaluation_rows(dataset: Any) -> Rows:
+    """As `as_rows`, but a stream must end, because an evaluation reads all of it."""
+    if isinstance(dataset, Iterator):
+        rows, limit = GeneratorCache(dataset).as_list(READ_AHEAD), str(READ_AHEAD)
+    else:
+        rows, limit = as_rows(dataset), f"{MAX_EVAL_STREAM_ROWS:,} rows"
+        if is_stream(rows) and any(islice(numbered(rows), MAX_EVAL_STREAM_ROWS, None)):
+            rows = None
+    if rows is None:
+        raise BurnishError(
+            f"eval_dataset has not ended after {limit}, and an evaluation reads all of it. Take its first "
+            "rows, as with itertools.islice or a split such as test[:1000], or pass a dataset with a length."
+        )
+    return rows
 
 
 def is_stream(rows: Rows) -> bool:
@@ -51,7 +96,12 @@ def is_stream(rows: Rows) -> bool:
 
 
 def numbered(rows: Rows) -> Iterator[tuple[int, Row]]:
-    source = rows if isinstance(rows, Iterable) else map(rows.__getitem__, range(len(rows)))
+    """One pass over the rows. A stream that has `set_epoch` is told the epoch first, as in transformers."""
+    if is_stream(rows) and hasattr(rows, "set_epoch"):
+        rows.set_epoch(current_epoch.get())
+    length = None if is_stream(rows) else len(rows)
+    # Some datasets have a length and yet repeat without end.
+    source = islice(rows if hasattr(rows, "__iter__") else map(rows.__getitem__, range(len(rows))), length)
     for index, row in enumerate(source):
         if not isinstance(row, Mapping):
             raise BurnishError(
@@ -96,7 +146,7 @@ def required_cell(row: Row, name: str) -> Any:
 def column_advice(row: Row) -> str:
     return (
         f"Its columns are: {', '.join(map(str, row))}. Rename one with --dataset_columns or "
-        "burnish.data.map_columns, or mend the row. In a table, no title may stand above the header."
+        "burnish.data.map_columns, or mend the row."
     )
 
 

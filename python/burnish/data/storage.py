@@ -2,17 +2,14 @@
 
 import hashlib
 import marshal
-import os
-import tempfile
-import weakref
-from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Generic, TypeAlias
 
 import numpy as np
 
-from burnish.data.rows import Item, Rows, is_stream
+from burnish.data.records import RecordFile
+from burnish.data.rows import Item, Rows, current_epoch, is_stream
 from burnish.errors import BurnishError
 
 # Token ids, and for each whether the model learns to predict it.
@@ -28,27 +25,23 @@ MARSHAL_VERSION = 2
 
 
 class Spool(Generic[Item]):
-    """A read-only list of plain values in an unnamed file, which takes eight bytes of memory an item."""
+    """A read-only list of plain values in a temporary file."""
 
     def __init__(self, items: Iterable[Item]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._offsets = array("q", [0])
+        self._file = RecordFile()
         digest = hashlib.sha256()
         for item in items:
             record = marshal.dumps(item, MARSHAL_VERSION)  # type: ignore[arg-type]
             digest.update(record)
-            self._offsets.append(self._offsets[-1] + self._file.write(record))
+            self._file.append(record)
         self._file.flush()
         self.fingerprint = digest.hexdigest()
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self._file)
 
     def __getitem__(self, index: int) -> Item:
-        index = range(len(self))[index]
-        start, end = self._offsets[index : index + 2]
-        item: Item = marshal.loads(os.pread(self._file.fileno(), end - start, start))
+        item: Item = marshal.loads(self._file[index])
         return item
 
 
@@ -84,9 +77,9 @@ def keep(start: Callable[[], Iterable[Item]], *, streaming: bool) -> Rows:
 
 
 def shuffled(items: Rows, seed: int) -> Rows:
-    """A list in the order that `datasets` gives for this seed, or a stream shuffled through a buffer."""
+    """A list in the order that `datasets` gives for this seed, or a stream shuffled anew in each epoch."""
     if is_stream(items):
-        return Stream(lambda: _through_buffer(items, np.random.default_rng(seed)))
+        return Stream(lambda: _through_buffer(items, np.random.default_rng([seed, current_epoch.get()])))
     order = np.random.default_rng(seed).permutation(len(items))
     return View(range(len(items)), lambda index: items[int(order[index])])
 
@@ -108,6 +101,12 @@ class Fetcher:
         self._items = items
         self._iterator: Iterator[Any] | None = None
         self._position = 0
+        self._epoch = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """The engine calls this before the first fetch of each epoch, and when it resumes."""
+        if epoch != self._epoch:
+            self._epoch, self._iterator = epoch, None
 
     def size(self) -> int | None:
         return None if is_stream(self._items) else len(self._items)
@@ -115,6 +114,13 @@ class Fetcher:
     def fetch(self, rows: list[int]) -> list[Any]:
         if not rows or not is_stream(self._items):
             return [self._items[row] for row in rows]
+        token = current_epoch.set(self._epoch)
+        try:
+            return self._read_stream(rows)
+        finally:
+            current_epoch.reset(token)
+
+    def _read_stream(self, rows: list[int]) -> list[Any]:
         if self._iterator is None or rows[0] < self._position:
             self._iterator, self._position = iter(self._items), 0
         # A resumed run begins in the middle of the stream.

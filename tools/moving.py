@@ -25,6 +25,7 @@ PAGE = Path(__file__).parents[1] / "docs/moving.md"
 KINDS = ("SFT", "Reward", "DPO", "GRPO", "RLOO")
 CONFIGS = (*(f"{kind}Config" for kind in KINDS), "ModelConfig", "ScriptArguments", "DatasetMixtureConfig")
 HONOURED, NOTICED, REFUSED = FATES = ("Honoured", "Accepted with a notice", "Refused")
+CONDITIONAL = "Accepted on a condition"
 _OF_USE = {Use.ENGINE: HONOURED, Use.PYTHON: HONOURED, Use.INERT: NOTICED, Use.REFUSED: REFUSED}
 _START, _END = (
     "<!-- From here to the next such line is written by `python -m tools.moving`. -->",
@@ -37,7 +38,8 @@ def field_fates(config: str) -> dict[str, str]:
     ours = getattr(burnish, config)
     declared, others = declarations(ours), other_names(ours)
     names = (field.name for field in dataclasses.fields(getattr(trl, config)) if field.init)
-    return {name: _OF_USE[declared[others.get(name, name)].help.use] for name in names}
+    helps = {name: declared[others.get(name, name)].help for name in names}
+    return {name: CONDITIONAL if help.condition else _OF_USE[help.use] for name, help in helps.items()}
 
 
 def argument_fates(kind: str) -> dict[str, str]:
@@ -87,7 +89,8 @@ def page() -> str:
 def _tables() -> Iterator[str]:
     fields = {config: field_fates(config) for config in CONFIGS}
     yield "### Fields\n"
-    yield from _table(_factored(fields, CONFIGS[: len(KINDS)], "All five trainers' configs"), FATES)
+    rows = _factored(fields, CONFIGS[: len(KINDS)], "All five trainers' configs")
+    yield from _table(rows, (HONOURED, NOTICED, CONDITIONAL, REFUSED))
 
     arguments = {f"{kind}Trainer": argument_fates(kind) for kind in KINDS}
     yield "### Trainers' arguments\n"

@@ -29,6 +29,8 @@ def test_every_field_is_declared_with_trls_default(name):
 def test_no_option_is_dropped_in_silence(name, caplog):
     cls = getattr(burnish, name)
     for option, declared in declarations(cls).items():
+        if declared.help.condition:  # test_configs_effects.py tries both sides of each.
+            continue
         changed = {option: not declared.default if isinstance(declared.default, bool) else 7}
         if declared.help.use is Use.REFUSED:
             with pytest.raises(burnish.BurnishError, match=f"^{option} is set"):

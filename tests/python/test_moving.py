@@ -28,6 +28,7 @@ MAY_BE_REFUSED = {
     "environment_factory",
     "Python inside the step": "data_collator compute_loss_func optimizers optimizer_cls_and_kwargs",
     "all the logits": "compute_metrics preprocess_logits_for_metrics",
+    "uploading completions": "log_completions_hub_repo",
     "resuming at another place in the data": "ignore_data_skip",
 }
 LACKED = set(" ".join(MAY_BE_REFUSED.values()).split())
@@ -55,6 +56,8 @@ def test_each_field_meets_the_fate_that_the_docs_give_it(config, caplog):
             assert name in LACKED
             with pytest.raises(burnish.BurnishError, match=f"^{name} is set, but Burnish does not"):
                 cls(**changed)
+        elif fate == moving.CONDITIONAL:
+            assert declared.help.condition  # test_configs_effects.py tries both sides of each.
         elif fate == moving.NOTICED:
             cls(**changed).validate()
             assert caplog.messages[-1].endswith(f"no effect here: {name}")

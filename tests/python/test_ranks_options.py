@@ -13,6 +13,8 @@ import trl
 
 from burnish import BurnishError, SFTConfig, TrlParser
 from burnish.cli import main
+from burnish.cli.launch import hand_to_torchrun
+from burnish.configs.launch import LaunchArguments
 from burnish.configs.pipelining import SCHEDULES
 from burnish.configs.sharding import Sharding
 from burnish.ranks.launch import Launch, meeting_place, read_launch
@@ -30,6 +32,7 @@ MPIRUN = {
     f"OMPI_COMM_WORLD_{name}": value
     for name, value in [("RANK", "1"), ("SIZE", "3"), ("LOCAL_RANK", "1"), ("LOCAL_SIZE", "3")]
 }
+HYDRA = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 
 
 @pytest.mark.parametrize(
@@ -39,6 +42,15 @@ MPIRUN = {
         (SRUN | TORCHRUN, Launch(5, 8, 1, 4)),
         (SRUN | MPIRUN, Launch(1, 3, 1, 3)),
         (SRUN, Launch(2, 4, 0, 2)),
+        (HYDRA, Launch(3, 4, 1, 2)),
+        (SRUN | HYDRA, Launch(3, 4, 1, 2)),
+        (SRUN | {"PMI_RANK": "2", "PMI_SIZE": "4", "PMIX_RANK": "2"}, Launch(2, 4, 0, 2)),
+        ({name.replace("OMPI", "MV2"): value for name, value in MPIRUN.items()}, Launch(1, 3, 1, 3)),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2"}, Launch(1, 2, 1, 2)),
+        ({"PMIX_RANK": "1", "WORLD_SIZE": "2"}, Launch(1, 2, 1, 2)),
+        ({"JSM_NAMESPACE_RANK": "1", "JSM_NAMESPACE_SIZE": "2"}, Launch(1, 2, 1, 2)),
+        ({"RANK": "16"}, Launch()),  # A shell script's LoRA rank.
+        ({"WORLD_SIZE": "8"}, Launch()),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8", "ENVIRONMENT": "BATCH"}, Launch()),
     ],
 )
@@ -51,6 +63,31 @@ def test_a_launch_that_cannot_be_read_is_named():
         read_launch({"RANK": "0", "WORLD_SIZE": "two"})
     with pytest.raises(BurnishError, match="Set MASTER_ADDR"):
         meeting_place(Launch(0, 4, 0, 2), {})
+
+
+@pytest.mark.parametrize("rank", ["PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"])
+def test_one_of_an_unknown_number_of_processes_does_not_train_alone(rank):
+    with pytest.raises(BurnishError, match=f"{rank} is 1, so this is one of several processes"):
+        read_launch({rank: "1"})
+
+
+def test_a_process_that_knows_only_its_local_rank_does_not_train_alone():
+    with pytest.raises(BurnishError, match="Set RANK in each"):
+        read_launch({"LOCAL_RANK": "1", "WORLD_SIZE": "2"})
+
+
+def test_each_process_of_mpirun_does_not_start_its_own_run(monkeypatch):
+    for name, value in HYDRA.items():
+        monkeypatch.setenv(name, value)
+    started = []
+    monkeypatch.setattr(os, "execv", lambda *words: started.append(words))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    with pytest.raises(BurnishError, match="each would start a separate run"):
+        hand_to_torchrun([], [LaunchArguments(nproc_per_node=2)])
+    hand_to_torchrun([], [LaunchArguments(num_processes=4)])
+    assert not started
+    hand_to_torchrun([], [LaunchArguments(nproc_per_node=2, nnodes=4)])
+    assert len(started) == 1
 
 
 def test_slurm_names_the_first_machine(tmp_path, monkeypatch):

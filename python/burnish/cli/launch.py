@@ -8,6 +8,7 @@ from typing import Any
 from burnish.configs import TrlParser
 from burnish.configs.accelerate import implied_options
 from burnish.configs.launch import LaunchArguments
+from burnish.errors import BurnishError
 from burnish.notices import notice
 from burnish.ranks import current_launch
 from burnish.ranks.launch import share_of_cores
@@ -29,10 +30,19 @@ def parse_with_launch(parser: TrlParser, words: Sequence[str]) -> tuple[Any, ...
 def hand_to_torchrun(words: Sequence[str], options: Sequence[object]) -> None:
     """Returns only if this process is to do the work: it is the only one asked for, or one of a launch."""
     launch = _launch_in(options)
-    if launch is None or "RANK" in os.environ:
+    if launch is None or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return
     if flags := launch.torchrun_flags():
-        if isinstance(count := launch.nproc_per_node or (launch.num_processes or 0) // launch.nnodes, int):
+        count = launch.nproc_per_node or (launch.num_processes or 0) // launch.nnodes
+        # Under mpirun or srun, only a torchrun for each machine makes one run.
+        if (started := current_launch().size) > launch.nnodes:
+            if isinstance(count, int) and count * launch.nnodes == started:
+                return
+            raise BurnishError(
+                f"A launcher has started {started} processes, and each would start a separate run. Leave out "
+                "nproc_per_node and num_processes, or start one process on each of nnodes machines."
+            )
+        if isinstance(count, int) and (count or not launch.multi_gpu):
             # Or else torchrun gives each rank one thread.
             os.environ.setdefault("OMP_NUM_THREADS", str(share_of_cores(count or 1)))
         sys.stdout.flush()

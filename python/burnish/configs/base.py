@@ -1,18 +1,18 @@
 """What every dataclass of options does: takes other names, checks names and types, refuses what we lack."""
 
+import contextlib
 import dataclasses
 import difflib
 import inspect
 import json
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from burnish.configs.declare import Use, declarations, other_names
+from burnish.configs.declare import Declaration, Use, declarations, other_names
 from burnish.configs.values import conform
 from burnish.errors import BurnishError
 from burnish.notices import notice
-
-_HIDDEN = "<hidden>"
+from burnish.redaction import redacted
 
 
 class OptionsError(BurnishError):
@@ -35,6 +35,22 @@ def unknown_option(name: str, known: Iterable[str], where: str) -> str:
 
     nearest = max(known, key=likeness, default=None)
     return f"{name!r} is not an option of {where}." + (f" The nearest is {nearest}." if nearest else "")
+
+
+def _is_misspelling(name: str, option: str) -> bool:
+    """Apart from letter case and underscores, at most two letters are added or missing."""
+    typed, meant = (each.lower().replace("_", "") for each in (name, option))
+    shared = sum(block.size for block in difflib.SequenceMatcher(None, typed, meant).get_matching_blocks())
+    most = 2 if len(meant) > 4 or sorted(typed) == sorted(meant) else 1  # `best` is not a misspelt `beta`.
+    return typed[:1] == meant[:1] and len(typed) + len(meant) - 2 * shared <= most
+
+
+def _could_take(declared: Declaration, value: Any) -> bool:
+    """Whether the value would have an effect as this option's."""
+    with contextlib.suppress(ValueError):
+        conform(value, declared.type)
+        return declared.help.use is not Use.INERT
+    return False
 
 
 class _TakesOtherNames(type):
@@ -62,6 +78,7 @@ class _TakesOtherNames(type):
             problems += error.problems
         if problems:
             raise OptionsError(*problems)
+        options._assigned = ()
         return options
 
     @property
@@ -75,6 +92,8 @@ class Options(metaclass=_TakesOtherNames):
     """The base of every dataclass of options."""
 
     _noticed = frozenset[str]()
+    # Attributes that are not options and were assigned after construction. None during construction.
+    _assigned = cast(tuple[str, ...] | None, None)
 
     def __post_init__(self) -> None:
         self._check()
@@ -95,16 +114,12 @@ class Options(metaclass=_TakesOtherNames):
             name
             for name, declared in declarations(type(self)).items()
             if declared.help.use is Use.INERT and declared.is_set(getattr(self, name))
-        ]
+        ] + list(self._assigned or ())
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field as JSON values, for logs: a hub token is hidden."""
+        """Every field as JSON values, for logs: secrets are hidden."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        if values.get("hub_token"):
-            values["hub_token"] = _HIDDEN
-        if isinstance(loading := values.get("model_init_kwargs"), dict) and loading.get("token"):
-            values["model_init_kwargs"] = loading | {"token": _HIDDEN}
-        return dict(json.loads(json.dumps(values, default=str)))
+        return dict(redacted(json.loads(json.dumps(values, default=str))))
 
     def _engine_values(self) -> dict[str, Any]:
         declared, values = declarations(type(self)), self.to_dict()
@@ -139,11 +154,39 @@ class Options(metaclass=_TakesOtherNames):
                 try:
                     setattr(self, name, conform(value, declared.type))
                 except ValueError as error:
-                    mistyped.append(f"{name} {error}.")
+                    mistyped.append(f"{name} {declared.help.without_secret(error)}.")
             elif declared.help.use is Use.REFUSED and declared.is_set(value):
                 lacking.append(f"{name} is set, but {declared.help} Leave it out.")
-        if problems := [*lacking, *(mistyped or self._problems())]:
+        if problems := [*lacking, *(mistyped or self._problems() + self._unmet_conditions())]:
             raise OptionsError(*problems)
+
+    def _unmet_conditions(self) -> list[str]:
+        problems = []
+        for name, declared in declarations(type(self)).items():
+            condition, value = declared.help.condition, getattr(self, name)
+            if condition is None or not declared.is_set(value):
+                continue
+            try:
+                value = conform(value, declared.type)
+            except ValueError as error:
+                problems.append(f"{name} {error}.")
+                continue
+            if value is not None and not condition.holds(value, self):
+                problems.append(
+                    f"{name} is {value!r}, but {declared.help} It is accepted only {condition.text}."
+                )
+        return problems
+
+    def _check_new_attribute(self, name: str, value: Any) -> None:
+        """Scripts keep values of their own on a config, so only a misspelt option is refused."""
+        declared, others = declarations(type(self)), other_names(type(self))
+        for known in (*declared, *others):
+            if _is_misspelling(name, known) and _could_take(declared[others.get(known, known)], value):
+                raise OptionsError(
+                    f"{name!r} is not an option of {type(self).__name__}. The nearest is {known}. "
+                    "If it is the script's own value, rename it or declare it as a field of a subclass."
+                )
+        self._assigned = (*(self._assigned or ()), name)
 
     # Hidden from type checkers, which would otherwise accept any attribute.
     if not TYPE_CHECKING:
@@ -152,7 +195,11 @@ class Options(metaclass=_TakesOtherNames):
             return object.__getattribute__(self, self._main_name(name))
 
         def __setattr__(self, name, value):
-            object.__setattr__(self, self._main_name(name), value)
+            name = self._main_name(name)
+            is_new = name not in vars(self) and not hasattr(type(self), name)
+            if is_new and self._assigned is not None and not name.startswith("_"):
+                self._check_new_attribute(name, value)
+            object.__setattr__(self, name, value)
 
     def _main_name(self, name: str) -> str:
         return name if name in self.__dataclass_fields__ else other_names(type(self)).get(name, name)

@@ -6,11 +6,26 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish.configs.base import Options
-from burnish.configs.declare import inert, refused
+from burnish.configs.declare import inert, inert_if, refused
+from burnish.ranks import current_launch
 
-_OTHER_PARALLELISM = (
-    "run DeepSpeed, or tensor or context parallelism: fsdp and pipeline_parallel_degree spread a model"
+_OTHER_PARALLELISM = "run DeepSpeed, or tensor or context parallelism: use fsdp or pipeline_parallel_degree"
+# transformers' key-value caches that hold the keys and values exactly.
+_EXACT_CACHES = (
+    *("dynamic", "dynamic_full", "static", "paged", "sliding_window", "hybrid", "hybrid_chunked"),
+    *("offloaded", "offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked"),
 )
+
+
+def _vllm_length() -> int | None:
+    return inert_if(
+        None,
+        "if it is at least max_prompt_length + max_completion_length, or without use_vllm",
+        lambda length, config: (
+            not config.use_vllm or length >= (config.max_prompt_length or 1) + config.max_completion_length
+        ),
+        "cut completions at vLLM's length limit",
+    )
 
 
 @dataclass(kw_only=True)
@@ -20,6 +35,7 @@ class TrainerCompatibility(Options):
     label_smoothing_factor: float = refused(0.0, "smooth the labels of the language loss")
     neftune_noise_alpha: float | None = refused(None, "add noise to embeddings")
     ignore_data_skip: bool = refused(False, "go back to the first row when it resumes")
+    save_safetensors: bool = refused(True, "save weights in a format other than safetensors")
     deepspeed: dict[str, Any] | str | None = refused(None, _OTHER_PARALLELISM)
     parallelism_config: Any = refused(None, _OTHER_PARALLELISM)
 
@@ -52,7 +68,6 @@ class TrainerCompatibility(Options):
     dataloader_multiprocessing_context: str | None = inert(None)
     remove_unused_columns: bool = inert(True)
     label_names: list[str] | None = inert(None)
-    length_column_name: str = inert("length")
 
     # How it logs, and gathers predictions.
     log_level: str = inert("passive")
@@ -75,10 +90,19 @@ class TrainerCompatibility(Options):
     restore_callback_states_from_checkpoint: bool = inert(False)
 
     # How it runs on several devices. Here the first rank saves and logs, and every mean is over all ranks.
-    save_on_each_node: bool = inert(False)
+    save_on_each_node: bool = inert_if(
+        False,
+        "on one machine",
+        lambda *_: current_launch().local_size == current_launch().size,
+        "save a copy on each machine: put output_dir on a shared disk",
+    )
     log_on_each_node: bool = inert(True)
-    average_tokens_across_devices: bool = inert(True)
-    accelerator_config: dict[str, Any] | str | None = inert(None)
+    average_tokens_across_devices: bool = inert_if(
+        True,
+        "with one data-parallel replica, or in a trainer other than SFT",
+        lambda _, config: config.kind != "sft" or config._replicas <= 1,
+        "divide SFT's loss by each device's own count of tokens",
+    )
     ddp_find_unused_parameters: bool | None = inert(None)
     ddp_broadcast_buffers: bool | None = inert(None)
     ddp_static_graph: bool | None = inert(None)
@@ -90,7 +114,6 @@ class TrainerCompatibility(Options):
     include_tokens_per_second: bool = inert(False)
     use_liger: bool = inert(False)
     use_liger_loss: bool = inert(False)
-    save_safetensors: bool = inert(True)
     logging_dir: str | None = inert(None)
     dataset_batch_size: int | None = inert(None)
     dispatch_batches: bool | None = inert(None)
@@ -117,12 +140,17 @@ class GenerationCompatibility(Options):
     vllm_server_timeout: float = inert(240.0)
     vllm_group_port: int = inert(51216)
     vllm_gpu_memory_utilization: float = inert(0.3)
-    vllm_max_model_length: int | None = inert(None)
+    vllm_max_model_length: int | None = _vllm_length()
     vllm_tensor_parallel_size: int = inert(1)
     use_transformers_continuous_batching: bool = inert(False)
     use_transformers_paged: bool = inert(False)
     transformers_continuous_batching_config: dict[str, Any] | str | None = inert(None)
-    cache_implementation: str | None = inert(None)
+    cache_implementation: str | None = inert_if(
+        None,
+        "for a cache that is exact, such as dynamic, static or offloaded",
+        lambda cache, _: cache in _EXACT_CACHES,
+        "quantize or shorten the key-value cache",
+    )
     ds3_gather_for_generation: bool = inert(True)
     log_multimodal: bool = inert(True)
     log_unique_prompts: bool = inert(False)
@@ -130,6 +158,6 @@ class GenerationCompatibility(Options):
     # Gone from TRL, but still in scripts.
     vllm_device: str | None = inert(None)
     vllm_dtype: str | None = inert(None)
-    vllm_max_model_len: int | None = inert(None)
+    vllm_max_model_len: int | None = _vllm_length()
     vllm_enable_prefix_caching: bool | None = inert(None)
     wandb_log_unique_prompts: bool = inert(False)

@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar, cast
 
 T = TypeVar("T")
@@ -16,6 +16,14 @@ class Use(enum.Enum):
     REFUSED = "an error when set, since it needs something that Burnish lacks"
 
 
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    """When an option has no effect. `holds` takes its value and its config."""
+
+    text: str
+    holds: Callable[[Any, Any], bool]
+
+
 class Help(str):
     """An option's help, carrying the rest of its declaration.
 
@@ -24,21 +32,33 @@ class Help(str):
 
     use: Use
     other_names: Sequence[str]
+    condition: Condition | None
+    secret = False
 
-    def __new__(cls, text: str, use: Use = Use.PYTHON, other_names: Sequence[str] = ()) -> Self:
+    def __new__(
+        cls,
+        text: str,
+        use: Use = Use.PYTHON,
+        other_names: Sequence[str] = (),
+        condition: Condition | None = None,
+    ) -> Self:
         self = super().__new__(cls, text)
-        self.use, self.other_names = use, other_names
+        self.use, self.other_names, self.condition = use, other_names, condition
         return self
 
     @property
     def honoured(self) -> bool:
         return self.use in (Use.ENGINE, Use.PYTHON)
 
+    def without_secret(self, error: ValueError) -> str:
+        """The message of an error from `conform`, which ends with the value."""
+        return str(error).partition(", but is ")[0] if self.secret else str(error)
+
 
 def _field(default: T, help: Help) -> T:
     if isinstance(default, list):
         return cast(T, dataclasses.field(default_factory=default.copy, metadata={"help": help}))
-    return dataclasses.field(default=default, metadata={"help": help})
+    return dataclasses.field(default=default, repr=not help.secret, metadata={"help": help})
 
 
 def engine(default: T, help: str, *, also: Sequence[str] = ()) -> T:
@@ -46,14 +66,24 @@ def engine(default: T, help: str, *, also: Sequence[str] = ()) -> T:
     return _field(default, Help(help, Use.ENGINE, also))
 
 
-def option(default: T, help: str, *, also: Sequence[str] = ()) -> T:
-    """An option that the Python package reads."""
-    return _field(default, Help(help, Use.PYTHON, also))
+def option(default: T, help: str, *, also: Sequence[str] = (), secret: bool = False) -> T:
+    """An option that the Python package reads. A `secret` value is left out of `repr` and of messages."""
+    declared = Help(help, Use.PYTHON, also)
+    declared.secret = secret
+    return _field(default, declared)
 
 
 def inert(default: T) -> T:
     """An option of TRL's or transformers' that has no effect here."""
     return _field(default, Help("Has no effect in Burnish.", Use.INERT))
+
+
+def inert_if(default: T, when: str, holds: Callable[[Any, Any], bool], lack: str) -> T:
+    """An option that has no effect where `holds(value, config)`, and is otherwise refused.
+
+    `when` completes the sentence "It is accepted ...", and `lack` completes "Burnish does not ...".
+    """
+    return _field(default, Help(f"Burnish does not {lack}.", Use.INERT, condition=Condition(when, holds)))
 
 
 def refused(default: T, lack: str) -> T:

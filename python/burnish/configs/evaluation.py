@@ -2,11 +2,11 @@
 
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from burnish.configs.base import Options
-from burnish.configs.declare import Help, Use, declarations, option
+from burnish.configs.declare import declarations, option
 from burnish.configs.online import GRPOConfig
 
 _TRAINING = declarations(GRPOConfig)
@@ -14,8 +14,9 @@ _TRAINING = declarations(GRPOConfig)
 
 def _as_in_training(name: str) -> Any:
     declared = _TRAINING[name]
-    help = Help(declared.help, Use.PYTHON, declared.help.other_names)
-    return field(default=declared.default, metadata={"help": help})
+    return option(
+        declared.default, declared.help, also=declared.help.other_names, secret=declared.help.secret
+    )
 
 
 @dataclass(kw_only=True)

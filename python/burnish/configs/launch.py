@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from burnish.configs.accelerate import PRECISIONS
 from burnish.configs.base import Options
-from burnish.configs.declare import declarations, inert, option
+from burnish.configs.declare import declarations, inert, inert_if, option
 from burnish.configs.scripts import DataArguments
 
-_NOT_FOR_TORCHRUN = ("num_processes", "accelerate_config")
+_NOT_FOR_TORCHRUN = ("num_processes", "accelerate_config", "multi_gpu")
 
 
 @dataclass
@@ -37,20 +38,22 @@ class LaunchArguments(Options):
         "Accelerate's launch file, or one of TRL's by name, such as zero3. It sets the processes and fsdp.",
         also=["config_file"],
     )
+    multi_gpu: bool = option(False, "One process for each GPU, where no other option counts the processes.")
 
     standalone: bool = inert(False)
     monitor_interval: float | None = inert(None)
     start_method: str | None = inert(None)
     role: str | None = inert(None)
-    multi_gpu: bool = inert(False)
     same_network: bool = inert(False)
-    mixed_precision: str | None = inert(None)
+    mixed_precision: str | None = inert_if(
+        None, "as no, bf16 or fp16", lambda name, _: name.lower() in PRECISIONS, "compute in float8"
+    )
     dynamo_backend: str | None = inert(None)
     num_cpu_threads_per_process: int | None = inert(None)
 
     @property
     def counts_processes(self) -> bool:
-        return any((self.nproc_per_node, self.num_processes, self.accelerate_config))
+        return any((self.nproc_per_node, self.num_processes, self.accelerate_config, self.multi_gpu))
 
     def torchrun_flags(self) -> list[str]:
         """None are needed for one process."""
@@ -62,6 +65,8 @@ class LaunchArguments(Options):
         }
         if self.num_processes is not None:
             values["nproc_per_node"] = self.num_processes // self.nnodes
+        elif self.multi_gpu:
+            values.setdefault("nproc_per_node", "gpu")
         if values.get("nproc_per_node", 1) == self.nnodes == 1:
             return []
         return [f"--{name}={value}" for name, value in values.items()]

@@ -5,11 +5,14 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
-from burnish.configs.base import Options
-from burnish.configs.declare import engine, inert, option, refused
+from burnish.configs.base import Options, unknown_option
+from burnish.configs.declare import engine, inert, inert_if, option, refused
 from burnish.configs.training import TrainingConfig
+from burnish.configs.values import conform
 
 _ONE_ADAPTER = "hold several adapters: the reference is a frozen copy of the one that trains"
+# Keys of dataset_kwargs that older scripts pass, and that TRL no longer reads.
+_OLDER_DATASET_KEYS = ("add_special_tokens", "append_concat_token")
 
 
 @dataclass(kw_only=True)
@@ -51,9 +54,13 @@ class SFTConfig(OfflineConfig):
     loss_type: str = engine(
         "nll", "nll or chunked_nll, the same loss; or dft, which weights a token by its probability."
     )
-    dataset_text_field: str = option("text", "The column that holds plain text.")
+    dataset_text_field: str = option(
+        "text",
+        "The column that holds plain text. It comes before conversations and, under another name, before any "
+        "other column.",
+    )
     completion_only_loss: bool | None = option(
-        None, "Learn only completions. Unset: where rows have a prompt."
+        None, "Learn only completions. Unset: where rows have a prompt or a completion_mask."
     )
     assistant_only_loss: bool = option(
         False, "Learn only the assistant's turns, as the chat template marks them."
@@ -65,9 +72,27 @@ class SFTConfig(OfflineConfig):
         "Best fit, cutting (bfd) or splitting (bfd_split) long sequences; or end to end (wrapped).",
     )
     eval_packing: bool | None = option(None, "Pack the evaluation rows. Unset: as packing.")
-    dataset_kwargs: dict[str, Any] | str | None = inert(None)
+    dataset_kwargs: dict[str, Any] | None = option(
+        None,
+        "With skip_prepare_dataset, each row is read anew whenever it is used, and token ids are not cut or "
+        "packed.",
+    )
     num_of_sequences: int | None = inert(None)
     chars_per_token: float | None = inert(None)
+
+    def without_effect(self) -> list[str]:
+        older = [key for key in self.dataset_kwargs or {} if key in _OLDER_DATASET_KEYS]
+        return super().without_effect() + [f"dataset_kwargs's {key}" for key in older]
+
+    def _problems(self) -> list[str]:
+        given, known = self.dataset_kwargs or {}, ("skip_prepare_dataset", *_OLDER_DATASET_KEYS)
+        problems = [unknown_option(str(key), known, "dataset_kwargs") for key in given if key not in known]
+        if "skip_prepare_dataset" in given:
+            try:
+                given["skip_prepare_dataset"] = conform(given["skip_prepare_dataset"], bool | None)
+            except ValueError as error:
+                problems.append(f"dataset_kwargs's skip_prepare_dataset {error}.")
+        return super()._problems() + problems
 
     def _normalize(self) -> None:
         super()._normalize()
@@ -123,7 +148,9 @@ class DPOConfig(OfflineConfig, ReferenceSync):
     generate_during_eval: bool = inert(False)
     use_logits_to_keep: bool = inert(False)
     padding_value: int | None = inert(None)
-    label_pad_token_id: int = inert(-100)
+    label_pad_token_id: int = inert_if(
+        -100, "if it is negative", lambda token, _: token < 0, "leave a token out of the loss by its id"
+    )
 
     def engine_options(self) -> dict[str, Any]:
         options = super().engine_options()

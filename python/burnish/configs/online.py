@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from burnish.configs.base import unknown_option
 from burnish.configs.compatibility import GenerationCompatibility
-from burnish.configs.declare import engine, inert, option, refused
+from burnish.configs.declare import engine, inert, inert_if, option, refused
 from burnish.configs.offline import ReferenceSync
 from burnish.configs.training import TrainingConfig
 
@@ -21,6 +21,15 @@ _SAMPLING_KEYS = {
     "max_new_tokens": "max_completion_length",
     "max_tokens": "max_completion_length",
 }
+
+
+def _ratio_bound(default: float | None, *, upper: bool) -> float | None:
+    return inert_if(
+        default,
+        f"if it is at {'least' if upper else 'most'} 1",
+        lambda bound, _: bound >= 1 if upper else bound <= 1,
+        "clip the ratio of the sampler's probabilities to the trainer's, which is 1",
+    )
 
 
 @dataclass(kw_only=True)
@@ -149,14 +158,16 @@ class GRPOConfig(GroupConfig):
     top_entropy_quantile: float = refused(1.0, "mask tokens by their entropy")
     use_adaptive_entropy: bool = refused(False, "adapt the entropy bonus")
     off_policy_mask_threshold: float | None = refused(None, "mask sequences that drift from the policy")
-    log_completions_hub_repo: str | None = inert(None)
+    log_completions_hub_repo: str | None = refused(
+        None, "upload completions: log_completions writes them to completions.jsonl"
+    )
     cast_lm_head_to_fp32: bool = inert(False)
     # Corrections for a sampler that differs from the trainer. Here they are one.
     vllm_importance_sampling_correction: bool = inert(True)
     vllm_importance_sampling_mode: str = inert("sequence_mask")
-    vllm_importance_sampling_clip_max: float | None = inert(3.0)
-    vllm_importance_sampling_clip_min: float | None = inert(None)
-    vllm_importance_sampling_cap: float | None = inert(None)
+    vllm_importance_sampling_clip_max: float | None = _ratio_bound(3.0, upper=True)
+    vllm_importance_sampling_clip_min: float | None = _ratio_bound(None, upper=False)
+    vllm_importance_sampling_cap: float | None = _ratio_bound(None, upper=True)
     # Details of losses and features that are refused.
     sapo_temperature_neg: float = inert(1.05)
     sapo_temperature_pos: float = inert(1.0)

@@ -35,6 +35,10 @@ class ParallelOptions(PipelineOptions):
         return current_launch().size
 
     @property
+    def _replicas(self) -> int:
+        return self.world_size // max(self.pipeline_parallel_degree, 1)
+
+    @property
     def process_index(self) -> int:
         return current_launch().rank
 

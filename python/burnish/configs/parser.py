@@ -6,17 +6,13 @@ import os
 import sys
 import typing
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Literal, NoReturn
-
-import yaml
 
 from burnish.configs.base import OptionsError, unknown_option
 from burnish.configs.declare import Help, declarations, default_of, other_names
-from burnish.configs.limits import TOO_DEEP, check_extent
 from burnish.configs.values import alternatives, conform, kind_of
+from burnish.configs.yaml_file import read_options
 from burnish.errors import BurnishError
-from burnish.installed import recipes
 from burnish.notices import notice
 
 
@@ -95,9 +91,7 @@ class TrlParser(argparse.ArgumentParser):
         namespace, unknown_flags = self.parse_known_args(sys.argv[1:] if args is None else list(args))
         given = vars(namespace)
         path = given.pop("config")
-        from_file = (
-            {self._names.get(key, key): value for key, value in read_options(path).items()} if path else {}
-        )
+        from_file = self._read_file(path) if path else {}
         passed_over = [key for key in from_file if key not in self._flags and key in self._passed_over()]
         unknown_keys = {key: from_file[key] for key in from_file if key not in (*self._flags, *passed_over)}
         values = self._fallbacks | from_file
@@ -122,17 +116,25 @@ class TrlParser(argparse.ArgumentParser):
     def parse_dict(self, args: Mapping[str, Any], allow_extra_keys: bool = False) -> tuple[Any, ...]:
         unknown = [key for key in args if key not in self._names and not allow_extra_keys]
         values = {self._names.get(key, key): value for key, value in args.items()}
-        return self._build(values, self._unknown(unknown, self.prog))
+        problems = [
+            f"{self._names[key]} is given under two names, with different values. Give only one."
+            for key, value in args.items()
+            if key in self._names and values[self._names[key]] != value
+        ]
+        return self._build(values, problems + self._unknown(unknown, self.prog))
 
     def parse_yaml_file(
         self, yaml_file: str | os.PathLike[str], allow_extra_keys: bool = False
     ) -> tuple[Any, ...]:
-        return self.parse_dict(read_options(yaml_file), allow_extra_keys)
+        return self.parse_dict(self._read_file(yaml_file), allow_extra_keys)
 
     def set_defaults_with_config(self, **values: Any) -> list[str]:
         """Sets values that a file and flags override. Those of no field are returned, as flags."""
         self._fallbacks |= {self._names[key]: value for key, value in values.items() if key in self._names}
         return _as_flags({key: value for key, value in values.items() if key not in self._names})
+
+    def _read_file(self, path: str | os.PathLike[str]) -> dict[str, Any]:
+        return read_options(path, {name: flag.type for name, flag in self._flags.items()}, self._names)
 
     def _passed_over(self) -> set[str]:
         others = [other for cls in self.dataclass_types for other in getattr(cls, "passes_over", ())]
@@ -174,7 +176,8 @@ class TrlParser(argparse.ArgumentParser):
                 elif flag.required:
                     problems.append(f"{name} is needed. Give --{name}.")
             except ValueError as error:
-                problems.append(f"{name} {error}.")
+                reason = flag.help.without_secret(error) if isinstance(flag.help, Help) else error
+                problems.append(f"{name} {reason}.")
         if any(flag.required and name not in typed for name, flag in self._flags.items()):
             raise OptionsError(*problems)
         outputs = []
@@ -227,35 +230,3 @@ def _as_flags(values: Mapping[str, Any]) -> list[str]:
 def _flag_names(words: list[str]) -> list[str]:
     """The names of the flags among leftover words or, if there are none, the words."""
     return [word.lstrip("-").partition("=")[0] for word in words if word.startswith("--")] or words
-
-
-def _nodes_in(node: yaml.Node | None) -> list[yaml.Node]:
-    if isinstance(node, yaml.MappingNode):
-        return [each for pair in node.value for each in pair]
-    return node.value if isinstance(node, yaml.SequenceNode) else []
-
-
-def _locate(path: str | os.PathLike[str]) -> Path:
-    """A bare name that is not a file's is a shipped recipe's."""
-    if Path(path).is_file() or Path(path).name != os.fspath(path):
-        return Path(path)
-    if recipe := recipes().get(os.fspath(path).removesuffix(".yaml")):
-        return recipe
-    raise ValueError(f"there is no such file. The shipped recipes are {', '.join(recipes())}.")
-
-
-def read_options(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A YAML file's options. Its `env` mapping goes into the environment."""
-    try:
-        text = _locate(path).read_bytes()
-        check_extent(yaml.compose(text, yaml.SafeLoader), _nodes_in)
-        options = yaml.safe_load(text)
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
-        reason = TOO_DEEP if isinstance(error, RecursionError) else error
-        raise BurnishError(f"Cannot read the options in {path}: {reason}") from error
-    if not isinstance(options, dict) or not isinstance(options.get("env", {}), dict):
-        raise BurnishError(
-            f"{path} must hold `option: value` lines, with `NAME: value` lines under any `env`."
-        )
-    os.environ.update({str(name): str(value) for name, value in options.pop("env", {}).items()})
-    return {str(key): value for key, value in options.items()}

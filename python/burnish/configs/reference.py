@@ -45,8 +45,15 @@ burnish grpo --config gsm8k_grpo --learning_rate 2e-6 --reward_weights 1 0.5 --n
 several words, a mapping as JSON or as `key=value` words, and `None` to unset an option. A file's `env`
 mapping sets environment variables.
 
+In a YAML file, an option that takes text gets it as typed, so `007`, `1.10`, `yes` and a date need no quotes.
+`null` or `None` unsets an option. A key that is given twice with different values, also under another name,
+is an error.
+
 Every other option of TRL's configs and of `TrainingArguments` either [has no effect](#accepted-with-a-notice)
-or is [refused](#refused). An unknown name is an error that gives the nearest one.
+or is [refused](#refused), some [by their value](#accepted-on-a-condition). An unknown name is an error that
+gives the nearest one. A script may assign attributes of its own to a config, and the notice lists them. One
+whose name is within two letters of an option's, and whose value would suit that option, is refused as a
+misspelling.
 
 This page is made from the declarations by `python -m burnish.configs.reference > docs/options.md`.
 """
@@ -63,7 +70,11 @@ def page() -> str:
     refused = {declared.name: declared.help for declared in everything if declared.help.use is Use.REFUSED}
     lines += ["## Refused\n", "Setting one of these is an error.\n", "| Option | Why |", "|---|---|"]
     lines += [f"| `{name}` | {why} |" for name, why in refused.items()]
-    inert = sorted({declared.name for declared in everything if declared.help.use is Use.INERT})
+    lines += ["\n## Accepted on a condition\n", "These have no effect where the condition holds."]
+    lines += ["Otherwise they are refused.\n", "| Option | Accepted | Why not otherwise |", "|---|---|---|"]
+    conditional = {each.name: (each.help.condition, each.help) for each in everything if each.help.condition}
+    lines += [f"| `{name}` | {when.text} | {why} |" for name, (when, why) in conditional.items()]
+    inert = sorted({each.name for each in everything if each.help.use is Use.INERT} - conditional.keys())
     lines += ["\n## Accepted with a notice\n", "These cannot change the result beyond rounding.\n"]
     return "\n".join([*lines, ", ".join(f"`{name}`" for name in inert) + "."])
 

@@ -1,14 +1,13 @@
 """What `fsdp` and `fsdp_config` ask for, in any of the spellings that transformers and accelerate take."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from burnish.configs.accelerate import environment_options
 from burnish.configs.base import OptionsError, unknown_option
-from burnish.configs.values import conform
+from burnish.configs.values import conform, read_mapping
 
 # In accelerate's order, since its files may give a strategy by number.
 STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
@@ -22,12 +21,12 @@ _TYPES: Mapping[str, Any] = {
 }
 # These choose among PyTorch's ways to wrap, prefetch, load and save, of which Burnish has one each.
 _INERT = (
-    *("version", "auto_wrap_policy", "transformer_layer_cls_to_wrap", "min_num_params", "ignored_modules"),
+    *("version", "auto_wrap_policy", "transformer_layer_cls_to_wrap", "min_num_params"),
     *("backward_prefetch", "backward_prefetch_policy", "forward_prefetch", "limit_all_gathers"),
     *("use_orig_params", "sync_module_states", "cpu_ram_efficient_loading", "state_dict_type"),
-    *("activation_checkpointing_offload", "xla_fsdp_settings", "xla_fsdp_v2", "xla_fsdp_grad_ckpt", "xla"),
+    *("activation_checkpointing_offload", "xla_fsdp_settings", "xla_fsdp_v2", "xla_fsdp_grad_ckpt"),
 )
-_VARIABLES = ("sharding_strategy", "reshard_after_forward", "offload_params", "activation_checkpointing")
+_REFUSED = {"xla": "run on XLA", "ignored_modules": "leave modules out of the reduction of gradients"}
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,14 @@ class Sharding:
 def read_sharding(fsdp: bool | list[str] | str | None, config: Mapping[str, Any] | str | None) -> Sharding:
     """Where `fsdp` is unset, `accelerate launch` may have asked for it."""
     given = _read_config(config)
-    if fsdp is None and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
-        fsdp, given = True, {name: os.environ.get(f"FSDP_{name.upper()}") for name in _VARIABLES} | given
+    if fsdp is None and "fsdp" in (implied := environment_options(os.environ)):
+        fsdp, given = implied["fsdp"], implied.get("fsdp_config", {}) | given
     words = words_of(fsdp if isinstance(fsdp, list | str) else str(bool(fsdp)))
     if words in ([], ["false"]):
         return Sharding(without_effect=("fsdp_config",) if given else ())
     known = (*STRATEGIES, "offload", "auto_wrap", "true")
     problems = [unknown_option(word, known, "fsdp") for word in words if word not in known]
-    keys = (*_TYPES, *_INERT)
+    keys = (*_TYPES, *_INERT, *_REFUSED)
     problems += [unknown_option(key, keys, "fsdp_config") for key in given if key not in keys]
     values = {}
     for key, hint in _TYPES.items():
@@ -63,8 +62,11 @@ def read_sharding(fsdp: bool | list[str] | str | None, config: Mapping[str, Any]
             values[key] = conform(given.get(key), hint)
         except ValueError as error:
             problems.append(f"fsdp_config's {key} {error}.")
-    if given.get("xla"):
-        problems.append("fsdp_config asks for xla, but Burnish does not run on XLA. Leave it out.")
+    problems += [
+        f"fsdp_config asks for {key}, but Burnish does not {lack}. Leave it out."
+        for key, lack in _REFUSED.items()
+        if given.get(key)
+    ]
     if problems:
         raise OptionsError(*problems)
     return Sharding(
@@ -108,9 +110,6 @@ def _choose_strategy(words: list[str], values: Mapping[str, Any]) -> str:
 
 def _read_config(config: Mapping[str, Any] | str | None) -> dict[str, Any]:
     try:
-        if isinstance(config, str):
-            is_path = "{" not in config and "=" not in config
-            config = conform(json.loads(Path(config).expanduser().read_bytes()) if is_path else config, dict)
-    except (OSError, ValueError, RecursionError) as error:
-        raise OptionsError(f"fsdp_config cannot be read: {error}. Give a mapping or a JSON file.") from error
-    return {str(key).removeprefix("fsdp_"): value for key, value in dict(config or {}).items()}
+        return {str(key).removeprefix("fsdp_"): value for key, value in read_mapping(config).items()}
+    except ValueError as error:
+        raise OptionsError(f"fsdp_config {error}.") from error

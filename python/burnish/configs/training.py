@@ -8,7 +8,9 @@ import os
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
-from burnish.configs.base import Options
+from burnish.configs.accelerate import environment_options
+from burnish.configs.accelerator_config import AcceleratorConfig, as_mapping
+from burnish.configs.base import Options, OptionsError
 from burnish.configs.compatibility import TrainerCompatibility
 from burnish.configs.declare import Use, declarations, default_of, engine, option, other_names
 from burnish.configs.habits import ConfigHabits
@@ -16,14 +18,15 @@ from burnish.configs.parallel import ParallelOptions
 from burnish.configs.values import as_switch, parse_bytes
 from burnish.errors import BurnishError
 
-# TRL's configs fill these in by themselves, so an object's value says nothing of what its user chose.
+# TRL's configs fill these in by themselves, and none of them can change the result.
 _FILLED_IN_BY_TRL = (
-    "accelerator_config",
     "activation_checkpointing",
     "dataloader_pin_memory",
     "debug",
     "pad_to_multiple_of",
 )
+# Attributes that TRL's configs give themselves beside their fields.
+_DERIVED_BY_TRL = ("distributed_state", "deepspeed_plugin", "fsdp_plugin_args", "mixed_precision")
 _PLAIN_ADAMW = (
     *("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"),
     *("adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"),
@@ -47,11 +50,20 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
     gradient_accumulation_steps: int = engine(
         1, "Batches in a step, and a pipeline's micro-batches. Otherwise memory does not depend on the split."
     )
+    accelerator_config: dict[str, Any] | str | None = option(
+        None,
+        "Accelerate's settings, as a mapping or a JSON file. The num_steps of gradient_accumulation_kwargs "
+        "sets gradient_accumulation_steps. use_seedable_sampler=false is refused, and so is split_batches "
+        "with several replicas. The rest has no effect.",
+    )
     dataloader_drop_last: bool = engine(False, "Leave out an epoch's last batch if it is short.")
     train_sampling_strategy: str = engine(
         "random", "Order of the rows: random, sequential or group_by_length."
     )
     group_by_length: bool = option(False, "The older way to set train_sampling_strategy to group_by_length.")
+    length_column_name: str = option(
+        "length", "With group_by_length, a column of each row's number of tokens. Another number is refused."
+    )
     seed: int = engine(
         42, "Seeds new weights, sampling, dropout and, without data_seed, the order of the rows."
     )
@@ -93,7 +105,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
         None, "Memory to plan for, in bytes or as 12GiB. Unset: what is free."
     )
     model_init_kwargs: dict[str, Any] | None = option(
-        None, "Arguments for loading a model by name, such as revision."
+        None, "Arguments for loading a model by name, such as revision.", secret=True
     )
     trust_remote_code: bool = option(False, "Let the model's tokenizer run its own code.")
 
@@ -116,7 +128,9 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
     push_to_hub: bool = option(False, "Upload the model to the hub whenever it is saved.")
     hub_model_id: str | None = option(None, "The repository to upload to. Unset: the name of output_dir.")
     hub_revision: str | None = option(None, "Its branch, which is made if need be. Unset: main.")
-    hub_token: str | None = option(None, "A token that may write there. Unset: that of `hf auth login`.")
+    hub_token: str | None = option(
+        None, "A token that may write there. Unset: that of `hf auth login`.", secret=True
+    )
     hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = option(
         "every_save",
         "What a checkpoint uploads: nothing (end), its model (every_save), or also itself, as "
@@ -158,8 +172,12 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
     resume_from_checkpoint: Literal[True, False] | str | None = option(
         None, "A checkpoint's folder to go on from, or true for the newest whole one in output_dir, if any."
     )
+    allow_dataset_change: bool = option(
+        False, "Resume at the checkpoint's position in the data even if the rows or their tokens differ."
+    )
     overwrite_output_dir: bool = option(
-        False, "Replace the run that output_dir holds, unless it is still training."
+        False,
+        "Set aside the run that output_dir holds, in its previous-runs folder, unless it is still training.",
     )
     dry_run: bool = option(
         False, "Show the first rows as tokens, and the memory plan; then exit without training."
@@ -213,9 +231,20 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
             values["steps_per_generation"] = None  # TRL derives each from the other.
         adopted = cls(**values)
         vars(adopted).update(extras)
+        fields = {field.name for field in dataclasses.fields(config)}
+        for name, value in vars(config).items():  # A script may have assigned more after construction.
+            if name not in fields and name not in _DERIVED_BY_TRL and not name.startswith("_"):
+                setattr(adopted, name, value)
         return adopted
 
+    def without_effect(self) -> list[str]:
+        return super().without_effect() + AcceleratorConfig.read(self.accelerator_config).without_effect()
+
     def _normalize(self) -> None:
+        self.accelerator_config = as_mapping(self.accelerator_config)
+        for name in ("logging_strategy", "eval_strategy", "save_strategy"):
+            if str(getattr(self, name)).lower() in ("false", "off", "no"):  # YAML's spellings of one word
+                setattr(self, name, "no")
         if isinstance(self.output_dir, str | os.PathLike | None):
             self.output_dir = os.path.expanduser(self.output_dir or TrainingConfig.output_dir)
         self.resume_from_checkpoint = as_switch(self.resume_from_checkpoint)
@@ -226,6 +255,13 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
 
     def _problems(self) -> list[str]:
         problems = super()._problems()
+        try:
+            accelerator = AcceleratorConfig.read(self.accelerator_config)
+            problems += accelerator.problems(self._replicas)
+            problems += self._apply(accelerator.options(), "accelerator_config")
+            problems += self._apply(environment_options(os.environ), "`accelerate launch`")
+        except OptionsError as error:
+            problems += error.problems
         if self.optim not in _PLAIN_ADAMW:
             problems.append(f"optim is {self.optim!r}, but Burnish has only plain AdamW. Use adamw_torch.")
         if self.save_strategy not in ("no", "steps", "epoch", "best"):
@@ -236,7 +272,20 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
             parse_bytes(self.memory_budget or 0)
         except ValueError as error:
             problems.append(f"memory_budget {error}.")
-        return problems
+        return list(dict.fromkeys(problems))
+
+    def _apply(self, implied: dict[str, Any], source: str) -> list[str]:
+        """Sets the options that are at their default to what is implied. Returns the conflicts."""
+        conflicts = []
+        for name in ("use_cpu", "gradient_accumulation_steps", "max_grad_norm"):
+            value = getattr(self, name)
+            if name in implied and value in (getattr(TrainingConfig, name), implied[name]):
+                setattr(self, name, implied[name])
+            elif name in implied:
+                conflicts.append(
+                    f"{name} is {value}, but {source} sets it to {implied[name]}. Give only one."
+                )
+        return conflicts
 
 
 def _library_fields(cls: type) -> set[str]:

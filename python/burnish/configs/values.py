@@ -10,10 +10,13 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 _TRUTH = {"true": True, "yes": True, "y": True, "t": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "n": False, "f": False, "0": False}
+# Keys of a mapping such as model_init_kwargs whose values are text, even if they look like numbers.
+TEXT_KEYS = ("revision", "code_revision", "subfolder", "variant", "cache_dir", "token")
 _WORDS = {
     bool: "true or false",
     int: "a whole number",
@@ -66,6 +69,8 @@ def _convert(value: Any, hint: Any) -> Any:
         return {str(item): item for item in items}[str(plain)]
     if kind in (list, tuple):
         return kind(_sequence(value, items if kind is tuple and ... not in items else None, (*items, Any)[0]))
+    if kind is dict:
+        return _mapping(plain, of_text=items[1:] == (str,))
     if kind in _CONVERTERS:
         return _CONVERTERS[kind](plain)
     return kind(value) if isinstance(value, str) else value
@@ -107,12 +112,13 @@ def _text(value: Any) -> str:
     return str(value)
 
 
-def _mapping(value: Any) -> dict[Any, Any]:
+def _mapping(value: Any, *, of_text: bool) -> dict[Any, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     words = [value] if isinstance(value, str) else value
     if all(re.match(r"[^{=]+=", word) for word in words):
-        return {key: _literal(text) for key, text in (word.split("=", 1) for word in words)}
+        pairs = (word.split("=", 1) for word in words)
+        return {key: text if of_text or key in TEXT_KEYS else _literal(text) for key, text in pairs}
     return {**json.loads(" ".join(words))}
 
 
@@ -129,7 +135,6 @@ _CONVERTERS: Mapping[Any, Callable[[Any], Any]] = {
     int: _int,
     float: _float,
     str: _text,
-    dict: _mapping,
 }
 
 
@@ -145,6 +150,21 @@ def parse_bytes(size: int | str) -> int:
 def as_switch(value: Any) -> Any:
     """For an option that is a switch or else text."""
     return {"true": True, "false": False}.get(str(value).lower(), value)
+
+
+def is_true(value: Any) -> bool:
+    """For a switch in an environment variable."""
+    return str(value).lower() == "on" or _TRUTH.get(str(value).lower(), False)
+
+
+def read_mapping(value: Any) -> dict[str, Any]:
+    """From a mapping, JSON text, `key=value` text or the path of a JSON file. Raises `ValueError`."""
+    try:
+        if isinstance(value, str | os.PathLike) and not re.search("[{=]", str(value)):
+            value = json.loads(Path(value).expanduser().read_bytes())
+        return dict(conform(value or {}, dict))
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot be read: {error}. Give a mapping or a JSON file") from error
 
 
 def timeout_problems(seconds: int) -> list[str]:

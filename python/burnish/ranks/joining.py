@@ -134,7 +134,8 @@ def _join(launch: Launch, on_gpus: bool, timeout: float) -> Ranks:
         place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         raise BurnishError(
             f"Rank {launch.rank} could not meet all {launch.size} ranks at {place} within ddp_timeout "
-            f"({str(error).splitlines()[0]}). Check that each has started and can reach that address."
+            f"({str(error).splitlines()[0]}). Check that each has started and can reach that address, "
+            "and that no other run uses that MASTER_PORT."
         ) from error
     atexit.register(_part, ranks)
     return ranks

@@ -10,8 +10,23 @@ from dataclasses import dataclass
 
 from burnish.errors import BurnishError
 
-_JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PALS_APID")
 _PORTS = range(20000, 30000)  # below those that Linux gives to outgoing connections
+
+# Each launcher's variables for the rank, the number of ranks, and those two within one machine.
+_OPEN_MPI, _MVAPICH = (
+    tuple(f"{prefix}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
+    for prefix in ("OMPI", "MV2")
+)
+_HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")  # MPICH and Intel MPI
+_OTHER_LAUNCHERS = (
+    ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"),
+    tuple(f"JSM_NAMESPACE_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
+    # These do not give the number of ranks, so the user must.
+    ("PALS_RANKID", "WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    ("PMI_ID", "WORLD_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    *((rank, "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE") for rank in ("PMIX_RANK", "ALPS_APP_PE")),
+)
 
 
 @dataclass(frozen=True)
@@ -36,9 +51,12 @@ def read_launch(environment: Mapping[str, str]) -> Launch:
     """torchrun's variables come first, since it often runs inside srun, and likewise mpirun's."""
     if "RANK" in environment and "WORLD_SIZE" in environment:
         return _read(environment, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    if "OMPI_COMM_WORLD_RANK" in environment:
-        names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
-        return _read(environment, *names)
+    for names in (_OPEN_MPI, _MVAPICH):
+        if names[0] in environment:
+            return _read(environment, *names)
+    # srun may set PMI_RANK too, and then Slurm's own variables say more.
+    if "PMI_RANK" in environment and "MPI_LOCALRANKID" in environment:
+        return _read(environment, *_HYDRA)
     if "SLURM_STEP_NUM_TASKS" in environment:
         return _read(
             environment, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"
@@ -46,6 +64,14 @@ def read_launch(environment: Mapping[str, str]) -> Launch:
     # A batch script's own shell has the job's count of tasks, and is not one of them.
     if "SLURM_PROCID" in environment and environment.get("ENVIRONMENT") != "BATCH":
         return _read(environment, "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_TASKS_PER_NODE")
+    for names in _OTHER_LAUNCHERS:
+        if names[0] in environment:
+            return _read(environment, *names)
+    if environment.get("LOCAL_RANK", "0") not in ("", "0", "-1") and "WORLD_SIZE" in environment:
+        raise BurnishError(
+            "The variables LOCAL_RANK and WORLD_SIZE show several processes, but not which one this is. "
+            "Set RANK in each, or start them with torchrun."
+        )
     return Launch()
 
 
@@ -58,6 +84,11 @@ def _read(environment: Mapping[str, str], *names: str) -> Launch:
         return int(found[1])
 
     rank, size = number(names[0], 0), number(names[1], 1)
+    if rank >= size and names[1] not in environment:
+        raise BurnishError(
+            f"The variable {names[0]} is {rank}, so this is one of several processes, but nothing says how "
+            f"many. Set {names[1]} to their number, or start them with torchrun."
+        )
     if rank >= size:
         raise BurnishError(f"The variable {names[0]} is {rank}, but must be below {names[1]}, {size}.")
     return Launch(rank, size, number(names[2], rank), number(names[3], size))

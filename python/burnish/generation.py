@@ -9,6 +9,9 @@ from tokenizers.decoders import DecodeStream
 
 from burnish import _engine
 from burnish.configs.base import unknown_option
+from burnish.data.chat import Writer
+from burnish.data.rows import RowError
+from burnish.data.tokens import encode
 from burnish.errors import BurnishError
 from burnish.models import LiveModel, Placement, Source
 from burnish.models.tokens import load_tokenizer, stop_token_ids
@@ -40,8 +43,7 @@ def complete(
     """The completions of each prompt in turn, without their stop tokens."""
     if isinstance(prompts, str):
         raise BurnishError("prompts must be a list: put a single prompt in brackets.")
-    encoded = [_encode(tokenizer, prompt, **template) for prompt in prompts]
-    completions = model.generate(encoded, json.dumps(options))
+    completions = model.generate(_encode(tokenizer, prompts, template), json.dumps(options))
     return [_decode(tokenizer, tokens, options["stop_token_ids"]) for tokens in completions]
 
 
@@ -61,7 +63,7 @@ def stream_reply(
     """
     source = Source.of(model)
     tokenizer = load_tokenizer(source)
-    encoded = _encode(tokenizer, _as_chat(tokenizer, prompt, system))
+    encoded = _encode(tokenizer, [_as_chat(tokenizer, prompt, system)], {})
     options = {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
     live = LiveModel(source, Placement(use_cpu=use_cpu, bf16=bf16, trainable=False), tokens=len(tokenizer))
     stream = DecodeStream(skip_special_tokens=True)
@@ -72,11 +74,12 @@ def stream_reply(
         ):
             write(text)
 
-    live.engine.generate([encoded], json.dumps(options | {"num_generations": 1}), on_token)
+    live.engine.generate(encoded, json.dumps(options | {"num_generations": 1}), on_token)
 
 
 def _as_chat(tokenizer: Any, prompt: str, system: str | None) -> Prompt:
-    if tokenizer.chat_template is not None:
+    is_templated = system is None and Writer(tokenizer).is_templated(prompt)
+    if tokenizer.chat_template is not None and not is_templated:
         turns = {"system": system, "user": prompt}
         return [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     if system is not None:
@@ -84,12 +87,15 @@ def _as_chat(tokenizer: Any, prompt: str, system: str | None) -> Prompt:
     return prompt
 
 
-def _encode(tokenizer: Any, prompt: Prompt, **template: Any) -> list[int]:
-    if isinstance(prompt, str):
-        return list(tokenizer(prompt)["input_ids"])
-    if tokenizer.chat_template is None:
-        raise BurnishError("The tokenizer has no chat template: give the prompts as plain text.")
-    return list(tokenizer.apply_chat_template(prompt, add_generation_prompt=True, **template)["input_ids"])
+def _encode(tokenizer: Any, prompts: Sequence[Prompt], template: Mapping[str, Any]) -> list[list[int]]:
+    """The very ids that an RL trainer would make of these prompts."""
+    writer, pieces = Writer(tokenizer), []
+    for number, prompt in enumerate(prompts, 1):
+        try:
+            pieces.append(writer.prompt(writer.read({"prompt": prompt}, "prompt"), template))
+        except RowError as error:
+            raise BurnishError(f"Prompt {number} {error}") from None
+    return [ids for ids, _ in encode(pieces, tokenizer)]
 
 
 def _decode(tokenizer: Any, tokens: Sequence[int], stops: Sequence[int]) -> str:

@@ -1,5 +1,6 @@
 """Tokens and labels equal those that TRL's trainers prepare."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -55,8 +56,8 @@ SFT_ROWS = {
     "completion": lambda i: {"prompt": words(i) + " " * (i % 2), "completion": words(i, 1)},
     "chat_completion": lambda i: {"prompt": chat(i)[:-1], "completion": chat(i)[-1:]},
     "ids": tokenised,
-    "labels": lambda i: tokenised(i, "labels", "completion_mask"),
-    "masks": lambda i: tokenised(i, "completion_mask", "assistant_masks"),
+    "labels": lambda i: tokenised(i, "labels"),
+    "masks": lambda i: tokenised(i, "assistant_masks"),
 }
 PAIR_ROWS = {
     "explicit": lambda i: {"prompt": words(i), "chosen": " " + words(i, 1), "rejected": " no " + words(i, 2)},
@@ -138,9 +139,16 @@ def test_formatting_func_and_text_field_equal_trl(tokenizer, tmp_path):
     assert_sft_equals_trl(rows, tokenizer, tmp_path, dataset_text_field="answer")
 
 
-@pytest.mark.parametrize("shape", ["messages", "tools", "chat_completion"])
+WITH_TOOLS = [None, "qwen2_5", "qwen3", "llama3_1", "llama3_2"]
+WITHOUT_TOOLS = ["smollm2", "qwen2", "llama3", "mistral", "llama3_1_v2", "phi3"]
+
+
 @pytest.mark.parametrize(
-    "template", [None, "smollm2", "qwen2", "qwen2_5", "qwen3", "llama3", "llama3_1", "llama3_2", "mistral"]
+    ("shape", "template"),
+    [
+        *itertools.product(["messages", "chat_completion"], WITH_TOOLS + WITHOUT_TOOLS),
+        *itertools.product(["tools"], WITH_TOOLS),
+    ],
 )
 def test_assistant_only_loss_equals_trl(shape, template, tokenizer, tmp_path):
     """TRL swaps each of these templates for one of its own, which marks the assistant's turns."""

@@ -26,7 +26,7 @@ def prompts(rows, tokenizer, context_length=None, reward=think_format_reward, **
     [
         ("text", "is a str"),
         ({"question": "Why?"}, "Its columns are: question. Rename"),
-        ({"text": 7}, "has 7 in `text`"),
+        ({"text": True}, "has True in `text`"),
         ({"text": "cut \ud83d"}, "half of a character"),
         ({"prompt": "Why?"}, "has no `completion`"),
         ({"prompt": "Why?", "completion": None}, "has an empty `completion`"),
@@ -78,7 +78,7 @@ def test_what_is_no_dataset_is_refused(dataset, message, tokenizer):
     ("template", "message"),
     [
         (None, "has no chat template"),
-        ("{{ messages[0].content }}", "leaves out the assistant's words"),
+        ("{{ messages[0].content }}", "leaves out the text of its last answer"),
         (
             "{{ raise_exception('Roles must alternate') }}",
             "refused by the chat template: Roles must alternate",
@@ -107,16 +107,10 @@ def test_a_formatting_func_that_fails_is_named(tokenizer):
     assert isinstance(caught.value.__cause__, KeyError)
 
 
-def test_what_a_template_loses_is_said_once(tokenizer, caplog):
-    tokenizer.chat_template = "{% for m in messages if m.role != 'system' %}{{ m.content }}\n{% endfor %}"
-    row = {
-        "messages": [{"role": "system", "content": "Be brief."}, USER, ASSISTANT],
-        "tools": [{"name": "add"}],
-    }
-    data.sft_dataset([row, row], tokenizer, SFTConfig())
+def test_a_template_with_no_end_token_is_said_once(tokenizer, caplog):
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
+    data.sft_dataset([CHAT, CHAT], tokenizer, SFTConfig())
     assert caplog.text.count("cannot learn to stop") == 1
-    assert caplog.text.count("leaves out `tools`") == 1
-    assert caplog.text.count("leaves out messages whose role is 'system'") == 1
 
 
 def test_a_turn_that_ends_outside_the_trained_block_is_said(tokenizer, caplog):

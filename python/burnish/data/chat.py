@@ -1,33 +1,51 @@
-"""Writes conversations with a tokenizer's chat template, and finds the assistant's turns in them."""
+"""Turns text and chats into what the tokenizer encodes, for training, generation and scoring alike."""
 
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from datetime import datetime
 from functools import cache, cached_property
-from itertools import compress
 from typing import Any
 
-from jinja2 import TemplateError
-
-from burnish.data.messages import Content, Message, doubts, read_content
+from burnish.data.messages import Content, Message, doubts, ends_in_answer, read_content, text_of, with_text
 from burnish.data.rows import Row, RowError
-from burnish.data.storage import Tokens
-from burnish.data.tokens import Piece, Text, shared_length
+from burnish.data.template import ChatTemplate, Options, placeholder
+from burnish.data.tokens import Piece, Span, Text, special_token_ids
+from burnish.data.turns import (
+    LostTextError,
+    Rendered,
+    render_by_turn,
+    render_chat,
+    require_once,
+    require_questions,
+    with_placeholders,
+    without_empty_thinking,
+)
 from burnish.notices import notice
 
-COMMON_ROLES = ("user", "assistant")
-PROBE = "Burnish probe"
 NEVER_STOPS = "so the model cannot learn to stop."
+MAX_CHECKED_SHAPES = 4096
 
 
 class Writer:
     """Turns a row's text or messages into the pieces that the tokenizer encodes.
 
-    `warn` is told what is doubtful. By default each such thing is said once.
+    `warn` is told what is doubtful. By default each such thing is said once. `now` is the time for templates
+    that write the date. Unless `strict`, text that the template loses is only warned of.
     """
 
-    def __init__(self, tokenizer: Any, warn: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        warn: Callable[[str], None] | None = None,
+        now: datetime | None = None,
+        *,
+        strict: bool = True,
+    ) -> None:
         self._tokenizer = tokenizer
         self._warn = warn or cache(notice)
+        self._strict = strict
+        now = now or datetime.now()
+        self._template_of = cache(lambda source: ChatTemplate(tokenizer, source, now))
+        self._checked_shapes: set[int] = set()
 
     def read(self, row: Row, name: str) -> Content:
         content = read_content(row, name, tool_calls=self._writes_tool_calls)
@@ -35,157 +53,217 @@ class Writer:
             self._warn(doubt)
         return content
 
-    def prompt(self, content: Content, options: Mapping[str, Any], *, mark_assistant: bool = False) -> Piece:
-        """What the model sees before it answers, written as `whole` writes it."""
-        if isinstance(content, str):
-            return Text(content)
-        if mark_assistant and not self._marks_turns:
-            return self._marked_turn_by_turn(content, options, open_ended=True)
-        return self._chat(content, {**options, "add_generation_prompt": True})
+    def prompt(
+        self, content: Content, options: Options, *, may_continue: bool = True, marked: bool = False
+    ) -> Piece:
+        """What the model sees before it answers. If it `may_continue`, a last answer is left open.
 
-    def whole(self, content: Content, options: Mapping[str, Any], *, mark_assistant: bool = False) -> Piece:
-        """A finished text or conversation, which ends as the model should end it."""
+        With `marked`, it is written as `whole` writes a chat whose turns have to be found.
+        """
         if isinstance(content, str):
-            if mark_assistant:
+            prefix, suffix = self._special_ids(content)
+            return Text(content, prefix, [token for token in suffix if token != self._tokenizer.eos_token_id])
+        template, messages, options = self._adapted(content, options)
+        if may_continue and ends_in_answer(content):
+            return Text(self._started(template, messages, options, marked))
+        return self._piece(
+            template, messages, options, self._render(template, messages, options, True, marked)[0], True
+        )
+
+    def whole(
+        self, content: Content, options: Options, *, assistant_only: bool = False, marked: bool = False
+    ) -> Piece:
+        """A finished text or chat, which ends as the model should end it.
+
+        With `marked`, its tokens are marked by `assistant_only` and by its messages' weights.
+        """
+        if isinstance(content, str):
+            if assistant_only:
                 raise RowError("is plain text, so it has no assistant turns. Turn off assistant_only_loss.")
-            return Text(content if content.endswith(self._end) else content + self._end)
-        if not self._turn_ending_ids:
-            self._warn(f"the chat template ends the assistant's turns with no special token, {NEVER_STOPS}")
-        if options.get("tools") and "tools" not in self._template:
-            self._warn("the chat template leaves out `tools`, so the model does not see them.")
-        if not mark_assistant:
-            return self._chat(content, options)
-        if not any(message["role"] == "assistant" for message in content):
+            return self._plain(content)
+        template, messages, options = self._adapted(list(map(self._without_end_token, content)), options)
+        if assistant_only and not any(message["role"] == "assistant" for message in messages):
             raise RowError("has no assistant turn for assistant_only_loss to train on. Remove the row.")
-        if self._marks_turns:
-            return self._marked_by_template(content, options)
-        return self._marked_turn_by_turn(content, options)
+        text, turns = self._render(template, messages, options, False, marked)
+        ends = [token for token in template.end_of_turn_tokens if token in template.last_ending]
+        if not ends:
+            self._warn(f"the chat template ends the assistant's turns with no special token, {NEVER_STOPS}")
+        if not marked:
+            return self._piece(template, messages, options, text, False)
+        if assistant_only and not any(start < end for start, end in turns):
+            raise RowError("has no token inside the chat template's {% generation %} blocks.")
+        if (
+            assistant_only
+            and ends
+            and not any(token in text[start:end] for start, end in turns for token in ends)
+        ):
+            self._warn(f"the chat template ends turns outside its {{% generation %}} blocks, {NEVER_STOPS}")
+        return Text(text, spans=_trained_spans(messages, turns, len(text), assistant_only))
+
+    def is_templated(self, text: str) -> bool:
+        """Whether the text begins as the chat template begins a chat."""
+        opening = self._default.opening if self._default else ""
+        return bool(opening) and text.lstrip().startswith(opening)
 
     @cached_property
-    def _end(self) -> str:
-        return self._tokenizer.eos_token or ""
+    def end_of_turn_tokens(self) -> list[str]:
+        return self._default.end_of_turn_tokens if self._default else []
 
     @cached_property
-    def _template(self) -> str:
-        template = self._tokenizer.chat_template or ""
-        return "".join(template.values()) if isinstance(template, dict) else template
-
-    @cached_property
-    def _marks_turns(self) -> bool:
-        return bool(re.search(r"\{%-?\s*generation\s*-?%\}", self._template))
+    def _default(self) -> ChatTemplate | None:
+        try:
+            return self._template({})
+        except RowError:
+            return None
 
     @cached_property
     def _writes_tool_calls(self) -> bool:
-        return "tool_calls" in self._template
+        named = self._tokenizer.chat_template
+        sources = named.values() if isinstance(named, dict) else [named or ""]
+        return any("tool_calls" in source and self._template_of(source).argument_form for source in sources)
 
     @cached_property
-    def _turn_ending(self) -> str:
-        """What the template writes after the assistant's words."""
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": PROBE}]
-        _, found, ending = self._render(chat, {}).rpartition(PROBE)
-        if not found:
-            raise RowError("is a chat, but the chat template leaves out the assistant's words. Use another.")
-        return ending
+    def _end_tokens(self) -> tuple[str, ...]:
+        return tuple(filter(None, [self._tokenizer.eos_token, *self.end_of_turn_tokens]))
 
     @cached_property
-    def _turn_ending_ids(self) -> list[int]:
-        """The special tokens in it."""
-        added = self._tokenizer.get_added_vocab()
-        return [added[token] for token in added if token.strip() and token in self._turn_ending]
+    def _added(self) -> tuple[list[int], list[int], str]:
+        """The ids that the tokenizer puts before and after a text, and the former as text."""
+        prefix, suffix = special_token_ids(self._tokenizer)
+        return prefix, suffix, "".join(self._tokenizer.convert_ids_to_tokens(prefix))
 
-    def _apply(self, messages: list[Message], options: Mapping[str, Any]) -> Any:
-        if not self._template:
+    def _template(self, options: Options) -> ChatTemplate:
+        try:
+            source = self._tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        except ValueError:
+            source = None
+        if not source:
             raise RowError(
                 "is a chat, but the tokenizer has no chat template. Use an instruction-tuned model, "
                 "set chat_template_path or tokenizer.chat_template, or give plain text."
             )
+        return self._template_of(source)
+
+    def _adapted(self, chat: list[Message], options: Options) -> tuple[ChatTemplate, list[Message], Options]:
+        template = self._template(options)
+        messages, adapted = template.adapted(chat, options)
+        if options.get("tools") and "tools" not in adapted:
+            self._warn(
+                "the chat template has no place for `tools`, so they are listed in the system message. "
+                "List them there when you serve the model too."
+            )
+        return template, messages, adapted
+
+    def _special_ids(self, text: str) -> tuple[list[int], list[int]]:
+        """What the tokenizer would add before and after this text, if the text lacks it."""
+        prefix, suffix, start = self._added
+        return [] if prefix and (
+            text.lstrip().startswith(start) or self.is_templated(text)
+        ) else prefix, suffix
+
+    def _plain(self, text: str) -> Text:
+        prefix, suffix = self._special_ids(text)
+        trailer = self._default.trailer.strip() if self._default else ""
+        if not text.rstrip().endswith(self._end_tokens) and not (
+            trailer and text.rstrip().removesuffix(trailer).rstrip().endswith(self._end_tokens)
+        ):
+            text += self._tokenizer.eos_token or ""
+        return Text(text, prefix, [token for token in suffix if token != self._tokenizer.eos_token_id])
+
+    def _without_end_token(self, message: Message) -> Message:
+        """The template ends the turn, so an answer that was saved with its end token would have two."""
+        if message["role"] != "assistant" or not (text := text_of(message).rstrip()).endswith(
+            self._end_tokens
+        ):
+            return message
+        end = next(token for token in self._end_tokens if text.endswith(token))
+        return message | {"content": text.removesuffix(end)}
+
+    def _started(
+        self, template: ChatTemplate, messages: list[Message], options: Options, marked: bool
+    ) -> str:
+        """The chat up to the end of its last answer's text, with any spaces there that the template keeps."""
+        started, end = messages[-1]["content"], placeholder("cut")
+        if "<think>" in started and "</think>" not in started:
+            # Templates know only finished reasoning, and would put an empty block before this.
+            text, _ = self._render(
+                template, [*messages[:-1], with_text(messages[-1], end)], options, False, marked
+            )
+            return without_empty_thinking(text.partition(end)[0]) + started
+        chat = [*messages[:-1], messages[-1] | {"content": f"{started}{end} "}]
+        text, _, rest = self._render(template, chat, options, False, marked)[0].partition(end)
+        return text if rest.startswith(" ") or not started.strip() else text.rstrip()
+
+    def _render(
+        self, template: ChatTemplate, messages: list[Message], options: Options, is_prompt: bool, marked: bool
+    ) -> Rendered:
+        """Renders the chat, and checks that all of it is there."""
+        render = render_chat
+        if marked and template.with_block_markers:
+            options = {**options, "chat_template": template.with_block_markers}
+        elif marked:
+            render = render_by_turn
         try:
-            return self._tokenizer.apply_chat_template(messages, **options)
-        except (TemplateError, TypeError, ValueError) as error:
-            raise RowError(f"was refused by the chat template: {error}") from error
+            # Chats that differ only in their text are written alike, so one with placeholders stands for all.
+            outline = [
+                (each["role"], bool(each["content"].strip()), len(each.get("tool_calls", ())))
+                for each in messages
+            ]
+            settings = [
+                (name, bool(value) if name == "tools" else str(value)) for name, value in options.items()
+            ]
+            shape = hash((template, render, is_prompt, *outline, *settings))
+            if shape not in self._checked_shapes:
+                sample, required = with_placeholders(template, messages)
+                if sample[-1].get("tool_calls"):
+                    sample[-1]["content"] = ""
+                for each in dict.fromkeys([render_chat, render]):
+                    require_once(each(template, sample, options, is_prompt)[0], required)
+                if len(self._checked_shapes) < MAX_CHECKED_SHAPES:
+                    self._checked_shapes.add(shape)
+            text, turns = render(template, messages, options, is_prompt)
+            require_questions(template, messages, text)
+        except LostTextError as error:
+            if self._strict:
+                raise
+            self._warn(f"a text {str(error).partition('. ')[0]}.")
+            return template.render(messages, options, generation_prompt=is_prompt), []
+        return text, turns
 
-    def _render(self, messages: list[Message], options: Mapping[str, Any]) -> str:
-        return str(self._apply(messages, {**options, "tokenize": False}))
-
-    def _chat(self, messages: list[Message], options: Mapping[str, Any]) -> Piece:
-        text = self._render(messages, options)
-        self._check_nothing_is_lost(messages, text)
-        if getattr(self._tokenizer, "sanitize_control_tokens", False):
+    def _piece(
+        self, template: ChatTemplate, messages: list[Message], options: Options, text: str, is_prompt: bool
+    ) -> Piece:
+        if getattr(self._tokenizer, "sanitize_control_tokens", False) and text == template.render(
+            messages, options, generation_prompt=is_prompt
+        ):
             # Only the tokenizer knows which parts of the text came from the row.
-            return self._apply(messages, {**options, "return_dict": False}), None
-        return Text(text, special_tokens=False)
+            return template.apply(messages, options, add_generation_prompt=is_prompt, return_dict=False), None
+        return Text(text)
 
-    def _check_nothing_is_lost(self, messages: list[Message], text: str) -> None:
-        for message in messages:
-            role = message["role"]
-            if message.get("tool_calls") and not self._writes_tool_calls:
-                self._warn("the chat template leaves out tool calls, so the model does not see them.")
-            # Templates may trim or quote a message, so only its first word is looked for.
-            word = None if role in COMMON_ROLES else re.search(r"\w+", str(message["content"]))
-            if word and word[0] not in text:
-                self._warn(f"the chat template leaves out messages whose role is {role!r}.")
 
-    def _marked_by_template(self, messages: list[Message], options: Mapping[str, Any]) -> Tokens:
-        encoded = self._apply(
-            messages, {**options, "return_dict": True, "return_assistant_tokens_mask": True}
+def has_untrained_message(content: Content) -> bool:
+    return isinstance(content, list) and any(message.get("weight") == 0 for message in content)
+
+
+def _trained_spans(
+    messages: list[Message], turns: list[Span], length: int, assistant_only: bool
+) -> list[Span]:
+    """A weight of 0 takes out an assistant's turn, or else all that lies between two of its turns."""
+    if not has_untrained_message(messages):
+        return turns
+    weights: list[set[int | None]] = [set()]
+    for message in messages:
+        if message["role"] == "assistant":
+            weights += [{message.get("weight")}, set()]
+        else:
+            weights[-1].add(message.get("weight"))
+    edges = [0, *(edge for turn in turns for edge in turn), length]
+    if len(edges) != len(weights) + 1 or (not assistant_only and any({0, 1} <= each for each in weights)):
+        raise RowError(
+            "has a message of weight 0 whose tokens cannot be told from its neighbours'. Remove it."
         )
-        marked = set(compress(encoded["input_ids"], encoded["assistant_masks"]))
-        if not marked:
-            raise RowError("has no token inside the chat template's {% generation %} blocks.")
-        if self._turn_ending_ids and marked.isdisjoint(self._turn_ending_ids):
-            self._warn(f"the chat template ends turns outside its {{% generation %}} blocks, {NEVER_STOPS}")
-        return encoded["input_ids"], encoded["assistant_masks"]
-
-    def _marked_turn_by_turn(
-        self, messages: list[Message], options: Mapping[str, Any], *, open_ended: bool = False
-    ) -> Text:
-        """An assistant's turn is what the template adds to the prompt for that turn.
-
-        Each is kept as it is written when it comes last, since that is how the model writes it: Qwen3's
-        template strips the reasoning from earlier turns.
-        """
-        text, before, spans = "", "", []
-        for turn, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            written = self._render(messages[: turn + 1], options)
-            start = self._turn_start(messages[:turn], message, written, options)
-            new = self._end_of(before, written)
-            spans.append((len(text) + start - new, len(text) + len(written) - new))
-            text, before = text + written[new:], written
-        if open_ended or messages[-1]["role"] != "assistant":
-            written = self._render(messages, {**options, "add_generation_prompt": open_ended})
-            text += written[self._end_of(before, written) :]
-        self._check_nothing_is_lost(messages, text)
-        return Text(text, special_tokens=False, spans=spans)
-
-    def _turn_start(
-        self, history: list[Message], message: Message, written: str, options: Mapping[str, Any]
-    ) -> int:
-        if not history:
-            return written.rfind(str(message["content"]).strip())
-        prompt = self._render(history, {**options, "add_generation_prompt": True})
-        if written.startswith(prompt):
-            return len(prompt)
-        start = shared_length(prompt, written)
-        if start < len(self._render(history, options)):
-            raise _inseparable()
-        return start
-
-    def _end_of(self, before: str, written: str) -> int:
-        """Where in `written` the turns end that were earlier written as `before`."""
-        if written.startswith(before):
-            return len(before)
-        ending = self._turn_ending
-        turns = before.count(ending) if ending.strip() else 0
-        parts = written.split(ending, turns) if turns else []
-        if len(parts) <= turns:
-            raise _inseparable()
-        return len(written) - len(parts[-1])
-
-
-def _inseparable() -> RowError:
-    return RowError(
-        "has assistant turns that cannot be found, because the chat template rewrites earlier ones. "
-        "Put {% generation %} blocks in the template, or turn off assistant_only_loss."
-    )
+    return [
+        (edges[at], edges[at + 1])
+        for at, each in enumerate(weights)
+        if 0 not in each and (at % 2 or not assistant_only)
+    ]

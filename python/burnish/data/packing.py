@@ -6,6 +6,7 @@ from itertools import chain
 from burnish.data.rows import batches
 from burnish.data.storage import Example, Tokens
 from burnish.data.tokens import trainable
+from burnish.errors import BurnishError
 
 # TRL packs this many rows at a time, and the rows that share a bin depend on it.
 PACKING_ROWS = 1000
@@ -13,9 +14,16 @@ PACKING_ROWS = 1000
 Marked = tuple[list[int], list[int]]
 
 
-def packed(sequences: Iterable[Marked], capacity: int, strategy: str) -> Iterator[Example]:
+def packed(
+    sequences: Iterable[Marked], capacity: int, strategy: str, context_length: int | None
+) -> Iterator[Example]:
     for batch in batches(sequences, PACKING_ROWS):
         bins = _wrapped(batch, capacity) if strategy == "wrapped" else _best_fit(batch, capacity)
+        if context_length and any(len(ids) > context_length for contents in bins for ids, _ in contents):
+            raise BurnishError(
+                f"Packing makes sequences longer than the model's {context_length:,} positions. "
+                f"Set max_length to {context_length} or less."
+            )
         yield from ((contents, 0.0) for contents in bins)
 
 

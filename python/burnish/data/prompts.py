@@ -10,14 +10,19 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from burnish.data.chat import Writer
-from burnish.data.messages import Content
-from burnish.data.rows import Row, RowError, Tally, as_rows, batches, cell, is_stream, numbered, token_ids
+from burnish.data.messages import Content, template_options, with_context
+from burnish.data.rows import Row, RowError, Tally, as_rows, cell, is_stream, numbered
 from burnish.data.storage import FIRST_ITEMS, Example, Fetcher, Stream, View, shuffled
-from burnish.data.tokens import BATCH_ROWS, Piece, encode_rows
+from burnish.data.tokenized import read_ids
+from burnish.data.tokens import Piece, encode_rows
+from burnish.data.unsupported import refuse_columns
 from burnish.errors import BurnishError
 
 if TYPE_CHECKING:
     from burnish.rewards import Scorer
+
+# The fingerprint hashes the rows as JSON lists of this length. Stored checkpoints depend on it.
+HASHED_ROWS = 256
 
 
 def _plain(value: Any) -> Any:
@@ -43,15 +48,23 @@ class Prompts:
     """The engine's `PromptDataset`. Rows are tokenised as they are fetched, so nothing is stored."""
 
     def __init__(
-        self, dataset: Any, tokenizer: Any, args: Any, scorer: "Scorer", context_length: int
+        self,
+        dataset: Any,
+        tokenizer: Any,
+        args: Any,
+        scorer: "Scorer",
+        context_length: int,
+        vocab_size: int | None,
+        now: datetime | None,
     ) -> None:
         rows = as_rows(dataset)
         self._tokenizer = tokenizer
         self._args = args
         self._scorer = scorer
         self._context_length = context_length
+        self._vocab_size = vocab_size
         self._tally = Tally(rows)
-        self._writer = Writer(tokenizer, self._tally.add)
+        self._writer = Writer(tokenizer, self._tally.add, now)
         self._columns: dict[str, None] = {}
         self._fetched: dict[int, Prompt] = {}
         if is_stream(rows):
@@ -88,8 +101,10 @@ class Prompts:
     def _survey(self, rows: Iterable[tuple[int, Row]]) -> str:
         """Finds a bad row now, and not hours into the run. Returns the fingerprint."""
         digest = hashlib.sha256()
-        for batch in batches(self._read(rows), BATCH_ROWS):
-            digest.update(json.dumps(batch, skipkeys=True, default=_plain).encode())
+        for at, item in enumerate(self._read(rows)):
+            separator = ", " if at % HASHED_ROWS else ("][" if at else "[")
+            digest.update((separator + json.dumps(item, skipkeys=True, default=_plain)).encode())
+        digest.update(b"]")
         if not self._columns:
             raise BurnishError("The dataset has no rows.")
         self._scorer.check_columns(list(self._columns))
@@ -97,7 +112,8 @@ class Prompts:
         return digest.hexdigest()
 
     def _read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[Row, list[int]]]:
-        for row, [(ids, _)] in encode_rows(rows, self._tokenizer, self._write, self._tally):
+        needed = None if self._args.max_prompt_length else self._context_length
+        for row, [(ids, _)] in encode_rows(rows, self._tokenizer, self._write, self._tally, needed):
             self._columns.update(dict.fromkeys(row))
             for name in self._scorer.gaps(row):
                 self._tally.add(f"`{name}` is empty, though a reward function needs it.")
@@ -106,12 +122,17 @@ class Prompts:
     def _prompt(self, row: Row, ids: list[int]) -> Prompt:
         if _is_tokenised(row):
             return Prompt(self._tally.row, row, self._tokenizer.decode(ids, skip_special_tokens=True), ids)
-        return Prompt(self._tally.row, row, self._writer.read(row, "prompt"), ids)
+        return Prompt(self._tally.row, row, self._content(row), ids)
+
+    def _content(self, row: Row) -> Content:
+        return with_context(row, self._writer.read(row, "prompt"))
 
     def _write(self, row: Row) -> list[Piece]:
+        refuse_columns(row, "prompt")
         if _is_tokenised(row):
-            return [(token_ids(row, "input_ids"), None)]
-        return [self._writer.prompt(self._writer.read(row, "prompt"), self._args.chat_template_kwargs or {})]
+            return [(read_ids(row, "input_ids", self._vocab_size), None)]
+        options = (self._args.chat_template_kwargs or {}) | template_options(row)
+        return [self._writer.prompt(self._content(row), options)]
 
     def _fitted(self, ids: list[int]) -> list[int]:
         if not ids:
@@ -120,6 +141,11 @@ class Prompts:
         if limit is not None and len(ids) > limit:
             self._tally.add(f"the prompt is cut to its last max_prompt_length={limit} tokens.")
             ids = ids[-limit:]
+        if len(ids) >= self._context_length:
+            raise RowError(
+                f"has a prompt that fills the model's {self._context_length:,} positions, so there is no "
+                "room to answer. Set max_prompt_length, or remove the row."
+            ).in_row(self._tally.row)
         if len(ids) + (self._args.max_completion_length or 1) > self._context_length:
             self._tally.add(
                 f"the prompt leaves no room for a full answer in the model's {self._context_length} tokens. "
@@ -143,4 +169,6 @@ def prompt_dataset(
     now: datetime | None = None,
 ) -> Prompts:
     """`context_length` is the most tokens that the model can attend to. It defaults to the tokenizer's."""
-    return Prompts(dataset, tokenizer, args, scorer, context_length or tokenizer.model_max_length)
+    return Prompts(
+        dataset, tokenizer, args, scorer, context_length or tokenizer.model_max_length, vocab_size, now
+    )

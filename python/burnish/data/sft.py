@@ -1,11 +1,19 @@
 """Rows for supervised fine-tuning: text, chats, prompts with completions, or token ids."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
+from itertools import chain
 from typing import Any
 
-from burnish.data.chat import Writer
-from burnish.data.messages import CHAT_COLUMNS, joined, template_options
+from burnish.data.chat import Writer, has_untrained_message
+from burnish.data.messages import (
+    CHAT_COLUMNS,
+    continues,
+    joined,
+    split_repeat,
+    template_options,
+    with_context,
+)
 from burnish.data.packing import Marked, packed
 from burnish.data.rows import (
     Row,
@@ -13,18 +21,28 @@ from burnish.data.rows import (
     Rows,
     Tally,
     as_rows,
+    blame,
     cell,
     column_advice,
     find_column,
     is_stream,
     numbered,
-    token_ids,
 )
-from burnish.data.storage import Examples, keep, shuffled
-from burnish.data.tokens import PROMPT_CHANGES, Piece, encode_rows, shared_length, trainable, truncated
+from burnish.data.storage import Example, Examples, Spool, View, keep, shuffled
+from burnish.data.tokenized import has_loss_mask, read_sequences
+from burnish.data.tokens import (
+    PROMPT_CHANGES,
+    Piece,
+    encode_rows,
+    require_fit,
+    shared_length,
+    smallest,
+    trainable,
+    truncated,
+)
+from burnish.data.tools import from_json
+from burnish.data.unsupported import refuse_columns, refuse_other_length, refuse_random_transform
 from burnish.errors import BurnishError
-
-IGNORED_LABEL = -100
 
 
 def sft_dataset(
@@ -38,28 +56,51 @@ def sft_dataset(
     vocab_size: int | None = None,
     now: datetime | None = None,
 ) -> Examples:
+    """`context_length` and `vocab_size` are the model's. Templates that write the date are given `now`."""
     rows = as_rows(dataset)
+    unprepared = bool((from_json(args.dataset_kwargs, "dataset_kwargs") or {}).get("skip_prepare_dataset"))
     packing = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
+    packing = packing and not unprepared
     if packing and args.max_length is None:
         raise BurnishError("packing fills rows of max_length tokens, so max_length cannot be None.")
-    reader = _Reader(rows, tokenizer, args, formatting_func, packing)
+    reader = _Reader(
+        rows, tokenizer, args, formatting_func, packing, unprepared, context_length, vocab_size, now
+    )
     streaming = is_stream(rows)
+    if unprepared and not streaming:
+        return _ReadAtFetch(rows, reader)
+    refuse_random_transform(rows, ', or set dataset_kwargs={"skip_prepare_dataset": True}')
     if packing:
-        sequences = keep(reader.sequences, streaming=streaming)
+        sequences = keep(lambda: chain.from_iterable(reader.all_rows()), streaming=streaming)
         if args.shuffle_dataset:
             sequences = shuffled(sequences, args.seed)
         examples = keep(
-            lambda: packed(sequences, args.max_length, args.packing_strategy), streaming=streaming
+            lambda: packed(sequences, args.max_length, args.packing_strategy, context_length),
+            streaming=streaming,
         )
     else:
-        examples = keep(
-            lambda: (([trainable(*each)], 0.0) for each in reader.sequences()), streaming=streaming
-        )
-    return Examples(examples, args.seed if args.shuffle_dataset else None)
+        examples = keep(lambda: map(_example, reader.all_rows()), streaming=streaming)
+    return Examples(examples, args.seed if args.shuffle_dataset and not unprepared else None)
+
+
+def _example(sequences: list[Marked]) -> Example:
+    return [trainable(*each) for each in sequences], 0.0
+
+
+class _ReadAtFetch(Examples):
+    """For skip_prepare_dataset. A row is read each time it is used, so a transform can augment it."""
+
+    def __init__(self, rows: Rows, reader: "_Reader") -> None:
+        checked = Spool(map(_example, reader.all_rows()))
+        super().__init__(checked)
+        self._items = View(range(len(rows)), lambda at: _example(next(reader.read([(at, rows[at])]))))
+        # Random rows can be known again only by their number.
+        if any(_example(again) != checked[at] for at, again in enumerate(reader.read(numbered(rows)))):
+            self._fingerprint = f"{len(rows)} random rows"
 
 
 class _Reader:
-    """Makes each row one marked sequence, cut to the length that the options allow."""
+    """Makes each row its marked sequences, cut to the length that the options allow."""
 
     def __init__(
         self,
@@ -68,81 +109,117 @@ class _Reader:
         args: Any,
         formatting_func: Callable[[Any], str] | None,
         packing: bool,
+        unprepared: bool,
+        context_length: int | None,
+        vocab_size: int | None,
+        now: datetime | None,
     ) -> None:
         self._rows = rows
         self._tokenizer = tokenizer
         self._args = args
         self._format = formatting_func
         self._packing = packing
+        self._unprepared = unprepared
+        self._context_length = context_length
+        self._vocab_size = vocab_size
+        self._cuts = not packing or args.packing_strategy == "bfd"
+        self._mode = "keep_start" if packing else args.truncation_mode
         self._tally = Tally(rows)
-        self._writer = Writer(tokenizer, self._tally.add)
+        self._writer = Writer(tokenizer, self._tally.add, now)
 
-    def sequences(self) -> Iterator[Marked]:
-        for _, pieces in encode_rows(numbered(self._rows), self._tokenizer, self._write, self._tally):
-            (ids, marks), *prompts = pieces
-            marks = marks or [1] * len(ids)
-            for prompt, _ in prompts:
-                length = shared_length(prompt, ids)
-                if length < len(prompt):
-                    self._tally.add(PROMPT_CHANGES)
-                marks = [0] * length + marks[length:]
-            yield from self._fitted(ids, marks)
+    def all_rows(self) -> Iterator[list[Marked]]:
+        yield from self.read(numbered(self._rows))
         self._tally.announce()
 
-    def _fitted(self, ids: list[int], marks: list[int]) -> Iterator[Marked]:
+    def read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[list[Marked]]:
         limit = self._args.max_length
-        cuts = not self._packing or self._args.packing_strategy == "bfd"
-        too_long = cuts and limit is not None and len(ids) > limit
-        if too_long:
-            ids, marks = truncated(
-                ids, marks, limit, "keep_start" if self._packing else self._args.truncation_mode
-            )
-        if limit is not None and not self._packing and not any(marks):
+        needs_end = not self._cuts or (limit is not None and self._mode == "keep_end")
+        needed = None if needs_end else smallest(limit, self._context_length)
+        for row, pieces in encode_rows(rows, self._tokenizer, self._write, self._tally, needed):
+            is_tokenized = cell(row, "input_ids") is not None
+            whole = [
+                (ids, marks or [1] * len(ids)) for ids, marks in (pieces if is_tokenized else pieces[:1])
+            ]
+            for prompt, _ in pieces[len(whole) :]:
+                ids, marks = whole[0]
+                length = shared_length(prompt, ids)
+                if length < min(len(prompt), needed or len(prompt)):
+                    self._tally.add(PROMPT_CHANGES)
+                marks[:length] = [0] * length
+            sequences = self._fitted(whole, None if self._unprepared and is_tokenized else limit)
+            if sequences:
+                with blame(self._tally.row):
+                    refuse_other_length(row, self._args, _length(sequences), _length(whole))
+                yield sequences
+
+    def _fitted(self, sequences: list[Marked], limit: int | None) -> list[Marked]:
+        if self._packing:
+            kept = [truncated(*each, limit, self._mode) for each in sequences] if self._cuts else sequences
+        else:
+            kept = _cut(sequences, limit, self._mode)
+        may_drop = limit is not None and not self._packing and not self._unprepared
+        if may_drop and not any(any(marks) for _, marks in kept):
             self._tally.add(f"dropped, with nothing to learn within max_length={limit} tokens.")
-            return
-        if too_long:
+            return []
+        if _length(kept) < _length(sequences):
             self._tally.add(f"cut to max_length={limit} tokens.")
-        if not any(marks[1:]):
+        if not any(any(marks[1:]) for _, marks in kept):
             self._tally.add("nothing to learn, since no token is trained on.")
-        yield ids, marks
+        if self._cuts:
+            require_fit(max(len(ids) for ids, _ in kept), self._context_length, self._tally.row)
+        return kept
 
     def _write(self, row: Row) -> list[Piece]:
-        """The whole sequence, and then its prompt if that is left out of the loss."""
+        """A tokenised row's sequences, or the whole text and then any prompt that is not trained on."""
+        args = self._args
+        refuse_columns(row, "sft")
         if cell(row, "input_ids") is not None:
-            return [self._pretokenised(row)]
+            return list(self._tokenized(row))
         if self._format is not None:
-            return [self._whole(self._formatted(row, self._format), {})]
+            text = self._formatted(row, self._format)
+            return [self._writer.whole(text, {}, assistant_only=args.assistant_only_loss)]
+        name = self._column(row)
+        content = self._writer.read(row, name)
+        if name == "prompt" != args.dataset_text_field:
+            answer = self._writer.read(row, "completion")
+            if isinstance(content, list) and isinstance(answer, list):
+                content, answer = split_repeat(content, answer)
+            content = with_context(row, content)
+            whole = joined(content, answer)
+        else:
+            answer, whole = None, with_context(row, content)
+        options = {} if isinstance(whole, str) else template_options(row)
+        marked = args.assistant_only_loss or has_untrained_message(whole)
+        pieces = [self._writer.whole(whole, options, assistant_only=args.assistant_only_loss, marked=marked)]
+        if answer is not None and args.completion_only_loss is not False:
+            pieces.append(
+                self._writer.prompt(content, options, may_continue=continues(content, answer), marked=marked)
+            )
+        return pieces
+
+    def _column(self, row: Row) -> str:
+        """The column to train on, or `prompt` for a prompt with its completion."""
+        field = self._args.dataset_text_field
+        if field != "text" and cell(row, field) is not None:
+            return str(field)
         if cell(row, "prompt") is not None and find_column(row, "completion"):
-            return self._prompt_and_completion(row)
-        for name in (*CHAT_COLUMNS, self._args.dataset_text_field):
-            if cell(row, name) is not None:
-                content = self._writer.read(row, name)
-                return [self._whole(content, {} if isinstance(content, str) else template_options(row))]
-        if find_column(row, "prompt") or find_column(row, "completion"):
-            return self._prompt_and_completion(row)
-        raise RowError(
-            f"has nothing in `{self._args.dataset_text_field}`, `messages`, `prompt` and `completion`, or "
-            f"`input_ids`. {column_advice(row)}"
+            return "prompt"
+        order = (
+            (*CHAT_COLUMNS, field) if self._args.assistant_only_loss else ("messages", field, "conversations")
         )
-
-    def _whole(self, content: Any, options: dict[str, Any]) -> Piece:
-        return self._writer.whole(content, options, mark_assistant=self._args.assistant_only_loss)
-
-    def _prompt_and_completion(self, row: Row) -> list[Piece]:
-        prompt, options = self._writer.read(row, "prompt"), template_options(row)
-        whole = self._whole(joined(prompt, self._writer.read(row, "completion")), options)
-        if self._args.completion_only_loss is False:
-            return [whole]
-        return [whole, self._writer.prompt(prompt, options, mark_assistant=self._args.assistant_only_loss)]
-
-    def _completion_only(self, row: Row) -> bool:
-        chosen = self._args.completion_only_loss
-        return bool(
-            find_column(row, "prompt") and find_column(row, "completion") if chosen is None else chosen
+        for name in order:
+            if cell(row, name) is not None:
+                return str(name)
+        if find_column(row, "prompt") or find_column(row, "completion"):
+            return "prompt"
+        raise RowError(
+            f"has nothing in `{field}`, `messages`, `prompt` and `completion`, or `input_ids`. "
+            f"{column_advice(row)}"
         )
 
     def _formatted(self, row: Row, formatting_func: Callable[[Any], str]) -> str:
-        if self._completion_only(row):
+        chosen = self._args.completion_only_loss
+        if find_column(row, "prompt") and find_column(row, "completion") if chosen is None else chosen:
             raise BurnishError(
                 "formatting_func makes one text of a row, so its completion cannot be told from its prompt. "
                 "Set completion_only_loss=False, or leave out formatting_func."
@@ -155,22 +232,29 @@ class _Reader:
             raise RowError(f"made formatting_func return a {type(text).__name__}. It must return one string.")
         return text
 
-    def _pretokenised(self, row: Row) -> Marked:
-        ids = token_ids(row, "input_ids")
-        if (labels := _per_token(row, "labels", len(ids))) is not None:
-            if any(label not in (token, IGNORED_LABEL) for token, label in zip(ids, labels, strict=True)):
-                raise RowError(
-                    "has `labels` that differ from its `input_ids`. Each must be its token, or -100."
-                )
-            masks = [[label != IGNORED_LABEL for label in labels]]
-        else:
-            names = ["assistant_masks", *(["completion_mask"] if self._completion_only(row) else [])]
-            masks = [mask for name in names if (mask := _per_token(row, name, len(ids)))]
-        return ids, [int(all(bits)) for _, *bits in zip(ids, *masks, strict=True)]
+    def _tokenized(self, row: Row) -> list[Marked]:
+        if self._format is not None:
+            raise RowError("has `input_ids`, so formatting_func would not be used. Remove one of them.")
+        if self._args.assistant_only_loss and not has_loss_mask(row):
+            raise RowError(
+                "has `input_ids` but no `assistant_masks` or `labels`, which assistant_only_loss needs."
+            )
+        return read_sequences(
+            row, self._vocab_size, completion_mask=self._args.completion_only_loss is not False
+        )
 
 
-def _per_token(row: Row, name: str, length: int) -> list[Any] | None:
-    values = cell(row, name)
-    if values is not None and (not isinstance(values, list) or len(values) != length):
-        raise RowError(f"needs one value in `{name}` for each of its {length} `input_ids`.")
-    return values
+def _length(sequences: list[Marked]) -> int:
+    return sum(len(ids) for ids, _ in sequences)
+
+
+def _cut(sequences: list[Marked], limit: int | None, mode: str) -> list[Marked]:
+    """The first or the last `limit` tokens of a row's sequences."""
+    if limit is None or _length(sequences) <= limit:
+        return sequences
+    step, kept = -1 if mode == "keep_end" else 1, []
+    for sequence in sequences[::step]:
+        if limit > 0:
+            kept.append(truncated(*sequence, limit, mode))
+            limit -= len(sequence[0])
+    return kept[::step]

@@ -5,23 +5,34 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from burnish.data.limits import MAX_ROW_CHARACTERS, TOO_LONG
-from burnish.data.rows import Row, RowError, Tally, batches
+from burnish.data.rows import Row, RowError, Tally
 from burnish.data.storage import Tokens
 
 BATCH_ROWS = 256
+# A tokenizer takes a few hundred bytes a character, so it gets about this many at a time.
+BATCH_CHARACTERS = 1 << 18
+# A longer text is tokenised in windows, which overlap by this many tokens.
+WINDOW_CHARACTERS = 1 << 16
+OVERLAP_TOKENS = 256
 PROMPT_CHANGES = (
     "the prompt's last tokens change when the answer follows, so they are trained as part of the answer. "
     "A space at the end of a prompt belongs at the start of the answer."
 )
 
+Span: TypeAlias = tuple[int, int]
+
 
 @dataclass(slots=True)
 class Text:
-    """Text to encode. If it has `spans` of characters, the tokens that overlap them are marked."""
+    """Text to encode, between the ids `prefix` and `suffix`.
+
+    If it has `spans` of characters, in order, the tokens that overlap them are marked.
+    """
 
     text: str
-    special_tokens: bool = True
-    spans: Sequence[tuple[int, int]] | None = None
+    prefix: Sequence[int] = ()
+    suffix: Sequence[int] = ()
+    spans: Sequence[Span] | None = None
 
     def __post_init__(self) -> None:
         if len(self.text) > MAX_ROW_CHARACTERS:
@@ -38,47 +49,119 @@ Piece: TypeAlias = Text | Tokens
 
 
 def encode_rows(
-    rows: Iterable[tuple[int, Row]], tokenizer: Any, write: Callable[[Row], Sequence[Piece]], tally: Tally
+    rows: Iterable[tuple[int, Row]],
+    tokenizer: Any,
+    write: Callable[[Row], Sequence[Piece]],
+    tally: Tally,
+    limit: int | None = None,
 ) -> Iterator[tuple[Row, list[Tokens]]]:
     """Each row, and the tokens of each piece that `write` makes of it. `tally.row` follows along."""
-    for batch in batches(rows, BATCH_ROWS):
-        written = []
-        for index, row in batch:
-            tally.row = index
-            try:
-                written.append(write(row))
-            except RowError as error:
-                raise error.in_row(index) from error.__cause__
-        encoded = iter(encode([piece for pieces in written for piece in pieces], tokenizer))
-        for (index, row), pieces in zip(batch, written, strict=True):
+    source = iter(rows)
+    while batch := _write_batch(source, write, tally):
+        encoded = iter(encode([piece for _, _, pieces in batch for piece in pieces], tokenizer, limit))
+        for index, row, pieces in batch:
             tally.row = index
             yield row, [next(encoded) for _ in pieces]
 
 
-def encode(pieces: Sequence[Piece], tokenizer: Any) -> list[Tokens]:
-    texts = [piece for piece in pieces if isinstance(piece, Text)]
-    encoded = {
-        special: _encode_alike([text for text in texts if text.special_tokens == special], tokenizer)
-        for special in (False, True)
-    }
-    return [next(encoded[piece.special_tokens]) if isinstance(piece, Text) else piece for piece in pieces]
+def _write_batch(
+    rows: Iterator[tuple[int, Row]], write: Callable[[Row], Sequence[Piece]], tally: Tally
+) -> list[tuple[int, Row, Sequence[Piece]]]:
+    batch, size = [], 0
+    for index, row in rows:
+        tally.row = index
+        try:
+            pieces = write(row)
+        except RowError as error:
+            raise error.in_row(index) from error.__cause__
+        batch.append((index, row, pieces))
+        size += sum(len(piece.text if isinstance(piece, Text) else piece[0]) for piece in pieces)
+        if len(batch) == BATCH_ROWS or size >= BATCH_CHARACTERS:
+            break
+    return batch
 
 
-def _encode_alike(texts: list[Text], tokenizer: Any) -> Iterator[Tokens]:
+def encode(pieces: Sequence[Piece], tokenizer: Any, limit: int | None = None) -> list[Tokens]:
+    """A text of more than `limit` tokens may give only its first tokens, though always more than `limit`."""
+
+    def is_short(text: Text) -> bool:
+        return len(text.text) <= WINDOW_CHARACTERS or not tokenizer.is_fast
+
+    short = [piece for piece in pieces if isinstance(piece, Text) and is_short(piece)]
+    offsets = any(text.spans is not None for text in short)
+    batch = iter(_tokenize(tokenizer, [text.text for text in short], offsets) if short else ())
+
+    def tokens(text: Text) -> Tokens:
+        ids: list[int] = []
+        marks: list[int] = []
+        spans = iter(text.spans or ())
+        start, end = next(spans, (0, 0))
+        for part, places in [next(batch)] if is_short(text) else _windows(tokenizer, text.text):
+            ids += part
+            for first, last in places if text.spans is not None else ():
+                while end <= first and (following := next(spans, None)):
+                    start, end = following
+                marks.append(int(first < end and last > start))
+            if limit is not None and len(ids) > limit:
+                break
+        ids[:0] = text.prefix
+        ids += text.suffix
+        return ids, None if text.spans is None else marks
+
+    return [tokens(piece) if isinstance(piece, Text) else piece for piece in pieces]
+
+
+def _tokenize(tokenizer: Any, texts: list[str], offsets: bool) -> list[tuple[list[int], list[Span]]]:
     encoded = tokenizer(
-        [text.text for text in texts],
-        add_special_tokens=texts[0].special_tokens,
+        texts,
+        add_special_tokens=False,
         return_attention_mask=False,
-        return_offsets_mapping=any(text.spans for text in texts),
+        return_offsets_mapping=offsets,
         verbose=False,
     )
-    for index, text in enumerate(texts):
-        marks = _overlaps(encoded["offset_mapping"][index], text.spans) if text.spans else None
-        yield encoded["input_ids"][index], marks
+    places = encoded["offset_mapping"] if offsets else [[]] * len(texts)
+    return list(zip(encoded["input_ids"], places, strict=True))
 
 
-def _overlaps(offsets: list[tuple[int, int]], spans: Sequence[tuple[int, int]]) -> list[int]:
-    return [int(any(first < end and last > start for start, end in spans)) for first, last in offsets]
+def _windows(tokenizer: Any, text: str) -> Iterator[tuple[list[int], list[Span]]]:
+    """A long text's ids and their offsets, a part at a time.
+
+    The tokens near a window's edges may be wrong. So two windows are joined in the middle of their overlap,
+    and only if they agree there. If they do not, the first is made larger.
+    """
+    shared: dict[int, int] = {}  # Equal ids share one object, which saves three quarters of their memory.
+
+    def window(start: int, size: int) -> tuple[list[int], list[Span]]:
+        [(ids, places)] = _tokenize(tokenizer, [text[start : start + size]], True)
+        return list(map(shared.setdefault, ids, ids)), [
+            (start + first, start + last) for first, last in places
+        ]
+
+    start, size, done = 0, WINDOW_CHARACTERS, 0
+    ids, places = window(start, size)
+    while start + size < len(text):
+        joint, compared = len(ids) - 2 * OVERLAP_TOKENS, OVERLAP_TOKENS
+        if joint - OVERLAP_TOKENS > done:
+            # The bytes of one character may be several tokens with the same offsets.
+            joint = places.index(places[joint], done)
+            next_start = places[max(joint - OVERLAP_TOKENS, 0)][0]
+            next_ids, next_places = window(next_start, WINDOW_CHARACTERS)
+            at = next_places.index(places[joint]) if places[joint] in next_places else len(next_ids)
+            if next_ids[at : at + compared] == ids[joint : joint + compared]:
+                yield ids[done:joint], places[done:joint]
+                start, size, done, ids, places = next_start, WINDOW_CHARACTERS, at, next_ids, next_places
+                continue
+        size *= 2
+        ids, places = window(start, size)
+    yield ids[done:], places[done:]
+
+
+def special_token_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The ids that the tokenizer puts before a text and after it."""
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    ids, special = encoded["input_ids"], encoded["special_tokens_mask"]
+    own = [at for at, is_special in enumerate(special) if not is_special] or [len(ids)]
+    return ids[: own[0]], ids[own[-1] + 1 :]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
@@ -98,6 +181,18 @@ def truncated(
 def trainable(ids: list[int], marks: list[int]) -> Tokens:
     """Nothing comes before a sequence's first token, so it cannot be predicted."""
     return ids, [0, *marks[1:]]
+
+
+def require_fit(length: int, context_length: int | None, row: int) -> None:
+    if context_length is not None and length > context_length:
+        raise RowError(
+            f"is longer than the model's {context_length:,} positions. "
+            f"Set max_length to {context_length} or less."
+        ).in_row(row)
+
+
+def smallest(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def without_padding(ids: list[int], tokenizer: Any) -> list[int]:

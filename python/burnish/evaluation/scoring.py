@@ -12,7 +12,7 @@ from transformers import TrainerState, set_seed
 from burnish import _engine, data
 from burnish.configs import GRPOConfig
 from burnish.configs.evaluation import EvalConfig
-from burnish.data.rows import Rows, as_rows, numbered
+from burnish.data.rows import Rows, evaluation_rows, numbered
 from burnish.errors import BurnishError
 from burnish.evaluation import gsm8k
 from burnish.evaluation.results import Answers, Evaluation
@@ -35,7 +35,7 @@ def evaluate(
     """`model` and `baseline` are hub ids or folders, of models or adapters. The rest is as for a trainer."""
     args = args or EvalConfig()
     args.validate()
-    rows = as_rows(dataset)
+    rows = evaluation_rows(dataset)
     first = next((row for _, row in numbered(rows)), None)
     if first is None:
         raise BurnishError("The dataset has no rows.")
@@ -67,8 +67,14 @@ class _Candidate:
         self._stops = stop_token_ids(tokenizer, source) + extra_stop_ids(tokenizer, config)
         self.options: dict[str, Any] = config.engine_options() | {"stop_token_ids": self._stops}
         self.scorer = Scorer(functions, tokenizer, config, trainer_state=TrainerState())
-        context = source.config.max_position_embeddings
-        self._prompts = data.prompt_dataset(rows, tokenizer, config, self.scorer, context_length=context)
+        self._prompts = data.prompt_dataset(
+            rows,
+            tokenizer,
+            config,
+            self.scorer,
+            context_length=source.config.max_position_embeddings,
+            vocab_size=max(source.config.vocab_size, len(tokenizer)),
+        )
 
     def answer_all(self) -> list[Answers]:
         config = self._config

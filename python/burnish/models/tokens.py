@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 
 from burnish.configs import OnlineConfig
+from burnish.data.chat import Writer
 from burnish.errors import BurnishError
 from burnish.models.files import Files
 from burnish.models.source import Source
@@ -47,9 +48,13 @@ def token_id(tokenizer: Any, token: str, option: str) -> int:
 
 
 def stop_token_ids(tokenizer: Any, source: Source) -> list[int]:
-    """The tokenizer's end token, then the generation config's."""
+    """The tokenizer's end token, the generation config's, and the one that ends a turn of the chat template.
+
+    A base model often has a template whose turns end in a token that is not its end token.
+    """
     configured = source.generation_config.eos_token_id
     ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
+    ids += tokenizer.convert_tokens_to_ids(Writer(tokenizer).end_of_turn_tokens)
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
@@ -59,8 +64,9 @@ def align_special_tokens(tokenizer: Any, source: Source) -> None:
         tokenizer.pad_token = tokenizer.eos_token
     config, generation = source.config, source.generation_config
     stops = stop_token_ids(tokenizer, source)
-    if stops and tokenizer.eos_token_id is not None:
+    if tokenizer.eos_token_id is not None:
         config.eos_token_id = tokenizer.eos_token_id
+    if stops:
         generation.eos_token_id = stops if len(stops) > 1 else stops[0]
     config.pad_token_id = generation.pad_token_id = tokenizer.pad_token_id
 

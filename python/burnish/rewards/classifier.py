@@ -10,9 +10,9 @@ import transformers
 
 from burnish import _engine, models
 from burnish.data.chat import Writer
-from burnish.data.messages import Content, joined
-from burnish.data.rows import batches
-from burnish.data.tokens import Piece, Text, encode, without_padding
+from burnish.data.messages import Content, joined, template_options, text_of
+from burnish.data.rows import Row, RowError, batches
+from burnish.data.tokens import Piece, encode, without_padding
 from burnish.errors import BurnishError
 from burnish.models.adapting import stored_rows
 from burnish.models.files import Files
@@ -20,6 +20,7 @@ from burnish.notices import notice
 from burnish.ranks.mesh import Mesh
 
 BATCH_SEQUENCES = 32
+TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs", "enable_thinking")
 
 
 class Classifier:
@@ -41,7 +42,7 @@ class Classifier:
             )
         self._tokenizer = _load(transformers.AutoTokenizer, name) if tokenizer is None else tokenizer
         self._warn = cache(lambda what: notice(f"For the reward model {self.__name__}, {what}"))
-        self._writer = Writer(self._tokenizer, self._warn)
+        self._writer = Writer(self._tokenizer, self._warn, strict=False)
         self._options = args.chat_template_kwargs or {}
         self._limit = min(
             self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 30)
@@ -49,18 +50,23 @@ class Classifier:
         self.is_spread = False
         self._logits = self._load_model(source, config, args, mesh)
 
-    def __call__(self, prompts: list[Content], completions: list[Content]) -> list[float]:
-        pieces = [self._write(joined(*pair)) for pair in zip(prompts, completions, strict=True)]
+    def __call__(self, prompts: list[Content], completions: list[Content], **columns: Any) -> list[float]:
+        given = {name: columns[name] for name in TEMPLATE_COLUMNS if name in columns}
+        rows = ({name: values[at] for name, values in given.items()} for at in range(len(prompts)))
+        try:
+            pieces = [self._write(*each) for each in zip(prompts, completions, rows, strict=True)]
+        except RowError as error:
+            raise BurnishError(f"A text for the reward model {self.__name__} {error}") from None
         sequences = [self._fitted(ids) for ids, _ in encode(pieces, self._tokenizer)]
         rewards: list[float] = self._logits(sequences)[:, self._label].tolist()
         return rewards
 
-    def _write(self, content: Content) -> Piece:
-        if isinstance(content, list) and self._tokenizer.chat_template:
-            return self._writer.whole(content, self._options)
-        text = content if isinstance(content, str) else "\n".join(str(turn["content"]) for turn in content)
-        # An encoder reads its verdict from the [CLS] token, so it must have one.
-        return Text(text, special_tokens=self._tokenizer.cls_token is not None)
+    def _write(self, prompt: Content, completion: Content, row: Row) -> Piece:
+        """As `RewardTrainer` writes a side of a pair, special tokens included."""
+        content = joined(prompt, completion)
+        if isinstance(content, list) and not self._tokenizer.chat_template:
+            content = "\n".join(map(text_of, content))
+        return self._writer.whole(content, self._options | template_options(row))
 
     def _fitted(self, ids: list[int]) -> list[int]:
         if len(ids) <= self._limit:

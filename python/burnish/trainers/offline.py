@@ -41,6 +41,10 @@ class OfflineTrainer(Trainer[Config]):
                 token_id(tokenizer, token, option)
                 setattr(tokenizer, option, token)
 
+    @property
+    def _data_options(self) -> dict[str, Any]:
+        return {"context_length": self._context_length, "vocab_size": self._vocab_size, "now": self._now}
+
 
 class SFTTrainer(OfflineTrainer[SFTConfig]):
     """Supervised fine-tuning on texts, chats, or prompts with completions."""
@@ -64,7 +68,9 @@ class SFTTrainer(OfflineTrainer[SFTConfig]):
 
     def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
         tokenizer = self.processing_class
-        return data.sft_dataset(dataset, tokenizer, self.args, self._formatting_func, evaluation=evaluation)
+        return data.sft_dataset(
+            dataset, tokenizer, self.args, self._formatting_func, evaluation=evaluation, **self._data_options
+        )
 
 
 class RewardTrainer(OfflineTrainer[RewardConfig]):
@@ -73,7 +79,7 @@ class RewardTrainer(OfflineTrainer[RewardConfig]):
     config_class = RewardConfig
 
     def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
-        return data.reward_dataset(dataset, self.processing_class, self.args)
+        return data.reward_dataset(dataset, self.processing_class, self.args, **self._data_options)
 
     def _load_models(self, source: Source, peft_config: Any) -> None:
         self._cast.load_policy(source, peft_config, "scores")
@@ -99,7 +105,7 @@ class DPOTrainer(OfflineTrainer[DPOConfig]):
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, processing_class, **common)
 
     def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
-        return data.preference_dataset(dataset, self.processing_class, self.args)
+        return data.preference_dataset(dataset, self.processing_class, self.args, **self._data_options)
 
     def _load_models(self, source: Source, peft_config: Any) -> None:
         self._cast.load_reference(self.ref_model, source)

@@ -1,0 +1,121 @@
+"""Refuses the columns to which TRL, verl, LLaMA-Factory or a tokenizer give a meaning that Burnish lacks."""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from burnish.data.rows import Row, RowError, Rows, cell, is_stream, numbered
+from burnish.data.tokenized import IGNORED_LABEL, LOSS_MASKS
+from burnish.errors import BurnishError
+
+
+class Rule(NamedTuple):
+    """`applies` gets the row and a cell that is not empty. No `kinds` means every trainer."""
+
+    columns: tuple[str, ...]
+    reason: str
+    kinds: tuple[str, ...] = ()
+    applies: Callable[[Row, Any], bool] = lambda row, value: True
+
+
+def _has_agent_settings(row: Row, info: Any) -> bool:
+    names = ("need_tools_kwargs", "tools_kwargs", "interaction_kwargs")
+    return isinstance(info, Mapping) and any(info.get(name) for name in names)
+
+
+RULES = (
+    Rule(
+        ("image", "images", "video", "videos", "audio", "audios", "pixel_values", "multi_modal_data"),
+        "Burnish trains on text only",
+    ),
+    Rule(
+        ("inputs_embeds", "shift_labels", "cu_seqlens", "cu_seq_lens_q"),
+        "Burnish reads only `input_ids`, `labels`, masks and `seq_lengths`",
+    ),
+    Rule(
+        ("completion_mask", "seq_lengths", "position_ids", *LOSS_MASKS),
+        "it describes `input_ids`, which the row lacks",
+        ("sft",),
+        lambda row, value: cell(row, "input_ids") is None,
+    ),
+    Rule(
+        ("labels",),
+        "it describes `input_ids`, which the row lacks",
+        ("sft",),
+        lambda row, value: (
+            isinstance(value, list) and IGNORED_LABEL in value and cell(row, "input_ids") is None
+        ),
+    ),
+    Rule(
+        ("label", "kto_tag"),
+        "False marks an undesirable answer, which SFT would learn to give",
+        ("sft",),
+        lambda row, value: str(value).lower() == "false" and cell(row, "text") is None,
+    ),
+    Rule(
+        ("ref_chosen_logps", "ref_rejected_logps"),
+        "Burnish computes these from the reference model",
+        ("dpo",),
+    ),
+    Rule(
+        ("agent_name",),
+        "Burnish generates a single turn",
+        ("prompt",),
+        lambda row, value: (
+            isinstance(value, str) and value.endswith("_agent") and value != "single_turn_agent"
+        ),
+    ),
+    Rule(
+        ("extra_info",),
+        "it asks for tools or interactions, and Burnish generates a single turn",
+        ("prompt",),
+        _has_agent_settings,
+    ),
+)
+
+
+def refuse_columns(row: Row, kind: str) -> None:
+    """`kind` is sft, dpo, reward or prompt."""
+    for column, rule in _rules_for(tuple(row), kind):
+        value = cell(row, column)
+        is_empty = value is None or (isinstance(value, str | list | dict) and not value)
+        if not is_empty and rule.applies(row, value):
+            raise RowError(
+                f"has `{column}`, but {rule.reason}. Remove the row, or remove or rename the column."
+            )
+
+
+@lru_cache(maxsize=256)
+def _rules_for(columns: tuple[str, ...], kind: str) -> list[tuple[str, Rule]]:
+    rules = [rule for rule in RULES if kind in (rule.kinds or (kind,))]
+    return [(name, rule) for name in columns for rule in rules if str(name).strip().lower() in rule.columns]
+
+
+def refuse_other_length(row: Row, args: Any, *lengths: int) -> None:
+    """transformers groups rows by their length column, and Burnish by the `lengths` that it counts."""
+    groups = args.group_by_length or args.train_sampling_strategy == "group_by_length"
+    # TRL removes a column that happens to be called `length` before it would be read.
+    if groups and (args.length_column_name != "length" or not args.remove_unused_columns):
+        given = cell(row, args.length_column_name)
+        if given is not None and given not in lengths:
+            raise RowError(
+                f"has {given!r:.20} in `{args.length_column_name}`, but Burnish groups rows by their "
+                f"number of tokens, here {lengths[0]}. Leave out length_column_name, or remove the column."
+            )
+
+
+def refuse_random_transform(rows: Rows, advice: str = "") -> None:
+    """Rows are tokenised once, which would fix one draw of a `with_transform` that augments them."""
+    form = getattr(rows, "format", None)
+    if is_stream(rows) or not isinstance(form, Mapping) or form.get("type") != "custom":
+        return
+    for (_, first), (_, again) in zip(numbered(rows), numbered(rows), strict=True):
+        if any(_differ(cell(first, name), cell(again, name)) for name in first):
+            raise BurnishError(
+                "The dataset's transform gives other rows each time, but rows are tokenised once. "
+                f"Apply it with Dataset.map{advice}."
+            )
+
+
+def _differ(first: Any, again: Any) -> bool:
+    return isinstance(first, str | list) and first != again

@@ -60,6 +60,10 @@ class Examples:
     def __init__(
         self, labels: NDArray[Any], numbers: NDArray[Any], slots: Sequence[tuple[NDArray[Any], NDArray[Any]]]
     ) -> None: ...
+    def serialize(self) -> tuple[bytes, NDArray[Any]]:
+        """The examples as bytes, and the offset of each one and of the end."""
+    @staticmethod
+    def deserialize(data: bytes, slots: int, numerics: int) -> Examples: ...
     @property
     def labels(self) -> list[float]: ...
     @property

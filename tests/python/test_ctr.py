@@ -6,6 +6,8 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import children
@@ -17,7 +19,11 @@ from clicks import COLUMNS, as_csv, assert_same, contents, needs_disk, stored_ro
 
 from burnish import BurnishError, CTRConfig, CTRTrainer, _sparse
 from burnish.cli import main
+from burnish.configs import ctr
+from burnish.data import files
 from burnish.errors import Stopped
+from burnish.sparse import training_data
+from burnish.sparse.record import Record
 
 MODELS = ["lr", "fm", "dnn", "deepfm", "dcnv2"]
 FIXTURE = Path(__file__).parent / "fixtures" / "ctr-1"
@@ -185,13 +191,106 @@ def test_another_run_is_neither_resumed_nor_replaced_unasked(tmp_path):
         with pytest.raises(BurnishError, match=f"is of another run.*{message}"):
             trainer_in(tmp_path, **change).train(True)
     with pytest.raises(BurnishError, match="after 480 rows of the dataset, which now has only 100"):
-        trainer_in(tmp_path, clicks.rows(100)).train(tmp_path / "checkpoint-15")
+        trainer_in(tmp_path / "b", clicks.rows(100), allow_dataset_change=True).train(
+            tmp_path / "checkpoint-15"
+        )
     trainer_in(tmp_path, max_steps=16, save_total_limit=1).train(tmp_path / "checkpoint-15")
-    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-16", "checkpoint-19"]
+    assert saved_in(tmp_path) == ["checkpoint-16", "previous-runs/run-1/checkpoint-19"]
     assert trainer_in(tmp_path).train(True).global_step == 19
     assert trainer_in(tmp_path, num_train_epochs=2).train(True).global_step == 38
     trainer_in(tmp_path, max_steps=2, overwrite_output_dir=True).train()
-    assert [path.name for path in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
+    assert saved_in(tmp_path, "run-2") == [
+        "checkpoint-2",
+        *(f"previous-runs/run-2/checkpoint-{n}" for n in (19, 38)),
+    ]
+
+
+def saved_in(folder, run="run-1"):
+    paths = [*folder.glob("checkpoint-*"), *folder.glob(f"previous-runs/{run}/checkpoint-*")]
+    return sorted(str(path.relative_to(folder)) for path in paths)
+
+
+def test_a_second_run_sets_the_first_aside_whole(tmp_path):
+    trainer = trainer_in(tmp_path, max_steps=3, export_steps=3)
+    trainer.train()
+    first = trainer.predict(clicks.rows())
+    trainer.train()
+    second = trainer.predict(clicks.rows())
+    # Its own folder is the model that it starts from.
+    trainer_in(tmp_path, max_steps=1, model_name_or_path=[str(tmp_path)], overwrite_output_dir=True).train()
+    for name, expected in {"run-1": first, "run-2": second}.items():
+        folder = tmp_path / "previous-runs" / name
+        assert torch.equal(CTRTrainer(folder, CTRConfig(use_cpu=True)).predict(clicks.rows()), expected)
+        assert logs(folder)[-1]["step"] == 3 and (folder / "exports/base-3/ctr.json").exists()
+
+
+def test_a_signal_waits_for_the_model_to_be_saved(tmp_path, monkeypatch):
+    trainer = trainer_in(tmp_path, max_steps=2, save_strategy="no")
+    trainer.train()
+    texts = Record.texts
+    monkeypatch.setattr(Record, "texts", lambda self: signal.raise_signal(signal.SIGTERM) or texts(self))
+    with pytest.raises(Stopped):
+        trainer.save_model()
+    assert_same(CTRTrainer(tmp_path, CTRConfig(use_cpu=True)).parameters(), trainer.parameters())
+
+
+@pytest.mark.parametrize("shuffle_rows", [None, 100])
+def test_a_resume_needs_the_same_rows_and_not_the_same_file(shuffle_rows, tmp_path):
+    def run(text, name="a.csv", **options):
+        (tmp_path / name).write_text(text)
+        return trainer_in(tmp_path / "run", tmp_path / name, shuffle_rows=shuffle_rows, **options).train(True)
+
+    rows = clicks.rows()
+    run(as_csv(rows), max_steps=3)
+    flipped = rows | {"label": [1 - rows["label"][0], *rows["label"][1:]]}
+    for other in (flipped, clicks.rows(seed=1), {name: cells[:-1] for name, cells in rows.items()}):
+        with pytest.raises(BurnishError, match=r"trained on other rows.*allow_dataset_change"):
+            run(as_csv(other))
+    assert run(as_csv(rows, ";").replace("user", "User"), "b.csv", max_steps=5).global_step == 5
+    assert run(as_csv(flipped), max_steps=7, allow_dataset_change=True).global_step == 7
+    assert run(as_csv(flipped)).global_step == 19
+
+
+def test_rows_sorted_by_label_train_as_well_as_mixed_ones_and_resume_exactly(tmp_path, monkeypatch):
+    for module in (training_data, ctr):
+        monkeypatch.setattr(module, "SHUFFLE_BUFFER_ROWS", 512)
+    monkeypatch.setattr(training_data, "_CHUNK_ROWS", 8)
+    rows, held = clicks.rows(8000), clicks.rows(2000, seed=1)
+    header, *lines = as_csv(rows).splitlines(keepends=True)
+    (file := tmp_path / "sorted.csv").write_text("".join([header, *sorted(lines, key=lambda line: line[0])]))
+    mixed = trainer_in(tmp_path / "mixed", rows, held, shuffle_rows=0)
+    whole = trainer_in(tmp_path / "whole", file, held, save_steps=130)
+    for trainer in (mixed, whole):
+        trainer.train()
+    for name in ("eval_auc", "eval_logloss"):
+        assert whole.evaluate()[name] == pytest.approx(mixed.evaluate()[name], abs=0.02)
+    assert whole.table.rows(0)["shows"].sum() == 8000
+    monkeypatch.setattr(files, "BLOCK_BYTES", 1000)
+    resumed = trainer_in(tmp_path / "resumed", file)
+    resumed.train(tmp_path / "whole/checkpoint-130")
+    assert_same(trained_state(resumed), trained_state(whole))
+
+
+@pytest.mark.parametrize("others", [[], ["id"]])
+def test_decimals_are_learned_as_numbers_and_a_saved_model_keeps_them_so(others, tmp_path):
+    def rows(seed):
+        values = torch.randn(3000, generator=torch.Generator().manual_seed(seed))
+        return {"label": (values > 0).long().tolist(), "x": values.tolist()} | {
+            name: [5] * 3000 for name in others
+        }
+
+    config = CTRConfig(output_dir=str(tmp_path), use_cpu=True, per_device_train_batch_size=32)
+    trainer = CTRTrainer(None, config, rows(0), rows(1))
+    trainer.train()
+    assert trainer.evaluate()["eval_auc"] > 0.95
+    new = {"x": [-2, 2]} | {name: [5, 0.5] for name in others}
+    low, high = CTRTrainer(tmp_path, CTRConfig(use_cpu=True, numeric_columns=["x"])).predict(new)
+    assert low < 0.2 and high > 0.8
+
+
+def test_click_models_do_not_import_transformers():
+    code = "import sys, burnish.cli.ctr, burnish.sparse.trainer; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_a_signal_stops_the_run_at_a_checkpoint(tmp_path, monkeypatch):
@@ -420,6 +519,30 @@ def test_what_the_first_release_saved_still_opens(tmp_path):
     }
     trainer = CTRTrainer(None, CTRConfig(output_dir=str(tmp_path / "run"), **options), FIXTURE / "rows.csv")
     assert trainer.train(True).global_step == 6
+
+
+@pytest.mark.parametrize("name", ["ctr-1-categories", "ctr-2"])
+def test_a_stored_run_keeps_its_columns_kinds(name, tmp_path):
+    """Both were trained on decimals and NULL. Version 1 took those for categories."""
+    folder = FIXTURE.with_name(name)
+    expected = {
+        key: torch.tensor(value)
+        for key, value in json.loads((folder / "predictions.json").read_text()).items()
+    }
+    assert_same(
+        CTRTrainer(folder, CTRConfig(use_cpu=True)).predict(folder / "rows.csv"), expected["saved"], 1e-6
+    )
+    options = {"embedding_dim": 2, "hidden_sizes": [3], "per_device_train_batch_size": 4, "use_cpu": True}
+
+    def resumed(data):
+        trainer = CTRTrainer(args=CTRConfig(output_dir=str(tmp_path), dataset_name=str(data), **options))
+        trainer.train(folder / "checkpoint-2")
+        return trainer
+
+    (other := tmp_path / "other.csv").write_text((folder / "rows.csv").read_text().replace("NULL", "x", 1))
+    with pytest.raises(BurnishError, match="allow_dataset_change"):
+        resumed(other)
+    assert_same(resumed(folder / "rows.csv").predict(folder / "rows.csv"), expected["finished"], 1e-6)
 
 
 def test_a_fault_in_the_evaluation_data_saves_the_run(tmp_path):

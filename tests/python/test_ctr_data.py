@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import re
 from itertools import pairwise
 
 import clicks
@@ -12,7 +13,8 @@ import pytest
 from clicks import COLUMNS, as_csv
 
 from burnish import BurnishError, CTRConfig
-from burnish.sparse import text
+from burnish.data import files
+from burnish.sparse import kinds, text
 from burnish.sparse.schema import Schema
 from burnish.sparse.sources import Source
 
@@ -84,6 +86,84 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name, content, tmp_path
     assert read(written(tmp_path / name, content), **COLUMNS) == read(ROWS, **COLUMNS)
 
 
+GAPS = ROWS | {"user": [None, *ROWS["user"][1:]], "price": [*ROWS["price"][1:], None], "tags": ["a"] * 30}
+FORMS = {
+    "semicolons and decimal commas": lambda text: text.replace(",", ";").replace(".", ","),
+    "tabs and decimal commas": lambda text: text.replace(",", "\t").replace(".", ","),
+    "bars": lambda text: text.replace(",", "|"),
+    "sep": lambda text: "sep=;\n" + text.replace(",", ";"),
+    "a title": lambda text: "Clicks\n" + text,
+    "a spreadsheet's title": lambda text: "Clicks of March,,,,\n,,,,\n" + text,
+    "comments": lambda text: "# Exported, today\n# label: 1 is a click\n" + text,
+    "spaces and quotes": lambda text: re.sub(r"item \d+", r'"\g<0>"', text).replace(",", ", "),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "letter case": lambda text: text.replace("label,user,item,tags,price", "LABEL,User,Item,TAGS,Price"),
+    "NULL": lambda text: text.replace(",,", ",NULL,").replace(",\n", ",NULL\n"),
+    "NaN": lambda text: text.replace(",,", ",\\N,").replace(",\n", ",NA\n"),
+    "blank rows": lambda text: text.replace("\n", "\n,,,,\n \n,\n"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_table_in_any_form_trains_and_predicts_like_the_clean_one(form, tmp_path):
+    file = written(tmp_path / "a.csv", FORMS[form](as_csv(GAPS).replace("None", "")))
+    config = CTRConfig(**COLUMNS)
+    schema = Schema.of(Source(GAPS, "train", config).survey(), config)
+    for options in (COLUMNS, {}):
+        found, expected = (
+            [(*row[:2], [*row[2].values()]) for row in read(each, **options)] for each in (file, GAPS)
+        )
+        assert found == expected
+    assert read(file, "predict", schema) == read(GAPS, "predict", schema)
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["1", "2.5", "", "NULL", "-1e-3"], [1, 2.5, 0, 0, -0.001]),
+        (["1,234", "0,5"], [1.234, 0.5]),
+        (["17.0", "18.0", "nan"], None),
+        (["007", "12e34", "1.2E+15"], None),
+        (["1.2.3", "10.0.0.1", "31.01.2024"], None),
+        (["1.5", "NA", "small", "large"], None),
+    ],
+)
+def test_decimals_are_numbers_and_all_else_is_a_category(cells, numbers, tmp_path):
+    columns = {"label": [1] * len(cells), "x": cells}
+    for data in (columns, written(tmp_path / "a.tsv", as_csv(columns, "\t"))):
+        found = read(data)
+        if numbers:
+            assert [row[1][0] for row in found] == pytest.approx(numbers)
+        else:
+            assert [len(row[2]["x"]) for row in found] == [1] * len(cells)
+        assert not any(row[1] for row in read(data, category_columns=["x"]))
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "1,234.5", "1,234", "2,5"])
+def test_a_doubtful_cell_among_decimals_is_refused(cell, tmp_path):
+    with pytest.raises(BurnishError, match=f"line 4: x is '{cell}'.*category_columns"):
+        read(written(tmp_path / "a.tsv", as_csv({"label": [1] * 3, "x": [1.5, 2, cell]}, "\t")))
+
+
+def test_a_decimal_after_the_surveyed_rows_is_not_hashed(tmp_path, monkeypatch):
+    monkeypatch.setattr(kinds, "SURVEYED_ROWS", 3)
+    file = written(tmp_path / "a.csv", as_csv({"label": [1] * 5, "id": "abcde", "x": [0, 0, 0, 0, 0.5]}))
+    with pytest.raises(BurnishError, match=r"line 6: x is '0\.5'.*numeric_columns"):
+        read(file)
+    assert read(file, numeric_columns=["x"])[-1][1] == [0.5]
+
+
+def test_a_folders_held_out_rows_are_not_trained_on(tmp_path):
+    for name, key in {"train.csv": 1, "test.csv": 2}.items():
+        written(tmp_path / name, f"label,id\n1,{key}\n")
+    written(tmp_path / "README.md", "Some clicks.")
+    one, two = ([(1, [], {"id": [key]})] for key in (1, 2))
+    assert (read(tmp_path), read(tmp_path, "evaluate")) == (one, two)
+    splits = "[{split: train, path: test.csv}, {split: validation, path: train.csv}]"
+    written(tmp_path / "README.md", f"---\nconfigs: [{{config_name: a, data_files: {splits}}}]\n---\n")
+    assert (read(tmp_path), read(tmp_path, "evaluate")) == (two, one)
+
+
 def test_parquet_and_rows_in_memory_read_like_csv(tmp_path):
     gaps = ROWS | {"user": [None, *ROWS["user"][1:]]}
     expected = read(written(tmp_path / "a.csv", as_csv(gaps).replace("None", "")), **COLUMNS)
@@ -121,10 +201,8 @@ def test_a_folder_is_read_in_order_without_its_markers(tmp_path):
         ("label,id,price\n1,a,1\n0,b\n", "line 3: there are 2 cells, but the header has 3"),
         ("label,id,price\n1,a,cheap\n", "line 2: price is 'cheap', but must be a finite number"),
         ("label,id,price\n1,a,1\n1,a,1e50\n", "line 3: price is '1e50'"),
-        ('label,price,id\n1,1,"a\n0,2,b\n', "line 2: unexpected end of data"),
+        ('label,price,id\n1,1,"a\n0,2,b\n', "line 2: a cell that starts with . must end with one"),
         (b"label,id,price\n1,a,1\n1,caf\xe9,1\n", "line 3: this is not UTF-8"),
-        ("label,id,price\n".encode("utf-16"), "line 1: this is not UTF-8"),
-        ("label;id;price\n1;a;1\n", "line 1: the columns are separated by semicolons"),
         ("label,id,price\n" + "1,a,1\n" * 300_000 + "3,a,1\n", "line 300002: the label is '3'"),
         ("label,id,id,price\n", "has two columns called 'id'"),
         ("y,id,price\n", "has no column 'label', which label_column names. Its columns are: y, id, price"),
@@ -163,7 +241,7 @@ def spelled(form, label, numbers, bags):
     ("name", "start", "end"), [("part-0", "", "\n"), ("part-0.gz", "\ufeff", " \r\n\r\n")]
 )
 def test_paddles_three_spellings_give_what_was_written(form, name, start, end, tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 100)
     draw = random.Random(0)
 
     def bags(least):
@@ -232,8 +310,8 @@ def test_criteos_tsv_reads_like_the_same_cells_under_a_header(name, tmp_path):
         ("slot_key", "1:5", "there must be one label, in the slot '0', but there are 0"),
         ("key_slot", "1:0 5", "'5' is not of the form key:slot"),
         ("key_slot", "1:0 5é:1", r"the key '5\?\?' is not a whole number"),
-        ("key_slot", "1:0 \0", "this is not text"),
-        ("key_slot", "9" * 2**24, "this is over the limit of 16,777,216 bytes"),
+        ("key_slot", "1:0 \0", "this is not UTF-8 text"),
+        ("key_slot", "9" * (2**24 + 1), "this line is longer than the limit of 16,777,216"),
         ("criteo", "1\t2", "there must be 40 cells between tabs, but there are 2"),
         ("criteo", "1\tx" + "\t" * 38, "I1 is 'x', which is not a finite number"),
     ],

@@ -6,12 +6,13 @@ import json
 import random
 
 import datasets
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from burnish import BurnishError
-from burnish.data import files, load_dataset, map_columns
+from burnish import BurnishError, DatasetMixtureConfig, get_dataset
+from burnish.data import files, limits, load_dataset, map_columns
 
 ROWS = [
     {"prompt": "Café, or tea?", "answer": "007"},
@@ -22,12 +23,15 @@ ROWS = [
 CSV = 'prompt,answer\n"Café, or tea?",007\n"Say ""none""\non two lines",NA\nA lot,1e5\nWhen?,2024-01-01\n'
 TSV = 'prompt\tanswer\nCafé, or tea?\t007\n"Say ""none""\non two lines"\tNA\nA lot\t1e5\nWhen?\t2024-01-01\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CHAT = [{"role": "user", "content": 'It\'s "None"} {\\n'}, {"role": "assistant", "content": "array(é)\n"}]
 FILES = {
     "rows.csv": CSV,
     "rows.tsv": TSV,
     "rows.jsonl": JSONL,
     "lines.json": JSONL,
     "list.json": json.dumps(ROWS, indent=2),
+    "one line.json": json.dumps({"data": ROWS}),
+    "jq.json": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=2),
 }
 SAVINGS = {
@@ -47,7 +51,7 @@ def read(path, split="train", streaming=False):
 def save(tmp_path):
     def save(name, content):
         path = tmp_path / name
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content.encode() if isinstance(content, str) else content)
         return path
 
@@ -67,15 +71,121 @@ def test_every_value_arrives_as_typed(name, saving, save):
     assert read(save(name + ".gz", gzip.compress(text.encode())), streaming=True) == ROWS
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_any_table_that_csv_writes_is_read_back(seed, tmp_path):
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_a_byte_order_mark(name, encoding, save):
+    assert read(save(name, ("\ufeff" + FILES[name].replace("\n", "\r\n")).encode(encoding))) == ROWS
+
+
+def table(rows, delimiter=",", padding=""):
+    """As a spreadsheet writes it, with `padding` after each delimiter."""
+
+    def quoted(cell):
+        return '"' + cell.replace('"', '""') + '"' if set(cell) & set(delimiter + '"\n') else cell
+
+    lines = [list(rows[0]), *(row.values() for row in rows)]
+    return "".join((delimiter + padding).join(map(quoted, line)) + "\n" for line in lines)
+
+
+ABOVE = {
+    "nothing": "",
+    "sep": "sep={0}\n",
+    "a title": "My prompts\n",
+    "a word": "Export\n\n",
+    "a title with a comma": "Prompts, March 2024\n\n",
+    "a spreadsheet's title": "Prompts{0}\n{0}\n",
+    "details": "Exported{0}2024-03-01\nRows{0}4\n\n",
+    "comments": '# Made by "a script", v2\n#\n# columns: prompt, answer\n',
+}
+
+
+@pytest.mark.parametrize("above", ABOVE)
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_table_reads_like_the_clean_one(delimiter, above, save):
+    rows = [{"prompt": "# A heading; or|not", "answer": " 1,5"}, *ROWS]
+    for padding in ("", " "):
+        assert (
+            read(save("rows.csv", ABOVE[above].format(delimiter) + table(rows, delimiter, padding))) == rows
+        )
+
+
+@pytest.mark.parametrize(
+    "above", ["", "My questions\n", "Export\n\n", "Fragen;\n;\n", "# a;b c\n", "sep=;\n"]
+)
+def test_a_header_is_found_whatever_its_names(above, save):
+    rows = [{"Frage": "Hello", "Art": "text"}, {"Frage": "Why, then?", "Art": "1,5"}]
+    assert read(save("rows.csv", above + table(rows, ";"))) == rows
+
+
+@pytest.mark.parametrize("name", ["text", "sentence"])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["a;b", "c;d"],
+        ["a|b", "c|d"],
+        ["# One", "two"],
+        ["Yes, sir", "No", "One, two, three"],
+        ["a\tb", "c\td"],
+    ],
+)
+def test_one_column_keeps_its_delimiters(name, cells, save):
+    expected = [{name: cell} for cell in cells]
+    for above in ("", "# A comment\n"):
+        assert read(save("rows.csv", above + "\n".join([name, *cells]))) == expected
+
+
+def test_a_header_may_start_with_a_hash(save):
+    assert read(save("rows.csv", "#,q,a\nx,Why,So\n")) == [{"#": "x", "q": "Why", "a": "So"}]
+    assert read(save("rows.csv", "# prompt,answer\nWhy,So\n")) == [{"prompt": "Why", "answer": "So"}]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_table_that_csv_writes_is_read_back(seed, tmp_path, monkeypatch):
     draw = random.Random(seed)
-    rows = [{key: "".join(draw.choices('a0,;"\t\n é', k=6)) + "x" for key in "ab"} for _ in range(5)]
+    monkeypatch.setattr(files, "BLOCK_BYTES", draw.choice([50, 1 << 20]))
+    names = draw.choice([["text"], ["prompt", "b"], ["a", "b", "c"]])
+    rows = [{key: "".join(draw.choices('a0,;|#"\t\n é', k=6)) + "x" for key in names} for _ in range(9)]
     with open(tmp_path / "rows.csv", "w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, ["a", "b"])
+        quoting = draw.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+        delimiter = draw.choice(",;\t|") if len(names) > 1 else ","
+        writer = csv.DictWriter(file, names, delimiter=delimiter, quoting=quoting)
         writer.writeheader()
         writer.writerows(rows)
     assert read(tmp_path / "rows.csv") == rows
+
+
+def test_chats_that_pandas_and_datasets_wrote(tmp_path):
+    call = {"type": "function", "function": {"name": "f", "arguments": {"exact": True}}}
+    chat = [*({**message, "tool_calls": None} for message in CHAT), {**CHAT[1], "tool_calls": [call]}]
+    rows = [{"prompt": chat, "tools": [call], "completion": '[{"from": "Paris", "to": "Rome"}]'}]
+    pandas.DataFrame(rows).to_csv(tmp_path / "pandas.csv")
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "datasets.csv")
+    assert read(tmp_path / "pandas.csv") == read(tmp_path / "datasets.csv") == rows
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": CHAT},
+        {"chat": CHAT, "id": 1},
+        {"prompt": "a", "tests": [{"b": 1}]},
+        {"q": "a", "b": ["c"]},
+    ],
+)
+def test_a_file_of_one_row_is_not_taken_for_a_list_of_them(row, save):
+    for indent in (None, 2):
+        assert read(save("rows.json", json.dumps(row, indent=indent))) == [row]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_json_number_stays_one_and_is_text_as_it_was_typed(streaming, save):
+    typed = ["42", "1.10", "1e5", "0.5", "-0.0", "12345678901234567890.5"]
+    path = save("rows.jsonl", "".join(f'{{"n": {number}}}\n' for number in typed))
+    rows = load_dataset(str(path), streaming=streaming)
+    assert [row["n"] for row in rows] == list(map(json.loads, typed))
+    chats = list(map_columns(rows, {"completion": "n"}, "{n}"))
+    for name in ("prompt", "completion"):
+        assert [row[name][0]["content"] for row in chats] == typed
 
 
 def test_padding_is_dropped_from_names_and_kept_in_cells(save):
@@ -103,22 +213,23 @@ def test_a_spreadsheets_index_empty_rows_and_chats(save):
     ("name", "content", "message"),
     [
         ("rows.csv", CSV.encode("cp1252"), "line 2: this is not UTF-8"),
-        ("rows.jsonl", JSONL.encode("utf-16"), "line 1: this is not UTF-8"),
         ("rows.txt", "Hello".encode("utf-16-le"), "line 1: this is not UTF-8"),
-        ("rows.csv", "prompt;answer\nWhy?;So.\n", "line 1: the columns are separated by semicolons"),
-        ("rows.tsv", CSV, "line 1: the columns are separated by commas"),
-        ("rows.csv", "My prompts\n" + CSV, "line 2: .*title above the header"),
-        ("rows.csv", "My prompts,\n" + CSV, "line 2: .*title above the header"),
-        ("rows.csv", CSV + "One, two,3\n", "line 7: 3 cells do not fit"),
+        ("rows.csv", CSV + "One, two,3\n", "line 7: there are 3 cells, but the header has 2"),
         ("rows.csv", CSV + '"Open,3\nMore,4\n', "line 7: .*must end with one"),
         ("rows.csv", "a,a\n1,2\n", "two columns are called 'a'"),
         ("rows.jsonl", JSONL + '{"prompt": \n', "line 5: this is not valid JSON"),
         ("rows.jsonl", JSONL + "7\n", "line 5: each row must be an object"),
-        ("rows.json", '\n[\n{"a": 1},\n]', r"line \d: this is not valid JSON"),
+        ("rows.json", '\n[\n{"a": 1}\n{"a": 2}]', "line 4: this is not valid JSON"),
+        ("rows.json", json.dumps(ROWS)[:-1], "line 1: this is not valid JSON"),
+        ("rows.json", json.dumps({"train": ROWS, "test": ROWS}), r"several lists of rows \(train, test\)"),
+        ("rows.csv", "prompt,\nOne, two\n", "line 2: a cell is in a column that has no name"),
+        ("rows.csv", "text\nGood,1\nBad,0\n", "line 2: there are 2 cells, but the header has 1"),
+        ("rows.csv", "Frage;Preis, netto\nWas?;1,5\n", "line 1: .* by commas or by semicolons.*sep=;"),
+        ("rows.csv", 'text\n"Hi" she said\n', "line 2: .*must end with one"),
+        ("rows.csv", CSV.encode("utf-32"), "line 1: this is not UTF-8"),
         ("rows.json", "[" * 100_000, "limit of 100 levels"),
         ("rows.jsonl", JSONL + '{"a":' * 101 + "1" + "}" * 101, "line 5: .*limit of 100 levels"),
-        ("rows.csv", "prompt, answer\nWhy?, 007\n", "line 2: a space follows the separator"),
-        ("rows.csv", "messages\n[{'role': 'user'}]\n", "line 2: .*Write them with json.dumps"),
+        ("rows.csv", "prompt\n[{'role': 'us\n", "line 2: .*Write it with json.dumps"),
         ("rows.csv", "prompt,answer\n", "There are no rows in"),
         ("rows.jsonl", "", "There are no rows in"),
         ("rows.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-20], "Cannot read"),
@@ -133,11 +244,42 @@ def test_a_bad_file_is_named_with_the_cause(name, content, message, save):
     assert name in str(caught.value)
 
 
-def test_the_limit_is_on_a_row_and_not_on_a_list_of_them(save, monkeypatch):
-    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 100)
-    assert read(save("rows.json", json.dumps(ROWS))) == ROWS
-    with pytest.raises(BurnishError, match=r"rows\.jsonl, line 5: this line is longer than the limit"):
-        read(save("rows.jsonl", JSONL + json.dumps({"prompt": "a" * 100})))
+@pytest.mark.parametrize("block", [1, 7, 1 << 20])
+def test_the_limit_is_on_a_row_and_not_on_a_list_of_them(block, save, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(files, "BLOCK_BYTES", block)
+    for document in (ROWS * 9, {"version": 1.25, "tags": ["a"], "data": ROWS * 9, "rows": 36}):
+        assert read(save("rows.json", json.dumps(document))) == ROWS * 9
+    long, chat = {"prompt": "a" * 200}, {"messages": CHAT * 9}
+    for text in (json.dumps(long), json.dumps([long]), json.dumps({"data": [long]}), json.dumps(chat)):
+        with pytest.raises(BurnishError, match=r"rows\.json, line 3: this row is longer than the limit"):
+            read(save("rows.json", "\n\n" + text))
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("rows.json", '["', "a"),
+        ("rows.json", "[[", '"' + "a" * 61 + '",'),
+        ("rows.json", '{\n"data": [{"text": "', "a"),
+        ("rows.csv", "text\n", "a"),
+        ("rows.csv", 'text\n"', "a" * 63 + "\n"),
+        ("rows.txt", "", "a"),
+    ],
+    ids=lambda value: value[:9],
+)
+def test_a_row_without_end_is_refused_once_the_limit_is_read(name, start, filler, save, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 10_000)
+    monkeypatch.setattr(files, "BLOCK_BYTES", 1000)
+    # Reading much further would reach the byte that is not text.
+    path = save(name, (start + filler * (15_000 // len(filler))).encode() + b"\xff")
+    with pytest.raises(BurnishError, match=r"16,777,216 characters|10,000 characters"):
+        read(path)
+
+
+def test_a_json_list_is_read_a_row_at_a_time(save):
+    path = save("rows.json", json.dumps(ROWS * 20_000).encode()[:-1] + b"\xff")
+    assert read(path, "train[:4]", streaming=True) == ROWS
 
 
 def test_only_depth_counts_as_nesting(save):
@@ -163,6 +305,79 @@ def test_folders_globs_and_slices(save, tmp_path):
     for name in ("set", "set/train.csv"):
         with pytest.raises(BurnishError, match="has no split 'validation', only train"):
             read(tmp_path / name, "validation")
+
+
+CARD = """---
+configs:
+- config_name: default
+  data_files:
+  - {split: train, path: "parts/a*"}
+  - {split: test, path: [parts/train-b.csv]}
+- {config_name: other, data_dir: parts, data_files: train-b.csv}
+---
+Some rows.
+"""
+
+
+@pytest.mark.parametrize("saving", ["clean", "byte-order mark", "CRLF"])
+def test_a_readme_assigns_files_to_splits(saving, save, tmp_path):
+    save("README.md", SAVINGS[saving](CARD))
+    save("parts/a.csv", CSV)
+    save("parts/train-b.csv", table(ROWS[:1], ";"))
+    assert read(tmp_path) == ROWS
+    assert read(tmp_path, "test") == list(load_dataset(str(tmp_path), "other")) == ROWS[:1]
+    assert read(tmp_path, "train[2:]+test") == ROWS[2:] + ROWS[:1]
+    with pytest.raises(BurnishError, match=r"has no configuration 'main'.*default, other"):
+        load_dataset(str(tmp_path), "main")
+    save("README.md", CARD.replace("default", "first"))
+    with pytest.raises(BurnishError, match="has several configurations"):
+        read(tmp_path)
+    save("README.md", CARD.replace("a*", "c*"))
+    with pytest.raises(BurnishError, match="matches 'parts/c"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["train.csv", "more.csv"], "more.csv is named for no split"),
+        (["train/a.csv", "b.jsonl"], "b.jsonl is named for no split"),
+        (["train.csv", "train_test.csv"], "is named for both train and test"),
+        (["a.csv", "b.txt"], "b.txt may be a note or more rows"),
+        (["a.csv", "b.xlsx"], "Cannot read .*b.xlsx"),
+        (["a.csv", "b.csv.zst"], "Cannot read .*b.csv.zst"),
+    ],
+)
+def test_no_data_in_a_folder_is_dropped(names, message, save, tmp_path):
+    for name in names:
+        save(name, CSV)
+    with pytest.raises(BurnishError, match=message):
+        read(tmp_path)
+
+
+def test_what_is_not_data_leaves_a_folder_as_it_is(save, tmp_path, caplog):
+    for name in ("Train.csv", "Test/a.csv", "LICENSE.txt", "test.py", "out/metrics.jsonl", "rows.dat"):
+        save(name, CSV)
+    assert read(tmp_path) == read(tmp_path, "test") == ROWS
+    assert "rows.dat" in caplog.text and "LICENSE" not in caplog.text
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_mixture_reads_files_in_the_same_way(streaming, save, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save("set/train.csv", "My prompts\n" + table(ROWS, ";"))
+    save("set/test.csv", table(ROWS[:1]))
+    save("numbers.jsonl", '{"prompt": 1.10, "answer": "x"}\n{"prompt": 2, "answer": 7}')
+    entries = [
+        {"path": "set"},
+        {"path": "set/tr*.csv"},
+        {"path": "csv", "data_dir": "set"},
+        {"path": "csv", "data_files": "set/train.csv"},
+        {"path": "set", "data_files": {"a": "train.csv", "b": "test.csv"}, "split": "a"},
+        {"path": "numbers.jsonl"},
+    ]
+    numbers = [{"prompt": "1.10", "answer": "x"}, {"prompt": "2", "answer": "7"}]
+    assert list(get_dataset(DatasetMixtureConfig(entries, streaming))["train"]) == ROWS * 5 + numbers
 
 
 def test_a_folder_that_datasets_saved(tmp_path):

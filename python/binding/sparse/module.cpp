@@ -118,10 +118,18 @@ Examples from_columns(const Array<float>& labels, const Array<float>& numbers,
   return examples_from_columns(span_of(labels), span_of(numbers), columns);
 }
 
+std::pair<py::bytes, Array<int64_t>> to_bytes(const Examples& examples) {
+  const SerializedExamples serialized = serialize(examples);
+  return {py::bytes(serialized.bytes),
+          Array<int64_t>(std::ssize(serialized.offsets), serialized.offsets.data())};
+}
+
 void bind_data(py::module_& module) {
   module.def("category_keys", &category_keys, "text"_a, "offsets"_a);
   py::class_<Examples, std::shared_ptr<Examples>>(module, "Examples")
       .def(py::init(&from_columns), "labels"_a, "numbers"_a, "slots"_a)
+      .def("serialize", &to_bytes)
+      .def_static("deserialize", &deserialize, "data"_a, "slots"_a, "numerics"_a)
       .def_readwrite("day", &Examples::day)
       .def_readonly("labels", &Examples::labels)
       .def_readonly("numbers", &Examples::numbers)

@@ -11,6 +11,7 @@ from burnish.configs.declare import engine, option
 from burnish.configs.values import as_switch, parse_bytes, timeout_problems
 
 Format = Literal["csv", "tsv", "parquet", "criteo", "slot_counts", "slot_key", "key_slot"]
+SHUFFLE_BUFFER_ROWS = 262144
 _SIZES = ("device_memory", "host_memory")
 
 
@@ -116,10 +117,14 @@ class CTRConfig(TableConfig):
     label_column: str | None = option(
         None, "The column or slot of 0s and 1s. Unset: label or click, or in slot text the first slot."
     )
-    numeric_columns: list[str] | None = option(None, "Columns that are numbers, not categories.")
+    numeric_columns: list[str] | None = option(
+        None, "Columns that are numbers. A column of decimals need not be named."
+    )
     list_columns: list[str] | None = option(None, "Columns with several categories in a cell.")
     list_separator: str = option("|", "What separates those.")
-    category_columns: list[str] | None = option(None, "The other columns to use. Unset: all that are left.")
+    category_columns: list[str] | None = option(
+        None, "The other columns to use, all as categories. Unset: all that are left."
+    )
     ignored_columns: list[str] | None = option(None, "Columns to leave out.")
     column_names: list[str] | None = option(
         None, "The slots of slot_counts text, in their order on a line. Unset: 0, 1, 2 and so on."
@@ -139,7 +144,10 @@ class CTRConfig(TableConfig):
     )
     num_train_epochs: int = engine(1, "Passes over the training rows.")
     max_steps: int = engine(-1, "If positive, the number of steps, in place of num_train_epochs.")
-    shuffle_rows: int = engine(262144, "Rows that are held and shuffled at a time; 0 keeps their order.")
+    shuffle_rows: int | None = engine(
+        None,
+        "Shuffle only this many rows at a time; 0 keeps their order. Unset: all, through a temporary file.",
+    )
 
     logging_steps: int = engine(100, "Steps between logs; 0 logs only the end.")
     eval_steps: int = engine(0, "Steps between evaluations, if not 0. The command also evaluates at the end.")
@@ -156,12 +164,19 @@ class CTRConfig(TableConfig):
     resume_from_checkpoint: Literal[True, False] | str | None = option(
         None, "A checkpoint's folder to go on from, or true for the newest whole one in output_dir, if any."
     )
-    overwrite_output_dir: bool = option(False, "Replace the run that output_dir holds.")
+    allow_dataset_change: bool = option(
+        False, "Resume at the checkpoint's position in the data even if the rows differ."
+    )
+    overwrite_output_dir: bool = option(
+        False, "Set aside the run that output_dir holds, in its previous-runs folder, and start afresh."
+    )
     use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.")
     ddp_timeout: int = option(1800, "Seconds that a rank waits for the others.")
 
     def engine_options(self) -> dict[str, Any]:
         options = super().engine_options() | ({"save_steps": 0} if self.save_strategy == "no" else {})
+        if self.shuffle_rows is None:
+            options["shuffle_rows"] = SHUFFLE_BUFFER_ROWS
         if self.sparse_optimizer == "rowwise_adagrad":
             # With a tiny epsilon, a key's first example moves all its weights by the whole rate, and the
             # products of many slots' vectors then swamp the logit.

@@ -1,5 +1,6 @@
 """Several datasets as one, as TRL's `get_dataset` mixes them."""
 
+import glob
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,11 +9,17 @@ from typing import Any
 import datasets
 
 from burnish.configs.scripts import DatasetConfig, DatasetMixtureConfig
-from burnish.data.sources import advice, load_dataset
+from burnish.data.cells import TEXT_COLUMNS, is_number
+from burnish.data.files import file_type
+from burnish.data.folders import splits_by_pattern
+from burnish.data.readers import FILE_TYPES
+from burnish.data.rows import Row, Rows
+from burnish.data.sources import advice, load_dataset, load_split
 from burnish.errors import BurnishError
 
 # A resumed run, and every rank, must hold out the same rows.
 _SPLIT_SEED = 42
+_FORMATS = ("json", "csv", "text", "parquet")
 
 
 def mix(mixture: DatasetMixtureConfig) -> Any:
@@ -33,15 +40,38 @@ def mix(mixture: DatasetMixtureConfig) -> Any:
 
 def _load(entry: DatasetConfig, streaming: bool) -> Any:
     with _explained(f"Cannot load the dataset {entry.path}"):
-        if Path(entry.path).expanduser().is_file():
-            rows = list(load_dataset(entry.path, split=entry.split))
-            names = dict.fromkeys(name for row in rows for name in row)
-            part = datasets.Dataset.from_dict({name: [row.get(name) for row in rows] for name in names})
+        part = _read(entry, streaming)
+        if not isinstance(part, datasets.Dataset | datasets.IterableDataset):
+            part = _as_dataset(list(part), entry.columns)
             part = part.to_iterable_dataset() if streaming else part
-        else:
-            where = {"data_dir": entry.data_dir, "data_files": entry.data_files, "split": entry.split}
-            part = datasets.load_dataset(entry.path, entry.name, **where, streaming=streaming)
         return part if entry.columns is None else part.select_columns(entry.columns)
+
+
+def _read(entry: DatasetConfig, streaming: bool) -> Rows:
+    """Local files are read as they are for dataset_name, and `datasets` reads the rest."""
+    is_format = entry.path in _FORMATS and bool(entry.data_files or entry.data_dir)
+    folder = Path("" if is_format else entry.path, entry.data_dir or "").expanduser()
+    if not entry.data_files and (folder.exists() or glob.has_magic(entry.path)):
+        return load_dataset(str(folder), entry.name, entry.split, streaming)
+    if entry.data_files and folder.is_dir() and "://" not in str(entry.data_files):
+        splits = splits_by_pattern(folder, entry.data_files)
+        if all(file_type(file) in FILE_TYPES for files in splits.values() for file in files):
+            return load_split(splits, entry.split, streaming, entry.path)
+    where = {"data_dir": entry.data_dir, "data_files": entry.data_files, "split": entry.split}
+    return datasets.load_dataset(entry.path, entry.name, **where, streaming=streaming)
+
+
+def _as_dataset(rows: list[Row], kept: Sequence[str] | None) -> Any:
+    """A column of Arrow has one type, so a number in a column of text becomes text here."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = {}
+    # A name that is absent is left for `select_columns` to report.
+    for name in kept if kept and names.keys() >= set(kept) else names:
+        values = [row.get(name) for row in rows]
+        if name.lower() in TEXT_COLUMNS or any(isinstance(value, str) for value in values):
+            values = [str(value) if is_number(value) else value for value in values]
+        columns[name] = values
+    return datasets.Dataset.from_dict(columns)
 
 
 def _in_proportion(parts: Sequence[Any], fractions: Sequence[float]) -> list[Any]:

@@ -1,32 +1,43 @@
 """Finds a dataset by its name: a file, a glob, a folder or a hub id."""
 
 import glob
+import pickle
 import re
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from bisect import bisect
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate, chain, islice
 from pathlib import Path
 
-from burnish.data.files import READERS, file_type, read_file
-from burnish.data.rows import Row, Rows, is_stream
+from burnish.data import folders
+from burnish.data.files import file_type
+from burnish.data.readers import FILE_TYPES, READERS
+from burnish.data.rows import Item, Row, Rows, is_stream
 from burnish.data.storage import Spool, Stream, View
 from burnish.errors import BurnishError
 from burnish.notices import notice
 
-FILE_TYPES = (*READERS, ".parquet")
+# What a README's config may say for our readers to honour it. They find `sep` and `field` for themselves.
+_PLAIN_CONFIG = {"data_files", "data_dir", "default", "description", "version", "sep", "delimiter", "field"}
 SLICED_SPLIT = re.compile(r"(\w+)\[(-?\d+%?)?:(-?\d+%?)?\]")
 
 
 def load_dataset(name: str, config: str | None = None, split: str = "train", streaming: bool = False) -> Rows:
     """The rows of one split, which may be sliced as in `train[:100]` or `train[90%:]`."""
-    if sliced := SLICED_SPLIT.fullmatch(split):
-        return _slice(load_dataset(name, config, sliced[1], streaming), sliced[2], sliced[3])
+    return _select(lambda split: _load(name, config, split, streaming), split)
+
+
+def load_split(splits: Mapping[str, list[Path]], split: str, streaming: bool, name: object) -> Rows:
+    """The same, given the files of each split of the dataset `name`."""
+    return _select(lambda split: _load_files(_named(splits, split, name), streaming), split)
+
+
+def _load(name: str, config: str | None, split: str, streaming: bool) -> Rows:
     path = Path(name).expanduser()
     if path.is_dir():
         return _load_folder(path, config, split, streaming)
     matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
     if files := [match for match in matches if not match.is_dir()]:
-        _check_split(name, split, ["train"])
-        return _load_files(files, streaming)
+        return _load_files(_named({"train": files}, split, name), streaming)
     if file_type(path) in FILE_TYPES or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise BurnishError(f"There is no file or folder {name} (the working directory is {Path.cwd()}).")
     return _load_with_datasets(name, config, split, streaming)
@@ -34,18 +45,28 @@ def load_dataset(name: str, config: str | None = None, split: str = "train", str
 
 def pick_split(splits: Mapping[str, Rows], split: str, name: object) -> Rows:
     """One of the splits of the dataset `name`, or a slice of one."""
-    if sliced := SLICED_SPLIT.fullmatch(split):
-        return _slice(pick_split(splits, sliced[1], name), sliced[2], sliced[3])
-    _check_split(name, split, list(splits))
-    return splits[split]
+    return _select(lambda split: _named(splits, split, name), split)
 
 
-def _check_split(name: object, split: str, splits: list[str]) -> None:
+def _select(load: Callable[[str], Rows], split: str) -> Rows:
+    """A split, a slice of one, or several joined as in `train+validation`."""
+    if "+" in split:
+        parts = [_select(load, part.strip()) for part in split.split("+")]
+        if any(map(is_stream, parts)):
+            return Stream(lambda: chain.from_iterable(parts))
+        starts = list(accumulate(map(len, parts), initial=0))
+        return View(range(starts[-1]), lambda at: parts[(part := bisect(starts, at) - 1)][at - starts[part]])
+    sliced = SLICED_SPLIT.fullmatch(split)
+    return _slice(load(sliced[1]), sliced[2], sliced[3]) if sliced else load(split)
+
+
+def _named(splits: Mapping[str, Item], split: str, name: object) -> Item:
     if split not in splits:
         raise BurnishError(
             f"{name} has no split {split!r}, only {', '.join(splits)}. Name one of those or a slice of it, "
             "such as train[90%:], or use a folder with files called train and test."
         )
+    return splits[split]
 
 
 def _slice(rows: Rows, start: str | None, stop: str | None) -> Rows:
@@ -74,14 +95,14 @@ def _load_files(files: list[Path], streaming: bool) -> Rows:
 
     def rows() -> Iterator[Row]:
         for file in files:
-            yield from read_file(file)
+            yield from READERS[file_type(file)](file)
 
     if streaming:
         return Stream(rows)
-    stored = Spool(rows())
+    stored = Spool(map(pickle.dumps, rows()))
     if not stored:
         raise BurnishError(f"There are no rows in {', '.join(map(str, files))}.")
-    return View(range(len(stored)), stored.__getitem__)
+    return View(range(len(stored)), lambda index: pickle.loads(stored[index]))
 
 
 def _load_parquet(files: list[Path], streaming: bool) -> Rows:
@@ -95,30 +116,26 @@ def _load_parquet(files: list[Path], streaming: bool) -> Rows:
 
 
 def _load_folder(folder: Path, config: str | None, split: str, streaming: bool) -> Rows:
-    import datasets
-
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
+        import datasets
+
         saved = datasets.load_from_disk(str(folder))
         return pick_split(saved if isinstance(saved, dict) else {"train": saved}, split, folder)
-    if config is not None:
-        if (folder / config).is_dir():
-            return _load_folder(folder / config, None, split, streaming)
-        if (folder / "README.md").exists():
-            return _load_with_datasets(str(folder), config, split, streaming)
-        notice(f"The folder {folder} has no configurations, so {config!r} is not used.")
-    base = str(folder.absolute())
-    try:
-        patterns = datasets.data_files.get_data_patterns(base)
-    except FileNotFoundError:
-        raise BurnishError(f"The folder {folder} has no data files.") from None
-    _check_split(folder, split, [str(name) for name in patterns])
-    found = datasets.data_files.DataFilesList.from_patterns(patterns[split], base_path=base)
-    files = [Path(file) for file in found if file_type(Path(file)) in FILE_TYPES]
-    # Beside tables, a text file is a licence or a note.
-    files = [file for file in files if file_type(file) != ".txt"] or files
-    return (
-        _load_files(files, streaming) if files else _load_with_datasets(str(folder), None, split, streaming)
-    )
+    configs = folders.read_configs(folder)
+    if config is not None and config not in configs and (folder / config).is_dir():
+        return _load_folder(folder / config, None, split, streaming)
+    if not configs:
+        if config not in (None, "default"):
+            notice(f"The folder {folder} has no configurations, so {config!r} is not used.")
+        config, splits = None, folders.splits_of_folder(folder)
+    elif folders.choose_config(folder, configs, config).keys() <= _PLAIN_CONFIG:
+        splits = folders.splits_of_config(folder, configs, config)
+    else:
+        return _load_with_datasets(str(folder), config, split, streaming)
+    files = _named(splits, split, folder)
+    if {file_type(file) for file in files} in ({other} for other in folders.OTHER_TYPES):
+        return _load_with_datasets(str(folder), config, split, streaming)
+    return _load_files(files, streaming)
 
 
 def _load_with_datasets(name: str, config: str | None, split: str, streaming: bool) -> Rows:

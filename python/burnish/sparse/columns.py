@@ -1,6 +1,6 @@
 """From Arrow's columns to the engine's examples."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from burnish import _sparse
 from burnish.errors import BurnishError
-from burnish.sparse.schema import Schema
+from burnish.sparse.schema import BIAS_SLOT, Schema
 
 _ONE_EACH = np.zeros(0, np.int64)
+_NO_NUMBER = pa.array(["null", "\\n", "na", "n/a", "#n/a", "<na>", "nan", "none"])
+_MAY_BE_THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 
 
 class _CellError(Exception):
@@ -20,79 +22,104 @@ class _CellError(Exception):
 
 
 def read_columns(
-    batches: Iterable[pa.RecordBatch], place: Callable[[int], str], schema: Schema, *, labelled: bool
+    batches: Iterable[pa.RecordBatch],
+    place: Callable[[int], str],
+    schema: Schema,
+    *,
+    labelled: bool,
+    decimal_comma: bool,
 ) -> Iterator[_sparse.Examples]:
-    """`place` says where a row is, for a message."""
+    """`place` says where a row is, for a message. With `decimal_comma`, 1,234 is known to be below 2."""
     first = 0
     for batch in batches:
         try:
-            if examples := _convert(batch, schema, labelled):
+            if examples := _convert(batch, schema, labelled, decimal_comma):
                 yield examples
         except _CellError as error:
             raise BurnishError(f"{place(first + error.args[0])}: {error.args[1]}.") from None
         first += len(batch)
 
 
-def _convert(batch: pa.RecordBatch, schema: Schema, labelled: bool) -> _sparse.Examples | None:
+def _convert(
+    batch: pa.RecordBatch, schema: Schema, labelled: bool, decimal_comma: bool
+) -> _sparse.Examples | None:
     numbers = np.zeros((len(batch), len(schema.numeric)), np.float32)
+    expected = "a finite number, such as 1234.5. If the column is a category, name it in category_columns"
     for index, name in enumerate(schema.numeric):
-        values = _floats(batch[name], name, "a finite number")
-        _refuse(np.abs(values) > np.finfo(np.float32).max, batch[name], name, "a finite number")
+        values = _floats(batch[name], name, expected, decimal_comma)
+        _refuse(np.abs(values) > np.finfo(np.float32).max, batch[name], name, expected)
         numbers[:, index] = np.nan_to_num(values)
     labels = np.zeros(len(batch))
     if labelled:
-        labels = _floats(_truths_as_digits(batch[schema.label]), "the label", "0 or 1")
+        labels = _floats(_truths_as_digits(batch[schema.label]), "the label", "0 or 1", decimal_comma)
         is_bad = (labels != 0) & (labels != 1)
         if is_bad.any():
-            # A spreadsheet saves an empty row as separators alone.
+            # pandas keeps a spreadsheet's empty row.
             _refuse(is_bad & ~_is_blank(batch), batch[schema.label], "the label", "0 or 1")
             batch, labels, numbers = batch.filter(~is_bad), labels[~is_bad], numbers[~is_bad]
     if not len(batch):
         return None
-    separators = dict.fromkeys(schema.lists, schema.list_separator)
-    return _sparse.Examples(
-        labels, numbers, [_bags(batch[name], name, separators.get(name)) for name in schema.widths]
-    )
+    return _sparse.Examples(labels, numbers, [_bags(batch, name, schema) for name in schema.widths])
 
 
-def _text(cells: pa.Array) -> pa.Array:
-    """With no spaces around a cell, and null for an empty one."""
+def trimmed(cells: pa.Array, null_values: Sequence[str] = ()) -> pa.Array:
+    """With no spaces around a cell, and null for an empty one or one of `null_values`."""
     text = pc.ascii_trim_whitespace(cells.cast(pa.large_string()))
     is_empty = pc.equal(text, "")
+    # Looking each cell up is slow, and most columns have no null value's last letter.
+    letters = bytes(text.buffers()[2] or b"") if null_values else b""
+    if any(value[-1].encode() in letters for value in null_values):
+        is_empty = pc.or_(is_empty, pc.is_in(text, pa.array(null_values, text.type)))
     return pc.if_else(is_empty, None, text) if is_empty.true_count else text
 
 
+def without_missing(text: pa.Array) -> pa.Array:
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), _NO_NUMBER.cast(text.type)), None, text)
+
+
 def _truths_as_digits(cells: pa.Array) -> pa.Array:
-    if not _is_text(cells):
+    if not is_text(cells):
         return cells
-    lower = pc.ascii_lower(text := _text(cells))
+    lower = pc.ascii_lower(text := trimmed(cells))
     return pc.if_else(pc.equal(lower, "true"), "1", pc.if_else(pc.equal(lower, "false"), "0", text))
 
 
-def _is_text(cells: pa.Array) -> bool:
+def is_text(cells: pa.Array) -> bool:
     return bool(
         cells.type in (pa.string(), pa.large_string(), pa.string_view()) or pa.types.is_dictionary(cells.type)
     )
 
 
 def _is_blank(batch: pa.RecordBatch) -> NDArray[np.bool_]:
-    empty = [(_text(cells) if _is_text(cells) else cells).is_null() for cells in batch.columns]
+    empty = [(trimmed(cells) if is_text(cells) else cells).is_null() for cells in batch.columns]
     return np.asarray(np.all(empty, axis=0))
 
 
-def _floats(cells: pa.Array, name: str, expected: str) -> NDArray[np.float64]:
-    """NaN for an empty cell."""
+def _floats(cells: pa.Array, name: str, expected: str, decimal_comma: bool) -> NDArray[np.float64]:
+    """NaN for a missing value."""
 
     def convert(some: pa.Array) -> NDArray[np.float64] | None:
         try:
-            return np.asarray((_text(some) if _is_text(some) else some).cast(pa.float64(), safe=False))
+            return np.asarray(some.cast(pa.float64(), safe=False))
         except pa.ArrowException:
             return None
 
-    if (values := convert(cells)) is None:
-        row = next(row for row in range(len(cells)) if convert(cells[row : row + 1]) is None)
+    plain = trimmed(cells) if is_text(cells) else cells
+    if (values := convert(plain)) is None and is_text(cells):
+        values = convert(plain := _with_decimal_points(without_missing(plain), decimal_comma))
+    if values is None:
+        row = next(row for row in range(len(cells)) if convert(plain[row : row + 1]) is None)
         raise _wrong_cell(row, cells, name, expected)
     return values
+
+
+def _with_decimal_points(text: pa.Array, decimal_comma: bool) -> pa.Array:
+    """12,5 becomes 12.5, unless a comma may separate thousands or other cells have a point."""
+    with_comma = text.filter(pc.match_substring(text, ","))
+    is_clear = decimal_comma or pc.match_substring_regex(with_comma, _MAY_BE_THOUSANDS).false_count
+    if not is_clear or pc.match_substring(text, ".").true_count:
+        return text
+    return pc.replace_substring(text, ",", ".")
 
 
 def _refuse(is_bad: NDArray[np.bool_], cells: pa.Array, name: str, expected: str) -> None:
@@ -104,17 +131,20 @@ def _wrong_cell(row: int, cells: pa.Array, name: str, expected: str) -> _CellErr
     return _CellError(row, f"{name} is {cells[row].as_py()!r:.40}, but must be {expected}")
 
 
-def _bags(cells: pa.Array, name: str, separator: str | None) -> tuple[NDArray[Any], NDArray[Any]]:
+def _bags(batch: pa.RecordBatch, name: str, schema: Schema) -> tuple[NDArray[Any], NDArray[Any]]:
     """The keys, and where each row's start. An empty cell or item has none."""
+    if name == BIAS_SLOT:
+        return np.ones(len(batch), np.int64), _ONE_EACH
+    cells = batch[name]
     try:
-        if separator and _is_text(cells):
-            cells = pc.split_pattern(_text(cells), separator)
+        if name in schema.lists and is_text(cells):
+            cells = pc.split_pattern(trimmed(cells), schema.list_separator)
         is_list = hasattr(cells.type, "value_field")
         items = cells.flatten() if is_list else cells
         if pa.types.is_floating(items.type):
             items = _floats_as_text(items)
         if not pa.types.is_integer(items.type):
-            items = _text(items)
+            items = trimmed(items, schema.null_values)
     except pa.ArrowException as error:
         raise _CellError(0, f"the column {name!r} cannot be a category ({error})") from None
     if not is_list and not items.null_count:
@@ -130,7 +160,7 @@ def _floats_as_text(items: pa.Array) -> pa.Array:
     """pandas keeps ids as floats when one is missing, so a whole one is written as an integer."""
     wide = items.cast(pa.float64())
     is_whole = pc.and_(pc.equal(wide, pc.floor(wide)), pc.less(pc.abs(wide), 2.0**63))
-    text = pc.if_else(is_whole, _text(wide.cast(pa.int64(), safe=False)), _text(items))
+    text = pc.if_else(is_whole, trimmed(wide.cast(pa.int64(), safe=False)), trimmed(items))
     return pc.if_else(pc.is_nan(wide), None, text)
 
 

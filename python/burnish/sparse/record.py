@@ -1,4 +1,4 @@
-"""What a saved click model says of itself, in ctr.json: its columns, and the options of its run."""
+"""What a saved click model says of itself, in ctr.json: its columns, and its run's options and data."""
 
 import dataclasses
 import json
@@ -6,20 +6,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from burnish.configs.ctr import CTRConfig, TableConfig
+from burnish.configs.ctr import SHUFFLE_BUFFER_ROWS, CTRConfig, TableConfig
 from burnish.errors import BurnishError
 from burnish.notices import notice
 from burnish.runs.changes import changes_between
 from burnish.sparse.schema import Schema
+from burnish.sparse.training_data import Fingerprint
 
-VERSION = 1
+VERSION = 2
 FILE = "ctr.json"
 # The weights mean nothing under other values of these.
 SHAPE = ("model", "hidden_sizes", "cross_layers", "pooling", "sparse_optimizer")
 # A checkpoint's place in the data is counted in the order that these give.
 _ORDER = ("seed", "shuffle_rows")
 _CAPACITY = ("pass_steps", "device_memory", "host_memory", "disk_path", "prefetch", "use_fused_kernels")
-_UNRECORDED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "model_name_or_path")
+_UNRECORDED = (
+    "output_dir",
+    "allow_dataset_change",
+    "overwrite_output_dir",
+    "resume_from_checkpoint",
+    "model_name_or_path",
+)
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,7 @@ class Record:
     schema: Schema
     text_format: str | None
     options: dict[str, Any]
+    fingerprint: Fingerprint | None = None  # Of the training data.
 
     @classmethod
     def of(cls, schema: Schema, text_format: str | None, config: CTRConfig) -> Self:
@@ -38,15 +46,21 @@ class Record:
         file = folder / FILE
         try:
             values = json.loads(file.read_bytes())
-            if (version := values["version"]) == VERSION:
-                return cls(Schema(**values["schema"]), values["text_format"], values["options"])
+            if (version := values["version"]) == 1:
+                # Its table has a row for NULL, as for any other text.
+                values["schema"]["null_values"], values["fingerprint"] = [], None
+            if version in (1, VERSION):
+                fingerprint = values["fingerprint"] and Fingerprint(**values["fingerprint"])
+                return cls(Schema(**values["schema"]), values["text_format"], values["options"], fingerprint)
         except OSError as error:
             raise BurnishError(
                 f"{folder} is not a saved click model: {FILE} cannot be read ({error.strerror})."
             ) from None
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise BurnishError(f"{file} is damaged ({error!r}).") from None
-        raise BurnishError(f"{file} is of version {version}, and this Burnish reads version {VERSION}.")
+        raise BurnishError(
+            f"{file} is of version {version}, and this Burnish reads versions up to {VERSION}."
+        )
 
     def texts(self) -> dict[str, str]:
         return {FILE: json.dumps({"version": VERSION} | dataclasses.asdict(self), indent=2) + "\n"}
@@ -56,7 +70,10 @@ class Record:
         defaults, saved = CTRConfig(), self.options
         fixed = (*SHAPE, "embedding_dim", "slot_widths", "numeric_columns", "list_columns", "column_names")
         for name in fixed:
-            if (asked := getattr(config, name)) not in (getattr(defaults, name), saved[name]):
+            asked = getattr(config, name)
+            if name == "numeric_columns" and set(asked or ()) <= self.schema.numeric.keys():
+                continue
+            if asked not in (getattr(defaults, name), saved[name]):
                 raise BurnishError(f"{name} is {asked!r}, but the model in {folder} has {saved[name]!r}.")
         if used := set(config.ignored_columns or ()) & set(self.schema.needed(labelled=True)):
             raise BurnishError(f"ignored_columns has {min(used)!r}, but the model in {folder} uses that.")
@@ -71,9 +88,16 @@ class Record:
         if changes := changes_between(self.options, {name: getattr(config, name) for name in names}):
             notice(f"these options differ from the saved model's: {'; '.join(changes.values())}")
 
-    def check_resuming(self, checkpoint: Path) -> None:
+    def resuming(self, earlier: "Record", schema: Schema) -> Self:
+        """This run's record as it goes on from `earlier`, in what its options leave open."""
+        options = dict(self.options)
+        if options["shuffle_rows"] is None and earlier.options["shuffle_rows"] == SHUFFLE_BUFFER_ROWS:
+            options["shuffle_rows"] = SHUFFLE_BUFFER_ROWS
+        schema = dataclasses.replace(schema, null_values=earlier.schema.null_values)
+        return dataclasses.replace(self, schema=schema, options=options)
+
+    def check_resuming(self, earlier: "Record", checkpoint: Path) -> None:
         """Raises, saying what changed, if the checkpoint is of another run."""
-        earlier = self.read(checkpoint)
         changes = changes_between(earlier.options, self.options)
         refused = [changes.pop(name) for name in (*SHAPE, *_ORDER) if name in changes]
         if repr(earlier.schema) != repr(self.schema):

@@ -7,7 +7,11 @@ from typing import Self
 from burnish.configs.ctr import CTRConfig
 from burnish.errors import BurnishError
 
-_USUAL_LABELS = ("label", "click")
+USUAL_LABELS = ("label", "click")
+# Databases export a missing value so. NA stays a category, since it is also a country.
+NULL_VALUES = ("NULL", "null", "Null", "\\N")
+# A table needs a slot, so a model whose columns are all numbers has this one, with the same key in every row.
+BIAS_SLOT = ""
 _MOST_NAMES_SHOWN = 50
 
 
@@ -20,6 +24,7 @@ class Survey:
     values: dict[str, int] = field(default_factory=dict)  # of a slot on a line, should it be numeric
     label: str | None = None  # where the format has a place for it
     numeric: list[str] = field(default_factory=list)  # likewise
+    decimals: list[str] = field(default_factory=list)  # numbers, unless an option says otherwise
 
     def require(self, names: list[str], why: str) -> None:
         for name in names:
@@ -35,11 +40,12 @@ class Schema:
     lists: list[str]
     list_separator: str
     numeric: dict[str, int]  # how many numbers each has
+    null_values: list[str] = field(default_factory=lambda: list(NULL_VALUES))  # read as an empty cell
 
     @classmethod
     def of(cls, survey: Survey, config: CTRConfig) -> Self:
-        usual = [name for name in survey.columns if name.lower() in _USUAL_LABELS]
-        label = config.label_column or next(iter(usual), survey.label or _USUAL_LABELS[0])
+        usual = [name for name in survey.columns if name.lower() in USUAL_LABELS]
+        label = config.label_column or next(iter(usual), survey.label or USUAL_LABELS[0])
         ignored = config.ignored_columns or []
         roles = {
             "label_column": [label],
@@ -59,7 +65,12 @@ class Schema:
             raise BurnishError(f"The column {twice[0]!r} is named more than once, in {where}.")
 
         rest = [name for name in survey.columns if name not in named]
+        decimals = [] if config.category_columns else [name for name in rest if name in survey.decimals]
+        rest = [name for name in rest if name not in decimals]
+        numeric = [*roles["numeric_columns"], *decimals]
         categories = [*(config.category_columns or rest), *roles["list_columns"]]
+        if not categories and numeric and not (survey.values or survey.numeric):
+            categories = [BIAS_SLOT]
         if not categories:
             raise BurnishError(f"{survey.name} has no column left to be a category, and a table needs one.")
         widths = {str(name): width for name, width in (config.slot_widths or {}).items()}
@@ -70,8 +81,15 @@ class Schema:
             {name: widths.get(name, config.embedding_dim) for name in categories},
             roles["list_columns"],
             config.list_separator,
-            {name: survey.values.get(name, 1) for name in roles["numeric_columns"]},
+            {name: survey.values.get(name, 1) for name in numeric},
         )
 
     def needed(self, *, labelled: bool) -> list[str]:
-        return [*([self.label] if labelled else []), *self.widths, *self.numeric]
+        return [*([self.label] if labelled else []), *filter(None, self.widths), *self.numeric]
+
+
+def named_columns(config: CTRConfig) -> list[str]:
+    """The columns that the options name."""
+    lists = (config.numeric_columns, config.list_columns, config.category_columns, config.ignored_columns)
+    named = [name for names in (*lists, config.slot_widths) for name in names or ()]
+    return [*filter(None, [config.label_column]), *map(str, named)]

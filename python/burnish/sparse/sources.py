@@ -1,7 +1,8 @@
 """Click datasets of every kind, as streams of the engine's examples."""
 
+import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol
@@ -11,19 +12,22 @@ import pyarrow.parquet
 
 from burnish import _sparse
 from burnish.configs.ctr import CTRConfig
+from burnish.data.csv_files import CsvFile
 from burnish.data.files import file_type
+from burnish.data.rows import find_column
 from burnish.errors import BurnishError
 from burnish.sparse.columns import read_columns
-from burnish.sparse.delimited import Delimited
 from burnish.sparse.files import day_of, list_files
 from burnish.sparse.generated import generated_clicks
-from burnish.sparse.schema import Schema, Survey
+from burnish.sparse.kinds import Kinds
+from burnish.sparse.schema import USUAL_LABELS, Schema, Survey, named_columns
 from burnish.sparse.text import find_format, is_criteo, read_text, survey_text
 
 Purpose = Literal["train", "evaluate", "predict"]
 GENERATED = "generated"
 _GENERATED_EXAMPLES = {"train": 400_000, "evaluate": 40_000, "predict": 1_000}
 _BATCH_ROWS = 16384
+_SPLITS = {"train": ["train"], "evaluate": ["test", "validation"], "predict": ["test"]}
 
 
 class Columnar(Protocol):
@@ -91,13 +95,16 @@ class Source:
         self._purpose, self._config = purpose, config
         self._path, self._files = Path(), list[Path]()
         self._rows: InMemory | None = None
+        self._kinds: Kinds | None = None
         self.format: str | None = None
+        self._is_stream = callable(data) or (hasattr(data, "with_format") and not isinstance(data, Sized))
+        self._is_generated = is_generated(data)
         if is_generated(data):
             seed = list(_GENERATED_EXAMPLES).index(purpose)
             self._rows = InMemory(partial(generated_clicks, _GENERATED_EXAMPLES[purpose], seed))
         elif isinstance(data, str | os.PathLike):
             self._path = Path(data).expanduser()
-            self._files = list_files(self._path, config.done_file)
+            self._files = list_files(self._path, config.done_file, _SPLITS[purpose])
             self.format = config.dataset_format or _find_format(self._files[0], text_format)
         else:
             self._rows = InMemory(data)
@@ -106,10 +113,38 @@ class Source:
     def text_format(self) -> str | None:
         return None if self.format in (None, "csv", "tsv", "parquet") else self.format
 
-    def survey(self) -> Survey:
+    @property
+    def can_be_shuffled_whole(self) -> bool:
+        """Made-up clicks are in no order, and a stream that max_steps cuts short may have no end."""
+        return not self._is_generated and not (self._is_stream and self._config.max_steps > 0)
+
+    @property
+    def is_one_day(self) -> bool:
+        return len({day_of(file, self._path) for file in self._files}) <= 1
+
+    def survey(self, spellings: Sequence[str] = (), decimals: list[str] | None = None) -> Survey:
+        """A column takes the letter case that it has in `spellings` or in the options.
+
+        `decimals` are the columns of numbers, if a checkpoint has settled that.
+        """
         if self.text_format:
             return survey_text(self._files, self.text_format, self._config.column_names)
-        return self._survey(*next(self._parts()))
+        named = named_columns(self._config)
+        spellings = [*named, *spellings]
+        file, part = next(self._parts(spellings))
+        survey = _survey(file, _respelled(part.columns, spellings))
+        if decimals is not None:
+            self._kinds = None
+            return dataclasses.replace(survey, decimals=decimals)
+        roles = set(named).difference(self._config.slot_widths or ())
+        unnamed = (
+            [] if self._config.category_columns else [name for name in survey.columns if name not in roles]
+        )
+        spellings += survey.columns
+        self._kinds = Kinds(
+            (batch for _, part in self._parts(spellings) for batch in _batches(part, spellings)), unnamed
+        )
+        return dataclasses.replace(survey, decimals=self._kinds.decimals)
 
     def check(self, schema: Schema) -> None:
         """Raises now, not after training, if the dataset does not start as the model needs."""
@@ -129,9 +164,14 @@ class Source:
         labelled = self._purpose != "predict"
         needed, why = schema.needed(labelled=labelled), "which the model needs"
         if not (form := self.text_format):
-            for file, part in self._parts():
-                self._survey(file, part).require(needed, why)
-                yield file, read_columns(part.batches(), part.place, schema, labelled=labelled)
+            spellings = schema.needed(labelled=True)
+            for file, part in self._parts(spellings):
+                _survey(file, _respelled(part.columns, spellings)).require(needed, why)
+                batches = _batches(part, spellings)
+                if self._kinds:
+                    batches = self._kinds.checked(batches, schema.widths, part.place)
+                comma = isinstance(part, CsvFile) and part.delimiter == ";"
+                yield file, read_columns(batches, part.place, schema, labelled=labelled, decimal_comma=comma)
             return
         columns = []
         if form in ("criteo", "slot_counts"):
@@ -146,21 +186,38 @@ class Source:
         for file in self._files:
             yield file, read_text(file, form, known, schema, labelled=labelled, refuses_others=strict)
 
-    def _parts(self) -> Iterator[tuple[Path | None, Columnar]]:
+    def _parts(self, expected: Sequence[str]) -> Iterator[tuple[Path | None, Columnar]]:
         if self._rows:
             yield None, self._rows
+        if not self._config.label_column:
+            expected = [*expected, *USUAL_LABELS]
         for file in self._files:
-            delimiter = "," if self.format == "csv" else "\t"
-            yield file, Parquet(file) if self.format == "parquet" else Delimited(file, delimiter)
+            yield file, Parquet(file) if self.format == "parquet" else CsvFile(file, expected)
 
-    @staticmethod
-    def _survey(file: Path | None, part: Columnar) -> Survey:
-        """Leaves out a column with no name, or one that pandas names for its index."""
-        name = str(file or "The dataset")
-        columns = [column for column in part.columns if column and not column.startswith("__index_level_")]
-        if twice := [column for column in columns if columns.count(column) > 1]:
-            raise BurnishError(f"{name} has two columns called {twice[0]!r}.")
-        return Survey(name, columns)
+
+def _survey(file: Path | None, columns: list[str]) -> Survey:
+    """Leaves out a column with no name, or one that pandas names for its index."""
+    name = str(file or "The dataset")
+    columns = [column for column in columns if column and not column.startswith("__index_level_")]
+    if twice := [column for column in columns if columns.count(column) > 1]:
+        raise BurnishError(f"{name} has two columns called {twice[0]!r}.")
+    return Survey(name, columns)
+
+
+def _respelled(columns: list[str], spellings: Sequence[str]) -> list[str]:
+    """A column that differs from one of `spellings` only in letter case or padding takes that spelling."""
+    renamed = {find_column(columns, name): name for name in reversed(spellings) if name not in columns}
+    return [column if column in spellings else renamed.get(column, column) for column in columns]
+
+
+def _batches(part: Columnar, spellings: Sequence[str]) -> Iterable[pa.RecordBatch]:
+    renamed = dict(zip(part.columns, _respelled(part.columns, spellings), strict=True))
+    if list(renamed) == list(renamed.values()):
+        return part.batches()
+    return (
+        batch.rename_columns([renamed.get(name, name) for name in batch.schema.names])
+        for batch in part.batches()
+    )
 
 
 def is_generated(data: Any) -> bool:

@@ -1,44 +1,23 @@
 """Criteo's TSV and Paddle's slot text, whose lines the engine parses."""
 
-import codecs
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 from burnish import _sparse
-from burnish.data.files import opened
+from burnish.data.files import read_lines
 from burnish.errors import BurnishError
-from burnish.sparse.files import MOST_LINE_BYTES
 from burnish.sparse.schema import Schema, Survey
 
-_BLOCK_BYTES = 1 << 20
 _SURVEYED_BYTES = 16 << 20
 _MOST_SLOT_NUMBER = 65535
 _CRITEO_NUMERIC = [f"I{number}" for number in range(1, 14)]
 CRITEO_COLUMNS = ["label", *_CRITEO_NUMERIC, *(f"C{number}" for number in range(1, 27))]
 
 
-def read_blocks(file: Path) -> Iterator[tuple[bytes, int]]:
-    """Runs of whole lines, each with the number of its first."""
-    line = 1
-    with opened(file) as stream:
-        while block := stream.read(_BLOCK_BYTES):
-            rest = stream.readline(MOST_LINE_BYTES + 1)
-            lines = block.count(b"\n")
-            if len(block) - block.rfind(b"\n") - 1 + len(rest) > MOST_LINE_BYTES:
-                raise BurnishError(
-                    f"{file}, line {line + lines}: this is over the limit of {MOST_LINE_BYTES:,} bytes."
-                )
-            if b"\0" in block:
-                number = line + block.count(b"\n", 0, block.index(b"\0"))
-                raise BurnishError(f"{file}, line {number}: this is not text. Save the file as UTF-8.")
-            yield block.removeprefix(codecs.BOM_UTF8) + rest, line
-            line += lines + 1
-
-
 def _first_lines(files: list[Path], least_bytes: int = 1) -> Iterator[str]:
-    for block, _ in (block for file in files for block in read_blocks(file)):
-        yield from (line for line in block.decode(errors="replace").split("\n") if line.strip())
+    for block, _ in (block for file in files for block in read_lines(file)):
+        yield from (line for line in block.split("\n") if line.strip())
         if (least_bytes := least_bytes - len(block)) <= 0:
             return
 
@@ -122,5 +101,5 @@ def read_text(
     parser = _sparse.TextParser(
         form, columns, schema.label, list(schema.widths), numeric, labelled, refuses_others
     )
-    for block, line in read_blocks(file):
+    for block, line in read_lines(file):
         yield parser.parse(block, str(file), line)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-import shutil
+import re
 import signal
 import time
 from contextlib import ExitStack
@@ -14,18 +14,21 @@ from typing import Any, NamedTuple
 import torch
 
 from burnish import _engine, _sparse
-from burnish.configs.ctr import CTRConfig
+from burnish.configs.ctr import SHUFFLE_BUFFER_ROWS, CTRConfig
 from burnish.errors import BurnishError, Stopped
 from burnish.logs.files import read_lines, writing
 from burnish.notices import notice
 from burnish.ranks.joining import join
-from burnish.runs.folder import Resume, checkpoints_in, choose_checkpoint, claimed, is_inside
-from burnish.runs.stops import Stops
+from burnish.runs.contents import checkpoints_in, is_inside
+from burnish.runs.folder import Resume, choose_checkpoint, claimed
+from burnish.runs.previous import set_aside_run
+from burnish.runs.stops import Stops, saving
 from burnish.sparse.output import Journal, predictions_file
 from burnish.sparse.record import FILE, Record
 from burnish.sparse.schema import Schema
 from burnish.sparse.sources import GENERATED, Purpose, Source, is_generated
 from burnish.sparse.table import Folder, SparseTable
+from burnish.sparse.training_data import TrainingData
 
 
 class TrainOutput(NamedTuple):
@@ -53,6 +56,7 @@ class CTRTrainer:
         elif model is not None:
             args.model_name_or_path = [os.fspath(model)]
         self._unloaded = [_saved_model(Path(name).expanduser()) for name in args.model_name_or_path or ()]
+        self._bases = [folder.resolve() for folder in self._unloaded]  # never deleted
         saved = Record.read(self._unloaded[-1]) if self._unloaded else None
         self.args = saved.shaping(args, self._unloaded[-1]) if saved else args
         self._folder = Path(self.args.output_dir).expanduser()
@@ -60,8 +64,7 @@ class CTRTrainer:
         self._journal = Journal(self._folder, self._ranks)
         self.state = SimpleNamespace(global_step=0, log_history=self._journal.entries)
         self._own: list[Path] = []  # this run's checkpoints, the oldest first
-        self._later: list[Path] = []  # those after the one that it resumed, which stay
-        self._replaced_exports: list[Path] = []  # an earlier run's, which go once this one has saved
+        self._data: TrainingData | None = None  # while it trains
         self._has_trained = False
 
         train_dataset = self.args.dataset_name if train_dataset is None else train_dataset
@@ -70,10 +73,7 @@ class CTRTrainer:
             eval_dataset = GENERATED
         with self._ranks.watching():
             self._ranks.together("opening the data", lambda: self._open(saved, train_dataset, eval_dataset))
-            options = self._engine_options()
-            self._ranks.require_same({name: options[name] for name in options if name != "disk_path"})
-            device = "cpu" if self.args.use_cpu else _engine.best_device()
-            self._engine = _sparse.ClickTrainer(json.dumps(options), device, self._ranks.world)
+            self._engine = self._new_engine()
 
     @property
     def table(self) -> SparseTable:
@@ -106,7 +106,9 @@ class CTRTrainer:
             self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         )
         with self._ranks.watching(), ExitStack() as held:
-            self._start(self._ranks.on_first("opening output_dir", lambda: self._claim(held, resume)))
+            found = self._ranks.on_first("opening output_dir", lambda: self._claim(held, resume))
+            data = self._start(self._train, Path(found) if found else None)
+            held.callback(self._close_data)
             first_step, first_examples, started = (
                 self._engine.step,
                 self._engine.totals()["examples"],
@@ -114,7 +116,7 @@ class CTRTrainer:
             )
             stops = Stops()
             with stops.listening():
-                finished = self._engine.train(self._train.reader(self._record.schema), self._observer(stops))
+                finished = self._engine.train(data.reader, self._observer(stops))
                 seconds = time.monotonic() - started
                 if finished:
                     self._finish(first_step)
@@ -152,14 +154,14 @@ class CTRTrainer:
     def save_model(self, output_dir: Folder | None = None) -> Path:
         """Writes a checkpoint in the folder, which is then a `model_name_or_path`. Gives the checkpoint."""
         folder = self._folder if output_dir is None else Path(output_dir).expanduser()
-        with self._ranks.watching():
+        with self._ranks.watching(), saving(folder):
             checkpoint = folder / f"checkpoint-{self._loaded().step}"
             if self._has_trained and folder.resolve() == self._folder.resolve():
                 self._save()
             elif any(self._ranks.gather(bool(checkpoints_in(folder)), "saving the model")):
                 raise BurnishError(f"{folder} holds another model's checkpoints. Name a new folder.")
             else:
-                self._engine.save("checkpoint", checkpoint, [], self._record.texts())
+                self._engine.save("checkpoint", checkpoint, [], self._current_record().texts())
         return checkpoint
 
     def _open(self, saved: Record | None, train_dataset: Any, eval_dataset: Any) -> None:
@@ -177,6 +179,8 @@ class CTRTrainer:
                 f"With no data at hand, try: burnish ctr --dataset_name {GENERATED}"
             )
         self._record = Record.of(schema, text_format, self.args)
+        if self._train and self.args.shuffle_rows is None and not self._train.can_be_shuffled_whole:
+            self._record.options["shuffle_rows"] = SHUFFLE_BUFFER_ROWS
         if self._train:
             self._train.check(schema)
             if saved and not self.args.resume_from_checkpoint:
@@ -192,11 +196,14 @@ class CTRTrainer:
         source.check(self._record.schema)
         return source
 
-    def _engine_options(self) -> dict[str, Any]:
+    def _new_engine(self) -> _sparse.ClickTrainer:
         schema, options = self._record.schema, self.args.engine_options()
+        options |= {"widths": list(schema.widths.values()), "numerics": sum(schema.numeric.values())}
+        self._ranks.require_same({name: options[name] for name in options if name != "disk_path"})
         if self.args.host_memory is not None and self.args.disk_path is None and _sparse.has_disk_tier():
             options["disk_path"] = str(self._folder)
-        return options | {"widths": list(schema.widths.values()), "numerics": sum(schema.numeric.values())}
+        device = "cpu" if self.args.use_cpu else _engine.best_device()
+        return _sparse.ClickTrainer(json.dumps(options), device, self._ranks.world)
 
     def _loaded(self) -> _sparse.ClickTrainer:
         """A saved model is loaded when it is first needed, so that resuming does not load two."""
@@ -205,31 +212,61 @@ class CTRTrainer:
         self._unloaded = []
         return self._engine
 
-    def _claim(self, held: ExitStack, resume: Resume) -> tuple[str | None, list[str]]:
-        """Holds output_dir. Gives the checkpoint to resume, and those of its run that are there."""
+    def _claim(self, held: ExitStack, resume: Resume) -> str | None:
+        """Holds output_dir, and gives the checkpoint to resume."""
         with writing(self._folder):
             self._folder.mkdir(parents=True, exist_ok=True)
         held.enter_context(
             claimed(self._folder, resume, overwrite=self.args.overwrite_output_dir or self._has_trained)
         )
-        if not (checkpoint := choose_checkpoint(self._folder, resume)):
-            self._replaced_exports = [file.parent for file in self._folder.glob(f"exports/*/{FILE}")]
-            return None, []
-        self._record.check_resuming(checkpoint)
-        own = checkpoints_in(self._folder).values() if is_inside(checkpoint, self._folder) else []
-        return str(checkpoint), [str(path) for path in own]
+        checkpoint = choose_checkpoint(self._folder, resume)
+        return str(checkpoint) if checkpoint else None
 
-    def _start(self, found: tuple[str | None, list[str]]) -> None:
-        checkpoint, own = found
+    def _start(self, source: Source, checkpoint: Path | None) -> TrainingData:
+        """Nothing in output_dir moves until the data and the model have been read."""
+        record, data = self._ranks.together("reading the data", lambda: self._read(source, checkpoint))
+        before, self._record = self._record.schema, record
+        if (list(before.widths), before.numeric) != (list(record.schema.widths), record.schema.numeric):
+            self._engine = self._new_engine()
         if checkpoint:
-            self._engine.load(Path(checkpoint), resumes=True)
+            self._engine.load(checkpoint, resumes=True)
             self._unloaded = []
         else:
             self._loaded().rewind()
-        paths, names = [Path(path) for path in own], [Path(path).name for path in own]
-        count = names.index(name) + 1 if (name := Path(checkpoint or "").name) in names else 0
-        self._own, self._later, self._has_trained = paths[:count], paths[count:], True
+        own = self._ranks.on_first("setting aside the earlier run", lambda: self._make_room(checkpoint))
+        self._own, self._data, self._has_trained = [Path(path) for path in own], data, True
         self._journal.restart(self._engine.step if own else 0)
+        return data
+
+    def _read(self, source: Source, checkpoint: Path | None) -> tuple[Record, TrainingData]:
+        """Raises if the checkpoint is of another run, or of other data."""
+        record = self._record
+        if checkpoint:
+            earlier, schema = Record.read(checkpoint), record.schema
+            if not self._bases:  # The columns keep the kinds that they have in the checkpoint.
+                survey = source.survey(earlier.schema.needed(labelled=True), [*earlier.schema.numeric])
+                schema = Schema.of(survey, self.args)
+            record = record.resuming(earlier, schema)
+            record.check_resuming(earlier, checkpoint)
+        shuffles = record.options["shuffle_rows"] is None
+        data = TrainingData(source, record.schema, self.args.seed if shuffles else None)
+        if checkpoint and not _is_same_data(earlier, record, data) and not self.args.allow_dataset_change:
+            raise BurnishError(
+                f"{checkpoint} was trained on other rows than the dataset now has. Give it the same data, or "
+                "set allow_dataset_change to go on at the same position in this data. To train on all of "
+                "this data, give the checkpoint as model_name_or_path instead."
+            )
+        return record, data
+
+    def _make_room(self, checkpoint: Path | None) -> list[str]:
+        """Sets aside what this run would replace. Gives the checkpoints that stay, which are its own."""
+        goes_on = checkpoint is not None and is_inside(checkpoint, self._folder)
+        exports = [file.parent for file in self._folder.glob(f"exports/*-[0-9]*/{FILE}")]
+        also = [*exports, *self._folder.glob("predictions.csv")]
+        if goes_on:
+            also = [path for path in exports if int(re.findall(r"\d+", path.name)[0]) > self._engine.step]
+        set_aside_run(self._folder, checkpoint, also=also)
+        return [str(path) for path in checkpoints_in(self._folder).values()]
 
     def _observer(self, stops: Stops) -> _sparse.ClickObserver:
         last = time.monotonic(), self._engine.totals()["examples"]
@@ -261,24 +298,33 @@ class CTRTrainer:
             self._export("cache")
 
     def _save(self) -> None:
-        """Once it is safe, those of a replaced run go, and this run's beyond the limit."""
+        """Once it is safe, this run's checkpoints beyond the limit go."""
         checkpoint = self._folder / f"checkpoint-{self._engine.step}"
         earlier = [path for path in self._own if path != checkpoint]
         kept = [*earlier, checkpoint][-(self.args.save_total_limit or len(earlier) + 1) :]
-        obsolete = [path for path in checkpoints_in(self._folder).values() if path not in kept + self._later]
-        self._engine.save("checkpoint", checkpoint, obsolete, self._record.texts())
+        obsolete = [path for path in earlier if path not in kept and path.resolve() not in self._bases]
+        self._engine.save("checkpoint", checkpoint, obsolete, self._current_record().texts())
         self._own = kept
-        self._drop_replaced_exports()
+
+    def _current_record(self) -> Record:
+        fingerprint = self._data.fingerprint if self._data else self._record.fingerprint
+        return dataclasses.replace(self._record, fingerprint=fingerprint)
+
+    def _close_data(self) -> None:
+        """Frees its temporary file."""
+        self._record, self._data = self._current_record(), None
 
     def _export(self, kind: str) -> None:
         export = self._folder / "exports" / f"{kind}-{self._engine.step}"
-        self._engine.save(kind, export, [], self._record.texts())
-        self._drop_replaced_exports(but=export)
+        self._engine.save(kind, export, [], self._current_record().texts())
 
-    def _drop_replaced_exports(self, but: Path | None = None) -> None:
-        for export in set(self._replaced_exports) - {but}:
-            shutil.rmtree(export, ignore_errors=True)
-        self._replaced_exports = []
+
+def _is_same_data(earlier: Record, record: Record, data: TrainingData) -> bool:
+    if earlier.fingerprint:
+        return data.matches(earlier.fingerprint)
+    # A checkpoint of version 1 has only the name of its data.
+    names = [each.options["dataset_name"] for each in (earlier, record)]
+    return None in names or Path(names[0]).name == Path(names[1]).name
 
 
 def _saved_model(folder: Path) -> Path:

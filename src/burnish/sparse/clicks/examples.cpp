@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <numeric>
 
 #include "burnish/core/error.h"
 #include "burnish/core/random.h"
@@ -14,6 +15,21 @@ template <typename Number>
 bool is_exactly(std::string_view text, Number& number) {
   const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
   return error == std::errc() && end == text.end();
+}
+
+template <typename T>
+void append_values(std::string& bytes, const T* values, size_t count) {
+  bytes.append(reinterpret_cast<const char*>(values), count * sizeof(T));
+}
+
+/// Moves `count` values from the start of `bytes` to the end of `values`.
+template <typename T>
+void take_values(std::string_view& bytes, size_t count, std::vector<T>& values) {
+  require(count <= bytes.size() / sizeof(T), "A block of examples is cut short.");
+  values.resize(values.size() + count);
+  std::copy_n(bytes.data(), count * sizeof(T),
+              reinterpret_cast<char*>(values.data() + values.size() - count));
+  bytes.remove_prefix(count * sizeof(T));
 }
 
 }  // namespace
@@ -52,6 +68,40 @@ Examples examples_from_columns(std::span<const float> labels, std::span<const fl
         examples.keys.push_back(column.keys[at]);
       examples.end_bag();
     }
+  }
+  return examples;
+}
+
+SerializedExamples serialize(const Examples& examples) {
+  SerializedExamples serialized{.offsets = {0}};
+  std::string& bytes = serialized.bytes;
+  bytes.reserve(sizeof(float) * (examples.labels.size() + examples.numbers.size()) +
+                sizeof(uint32_t) * examples.offsets.size() + sizeof(uint64_t) * examples.keys.size());
+  std::vector<uint32_t> sizes(examples.slots);
+  for (int64_t row = 0; row < examples.size(); ++row) {
+    const uint32_t* const bounds = &examples.offsets[row * examples.slots];
+    for (int64_t slot = 0; slot < examples.slots; ++slot) sizes[slot] = bounds[slot + 1] - bounds[slot];
+    append_values(bytes, &examples.labels[row], 1);
+    append_values(bytes, examples.numbers.data() + row * examples.numerics, examples.numerics);
+    append_values(bytes, sizes.data(), sizes.size());
+    append_values(bytes, examples.keys.data() + bounds[0], bounds[examples.slots] - bounds[0]);
+    serialized.offsets.push_back(std::ssize(bytes));
+  }
+  return serialized;
+}
+
+Examples deserialize(std::string_view bytes, int64_t slots, int64_t numerics) {
+  Examples examples{.slots = slots, .numerics = numerics};
+  require(bytes.size() / sizeof(uint64_t) <= UINT32_MAX, "A block of examples has too many keys.");
+  examples.keys.reserve(bytes.size() / (sizeof(uint64_t) + sizeof(uint32_t)));
+  examples.offsets.reserve(examples.keys.capacity() + 1);
+  while (!bytes.empty()) {
+    take_values(bytes, 1, examples.labels);
+    take_values(bytes, numerics, examples.numbers);
+    take_values(bytes, slots, examples.offsets);
+    const auto start = examples.offsets.end() - slots - 1;
+    std::partial_sum(start, examples.offsets.end(), start);
+    take_values(bytes, examples.offsets.back() - *start, examples.keys);
   }
   return examples;
 }

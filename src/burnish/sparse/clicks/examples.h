@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -29,6 +30,16 @@ struct KeyColumn {
 
 Examples examples_from_columns(std::span<const float> labels, std::span<const float> numbers,
                                const std::vector<KeyColumn>& columns);
+
+/// Examples as bytes, which are the same however the dataset is cut into blocks. Each is its label, its
+/// numbers, the size of each bag, and then its keys.
+struct SerializedExamples {
+  std::string bytes;
+  std::vector<int64_t> offsets;  ///< [examples + 1]: where each example starts.
+};
+
+SerializedExamples serialize(const Examples& examples);
+Examples deserialize(std::string_view bytes, int64_t slots, int64_t numerics);
 
 /// A whole number that fits 64 bits, signed or not and with no leading zero, is its own key. Any other text
 /// is hashed. Saved tables depend on this, so it never changes.

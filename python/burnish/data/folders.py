@@ -1,0 +1,168 @@
+"""Assigns the files of a dataset's folder to splits, as its README.md says or else by their names."""
+
+import glob
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from burnish.data.files import file_type, read_text
+from burnish.data.readers import FILE_TYPES
+from burnish.errors import BurnishError
+from burnish.notices import notice
+
+Splits = dict[str, list[Path]]
+
+# Only `datasets` reads these.
+OTHER_TYPES = (".arrow", ".xml", ".zip", ".tar", ".zst", ".bz2", ".xz", ".lz4")
+_DATA_TYPES = (*FILE_TYPES, *OTHER_TYPES, ".feather", ".xlsx", ".xls", ".ods")
+_NOTE = re.compile(r"(readme|licen[cs]e|notice|notes?|copying|citation|changelog|requirements)([-_.].*)?")
+_METADATA = re.compile(r".*\.(md|py|sh|ipynb|ya?ml)|(config|dataset_infos?)\.json")
+# The names that `datasets` knows.
+_KEYWORDS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "valid", "dev", "val"),
+    "test": ("test", "testing", "eval", "evaluation"),
+}
+_SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*")
+
+
+def is_document(file: Path) -> bool:
+    """Whether it describes a dataset or makes it, and holds no rows."""
+    name = file.name.lower()
+    return bool(
+        _METADATA.fullmatch(name) or (file_type(file) in ("", ".txt", ".rst") and _NOTE.fullmatch(name))
+    )
+
+
+def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
+    """The `configs` of the folder's dataset card, by name. The default one is also under ""."""
+    readme, standalone = folder / "README.md", folder / ".huggingface.yaml"
+    has_configs = readme.is_file() and b"configs" in readme.read_bytes().replace(b"\0", b"")
+    if not has_configs and not standalone.is_file():
+        return {}
+    import yaml
+    from datasets.utils.metadata import MetadataConfigs
+    from huggingface_hub.repocard import REGEX_YAML_BLOCK
+
+    try:
+        block = has_configs and REGEX_YAML_BLOCK.search("".join(text for text, _ in read_text(readme)))
+        card = (block and yaml.safe_load(block[2])) or {}
+        if standalone.is_file():
+            card |= yaml.safe_load(standalone.read_bytes()) or {}
+        configs = MetadataConfigs.from_dataset_card_data(card)
+        default = configs.get_default_config_name()
+    except (yaml.YAMLError, ValueError, TypeError, AttributeError) as error:
+        raise BurnishError(f"Cannot read the configs in {readme}: {' '.join(str(error).split())}") from None
+    named = {str(name): config for name, config in configs.items()}
+    return named if default is None else named | {"": configs[default]}
+
+
+def choose_config(folder: Path, configs: dict[str, dict[str, Any]], name: str | None) -> dict[str, Any]:
+    if (name or "") not in configs:
+        problem = f"has no configuration {name!r}" if name else "has several configurations"
+        raise BurnishError(
+            f"{folder} {problem}. Its README.md lists: {', '.join(filter(None, configs))}. "
+            "Name one as dataset_config, or mark one there as the default."
+        )
+    return configs[name or ""]
+
+
+def splits_of_config(folder: Path, configs: dict[str, dict[str, Any]], name: str | None) -> Splits:
+    config = choose_config(folder, configs, name)
+    base = folder / (config.get("data_dir") or "")
+    if config.get("data_files") is None:
+        return splits_of_folder(base)
+    splits = splits_by_pattern(base, config["data_files"])
+    if len(configs.keys() - {""}) == 1:
+        _mention(_files_in(base), splits, f"{folder / 'README.md'} puts them in no split")
+    return splits
+
+
+def splits_by_pattern(folder: Path, data_files: Any) -> Splits:
+    """`data_files` is in any form that `datasets` takes."""
+    from datasets.data_files import sanitize_patterns
+
+    def matching(pattern: str) -> list[Path]:
+        paths = (folder / name for name in sorted(glob.glob(pattern, root_dir=folder, recursive=True)))
+        files = [path for path in paths if path.is_file() and not ("*" in pattern and is_document(path))]
+        if not files:
+            raise BurnishError(f"No file in {folder.absolute()} matches {pattern!r}, of data_files.")
+        return files
+
+    return {
+        split: list(dict.fromkeys(file for pattern in patterns for file in matching(pattern)))
+        for split, patterns in sanitize_patterns(data_files).items()
+    }
+
+
+def splits_of_folder(folder: Path) -> Splits:
+    """Each file of data is in one split, or else the folder is refused."""
+    files = list(_files_in(folder))
+    data = [file for file in files if file_type(file) in _DATA_TYPES]
+    if not data:
+        raise BurnishError(f"The folder {folder} has no data files, such as {', '.join(FILE_TYPES)}.")
+    splits = splits_by_name(folder, data)
+    for found in splits.values():
+        if 0 < len(texts := [file for file in found if file_type(file) == ".txt"]) < len(found):
+            raise _unassigned(texts[0], "may be a note or more rows, since it is text beside other types")
+    _mention(files, splits, "they are of no known type of data")
+    return splits
+
+
+def splits_by_name(folder: Path, files: Sequence[Path]) -> Splits:
+    """As in train.csv and test/part-0.csv. With no such names, all the files are `train`."""
+    named = {file: splits_named(file.relative_to(folder)) for file in files}
+    splits: Splits = {
+        split: [] for split in (*_KEYWORDS, *(name for names in named.values() for name in names))
+    }
+    if not any(named.values()):
+        return {"train": list(files)}
+    for file, names in named.items():
+        if len(names) != 1:
+            which = f"both {names[0]} and {names[1]}" if names else "no split, though other files are"
+            raise _unassigned(file, f"is named for {which}")
+        splits[names[0]].append(file)
+    # As in `datasets`, train.csv comes before more_train.csv.
+    return {
+        split: sorted(
+            found, key=lambda file: (file.parent == folder and not file.name.startswith(split), str(file))
+        )
+        for split, found in splits.items()
+        if found
+    }
+
+
+def splits_named(file: Path) -> list[str]:
+    """The splits that a relative path's folders name or, failing that, its file name does."""
+    if shard := _SHARD.fullmatch(file.as_posix()):
+        return [shard[1]]
+    for part in (file.parent.as_posix(), file.name):
+        words = set(re.split(r"[-._ 0-9/]", part.lower()))
+        if splits := [split for split, keywords in _KEYWORDS.items() if words.intersection(keywords)]:
+            return splits
+    return []
+
+
+def _unassigned(file: Path, problem: str) -> BurnishError:
+    return BurnishError(
+        f"{file} {problem}. Rename it or move it out of the folder, or list the files to read "
+        "in the configs of a README.md."
+    )
+
+
+def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """All but documents, hidden and empty files, and the folders that runs have written."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.glob("[!.]*")):
+        if path.is_file():
+            if path.stat().st_size and not is_document(path):
+                yield path
+        elif not (path.name.startswith("__") or path.resolve() in above or (path / "metrics.jsonl").exists()):
+            yield from _files_in(path, above)
+
+
+def _mention(files: Iterable[Path], splits: Splits, why: str) -> None:
+    if left := sorted(set(files).difference(*splits.values())):
+        more = f" and {len(left) - 5} more" if len(left) > 5 else ""
+        notice(f"These files are not read, since {why}: {', '.join(map(str, left[:5]))}{more}.")

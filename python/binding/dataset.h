@@ -24,6 +24,8 @@ class PythonDataset final : public PromptDataset {
     return examples;
   }
 
+  void set_epoch(int64_t epoch) override { call<void>("set_epoch", epoch); }
+
   std::vector<std::vector<float>> rewards(const std::vector<int64_t>& rows,
                                           const std::vector<Tokens>& completions) override {
     return call<std::vector<std::vector<float>>>("rewards", rows, completions);

@@ -114,6 +114,14 @@ void bind_model(py::module_& module) {
             return model.mesh.sample(slice_named(model, name), step);
           },
           "name"_a, "step"_a, WithoutGil())
+      .def(
+          "refresh", [](Self model) { model.weights().refresh(); }, WithoutGil())
+      .def(
+          "assign",
+          [](Self model, const std::string& name, const Tensor& whole) {
+            slice_named(model, name).fill(whole);
+          },
+          "name"_a, "whole"_a)
       .def("save", &save_as, "folder"_a, "dtype"_a, "shard_bytes"_a, WithoutGil())
       .def("save_adapter", &save_adapter, "folder"_a, WithoutGil())
       .def(

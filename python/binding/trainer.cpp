@@ -13,6 +13,12 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
+/// With what it was made from, so that its options can change.
+struct BoundTrainer : Trainer {
+  std::string kind;
+  Models models;
+};
+
 void bind_progress(py::module_& module) {
   py::class_<Progress>(module, "Progress")
       .def_readonly("step", &Progress::step)
@@ -31,7 +37,7 @@ void bind_progress(py::module_& module) {
       .def_readwrite("should_training_stop", &Progress::should_training_stop);
 }
 
-Metrics train_observed(Trainer& trainer, py::handle source, py::handle observer,
+Metrics train_observed(BoundTrainer& trainer, py::handle source, py::handle observer,
                        const std::optional<std::filesystem::path>& checkpoint) {
   constexpr std::array events{"train_begin",    "epoch_begin", "step_begin", "pre_optimizer_step",
                               "optimizer_step", "step_end",    "log",        "evaluate",
@@ -48,30 +54,65 @@ Metrics train_observed(Trainer& trainer, py::handle source, py::handle observer,
   return trainer.train(dataset, tell, checkpoint);
 }
 
-void save_checkpoint(Trainer& trainer, const std::filesystem::path& staging,
+void save_checkpoint(BoundTrainer& trainer, const std::filesystem::path& staging,
                      const std::filesystem::path& folder, const std::vector<std::filesystem::path>& obsolete,
                      bool only_model, bool wait) {
   trainer.save_checkpoint({{staging, folder, obsolete}, only_model, wait});
 }
 
 template <auto Method>
-auto on_dataset(Trainer& trainer, py::handle source) {
+auto on_dataset(BoundTrainer& trainer, py::handle source) {
   PythonDataset dataset(source);
   return (trainer.*Method)(dataset);
+}
+
+void bind_state(py::module_& module) {
+  py::class_<TrainingState, std::shared_ptr<TrainingState>>(module, "TrainingState")
+      .def(py::init())
+      .def_property_readonly("has_trained", &TrainingState::has_trained)
+      .def_property_readonly("has_reference",
+                             [](const TrainingState& state) { return state.reference.has_value(); })
+      .def(
+          "set_reference",
+          [](TrainingState& state, const PlacedModel& start, const PlacedModel& policy) {
+            state.set_reference(static_cast<const Model&>(start), policy);
+          },
+          "start"_a, "policy"_a)
+      .def(
+          "set_frozen",
+          [](TrainingState& state, std::set<std::string> policy, std::set<std::string> second) {
+            state.policy_optimizer.frozen = std::move(policy);
+            state.second_optimizer.frozen = std::move(second);
+          },
+          "policy"_a, "second"_a)
+      .def(
+          "move_optimizer",
+          [](TrainingState& state, const PlacedModel& earlier, const PlacedModel& policy) {
+            state.policy_optimizer = state.policy_optimizer.moved(earlier, policy, policy.holders());
+          },
+          "earlier"_a, "policy"_a, WithoutGil());
 }
 
 }  // namespace
 
 void bind_trainer(py::module_& module) {
   bind_progress(module);
+  bind_state(module);
   const auto make = [](const std::string& kind, const std::string& options, PlacedModel& model,
-                       PlacedModel* reference, PlacedModel* second) {
-    return make_trainer(kind, parse_object(options), {model, reference, second, model.mesh});
+                       PlacedModel* reference, PlacedModel* second, std::shared_ptr<TrainingState> state) {
+    Models models{model, reference, second, model.mesh};
+    if (state) models.state = std::move(state);
+    return BoundTrainer{make_trainer(kind, parse_object(options), models), kind, models};
   };
-  py::class_<Trainer>(module, "Trainer")
+  const auto set_options = [](BoundTrainer& trainer, const std::string& options) {
+    trainer.set_algorithm(checked_algorithm(trainer.kind, parse_object(options), trainer.models));
+  };
+  py::class_<BoundTrainer>(module, "Trainer")
       .def(py::init(make), "kind"_a, "options"_a, "model"_a, "reference"_a = py::none(),
-           "second"_a = py::none(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>())
-      .def("memory_plan", [](const Trainer& trainer) { return trainer.memory_plan().report(); })
+           "second"_a = py::none(), "state"_a = py::none(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(),
+           py::keep_alive<1, 6>())
+      .def("set_options", set_options, "options"_a)
+      .def("memory_plan", [](const BoundTrainer& trainer) { return trainer.memory_plan().report(); })
       .def("prepare", &on_dataset<&Trainer::prepare>, "dataset"_a, WithoutGil())
       .def("evaluate", &on_dataset<&Trainer::evaluate>, "dataset"_a, WithoutGil())
       .def("train", &train_observed, "dataset"_a, "observer"_a, "checkpoint"_a = py::none(), WithoutGil())

@@ -154,6 +154,12 @@ class Model:
     def gradients(self) -> dict[str, torch.Tensor]:
         """Live views of the trained parameters' gradients, before clipping. An update zeroes them."""
 
+    def assign(self, name: str, whole: torch.Tensor) -> None:
+        """Sets this rank's part of a parameter."""
+
+    def refresh(self) -> None:
+        """Brings the bfloat16 copies up to date with weights that were edited through their views."""
+
     def save(self, folder: str, dtype: Literal["float32", "bfloat16", "float16"], shard_bytes: int) -> None:
         """Writes `model.safetensors`, or shards and their index, with any adapter merged in."""
 
@@ -195,6 +201,9 @@ class Dataset(Protocol):
 
     def fetch(self, rows: list[int]) -> Sequence[Example]:
         """A stream is asked for consecutive rows, from 0 again each epoch, and gives fewer at its end."""
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tells a stream which epoch the next fetches belong to."""
 
 class PromptDataset(Dataset, Protocol):
     def rewards(self, rows: list[int], completions: list[list[int]]) -> list[list[float]]:
@@ -240,11 +249,29 @@ Event: TypeAlias = Literal[
     "train_end",
 ]
 
+class TrainingState:
+    """The optimizers' state and the reference, which outlive a `Trainer` whose options or policy change."""
+
+    @property
+    def has_trained(self) -> bool: ...
+    @property
+    def has_reference(self) -> bool:
+        """Whether it holds the policy as it was before training."""
+
+    def set_reference(self, start: Model, policy: Model) -> None:
+        """`start` has the weights that the policy had before training."""
+
+    def set_frozen(self, policy: set[str], second: set[str]) -> None:
+        """Names the parameters that updates leave alone from now on."""
+
+    def move_optimizer(self, earlier: Model, policy: Model) -> None:
+        """For a policy that was loaded again: each parameter that trains in both keeps its moments."""
+
 class Trainer:
     """`kind` is sft, reward, dpo, grpo, rloo, ppo or prime.
 
     Beside a config's own options, RL trainers read `stop_token_ids` and `reward_names`. A `reference` that is
-    needed and not given is the model as it is now. `second` is PPO's separate critic or PRIME's reward model.
+    needed and not given is the untrained model. `second` is PPO's separate critic or PRIME's reward model.
     """
 
     def __init__(
@@ -254,7 +281,11 @@ class Trainer:
         model: Model,
         reference: Model | None = None,
         second: Model | None = None,
+        state: TrainingState | None = None,
     ) -> None: ...
+    def set_options(self, options: str) -> None:
+        """During training: evaluations use them at once, and steps from the next "step_begin" to return."""
+
     def memory_plan(self) -> dict[str, int]:
         """Limits, and bytes by purpose."""
 
@@ -281,7 +312,7 @@ class Trainer:
         """Waits for the checkpoint that is being written, and raises if it failed. `train` ends with this."""
 
     def load_weights(self, checkpoint: str) -> None:
-        """Gives the policy a checkpoint's trained weights."""
+        """Gives the policy, and any critic or reward model, a checkpoint's trained weights."""
 
     def evaluate(self, dataset: Dataset) -> dict[str, float]:
         """`loss` and the trainer's other metrics, with no prefix."""

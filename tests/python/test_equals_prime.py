@@ -43,10 +43,14 @@ def assert_is_prime(found, prm_seed=0):
     prm_learner = formulas.Learner(prm, args, args.prm_learning_rate, args.prm_max_grad_norm)
     for rollout in found.rollouts:
         episodes = preferred(formulas.Episodes(*rollout), args)
-        implicit = episodes.log_probs(prm) - episodes.log_probs(reference)
-        chances = (args.prm_beta * implicit.sum(1)).sigmoid()
-        prm_loss = torch.nn.functional.binary_cross_entropy(chances, episodes.rewards(right))
-        log = {"prm/loss": prm_loss.item(), "prm/grad_norm": prm_learner.update(prm_loss)}
+        log, scored = {"prm/loss": 0}, []
+        for rows in torch.arange(len(episodes.lengths)).chunk(args.num_mini_batches):
+            scored.append((episodes.log_probs(prm) - episodes.log_probs(reference))[rows])
+            chances = (args.prm_beta * scored[-1].sum(1)).sigmoid()
+            prm_loss = torch.nn.functional.binary_cross_entropy(chances, episodes.rewards(right)[rows])
+            log["prm/loss"] += prm_loss.item() / args.num_mini_batches
+            log["prm/grad_norm"] = prm_learner.update(prm_loss)
+        implicit = torch.cat(scored)
         with torch.no_grad():
             if args.prm_update == "before":
                 implicit = episodes.log_probs(prm) - episodes.log_probs(reference)
@@ -79,8 +83,34 @@ def test_prime(prm_update, policy_fused, prm_fused, tmp_path):
     by_accuracy={"filter_truncate": False, "accuracy_lower_bound": 0.5, "accuracy_upper_bound": 0.5},
     by_length={"filter_accuracy": False, "oversample_factor": 2},
     several_updates={"num_ppo_epochs": 2, "num_mini_batches": 2, "prm_max_grad_norm": 0.1, "max_steps": 2},
+    scored_as_it_learns={"num_mini_batches": 4, "prm_update": "after"},
 )
 def test_prime_with_a_given_reward_model(options, tmp_path):
     prm = traces.policy(seed=1)
     found = traces.ours("PRIME", traces.policy(), tmp_path, OPTIONS | options, [right], prm_model=prm)
     assert_is_prime(found, prm_seed=1)
+
+
+def test_the_reward_models_learning_rate_ignores_the_policys_schedule(tmp_path):
+    """The policy's rate is 0, so both runs sample alike."""
+
+    def losses(schedule):
+        options = OPTIONS | {"learning_rate": 0.0} | schedule
+        return traces.ours("PRIME", traces.policy(), tmp_path, options, [right]).logged("prm/loss")
+
+    assert losses({"lr_scheduler_type": "linear", "warmup_steps": 2}) == losses({})
+
+
+@pytest.mark.parametrize("prm_learning_rate", [1e-6, 1e-4])
+def test_the_gradient_in_bfloat16_is_within_a_twentieth_of_float32s(prm_learning_rate, tmp_path):
+    def run(bf16):
+        model = traces.policy()
+        for parameter in model.parameters():  # The size of a real model's weights, as it is published.
+            parameter.data = (parameter.data * (0.25 if parameter.dim() == 2 else 1)).bfloat16().float()
+        options = {"max_steps": 1, "bf16": bf16, "prm_learning_rate": prm_learning_rate, "adam_epsilon": 1e-8}
+        return traces.ours("PRIME", model, tmp_path, options | {"oversample_factor": 1}, [right])
+
+    narrow, wide = run(True), run(False)
+    assert narrow.rollouts == wide.rollouts
+    found, expected = traces.flat(narrow.gradients[0]), traces.flat(wide.gradients[0])
+    assert (found - expected).norm() < 0.05 * expected.norm()

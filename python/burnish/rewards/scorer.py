@@ -49,10 +49,24 @@ class Scorer:
         trainer_state: Any = None,
         mesh: "Mesh | None" = None,
     ) -> None:
-        sources = _as_list(reward_funcs)
+        self._mesh = mesh
+        self._ranks = mesh.ranks if mesh and mesh.ranks.launch.size > 1 else None
+        self._tokenizer = tokenizer
+        self._metrics: defaultdict[str, list[float]] = defaultdict(list)
+        self._noticed_unscored = False
+        self.trainer_state = trainer_state
+        self.latest: dict[str, list[Any]] = {}
+        self.set_functions(reward_funcs, reward_processing_classes, args)
+
+    def has_functions(self, reward_funcs: Any, reward_processing_classes: Any) -> bool:
+        """Whether these are the ones that it was last given."""
+        return self._given == (as_list(reward_funcs), as_list(reward_processing_classes))
+
+    def set_functions(self, reward_funcs: Any, reward_processing_classes: Any, args: Any) -> None:
+        sources = as_list(reward_funcs)
         if not sources:
             raise BurnishError("reward_funcs is empty. Name a reward function or a reward model.")
-        tokenizers = _as_list(reward_processing_classes) or [None] * len(sources)
+        tokenizers = as_list(reward_processing_classes) or [None] * len(sources)
         for option, values in {
             "reward_processing_classes": tokenizers,
             "reward_weights": args.reward_weights,
@@ -62,16 +76,13 @@ class Scorer:
         self._timeout = args.reward_timeout
         if self._timeout is not None and not 0 < self._timeout < math.inf:
             raise BurnishError(f"reward_timeout is {self._timeout}. Give seconds above 0, or leave it unset.")
-        loaded = [_load(source, its, args, mesh) for source, its in zip(sources, tokenizers, strict=True)]
+        loaded = [
+            _load(source, its, args, self._mesh) for source, its in zip(sources, tokenizers, strict=True)
+        ]
         self._functions = [adapt(function, self._timeout) for function in loaded]
         self._spread = [at for at, function in enumerate(loaded) if getattr(function, "is_spread", False)]
-        self._ranks = mesh.ranks if mesh and mesh.ranks.launch.size > 1 else None
-        self._tokenizer = tokenizer
-        self._metrics: defaultdict[str, list[float]] = defaultdict(list)
-        self._noticed_unscored = False
-        self.trainer_state = trainer_state
         self.names = _distinct([function.name for function in self._functions])
-        self.latest: dict[str, list[Any]] = {}
+        self._given = sources, as_list(reward_processing_classes)
 
     def check_columns(self, columns: list[str]) -> None:
         """Raises if a function needs a column that is not among these."""
@@ -223,7 +234,7 @@ def _inside_event_loop() -> bool:
     return True
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]

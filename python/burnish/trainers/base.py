@@ -2,45 +2,42 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib.util
 import json
-import os
 import time
-from datetime import datetime
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from datetime import datetime
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
-from transformers.trainer_utils import TrainOutput, set_seed
+from transformers.trainer_utils import set_seed
 
 from burnish import _engine
+from burnish.configs import TrainingConfig
 from burnish.errors import BurnishError
 from burnish.generation import Prompt, complete, sampling_options
 from burnish.logs.preview import print_rows
 from burnish.models import Placement, Source
-from burnish.models.saving import check_spares_base, make_writable, save_model
 from burnish.models.source import config_json
 from burnish.models.tokens import align_special_tokens, load_tokenizer, stop_token_ids
 from burnish.ranks import current_launch
 from burnish.ranks.layout import Layout
 from burnish.ranks.mesh import Mesh, agree_on_options
-from burnish.runs.folder import Resume
-from burnish.trainers.arguments import refuse, refuse_overrides
+from burnish.trainers.arguments import refuse
+from burnish.trainers.attributes import CheckedAttributes, refuse_overrides
 from burnish.trainers.cast import Cast
-from burnish.trainers.datasets import PreparedDatasets
+from burnish.trainers.changes import DATA_OPTIONS, OptionChanges
+from burnish.trainers.datasets import PreparedDatasets, dataset_version
 from burnish.trainers.events import Callbacks
 from burnish.trainers.habits import TrainerHabits
-from burnish.trainers.identity import Identity
-from burnish.trainers.opening import opened, require_shared
-from burnish.trainers.publishing import Publishing
 from burnish.trainers.reporting import Config
 from burnish.trainers.training import Training
 
 
-class Trainer(Training[Config], TrainerHabits):
+class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
     """A subclass says how its rows are read (`_prepare`) and which models take part (`_load_models`)."""
+
+    config_class: type[Config]
 
     def __init__(
         self,
@@ -58,15 +55,7 @@ class Trainer(Training[Config], TrainerHabits):
         refuse(lacking, type(self).__name__)
         refuse_overrides(type(self))
         args.validate()
-        if train_dataset is None:
-            raise BurnishError("train_dataset is missing: give the rows to train on.")
-        if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
-            raise BurnishError(
-                "There is no eval_dataset: give one, or unset eval_strategy and eval_on_start."
-            )
-        if args.saves_best and args.eval_strategy == "no":
-            asking = "load_best_model_at_end" if args.load_best_model_at_end else "save_strategy best"
-            raise BurnishError(f"{asking} needs evaluations to compare: set eval_strategy to steps or epoch.")
+        _check_datasets(args, train_dataset, eval_dataset)
         layout = Layout.of(args, current_launch())
         source = Source.of(model, args.model_init_kwargs)
         is_adapted = peft_config is not None or source.lora is not None
@@ -75,12 +64,15 @@ class Trainer(Training[Config], TrainerHabits):
         super().__init__(args, self._mesh.ranks)
         set_seed(args.seed)  # for reward functions and callbacks; the engine has its own generators
         self._now = datetime.now()
+        self._options = OptionChanges(args)
+        self._data_changes = 0  # how often the options that tokenising reads have changed
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         with self._ranks.watching():
             self._check_output_dir()
             # Everything that can be wrong is tried before the slow part, which is loading the weights.
             self._load_tokenizer(source, tokenizer if processing_class is None else processing_class)
-            _engine.check_options(args.kind, json.dumps(self._engine_options()), layout.replicas)
+            self._sent_options = self._engine_options()
+            _engine.check_options(args.kind, json.dumps(self._sent_options), layout.replicas)
             self.callback_handler = Callbacks(args, self._model_for_callbacks, self.processing_class)
             for callback in callbacks or ():
                 self.add_callback(callback)
@@ -91,7 +83,8 @@ class Trainer(Training[Config], TrainerHabits):
             self._cast = Cast(args, len(self.processing_class), self._mesh)
             self._load_models(source, peft_config)
             self._check_output_spares_models()
-            self._cast.engine(self._engine_options())
+            self._cast.engine(self._sent_options)
+            self._is_constructed = True
             self._tell("init_end")
 
     @property
@@ -116,7 +109,9 @@ class Trainer(Training[Config], TrainerHabits):
 
     @property
     def engine(self) -> _engine.Trainer:
-        return self._cast.engine(self._engine_options())
+        """The engine's trainer, under the options and with the model as the script has left them."""
+        self._follow_script()
+        return self._cast.engine(self._sent_options)
 
     def preview(self) -> None:
         """Shows the first rows as tokens, with those that are trained on marked, and the memory plan."""
@@ -128,10 +123,11 @@ class Trainer(Training[Config], TrainerHabits):
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
         """Evaluates on the trainer's datasets, on one of them by name, or on those given."""
+        self._follow_script()
         metrics: dict[str, float] = {}
         for name, rows in self._rows_to_evaluate(eval_dataset).items():
             prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
-            scores = {f"{prefix}_{key}": value for key, value in self._evaluate(rows).items()}
+            scores = {f"{prefix}_{key}": value for key, value in self._evaluate_rows(rows).items()}
             self.log(scores)
             self._tell("evaluate", metrics=scores)
             metrics |= scores
@@ -143,33 +139,61 @@ class Trainer(Training[Config], TrainerHabits):
         `sampling` overrides max_new_tokens, num_generations, temperature (0 is greedy), top_k, top_p, min_p,
         repetition_penalty, stop_token_ids or seed.
         """
-        options = self._engine_options() | {"num_generations": 1} | sampling_options(sampling)
+        self._follow_script()
+        options = self._sent_options | {"num_generations": 1} | sampling_options(sampling)
         template = getattr(self.args, "chat_template_kwargs", None) or {}
         return complete(self.engine_model, self.processing_class, prompts, options, **template)
 
     def _check_before_training(self) -> None:
-        if Layout.of(self.args, self._ranks.launch) != self._mesh.layout:
-            raise BurnishError(
-                "The options that spread the model cannot change once it is loaded: make a new trainer."
-            )
+        refuse_overrides(type(self))
+        self._follow_script()
+        _check_datasets(self.args, self.train_dataset, self.eval_dataset)
         agree_on_options(self._ranks, self.args, self._mesh.layout)
+        self._options.begin_run()
+        self._dataset_at_start = dataset_version(self.train_dataset)
+
+    def _follow_script(self) -> None:
+        """Takes up what a script or a callback has changed in the config or assigned to the trainer."""
+        in_run = self._cast.is_training
+        if not isinstance(self.args, self.config_class):
+            self.args = self.config_class.adopt(self.args)
+        if in_run and dataset_version(self.train_dataset) != self._dataset_at_start:
+            raise BurnishError(
+                "train_dataset cannot change during training: stop the run, assign it, and call train again."
+            )
+        changed = self._options.take(self.args, in_run=in_run)
+        if changed := self._follow_rewards(changed):
+            self._sent_options = self._engine_options()
+            self._data_changes += not in_run and not changed.isdisjoint([*DATA_OPTIONS, "reward_funcs"])
+
+    def _follow_rewards(self, changed: set[str]) -> set[str]:
+        """Adds "reward_funcs" to the names of the changed options, if those were replaced."""
+        return changed
 
     def _apply_changes(self) -> None:
-        pass
+        _ = self.engine
+        if self.callback_handler.has_own_callbacks():
+            self._cast.refresh()
+        if self._ranks.launch.size > 1:
+            self._ranks.require_same({"what callbacks have changed": self._changes_in_run()})
 
     def _changes_in_run(self) -> dict[str, Any]:
-        return {}
+        return {"options": self._options.since_run_began(self.args), "frozen": self._cast.frozen()}
 
     def _restore_changes(self, changes: Mapping[str, Any]) -> None:
-        pass
+        for name, value in changes.get("options", {}).items():
+            setattr(self.args, name, value)
+        self._cast.resume(changes.get("frozen", []))
 
     @property
     def _train_rows(self) -> _engine.Dataset:
-        return self._prepared.training(self.train_dataset, self._now)
+        return self._prepared.training(
+            self.train_dataset, (self._now, self._data_changes), self.args.max_steps
+        )
 
     @property
     def _eval_rows(self) -> dict[str, _engine.Dataset]:
-        return self._prepared.evaluation(self.eval_dataset, self._now)
+        return self._prepared.evaluation(self.eval_dataset, (self._now, self._data_changes))
 
     def _load_tokenizer(self, source: Source, given: Any) -> None:
         if not isinstance(given, PreTrainedTokenizerBase | None):
@@ -210,8 +234,18 @@ class Trainer(Training[Config], TrainerHabits):
             raise BurnishError(f"eval_dataset has no {wanted!r}: choose from {list(self._eval_rows)}.")
         return self._eval_rows if wanted is None else {"": self._eval_rows[wanted]}
 
-    def _evaluate(self, rows: _engine.Dataset) -> dict[str, float]:
+    def _evaluate_rows(self, rows: _engine.Dataset) -> dict[str, float]:
         started = time.perf_counter()
         metrics = self.engine.evaluate(rows)
         seconds, size = time.perf_counter() - started, rows.size()
         return metrics | {"runtime": seconds} | ({"samples_per_second": size / seconds} if size else {})
+
+
+def _check_datasets(args: TrainingConfig, train_dataset: Any, eval_dataset: Any) -> None:
+    if train_dataset is None:
+        raise BurnishError("train_dataset is missing: give the rows to train on.")
+    if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
+        raise BurnishError("There is no eval_dataset: give one, or unset eval_strategy and eval_on_start.")
+    if args.saves_best and args.eval_strategy == "no":
+        asking = "load_best_model_at_end" if args.load_best_model_at_end else "save_strategy best"
+        raise BurnishError(f"{asking} needs evaluations to compare: set eval_strategy to steps or epoch.")

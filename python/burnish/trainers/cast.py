@@ -11,17 +11,25 @@ from burnish.configs import TrainingConfig
 from burnish.errors import BurnishError
 from burnish.models import LiveModel, Placement, Source
 from burnish.models.live import Head
+from burnish.models.modules import base_of
+from burnish.models.starting import StartingWeights
 from burnish.notices import notice
 from burnish.ranks.mesh import Mesh
 
 _DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop")
+_CHANGED_IN_RUN = (
+    "{} was changed in a way that needs it to be loaded again, which cannot be done in mid-run. A callback "
+    "may edit weights in place, and freeze or unfreeze parameters that were trainable when training began. "
+    "To unfreeze one later, leave it trainable and freeze it in on_train_begin."
+)
 
 
 class Cast:
     """The policy, and perhaps a reference and a `second` model: PPO's critic or PRIME's reward model.
 
     The engine lays out its buffers by what trains. So when a script freezes, resizes or merges parameters
-    through `trainer.model`, the policy is loaded again from that object before the engine next runs.
+    through `trainer.model`, the policy is loaded again from that object before the engine next runs. The
+    optimizer's state and the reference outlive that, and any change of options.
     """
 
     policy: LiveModel
@@ -40,12 +48,17 @@ class Cast:
         self.second: LiveModel | None = None
         self._engine: _engine.Trainer | None = None
         self._options: Mapping[str, Any] = {}
-        self._is_training = self._has_trained = False
+        self._state = _engine.TrainingState()
+        self._start: StartingWeights | None = None
+        self.is_training = False
+        self._had_trained = False  # under an earlier state
 
     def load_policy(self, source: Source, peft_config: Any, head: Head = "language") -> None:
         if any(getattr(source.config, name, 0) for name in _DROPOUTS):
             notice("the dropout in the model's config is off during training")
+        self._start = StartingWeights(source)
         self.policy = self._load(source, head, peft_config)
+        self._start.record(self.policy)
         self.policy.hand_back()
 
     def load_reference(self, model: Any, policy: Source) -> None:
@@ -60,49 +73,121 @@ class Cast:
         return self.second
 
     def replace_policy(self, module: Any) -> None:
-        if self._is_training:
+        if self.is_training:
             raise BurnishError("trainer.model cannot be replaced during training.")
-        earlier = self.policy.source
+        before, earlier = self.policy, self.policy.source
+        is_same_model = base_of(module) is base_of(before.module)
         # The module's own dtype is now that of the engine's weights, not the one that the user chose.
         source = dataclasses.replace(Source.of(module), dtype=earlier.dtype)
         if source.name == earlier.files.name:
             source = dataclasses.replace(source, files=earlier.files)
         self._engine = None
+        start = StartingWeights(source)
         # A rank that has the whole model may be the only one to change it, as for saving it merged.
         self.policy = self._load(source, self.policy.head, is_on_all_ranks=self.policy.engine.is_spread)
         self.policy.hand_back()
+        for name in before.engine.shapes() if is_same_model else ():
+            if name.startswith("value_head."):  # The module has no place for it.
+                self.policy.engine.assign(name, before.engine.gather(name))
+        has_trained = self._state.has_trained or self._had_trained
+        goes_on = has_trained and is_same_model and before.engine.vocab_size == self.policy.engine.vocab_size
+        if goes_on and (before.lora is None or self.policy.lora is not None):
+            self._state.move_optimizer(before.engine, self.policy.engine)
+            return
+        # Merging an adapter has changed the frozen weights that its reference shares.
+        self._state, self._had_trained = _engine.TrainingState(), goes_on
+        if not goes_on:
+            if has_trained:
+                notice("this is another model, so the optimizer and the reference start afresh")
+            self._start = start
+            start.record(self.policy)
 
     def current_policy(self) -> LiveModel:
-        if not self._is_training and self.policy.is_outdated():
+        if self.is_training:
+            self.policy.follow_freezing()
+        if self.policy.is_outdated():
+            if self.is_training:
+                raise BurnishError(_CHANGED_IN_RUN.format("trainer.model"))
             self.replace_policy(self.policy.module)
         return self.policy
 
+    def frozen(self) -> list[list[str]]:
+        """For each model that trains, the parameters that a script has frozen since it was loaded."""
+        for model in self._trained():
+            model.follow_freezing()
+        return [sorted(model.frozen) for model in self._trained()]
+
+    def resume(self, frozen: list[list[str]]) -> None:
+        for model, names in zip(self._trained(), frozen, strict=False):
+            model.freeze(names)
+        if self._start and self._start.is_checkpoint:
+            self._start = None  # The run began before that checkpoint.
+
+    def refresh(self) -> None:
+        """Brings the bfloat16 copies up to date with weights that a callback may have edited."""
+        for model in self._trained():
+            model.engine.refresh()
+
     def engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
-        """The engine's trainer, made anew if a script has changed the policy's layout or the options."""
+        """The engine's trainer, under these options and over the models as a script has left them."""
         policy = self.current_policy()
-        if self._engine is None or (options != self._options and not self._is_training):
-            if not policy.engine.shapes(only_trained=True):
-                raise BurnishError(
-                    "No parameter of the model trains: turn requires_grad on for some, "
-                    "or load a PeftModel with is_trainable=True."
-                )
-            if (mesh := policy.placement.mesh) and not policy.placement.is_on_all_ranks:
-                mesh.ranks.take_first_ranks(policy.engine.parameters())
-            if self._has_trained:
-                notice("the model or options changed, so the optimizer and the reference start afresh")
-            self._engine, self._options = None, options
-            reference, second = (model.engine if model else None for model in (self.reference, self.second))
-            self._engine = _engine.Trainer(self._kind, json.dumps(options), policy.engine, reference, second)
+        if self.second:
+            self.second.follow_freezing()
+            if self.second.is_outdated():
+                raise BurnishError(_CHANGED_IN_RUN.format("The critic or reward model"))
+        if self._engine is None or options != self._options:
+            self._load_reference_late(options)
+            if self._engine is not None and self.is_training:
+                self._engine.set_options(json.dumps(options))
+            else:
+                self._engine = None
+                self._engine = self._make_engine(options)
+            self._options = options
+        self._state.set_frozen(policy.frozen, self.second.frozen if self.second else set())
         return self._engine
+
+    def _make_engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
+        policy = self.policy
+        if not policy.engine.shapes(only_trained=True):
+            raise BurnishError(
+                "No parameter of the model trains: turn requires_grad on for some, "
+                "or load a PeftModel with is_trainable=True."
+            )
+        if (mesh := policy.placement.mesh) and not policy.placement.is_on_all_ranks:
+            mesh.ranks.take_first_ranks(policy.engine.parameters())
+        reference, second = (model.engine if model else None for model in (self.reference, self.second))
+        return _engine.Trainer(self._kind, json.dumps(options), policy.engine, reference, second, self._state)
+
+    def _load_reference_late(self, options: Mapping[str, Any]) -> None:
+        """For options that need a reference only after some training, as when beta rises from 0."""
+        state, weight = self._state, options.get("beta") or options.get("kl_coef")
+        is_needed = weight and not (options.get("precompute_ref_log_probs") and state.has_trained)
+        if (
+            not is_needed
+            or self.reference
+            or state.has_reference
+            or not (state.has_trained or self._had_trained)
+        ):
+            return
+        start = self._start and self._start.load(
+            lambda source: self._load(source, "language", trainable=False)
+        )
+        if start is None:
+            raise BurnishError(
+                "These options need a reference, but the model's weights from before training were not kept "
+                "and are not in its files. Give beta (in PPO, kl_coef) a value above 0 from the start, "
+                "however small."
+            )
+        state.set_reference(start.engine, self.policy.engine)
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        self._is_training = self._has_trained = True
+        self.is_training = True
         self.withhold()
         try:
             yield
         finally:
-            self._is_training = False
+            self.is_training = False
         for model in self._trained():
             if model.source.module is not None:
                 model.gather()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from burnish import _engine
-from burnish.data.rows import Rows, as_rows
+from burnish.data.rows import Rows, evaluation_rows, training_rows
 
 
 class Prepare(Protocol):
@@ -29,19 +29,23 @@ class PreparedDatasets:
         self._prepare = prepare
         self._entries: dict[str | None, _Entry] = {}  # The training set is under None.
 
-    def training(self, dataset: Any, settings: object) -> _engine.Dataset:
-        return self._get(None, dataset, settings)
+    def training(self, dataset: Any, settings: object, max_steps: int) -> _engine.Dataset:
+        return self._get(None, dataset, settings, lambda given: training_rows(given, max_steps))
 
     def evaluation(self, datasets: Any, settings: object) -> dict[str, _engine.Dataset]:
         """By name, which is empty for a dataset that is not in a mapping."""
         named = datasets if isinstance(datasets, Mapping) else {} if datasets is None else {"": datasets}
-        return {name: self._get(name, dataset, settings) for name, dataset in named.items()}
+        return {name: self._get(name, dataset, settings, evaluation_rows) for name, dataset in named.items()}
 
-    def _get(self, name: str | None, dataset: Any, settings: object) -> _engine.Dataset:
+    def _get(
+        self, name: str | None, dataset: Any, settings: object, read: Callable[[Any], Rows]
+    ) -> _engine.Dataset:
         entry = self._entries.get(name)
         if entry is None or entry.dataset is not dataset:
-            shared = (other.rows for other in self._entries.values() if other.dataset is dataset)
-            entry = self._entries[name] = _Entry(dataset, next(shared, None) or as_rows(dataset))
+            given = next(
+                (other.rows for other in self._entries.values() if other.dataset is dataset), dataset
+            )
+            entry = self._entries[name] = _Entry(dataset, read(given))
         version = (dataset_version(dataset), settings)
         if entry.prepared is None or entry.version != version:
             entry.prepared, entry.version = self._prepare(entry.rows, evaluation=name is not None), version

@@ -54,6 +54,12 @@ class Callbacks(CallbackHandler):
         methods = (getattr(callback, event) for callback in self.callbacks)
         return any(getattr(each, "__func__", each) is not getattr(TrainerCallback, event) for each in methods)
 
+    def has_own_callbacks(self) -> bool:
+        """Whether any is the script's, and so may change the weights."""
+        kinds = [type(callback) for callback in self.callbacks]
+        is_ours = (kind.__module__.startswith(("transformers.", "burnish.")) for kind in kinds)
+        return TrainerCallback in kinds or not all(is_ours)
+
     def states(self) -> Any:
         """Of the callbacks that have one, as transformers keeps them in trainer_state.json."""
         return TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
@@ -77,6 +83,10 @@ def mirroring(progress: _engine.Progress, state: TrainerState, control: TrainerC
     for flag in _FLAGS:
         setattr(control, flag, getattr(progress, flag))
     yield
+    for name in ("max_steps", "logging_steps", "eval_steps", "save_steps"):
+        if getattr(state, name) != getattr(progress, name):
+            mend = "set control.should_training_stop" if name == "max_steps" else f"change args.{name}"
+            raise BurnishError(f"A callback changed state.{name}, which only reports: {mend} instead.")
     for flag in _FLAGS:
         setattr(progress, flag, bool(getattr(control, flag)))
 

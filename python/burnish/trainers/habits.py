@@ -54,5 +54,9 @@ class TrainerHabits:
         """The older name of `processing_class`."""
         return self.processing_class
 
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self.processing_class = tokenizer
+
     def get_num_trainable_parameters(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)

@@ -14,15 +14,15 @@ from burnish.logs.files import append_lines, cut_to, size_of
 from burnish.models import Source
 from burnish.models.tokens import extra_stop_ids
 from burnish.rewards import Scorer
+from burnish.rewards.scorer import as_list
 from burnish.trainers.arguments import CommonArguments
+from burnish.trainers.attributes import GenerationSettings
 from burnish.trainers.base import Trainer
 
 Config = TypeVar("Config", bound=OnlineConfig)
 
 
 class OnlineTrainer(Trainer[Config]):
-    config_class: type[Config]
-
     def __init__(
         self,
         model: Any,
@@ -34,7 +34,10 @@ class OnlineTrainer(Trainer[Config]):
         reward_processing_classes: Any = None,
         **common: Unpack[CommonArguments],
     ) -> None:
-        self.reward_funcs, self.reward_processing_classes = reward_funcs, reward_processing_classes
+        self.reward_funcs, self.reward_processing_classes = (
+            as_list(reward_funcs),
+            as_list(reward_processing_classes),
+        )
         # Since the last log: what the reward functions logged in each step, and the latest completions.
         self._unlogged: dict[str, list[float]] = {}
         self._unshown: list[dict[str, Any]] = []
@@ -42,20 +45,38 @@ class OnlineTrainer(Trainer[Config]):
         args = self.config_class.adopt(args)
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, **common)
 
+    @property
+    def generation_config(self) -> GenerationSettings:
+        return GenerationSettings(self.args)
+
+    def _follow_rewards(self, changed: set[str]) -> set[str]:
+        scorer = self._scorer
+        scorer.trainer_state = self.state
+        funcs, tokenizers = self.reward_funcs, self.reward_processing_classes
+        if scorer.has_functions(funcs, tokenizers) and changed.isdisjoint(["reward_label", "reward_timeout"]):
+            return changed
+        scorer.set_functions(funcs, tokenizers, self.args)
+        return changed | {"reward_funcs"}
+
     def _set_up_tokens(self) -> None:
         args, tokenizer = self.args, self.processing_class
-        self._more_stops = extra_stop_ids(tokenizer, args)
         self._scorer = Scorer(
             self.reward_funcs, tokenizer, args, self.reward_processing_classes, self.state, self._mesh
         )
 
     def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
         return data.prompt_dataset(
-            dataset, self.processing_class, self.args, self._scorer, context_length=self._context_length
+            dataset,
+            self.processing_class,
+            self.args,
+            self._scorer,
+            context_length=self._context_length,
+            vocab_size=self._vocab_size,
+            now=self._now,
         )
 
     def _engine_options(self) -> dict[str, Any]:
-        stops = list(dict.fromkeys(self._stop_token_ids + self._more_stops))
+        stops = list(dict.fromkeys(self._stop_token_ids + extra_stop_ids(self.processing_class, self.args)))
         return super()._engine_options() | {"stop_token_ids": stops, "reward_names": self._scorer.names}
 
     @property
@@ -86,8 +107,8 @@ class OnlineTrainer(Trainer[Config]):
         self.log(metrics | {name: statistics.fmean(values) for name, values in logged.items()})
         self._log_completions("train", completions)
 
-    def _evaluate(self, rows: _engine.Dataset) -> dict[str, float]:
-        metrics = super()._evaluate(rows)
+    def _evaluate_rows(self, rows: _engine.Dataset) -> dict[str, float]:
+        metrics = super()._evaluate_rows(rows)
         logged, completions = self._take_from_scorer()
         self._log_completions("eval", completions)
         return metrics | logged
@@ -183,11 +204,12 @@ class PRIMETrainer(OnlineTrainer[PRIMEConfig]):
 
     def _load_models(self, source: Source, peft_config: Any) -> None:
         given = _first(self._given_prm, self.args.prm_model_path)
-        fused = self.args.prm_use_fused_kernels
+        # Its rewards are differences between nearly equal log-probabilities, which bfloat16 would round away.
+        placement = {"use_fused_kernels": self.args.prm_use_fused_kernels, "bf16": False}
         if given is None or given is source.module:
-            self._cast.load_second(source.copied(), "language", peft_config, use_fused_kernels=fused)
+            self._cast.load_second(source.copied(), "language", peft_config, **placement)
         else:
-            self._cast.load_second(Source.of(given), "language", use_fused_kernels=fused).hand_back()
+            self._cast.load_second(Source.of(given), "language", None, **placement).hand_back()
         super()._load_models(source, peft_config)
 
 

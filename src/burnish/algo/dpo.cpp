@@ -1,7 +1,5 @@
 #include "burnish/algo/dpo.h"
 
-#include <unordered_map>
-
 #include "burnish/algo/supervised.h"
 
 namespace burnish {
@@ -39,10 +37,12 @@ Metrics pair_metrics(double beta, const Scores& scores, const Ragged& answers, c
 class Dpo final : public Supervised {
  public:
   Dpo(const DpoOptions& options, const Models& models)
-      : Supervised(models.policy, options),
+      : Supervised(models, options),
         options_(options),
         // Precomputing can use the policy before it trains, and so needs no copy of it.
-        reference_(models, !options.precompute_ref_log_probs || models.reference != nullptr,
+        reference_(models,
+                   !options.precompute_ref_log_probs || models.reference != nullptr ||
+                       models.state->reference.has_value(),
                    options.reference) {
     require_language_head(policy(), "The model");
   }
@@ -62,36 +62,53 @@ class Dpo final : public Supervised {
     reference_.carry(archive["reference"]);
     std::vector<int64_t> keys;
     std::vector<float> sums;
-    for (const auto& [key, sum] : precomputed_) {
+    for (const auto& [key, sum] : state_->reference_log_probs) {
       keys.push_back(static_cast<int64_t>(key));
       sums.push_back(sum);
     }
     archive["precomputed"].numbers("fingerprints", keys);
     archive["precomputed"].numbers("log_probs", sums);
-    for (size_t index = 0; index < keys.size(); ++index) precomputed_[keys[index]] = sums.at(index);
-    has_trained_ |= archive.is_loading();
+    for (size_t index = 0; index < keys.size(); ++index)
+      state_->reference_log_probs[keys[index]] = sums.at(index);
   }
 
   Metrics step(Step& step) override {
     Metrics metrics = Supervised::step(step);
-    has_trained_ = true;
     reference_.follow(step.number, step.runner.mesh());
     return metrics;
   }
 
+  Metrics evaluate(Runner& runner, Dataset& dataset) override {
+    Metrics metrics = Supervised::evaluate(runner, dataset);
+    if (const auto term = metrics.extract(sft_term)) metrics["loss"] += term.mapped();
+    return metrics;
+  }
+
  private:
+  /// The sft loss is a mean over tokens and the others are means over pairs, so an evaluation sums it apart.
+  static constexpr const char* sft_term = "sft_term";
+
+  double weight_of(size_t loss) const { return options_.loss_weights ? (*options_.loss_weights)[loss] : 1; }
+
+  Metrics token_counts(const Rows& rows) const override {
+    const Tensor lengths = outputs_by_sequence(rows.sequences).lengths();
+    const double chosen = number(Sides(lengths).chosen.sum());
+    return {{"entropy", number(lengths.sum())}, {"mean_token_accuracy", chosen}, {sft_term, chosen}};
+  }
+
   /// [sequences], on the device.
   Tensor reference_log_probs(Runner& runner, const std::vector<Sequence>& sequences) {
     const Meter::Span phase = runner.meter().phase("score");
     std::vector<float> known;
     for (const Sequence& sequence : sequences) {
-      const auto found = precomputed_.find(sequence.fingerprint());
-      if (found != precomputed_.end()) known.push_back(found->second);
+      const auto found = state_->reference_log_probs.find(sequence.fingerprint());
+      if (found != state_->reference_log_probs.end()) known.push_back(found->second);
     }
-    if (known.size() == sequences.size()) return to_tensor(known, policy().device());
+    if (options_.precompute_ref_log_probs && known.size() == sequences.size())
+      return to_tensor(known, policy().device());
 
     require(
-        reference_.model() != nullptr || !has_trained_,
+        reference_.model() != nullptr || !state_->has_trained(),
         "With precompute_ref_log_probs, a dataset can be scored after training has begun only if the trainer "
         "was given it as its eval_dataset.");
     const Scores scores = runner.score(reference_.model() ? *reference_.model() : policy(), sequences);
@@ -99,7 +116,7 @@ class Dpo final : public Supervised {
     if (options_.precompute_ref_log_probs) {
       known = to_vector<float>(sums);
       for (size_t index = 0; index < known.size(); ++index)
-        precomputed_[sequences[index].fingerprint()] = known[index];
+        state_->reference_log_probs[sequences[index].fingerprint()] = known[index];
     }
     return sums;
   }
@@ -124,21 +141,27 @@ class Dpo final : public Supervised {
             type == "sft"
                 ? -Sides(log_probs).chosen * pairs.of(token_shares)
                 : pair_losses(options_, type, ratios, Sides(part.by_sequence.lengths())) * pairs.of(shares);
-        total = total + (options_.loss_weights ? (*options_.loss_weights)[index] : 1) * losses.sum();
+        total = total + weight_of(index) * losses.sum();
       }
       return total;
     };
     const Outcome outcome =
         runner.run(policy(), rows.sequences, {.loss = loss, .per_token = false, .unit = 2}, mode);
-    Metrics metrics = pair_metrics(options_.beta, on_host(outcome.scores), answers, reference.to(at::kCPU));
+    const Scores scores = on_host(outcome.scores);
+    Metrics metrics = pair_metrics(options_.beta, scores, answers, reference.to(at::kCPU));
     metrics["loss"] = number(outcome.loss);
+    for (size_t index = 0; mode == Mode::evaluate && index < options_.loss_type.size(); ++index) {
+      if (options_.loss_type[index] != "sft") continue;
+      const Tensor chosen = Sides(answers.sum(scores.log_probs)).chosen;
+      const double term = -weight_of(index) * number((chosen * token_shares.to(at::kCPU)).sum());
+      metrics[sft_term] += term;
+      metrics["loss"] -= term;
+    }
     return metrics;
   }
 
   DpoOptions options_;
   Reference reference_;
-  std::unordered_map<uint64_t, float> precomputed_;
-  bool has_trained_ = false;
 };
 
 }  // namespace

@@ -66,6 +66,7 @@ void Lesson::carry(const Archive& archive) {
   archive.tensor("advantages", targets.advantages);
   archive.tensor("old_log_probs", targets.old_log_probs);
   archive.tensor("reference_log_probs", targets.reference_log_probs);
+  if (!archive.is_loading() || archive.has("temperature")) archive.value("temperature", temperature);
   if (!archive.is_loading()) return;
   is_fresh = false;
   experience = {};
@@ -94,7 +95,7 @@ Metrics Lesson::teach_policy(Runner& runner, const Model& policy, const PolicyLo
                                 },
                             .per_token = loss.is_per_token(on_device),
                             .untrained = untrained,
-                            .temperature = loss.temperature};
+                            .temperature = temperature};
   const Outcome outcome =
       runner.run(policy, selection.sequences, objective, mode, is_fresh ? experience.tape : nullptr);
   Metrics found = loss.metrics(on_host(outcome.scores), selection.targets, selection.layout);

@@ -18,7 +18,8 @@ struct Lesson {
   Experience experience;
   Targets targets;  ///< Each [episodes, longest], on the host. The weights come with the draws.
   Metrics metrics;
-  bool is_fresh = true;  ///< Whether the policy is still the one that sampled.
+  float temperature = 1;  ///< Of the sampler, and so of every log-probability that its updates compare.
+  bool is_fresh = true;   ///< Whether the policy is still the one that sampled.
 
   /// What updates after the first need of it.
   void carry(const Archive& archive);

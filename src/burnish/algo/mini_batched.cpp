@@ -34,9 +34,9 @@ PolicyLoss MiniBatchOptions::policy_loss() const {
           .temperature = static_cast<float>(generation.temperature)};
 }
 
-MiniBatched::MiniBatched(const MiniBatchOptions& options, Model& policy, Reference reference,
+MiniBatched::MiniBatched(const MiniBatchOptions& options, const Models& models, Reference reference,
                          const PolicyLoss& loss, bool fills_tape)
-    : Rl(options, policy, std::move(reference), loss, fills_tape),
+    : Rl(options, models, std::move(reference), loss, fills_tape),
       epochs_(options.num_ppo_epochs),
       mini_batches_(options.num_mini_batches) {}
 

@@ -22,8 +22,8 @@ struct MiniBatchOptions : RlOptions {
 /// epoch. An update's loss is the mean over its tokens.
 class MiniBatched : public Rl {
  public:
-  MiniBatched(const MiniBatchOptions& options, Model& policy, Reference reference, const PolicyLoss& loss,
-              bool fills_tape);
+  MiniBatched(const MiniBatchOptions& options, const Models& models, Reference reference,
+              const PolicyLoss& loss, bool fills_tape);
 
   Metrics step(Step& step) final;
 

@@ -2,6 +2,16 @@
 
 namespace burnish {
 
+void TrainingState::set_reference(Model start, const Model& trained) {
+  reference = std::move(start);
+  reference_names.clear();
+  for (const Parameter& parameter : trained.weights().parameters()) {
+    if (parameter.trainable && parameter.role != Role::value_head &&
+        reference->weights().find(parameter.name) != nullptr)
+      reference_names.insert(parameter.name);
+  }
+}
+
 void require_same_vocabulary(const Model& policy, const Model& other, std::string_view name) {
   require(other.config().vocabulary == policy.config().vocabulary,
           "{} has a vocabulary of {} tokens, and the policy one of {}. They must share a tokenizer.", name,

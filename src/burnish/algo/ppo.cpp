@@ -16,7 +16,7 @@ PolicyLoss ppo_loss(const PpoOptions& options, bool shares_trunk) {
 class Ppo final : public MiniBatched {
  public:
   Ppo(const PpoOptions& options, const Models& models)
-      : MiniBatched(options, models.policy, Reference(models, options.kl_coef != 0),
+      : MiniBatched(options, models, Reference(models, options.kl_coef != 0),
                     ppo_loss(options, models.second == nullptr),
                     /*fills_tape=*/models.second == nullptr || options.num_mini_batches == 1),
         own_(options),
@@ -30,7 +30,7 @@ class Ppo final : public MiniBatched {
     require_one_score(*models.second, "PPO's critic");
     require(models.second->config().vocabulary >= policy().config().vocabulary,
             "PPO's critic has a smaller vocabulary than the policy. They must share a tokenizer.");
-    critic_.emplace(*models.second, options.optimizer,
+    critic_.emplace(*models.second, state_->second_optimizer, options.optimizer,
                     options.critic_learning_rate.value_or(options.schedule.learning_rate));
   }
 
@@ -42,7 +42,7 @@ class Ppo final : public MiniBatched {
 
   void start() override {
     Rl::start();
-    if (critic_) critic_->reset();
+    if (critic_) critic_->start();
     kl_coefficient_ = own_.kl_coef;
   }
 
@@ -55,6 +55,11 @@ class Ppo final : public MiniBatched {
   void carry_tensors(const Archive& archive) override {
     Rl::carry_tensors(archive);
     if (critic_) critic_->carry(archive["critic"], /*is_policy=*/false);
+  }
+
+  void carry_other_weights(const Archive& archive) override {
+    optimizer_.carry_weights(archive["policy"], /*is_policy=*/true);
+    if (critic_) critic_->carry_weights(archive["critic"], /*is_policy=*/false);
   }
 
  private:

@@ -15,11 +15,13 @@ OptimizerOptions reward_model_optimizer(const PrimeOptions& options) {
 class Prime final : public MiniBatched {
  public:
   Prime(const PrimeOptions& options, const Models& models)
-      : MiniBatched(options, models.policy, Reference(models, /*needed=*/false), options.policy_loss(),
+      : MiniBatched(options, models, Reference(), options.policy_loss(),
                     /*fills_tape=*/options.oversampling() == 1 && options.num_mini_batches == 1),
         own_(options),
-        reward_model_(*models.second, reward_model_optimizer(options), options.prm_learning_rate),
-        reward_reference_({*models.second, models.reference}, /*needed=*/true) {}
+        reward_model_(*models.second, state_->second_optimizer, reward_model_optimizer(options),
+                      options.prm_learning_rate),
+        reward_reference_({*models.second, models.reference, nullptr, models.mesh, state_}, /*needed=*/true) {
+  }
 
   Cadence cadence() const override {
     Cadence cadence = Rl::cadence();
@@ -36,13 +38,17 @@ class Prime final : public MiniBatched {
 
   void start() override {
     Rl::start();
-    reward_model_.reset();
+    reward_model_.start();
   }
 
   void carry_tensors(const Archive& archive) override {
     Rl::carry_tensors(archive);
     reward_model_.carry(archive["reward_model"], /*is_policy=*/false);
     reward_reference_.carry(archive["reward_reference"]);
+  }
+
+  void carry_other_weights(const Archive& archive) override {
+    reward_model_.carry_weights(archive["reward_model"], /*is_policy=*/false);
   }
 
  private:
@@ -90,38 +96,48 @@ class Prime final : public MiniBatched {
     return kept;
   }
 
-  /// Teaches the reward model to tell right from wrong, and returns its reward for each token.
+  /// Trains the reward model to tell right from wrong, and returns its reward for each token. As in verl, it
+  /// takes the mini-batches in order, with one update each at a constant learning rate.
   Tensor implicit_rewards(const Occasion& occasion, const Experience& experience, Metrics& metrics) {
-    Runner& runner = occasion.runner;
-    const Model& model = reward_model_.model();
-    const auto log_probs_of = [&](const Model& scorer) {
-      const Meter::Span phase = runner.meter().phase("score");
-      return runner.score(scorer, experience.sequences).log_probs;
+    const auto log_probs_of = [&](const Model& scorer, std::span<const Sequence> sequences) {
+      const Meter::Span phase = occasion.runner.meter().phase("score");
+      return occasion.runner.score(scorer, sequences).log_probs;
     };
-    const Tensor reference = log_probs_of(*reward_reference_.model());
-    const Outcome outcome = fit_reward_model(occasion, experience, reference);
-    metrics["prm/loss"] = number(outcome.loss);
-    if (occasion.step)
-      metrics["prm/grad_norm"] = occasion.step->update_quietly(reward_model_, metrics["prm/loss"]);
-    const bool scores_again = occasion.step != nullptr && own_.prm_update == "before";
-    return own_.prm_beta *
-           by_episode(experience,
-                      (scores_again ? log_probs_of(model) : outcome.scores.log_probs) - reference);
+    const int64_t batches = occasion.step ? own_.num_mini_batches : 1;
+    const int64_t size = experience.size() / batches;
+    const auto mini_batch = [&](int64_t index) {
+      return std::span(experience.sequences).subspan(index * size, size);
+    };
+    const Tensor labels = accuracies(experience).to(reward_model_.model().device());
+    // Both models score the same batches, so that their rounding cancels while their weights are equal.
+    std::vector<Tensor> references;
+    std::vector<Tensor> log_probs;
+    for (int64_t batch = 0; batch < batches; ++batch) {
+      references.push_back(log_probs_of(*reward_reference_.model(), mini_batch(batch)));
+      const Outcome outcome = fit_reward_model(occasion, mini_batch(batch),
+                                               labels.narrow(0, batch * size, size), references.back());
+      log_probs.push_back(outcome.scores.log_probs);
+      const double loss = number(outcome.loss);
+      metrics["prm/loss"] += loss / static_cast<double>(batches);
+      if (occasion.step)
+        metrics["prm/grad_norm"] = occasion.step->update_quietly(reward_model_, loss, /*factor=*/1);
+    }
+    for (int64_t batch = 0; occasion.step && own_.prm_update == "before" && batch < batches; ++batch)
+      log_probs[batch] = log_probs_of(reward_model_.model(), mini_batch(batch));
+    return own_.prm_beta * by_episode(experience, at::cat(log_probs) - at::cat(references));
   }
 
-  Outcome fit_reward_model(const Occasion& occasion, const Experience& experience,
-                           const Tensor& reference) const {
+  Outcome fit_reward_model(const Occasion& occasion, std::span<const Sequence> sequences,
+                           const Tensor& labels, const Tensor& reference) const {
     const Meter::Span phase = occasion.runner.meter().phase("train");
-    const Model& model = reward_model_.model();
-    const Tensor labels = accuracies(experience).to(model.device());
     const auto loss = [&](const Scores& scores, const Part& part) {
       const Tensor logits =
           own_.prm_beta * part.by_sequence.sum(scores.log_probs - part.outputs.of(reference));
       return at::binary_cross_entropy_with_logits(logits, part.sequences.of(labels), {}, {},
                                                   at::Reduction::Sum) /
-             experience.size();
+             std::ssize(sequences);
     };
-    return occasion.runner.run(model, experience.sequences, {.loss = loss, .per_token = false},
+    return occasion.runner.run(reward_model_.model(), sequences, {.loss = loss, .per_token = false},
                                occasion.mode());
   }
 
@@ -162,6 +178,9 @@ std::unique_ptr<Algorithm> make_algorithm(const PrimeOptions& options, const Mod
   require(models.second != nullptr && models.second != &models.policy,
           "PRIME needs a reward model apart from its policy.");
   require_language_head(*models.second, "PRIME's reward model");
+  require(models.second->weights().dtype() == at::kFloat,
+          "PRIME's reward model must compute in float32: its rewards are differences between nearly equal "
+          "log-probabilities, which bfloat16 rounds away.");
   require_same_vocabulary(models.policy, *models.second, "PRIME's reward model");
   return std::make_unique<Prime>(options, models);
 }

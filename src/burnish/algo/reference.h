@@ -19,10 +19,14 @@ struct ReferenceOptions {
 /// The model that a policy is held near.
 class Reference {
  public:
-  /// Unless it is `needed`, there is none.
+  /// None, for an algorithm that never has one.
+  Reference() = default;
+
+  /// Unless it is `needed`, there is no `model`. An adapter's start is kept all the same, since that is small
+  /// and the options may change.
   Reference(const Models& models, bool needed, const ReferenceOptions& options = {});
 
-  const Model* model() const { return copy_ ? &*copy_ : given_; }
+  const Model* model() const { return needed_ ? held() : nullptr; }
 
   /// Moves it towards the policy, if that is due after this many steps.
   void follow(int64_t steps, const Mesh& mesh);
@@ -31,9 +35,12 @@ class Reference {
   void carry(const Archive& archive) const;
 
  private:
-  const Model& policy_;
-  const Model* given_;
-  std::optional<Model> copy_;
+  const Model* held() const { return given_ || !state_ || !state_->reference ? given_ : &*state_->reference; }
+
+  const Model* policy_ = nullptr;
+  const Model* given_ = nullptr;
+  TrainingState* state_ = nullptr;
+  bool needed_ = false;
   ReferenceOptions options_;
 };
 

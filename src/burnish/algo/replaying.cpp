@@ -26,7 +26,7 @@ void ReplayOptions::check() const {
 
 Replaying::Replaying(const ReplayOptions& options, const Models& models, const PolicyLoss& loss,
                      bool fills_tape)
-    : Rl(options, models.policy, Reference(models, options.beta != 0, options.reference), loss,
+    : Rl(options, models, Reference(models, options.beta != 0, options.reference), loss,
          fills_tape && options.gradient_accumulation_steps >= options.rollout_batches()),
       iterations_(options.num_iterations) {}
 
@@ -48,7 +48,7 @@ void Replaying::carry_position(const Archive& archive) {
   archive.value("batches_served", served_);
   archive.value("batches_waiting", queue_);
   if (queue_.empty()) return;
-  if (archive.is_loading()) lesson_ = std::make_shared<Lesson>();
+  if (archive.is_loading()) lesson_ = std::make_shared<Lesson>(Lesson{.temperature = loss_.temperature});
   lesson_->carry(archive["rollout"]);
 }
 
@@ -60,6 +60,13 @@ std::vector<Replaying::Portion> Replaying::next_portions(Step& step) {
       if (lesson_) lesson_->experience.tape = nullptr;
       lesson_ = std::make_shared<Lesson>(next_lesson(step));
       queue_batches();
+    }
+    if (loss_.kl_coefficient != 0 && !lesson_->targets.reference_log_probs.defined()) {
+      // The rollout is from before beta rose from 0.
+      const Experience& experience = lesson_->experience;
+      const Scores scores =
+          step.runner.score(*reference_.model(), experience.sequences, lesson_->temperature);
+      lesson_->targets.reference_log_probs = by_episode(experience, scores.log_probs);
     }
     Portion& portion = portions.emplace_back(Portion{.lesson = lesson_});
     for (; left > 0 && !queue_.empty(); --left, ++served_, queue_.pop_front()) {

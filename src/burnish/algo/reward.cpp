@@ -7,9 +7,9 @@ namespace {
 
 class RewardModelling final : public Supervised {
  public:
-  RewardModelling(const RewardOptions& options, Model& model)
-      : Supervised(model, options), centering_(options.center_rewards_coefficient.value_or(0)) {
-    require_one_score(model, "A reward model");
+  RewardModelling(const RewardOptions& options, const Models& models)
+      : Supervised(models, options), centering_(options.center_rewards_coefficient.value_or(0)) {
+    require_one_score(policy(), "A reward model");
   }
 
  private:
@@ -52,7 +52,7 @@ void RewardOptions::visit(OptionVisitor& visit) {
 }
 
 std::unique_ptr<Algorithm> make_algorithm(const RewardOptions& options, const Models& models) {
-  return std::make_unique<RewardModelling>(options, models.policy);
+  return std::make_unique<RewardModelling>(options, models);
 }
 
 }  // namespace burnish

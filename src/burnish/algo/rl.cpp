@@ -2,6 +2,8 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include "burnish/train/evaluation.h"
+
 namespace burnish {
 namespace {
 
@@ -26,13 +28,15 @@ std::vector<float> advantages_as_judged(const Lesson& lesson, int64_t judged) {
 
 }  // namespace
 
-Rl::Rl(const RlOptions& options, Model& policy, Reference reference, const PolicyLoss& loss, bool fills_tape)
-    : options_(options),
+Rl::Rl(const RlOptions& options, const Models& models, Reference reference, const PolicyLoss& loss,
+       bool fills_tape)
+    : state_(models.state),
+      options_(options),
       loss_(loss),
-      optimizer_(policy, options.optimizer, options.schedule.learning_rate),
+      optimizer_(models.policy, state_->policy_optimizer, options.optimizer, options.schedule.learning_rate),
       reference_(std::move(reference)),
-      collector_(policy, options_, fills_tape) {
-  require_language_head(policy, "The policy");
+      collector_(models.policy, options_, fills_tape) {
+  require_language_head(models.policy, "The policy");
 }
 
 Cadence Rl::cadence() const {
@@ -53,7 +57,7 @@ MemoryNeeds Rl::memory_needs() const {
 }
 
 void Rl::start() {
-  optimizer_.reset();
+  optimizer_.start();
   collector_.start();
   shuffles_ = 0;
 }
@@ -76,6 +80,7 @@ Occasion Rl::next_occasion(Step& step) const {
 Lesson Rl::study_and_tell(const Occasion& occasion) {
   Lesson lesson = study(occasion);
   lesson.targets.old_log_probs = lesson.experience.sampled_log_probs();
+  lesson.temperature = loss_.temperature;
   occasion.dataset.advantages(
       advantages_as_judged(lesson, std::ssize(occasion.prompts) * lesson.experience.group));
   return lesson;
@@ -85,10 +90,23 @@ Lesson Rl::next_lesson(Step& step) {
   return study_and_tell(next_occasion(step));
 }
 
-Metrics Rl::evaluate(Runner& runner, Dataset& dataset, const std::vector<Example>& examples) {
-  Lesson lesson = study_and_tell({runner, as_prompts(dataset), examples});
-  lesson.metrics.merge(examine(runner, lesson));
-  return lesson.metrics;
+Metrics Rl::evaluate(Runner& runner, Dataset& dataset) {
+  EvaluationMetrics metrics;
+  for_each_batch(dataset, cadence().evaluation_rows, [&](const std::vector<Example>& examples) {
+    Lesson lesson = study_and_tell({runner, as_prompts(dataset), examples});
+    lesson.metrics.merge(examine(runner, lesson));
+    const double tokens = number(lesson.experience.layout().lengths().sum());
+    Metrics counts{{"entropy", tokens}, {"kl", tokens}};
+    // A batch in which no completion stopped says nothing of those that did.
+    const double stopped = number(lesson.experience.stopped().sum());
+    for (const char* name : {"mean", "min", "max"})
+      counts[fmt::format("completions/{}_terminated_length", name)] = stopped;
+    metrics.add(lesson.metrics, examples.size(), counts);
+  });
+  Metrics totals = metrics.totals();
+  for (const char* name : {"mean", "min", "max"})
+    totals.emplace(fmt::format("completions/{}_terminated_length", name), 0);
+  return totals;
 }
 
 Tensor Rl::start_reference(const Occasion& occasion, const Experience& experience) const {

@@ -10,7 +10,8 @@ namespace burnish {
 /// how a lesson becomes updates.
 class Rl : public Algorithm {
  public:
-  Rl(const RlOptions& options, Model& policy, Reference reference, const PolicyLoss& loss, bool fills_tape);
+  Rl(const RlOptions& options, const Models& models, Reference reference, const PolicyLoss& loss,
+     bool fills_tape);
 
   const TrainingOptions& options() const final { return options_; }
   const Model& policy() const final { return optimizer_.model(); }
@@ -19,7 +20,7 @@ class Rl : public Algorithm {
   void start() override;
   void carry_position(const Archive& archive) override;
   void carry_tensors(const Archive& archive) override;
-  Metrics evaluate(Runner& runner, Dataset& dataset, const std::vector<Example>& examples) final;
+  Metrics evaluate(Runner& runner, Dataset& dataset) final;
 
  protected:
   /// Generates, scores, and estimates advantages.
@@ -41,6 +42,7 @@ class Rl : public Algorithm {
   /// A lesson's episodes, in an order that is drawn anew for each call.
   std::vector<int64_t> shuffled(const Lesson& lesson);
 
+  const std::shared_ptr<TrainingState> state_;
   const RlOptions options_;
   const PolicyLoss loss_;
   Optimizer optimizer_;

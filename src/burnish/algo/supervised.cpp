@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "burnish/core/numbers.h"
+#include "burnish/train/evaluation.h"
 
 namespace burnish {
 
@@ -30,8 +31,11 @@ void Supervised::Rows::require_pairs() const {
   require(sequences.size() == 2 * margins.size(), "Each row must have a chosen and a rejected sequence.");
 }
 
-Supervised::Supervised(Model& model, const TrainingOptions& options)
-    : options_(options), optimizer_(model, options.optimizer, options.schedule.learning_rate) {}
+Supervised::Supervised(const Models& models, const TrainingOptions& options)
+    : state_(models.state),
+      options_(options),
+      optimizer_(models.policy, state_->policy_optimizer, options.optimizer, options.schedule.learning_rate) {
+}
 
 Cadence Supervised::cadence() const {
   using Kind = RowOrder::Kind;
@@ -58,8 +62,13 @@ Metrics Supervised::step(Step& step) {
   return metrics;
 }
 
-Metrics Supervised::evaluate(Runner& runner, Dataset& /*dataset*/, const std::vector<Example>& examples) {
-  return run(runner, {examples, std::ssize(examples)}, Mode::evaluate);
+Metrics Supervised::evaluate(Runner& runner, Dataset& dataset) {
+  EvaluationMetrics metrics;
+  for_each_batch(dataset, cadence().evaluation_rows, [&](const std::vector<Example>& examples) {
+    const Rows rows(examples, std::ssize(examples));
+    metrics.add(run(runner, rows, Mode::evaluate), examples.size(), token_counts(rows));
+  });
+  return metrics.totals();
 }
 
 }  // namespace burnish

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "burnish/algo/models.h"
 #include "burnish/train/algorithm.h"
 
 namespace burnish {
@@ -7,18 +8,18 @@ namespace burnish {
 /// A trainer whose step takes some rows, adds their gradients and updates once.
 class Supervised : public Algorithm {
  public:
-  Supervised(Model& model, const TrainingOptions& options);
+  Supervised(const Models& models, const TrainingOptions& options);
 
   const TrainingOptions& options() const final { return options_; }
   const Model& policy() const final { return optimizer_.model(); }
   Cadence cadence() const final;
   MemoryNeeds memory_needs() const override { return {.models = {&policy()}}; }
-  void start() final { optimizer_.reset(); }
+  void start() final { optimizer_.start(); }
   void carry_tensors(const Archive& archive) override {
     optimizer_.carry(archive["policy"], /*is_policy=*/true);
   }
   Metrics step(Step& step) override;
-  Metrics evaluate(Runner& runner, Dataset& dataset, const std::vector<Example>& examples) final;
+  Metrics evaluate(Runner& runner, Dataset& dataset) override;
 
  protected:
   /// A step's rows. TRL would take them `batch_rows` at a time, and average those batches' losses.
@@ -38,6 +39,11 @@ class Supervised : public Algorithm {
 
   /// Returns `loss` and the trainer's own metrics.
   virtual Metrics run(Runner& runner, const Rows& rows, Mode mode) = 0;
+
+  /// For each of those metrics that is a mean over tokens and not over rows, the number of those tokens.
+  virtual Metrics token_counts(const Rows& /*rows*/) const { return {}; }
+
+  const std::shared_ptr<TrainingState> state_;
 
  private:
   TrainingOptions options_;

@@ -26,8 +26,13 @@ auto with_options(const std::string& kind, const Json& json, Use use) {
 
 }  // namespace
 
+std::unique_ptr<Algorithm> checked_algorithm(const std::string& kind, const Json& options,
+                                             const Models& models) {
+  return with_options(kind, options, [&](const auto& own) { return checked_algorithm(own, models); });
+}
+
 Trainer make_trainer(const std::string& kind, const Json& options, const Models& models) {
-  return with_options(kind, options, [&](const auto& own) { return make_trainer(own, models); });
+  return Trainer(checked_algorithm(kind, options, models), models.mesh);
 }
 
 void check_options(const std::string& kind, const Json& options, int64_t replicas) {

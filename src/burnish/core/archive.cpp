@@ -2,6 +2,11 @@
 
 namespace burnish {
 
+bool Archive::has_tensors() const {
+  return std::any_of(contents_.tensors.begin(), contents_.tensors.end(),
+                     [&](const auto& named) { return named.first.starts_with(prefix_); });
+}
+
 void Archive::tensor(const std::string& name, Tensor& tensor) const {
   if (loading_) {
     const auto found = contents_.tensors.find(prefix_ + name);

@@ -25,6 +25,9 @@ class Archive {
   /// Whether a value is there to load.
   bool has(const std::string& name) const { return contents_.values.contains(prefix_ + name); }
 
+  /// Whether any tensor is there to load.
+  bool has_tensors() const;
+
   /// The archive of a part, whose names start with `part` and a dot.
   Archive operator[](const std::string& part) const { return {contents_, loading_, prefix_ + part + "."}; }
 

@@ -3,12 +3,14 @@
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
 #include <ATen/detail/MPSHooksInterface.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <limits>
+#include <mutex>
 #include <string>
 
 #include "burnish/core/error.h"
@@ -50,6 +52,32 @@ int64_t resident_bytes() {
   return resident_pages * sysconf(_SC_PAGESIZE);
 }
 
+/// The allocator's settings belong to the process, so its caches are counted together.
+void count_host_caches([[maybe_unused]] int change) {
+#ifdef __GLIBC__
+  static std::mutex mutex;
+  static int count = 0;
+  const std::lock_guard lock(mutex);
+  count += change;
+  if (count > 0) {
+    mallopt(M_MMAP_MAX, 0);
+    mallopt(M_TRIM_THRESHOLD, -1);
+    return;
+  }
+  // glibc cannot report its settings, and stops adapting its thresholds once one is set. So these are the
+  // environment's, or else the values that it adapts to in a process with large tensors.
+  const auto restore = [](int setting, const char* variable, int64_t fallback) {
+    const char* given = std::getenv(variable);
+    const int64_t value = given != nullptr ? std::strtoll(given, nullptr, 0) : fallback;
+    mallopt(setting, value > std::numeric_limits<int>::max() ? -1 : static_cast<int>(value));
+  };
+  restore(M_MMAP_MAX, "MALLOC_MMAP_MAX_", 65536);
+  restore(M_MMAP_THRESHOLD, "MALLOC_MMAP_THRESHOLD_", 32 << 20);
+  restore(M_TRIM_THRESHOLD, "MALLOC_TRIM_THRESHOLD_", 64 << 20);
+  malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 void StateBytes::refuse(int64_t available) const {
@@ -82,11 +110,25 @@ int64_t memory_held(c10::Device device) {
   return at::accelerator::getDeviceStats(device.index()).reserved_bytes.front().current;
 }
 
-void keep_freed_host_memory() {
-#ifdef __GLIBC__
-  mallopt(M_MMAP_MAX, 0);
-  mallopt(M_TRIM_THRESHOLD, -1);
-#endif
+HostMemoryCache::HostMemoryCache() {
+  count_host_caches(1);
+}
+
+HostMemoryCache::~HostMemoryCache() {
+  count_host_caches(-1);
+}
+
+Tensor persistent_zeros(int64_t size, const at::TensorOptions& options) {
+  constexpr size_t least_mapped_bytes = 1 << 20;
+  const size_t bytes = size * options.dtype().itemsize();
+  if (!options.device().is_cpu() || options.pinned_memory() || bytes < least_mapped_bytes)
+    return at::zeros({size}, options);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED) throw std::bad_alloc();
+  // Writing the pages now finds a lack of memory at the start, and not in the first step.
+  return at::from_blob(
+             data, {size}, [bytes](void* mapped) { munmap(mapped, bytes); }, options)
+      .zero_();
 }
 
 }  // namespace burnish

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <exception>
 
+#include "burnish/core/tensor.h"
+
 namespace burnish {
 
 /// What a run holds throughout, by purpose.
@@ -28,8 +30,19 @@ int64_t memory_capacity(c10::Device device);
 /// The bytes that this process holds on the device now, freed ones that its allocator keeps included.
 int64_t memory_held(c10::Device device);
 
-/// Has the host's allocator keep what is freed, for the rest of the process. Otherwise each large tensor is
-/// mapped afresh, and its page faults cost up to a quarter of a step on a CPU.
-void keep_freed_host_memory();
+/// While one exists, the host's allocator keeps freed memory for reuse. Otherwise each large tensor is mapped
+/// afresh, and its page faults cost up to a quarter of a step on a CPU. The last one to go returns that
+/// memory to the system.
+class HostMemoryCache {
+ public:
+  HostMemoryCache();
+  ~HostMemoryCache();
+  HostMemoryCache(const HostMemoryCache&) = delete;
+  HostMemoryCache& operator=(const HostMemoryCache&) = delete;
+};
+
+/// A zeroed vector for weights, gradients or optimizer state. A large one on the host is mapped apart from
+/// the heap, so that the system gets it back as soon as it is freed.
+Tensor persistent_zeros(int64_t size, const at::TensorOptions& options);
 
 }  // namespace burnish

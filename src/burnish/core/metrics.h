@@ -24,11 +24,13 @@ inline double mean_of(const Tensor& values) {
 class MetricMeans {
  public:
   void add(const Metrics& metrics, double weight = 1) {
-    for (const auto& [name, value] : metrics) {
-      if (std::isnan(value)) continue;
-      totals_[name] += weight * value;
-      weights_[name] += weight;
-    }
+    for (const auto& [name, value] : metrics) add(name, value, weight);
+  }
+
+  void add(const std::string& name, double value, double weight) {
+    if (std::isnan(value) || weight == 0) return;
+    totals_[name] += weight * value;
+    weights_[name] += weight;
   }
 
   Metrics means() const {

@@ -76,8 +76,8 @@ void Weights::require_room() const {
 void Weights::make_buffers(BlockBuffers& block) const {
   const auto zeros = [&](int64_t whole_size, at::ScalarType dtype, bool is_gathered) {
     const bool is_pinned = is_gathered && partition_.offload && device_.is_cuda();
-    return at::zeros({whole_size / partition_.shards},
-                     at::device(resting_device()).dtype(dtype).pinned_memory(is_pinned));
+    return persistent_zeros(whole_size / partition_.shards,
+                            at::device(resting_device()).dtype(dtype).pinned_memory(is_pinned));
   };
   block.frozen = zeros(block.frozen_size, dtype_, /*is_gathered=*/true);
   if (block.trained_size > 0) {
@@ -128,6 +128,10 @@ Slice Weights::slice(const Parameter& parameter) const {
 }
 
 Slice Weights::slice(const Parameter& parameter, Tensor BlockBuffers::*buffer) const {
+  return slice(parameter, blocks_[block_of(parameter)].*buffer);
+}
+
+Slice Weights::slice(const Parameter& parameter, const Tensor& shard) const {
   const Stack& stack = stacks_[parameter.stack.index];
   const BlockBuffers& block = blocks_[stack.block];
   Slice slice{.shape = parameter.shape(),
@@ -138,7 +142,6 @@ Slice Weights::slice(const Parameter& parameter, Tensor BlockBuffers::*buffer) c
         at::empty({0}, at::device(resting_device()).dtype(parameter.trainable ? at::kFloat : dtype_));
     return slice;
   }
-  const Tensor& shard = block.*buffer;
   const int64_t width = std::max<int64_t>(parameter.columns, 1);
   // Counted from the shard's first element.
   const int64_t start = stack.offset + parameter.first_row * width - partition_.shard * shard.numel();
@@ -180,13 +183,13 @@ Weights Weights::frozen_copy() const {
   for (BlockBuffers& block : copy.blocks_) {
     const Tensor& own = block.compute;
     const bool is_pinned = partition_.offload && device_.is_cuda();
-    block = {
-        block.holding,
-        block.frozen_size,
-        block.trained_size,
-        block.frozen,
-        /*master=*/{},
-        own.defined() ? at::empty_like(own, own.options().pinned_memory(is_pinned)).copy_(own) : Tensor()};
+    block = {block.holding,
+             block.frozen_size,
+             block.trained_size,
+             block.frozen,
+             /*master=*/{},
+             own.defined() ? persistent_zeros(own.numel(), own.options().pinned_memory(is_pinned)).copy_(own)
+                           : Tensor()};
     if (!partition_.gathers()) block.whole = {block.frozen, block.compute};
   }
   for (Parameter& parameter : copy.parameters_) parameter.trainable = false;

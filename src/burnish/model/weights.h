@@ -59,11 +59,9 @@ struct BlockBuffers {
   int64_t trained_size = 0;
 
   Tensor frozen;   ///< In the compute dtype.
-  Tensor master;   ///< Float32, like the gradient and the moments.
+  Tensor master;   ///< Float32, like the gradient.
   Tensor compute;  ///< `master` itself when the compute dtype is float32.
   Tensor gradient;
-  Tensor first_moment;  ///< The optimizer makes the moments.
-  Tensor second_moment;
   int64_t decayed = 0;  ///< How many of the shard's elements take weight decay.
 
   mutable WholeBuffers whole;
@@ -92,8 +90,13 @@ class Weights {
   /// The same of a buffer that only trained parameters have, such as the gradient.
   Slice slice(const Parameter& parameter, Tensor BlockBuffers::*buffer) const;
 
-  /// Those two as live views in transformers' shape, for weights that are not spread over ranks. A parameter
-  /// that does not train has no state.
+  /// The same of a tensor that is laid out as its block's gradient is, such as an optimizer's moment.
+  Slice slice(const Parameter& parameter, const Tensor& shard) const;
+
+  int64_t block_of(const Parameter& parameter) const { return stacks_[parameter.stack.index].block; }
+
+  /// The first two as live views in transformers' shape, for weights that are not spread over ranks. A
+  /// parameter that does not train has no state.
   Tensor value(const Parameter& parameter) const;
   Tensor state(const Parameter& parameter, Tensor BlockBuffers::*buffer) const;
 

@@ -31,11 +31,12 @@ struct Step {
     return norm;
   }
 
-  /// The same for a critic or a reward model, of which observers hear nothing.
-  double update_quietly(Optimizer& optimizer, double loss) {
+  /// The same for a critic or a reward model, of which observers hear nothing. `factor` replaces the
+  /// schedule's.
+  double update_quietly(Optimizer& optimizer, double loss, std::optional<double> factor = {}) {
     const Meter::Span phase = runner.meter().phase("optimize");
     has_updated = true;
-    const double norm = optimizer.step(learning_rate_factor, loss, runner.mesh());
+    const double norm = optimizer.step(factor.value_or(learning_rate_factor), loss, runner.mesh());
     has_skipped |= std::isnan(norm);
     return norm;
   }
@@ -64,7 +65,7 @@ class Algorithm {
   /// Shows it a dataset before any training, in case it must know what the untrained model makes of that.
   virtual void prepare(Runner& /*runner*/, Dataset& /*dataset*/) {}
 
-  /// Resets the optimizers and all else that a run carries from step to step.
+  /// Readies the optimizers, and resets the position in the data and in a rollout.
   virtual void start() = 0;
 
   /// What a step changes before any weights: counters, and a rollout that is still in use.
@@ -73,10 +74,21 @@ class Algorithm {
   /// The rest of its state: optimizers, and models other than the policy.
   virtual void carry_tensors(const Archive& archive) = 0;
 
+  /// Of that, only the weights of a critic or a reward model that trains beside the policy.
+  virtual void carry_other_weights(const Archive& /*archive*/) {}
+
   /// The metrics include `loss`, `grad_norm` and this step's `num_tokens`.
   virtual Metrics step(Step& step) = 0;
 
-  virtual Metrics evaluate(Runner& runner, Dataset& dataset, const std::vector<Example>& examples) = 0;
+  /// The metrics of a whole dataset.
+  virtual Metrics evaluate(Runner& runner, Dataset& dataset) = 0;
 };
+
+/// Makes `to` go on from where `from` stands. They are one algorithm under different options.
+inline void copy_position(Algorithm& from, Algorithm& to) {
+  Archived position;
+  from.carry_position(Archive::saving(position));
+  to.carry_position(Archive::loading(position));
+}
 
 }  // namespace burnish

@@ -52,6 +52,14 @@ void Course::plan_steps() {
   progress.save_steps = interval_steps(options_.save_steps, steps);
 }
 
+void Course::set_options(const TrainingOptions& options, const Cadence& cadence) {
+  require(cadence.rows == cadence_.rows && cadence.batches == cadence_.batches &&
+              cadence.batches_per_step == cadence_.batches_per_step,
+          "The shape of a batch cannot change during training.");
+  options_ = options;
+  plan_steps();
+}
+
 bool Course::has_epoch_left() const {
   return is_in_epoch_ || (epoch_ < progress.epochs && !progress.should_training_stop);
 }

@@ -19,6 +19,9 @@ class Course {
   int64_t next_step_batches() const;
   double rows_done() const;
 
+  /// For options that change in mid-run. The steps must stay as they are.
+  void set_options(const TrainingOptions& options, const Cadence& cadence);
+
   void begin_epoch();
   void end_step(int64_t tokens);
   void end_epoch();
@@ -30,7 +33,7 @@ class Course {
   void plan_steps();
   void carry_cadence(const Archive& archive);
 
-  const TrainingOptions& options_;
+  TrainingOptions options_;
   Cadence cadence_;
   std::optional<int64_t> rows_;
   int64_t epoch_batches_;

@@ -25,6 +25,9 @@ class Dataset {
 
   /// A stream is asked for consecutive rows, from 0 again each epoch, and gives fewer at its end.
   virtual std::vector<Example> fetch(const std::vector<int64_t>& rows) = 0;
+
+  /// Tells a stream which epoch the next fetches belong to, so that it can shuffle each one differently.
+  virtual void set_epoch(int64_t /*epoch*/) {}
 };
 
 /// The data of an RL trainer, which also judges what the model makes of it.

@@ -35,6 +35,7 @@ Feed::Feed(Dataset& dataset, RowOrder order)
 void Feed::start_epoch() {
   ++epoch_;
   position_ = 0;
+  if (!size_) dataset_.set_epoch(epoch_);
   if (!size_ || order_.kind == RowOrder::Kind::sequential) return;
   if (order_.kind != RowOrder::Kind::continued) generator_.set_current_seed(order_.seed + epoch_);
   rows_ = to_vector<int64_t>(at::randperm(*size_, generator_, at::kLong));

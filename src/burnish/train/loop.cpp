@@ -11,18 +11,17 @@ constexpr int64_t most_skipped_in_a_row = 5;
 }  // namespace
 
 Loop::Loop(Algorithm& algorithm, Dataset& dataset, MemoryPlan& plan, const Mesh& mesh, Observer observer)
-    : algorithm_(algorithm),
-      options_(algorithm.options()),
+    : algorithm_(&algorithm),
       world_(mesh.world),
       observer_(observing_together(std::move(observer), mesh.world)),
-      course_(options_, algorithm.cadence(), dataset.size()),
-      schedule_(make_schedule(options_.schedule, course_.progress.max_steps)),
+      course_(options(), algorithm.cadence(), dataset.size()),
+      schedule_(make_schedule(options().schedule, course_.progress.max_steps)),
       feed_(dataset, algorithm.cadence().order),
       gemm_rate_(measure_gemm_rate(algorithm.policy(), plan.limits.micro_batch_tokens)),
       state_bytes_(plan.state.total()),
-      meter_(algorithm.policy().device(), /*tracing=*/options_.profile_path.has_value()),
+      meter_(algorithm.policy().device(), /*tracing=*/options().profile_path.has_value()),
       runner_(plan.limits, meter_, mesh) {
-  world_.together("starting to train", [&] { algorithm_.start(); });
+  world_.together("starting to train", [&] { algorithm_->start(); });
   // The ranks have just met, so their traces share this as their start.
   meter_.restart();
 }
@@ -36,10 +35,19 @@ Metrics Loop::run() {
     if (world_.leave(error.what()) && can_be_saved_ && course_.progress.step > 0) notify(Event::fault);
     throw;
   }
-  if (options_.profile_path) write_trace(*options_.profile_path);
+  if (options().profile_path) write_trace(*options().profile_path);
   Metrics totals = summary();
   notify(Event::train_end, totals);
   return totals;
+}
+
+void Loop::set_algorithm(Algorithm& algorithm) {
+  course_.set_options(algorithm.options(), algorithm.cadence());
+  copy_position(*algorithm_, algorithm);
+  algorithm_ = &algorithm;
+  const Schedule earlier =
+      std::exchange(schedule_, make_schedule(options().schedule, course_.progress.max_steps));
+  if (schedule_.plateau && earlier.plateau) schedule_.plateau->state = earlier.plateau->state;
 }
 
 std::optional<double> Loop::notify(Event event, const Metrics& metrics) {
@@ -107,17 +115,17 @@ void Loop::run_step() {
 
 Metrics Loop::take_step() {
   Progress& progress = course_.progress;
-  const double factor = schedule_.factor(progress.step);
-  progress.learning_rate = factor * options_.schedule.learning_rate;
   notify(Event::step_begin);
-  runner_.set_dropout_key(derive_key(purpose_key(options_.seed, Purpose::dropout), progress.step));
+  const double factor = schedule_.factor(progress.step);
+  progress.learning_rate = factor * options().schedule.learning_rate;
+  runner_.set_dropout_key(derive_key(purpose_key(options().seed, Purpose::dropout), progress.step));
   Archived before;
   carry_position(Archive::saving(before));
   Step step{runner_, feed_, progress.step + 1, course_.next_step_batches(), factor, [this](Event event) {
               notify(event);
             }};
   try {
-    Metrics metrics = algorithm_.step(step);
+    Metrics metrics = algorithm_->step(step);
     skipped_ += step.has_skipped ? 1 : 0;
     skipped_in_a_row_ = step.has_skipped ? skipped_in_a_row_ + 1 : 0;
     return metrics;
@@ -130,6 +138,8 @@ Metrics Loop::take_step() {
 
 void Loop::do_what_is_due() {
   Progress& progress = course_.progress;
+  // The steps since the last log would otherwise never be logged.
+  progress.should_log |= progress.should_training_stop && options().logging_strategy == "steps";
   if (std::exchange(progress.should_log, false)) {
     Metrics means = std::exchange(since_log_, {}).means();
     if (!means.empty()) {
@@ -167,14 +177,14 @@ Metrics Loop::summary() const {
 
 void Loop::carry_position(const Archive& archive) {
   feed_.carry(archive["data"]);
-  algorithm_.carry_position(archive);
+  algorithm_->carry_position(archive);
 }
 
 void Loop::carry(const Archive& archive) {
   carry_position(archive);
-  algorithm_.carry_tensors(archive);
+  algorithm_->carry_tensors(archive);
   course_.carry(archive["course"]);
-  if (archive.is_loading()) schedule_ = make_schedule(options_.schedule, course_.progress.max_steps);
+  if (archive.is_loading()) schedule_ = make_schedule(options().schedule, course_.progress.max_steps);
   if (schedule_.plateau) schedule_.plateau->carry(archive["plateau"]);
 
   const Archive logs = archive["logs"];

@@ -17,6 +17,9 @@ class Loop {
   /// All that a run needs to go on, apart from the policy's own weights. It is whole only between steps.
   void carry(const Archive& archive);
 
+  /// Goes on with the same algorithm under other options. Only for `Event::step_begin`.
+  void set_algorithm(Algorithm& algorithm);
+
   /// Frees the memory that it keeps between steps only for speed.
   void make_room() { runner_.tape().release(); }
 
@@ -33,8 +36,9 @@ class Loop {
   Metrics with_latest(const Metrics& metrics) const;
   Metrics summary() const;
 
-  Algorithm& algorithm_;
-  const TrainingOptions& options_;
+  const TrainingOptions& options() const { return algorithm_->options(); }
+
+  Algorithm* algorithm_;
   World world_;
   Observer observer_;
   Course course_;

@@ -43,7 +43,7 @@ void count_state(const MemoryNeeds& needs, MemoryPlan& plan) {
       plan.state.weights += bytes_once(block.frozen) + bytes_once(block.master) + bytes_once(block.compute);
       const int64_t gradient_bytes = bytes_once(block.gradient);
       plan.state.gradients += gradient_bytes;
-      if (needs.trains || block.first_moment.defined()) plan.state.optimizer += 2 * gradient_bytes;
+      plan.state.optimizer += 2 * gradient_bytes;
     }
   }
 }

@@ -9,21 +9,33 @@
 namespace burnish {
 namespace {
 
-/// Readies the models for a call, and holds the process's TF32 switch at the run's own setting until it
-/// returns.
-[[nodiscard]] auto enter_run(const Algorithm& algorithm) {
-  // Users change weights through the views that they are given.
-  for (const Model* model : algorithm.memory_needs().models) model->weights().refresh();
+/// Readies the models for a call, and holds the process's TF32 switch and its allocator at the run's own
+/// settings until it returns.
+class RunScope {
+ public:
+  explicit RunScope(const Algorithm& algorithm)
+      : earlier_(at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL)) {
+    // Users change weights through the views that they are given.
+    for (const Model* model : algorithm.memory_needs().models) model->weights().refresh();
+    if (algorithm.policy().device().is_cpu()) cache_.emplace();
+    const bool allowed = algorithm.options().tf32.value_or(false);
+    if (allowed != (earlier_ == Precision::TF32)) set(allowed ? Precision::TF32 : Precision::IEEE);
+  }
+
+  ~RunScope() { set(earlier_); }
+  RunScope(const RunScope&) = delete;
+  RunScope& operator=(const RunScope&) = delete;
+
+ private:
   using Precision = at::Float32Precision;
-  const auto set = [](Precision precision) {
+
+  static void set(Precision precision) {
     at::globalContext().setFloat32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL, precision);
-  };
-  const Precision earlier =
-      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
-  const bool allowed = algorithm.options().tf32.value_or(false);
-  if (allowed != (earlier == Precision::TF32)) set(allowed ? Precision::TF32 : Precision::IEEE);
-  return c10::make_scope_exit([=] { set(earlier); });
-}
+  }
+
+  Precision earlier_;
+  std::optional<HostMemoryCache> cache_;
+};
 
 }  // namespace
 
@@ -32,11 +44,28 @@ Trainer::Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh)
   mesh_.pipelining.micro_batches = algorithm_->options().gradient_accumulation_steps;
   for (const Model* model : algorithm_->memory_needs().models) mesh_.check(*model);
   plan_ = plan_memory(algorithm_->memory_needs(), algorithm_->options().memory, mesh_);
-  if (algorithm_->policy().device().is_cpu()) keep_freed_host_memory();
+}
+
+void Trainer::set_algorithm(std::unique_ptr<Algorithm> algorithm) {
+  for (const Model* model : algorithm->memory_needs().models) mesh_.check(*model);
+  copy_position(*algorithm_, *algorithm);
+  next_algorithm_ = std::move(algorithm);
+}
+
+void Trainer::take_next_algorithm() {
+  if (!next_algorithm_) return;
+  const MemoryNeeds now = algorithm_->memory_needs();
+  const MemoryNeeds next = next_algorithm_->memory_needs();
+  if (loop_) loop_->set_algorithm(*next_algorithm_);
+  algorithm_ = std::move(next_algorithm_);
+  if (next.models != now.models || next.generated_tokens != now.generated_tokens) {
+    if (loop_) loop_->make_room();
+    plan_ = plan_memory(next, algorithm_->options().memory, mesh_);
+  }
 }
 
 void Trainer::prepare(Dataset& dataset) {
-  const auto setting = enter_run(*algorithm_);
+  const RunScope scope(*algorithm_);
   Meter meter(at::kCPU);
   Runner runner(plan_.limits, meter, mesh_);
   algorithm_->prepare(runner, dataset);
@@ -45,15 +74,18 @@ void Trainer::prepare(Dataset& dataset) {
 Metrics Trainer::train(Dataset& dataset, const Observer& observer,
                        const std::optional<std::filesystem::path>& checkpoint) {
   require(loop_ == nullptr, "train cannot be called during training.");
+  take_next_algorithm();
+  const RunScope scope(*algorithm_);
   if (!checkpoint) prepare(dataset);
-  const auto setting = enter_run(*algorithm_);
   const auto forget_loop = c10::make_scope_exit([&] { loop_.reset(); });
-  loop_ = std::make_unique<Loop>(*algorithm_, dataset, plan_, mesh_,
-                                 [&](Event event, Progress& progress, const Metrics& metrics) {
-                                   if (event == Event::step_begin) saver_.poll();
-                                   if (event == Event::train_end) saver_.finish();
-                                   return observer ? observer(event, progress, metrics) : std::nullopt;
-                                 });
+  loop_ = std::make_unique<Loop>(
+      *algorithm_, dataset, plan_, mesh_, [&](Event event, Progress& progress, const Metrics& metrics) {
+        if (event == Event::step_begin) saver_.poll();
+        if (event == Event::train_end) saver_.finish();
+        const auto watched = observer ? observer(event, progress, metrics) : std::nullopt;
+        if (event == Event::step_begin) take_next_algorithm();
+        return watched;
+      });
   if (checkpoint) resume(*checkpoint);
   try {
     return loop_->run();
@@ -64,18 +96,11 @@ Metrics Trainer::train(Dataset& dataset, const Observer& observer,
 }
 
 Metrics Trainer::evaluate(Dataset& dataset) {
-  const auto setting = enter_run(*algorithm_);
+  const RunScope scope(*algorithm_);
   Meter meter(at::kCPU);
   Runner runner(plan_.limits, meter, mesh_);
   if (loop_) loop_->make_room();
-  MetricMeans means;
-  for_each_batch(dataset, algorithm_->cadence().evaluation_rows, [&](const std::vector<Example>& examples) {
-    means.add(algorithm_->evaluate(runner, dataset, examples), static_cast<double>(examples.size()));
-  });
-  Metrics metrics = means.means();
-  require(!metrics.empty(), "The evaluation data has no rows.");
-  metrics.erase("num_tokens");
-  return metrics;
+  return (next_algorithm_ ? next_algorithm_ : algorithm_)->evaluate(runner, dataset);
 }
 
 void Trainer::save_checkpoint(const CheckpointRequest& request) {
@@ -94,7 +119,9 @@ void Trainer::save_checkpoint(const CheckpointRequest& request) {
 
 void Trainer::load_weights(const std::filesystem::path& checkpoint) {
   mesh_.world.together("saving", [&] { finish_saving(); });
-  load_trained_weights(algorithm_->policy(), read(checkpoint).tensors);
+  Archived state = read(checkpoint);
+  load_trained_weights(algorithm_->policy(), state.tensors);
+  if (!state.values.empty()) algorithm_->carry_other_weights(Archive::loading(state));
 }
 
 Archived Trainer::read(const std::filesystem::path& checkpoint) const {

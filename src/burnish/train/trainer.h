@@ -17,13 +17,18 @@ class Trainer {
   /// Shows the algorithm a dataset that will be evaluated once training has changed the model.
   void prepare(Dataset& dataset);
 
-  /// Each call is a new run from the weights as they are, or the rest of the one that a checkpoint holds.
+  /// For an observer to call, with the same algorithm under other options. Evaluations use it at once, and
+  /// training from the next `Event::step_begin` to return.
+  void set_algorithm(std::unique_ptr<Algorithm> algorithm);
+
+  /// Each call is a new run from the weights and the optimizer's moments as they are, or the rest of the one
+  /// that a checkpoint holds.
   /// It ends only when its checkpoints are written. If it throws, `finish_saving` tells how the last one
   /// fared.
   Metrics train(Dataset& dataset, const Observer& observer = {},
                 const std::optional<std::filesystem::path>& checkpoint = {});
 
-  /// The means over the rows. An observer may call it.
+  /// The metrics of the whole dataset. An observer may call it.
   Metrics evaluate(Dataset& dataset);
 
   /// For an observer to call, on `Event::save` or `Event::fault`.
@@ -32,15 +37,17 @@ class Trainer {
   /// Waits for the checkpoint that is being written, and throws if it failed. It waits for no other rank.
   void finish_saving() { saver_.finish(); }
 
-  /// Gives the policy the trained weights of a checkpoint.
+  /// Gives the policy the trained weights of a checkpoint, and any critic or reward model too if it has them.
   void load_weights(const std::filesystem::path& checkpoint);
 
  private:
+  void take_next_algorithm();
   Archived read(const std::filesystem::path& checkpoint) const;
   void resume(const std::filesystem::path& checkpoint);
   void carry_plan(const Archive& archive);
 
   std::unique_ptr<Algorithm> algorithm_;
+  std::unique_ptr<Algorithm> next_algorithm_;
   Mesh mesh_;
   MemoryPlan plan_;
   Saver saver_;

@@ -1,0 +1,113 @@
+"""Finds the options that a script or a callback has changed, and refuses those that cannot take effect."""
+
+from collections.abc import Collection
+from typing import Any
+
+from burnish.configs import TrainingConfig
+from burnish.configs.base import OptionsError
+from burnish.configs.declare import Use, declarations
+
+# Of the options that Python reads, these are read each time that they are used, or only label the run.
+_READ_WHEN_USED = """
+    warmup_ratio rpo_alpha optim generation_kwargs stop_token stop_token_id reward_label reward_timeout
+    log_completions num_completions_to_print do_eval metric_for_best_model greater_is_better
+    save_only_model load_best_model_at_end save_merged_model push_to_hub hub_model_id hub_revision
+    hub_token hub_strategy hub_always_push hub_private_repo report_to run_name project trackio_space_id
+    trackio_bucket_id trackio_static_space_id disable_tqdm
+""".split()  # noqa: SIM905
+# These are read when `train` starts.
+_READ_BY_TRAIN = """
+    output_dir resume_from_checkpoint overwrite_output_dir allow_dataset_change dry_run save_total_limit
+    profile group_by_length
+""".split()  # noqa: SIM905
+# A change to one of these makes the rows be tokenised again.
+DATA_OPTIONS = """
+    max_length max_prompt_length max_completion_length truncation_mode dataset_text_field
+    completion_only_loss assistant_only_loss shuffle_dataset seed packing packing_strategy eval_packing
+    chat_template_kwargs dataset_kwargs length_column_name
+""".split()  # noqa: SIM905
+# The engine takes any change to its options between runs. These lay out a run, so they stay as it began.
+_FIXED_IN_A_RUN = """
+    num_train_epochs max_steps total_episodes per_device_train_batch_size gradient_accumulation_steps
+    dataloader_drop_last train_sampling_strategy seed data_seed shuffle_dataset num_generations
+    generation_batch_size steps_per_generation num_iterations memory_budget micro_batch_tokens
+    max_live_sequences activation_checkpointing reuse_rollout_activations tf32 adap_kl_ctrl
+    precompute_ref_log_probs
+""".split()  # noqa: SIM905
+
+
+class OptionChanges:
+    def __init__(self, args: TrainingConfig) -> None:
+        self._uses = {name: declared.help.use for name, declared in declarations(type(args)).items()}
+        self._text = self._as_text(args)
+        self._original = _attributes_of_original(args)
+        self._values = self._values_at_start = args.honoured_values()
+
+    def begin_run(self) -> None:
+        self._values_at_start = self._values
+
+    def since_run_began(self, args: TrainingConfig) -> dict[str, Any]:
+        """The changes that a resumed run must repeat. Hub options are left out, since one is a secret."""
+        values = self._values if self._as_text(args) == self._text else args.honoured_values()
+        return {
+            name: value
+            for name, value in values.items()
+            if value != self._values_at_start.get(name, value) and not name.startswith("hub_")
+            if not self._objection(args, name, in_run=True)
+        }
+
+    def take(self, args: TrainingConfig, *, in_run: bool) -> set[str]:
+        """The names of those that differ from the last time. It is quick if none does."""
+        self._follow_original(args)
+        if self._as_text(args) == self._text:
+            return set()
+        args.validate()
+        values = args.honoured_values()
+        changed = {name for name, value in values.items() if value != self._values.get(name, value)}
+        problems = [
+            f"{name} {why}." for name in sorted(changed) if (why := self._objection(args, name, in_run))
+        ]
+        if problems := problems + _overridden(args, changed):
+            raise OptionsError(*problems)
+        self._text, self._values = self._as_text(args), values
+        return changed
+
+    def _follow_original(self, args: TrainingConfig) -> None:
+        """The trainer has a copy of a config of TRL's, and the script may still change its own."""
+        earlier, self._original = self._original, _attributes_of_original(args)
+        for name, text in self._original.items():
+            if earlier and earlier.get(name) != text:
+                setattr(args, name, getattr(vars(args)["_adopted_from"], name))
+
+    def _as_text(self, args: TrainingConfig) -> str:
+        return repr([getattr(args, name) for name in self._uses])
+
+    def _objection(self, args: TrainingConfig, name: str, in_run: bool) -> str | None:
+        if name in _READ_WHEN_USED:
+            return None
+        if self._uses[name] is Use.ENGINE:
+            is_adapted = name == "kl_coef" and getattr(args, "adap_kl_ctrl", False)
+            may_change_in_run = name not in _FIXED_IN_A_RUN and not is_adapted
+        elif name in _READ_BY_TRAIN or name in DATA_OPTIONS:
+            may_change_in_run = False
+        else:
+            return "cannot change once the trainer is made: make a new trainer"
+        if in_run and not may_change_in_run:
+            return "cannot change during training: stop the run, change it, and call train again"
+        return None
+
+
+def _attributes_of_original(args: TrainingConfig) -> dict[str, str]:
+    original = getattr(vars(args).get("_adopted_from"), "__dict__", {})
+    return {name: repr(original[name]) for name in original.keys() & vars(args).keys() if name[0] != "_"}
+
+
+def _overridden(args: TrainingConfig, changed: Collection[str]) -> list[str]:
+    if not getattr(args, "generation_kwargs", None):
+        return []
+    sent = args.engine_options()
+    return [
+        f"{name} was changed, but generation_kwargs overrides it: change it there."
+        for name in ("max_completion_length", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        if name in changed and sent[name] != getattr(args, name)
+    ]

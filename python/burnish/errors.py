@@ -8,12 +8,21 @@ class BurnishError(ValueError):
 
 
 class Stopped(SystemExit, KeyboardInterrupt):
-    """A signal stopped the run, which saved its last step. Uncaught, it ends a script with no traceback."""
+    """A signal stopped the run, which saved its last step. Uncaught, it ends a script with no traceback.
 
-    def __init__(self, signal: int, step: int, checkpoint: Path | None) -> None:
-        self.signal, self.checkpoint = signal, checkpoint
+    `saved_model` is the folder of a final save that the signal came during.
+    """
+
+    def __init__(
+        self, signal: int, step: int = 0, checkpoint: Path | None = None, *, saved_model: Path | None = None
+    ) -> None:
+        self.signal, self.checkpoint, self.saved_model = signal, checkpoint, saved_model
         if checkpoint is None:
-            self.summary = "stopped before the first step, with nothing to save."
+            self.summary = (
+                f"stopped after saving the model in {saved_model}."
+                if saved_model
+                else "stopped before the first step, with nothing to save."
+            )
             super().__init__(f"burnish: {self.summary}")
         else:
             self.summary = f"stopped after step {step}, which is saved in {checkpoint}."

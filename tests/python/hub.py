@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.branches, self.private, self.messages = {}, {}, []
         self.open, self.is_full = threading.Event(), False
         self.open.set()
+        self.outage = {}  # The status that a download of each of these files gets.
 
     def download(self, repository, folder, branch="main"):
         for name, content in self.branches[repository, branch].items():
@@ -42,7 +43,23 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_POST
+    def do_GET(self):
+        asked = re.fullmatch(r"/(.+?/.+?)/resolve/[^/]+/(.+)", self.path)
+        if not asked:
+            return self.do_POST()
+        content = self.server.branches[asked[1], "main"].get(asked[2])
+        status = self.server.outage.get(asked[2], 404 if content is None else 200)
+        content = content if status == 200 else b""
+        self.send_response(status)
+        self.send_header("X-Repo-Commit", "0" * 40)
+        self.send_header("ETag", hashlib.sha1(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        if status == 404:
+            self.send_header("X-Error-Code", "EntryNotFound")
+        self.end_headers()
+        return self.wfile.write(content if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
 
     def log_message(self, *_):
         pass

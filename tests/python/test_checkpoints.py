@@ -169,7 +169,7 @@ def test_true_starts_afresh_unless_a_finished_run_would_be_lost(sft, tmp_path, c
 
 
 @pytest.mark.parametrize("strategy", ["no", "steps"])
-def test_another_run_is_replaced_only_when_asked(strategy, sft, tmp_path):
+def test_another_run_is_set_aside_only_when_asked(strategy, sft, tmp_path):
     sft(save_strategy=strategy).train()
     logs = runs.results(tmp_path)
     with pytest.raises(BurnishError, match=r"holds another run.*overwrite_output_dir"):
@@ -178,7 +178,9 @@ def test_another_run_is_replaced_only_when_asked(strategy, sft, tmp_path):
     seen = []
     look = runs.at("step_end", 1, lambda: seen.extend(runs.checkpoints(tmp_path)))
     sft([look], max_steps=2, save_steps=2, overwrite_output_dir=True).train()
-    assert (seen, runs.checkpoints(tmp_path)) == ([1, 2, 3] if strategy == "steps" else [], [2])
+    assert (seen, runs.checkpoints(tmp_path)) == ([], [2])
+    assert runs.checkpoints(tmp_path / "previous-runs/run-1") == ([1, 2, 3] if strategy == "steps" else [])
+    assert runs.results(tmp_path / "previous-runs/run-1") == logs
 
 
 def test_a_live_run_is_never_overwritten(sft):

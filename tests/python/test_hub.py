@@ -4,6 +4,9 @@ import json
 import random
 import re
 import threading
+import time
+from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import peft
@@ -18,6 +21,7 @@ from transformers import AutoModelForCausalLM
 
 from burnish import BurnishError
 from burnish.cli import main
+from burnish.models import Source
 
 PUSHING = {"push_to_hub": True, "hub_token": TOKEN, "hub_model_id": "team/tuned"}
 SAVING = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
@@ -28,6 +32,8 @@ def hub(monkeypatch):
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        downloads = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", downloads)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setenv("HF_TOKEN", "hf_that_may_not_write")
@@ -121,6 +127,64 @@ def test_shards_replace_the_single_file_on_the_hub(hub, model_folder, tmp_path, 
     monkeypatch.setattr("burnish.models.saving.SHARD_BYTES", 50_000)
     run.save_model()
     assert {"model.safetensors.index.json", "notes.txt"} <= files.keys() and "model.safetensors" not in files
+
+
+def test_an_upload_has_one_model_and_no_earlier_run(hub, model_folder, tmp_path):
+    def upload(kind, tokenizer=None, **arguments):
+        runs.trained(
+            kind, model_folder(), tmp_path, PUSHING, processing_class=tokenizer, **arguments
+        ).save_model()
+        return set(hub.branches["team/tuned", "main"])
+
+    adapter = {"adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"}
+    full = {"config.json", "generation_config.json", "model.safetensors"}
+    always = {"README.md", "metrics.jsonl", "tokenizer.json", "tokenizer_config.json"}
+    plain = tiny.tokenizer()
+    plain.chat_template = None
+    assert upload("PPO", peft_config=runs.LORA) == always | adapter | {"value_model/value_head.safetensors"}
+    assert upload("SFT", plain) == always | full
+    assert upload("SFT", peft_config=runs.LORA) == always | adapter
+
+
+def test_an_adapter_leaves_its_base_in_their_repository(hub, tokenizer, tmp_path):
+    hub.branches["team/tuned", "main"] = {"config.json": b"{}", "model.safetensors": b"base"}
+    module = tiny.model()
+    module.config.name_or_path = "team/tuned"
+    runs.trained(
+        "SFT", module, tmp_path, PUSHING, processing_class=tokenizer, peft_config=runs.LORA
+    ).save_model()
+    assert {"model.safetensors", "adapter_model.safetensors"} <= hub.branches["team/tuned", "main"].keys()
+
+
+@pytest.fixture
+def fetch(hub, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time", mock.Mock(wraps=time, sleep=lambda _: None))
+    hub.branches["team/base", "main"] = {
+        path.name: path.read_bytes() for path in Path(model_folder()).iterdir()
+    }
+    return lambda **options: Source.of("team/base", {"cache_dir": str(tmp_path)} | options).weights()
+
+
+@pytest.mark.parametrize(
+    ("status", "file"),
+    [
+        (503, "adapter_config.json"),
+        (429, "config.json"),
+        (500, "generation_config.json"),
+        (502, "model.safetensors"),
+    ],
+)
+def test_an_outage_is_not_a_missing_model_or_file(status, file, hub, fetch):
+    hub.outage[file] = status
+    for options in ({}, {"force_download": True}):
+        with pytest.raises(BurnishError, match=f"HTTP {status}.*try again later"):
+            fetch(**options)
+
+
+def test_a_cached_model_loads_during_an_outage(hub, fetch):
+    weights = fetch()
+    hub.outage = dict.fromkeys([*hub.branches["team/base", "main"], "adapter_config.json"], 503)
+    assert fetch() == weights
 
 
 def test_a_failed_upload_loses_no_training(hub, model_folder, tmp_path, caplog):

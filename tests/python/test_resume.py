@@ -3,13 +3,14 @@
 import json
 import random
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import datasets
 import pytest
 import runs
 import tiny
-from transformers import EarlyStoppingCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 
 from burnish import BurnishError
 
@@ -175,6 +176,133 @@ def test_a_finished_run_goes_on_with_other_options_and_a_notice(model_folder, tm
     runs.trained("SFT", model_folder(), tmp_path, SAVING | {"max_steps": 3, "resume_from_checkpoint": True})
     assert "differ from the checkpoint's: max_steps was 1, and is now 3\n" in caplog.text
     assert [entry["step"] for entry in runs.results(tmp_path)] == [1, 2, 3, 3]
+
+
+class Steps(TrainerCallback):
+    """Lists the steps that train, and stops the run after one."""
+
+    def __init__(self, stop_at=None):
+        self.taken, self._stop_at = [], stop_at
+
+    def on_step_end(self, args, state, control, **_):
+        self.taken.append(state.global_step)
+        control.should_training_stop |= state.global_step == self._stop_at
+
+
+BEST = EVALUATING | {
+    "load_best_model_at_end": True,
+    "greater_is_better": True,
+    "per_device_train_batch_size": 8,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "patience"),
+    [
+        ("SFT", {"save_steps": 2}, None),
+        ("SFT", {"save_strategy": "epoch"}, None),
+        ("SFT", BEST | {"save_strategy": "best"}, None),
+        ("GRPO", {"num_iterations": 2}, None),
+        ("SFT", BEST | {"save_steps": 2}, 2),
+        ("SFT", BEST | {"save_strategy": "best"}, 2),
+        ("SFT", BEST | {"save_strategy": "epoch", "eval_strategy": "epoch"}, 2),
+    ],
+    ids=str,
+)
+def test_a_finished_run_is_not_trained_again(kind, options, patience, model_folder, tmp_path):
+    def run():
+        callbacks = [steps := Steps(), *([EarlyStoppingCallback(patience)] if patience else [])]
+        arguments = {"eval_dataset": runs.rows(kind), "callbacks": callbacks}
+        trainer = runs.trainer(kind, model_folder(), tmp_path, SAVING | options, **arguments)
+        step = trainer.train(True).global_step
+        trainer.save_model()
+        return steps.taken, (step, runs.results(tmp_path), (tmp_path / "model.safetensors").read_bytes())
+
+    (first, expected), (second, found) = run(), run()
+    assert (len(first), second) == (3 if patience else 5, [])
+    assert found == expected and not (tmp_path / "previous-runs").exists()
+
+
+def test_a_run_that_a_callback_stopped_goes_on_from_that_step(model_folder, tmp_path):
+    for steps in (Steps(stop_at=3), Steps()):
+        runs.trainer("SFT", model_folder(), tmp_path, SAVING | {"save_steps": 2}, callbacks=[steps]).train(
+            True
+        )
+    assert steps.taken == [4, 5]
+
+
+@pytest.mark.parametrize("damage", [shutil.rmtree, lambda path: (path / "model.safetensors").unlink()])
+def test_a_lost_best_checkpoint_is_found_before_the_first_step(damage, model_folder, tmp_path):
+    def resume(options):
+        options = SAVING | BEST | options
+        runs.trainer(
+            "SFT", model_folder(), tmp_path, options, eval_dataset=runs.TEXTS, callbacks=[steps]
+        ).train(True)
+
+    steps = Steps()
+    resume({"max_steps": 2})
+    damage(tmp_path / "checkpoint-1")
+    with pytest.raises(BurnishError, match="checkpoint-1, the best so far, which is missing or damaged"):
+        resume({})
+    assert steps.taken == [1, 2]
+    resume({"load_best_model_at_end": False})
+    assert steps.taken == [1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("kind", ["SFT", "GRPO"])
+def test_a_template_that_writes_the_date_is_resumed_on_another_day(kind, model_folder, tmp_path, monkeypatch):
+    def trainer(day, folder):
+        clock = type("Clock", (datetime,), {"now": classmethod(lambda _: datetime(2030, 1, day))})
+        monkeypatch.setattr("burnish.trainers.base.datetime", clock)
+        tokenizer = tiny.tokenizer()
+        tokenizer.chat_template = "{{ strftime_now('%d %b') }}" + tiny.CHAT_TEMPLATE
+        column = "messages" if kind == "SFT" else "prompt"
+        rows = [{column: [{"role": "user", "content": text}]} for text in tiny.SENTENCES]
+        return runs.trainer(
+            kind, model_folder(), folder, SAVING, processing_class=tokenizer, train_dataset=rows
+        )
+
+    whole, resumed = trainer(1, tmp_path / "whole"), trainer(2, tmp_path / "resumed")
+    whole.train()
+    assert resumed._train_rows.fingerprint() != whole._train_rows.fingerprint()
+    resumed.train(tmp_path / "whole/checkpoint-2")
+    assert not runs.changed(runs.weights(whole), runs.weights(resumed))
+    trainer(3, tmp_path / "resumed").train(tmp_path / "resumed/checkpoint-4")
+
+
+@pytest.mark.parametrize(("kind", "options"), [("SFT", {}), ("DPO", {"precompute_ref_log_probs": True})])
+def test_other_rows_are_resumed_only_when_allowed(kind, options, model_folder, tmp_path):
+    """Only rows that the first step does not read are changed, so the result is known."""
+    options = SAVING | options | {"max_steps": 2, "train_sampling_strategy": "sequential"}
+    rows = runs.rows(kind)[:4] + [
+        {name: text + "!" for name, text in row.items()} for row in runs.rows(kind)[4:]
+    ]
+    runs.trained(kind, model_folder(), tmp_path, options)
+    run = runs.trainer(kind, model_folder(), tmp_path, options, train_dataset=rows)
+    with pytest.raises(BurnishError, match=r"other rows, or .* another way\. Set allow_dataset_change"):
+        run.train(tmp_path / "checkpoint-1")
+    run.args.allow_dataset_change = True
+    run.train(tmp_path / "checkpoint-1")
+    whole = runs.trained(kind, model_folder(), tmp_path / "whole", options, train_dataset=rows)
+    assert not runs.changed(runs.weights(whole), runs.weights(run))
+
+
+def test_a_version_1_checkpoint_with_other_tokens_says_why(tmp_path):
+    checkpoint = Path(__file__).parent / "fixtures/version-1/checkpoint-1"
+    run = runs.trainer("SFT", checkpoint, tmp_path, SAVING, train_dataset=runs.TEXTS[::-1])
+    with pytest.raises(BurnishError, match=r"corrected how some rows become tokens.*allow_dataset_change"):
+        run.train(checkpoint)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "GRPO"])
+def test_the_last_steps_are_logged(kind, model_folder, tmp_path):
+    options = {"max_steps": 3} | ({"log_completions": True} if kind == "GRPO" else {})
+    each = runs.trained(kind, model_folder(), tmp_path / "each", options)
+    runs.trained(kind, model_folder(), tmp_path, options | {"logging_steps": 2})
+    losses = {entry["step"]: entry["loss"] for entry in runs.results(tmp_path) if "loss" in entry}
+    assert list(losses) == [2, 3] and losses[3] == each.state.log_history[2]["loss"]
+    if kind == "GRPO":
+        assert {row["step"] for row in runs.read_lines(tmp_path / "completions.jsonl")} == {2, 3}
 
 
 def test_a_checkpoint_of_version_1_resumes(tmp_path):

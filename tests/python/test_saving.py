@@ -1,6 +1,7 @@
 """What a trainer saves, transformers loads."""
 
 import errno
+import json
 from unittest import mock
 
 import pytest
@@ -101,6 +102,57 @@ def test_shards_replace_the_single_file_that_the_model_came_from(tmp_path, monke
     run.save_model()
     assert len(list(tmp_path.glob("model-*.safetensors"))) > 2
     runs.assert_computes_as(load_whole(tmp_path), run)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2"])
+def test_transformers_4_finds_the_keys_that_it_reads(family, tmp_path):
+    base = tiny.model(family, **({"rope_theta": 5e5} if family == "qwen2" else {}))
+    run = runs.trained("SFT", tiny.save(base, tmp_path / "base"), tmp_path, {"save_strategy": "steps"})
+    run.save_model()
+    scaling = dict(base.config.rope_parameters)
+    theta = scaling.pop("rope_theta")
+    for folder in (tmp_path, tmp_path / "checkpoint-2"):
+        config = json.loads((folder / "config.json").read_text())
+        assert (config["rope_theta"], config["rope_scaling"]) == (
+            theta,
+            scaling if family == "llama" else None,
+        )
+        assert load_whole(folder).config.rope_parameters == base.config.rope_parameters
+        settings = json.loads((folder / "tokenizer_config.json").read_text())
+        assert settings["tokenizer_class"] in ("PreTrainedTokenizerFast", "Qwen2Tokenizer")
+        assert "extra_special_tokens" not in settings and settings["additional_special_tokens"] == [
+            tiny.START
+        ]
+        assert tiny.START in AutoTokenizer.from_pretrained(folder).all_special_tokens
+
+
+@pytest.mark.parametrize("lora", [None, runs.LORA], ids=["whole", "lora"])
+def test_a_later_ppo_run_continues_from_the_value_head(lora, model_folder, tmp_path):
+    run = runs.trained("PPO", model_folder(), tmp_path, peft_config=lora)
+    run.save_model()
+    assert runs.weights(run)["value_head.weight"].any() and len(list(tmp_path.glob("*.safetensors"))) == 1
+    assert not runs.changed(
+        runs.weights(run), runs.weights(runs.trainer("PPO", tmp_path, tmp_path / "later"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "lora"),
+    [("PPO", "value_model", None), ("PRIME", "prm_model", None), ("PRIME", "prm_model", runs.LORA)],
+)
+def test_a_later_run_continues_from_the_critic_or_reward_model(kind, name, lora, model_folder, tmp_path):
+    def its_weights(run):
+        return {name: view.clone() for name, view in run._cast.second.engine.parameters().items()}
+
+    options = {"value_model_path": model_folder("qwen2")} if kind == "PPO" else {"prm_learning_rate": 1e-2}
+    run = runs.trainer(kind, model_folder(), tmp_path, options, peft_config=lora)
+    start = its_weights(run)
+    run.train()
+    run.save_model()
+    later = runs.trainer(kind, tmp_path, tmp_path / "later", {f"{name}_path": str(tmp_path / name)})
+    assert runs.changed(start, its_weights(run)) and not runs.changed(its_weights(run), its_weights(later))
+    runs.trained("SFT", model_folder(), tmp_path).save_model()
+    assert not (tmp_path / name).exists() and (tmp_path / "previous-runs/run-1" / name).is_dir()
 
 
 def test_a_save_that_fails_leaves_the_earlier_model(model_folder, tmp_path, monkeypatch):

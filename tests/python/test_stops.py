@@ -4,9 +4,11 @@ BURNISH_TEST_KILLS=100 runs the long version of the test of kills; `-s` shows it
 """
 
 import ctypes
+import json
 import multiprocessing
 import os
 import random
+import shlex
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,11 @@ import children
 import pytest
 import runs
 
+from burnish.cli import main
 from burnish.errors import Stopped
+from burnish.models import saving
+from burnish.redaction import without_secrets
+from burnish.runs import stops
 
 KILLS = int(os.environ.get("BURNISH_TEST_KILLS", "6"))
 STEPS = 6
@@ -105,6 +111,103 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step(model_folder, tmp_path):
             os.kill(process.pid, signal.SIGINT)
         process.join(children.PATIENCE)
         assert process.exitcode == 130
+
+
+def _hang(pipe, model, folder, is_native):
+    def reward(completion_ids, trainer_state, **_):
+        if trainer_state.global_step == 1:
+            library, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            library.pthread_mutex_lock(mutex)
+            pipe.send("inside")
+            library.pthread_mutex_lock(mutex) if is_native else time.sleep(1000)
+        return runs.even(completion_ids)
+
+    stops._SECONDS_TO_UNWIND, stops._SECONDS_HUNG = 0.25, 1.0
+    try:
+        runs.trained("GRPO", model, folder, reward_funcs=reward)
+    except Stopped as stop:
+        raise SystemExit(128 + stop.signal) from stop
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_second_sigterm_ends_a_hung_reward_function(is_native, model_folder, tmp_path):
+    with children.started(_hang, model_folder(), tmp_path, is_native) as (process, pipe):
+        children.receive(pipe)
+        for _ in range(2):
+            time.sleep(0.3)
+            os.kill(process.pid, signal.SIGTERM)
+        process.join(children.PATIENCE)
+        assert process.exitcode == 143
+    assert runs.checkpoints(tmp_path) == ([] if is_native else [1])
+
+
+@pytest.fixture
+def signalled_save(monkeypatch):
+    """Two SIGTERMs, as a launcher delivers them, arrive in the middle of each final save."""
+
+    def save_weights(*arguments, **keywords):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGTERM)
+        original(*arguments, **keywords)
+
+    original = saving._save_weights
+    monkeypatch.setattr(saving, "_save_weights", save_weights)
+
+
+@pytest.fixture
+def command(model_folder, tmp_path):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in runs.TEXTS))
+    words = ["sft", "--model_name_or_path", model_folder(), "--dataset_name", f"{tmp_path}/rows.jsonl"]
+    return [*words, "--output_dir", str(tmp_path), "--max_steps", "2", "--save_strategy", "no"]
+
+
+def test_a_command_finishes_its_final_save(command, signalled_save, tmp_path, capsys):
+    assert main(command) == 143
+    assert capsys.readouterr().err.endswith(f"stopped after saving the model in {tmp_path}.\n")
+    assert {"model.safetensors", "README.md", "train_results.json"} <= set(os.listdir(tmp_path))
+
+
+def test_a_script_finishes_its_save(signalled_save, model_folder, tmp_path):
+    before, run = handlers(), runs.trained("SFT", model_folder(), tmp_path)
+    with pytest.raises(Stopped, match="after saving the model"):
+        run.save_model()
+    assert handlers() == before
+    assert not runs.changed(runs.weights(run), runs.weights(runs.trainer("SFT", tmp_path, tmp_path)))
+
+
+def test_a_signal_after_the_last_step_leaves_the_model(model_folder, tmp_path):
+    run = runs.trainer("SFT", model_folder(), tmp_path, callbacks=[sending(signal.SIGTERM, "train_end", 2)])
+    with pytest.raises(Stopped, match="after saving the model"):
+        run.train()
+    assert not runs.changed(runs.weights(run), runs.weights(runs.trainer("SFT", tmp_path, tmp_path)))
+
+
+def test_the_command_that_resumes_shows_no_token(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("burnish.logs.display.Display.step", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert main([*command, "--hub-token=s3cret", "--model_init_kwargs", "token=s3cret", "dtype=auto"]) == 143
+    shown = capsys.readouterr().err
+    assert "s3cret" not in shown
+    assert not [path for path in tmp_path.rglob("*.json*") if "s3cret" in path.read_text()]
+    monkeypatch.undo()
+    assert main(shlex.split(shown.splitlines()[-1])[1:]) == 0
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("--hub_token s3cret --eos_token x", "--eos_token x"),
+        ("--push-to-hub-token=s3cret --seed=1", "--seed=1"),
+        ("--model_init_kwargs=token=s3cret", ""),
+        ("--model_init_kwargs use_auth_token=s3cret dtype=auto", "--model_init_kwargs dtype=auto"),
+        ("""--kwargs='{"token": "s3cret", "a": 1}'""", """--kwargs '{"a": 1}'"""),
+        ("""--kwargs '{"token":' '"s3cret"}'""", "--kwargs '{}'"),
+        ("""--kwargs 'a={"api_key": "s3cret"}'""", "--kwargs 'a={}'"),
+        ("--dataset_name https://me:s3cret@host/rows", "--dataset_name 'https://<hidden>@host/rows'"),
+        ("--stop_token 1.0 --fsdp --name token", "--stop_token 1.0 --fsdp --name token"),
+    ],
+)
+def test_every_spelling_of_a_secret_is_left_out(given, shown):
+    assert without_secrets(["sft", *shlex.split(given)]) == ["sft", *shlex.split(shown)]
 
 
 def _end_a_worker(pipe, model, folder):

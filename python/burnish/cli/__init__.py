@@ -14,6 +14,7 @@ from burnish.cli.train import TRAINING_COMMANDS
 from burnish.configs import TrlParser
 from burnish.errors import BurnishError, Stopped
 from burnish.notices import printable
+from burnish.redaction import without_secrets
 
 COMMANDS = {command.name: command for command in (*TRAINING_COMMANDS, CTR_COMMAND, *TOOL_COMMANDS)}
 
@@ -27,12 +28,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"burnish: error: {printable(str(error))}", file=sys.stderr)
         return 2
     except Stopped as stop:
-        command = shlex.join(["burnish", *_resuming(words, stop.checkpoint)])
-        print(printable(f"burnish: {stop.summary} To go on:\n  {command}"), file=sys.stderr)
+        print(printable(f"burnish: {stop.summary}{_how_to_go_on(words, stop)}"), file=sys.stderr)
         return 128 + stop.signal
     except KeyboardInterrupt:
         print("burnish: interrupted", file=sys.stderr)
         return 130
+
+
+def _how_to_go_on(words: list[str], stop: Stopped) -> str:
+    if stop.saved_model:
+        return ""
+    public = without_secrets(words)
+    command = shlex.join(["burnish", *_resuming(public, stop.checkpoint)])
+    remark = "" if public == words else ", with the tokens and passwords that are left out here"
+    return f" To go on{remark}:\n  {command}"
 
 
 def _resuming(words: list[str], checkpoint: Path | None) -> list[str]:

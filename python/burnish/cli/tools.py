@@ -43,7 +43,7 @@ class QuickstartArguments(Options):
 
     output_dir: str = option("runs/quickstart", "Folder for the trained model and its metrics.")
     overwrite_output_dir: bool = option(
-        False, "Replace a run in that folder. The default one is always replaced."
+        False, "Set aside a run in that folder, as is always done in the default one."
     )
 
 

@@ -65,17 +65,23 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
     if config.dry_run:
         trainer.preview()
         return
-    results = {"train": trainer.train().metrics}
-    # Saved first, so that a fault in evaluation loses no training.
-    trainer.create_model_card(dataset_name=dataset_names(script))
-    trainer.save_model(config.output_dir)
-    trainer.save_state()
+
+    def save(output: Any) -> None:
+        """Before the evaluation and the upload, so that a fault in either loses no training."""
+        trainer._describe_as(dataset_name=dataset_names(script))
+        trainer._write_model(folder)
+        trainer.save_state()
+        trainer.save_metrics("train", output.metrics)
+
+    results = {"train": trainer._train(None, save).metrics}
+    trainer._publish(folder)
     if eval_rows is not None:
         results["eval"] = trainer.evaluate()
-        trainer.push_to_hub() if config.push_to_hub else trainer.create_model_card()
+        trainer.save_metrics("eval", results["eval"])
+        trainer.create_model_card()
+        trainer._publish(folder, "End of training")
     for split, metrics in results.items():
         trainer.log_metrics(split, metrics)
-        trainer.save_metrics(split, metrics)
     if config.should_save:
         print(f"Saved to {config.output_dir}")
 

@@ -12,8 +12,9 @@ from huggingface_hub import ModelCardData
 
 from burnish.logs.files import replace_text
 from burnish.notices import notice
+from burnish.redaction import redacted
+from burnish.runs.contents import CARD_MARK
 
-_MARK = "<!-- Burnish writes this card again at each save. Remove this line to keep your own changes. -->"
 _METHODS = {
     "sft": "supervised fine-tuning",
     "reward": "preference pairs, as a reward model",
@@ -33,6 +34,7 @@ class Card:
     repository: str | None
     kind: str
     base: str
+    base_version: Mapping[str, str]  # its revision and subfolder on the hub, where they were given
     is_adapter: bool
     datasets: Sequence[str]
     tags: Sequence[str]
@@ -41,7 +43,7 @@ class Card:
 
     def write(self, folder: Path) -> None:
         path = folder / "README.md"
-        if path.exists() and _MARK.encode() not in path.read_bytes():
+        if path.exists() and CARD_MARK.encode() not in path.read_bytes():
             notice(f"{path} is not a card of Burnish's, and is left as it is")
         else:
             replace_text(path, self._text())
@@ -57,12 +59,14 @@ class Card:
             tags=list(dict.fromkeys(["generated_from_trainer", "burnish", self.kind, *self.tags])),
         )
         base = _named(self.base, "") if self.base else "a model"
+        if self.base_version:
+            base += f" ({', '.join(f'{key} {_plain(value)}' for key, value in self.base_version.items())})"
         data = (
             f" on {', '.join(_named(name, 'datasets/') for name in self.datasets)}" if self.datasets else ""
         )
         origin = f"A LoRA adapter for {base}," if self.is_adapter else f"A version of {base},"
         sections = [
-            f"---\n{metadata.to_yaml()}\n---\n{_MARK}",
+            f"---\n{metadata.to_yaml()}\n---\n{CARD_MARK}",
             f"# {_plain(self.name)}",
             f"{origin} trained with Burnish{data} by {_METHODS[self.kind]}.",
             "## Use",
@@ -84,7 +88,7 @@ def _is_hub_id(name: str) -> bool:
 def _named(name: str, section: str) -> str:
     if _is_hub_id(name):
         return f"[{_plain(name)}](https://huggingface.co/{section}{name})"
-    return _plain(Path(name).absolute().name)
+    return _plain(Path(redacted(name).partition("?")[0]).absolute().name)
 
 
 def _plain(value: Any) -> str:

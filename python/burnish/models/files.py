@@ -14,6 +14,14 @@ from burnish.errors import BurnishError
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
 
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
+
+_UNREACHABLE = (
+    "is not a folder, is not in the cache, and the hub cannot be reached: "
+    "check the path, or the connection and HF_HUB_OFFLINE"
+)
+_UNAVAILABLE = "cannot be fetched from the hub just now: try again later, or give a local folder"
+_DENIED = "may not be read with this token: run `hf auth login` or set HF_TOKEN"
 # In order: a gated repository is a kind of missing one.
 _HUB_FAILURES: dict[type[Exception], str] = {
     hub.GatedRepoError: "is gated: accept its terms on the hub, then run `hf auth login` or set HF_TOKEN",
@@ -21,9 +29,8 @@ _HUB_FAILURES: dict[type[Exception], str] = {
     "or run `hf auth login` if it is private",
     hub.RevisionNotFoundError: "has no such revision on the hub: check `revision`",
     hub.HFValidationError: "is neither a folder nor a hub id: check the path",
-    hub.LocalEntryNotFoundError: "is not a folder, is not in the cache, and the hub cannot be reached: "
-    "check the path, or the connection and HF_HUB_OFFLINE",
-    hub.HfHubHTTPError: "cannot be fetched from the hub just now: try again, or give a local folder",
+    hub.LocalEntryNotFoundError: _UNREACHABLE,
+    hub.HfHubHTTPError: _UNAVAILABLE,
 }
 
 
@@ -43,13 +50,11 @@ class Files:
         if self.is_local:
             path = Path(self.name, self.options.get("subfolder") or "", filename)
             return path if path.is_file() else None
-        return self._download(filename, absent=hub.EntryNotFoundError)
+        return self._download(filename, is_required=False)
 
     def require(self, filename: str, mend: str) -> Path:
         # Unlike `find`, this tells a hub that is out of reach from a file that is not there.
-        path = (
-            self.find(filename) if self.is_local else self._download(filename, hub.RemoteEntryNotFoundError)
-        )
+        path = self.find(filename) if self.is_local else self._download(filename, is_required=True)
         if path is None:
             raise BurnishError(f"The model {self.name!r} has no {filename}: {mend}.")
         return path
@@ -64,14 +69,38 @@ class Files:
         mend = "only safetensors are read, so load it with transformers and pass that, or save it again"
         return [str(self.require("model.safetensors", mend))]
 
-    def _download(self, filename: str, absent: type[Exception]) -> Path | None:
+    def _download(self, filename: str, *, is_required: bool) -> Path | None:
         try:
             return Path(huggingface_hub.hf_hub_download(self.name, filename, **self.options))
-        except absent:
+        except hub.RemoteEntryNotFoundError:
             return None
-        except tuple(_HUB_FAILURES) as error:
-            reason = next(text for kind, text in _HUB_FAILURES.items() if isinstance(error, kind))
-            raise BurnishError(f"The model {self.name!r} {reason}.") from error
+        except hub.LocalEntryNotFoundError as error:
+            if not is_required and self._cache_suffices(filename, error.__cause__):
+                return None
+            raise self._explained(error) from error
+        except (*_HUB_FAILURES, ValueError) as error:  # With force_download, any failure is a ValueError.
+            raise self._explained(error) from error
+
+    def _cache_suffices(self, filename: str, failure: BaseException | None) -> bool:
+        """Whether a file that the hub could not be asked about may be taken not to exist."""
+        if failure is None or isinstance(failure, hub.OfflineModeIsEnabled):
+            return True
+        place = {name: self.options.get(name) for name in ("cache_dir", "revision")}
+        paths = (str(Path(self.options.get("subfolder") or "", name)) for name in (filename, *_WEIGHTS))
+        absent, *weights = (
+            huggingface_hub.try_to_load_from_cache(self.name, path, **place) for path in paths
+        )
+        return absent is not None or any(isinstance(path, str) for path in weights)
+
+    def _explained(self, error: Exception) -> BurnishError:
+        reason = next((text for kind, text in _HUB_FAILURES.items() if isinstance(error, kind)), None)
+        answer = error if isinstance(error, hub.HfHubHTTPError) else error.__cause__
+        is_vague = reason in (None, _UNREACHABLE, _UNAVAILABLE)
+        if is_vague and isinstance(answer, hub.HfHubHTTPError):
+            status = answer.response.status_code
+            reason = _DENIED if status in (401, 403) else _UNAVAILABLE
+            return BurnishError(f"The hub answered with HTTP {status}. The model {self.name!r} {reason}.")
+        return BurnishError(f"The model {self.name!r} {reason or f'cannot be fetched: {error}'}.")
 
 
 def read_json(path: Path) -> dict[str, Any]:

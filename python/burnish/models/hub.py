@@ -8,11 +8,11 @@ from huggingface_hub import CommitInfo, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from burnish.errors import BurnishError
-from burnish.models.saving import WEIGHT_FILES
+from burnish.runs.contents import ADAPTER_FILES, MODEL_FILES, PREVIOUS_RUNS, TRAINED_BESIDE
 
-# Checkpoints, work in progress, and files that hold the dataset's text or this machine's paths.
+# Checkpoints, earlier runs, work in progress, and files that hold the dataset's text or this machine's paths.
 _STAYS_HERE = [
-    *("checkpoint-*", "last-checkpoint/*", ".*", "_*", "*.old"),
+    *("checkpoint-*", "last-checkpoint/*", ".*", "_*", "*.old", f"{PREVIOUS_RUNS}/*", f"*/{PREVIOUS_RUNS}/*"),
     *("completions.jsonl", "report.html", "run.json", "trace.json"),
 ]
 
@@ -27,9 +27,13 @@ class Repository:
             if revision not in (None, "main") and not str(revision).startswith("refs/"):
                 self._api.create_branch(self.name, branch=str(revision), exist_ok=True)
 
-    def upload_model(self, folder: Path, message: str | None) -> CommitInfo:
-        # transformers would load an earlier model's single file ahead of a later one's shards.
-        replaced = list(WEIGHT_FILES) if (folder / "config.json").exists() else None
+    def upload_model(self, folder: Path, message: str | None, *, base: str) -> CommitInfo:
+        """Removes the files of an earlier model, which would be loaded with this one's or ahead of them."""
+        holds_base = base.lower() == self.name.lower() and (folder / "adapter_config.json").exists()
+        replaced = [
+            *(ADAPTER_FILES if holds_base else MODEL_FILES),
+            *(f"{name}/*" for name in TRAINED_BESIDE),
+        ]
         return self._upload(folder, "", message, _STAYS_HERE, replaced)
 
     def upload_checkpoint(self, folder: Path, name: str, message: str) -> CommitInfo:

@@ -3,21 +3,22 @@
 import copy
 import json
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, cast
 
+import safetensors.torch
 import torch
 
 from burnish.errors import BurnishError
+from burnish.models.compatibility import save_config, save_tokenizer
 from burnish.models.live import LiveModel
-from burnish.notices import notice
 from burnish.ranks.joining import alone
+from burnish.runs.contents import VALUE_HEAD
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 SHARD_BYTES = 5 * 10**9
-WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 
 
 def make_writable(folder: Path) -> None:
@@ -31,39 +32,57 @@ def make_writable(folder: Path) -> None:
         ) from error
 
 
-def save_model(model: LiveModel, tokenizer: Any, folder: Path, *, merged: bool = False) -> None:
-    """Writes the model, or its adapter alone unless `merged`. A failure leaves an earlier model as it was.
+def save_models(
+    models: Mapping[str, LiveModel],
+    tokenizer: Any,
+    folder: Path,
+    staging: Callable[[], AbstractContextManager[Path]],
+    *,
+    merged: bool,
+) -> None:
+    """Writes each model, or its adapter alone unless `merged`, in the subfolder that its key names.
 
-    If it is spread, all ranks must call this. Otherwise the first one writes, and needs no other.
+    `staging` gives an empty folder, and moves its files into `folder` unless the block fails. If a model is
+    sharded or pipelined, all ranks must call this. Otherwise the first one writes, and needs no other.
     """
-    mesh = model.placement.mesh
-    ranks = mesh.ranks if mesh and model.engine.is_spread else alone()
-    if mesh and not mesh.ranks.is_first and not model.engine.is_spread:
+    mesh = models[""].placement.mesh
+    is_spread = any(model.engine.is_spread for model in models.values())
+    if mesh and not mesh.ranks.is_first and not is_spread:
         return
-    as_adapter = model.lora is not None and not merged
-    dtype = cast(Dtype, model.source.dtype)
-    with ExitStack() as held:
+    ranks, operation = mesh.ranks if mesh and is_spread else alone(), "saving the model"
+    with _saving_in(folder), ExitStack() as held:
 
         def stage() -> str:
-            make_writable(folder)
-            check_spares_base(model, folder)
             with _saving_in(folder):
-                return held.enter_context(tempfile.TemporaryDirectory(dir=folder, prefix=".saving-"))
+                staged = held.enter_context(staging())
+                for name, model in models.items():
+                    (staged / name).mkdir(exist_ok=True)
+                    describe_model(model, staged / name, cast(Dtype, model.source.dtype), merged=merged)
+                    save_tokenizer(tokenizer, staged / name)
+            return str(staged)
 
         def finish() -> None:
             with _saving_in(folder):
-                describe_model(model, Path(staging), dtype, merged=merged)
-                tokenizer.save_pretrained(staging)
-                _move_into(folder, Path(staging))
+                if value_head:
+                    (staged / VALUE_HEAD).parent.mkdir()
+                    (staged / VALUE_HEAD).write_bytes(safetensors.torch.save(value_head))
                 held.close()
-            _set_aside(folder / ("config.json" if as_adapter else "adapter_config.json"))
 
-        staging = ranks.on_first("saving the model", stage)
-        if as_adapter:
-            model.engine.save_adapter(staging)
-        else:
-            model.engine.save(staging, dtype, SHARD_BYTES)
-        ranks.on_first("saving the model", finish)
+        staged = Path(ranks.on_first(operation, stage))
+        for name, model in models.items():
+            if model.engine.is_spread or ranks.is_first:
+                _save_weights(model, staged / name, merged=merged)
+        policy = models[""].engine
+        names = sorted(name for name in policy.shapes() if name.startswith("value_head."))
+        value_head = {name: policy.gather(name).to("cpu", torch.float32, copy=True) for name in names}
+        ranks.on_first(operation, finish)
+
+
+def _save_weights(model: LiveModel, folder: Path, *, merged: bool) -> None:
+    if model.lora is not None and not merged:
+        model.engine.save_adapter(str(folder))
+    else:
+        model.engine.save(str(folder), cast(Dtype, model.source.dtype), SHARD_BYTES)
 
 
 @contextmanager
@@ -76,14 +95,6 @@ def _saving_in(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def check_spares_base(model: LiveModel, folder: Path) -> None:
-    base = model.lora and model.lora.base_model_name_or_path
-    if base and folder.resolve() == Path(base):
-        raise BurnishError(
-            f"{folder} holds the adapter's base model, which must stay: choose another folder."
-        )
-
-
 def describe_model(model: LiveModel, folder: Path, dtype: Dtype, *, merged: bool = False) -> None:
     """Writes the configs that make a model, or an adapter, of the weights in the folder."""
     if model.lora is not None and not merged:
@@ -91,13 +102,15 @@ def describe_model(model: LiveModel, folder: Path, dtype: Dtype, *, merged: bool
         (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         return
     config = copy.deepcopy(model.config)
+    for key in ("transformers_weights", "auto_map"):  # They name files that are not saved.
+        vars(config).pop(key, None)
     config.dtype = getattr(torch, dtype)
     config.architectures = [_architecture(config.model_type, model.is_classifier)]
     if not model.is_classifier:
         config.tie_word_embeddings = model.engine.tied
         # Its `save_pretrained` refuses sampling values beside do_sample=False, which many hub models have.
         model.source.generation_config.to_json_file(folder / "generation_config.json")
-    config.save_pretrained(folder)
+    save_config(config, folder)
 
 
 def _architecture(family: str, is_classifier: bool) -> str:
@@ -105,22 +118,3 @@ def _architecture(family: str, is_classifier: bool) -> str:
 
     scoring = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     return str((scoring if is_classifier else auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[family])
-
-
-def _move_into(folder: Path, staging: Path) -> None:
-    written = {path.relative_to(staging) for path in staging.rglob("*") if path.is_file()}
-    for path in written:
-        (folder / path).parent.mkdir(exist_ok=True)
-        (staging / path).replace(folder / path)
-    if Path("config.json") in written:
-        # An earlier save may have had other shards, or one file where this has several.
-        for pattern in WEIGHT_FILES:
-            for earlier in folder.glob(pattern):
-                if Path(earlier.name) not in written:
-                    earlier.unlink()
-
-
-def _set_aside(config: Path) -> None:
-    """A model's config beside an adapter's would make transformers load both, one of them out of date."""
-    if config.exists():
-        notice(f"{config} is from an earlier save, and is now {config.replace(f'{config}.old').name}")

@@ -3,24 +3,19 @@
 import contextlib
 import fcntl
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from burnish import _engine
 from burnish.errors import BurnishError
-from burnish.logs.files import read_lines
 from burnish.notices import notice
+from burnish.runs.contents import checkpoints_in as checkpoints_in
+from burnish.runs.contents import final_step, holds_run
+from burnish.runs.contents import is_inside as is_inside
+from burnish.runs.previous import finish_moving
 
 Resume = str | os.PathLike[str] | bool | None
-
-
-def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, the earliest first. They may be damaged."""
-    named = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*"))
-    paths = sorted((int(found[1]), folder / found[0]) for found in named if found)
-    return {step: path for step, path in paths if any(path.glob("*"))}
 
 
 def staging_for(checkpoint: Path) -> Path:
@@ -42,16 +37,15 @@ def flaw_of(checkpoint: Path) -> str | None:
 def claimed(folder: Path, resume: Resume, *, overwrite: bool) -> Iterator[None]:
     """Holds the folder. Raises if that would replace a run which is neither resumed nor to be overwritten."""
     named = _named_checkpoint(resume)
-    with _locked(folder):
-        _clear_leftovers(folder)
+    with locked(folder):
         if not overwrite and not (named and is_inside(named, folder)):
             _check_free(folder, resumes_newest=resume is True)
         yield
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Keeps other runs out. The system lets go when the process ends, however it ends."""
+def locked(folder: Path) -> Iterator[None]:
+    """Keeps other runs out, and tidies up after one that was killed. The lock ends with the process."""
     with contextlib.ExitStack() as held:
         descriptor = os.open(folder, os.O_RDONLY)
         held.callback(os.close, descriptor)
@@ -65,25 +59,22 @@ def _locked(folder: Path) -> Iterator[None]:
             ) from None
         except OSError as error:
             notice(f"{folder} cannot be locked ({error.strerror}), so nothing keeps a second run out of it")
+        finish_moving(folder)
+        _clear_leftovers(folder)
         yield
 
 
 def _check_free(folder: Path, *, resumes_newest: bool) -> None:
-    logs = read_lines(folder / "metrics.jsonl")
     if checkpoints_in(folder):
         if resumes_newest:
             return
-        mend = "set resume_from_checkpoint to true to go on with it, overwrite_output_dir to replace it"
+        mend = "set resume_from_checkpoint to true to go on with it, overwrite_output_dir to set it aside"
     # A run that was killed before its first checkpoint can only start again.
-    elif any("train_runtime" in entry if resumes_newest else entry.get("step") for entry in logs):
-        mend = "it has no checkpoint to go on from, so set overwrite_output_dir to replace it"
+    elif final_step(folder) is not None if resumes_newest else holds_run(folder):
+        mend = "it has no checkpoint to go on from, so use overwrite_output_dir to set it aside"
     else:
         return
     raise BurnishError(f"{folder} holds another run: {mend}, or choose another output_dir.")
-
-
-def is_inside(checkpoint: Path, folder: Path) -> bool:
-    return checkpoint.resolve().parent == folder.resolve()
 
 
 def _clear_leftovers(folder: Path) -> None:
@@ -93,7 +84,7 @@ def _clear_leftovers(folder: Path) -> None:
         # The kill fell between the two renames that replace a checkpoint with another of its step.
         if staging_for(checkpoint).exists() and not checkpoint.exists():
             replaced.rename(checkpoint)
-    for pattern in (".checkpoint-*.partial", ".checkpoint-*.removing"):
+    for pattern in (".checkpoint-*.partial", ".checkpoint-*.removing", ".saving-*"):
         for leftover in folder.glob(pattern):
             shutil.rmtree(leftover)
 

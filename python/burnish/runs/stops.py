@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, which a run puts off until it can save a whole step."""
+"""Ctrl-C and SIGTERM, which are put off until a whole step, or a model, is saved."""
 
 import os
 import signal
@@ -6,18 +6,33 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
 
+from burnish.errors import Stopped
 from burnish.notices import notice
 
 _SECONDS_TO_UNWIND = 2.0
+_POLL_SECONDS = 0.25
+_SECONDS_HUNG = 5.0
+
+
+class Terminated(KeyboardInterrupt):
+    """Raised by a second SIGTERM inside a reward function, a callback or a dataset."""
 
 
 class Stops:
-    """`asked` is the signal that has come, if one has. A second Ctrl-C raises `KeyboardInterrupt`."""
+    """`asked` is the signal that has come, if one has. A second Ctrl-C raises `KeyboardInterrupt`.
 
-    def __init__(self) -> None:
+    Launchers often deliver one SIGTERM twice, so a second one never cuts short the engine or a save.
+    It interrupts only the user's own code, and only within `interruptible`.
+    """
+
+    def __init__(self, doing: str = "this step is done and saved") -> None:
         self.asked: int | None = None
         self.is_urgent = False
+        self._doing = doing
+        self._may_interrupt = False
         self._over = threading.Event()
 
     @contextmanager
@@ -31,6 +46,14 @@ class Stops:
             finally:
                 self._over.set()
 
+    @contextmanager
+    def interruptible(self, allowed: bool = True) -> Iterator[None]:
+        earlier, self._may_interrupt = self._may_interrupt, allowed
+        try:
+            yield
+        finally:
+            self._may_interrupt = earlier
+
     def _take_over(self, undo: ExitStack) -> None:
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
@@ -42,23 +65,61 @@ class Stops:
         # A reward function's worker processes must still end when they are told to.
         os.register_at_fork(after_in_child=undo.close)
 
-    def _handle(self, number: int, _frame: object) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.asked and number == signal.SIGINT:
             self.is_urgent = True
             raise KeyboardInterrupt
+        if self.asked and self._can_interrupt(frame):
+            raise Terminated
         self.asked = number
+
+    def _can_interrupt(self, frame: FrameType | None) -> bool:
+        """While the engine computes, the innermost Python frame is one of this package's."""
+        package = frame and str(frame.f_globals.get("__name__")).partition(".")[0]
+        return self._may_interrupt and package != "burnish"
 
     def _watch(self, reader: int) -> None:
         """Python runs a handler only when the engine next calls back, but writes to this pipe at once."""
+        is_repeated = False
         with open(reader, "rb", buffering=0) as pipe:
             numbers = (byte[0] for byte in iter(lambda: pipe.read(1), b""))
             for count, number in enumerate(n for n in numbers if n in (signal.SIGINT, signal.SIGTERM)):
                 if count == 0:
-                    notice("stopping when this step is done and saved; Ctrl-C again stops without saving")
+                    notice(f"stopping when {self._doing}; Ctrl-C again stops without saving")
                 elif number == signal.SIGINT:
-                    self._exit_unless_over()
+                    if not self._over.wait(_SECONDS_TO_UNWIND):
+                        _exit(signal.SIGINT)
+                elif not is_repeated:
+                    is_repeated = True
+                    threading.Thread(target=self._end_hung_code, daemon=True).start()
 
-    def _exit_unless_over(self) -> None:
-        # A notebook or a prompt holds more than this run, so its process is left alive.
-        if not self._over.wait(_SECONDS_TO_UNWIND) and not hasattr(sys, "ps1"):
-            os._exit(128 + signal.SIGINT)
+    def _end_hung_code(self) -> None:
+        """For code that began after the signal, caught the interruption, or waits inside a C library."""
+        main, seconds = threading.main_thread().ident or 0, 0.0
+        while not self._over.wait(_POLL_SECONDS):
+            seconds = seconds + _POLL_SECONDS if self._can_interrupt(sys._current_frames().get(main)) else 0
+            if seconds == _SECONDS_TO_UNWIND:
+                signal.pthread_kill(main, signal.SIGTERM)
+            elif seconds == _SECONDS_HUNG:
+                notice("a function did not return after a second SIGTERM, so the run ends without saving")
+                _exit(signal.SIGTERM)
+
+
+def _exit(number: int) -> None:
+    # A notebook or a prompt holds more than this run, so its process is left alive.
+    if not hasattr(sys, "ps1"):
+        os._exit(128 + number)
+
+
+@contextmanager
+def saving(folder: Path) -> Iterator[None]:
+    """Finishes the block whatever signal comes, and then raises `Stopped`. During a run, the run does."""
+    if isinstance(stops := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), Stops):
+        with stops.interruptible(False):
+            yield
+        return
+    stops = Stops("the model is saved")
+    with stops.listening():
+        yield
+    if stops.asked:
+        raise Stopped(stops.asked, saved_model=folder)

@@ -1,22 +1,28 @@
-"""The `checkpoint-N` folders that one call of `train` writes, and those that they replace."""
+"""The `checkpoint-N` folders that one call of `train` writes."""
 
 from __future__ import annotations
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+from transformers import TrainerState
+
 from burnish import _engine
+from burnish.errors import BurnishError
 from burnish.logs.files import writing
-from burnish.notices import notice
+from burnish.models.files import read_json
 from burnish.ranks.joining import Ranks
-from burnish.runs.folder import checkpoints_in, flaw_of, is_inside, staging_for
+from burnish.runs.contents import PREVIOUS_RUNS, checkpoints_in
+from burnish.runs.folder import flaw_of, staging_for
 
 
 class Checkpoints:
     """`describe` writes into a folder what the engine does not: configs, tokenizer and `trainer.state`.
 
-    All ranks make each call. The first alone describes, and decides what is removed.
+    All ranks make each call. The first alone describes, and decides what is removed. Every checkpoint in the
+    folder is this run's, since any others were set aside when it began.
     """
 
     def __init__(
@@ -26,20 +32,10 @@ class Checkpoints:
         describe: Callable[[Path], None],
         ranks: Ranks,
         *,
-        resumed: Path | None,
         limit: int | None,
     ) -> None:
         self._folder, self._engine, self._describe, self._limit = folder, engine, describe, limit
         self._ranks = ranks
-        found = list(checkpoints_in(folder).values())
-        self._own: list[Path] = []  # the oldest first
-        self._of_replaced_run: list[Path] = []
-        if resumed is None or not is_inside(resumed, folder):
-            self._of_replaced_run = found
-        elif folder / resumed.name in found:
-            self._own = found[: found.index(folder / resumed.name) + 1]
-        if self._of_replaced_run:
-            notice(f"the earlier run's checkpoints in {folder} are removed once this run has saved one")
 
     def path(self, step: int) -> Path:
         return self._folder / f"checkpoint-{step}"
@@ -57,7 +53,7 @@ class Checkpoints:
 
         def look() -> bool:
             self._engine.finish_saving()
-            return self.path(step) in self._own and not flaw_of(self.path(step))
+            return self.path(step).is_dir() and not flaw_of(self.path(step))
 
         return bool(self._ranks.on_first("saving", look))
 
@@ -72,12 +68,27 @@ class Checkpoints:
         except BaseException:
             shutil.rmtree(staging, ignore_errors=True)
             raise
-        self._own = [*(path for path in self._own if path != checkpoint and path.exists()), checkpoint]
-        self._of_replaced_run = [path for path in self._of_replaced_run if path != checkpoint]
-        return [str(path) for path in self._obsolete({path.resolve() for path in spared})]
+        older = [path for path in checkpoints_in(self._folder).values() if path != checkpoint]
+        excess = len(older) + 1 - self._limit if self._limit and self._limit > 0 else 0
+        kept = {path.resolve() for path in spared}
+        return [str(path) for path in older if path.resolve() not in kept][: max(excess, 0)]
 
-    def _obsolete(self, spared: set[Path]) -> list[Path]:
-        excess = len(self._own) - self._limit if self._limit and self._limit > 0 else 0
-        older = [path for path in self._own[:-1] if path.resolve() not in spared]
-        replaced = [path for path in self._of_replaced_run if path.resolve() not in spared]
-        return older[: max(excess, 0)] + replaced
+
+def find_best(checkpoint: Path, state: TrainerState) -> Path | None:
+    """The best checkpoint that a checkpoint's state names. Either may have moved, or been set aside."""
+    recorded = Path(state.best_model_checkpoint or "")
+    roots = [checkpoint.parent, recorded.parent]
+    if checkpoint.parent.parent.name == PREVIOUS_RUNS:
+        roots.append(checkpoint.parents[2])
+    roots += [run for root in roots for run in sorted(root.glob(f"{PREVIOUS_RUNS}/run-*"))]
+    for path in (checkpoint, *(root / recorded.name for root in roots)):
+        with suppress(OSError, BurnishError, _engine.Error):
+            # Another run may since have written a checkpoint of that name.
+            its = read_json(path / "trainer_state.json")
+            if (
+                f"checkpoint-{its['global_step']}" == recorded.name
+                and its["best_metric"] == state.best_metric
+            ):
+                _engine.verify_checkpoint(str(path))
+                return path
+    return None

@@ -5,6 +5,7 @@ import hashlib
 import math
 import re
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +20,7 @@ from burnish.notices import notice
 from burnish.runs.changes import changes_between
 from burnish.trainers.cast import Cast
 
-VERSION = 1
+VERSION = 2
 _FILE = "run.json"
 _SAMPLES_PER_TENSOR = 256
 # A checkpoint's place in the data, and in its rollout, is counted in batches of this shape.
@@ -30,12 +31,19 @@ _BATCH_SIZE = (
     "steps_per_generation",
 )
 # These say how a run was started. model_init_kwargs may also hold a hub token.
-_UNRECORDED = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "model_init_kwargs")
+_UNRECORDED = (
+    *("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "allow_dataset_change"),
+    "model_init_kwargs",
+)
 
 
 @dataclass(frozen=True)
 class Identity:
-    """`model`, `reference` and `dataset` are fingerprints, so their files may move."""
+    """`model`, `reference` and `dataset` are fingerprints, so their files may move.
+
+    `template_time` is the time that chat templates were given, in ISO format. Version 1 has none.
+    `loaded_model` is the model before a trainer's earlier calls of `train`, with which the run resumes too.
+    """
 
     trainer: str
     model_name: str
@@ -44,9 +52,13 @@ class Identity:
     lora: dict[str, Any] | None
     dataset: str
     options: dict[str, Any]
+    template_time: str | None = None
+    loaded_model: str | None = None
 
     @classmethod
-    def of(cls, args: TrainingConfig, cast: Cast, rows: Any, rewards: list[str] | None) -> Self:
+    def of(
+        cls, args: TrainingConfig, cast: Cast, rows: Any, rewards: list[str] | None, now: datetime
+    ) -> Self:
         """Of a run that starts from the weights as they are now."""
         policy = cast.policy
         options = {name: value for name, value in args.honoured_values().items() if name not in _UNRECORDED}
@@ -55,16 +67,15 @@ class Identity:
         options["lora_dropout"] = policy.lora and policy.lora.lora_dropout
         reference = _fingerprint(cast.reference) if cast.reference else None
         model = _fingerprint(policy)
-        return cls(
-            args.kind, policy.source.name, model, reference, _adapter(policy), rows.fingerprint(), options
-        )
+        name, dataset = policy.source.name, rows.fingerprint()
+        return cls(args.kind, name, model, reference, _adapter(policy), dataset, options, now.isoformat())
 
     @classmethod
     def read(cls, checkpoint: Path) -> Self:
         values = read_json(checkpoint / _FILE)
-        if (version := values.pop("version", None)) != VERSION:
+        if (version := values.pop("version", None)) not in range(1, VERSION + 1):
             raise BurnishError(
-                f"{checkpoint / _FILE} is of version {version}, and this Burnish reads version {VERSION}: "
+                f"{checkpoint / _FILE} is of version {version}, and this Burnish reads up to {VERSION}: "
                 "resume it with the release that wrote it."
             )
         return cls(**values)
@@ -72,12 +83,22 @@ class Identity:
     def write(self, folder: Path, **more: Any) -> None:
         write_results(folder / _FILE, {"version": VERSION} | dataclasses.asdict(self) | more)
 
-    def resuming(self, checkpoint: Path) -> Self:
+    def resuming(self, checkpoint: Path, *, allow_dataset_change: bool) -> Self:
         """This, as the rest of the checkpoint's run. Raises, saying what changed, if it is another run."""
         earlier = self.read(checkpoint)
         changes = changes_between({"replicas": 1} | earlier.options, self.options)
         fixed = _BATCH_SHAPE if "replicas" in changes else (*_BATCH_SIZE, *_BATCH_SHAPE)
         refused = self._differences(earlier) + [changes.pop(name) for name in fixed if name in changes]
+        if self.dataset != earlier.dataset and self.trainer == earlier.trainer:
+            if not refused and not allow_dataset_change:
+                raise BurnishError(
+                    f"{checkpoint} cannot be resumed as it was trained: {earlier._why_data_differs()}. Set "
+                    "allow_dataset_change to go on from the same position in the data as it is now."
+                )
+            if not refused:
+                notice("the dataset differs from the checkpoint's, and is read from the same position")
+            elif not allow_dataset_change:
+                refused.append(earlier._why_data_differs())
         if refused:
             raise BurnishError(
                 f"{checkpoint} is of another run: {'; '.join(refused)}. Put that back to resume, "
@@ -85,18 +106,28 @@ class Identity:
             )
         if changes:
             notice(f"these options differ from the checkpoint's: {'; '.join(changes.values())}")
-        return dataclasses.replace(self, model_name=earlier.model_name, model=earlier.model)
+        return dataclasses.replace(
+            self, model_name=earlier.model_name, model=earlier.model, loaded_model=earlier.loaded_model
+        )
+
+    def _why_data_differs(self) -> str:
+        reason = "the dataset has other rows, or they are tokenised or cut in another way"
+        if self.template_time is None:
+            reason += (
+                ". An earlier release wrote the checkpoint, and this one corrected how some rows become "
+                "tokens (see the changelog) and no longer lets the date in a chat template change"
+            )
+        return reason
 
     def _differences(self, earlier: Self) -> list[str]:
         if self.trainer != earlier.trainer:
             return [f"its trainer was {earlier.trainer}, and is now {self.trainer}"]
         found = []
-        if earlier.model not in (self.model, self._model_behind_checkpoint()):
+        models = {self.model, self.loaded_model, self._model_behind_checkpoint()} - {None}
+        if not models & {earlier.model, earlier.loaded_model}:
             found.append(f"the model was {earlier.model_name!r}, and {self.model_name!r} has other weights")
         if self.reference != earlier.reference:
             found.append("ref_model is not the same")
-        if self.dataset != earlier.dataset:
-            found.append("the dataset has other rows, or they are tokenised or cut in another way")
         if self.lora and earlier.lora:
             found += [f"LoRA's {change}" for change in changes_between(earlier.lora, self.lora).values()]
         elif self.lora or earlier.lora:

@@ -52,6 +52,7 @@ class Publishing(Reporting[Config]):
     ) -> None:
         """Writes README.md in output_dir. The card of every later save has these details too."""
         self._describe_as(model_name, dataset_name, tags)
+        self._outputs.check_not_refused(self._folder)
         self._write_card(self._folder)
 
     def push_to_hub(
@@ -66,13 +67,12 @@ class Publishing(Reporting[Config]):
         """Saves the model in output_dir and uploads that. `card` is as for `create_model_card`."""
         self._describe_as(**card)
         self._tell("push_begin")
-        self._finish_uploads()  # One of them may be reading the folder.
         self._write_model(self._folder)
         if not self.is_world_process_zero():
             return None
         repository = self._open_repository(token, revision, private)
         self._write_card(self._folder)
-        upload = self._start_upload(lambda: repository.upload_model(self._folder, commit_message))
+        upload = self._start_upload(lambda: self._upload_model(repository, self._folder, commit_message))
         return upload.result() if blocking else upload
 
     def end(self) -> None:
@@ -89,13 +89,15 @@ class Publishing(Reporting[Config]):
                 self._open_repository()
             self.add_callback(CheckpointUploads(self))
 
-    def _publish(self, folder: Path) -> None:
+    def _publish(self, folder: Path, message: str = "Save the model") -> None:
         """Follows a save."""
-        self._write_card(folder)
         if self.args.push_to_hub and self.is_world_process_zero():
             repository = self._repository or self._open_repository()
-            self._start_upload(lambda: repository.upload_model(folder, "Save the model")).result()
+            self._start_upload(lambda: self._upload_model(repository, folder, message)).result()
             notice(f"the model is on the hub as {repository.name}")
+
+    def _upload_model(self, repository: Repository, folder: Path, message: str | None) -> CommitInfo:
+        return repository.upload_model(folder, message, base=self._cast.policy.source.files.name)
 
     def _open_repository(
         self, token: str | None = None, revision: str | None = None, private: bool | None = None
@@ -131,13 +133,17 @@ class Publishing(Reporting[Config]):
         if not self.is_world_process_zero():
             return
         args, policy = self.args, self._cast.policy
+        files = policy.source.files
         logged = {name: value for entry in self.state.log_history for name, value in entry.items()}
         names = ["step", "epoch", *(prefix + name for prefix in ("", "eval_") for name in _RESULTS)]
         Card(
             name=self._card_name or Path(args.hub_model_id or self._folder.absolute()).name,
             repository=self.hub_model_id,
             kind=args.kind,
-            base=policy.source.files.name,
+            base=files.name,
+            base_version={
+                key: str(files.options[key]) for key in ("revision", "subfolder") if files.options.get(key)
+            },
             is_adapter=policy.lora is not None and (of_checkpoint or not args.save_merged_model),
             datasets=self._card_datasets,
             tags=self._card_tags,
@@ -178,7 +184,7 @@ class CheckpointUploads(TrainerCallback):
                     repository.upload_checkpoint(copy, name, f"{message}, with its checkpoint")
                 for path in (path for pattern in _ONLY_FOR_RESUMING for path in copy.glob(pattern)):
                     path.unlink()
-                repository.upload_model(copy, message)
+                trainer._upload_model(repository, copy, message)
             except BurnishError as error:
                 notice(f"{checkpoint} is not on the hub. {error}")
             finally:

@@ -12,6 +12,7 @@ from burnish.logs.files import append_lines, replace_lines, write_results, writi
 from burnish.ranks.joining import Ranks
 from burnish.trainers.events import Callbacks
 from burnish.trainers.habits import Process
+from burnish.trainers.outputs import Outputs
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
@@ -35,6 +36,7 @@ class Reporting(Generic[Config]):
         )
         self.control = TrainerControl()
         self._display = Display(wants_bar=not args.disable_tqdm)
+        self._outputs = Outputs()
 
     @property
     def _folder(self) -> Path:
@@ -48,7 +50,7 @@ class Reporting(Generic[Config]):
         self.state.log_history.append(entry)
         if self._ranks.is_first:
             append_lines(self._folder / "metrics.jsonl", [entry])
-        self._display.log(entry, self.state.max_steps)
+        self._display.log(entry, max(self.state.max_steps, self.state.global_step))
         self._tell("log", logs=logs)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
@@ -59,12 +61,14 @@ class Reporting(Generic[Config]):
         """Writes `<split>_results.json` and, if `combined`, adds to `all_results.json`."""
         if not self._ranks.is_first:
             return
+        self._outputs.check_not_refused(self._folder)
         write_results(self._folder / f"{split}_results.json", metrics)
         if combined:
             write_results(self._folder / "all_results.json", metrics, keep_others=True)
 
     def save_state(self) -> None:
         if self._ranks.is_first:
+            self._outputs.check_not_refused(self._folder)
             with writing(path := self._folder / "trainer_state.json"):
                 self.state.save_to_json(str(path))
 

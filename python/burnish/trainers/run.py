@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from signal import SIGTERM
 from typing import TYPE_CHECKING, Any
 
-from transformers import TrainerState
+from transformers import EarlyStoppingCallback, TrainerState
 
 from burnish import _engine
 from burnish.errors import BurnishError, Stopped
 from burnish.logs.omens import Omens
+from burnish.models.compatibility import save_tokenizer
 from burnish.models.files import read_json
 from burnish.models.saving import describe_model
 from burnish.notices import notice
-from burnish.runs.folder import is_inside
-from burnish.runs.stops import Stops
-from burnish.trainers.checkpoints import Checkpoints
+from burnish.runs.contents import is_inside
+from burnish.runs.stops import Stops, Terminated
+from burnish.trainers.checkpoints import Checkpoints, find_best
 from burnish.trainers.events import mirroring, watch_metric
 from burnish.trainers.generators import generator_states, restore_generators
 from burnish.trainers.identity import Identity
@@ -31,16 +33,24 @@ _PLACES_TO_STOP = ("step_begin", "evaluate", "train_end")
 class Run:
     """`resumed` is the checkpoint that it goes on from, which `identity` has already been checked against."""
 
-    def __init__(self, trainer: Training[Any], identity: Identity, resumed: Path | None) -> None:
+    def __init__(
+        self,
+        trainer: Training[Any],
+        identity: Identity,
+        resumed: Path | None,
+        stops: Stops,
+        *,
+        restarts: bool,
+    ) -> None:
+        """`restarts` says that the same call, made again, would resume the newest checkpoint."""
         self._trainer, self._identity, self._resumed = trainer, identity, resumed
         self._args, self._state, self._engine = trainer.args, trainer.state, trainer.engine
         folder, limit = Path(self._args.output_dir), self._args.save_total_limit
         self._ranks = ranks = trainer._ranks
-        self._checkpoints = Checkpoints(
-            folder, self._engine, self._describe, ranks, resumed=resumed, limit=limit
-        )
+        self._checkpoints = Checkpoints(folder, self._engine, self._describe, ranks, limit=limit)
+        self._saved_step: int | None = None
         self._generators: list[dict[str, Any]] = []  # by rank, for the checkpoint that is being saved
-        self._stops = Stops()
+        self._stops, self._restarts = stops, restarts
         self._omens = Omens(has_groups=getattr(self._args, "num_generations", 1) > 1)
         self._after_fault: Path | Exception | None = None  # the checkpoint, or why there is none
 
@@ -48,8 +58,14 @@ class Run:
         """Returns the engine's summary."""
         checkpoint = str(self._resumed) if self._resumed else None
         try:
-            with self._stops.listening():
+            with self._stops.interruptible():
                 summary = self._engine.train(rows, self._observe, checkpoint)
+        except Terminated as interruption:
+            if isinstance(self._after_fault, Path) or not self._state.global_step:
+                saved = self._after_fault if isinstance(self._after_fault, Path) else None
+                raise Stopped(SIGTERM, self._state.global_step, saved) from interruption
+            notice("the step that was interrupted could not be undone, so resume an earlier checkpoint")
+            raise SystemExit(128 + SIGTERM) from interruption
         except Exception as error:
             self._explain(error)
             raise
@@ -67,6 +83,10 @@ class Run:
             match event:
                 case "train_begin":
                     self._begin()
+                case "epoch_begin":
+                    # transformers clears the flag here, but a resumed epoch may have been told to end.
+                    trainer._tell(event)
+                    trainer.control.should_epoch_stop |= progress.should_epoch_stop
                 case "step_begin":
                     trainer._tell(event)
                     trainer._apply_changes()
@@ -85,7 +105,8 @@ class Run:
                     trainer._cast.withhold()
                     trainer._tell(event)
                 case "train_end":
-                    pass  # The trainer tells this after it has logged the summary, as trackers expect.
+                    # The trainer tells this after it has logged the summary, as trackers expect.
+                    self._save_last_step()
                 case _:
                     trainer._tell(event)
         return None
@@ -95,8 +116,10 @@ class Run:
         return int(max(self._ranks.gather(self._stops.asked or 0, "looking for a signal to stop")))
 
     def _begin(self) -> None:
-        state, carried = self._state, {}
+        trainer, state, carried = self._trainer, self._state, {}
         state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        if trainer._outputs.has_trained():
+            state.log_history = []
         if self._resumed:
             notice(f"resuming from {self._resumed}, after step {state.global_step}")
             self._restore_state(self._resumed)
@@ -104,17 +127,44 @@ class Run:
             by_rank = [carried["generators"], *carried.get("other_generators", ())]
             restore_generators(by_rank[self._ranks.launch.rank % len(by_rank)])
             self._trainer._restore_changes(carried.get("changes", {}))
-        is_at_home = self._resumed is not None and is_inside(self._resumed, self._trainer._folder)
-        self._trainer._begin_logs(carried.get("logs", {}), continues_files=is_at_home)
-        self._trainer._tell("train_begin")
+        is_at_home = self._resumed is not None and is_inside(self._resumed, trainer._folder)
+        self._saved_step = state.global_step if is_at_home else None
+        with self._stops.interruptible(False):
+            trainer._take_folder(self._resumed, self._identity)
+        trainer._begin_logs(carried.get("logs", {}), continues_files=is_at_home)
+        has_ended = trainer.control.should_training_stop or (
+            bool(self._resumed) and self._has_stopped_early()
+        )
+        trainer._tell("train_begin")  # transformers clears the flag here.
+        if has_ended:
+            notice(f"the run had already ended at step {state.global_step}, so nothing is trained")
+            trainer.control.should_training_stop = True
+
+    def _has_stopped_early(self) -> bool:
+        """A run that any other callback stopped, as at a time limit, goes on."""
+        return any(
+            0 < callback.early_stopping_patience_counter >= callback.early_stopping_patience
+            for callback in self._trainer.callback_handler.callbacks
+            if isinstance(callback, EarlyStoppingCallback)
+        )
 
     def _restore_state(self, checkpoint: Path) -> None:
         """What the engine's progress does not hold."""
         state, saved = self._state, TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+
+        def look_for_best() -> str | None:
+            best = find_best(checkpoint, saved)
+            if best is None and self._args.load_best_model_at_end:
+                raise BurnishError(
+                    f"load_best_model_at_end needs {saved.best_model_checkpoint}, the best so far, "
+                    f"which is missing or damaged. Put it back beside {checkpoint}, or unset the option."
+                )
+            return str(best) if best else None
+
+        if saved.best_model_checkpoint:
+            state.best_model_checkpoint = self._ranks.on_first("finding the best checkpoint", look_for_best)
         state.log_history = saved.log_history
         state.best_metric, state.best_global_step = saved.best_metric, saved.best_global_step
-        if saved.best_model_checkpoint:  # The run's folder may have moved.
-            state.best_model_checkpoint = str(checkpoint.parent / Path(saved.best_model_checkpoint).name)
         self._trainer.callback_handler.restore(saved.stateful_callbacks)
 
     def _evaluate(self) -> float | None:
@@ -130,21 +180,30 @@ class Run:
         self._save(only_model=self._args.save_only_model, wait=wait)
         trainer._tell("save")
 
+    def _save_last_step(self) -> None:
+        """Without a checkpoint of the step at which it ended, a resumed run would train again."""
+        args, state = self._args, self._state
+        is_early = state.global_step < state.max_steps
+        is_wanted = args.save_strategy == "steps" or (args.saves_best and (is_early or self._restarts))
+        if is_wanted and state.global_step not in (0, self._saved_step):
+            self._save(only_model=args.save_only_model, wait=True)
+
     def _save(self, *, only_model: bool, wait: bool) -> None:
         state, step = self._state, self._state.global_step
         if self._args.metric_for_best_model and state.best_global_step == step:
             state.best_model_checkpoint = str(self._checkpoints.path(step))
-        source = self._trainer._cast.policy.source
-        needed = (state.best_model_checkpoint, source.name, source.files.name)
-        spared = [Path(name) for name in needed if name]
-        self._ranks.meet("saving")
-        self._generators = self._ranks.gather(generator_states(), "saving")
-        self._checkpoints.save(step, spared=spared, only_model=only_model, wait=wait)
+        spared = self._trainer._input_folders()
+        spared += [Path(state.best_model_checkpoint)] if state.best_model_checkpoint else []
+        with self._stops.interruptible(False):
+            self._ranks.meet("saving")
+            self._generators = self._ranks.gather(generator_states(), "saving")
+            self._checkpoints.save(step, spared=spared, only_model=only_model, wait=wait)
+        self._saved_step = step
 
     def _describe(self, folder: Path) -> None:
         trainer = self._trainer
         describe_model(trainer._cast.policy, folder, "float32")
-        trainer.processing_class.save_pretrained(folder)
+        save_tokenizer(trainer.processing_class, folder)
         self._state.stateful_callbacks = trainer.callback_handler.states()
         self._state.save_to_json(str(folder / "trainer_state.json"))
         self._identity.write(folder)

@@ -1,0 +1,77 @@
+"""The names in a folder that belong to a run or to a saved model. Any other file is the user's."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from burnish.logs.files import read_lines
+
+PREVIOUS_RUNS = "previous-runs"
+VALUE_MODEL, PRM_MODEL = "value_model", "prm_model"
+# It is in a subfolder because servers load every safetensors file that lies beside a model.
+VALUE_HEAD = f"{VALUE_MODEL}/value_head.safetensors"
+CARD_MARK = "<!-- Burnish writes this card again at each save. Remove this line to keep your own changes. -->"
+
+_FULL_WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*-of-*.bin"),
+)
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+ADAPTER_FILES = (*_ADAPTER_WEIGHTS, "adapter_config.json")
+# All that transformers, PEFT or a later run would read as a part of the model.
+MODEL_FILES = (
+    *(*_FULL_WEIGHTS, "config.json", "generation_config.json", *ADAPTER_FILES),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "merges.txt", "tokenizer.model", "tekken.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+TRAINED_BESIDE = (VALUE_MODEL, PRM_MODEL)
+LOGS = ("metrics.jsonl", "completions.jsonl", "run.json")
+RESULTS = (
+    *("trainer_state.json", "trace.json", "report.html"),
+    *(f"{split}_results.json" for split in ("train", "eval", "test", "predict", "all")),
+)
+
+
+def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By step, the earliest first. They may be damaged."""
+    named = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*"))
+    paths = sorted((int(found[1]), folder / found[0]) for found in named if found)
+    return {step: path for step, path in paths if any(path.glob("*"))}
+
+
+def is_inside(checkpoint: Path, folder: Path) -> bool:
+    """Also where the folder's checkpoint is a link to another disk."""
+    return checkpoint.resolve() in (path.resolve() for path in folder.glob("checkpoint-*"))
+
+
+def weights_in(folder: Path) -> list[Path]:
+    return matching(folder, (*_FULL_WEIGHTS, *_ADAPTER_WEIGHTS))
+
+
+def model_files_in(folder: Path) -> list[Path]:
+    """With those of a critic or a process reward model that was saved beside it."""
+    beside = [f"{name}/{pattern}" for name in TRAINED_BESIDE for pattern in MODEL_FILES]
+    return matching(folder, (*MODEL_FILES, VALUE_HEAD, *beside))
+
+
+def card_in(folder: Path) -> list[Path]:
+    """The README, if Burnish wrote it."""
+    return [path for path in folder.glob("README.md") if CARD_MARK.encode() in path.read_bytes()]
+
+
+def holds_run(folder: Path) -> bool:
+    logs = read_lines(folder / "metrics.jsonl")
+    return bool(checkpoints_in(folder)) or any(entry.get("step") for entry in logs)
+
+
+def final_step(folder: Path) -> int | None:
+    """The step at which the folder's run ended, if it did."""
+    ends = [
+        entry.get("step", 0) for entry in read_lines(folder / "metrics.jsonl") if "train_runtime" in entry
+    ]
+    return ends[-1] if ends else None

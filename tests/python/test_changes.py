@@ -114,6 +114,25 @@ def test_an_assigned_config_and_a_changed_one_of_trls_count(make, model_folder, 
     assert run.train().global_step == 3
 
 
+def test_a_template_and_stop_ids_that_are_set_after_construction_count(make):
+    chats = [{"prompt": [{"role": "user", "content": sentence}]} for sentence in tiny.SENTENCES]
+    template, stops = tiny.CHAT_TEMPLATE.replace("\n", ": "), list(range(2, 100))
+    tokenizer, model = tiny.tokenizer(), tiny.model()
+    tokenizer.chat_template, model.generation_config.eos_token_id = template, stops
+    later = make("GRPO", train_dataset=chats)
+    later.processing_class.chat_template, later.model.generation_config.eos_token_id = template, stops
+    assert_train_alike(later, make("GRPO", None, model, train_dataset=chats, processing_class=tokenizer))
+
+
+def test_a_value_head_survives_loading_the_model_again(make):
+    run = make("PPO")
+    run.train()
+    before = runs.weights(run)
+    set_trainable(run.model, LAYER, False)
+    assert before["value_head.weight"].any()
+    assert not runs.changed(before, runs.weights(run))
+
+
 @pytest.mark.parametrize(("name", "value"), [("bf16", True), ("eos_token", "<|pad|>"), ("use_cpu", False)])
 def test_an_option_that_loading_has_read_cannot_change(make, name, value):
     run = make("SFT")

@@ -18,7 +18,7 @@ from burnish.errors import BurnishError
 from burnish.generation import Prompt, complete, sampling_options
 from burnish.logs.preview import print_rows
 from burnish.models import Placement, Source
-from burnish.models.source import config_json
+from burnish.models.config import config_json
 from burnish.models.tokens import align_special_tokens, load_tokenizer, stop_token_ids
 from burnish.ranks import current_launch
 from burnish.ranks.layout import Layout
@@ -57,7 +57,7 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         args.validate()
         _check_datasets(args, train_dataset, eval_dataset)
         layout = Layout.of(args, current_launch())
-        source = Source.of(model, args.model_init_kwargs)
+        source = Source.of(model, args.model_init_kwargs, args.trust_remote_code)
         is_adapted = peft_config is not None or source.lora is not None
         outline = Placement(use_cpu=args.use_cpu, bf16=args.bf16, trainable=not is_adapted)
         self._mesh = Mesh.open(args, layout, config_json(source.config), outline.engine_options)
@@ -65,6 +65,7 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         set_seed(args.seed)  # for reward functions and callbacks; the engine has its own generators
         self._now = datetime.now()
         self._options = OptionChanges(args)
+        self._changed: set[str] = set()  # what has changed, and has not yet been taken up
         self._data_changes = 0  # how often the options that tokenising reads have changed
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         with self._ranks.watching():
@@ -72,6 +73,8 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
             # Everything that can be wrong is tried before the slow part, which is loading the weights.
             self._load_tokenizer(source, tokenizer if processing_class is None else processing_class)
             self._sent_options = self._engine_options()
+            if "reward_names" in self._sent_options:
+                source.sampling(self._sent_options)
             _engine.check_options(args.kind, json.dumps(self._sent_options), layout.replicas)
             self.callback_handler = Callbacks(args, self._model_for_callbacks, self.processing_class)
             for callback in callbacks or ():
@@ -142,7 +145,8 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         self._follow_script()
         options = self._sent_options | {"num_generations": 1} | sampling_options(sampling)
         template = getattr(self.args, "chat_template_kwargs", None) or {}
-        return complete(self.engine_model, self.processing_class, prompts, options, **template)
+        policy = self._cast.current_policy()
+        return complete(policy.engine, self.processing_class, prompts, policy.sampling(options), **template)
 
     def _check_before_training(self) -> None:
         refuse_overrides(type(self))
@@ -161,14 +165,27 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
             raise BurnishError(
                 "train_dataset cannot change during training: stop the run, assign it, and call train again."
             )
-        changed = self._options.take(self.args, in_run=in_run)
-        if changed := self._follow_rewards(changed):
+        self._changed |= self._options.take(self.args, in_run=in_run)
+        self._follow_rewards(self._changed)
+        if not in_run:
+            self._follow_tokens(self._changed)
+        if self._changed:
             self._sent_options = self._engine_options()
-            self._data_changes += not in_run and not changed.isdisjoint([*DATA_OPTIONS, "reward_funcs"])
+            affects_rows = self._changed & {*DATA_OPTIONS, "reward_funcs", "processing_class"}
+            self._data_changes += bool(affects_rows) and not in_run
+            self._changed.clear()
 
-    def _follow_rewards(self, changed: set[str]) -> set[str]:
+    def _follow_tokens(self, changed: set[str]) -> None:
+        """A script may edit the tokenizer, resize the model, or change the tokens at which it stops."""
+        policy, tokenizer = self._cast.current_policy(), self.processing_class
+        now, earlier = _token_settings(tokenizer, policy.source), self._token_settings
+        if now != earlier:
+            self._read_tokens(policy.source)
+            self._vocab_size = policy.engine.vocab_size
+            changed.add("processing_class" if now[0] != earlier[0] else "stop_token_ids")
+
+    def _follow_rewards(self, changed: set[str]) -> None:
         """Adds "reward_funcs" to the names of the changed options, if those were replaced."""
-        return changed
 
     def _apply_changes(self) -> None:
         _ = self.engine
@@ -204,8 +221,12 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         self._context_length: int = source.config.max_position_embeddings
         self._set_up_tokens()
         self._vocab_size: int = max(source.config.vocab_size, len(self.processing_class))
+        self._read_tokens(source)
+
+    def _read_tokens(self, source: Source) -> None:
         align_special_tokens(self.processing_class, source)
         self._stop_token_ids = stop_token_ids(self.processing_class, source)
+        self._token_settings = _token_settings(self.processing_class, source)
 
     def _set_up_tokens(self) -> None:
         """Runs once the tokenizer is loaded, before anything reads it."""
@@ -249,3 +270,8 @@ def _check_datasets(args: TrainingConfig, train_dataset: Any, eval_dataset: Any)
     if args.saves_best and args.eval_strategy == "no":
         asking = "load_best_model_at_end" if args.load_best_model_at_end else "save_strategy best"
         raise BurnishError(f"{asking} needs evaluations to compare: set eval_strategy to steps or epoch.")
+
+
+def _token_settings(tokenizer: Any, source: Source) -> list[str]:
+    tokens = (tokenizer.chat_template, len(tokenizer), tokenizer.special_tokens_map)
+    return [repr(tokens), repr(source.generation_config.eos_token_id)]

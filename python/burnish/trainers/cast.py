@@ -36,6 +36,7 @@ class Cast:
 
     def __init__(self, args: TrainingConfig, tokens: int, mesh: Mesh) -> None:
         self._kind, self._tokens = args.kind, tokens
+        self._trust_remote_code = args.trust_remote_code
         self._placement = Placement(
             use_cpu=args.use_cpu,
             bf16=args.bf16,
@@ -53,6 +54,9 @@ class Cast:
         self.is_training = False
         self._had_trained = False  # under an earlier state
 
+    def source_of(self, model: Any) -> Source:
+        return Source.of(model, None, self._trust_remote_code)
+
     def load_policy(self, source: Source, peft_config: Any, head: Head = "language") -> None:
         if any(getattr(source.config, name, 0) for name in _DROPOUTS):
             notice("the dropout in the model's config is off during training")
@@ -66,7 +70,7 @@ class Cast:
             return
         if model is policy.module:
             raise BurnishError("ref_model is the model itself, which will change: leave ref_model out.")
-        self.reference = self._load(Source.of(model).copied(), "language", trainable=False)
+        self.reference = self._load(self.source_of(model).copied(), "language", trainable=False)
 
     def load_second(self, source: Source, head: Head, peft_config: Any = None, **placement: Any) -> LiveModel:
         self.second = self._load(source, head, peft_config, **placement)
@@ -80,7 +84,12 @@ class Cast:
         # The module's own dtype is now that of the engine's weights, not the one that the user chose.
         source = dataclasses.replace(Source.of(module), dtype=earlier.dtype)
         if source.name == earlier.files.name:
-            source = dataclasses.replace(source, files=earlier.files)
+            source = dataclasses.replace(
+                source,
+                files=earlier.files,
+                config_changes=earlier.config_changes,
+                trust_remote_code=earlier.trust_remote_code,
+            )
         self._engine = None
         start = StartingWeights(source)
         # A rank that has the whole model may be the only one to change it, as for saving it merged.
@@ -131,6 +140,8 @@ class Cast:
     def engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
         """The engine's trainer, under these options and over the models as a script has left them."""
         policy = self.current_policy()
+        if "reward_names" in options:
+            options = policy.sampling(options)
         if self.second:
             self.second.follow_freezing()
             if self.second.is_outdated():

@@ -6,6 +6,7 @@ from typing import Any
 from burnish.configs import TrainingConfig
 from burnish.configs.base import OptionsError
 from burnish.configs.declare import Use, declarations
+from burnish.configs.training import own_attributes
 
 # Of the options that Python reads, these are read each time that they are used, or only label the run.
 _READ_WHEN_USED = """
@@ -18,7 +19,7 @@ _READ_WHEN_USED = """
 # These are read when `train` starts.
 _READ_BY_TRAIN = """
     output_dir resume_from_checkpoint overwrite_output_dir allow_dataset_change dry_run save_total_limit
-    profile group_by_length
+    profile group_by_length accelerator_config
 """.split()  # noqa: SIM905
 # A change to one of these makes the rows be tokenised again.
 DATA_OPTIONS = """
@@ -98,8 +99,8 @@ class OptionChanges:
 
 
 def _attributes_of_original(args: TrainingConfig) -> dict[str, str]:
-    original = getattr(vars(args).get("_adopted_from"), "__dict__", {})
-    return {name: repr(original[name]) for name in original.keys() & vars(args).keys() if name[0] != "_"}
+    original = vars(args).get("_adopted_from")
+    return {} if original is None else {name: repr(value) for name, value in own_attributes(original).items()}
 
 
 def _overridden(args: TrainingConfig, changed: Collection[str]) -> list[str]:

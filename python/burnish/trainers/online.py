@@ -49,14 +49,13 @@ class OnlineTrainer(Trainer[Config]):
     def generation_config(self) -> GenerationSettings:
         return GenerationSettings(self.args)
 
-    def _follow_rewards(self, changed: set[str]) -> set[str]:
+    def _follow_rewards(self, changed: set[str]) -> None:
         scorer = self._scorer
         scorer.trainer_state = self.state
         funcs, tokenizers = self.reward_funcs, self.reward_processing_classes
-        if scorer.has_functions(funcs, tokenizers) and changed.isdisjoint(["reward_label", "reward_timeout"]):
-            return changed
-        scorer.set_functions(funcs, tokenizers, self.args)
-        return changed | {"reward_funcs"}
+        if changed & {"reward_label", "reward_timeout"} or not scorer.has_functions(funcs, tokenizers):
+            scorer.set_functions(funcs, tokenizers, self.args)
+            changed.add("reward_funcs")
 
     def _set_up_tokens(self) -> None:
         args, tokenizer = self.args, self.processing_class
@@ -188,7 +187,7 @@ class PPOTrainer(OnlineTrainer[PPOConfig]):
     def _load_models(self, source: Source, peft_config: Any) -> None:
         self._cast.load_reference(self.ref_model, source)
         if self._critic is not None:
-            self._cast.load_second(Source.of(self._critic), "scores").hand_back()
+            self._cast.load_second(self._cast.source_of(self._critic), "scores").hand_back()
         self._cast.load_policy(source, peft_config, "language" if self._cast.second else "language_and_value")
 
 
@@ -209,7 +208,7 @@ class PRIMETrainer(OnlineTrainer[PRIMEConfig]):
         if given is None or given is source.module:
             self._cast.load_second(source.copied(), "language", peft_config, **placement)
         else:
-            self._cast.load_second(Source.of(given), "language", None, **placement).hand_back()
+            self._cast.load_second(self._cast.source_of(given), "language", None, **placement).hand_back()
         super()._load_models(source, peft_config)
 
 

@@ -54,6 +54,7 @@ def stream_reply(
     system: str | None = None,
     use_cpu: bool = False,
     bf16: bool | None = None,
+    model_init_kwargs: Mapping[str, Any] | None = None,
     write: Callable[[str], object],
     **sampling: Any,
 ) -> None:
@@ -61,10 +62,12 @@ def stream_reply(
 
     `sampling` has any of max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty and seed.
     """
-    source = Source.of(model)
+    source = Source.of(model, model_init_kwargs)
     tokenizer = load_tokenizer(source)
     encoded = _encode(tokenizer, [_as_chat(tokenizer, prompt, system)], {})
-    options = {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
+    options = source.sampling(
+        {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
+    )
     live = LiveModel(source, Placement(use_cpu=use_cpu, bf16=bf16, trainable=False), tokens=len(tokenizer))
     stream = DecodeStream(skip_special_tokens=True)
 

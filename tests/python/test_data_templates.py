@@ -29,6 +29,7 @@ class Chat:
     def __init__(self, seed, *, has_system, has_tools):
         self._draw, self._numbers = random.Random(seed), itertools.count()
         self.messages, self.answers, self.optional = [], set(), set()
+        self.thoughts = set()
         self.options = {"tools": [tool(self._words(1), "a")]} if has_tools else {}
         if has_system:
             self.messages.append(system(self._content()))
@@ -47,6 +48,7 @@ class Chat:
                 }
                 self.messages.append(result)
             thought = self._answer() if self._draw.random() < 0.6 else ""
+            self.thoughts.update(WORD.findall(thought))
             if turn < turns - 1:
                 self.optional.update(WORD.findall(thought))
             self.messages.append(
@@ -108,7 +110,9 @@ def test_each_word_reaches_the_tokens_once(name):
             assert {counts[word] for word in words_in(given)} <= {0, 1}
             assert "'text'" not in text
             assert '{\\"a' not in text
-        assert words_in(marked[1]) == chat.answers & words_in(marked[0])
+        # With thinking off, some templates put the reasoning outside their generation blocks on purpose.
+        unmarked = chat.thoughts if "endgeneration" in tokenizer.chat_template else set()
+        assert chat.answers & words_in(marked[0]) - unmarked <= words_in(marked[1]) <= chat.answers
 
 
 @pytest.mark.parametrize("name", ["llama3_1_v2", "phi3", "gptoss", "olmo3_instruct", "cohere2", "gemma3"])

@@ -17,7 +17,7 @@ from burnish.errors import BurnishError
 from burnish.evaluation import gsm8k
 from burnish.evaluation.results import Answers, Evaluation
 from burnish.logs.display import counting
-from burnish.models import LiveModel, Placement, Source
+from burnish.models import LiveModel, Placement, Source, generation_config
 from burnish.models.tokens import extra_stop_ids, load_tokenizer, stop_token_ids
 from burnish.rewards import Scorer
 
@@ -44,9 +44,16 @@ def evaluate(
     config = dataclasses.replace(args.rollout_config(), reward_weights=weights)
 
     # Whatever can be wrong with the baseline is tried before the model's completions are paid for.
-    candidate = _Candidate(Source.of(model, args.model_init_kwargs), rows, functions, config)
-    access = {name: value for name, value in (args.model_init_kwargs or {}).items() if name in _HUB_ACCESS}
-    rival = None if baseline is None else _Candidate(Source.of(baseline, access), rows, functions, config)
+    trusts = args.trust_remote_code
+    candidate = _Candidate(Source.of(model, args.model_init_kwargs, trusts), rows, functions, config)
+    access = {
+        name: value
+        for name, value in (args.model_init_kwargs or {}).items()
+        if name in _HUB_ACCESS or (value is None and name in generation_config.FIELDS)
+    }
+    rival = (
+        None if baseline is None else _Candidate(Source.of(baseline, access, trusts), rows, functions, config)
+    )
     return Evaluation(
         args=args,
         temperature=candidate.options["temperature"],
@@ -65,7 +72,9 @@ class _Candidate:
         self.source, self._config = source, config
         self._tokenizer = tokenizer = load_tokenizer(source, config.trust_remote_code)
         self._stops = stop_token_ids(tokenizer, source) + extra_stop_ids(tokenizer, config)
-        self.options: dict[str, Any] = config.engine_options() | {"stop_token_ids": self._stops}
+        self.options: dict[str, Any] = source.sampling(
+            config.engine_options() | {"stop_token_ids": self._stops}
+        )
         self.scorer = Scorer(functions, tokenizer, config, trainer_state=TrainerState())
         self._prompts = data.prompt_dataset(
             rows,

@@ -35,6 +35,8 @@ class Classifier:
         name = source if isinstance(source, str) else config.name_or_path
         self.__name__ = PurePath(name).name or type(source).__name__
         _check_is_classifier(source, config, self.__name__)
+        if isinstance(source, str) and args.trust_remote_code:
+            _refuse_own_code(config, self.__name__)
         self._label = _choose_label(config, args.reward_label, self.__name__)
         if tokenizer is None and not name:
             raise BurnishError(
@@ -78,7 +80,7 @@ class Classifier:
         self, source: Any, config: Any, args: Any, mesh: Mesh | None
     ) -> Callable[[list[list[int]]], Any]:
         """A function from sequences to their logits, [sequences, labels]."""
-        if models.is_supported(config):
+        if models.is_supported(config if isinstance(source, str) else source):
             engine = models.load_classifier(source, use_cpu=args.use_cpu, bf16=args.bf16, mesh=mesh)
             self.is_spread = engine.is_spread
             return lambda sequences: engine.scores(
@@ -89,7 +91,7 @@ class Classifier:
     def _run_in_transformers(self, source: Any, device: str) -> Callable[[list[list[int]]], Any]:
         model = source
         if isinstance(source, str):
-            model = _load(transformers.AutoModelForSequenceClassification, source, use_safetensors=True)
+            model = _load_with_head(source)
         model.to(device).eval()
         if self._tokenizer.pad_token is None:
             self._tokenizer.pad_token = self._tokenizer.eos_token
@@ -114,6 +116,32 @@ def _load(loader: Any, name: str, **options: Any) -> Any:
             f"Cannot load {name} as a reward model: {str(error).splitlines()[0]} "
             "A function is named as module.function or file.py:function."
         ) from error
+
+
+def _load_with_head(name: str) -> Any:
+    loader = transformers.AutoModelForSequenceClassification
+    model, info = _load(loader, name, use_safetensors=True, output_loading_info=True)
+    if missing := sorted(info["missing_keys"]):
+        raise BurnishError(
+            f"The reward model {name} has no {', '.join(missing[:4])} in its weights, so its scores would be "
+            "random. Save it again with its head."
+        )
+    if unused := sorted(info["unexpected_keys"]):
+        if head := [key for key in unused if key.startswith(("score.", "classifier."))]:
+            raise BurnishError(
+                f"The reward model {name} has {', '.join(head[:4])}, which {type(model).__name__} does not "
+                "use. Load it with its own class, and pass the loaded model."
+            )
+        notice(f"these weights of the reward model {name} are not used: {', '.join(unused[:4])}")
+    return model
+
+
+def _refuse_own_code(config: Any, name: str) -> None:
+    if any(key.startswith(("AutoModel", "AutoConfig")) for key in getattr(config, "auto_map", None) or ()):
+        raise BurnishError(
+            f"The reward model {name} has code of its own in auto_map, which Burnish does not load by name. "
+            "Load it with transformers, and pass the loaded model."
+        )
 
 
 def _read_config(name: str) -> Any:

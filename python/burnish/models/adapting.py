@@ -1,6 +1,8 @@
 """Fits an adapter, new or trained, to the model under it."""
 
+import contextlib
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
@@ -8,17 +10,22 @@ import torch
 from transformers import PreTrainedConfig
 
 from burnish.errors import BurnishError
+from burnish.models.files import Files, read_json
 from burnish.models.lora import Lora, disk_name
 from burnish.models.modules import empty_module
 from burnish.models.source import Source
 from burnish.models.tensors import Tensors, shapes_of
+from burnish.models.tokens import load_tokenizer
 from burnish.notices import notice
 
 _EMBEDDINGS = {"gpt2": "wte"}
 
 
-def choose_adapter(source: Source, peft_config: Any, *, scores: bool, grown: bool) -> Lora | None:
-    """The adapter that the model came with, or the new one that `peft_config` asks for."""
+def choose_adapter(source: Source, peft_config: Any, *, scores: bool, tokens: int) -> Lora | None:
+    """The adapter that the model came with, or the new one that `peft_config` asks for.
+
+    `tokens` is the size of the tokenizer that it trains with, or 0 if it does not train.
+    """
     if peft_config is not None and source.lora is not None:
         raise BurnishError(
             "The model already has an adapter, and peft_config asks for another: "
@@ -27,21 +34,91 @@ def choose_adapter(source: Source, peft_config: Any, *, scores: bool, grown: boo
     lora = source.lora if peft_config is None else Lora.read(peft_config, has_weights=False)
     if lora is None:
         return None
-    family = source.config.model_type
-    if grown and peft_config is not None:
-        notice("the tokenizer has new tokens, so the embedding and head train beside the adapter")
-        lora = lora.saving(_EMBEDDINGS.get(family, "embed_tokens"), *([] if scores else ["lm_head"]))
-        lora = dataclasses.replace(lora, ensure_weight_tying=source.config.tie_word_embeddings and not scores)
-    if scores and not (source.module and source.lora):
-        lora = dataclasses.replace(lora.saving("score"), task_type="SEQ_CLS")
+    lora = _with_added_tokens(lora, source, scores=scores, tokens=tokens)
+    if not (source.module and source.lora):
+        lora = lora.saving("score") if scores else lora
+        lora = dataclasses.replace(lora, task_type="SEQ_CLS" if scores else "CAUSAL_LM")
     files = source.files
+    init_kwargs = dict(source.config_changes)
+    if subfolder := files.options.get("subfolder"):
+        init_kwargs["subfolder"] = subfolder
+    if init_kwargs and tokens:
+        notice(f"the adapter records {init_kwargs} for its base: to use it in PEFT, load the base with that")
     return dataclasses.replace(
-        lora.fitted_to(family),
+        lora.fitted_to(source.config.model_type),
         task_type=lora.task_type or (None if scores else "CAUSAL_LM"),
         # An absolute path still finds the base from another working folder.
         base_model_name_or_path=str(Path(files.name).resolve()) if files.is_local else files.name or None,
-        revision=files.options.get("revision"),
+        revision=files.options.get("revision") or (lora.revision if source.module else None),
+        base_model_init_kwargs=init_kwargs or None,
     )
+
+
+def _with_added_tokens(lora: Lora, source: Source, *, scores: bool, tokens: int) -> Lora:
+    """With the embedding and the head trained whole, if the tokenizer has tokens that the base never saw."""
+    config, is_new = source.config, source.lora is None
+    tables = [_EMBEDDINGS.get(config.model_type, "embed_tokens"), *([] if scores else ["lm_head"])]
+    saved = {name.rpartition(".")[2] for name in lora.modules_to_save or ()}
+    missing = [name for name in tables if name not in saved]
+    if tokens > config.vocab_size and is_new:
+        missing = tables
+    elif not missing or (
+        lora.ensure_weight_tying and len(missing) < len(tables) and config.tie_word_embeddings
+    ):
+        return lora
+    else:
+        # An added pad token is never looked up or predicted, unless it also ends the text.
+        unused = {config.pad_token_id} if config.pad_token_id != config.eos_token_id else set()
+        if not tokens or not set(range(_base_tokens(source, tokens), tokens)) - unused:
+            return lora
+    notice("the tokenizer has new tokens, so the embedding and head train beside the adapter")
+    # A PEFT model that exists cannot be given a tied pair, and a trained half of one must stay as it is.
+    may_tie = is_new or (source.module is None and missing == tables)
+    tied = config.tie_word_embeddings and may_tie and not scores
+    return dataclasses.replace(lora.saving(*missing), ensure_weight_tying=tied)
+
+
+def _base_tokens(source: Source, tokens: int) -> int:
+    """How many tokens the base model was saved with, or at least `tokens` if it has all of those.
+
+    The embedding's height does not tell: it may have spare rows, or have been resized since it was loaded.
+    """
+    files, rows = source.files, int(source.config.vocab_size)
+    if source.module is not None:
+        files = Files(files.name, {**files.options, "local_files_only": True})
+    try:
+        config, vocabulary = (files.find(name) for name in ("config.json", "tokenizer.json"))
+    except BurnishError:
+        if source.module is None:
+            raise
+        return rows  # A loaded model may have any name, or none.
+    rows = min(rows, read_json(config).get("vocab_size", rows)) if config else rows
+    # Reading the file is several times faster than building the tokenizer, which may add tokens to it.
+    with contextlib.suppress(ValueError, KeyError):
+        if vocabulary and tokens <= _stored_tokens(json.loads(vocabulary.read_bytes())):
+            return min(rows, tokens)
+    with contextlib.suppress(BurnishError):  # It may have been saved without a tokenizer.
+        base = dataclasses.replace(source, files=files, adapter_files=None)
+        return min(rows, len(load_tokenizer(base, source.trust_remote_code)))
+    return rows
+
+
+def _stored_tokens(tokenizer: dict[str, Any]) -> int:
+    return max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in tokenizer["added_tokens"])])
+
+
+def require_saved_modules(source: Source, adapter: Tensors | None, *, scores: bool) -> None:
+    """An adapter's file must have each module that its config says it trained whole."""
+    if source.lora is None or source.module is not None or not source.lora.modules_to_save:
+        return
+    with torch.device("meta"):
+        wanted = source.lora.saved_modules(empty_module(source.config, classifier=scores))
+    stored = shapes_of(adapter or {})
+    if missing := [f"{name}.weight" for name in wanted if disk_name(f"{name}.weight") not in stored]:
+        raise BurnishError(
+            f"The adapter {source.name!r} has no {', '.join(missing)}, which its modules_to_save lists: "
+            "save the adapter again."
+        )
 
 
 def stored_rows(adapter: Tensors | None, *modules: str) -> int | None:

@@ -1,21 +1,25 @@
 """A model whose weights the engine holds, and the transformers object that shares them."""
 
+import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import torch
 
 from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.models import modules
-from burnish.models.adapting import choose_adapter, resolve_adapter, stored_rows
-from burnish.models.source import Source, config_json
-from burnish.models.tensors import Tensors, find_tensor
+from burnish.models.adapting import choose_adapter, require_saved_modules, resolve_adapter, stored_rows
+from burnish.models.config import architecture, config_json
+from burnish.models.heads import Head as Head
+from burnish.models.heads import fit_head, with_value_head
+from burnish.models.snapshot import Snapshot
+from burnish.models.source import Source
+from burnish.models.support import require_supported
+from burnish.models.tensors import Tensors, find_tensor, with_vocabulary
 from burnish.ranks.mesh import Mesh
-
-Head: TypeAlias = Literal["language", "scores", "language_and_value"]
 
 
 @dataclass(frozen=True)
@@ -58,15 +62,24 @@ class LiveModel:
         self.source, self.placement, self.head = source, placement, head
         self.config = source.config
         self._module: Any = None
+        self.frozen: set[str] = set()  # parameters that the engine can train, and a script has since frozen
         self._fingerprint: object = None
+        self._snapshot: Snapshot | None = None  # of `module`, when it last agreed with the engine
         self._lift_refusals: Callable[[], None] | None = None
         adapter = source.adapter()
-        self._fit_head(adapter, labels)
-        rows = stored_rows(adapter, "model.embed_tokens", "transformer.wte", "lm_head") or 0
-        vocab_size = max(self.config.vocab_size, tokens, rows)
-        grown = vocab_size > self.config.vocab_size
-        self.lora = choose_adapter(source, peft_config, scores=self.is_classifier, grown=grown)
-        self.engine = self._load(adapter, vocab_size)
+        weights = source.weights()
+        fit_head(source, head, weights, adapter, labels)
+        if source.module is not None and not self.is_classifier:
+            self.config.tie_word_embeddings = modules.has_tied_head(source.module)
+        require_saved_modules(source, adapter, scores=self.is_classifier)
+        rows = (
+            stored_rows(adapter, "model.embed_tokens", "transformer.wte", "lm_head") or self.config.vocab_size
+        )
+        if rows < self.config.vocab_size:  # The base was resized before the adapter trained.
+            weights, self.config.vocab_size = with_vocabulary(weights, rows), rows
+        trained_tokens = tokens if placement.trainable else 0
+        self.lora = choose_adapter(source, peft_config, scores=self.is_classifier, tokens=trained_tokens)
+        self.engine = self._load(weights, adapter, max(tokens, rows))
 
     @property
     def is_classifier(self) -> bool:
@@ -105,9 +118,37 @@ class LiveModel:
         if self.source.module is not None:
             _ = self.module
 
+    def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """As `Source.sampling`, with what a script has done to `module` since."""
+        if self._module is None:
+            return self.source.sampling(options)
+        self._follow_generation_config()
+        return dataclasses.replace(self.source, module=self._module).sampling(options)
+
+    def follow_freezing(self) -> None:
+        """Takes `frozen` from the module's `requires_grad` flags."""
+        if self._snapshot and not self._snapshot.is_current():
+            self.frozen = (self._trained() | self.frozen) - modules.trained_names(self._module)
+
+    def freeze(self, names: Iterable[str]) -> None:
+        self.frozen |= set(names)
+        if self._module is not None:
+            modules.set_trained(self._module, modules.trained_names(self._module) - self.frozen)
+
     def is_outdated(self) -> bool:
-        """Whether a script has changed `module` in a way that the engine does not see."""
-        if self._module is None or self._take_fingerprint() == self._fingerprint:
+        """Whether a script has changed `module` so that it must be loaded again.
+
+        Raises if the engine cannot compute what it has become.
+        """
+        if self._snapshot is None or self._snapshot.is_current():
+            return False
+        require_supported(self._module)
+        self._follow_generation_config()
+        if (
+            self._take_fingerprint() == self._fingerprint
+            and modules.trained_names(self._module) == self._trained()
+        ):
+            self._snapshot = Snapshot(self._module, with_edits=self.engine.is_spread)
             return False
         if self._lift_refusals:
             raise BurnishError(
@@ -116,28 +157,27 @@ class LiveModel:
             )
         return True
 
+    def _trained(self) -> set[str]:
+        """The value head is not part of `module`."""
+        names = self.engine.shapes(only_trained=True)
+        return {name for name in names if not name.startswith("value_head.")} - self.frozen
+
+    def _follow_generation_config(self) -> None:
+        if (config := getattr(self._module, "generation_config", None)) is not None:
+            self.source = dataclasses.replace(self.source, generation_config=config)
+
     def _take_fingerprint(self) -> object:
-        return modules.fingerprint(self._module, with_edits=self.engine.is_spread)
+        module, lora = modules.split_adapter(self._module)
+        settings = lora and (lora.lora_alpha, lora.use_rslora, lora.lora_dropout)
+        pad_tokens = (
+            module.get_input_embeddings().padding_idx,
+            self.is_classifier and module.config.pad_token_id,
+        )
+        parameters = modules.fingerprint(module, with_edits=self.engine.is_spread)
+        return parameters, architecture(module.config), settings, pad_tokens
 
-    def _fit_head(self, adapter: Tensors | None, labels: int | None) -> None:
-        source = self.source
-        if source.is_classifier and not self.is_classifier:
-            raise BurnishError(f"{source.name!r} is a sequence classifier, but a language model is needed.")
-        if not self.is_classifier:
-            return
-        if source.module is not None and not source.is_classifier:
-            raise BurnishError(
-                "A reward or value model must be a sequence classifier: load it with "
-                "AutoModelForSequenceClassification and num_labels=1, or give its name."
-            )
-        stored = (stored_rows(adapter, "score") or self.config.num_labels) if source.is_classifier else labels
-        if stored is None:
-            raise BurnishError(f"{source.name!r} has no head that scores: train one with `burnish reward`.")
-        if labels not in (None, stored):
-            raise BurnishError(f"{source.name!r} has {stored} labels: give a model with num_labels={labels}.")
-        self.config.num_labels = stored
-
-    def _load(self, adapter: Tensors | None, vocab_size: int) -> _engine.Model:
+    def _load(self, weights: Tensors, adapter: Tensors | None, vocab_size: int) -> _engine.Model:
+        module = self.source.module
         stored_config = config_json(self.config, padding_idx=self.source.padding_idx)
         options = self.placement.engine_options()
         options.update(head=self.head, vocab_size=vocab_size)
@@ -149,14 +189,25 @@ class LiveModel:
             if not self.placement.lora_dropout:
                 options["lora"]["lora_dropout"] = 0.0
         adds_adapter = self.lora is not None and self.source.lora is None
-        if self.source.module is not None and self.placement.trainable and not adds_adapter:
-            options["frozen"] = modules.frozen_names(self.source.module, adapted=self.lora is not None)
-        weights, mesh = self.source.weights(), self.placement.mesh
-        if mesh and isinstance(weights, dict) and self.placement.is_on_all_ranks:
+        if module is not None and self.placement.trainable and not adds_adapter:
+            frozen = modules.frozen_names(module, adapted=self.lora is not None)
+            added = tuple(f"{name}.weight" for name in self._added_modules())
+            options["frozen"] = [name for name in frozen if not name.endswith(added)]
+        mesh = self.placement.mesh
+        if mesh and module is not None and isinstance(weights, dict) and self.placement.is_on_all_ranks:
             mesh.ranks.take_first_ranks(weights | (adapter if isinstance(adapter, dict) else {}))
+        if self.head == "language_and_value":
+            weights = with_value_head(self.source, weights)
         return _engine.Model(
             stored_config, json.dumps(options), weights, adapter, mesh.engine if mesh else None
         )
+
+    def _added_modules(self) -> list[str]:
+        """Those that train whole here, and did not in the adapter that the model came with."""
+        before, now = (
+            set(lora.modules_to_save or ()) if lora else set() for lora in (self.source.lora, self.lora)
+        )
+        return sorted(now - before)
 
     def _show_stand_ins(self) -> None:
         self._show(modules.stand_ins(self.engine.shapes()))
@@ -165,7 +216,8 @@ class LiveModel:
     def _show(self, views: dict[str, torch.Tensor]) -> None:
         is_new = self._module is None
         module = self._make_module() if is_new else self._module
-        originals = modules.point_at(module, views, trained=self.engine.shapes(only_trained=True))
+        originals = modules.point_at(module, views)
+        modules.set_trained(module, self._trained())
         if is_new and self.source.module is None:
             self._read_originals(originals, module.base_model_prefix)
         device = next(iter(views.values())).device
@@ -173,6 +225,7 @@ class LiveModel:
             modules.run_in_bfloat16(module, device)
         self._module = module.to(device)
         self._fingerprint = self._take_fingerprint()
+        self._snapshot = Snapshot(self._module, with_edits=self.engine.is_spread)
 
     def _make_module(self) -> Any:
         source = self.source
@@ -186,6 +239,8 @@ class LiveModel:
             module.resize_token_embeddings(self.engine.vocab_size, mean_resizing=False)
         if self.lora is not None and not (source.module and source.lora):
             module = modules.with_adapter(module, self.lora)
+        elif added := self._added_modules():
+            modules.train_whole(module, added)
         return module
 
     def _read_originals(self, originals: dict[str, torch.nn.Parameter], prefix: str) -> None:
@@ -198,8 +253,13 @@ class LiveModel:
 
 
 def load_classifier(
-    source: Any, *, use_cpu: bool, bf16: bool | None, mesh: Mesh | None = None
+    source: Any,
+    *,
+    use_cpu: bool,
+    bf16: bool | None,
+    mesh: Mesh | None = None,
+    trust_remote_code: bool = False,
 ) -> _engine.Model:
     """A sequence classifier that only scores, from a hub id, a folder, an adapter or a loaded model."""
     placement = Placement(use_cpu=use_cpu, bf16=bf16, trainable=False, mesh=mesh)
-    return LiveModel(Source.of(source).copied(), placement, head="scores").engine
+    return LiveModel(Source.of(source, None, trust_remote_code).copied(), placement, head="scores").engine

@@ -40,6 +40,8 @@ class Lora:
     task_type: str | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
+    # Not one of PEFT's: the base's subfolder on the hub, and the changes to its config that it trained with.
+    base_model_init_kwargs: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, config: Any, *, has_weights: bool) -> Self:
@@ -73,15 +75,18 @@ class Lora:
 
     def peft_settings(self, family: str) -> dict[str, Any]:
         """The arguments of a `LoraConfig`, which are also the content of `adapter_config.json`."""
-        return {"peft_type": "LORA", "fan_in_fan_out": family == "gpt2", **dataclasses.asdict(self)}
+        settings = {"peft_type": "LORA", "fan_in_fan_out": family == "gpt2", **dataclasses.asdict(self)}
+        if not self.base_model_init_kwargs:
+            del settings["base_model_init_kwargs"]
+        return settings
 
     def engine_options(self, model: torch.nn.Module) -> dict[str, Any]:
         """The engine's `lora` option, with each module of `model` by its full name."""
         plain = ("r", "lora_alpha", "lora_dropout", "use_rslora", "ensure_weight_tying")
-        modules = {"target_modules": self._targets(model), "modules_to_save": self._saved(model)}
+        modules = {"target_modules": self._targets(model), "modules_to_save": self.saved_modules(model)}
         return {name: getattr(self, name) for name in plain} | modules
 
-    def _saved(self, model: torch.nn.Module) -> list[str]:
+    def saved_modules(self, model: torch.nn.Module) -> list[str]:
         wholes = tuple(
             f"{name}." for name, _ in model.named_modules() if _matches(self.modules_to_save, name)
         )
@@ -94,7 +99,7 @@ class Lora:
             named = projections
         else:
             named = [name for name in weighted if _matches(self.target_modules, name)]
-        saved = self._saved(model)
+        saved = self.saved_modules(model)
         targets = [name for name in named if name not in saved and self._allows(name)]
         choices = ", ".join(sorted({name.rpartition(".")[2] for name in projections}))
         if not targets:

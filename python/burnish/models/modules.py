@@ -1,9 +1,10 @@
 """Reads transformers' and PEFT's model objects, and points their parameters at the engine's weights."""
 
+import dataclasses
 import math
 import re
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +17,9 @@ from burnish.models.lora import Lora, disk_name
 
 # What PEFT puts into a parameter's name: its wrappers, and the name of the adapter.
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)|(?<=\.lora_[AB])\.[^.]+")
+# Where the wrappers of torch.compile and of activation checkpointing keep their module.
+_INNER_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
+_INNER_NAME = re.compile(rf"\b({'|'.join(_INNER_MODULES)})\.")
 _NEED_WEIGHTS = ("forward", "generate", "state_dict", "save_pretrained", "push_to_hub", "merge_and_unload")
 
 
@@ -32,17 +36,47 @@ def empty_module(config: PreTrainedConfig, *, classifier: bool) -> Any:
     return module.eval()
 
 
-def with_adapter(module: Any, lora: Lora) -> Any:
+def with_adapter(module: Any, lora: Lora, name: str = "default") -> Any:
     """Wraps the model, in place, as PEFT would."""
     try:
         import peft
     except ImportError as error:
         raise BurnishError("A model with an adapter is a PEFT object: run `pip install peft`.") from error
-    return peft.get_peft_model(module, peft.LoraConfig(**lora.peft_settings(module.config.model_type)))
+    settings = dataclasses.replace(lora, base_model_init_kwargs=None).peft_settings(module.config.model_type)
+    return peft.get_peft_model(module, peft.LoraConfig(**settings), adapter_name=name)
+
+
+def train_whole(module: Any, names: Collection[str]) -> None:
+    """Adds these modules to the `modules_to_save` of a PEFT model."""
+    from peft.utils import ModulesToSaveWrapper
+
+    base, adapter = base_of(module), adapter_name(module)
+    config = module.peft_config[adapter]
+    config.modules_to_save, config.ensure_weight_tying = [*(config.modules_to_save or ()), *names], False
+    for name, child in list(base.named_modules()):
+        if name.rpartition(".")[2] in names:
+            base.set_submodule(name, ModulesToSaveWrapper(child, adapter))
+
+
+def unwrapped(module: Any) -> Any:
+    inner = next((module._modules[key] for key in _INNER_MODULES if key in module._modules), None)
+    return module if inner is None else unwrapped(inner)
 
 
 def base_of(module: Any) -> Any:
-    return module.get_base_model() if hasattr(module, "get_base_model") else module
+    return unwrapped(module.get_base_model() if hasattr(module, "get_base_model") else module)
+
+
+def adapter_name(module: Any) -> str:
+    return str(next(iter(module.peft_config)))
+
+
+def names_classifier(class_names: Iterable[str] | None) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in class_names or ())
+
+
+def is_classifier(module: Any) -> bool:
+    return names_classifier(kind.__name__ for kind in type(base_of(module)).__mro__)
 
 
 def split_adapter(module: Any) -> tuple[Any, Lora | None]:
@@ -55,7 +89,12 @@ def split_adapter(module: Any) -> tuple[Any, Lora | None]:
         raise BurnishError("The model has several adapters, and only one is supported: delete the others.")
     if is_merged(module):
         raise BurnishError("The model's adapter is merged into its base: call unmerge_adapter() first.")
-    return module, Lora.read(configs[0], has_weights=True)
+    # Trainers switch dropout off in the layers, and leave the config as it was.
+    rates = {getattr(layer, "p", 0.0) for name, layer in module.named_modules() if ".lora_dropout." in name}
+    if len(rates) > 1:
+        raise BurnishError("The adapter's layers differ in lora_dropout: give them all the same.")
+    lora = Lora.read(configs[0], has_weights=True)
+    return unwrapped(module), dataclasses.replace(lora, lora_dropout=max(rates, default=0.0))
 
 
 def is_merged(module: Any) -> bool:
@@ -66,6 +105,13 @@ def base_tensors(module: Any) -> dict[str, torch.Tensor]:
     """The weights without the adapter, a tied head left out."""
     named = base_of(module).named_parameters()
     return {_plain(name): parameter.detach() for name, parameter in named if not _is_adapter(name)}
+
+
+def has_tied_head(module: Any) -> bool:
+    """Whether the head is the embedding in this model, whatever its config says."""
+    tensors = base_tensors(module)
+    embedding = next(iter(tensors.values()))
+    return tensors.get("lm_head.weight", embedding).data_ptr() == embedding.data_ptr()
 
 
 def adapter_tensors(module: Any) -> dict[str, torch.Tensor]:
@@ -85,9 +131,7 @@ def frozen_names(module: Any, *, adapted: bool) -> list[str]:
     return [_plain(name) for name, value in named if not value.requires_grad and not _is_original(name)]
 
 
-def point_at(
-    module: Any, views: Mapping[str, torch.Tensor], trained: Collection[str]
-) -> dict[str, torch.nn.Parameter]:
+def point_at(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str, torch.nn.Parameter]:
     """Makes each parameter an alias of its view.
 
     Returns those that have none: the originals that PEFT keeps beside the modules that it trains whole.
@@ -101,7 +145,6 @@ def point_at(
             # Views share their block's storage, which transformers would take for tied weights when it
             # saves. DLPack gives the same memory under a storage of its own.
             parameter.data = from_dlpack(views[_plain(name)])
-            parameter.requires_grad_(_plain(name) in trained)
             pointed.add(parameter)
     return {_plain(name): value for name, value in base_of(module).named_parameters() if value not in pointed}
 
@@ -146,12 +189,25 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 
 
 def fingerprint(module: Any, *, with_edits: bool) -> object:
-    """Changes when a script freezes, replaces, merges or resizes parameters, and perhaps if it edits them."""
-    parameters = [
-        (name, value.data_ptr(), value.requires_grad, with_edits and value._version)
-        for name, value in _parameters(module)
+    """Changes when a script replaces, merges or resizes parameters, and perhaps if it edits them."""
+    return [
+        (_plain(name), value.data_ptr(), with_edits and value._version) for name, value in _parameters(module)
     ]
-    return parameters, is_merged(module)
+
+
+def trained_names(module: Any) -> set[str]:
+    """The parameters that have `requires_grad` on, by the engine's names."""
+    return {_plain(name) for name, value in base_of(module).named_parameters() if value.requires_grad}
+
+
+def set_trained(module: Any, trained: Collection[str]) -> None:
+    for name, parameter in base_of(module).named_parameters():
+        parameter.requires_grad_(_plain(name) in trained and not _is_original(name))
+
+
+def named_parameters(module: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
+    """Under each of their names, as those would be without the wrappers that `unwrapped` removes."""
+    return ((_INNER_NAME.sub("", name), value) for name, value in _parameters(module))
 
 
 def _parameters(module: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
@@ -159,7 +215,7 @@ def _parameters(module: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
 
 
 def _plain(name: str) -> str:
-    return _WRAPPING.sub("", name)
+    return _WRAPPING.sub("", _INNER_NAME.sub("", name))
 
 
 def _is_original(name: str) -> bool:

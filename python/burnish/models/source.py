@@ -2,29 +2,30 @@
 
 import copy
 import dataclasses
-import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import CONFIG_MAPPING, GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 
-from burnish import _engine
 from burnish.errors import BurnishError
-from burnish.models import modules
+from burnish.models import generation_config, modules
+from burnish.models.config import ARCHITECTURE_KEYS, architecture, overridden, parse_config
 from burnish.models.files import HUB_OPTIONS, Files, read_json
 from burnish.models.lora import Lora
-from burnish.models.tensors import Tensors
-from burnish.notices import notice
+from burnish.models.support import require_supported
+from burnish.models.tensors import Tensors, without_layers
 
 _DTYPES = ("float32", "bfloat16", "float16")
+_DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop", "p")
 _QUANTISATION = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
 # These choose how transformers would load or run a model, not what it computes.
 _INERT = (
-    *("attn_implementation", "device_map", "low_cpu_mem_usage", "trust_remote_code", "use_safetensors"),
-    *("use_kernels", "max_memory", "offload_folder", "weights_only"),
+    *("device_map", "max_memory", "offload_folder", "offload_buffers", "offload_state_dict", "disable_mmap"),
+    *("low_cpu_mem_usage", "use_safetensors", "weights_only", "use_kernels"),
 )
 
 
@@ -42,58 +43,90 @@ class Source:
     module: Any = None
     lora: Lora | None = None
     adapter_files: Files | None = None
+    trust_remote_code: bool = False
+    has_custom_generate: bool = False  # in `files`, and trusted
+    config_changes: Mapping[str, Any] = field(default_factory=dict)  # to the architecture in `files`
 
     @classmethod
-    def of(cls, model: Any, init_kwargs: Mapping[str, Any] | None = None) -> Self:
+    def of(
+        cls, model: Any, init_kwargs: Mapping[str, Any] | None = None, trust_remote_code: bool = False
+    ) -> Self:
         """From a hub id, a model's or an adapter's folder, or a loaded transformers or PEFT model."""
+        kwargs = {name: value for name, value in (init_kwargs or {}).items() if name not in _INERT}
+        if quantised := [option for option in _QUANTISATION if kwargs.pop(option, None)]:
+            raise BurnishError(f"Quantisation is not supported: remove {', '.join(quantised)}.")
+        trust_remote_code = bool(kwargs.pop("trust_remote_code", None) or trust_remote_code)
+        access = {option: value for option in HUB_OPTIONS if (value := kwargs.pop(option, None)) is not None}
+        dtypes = [kwargs.pop(name, None) for name in ("torch_dtype", "dtype")]
+        dtype = dtypes[0] or dtypes[1]
         if isinstance(model, str | os.PathLike):
-            given = {name: value for name, value in (init_kwargs or {}).items() if value is not None}
-            return cls._of_name(os.fspath(model), given)
-        if not isinstance(getattr(model, "config", None), PreTrainedConfig):
+            source = cls._of_files(_files(os.fspath(model), access), kwargs, trust_remote_code)
+            dtype = source.config.dtype if dtype == "auto" else dtype
+        elif isinstance(getattr(model, "config", None), PreTrainedConfig):
+            source = cls._of_module(model, _files(model.config.name_or_path, access), kwargs)
+            dtype = model.dtype if dtype in (None, "auto") else dtype
+        else:
             raise BurnishError(
                 f"A model is a hub id, a folder or a loaded transformers model, not {type(model).__name__}."
             )
-        if init_kwargs:
-            notice("model_init_kwargs does not apply to a model that is already loaded")
-        return cls._of_module(model)
+        for name in kwargs.keys() & generation_config.FIELDS:
+            setattr(source.generation_config, name, kwargs[name])
+        return dataclasses.replace(source, dtype=_dtype_name(dtype), trust_remote_code=trust_remote_code)
 
     @classmethod
-    def _of_module(cls, module: Any) -> Self:
-        modules.require_weights(module)
-        _engine.check_config(config_json(module.config))
-        module, lora = modules.split_adapter(module)
+    def _of_module(cls, model: Any, files: Files, kwargs: Mapping[str, Any]) -> Self:
+        modules.require_weights(model)
+        require_supported(model)
+        module, lora = modules.split_adapter(model)
+        if changes := _changes(module.config, _with_kwargs(module.config, kwargs)):
+            raise BurnishError(
+                f"model_init_kwargs cannot change the {', '.join(changes)} of a model that is loaded: "
+                "give that to from_pretrained, or give the model by name."
+            )
         generation = getattr(module, "generation_config", None) or GenerationConfig.from_model_config(
             module.config
         )
-        files = Files(module.config.name_or_path)
         padding_idx = module.get_input_embeddings().padding_idx
-        return cls(files, module.config, generation, _dtype_name(module.dtype), padding_idx, module, lora)
+        return cls(files, module.config, generation, padding_idx=padding_idx, module=module, lora=lora)
 
     @classmethod
-    def _of_name(cls, name: str, kwargs: dict[str, Any]) -> Self:
-        if quantised := [option for option in _QUANTISATION if kwargs.pop(option, None)]:
-            raise BurnishError(f"Quantisation is not supported: remove {', '.join(quantised)}.")
-        files = Files(name, {option: kwargs.pop(option) for option in HUB_OPTIONS if option in kwargs})
+    def _of_files(cls, files: Files, kwargs: Mapping[str, Any], trust_remote_code: bool) -> Self:
         if files.find("adapter_config.json"):
-            return cls._of_adapter(files, kwargs)
-        dtype = kwargs.pop("torch_dtype", kwargs.pop("dtype", "float32"))
-        config = _read_config(files, {key: value for key, value in kwargs.items() if key not in _INERT})
-        generation = _read_generation_config(files, config)
-        saved_dtype = _dtype_name(config.dtype if dtype == "auto" else dtype)
+            return cls._of_adapter(files, kwargs, trust_remote_code)
+        path = files.require("config.json", "give the folder that save_pretrained wrote")
+        values = read_json(path)
+        stored = parse_config(values, path)
+        config = _with_kwargs(stored, kwargs)
+        config.name_or_path = files.name
+        require_supported(config, trust_remote_code=trust_remote_code)
+        config._attn_implementation = None  # `trainer.model` must run without the packages that others need.
+        generation = generation_config.read_generation_config(files, values)
         padding_idx = None if config.model_type == "gpt2" else config.pad_token_id
-        return cls(files, config, generation, saved_dtype, padding_idx)
+        return cls(
+            files,
+            config,
+            generation,
+            padding_idx=padding_idx,
+            has_custom_generate=trust_remote_code and files.find("custom_generate/generate.py") is not None,
+            config_changes=_changes(stored, config),
+        )
 
     @classmethod
-    def _of_adapter(cls, files: Files, kwargs: dict[str, Any]) -> Self:
+    def _of_adapter(cls, files: Files, kwargs: Mapping[str, Any], trust_remote_code: bool) -> Self:
         path = files.require("adapter_config.json", "give the folder that PEFT saved")
         lora = Lora.read(read_json(path), has_weights=True)
         if not lora.base_model_name_or_path:
             raise BurnishError(f"{path} names no base model: set its base_model_name_or_path.")
-        access = {key: value for key, value in files.options.items() if key not in ("revision", "subfolder")}
-        base = Files(lora.base_model_name_or_path, access | {"revision": lora.revision})
+        changes = lora.base_model_init_kwargs or {}
+        if not isinstance(changes, dict) or changes.keys() - {"subfolder", *ARCHITECTURE_KEYS}:
+            raise BurnishError(f"base_model_init_kwargs in {path} may hold only subfolder and config values.")
+        place = {"revision": lora.revision, "subfolder": changes.get("subfolder")}
+        access = {key: value for key, value in {**files.options, **place}.items() if value is not None}
+        base = _files(lora.base_model_name_or_path, access)
         if base.find("adapter_config.json"):
             raise BurnishError(f"The base model that {path} names is an adapter: name a whole model there.")
-        source = cls._of_name(base.name, {**kwargs, **base.options})
+        changes = {key: value for key, value in changes.items() if key != "subfolder"}
+        source = cls._of_files(base, {**changes, **kwargs}, trust_remote_code)
         return dataclasses.replace(source, lora=lora, adapter_files=files)
 
     @property
@@ -102,12 +135,33 @@ class Source:
 
     @property
     def is_classifier(self) -> bool:
-        kinds = [type(modules.base_of(self.module)).__name__] if self.module else self.config.architectures
+        if self.module is not None:
+            return modules.is_classifier(self.module)
         adapts_scores = self.lora is not None and self.lora.task_type == "SEQ_CLS"
-        return adapts_scores or any(kind.endswith("ForSequenceClassification") for kind in kinds or ())
+        return adapts_scores or modules.names_classifier(self.config.architectures)
+
+    @property
+    def has_dropout(self) -> bool:
+        """Apart from LoRA's. A script may have set it in a loaded model's layers."""
+        layers = self.module.named_modules() if self.module is not None else ()
+        owners = [self.config, *(layer for name, layer in layers if ".lora_" not in name)]
+        return any(vars(owner).get(name) for owner in owners for name in _DROPOUTS)
 
     def weights(self) -> Tensors:
-        return self.files.weights() if self.module is None else modules.base_tensors(self.module)
+        if self.module is not None:
+            return modules.base_tensors(self.module)
+        if self.config_changes.keys() & {"num_hidden_layers", "n_layer"}:
+            return without_layers(self.files.weights(), self.config.num_hidden_layers)
+        return self.files.weights()
+
+    def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """The sampler's options for this model. Refuses a model that transformers would sample otherwise."""
+        if self.has_custom_generate:
+            raise BurnishError(
+                "trust_remote_code would run the model's custom_generate/generate.py, which Burnish's "
+                "sampler does not call: leave trust_remote_code off."
+            )
+        return generation_config.sampling_with(self.generation_config, self.module, options)
 
     def adapter(self) -> Tensors | None:
         if self.adapter_files:
@@ -120,40 +174,31 @@ class Source:
         return dataclasses.replace(self, **configs)
 
 
-def config_json(config: PreTrainedConfig, **more: Any) -> str:
-    return json.dumps(config.to_dict() | more, default=str)
+def _files(name: str, options: Mapping[str, Any]) -> Files:
+    """A subfolder on this disk becomes part of the name, which is all that other tools read."""
+    files = Files(name, options)
+    if files.is_local and options.get("subfolder") and (folder := Path(name, options["subfolder"])).is_dir():
+        return Files(str(folder), {key: value for key, value in options.items() if key != "subfolder"})
+    return files
 
 
-def is_supported(config: PreTrainedConfig) -> bool:
-    """Whether the engine implements this architecture, with these values."""
-    try:
-        _engine.check_config(config_json(config))
-    except _engine.Error:
-        return False
-    return True
-
-
-def _read_config(files: Files, overrides: Mapping[str, Any]) -> PreTrainedConfig:
-    path = files.require("config.json", "give the folder that save_pretrained wrote")
-    values = read_json(path)
-    if values.get("model_type") not in CONFIG_MAPPING:
-        raise BurnishError(f"{path} has model_type {values.get('model_type')!r}, which is not supported.")
-    kind = CONFIG_MAPPING[values["model_type"]]
-    config: PreTrainedConfig
-    try:
-        config, unknown = kind.from_dict(values, return_unused_kwargs=True, **overrides)
-    except Exception as error:  # transformers' checks of a config share no narrower type
-        raise BurnishError(f"{path} is not a valid config: {error}") from error
-    if unknown:
-        raise BurnishError(f"model_init_kwargs has options that this model lacks: {', '.join(unknown)}.")
-    config.name_or_path = files.name
-    _engine.check_config(config_json(config))
+def _with_kwargs(config: PreTrainedConfig, kwargs: Mapping[str, Any]) -> PreTrainedConfig:
+    """`kwargs` may also have fields that only the generation config has."""
+    own = {
+        key: value
+        for key, value in kwargs.items()
+        if key not in generation_config.FIELDS or hasattr(config, key)
+    }
+    attention = own.pop("attn_implementation", None)
+    config = overridden(config, own)
+    if attention:
+        config._attn_implementation = attention
     return config
 
 
-def _read_generation_config(files: Files, config: PreTrainedConfig) -> GenerationConfig:
-    path = files.find("generation_config.json")
-    return GenerationConfig.from_dict(read_json(path)) if path else GenerationConfig.from_model_config(config)
+def _changes(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str, Any]:
+    old, new = architecture(before), architecture(after)
+    return {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
 
 
 def _dtype_name(dtype: torch.dtype | str | None) -> str:

@@ -1,5 +1,6 @@
 """Looks into weights that are either in safetensors files or in memory."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -21,6 +22,27 @@ def find_tensor(tensors: Tensors, *names: str) -> torch.Tensor | None:
     """The tensor under the first of these names that is there."""
     stored = tensors if isinstance(tensors, dict) else dict(_slices(tensors))
     return next((stored[name][:] for name in names if name in stored), None)
+
+
+def with_file(tensors: Tensors, path: str) -> Tensors:
+    if isinstance(tensors, dict):
+        return tensors | {name: stored[...] for name, stored in _slices([path])}
+    return [*tensors, path]
+
+
+def without_layers(paths: list[str], kept: int) -> Tensors:
+    """The tensors, but for those of the layers after the first `kept`."""
+    layers = {name: re.search(r"\.(\d+)\.", name) for name in shapes_of(paths)}
+    return {
+        name: stored[...] for name, stored in _slices(paths) if not (at := layers[name]) or int(at[1]) < kept
+    }
+
+
+def with_vocabulary(tensors: Tensors, rows: int) -> Tensors:
+    """With the embedding and the head cut to this many rows."""
+    stored = tensors if isinstance(tensors, dict) else dict(_slices(tensors))
+    tables = ("embed_tokens.weight", "wte.weight", "lm_head.weight")
+    return {name: one[...][:rows] if name.endswith(tables) else one[...] for name, one in stored.items()}
 
 
 def _slices(paths: list[str]) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,7 @@
 #include "burnish/model/config.h"
 
+#include <algorithm>
+
 #include "burnish/model/rope.h"
 
 namespace burnish {
@@ -18,6 +20,21 @@ int64_t size_key(const Json& json, const char* name, int64_t fallback = 0) {
 void require_switch(const Json& json, const char* name, bool implemented) {
   require(key_or(json, name, implemented) == implemented,
           "The model's config sets {} to {}, which Burnish does not implement.", name, !implemented);
+}
+
+/// Only Qwen has layers of several types. transformers reads these keys in other families too: it loads a
+/// Mistral with layer_types as another model, and its cache takes a window from any config.
+void require_uniform_layers(const Json& json, const std::string& type) {
+  const auto types = key_or<std::vector<std::string>>(json, "layer_types", {});
+  const bool is_full = std::ranges::count(types, "full_attention") == std::ssize(types);
+  require(type == "mistral" ? types.empty() : is_full,
+          "The model's config sets layer_types, which Burnish does not implement for {}.", type);
+  const auto window = key_or<int64_t>(json, "sliding_window", 0);
+  const auto positions = key_or<int64_t>(json, type == "gpt2" ? "n_positions" : "max_position_embeddings", 0);
+  require(type == "mistral" || !types.empty() || window == 0 || window >= positions,
+          "The model's config sets sliding_window, which transformers applies to {} only when it generates. "
+          "Set it to null in the config or in model_init_kwargs.",
+          type);
 }
 
 ModelConfig parse_gpt2(const Json& json) {
@@ -58,6 +75,9 @@ std::vector<int64_t> qwen_windows(const Json& json, int64_t layers) {
           "The model's config has {} layer_types for {} layers.", types.size(), layers);
   for (const std::string& type : types) {
     require_one_of("One of the model's layer_types", type, {"full_attention", "sliding_attention"});
+    require(type == "full_attention" || window > 0,
+            "The model's layer_types has sliding_attention, which needs use_sliding_window and a "
+            "sliding_window.");
   }
   const auto first_sliding = key_or<int64_t>(json, "max_window_layers", 28);
   std::vector<int64_t> windows(layers);
@@ -90,8 +110,7 @@ ModelConfig parse_llama_like(const Json& json, const std::string& type) {
       (type == "llama" || type == "qwen3") && key_or(json, "attention_bias", false);
   config.qkv_bias = type == "qwen2" || config.attention_output_bias;
   config.mlp_bias = type == "llama" && key_or(json, "mlp_bias", false);
-  // A loaded model keeps the padding index that it was built with, whatever its config has said since.
-  read_key(json, json.contains("padding_idx") ? "padding_idx" : "pad_token_id", config.untrained_token);
+  if (!json.contains("padding_idx")) read_key(json, "pad_token_id", config.untrained_token);
   return config;
 }
 
@@ -104,10 +123,13 @@ ModelConfig parse_config(const Json& json) {
           "The model has a quantization_config, and Burnish does not implement quantisation. Use the "
           "unquantised model.");
   require_switch(json, "is_causal", true);
+  if (!type.starts_with("qwen")) require_uniform_layers(json, type);
   ModelConfig config = type == "gpt2" ? parse_gpt2(json) : parse_llama_like(json, type);
   config.vocabulary = size_key(json, "vocab_size");
   read_key(json, "initializer_range", config.initializer_range);
   read_key(json, "pad_token_id", config.pad_token);
+  // A loaded model keeps the padding index that it was built with, whatever its config has said since.
+  read_key(json, "padding_idx", config.untrained_token);
   require(config.heads.queries % config.heads.keys == 0,
           "The model's num_attention_heads, {}, is not a multiple of its num_key_value_heads, {}.",
           config.heads.queries, config.heads.keys);

@@ -2,7 +2,9 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "burnish/core/random.h"
 
@@ -10,6 +12,19 @@ namespace burnish {
 namespace {
 
 const std::string language_head_weight = std::string(language_head_name) + ".weight";
+
+/// Buffers that older checkpoints carry, and that transformers computes from the config.
+bool is_buffer(const std::string& name) {
+  return std::ranges::any_of(std::array{"rotary_emb.inv_freq", ".attn.bias", ".attn.masked_bias"},
+                             [&](const char* ending) { return name.ends_with(ending); });
+}
+
+/// Whether the tensor belongs to a head that this model does not have.
+bool is_other_head(const std::string& name, const ModelOptions& options) {
+  const std::string module = name.substr(0, name.find('.'));
+  const char* other = options.head == "scores" ? language_head_name : score_head_name;
+  return module == other || module == value_head_name || module == "v_head";
+}
 
 /// Finds parameters in a checkpoint, which may be of the trunk alone, and holds only one of a tied pair.
 class StoredWeights {
@@ -35,18 +50,36 @@ class StoredWeights {
     return !embedding.defined() || embedding.is_same(head) || embedding.equal(head);
   }
 
+  /// A tensor that no parameter took means that the config describes another model than the checkpoint.
+  void require_all_used(const ModelOptions& options) const {
+    std::vector<std::string> unused;
+    for (const auto& [name, tensor] : tensors_) {
+      if (!used_.contains(name) && !is_buffer(name) && !is_other_head(name, options)) unused.push_back(name);
+    }
+    const size_t count = unused.size();
+    unused.resize(std::min<size_t>(count, 4));
+    require(count == 0,
+            "The model's weights have {}{}, for which its config has no place. Correct the config. To leave "
+            "them out on purpose, load the model with transformers and pass that.",
+            fmt::join(unused, ", "),
+            count > unused.size() ? fmt::format(" and {} more", count - unused.size()) : "");
+  }
+
  private:
   Tensor find_exactly(const std::string& name) const {
     auto found = tensors_.find(name);
     if (found == tensors_.end() && name.starts_with(trunk_))
       found = tensors_.find(name.substr(trunk_.size()));
-    return found == tensors_.end() ? Tensor() : found->second;
+    if (found == tensors_.end()) return {};
+    used_.insert(found->first);
+    return found->second;
   }
 
   const NamedTensors& tensors_;
   std::string trunk_;
   std::string embedding_;
   bool tied_;
+  mutable std::set<std::string> used_;
 };
 
 Tensor fresh_value(const Model& model, const Parameter& parameter, at::IntArrayRef shape, int64_t index) {
@@ -141,12 +174,16 @@ Model load_model(ModelConfig config, const ModelOptions& options,
   for (int64_t index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
     const Tensor found = stored ? stored_value(parameter, *stored, stored_vocabulary) : Tensor();
+    require(found.defined() || !stored || parameter.role != Role::score_head || parameter.trainable ||
+                (adapter && adapter->contains(adapter_prefix + parameter.name)),
+            "The model's weights have no {}, so its scores would be random.", parameter.name);
     if (found.defined()) {
       set_value(model, parameter, found.detach());
     } else if (const Slice own = model.weights().slice(parameter); own.values.numel() > 0) {
       own.fill(fresh_value(model, parameter, own.shape, index));
     }
   }
+  if (stored) stored->require_all_used(options);
   if (adapter) load_adapter(model, *adapter);
   model.weights().refresh();
   return model;

@@ -27,12 +27,22 @@ float llama3_frequency(const Json& rope, float frequency) {
 
 std::vector<float> rope_frequencies(const Json& config, int64_t width) {
   // Files from before transformers 5 have rope_scaling, and keep rope_theta beside it.
-  const Json rope = key_or(config, "rope_scaling", key_or(config, "rope_parameters", Json::object()));
+  Json rope = key_or(config, "rope_scaling", key_or(config, "rope_parameters", Json::object()));
+  require(rope.is_object(), "The model's rope_parameters must be an object.");
+  for (const auto& [name, value] : rope.items()) {
+    require(!value.is_object(),
+            "The model's rope_parameters has settings for {} alone, which Burnish does not implement.", name);
+  }
+  // As in transformers, the config's own value comes before the one in its rope_parameters.
+  const char* context = "original_max_position_embeddings";
+  rope[context] =
+      key_or(config, context, key_or(rope, context, key_or(config, "max_position_embeddings", 0.0F)));
   const auto type = key_or(rope, "rope_type", key_or<std::string>(rope, "type", "default"));
   require_one_of("The model's rope_type", type, {"default", "linear", "llama3"});
   const float share = key_or(rope, "partial_rotary_factor", key_or(config, "partial_rotary_factor", 1.0F));
   require(share == 1, "The model's partial_rotary_factor is {}, and Burnish implements only 1.", share);
   const float theta = key_or(rope, "rope_theta", key_or(config, "rope_theta", 10000.0F));
+  require(theta > 0, "The model's rope_theta is {}, but must be positive.", theta);
 
   std::vector<float> frequencies(width / 2);
   for (int64_t pair = 0; pair < width / 2; ++pair) {

@@ -1,0 +1,83 @@
+"""Reads a model's config.json, with the changes that `model_init_kwargs` ask for."""
+
+import copy
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from burnish.errors import BurnishError
+
+# The keys that say what the engine computes.
+ARCHITECTURE_KEYS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias"),
+    *("max_position_embeddings", "rope_parameters", "original_max_position_embeddings", "is_causal"),
+    *("sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "tie_word_embeddings"),
+    *("n_positions", "n_embd", "n_layer", "n_head", "n_inner", "activation_function", "layer_norm_epsilon"),
+    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "add_cross_attention"),
+)
+_ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
+
+
+def config_json(config: PreTrainedConfig, **more: Any) -> str:
+    return json.dumps(config.to_dict() | more, default=str)
+
+
+def architecture(config: PreTrainedConfig) -> dict[str, Any]:
+    return {key: copy.deepcopy(value) for key, value in vars(config).items() if key in ARCHITECTURE_KEYS}
+
+
+def parse_config(values: Mapping[str, Any], where: object) -> PreTrainedConfig:
+    if values.get("model_type") not in CONFIG_MAPPING:
+        raise BurnishError(f"{where} has model_type {values.get('model_type')!r}, which is not supported.")
+    try:
+        config: PreTrainedConfig = CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(dict(values)))
+    except Exception as error:  # transformers' checks of a config share no narrower type
+        raise BurnishError(f"{where} is not a valid config: {error}") from error
+    return config
+
+
+def overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
+    """A copy with these values. None clears a key, where the model can be without it."""
+    config = copy.deepcopy(config)
+    changes = dict(overrides)
+    if getattr(config, "rope_parameters", None) and (
+        rope := {key: changes.pop(key) for key in _ROPE_KEYS if key in changes}
+    ):
+        changes["rope_parameters"] = _merged_rope(dict(config.rope_parameters), rope)
+    if changes.pop("model_type", config.model_type) != config.model_type:
+        raise BurnishError("model_init_kwargs cannot change model_type: leave it out.")
+    if unknown := [key for key, value in changes.items() if value is not None and not hasattr(config, key)]:
+        raise BurnishError(f"model_init_kwargs has options that this model lacks: {', '.join(unknown)}.")
+    for key, value in changes.items():
+        if value is None and not hasattr(type(config), key):
+            vars(config).pop(key, None)
+        elif value is not None or key in ARCHITECTURE_KEYS:
+            try:
+                setattr(config, key, value)
+            except Exception as error:  # as in `parse_config`
+                raise BurnishError(f"model_init_kwargs has an invalid {key}: {error}") from error
+    if getattr(config, "rope_parameters", None):
+        config.standardize_rope_params()
+    return config
+
+
+def _merged_rope(current: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A new type of scaling keeps the model's `rope_theta`. Any other change keeps all that it leaves out."""
+    theta = {"rope_theta": given["rope_theta"]} if given.get("rope_theta") is not None else {}
+    for key in ("rope_parameters", "rope_scaling"):
+        change = (given[key] or {"rope_type": "default"}) if key in given else {}
+        if not isinstance(change, Mapping):
+            raise BurnishError(f"{key} in model_init_kwargs must be a dictionary, not {change!r}.")
+        if kind := change.get("rope_type", change.get("type")):
+            kept = current if kind == current["rope_type"] else {"rope_theta": current["rope_theta"]}
+            current = {**kept, **change, "rope_type": kind}
+        elif unused := [name for name in change if name not in current]:
+            raise BurnishError(
+                f"{key} in model_init_kwargs has {', '.join(unused)}, so it needs a rope_type."
+            )
+        else:
+            current = {**current, **change}
+    return current | theta

@@ -1,0 +1,61 @@
+"""Tells, cheaply enough for every step, whether a script may have changed a model."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from burnish.models.patches import MODULE_HOOKS
+
+
+class Snapshot:
+    """Keeps a shallow copy of every dictionary and list that describes the model, its configs and its code.
+
+    `with_edits` counts writing into a parameter as a change.
+    """
+
+    def __init__(self, model: Any, *, with_edits: bool) -> None:
+        self._modules, self._parameters = list(model.modules()), list(model.parameters())
+        self._buffers = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
+        self._with_edits = with_edits
+        containers = list({id(one): one for one in _containers(model)}.values())
+        # Most are a module's unused stores of hooks, for which one pass of `any` is fastest.
+        self._empty = [one for one in containers if not one]
+        self._containers = [one for one in containers if one]
+        self._copies = [one.copy() for one in self._containers]
+        self._state = self._read_state()
+
+    def is_current(self) -> bool:
+        try:
+            same = not any(self._empty) and self._containers == self._copies
+        except (RuntimeError, ValueError):  # A tensor was replaced, and `==` has compared its elements.
+            return False
+        return same and self._read_state() == self._state
+
+    def _read_state(self) -> object:
+        parameters = [
+            (
+                one.data_ptr(),
+                one.requires_grad,
+                self._with_edits and one._version,
+                len(one._backward_hooks or ()) + len(one._post_accumulate_grad_hooks or ()),
+            )
+            for one in self._parameters
+        ]
+        return parameters, list(map(type, self._modules)), [buffer.tolist() for buffer in self._buffers]
+
+
+def _containers(model: Any) -> Iterator[Any]:
+    from transformers.loss.loss_utils import LOSS_MAPPING
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as ATTENTION
+
+    yield from (LOSS_MAPPING, ATTENTION._global_mapping, ATTENTION._local_mapping)
+    yield from (getattr(torch.nn.modules.module, f"_global{store}") for store in MODULE_HOOKS)
+    for kind in {kind for module in model.modules() for kind in type(module).__mro__}:
+        yield vars(kind)
+        if kind.__module__.startswith("transformers.models."):
+            yield vars(sys.modules[kind.__module__])
+    for owner in (*model.modules(), model.config, *getattr(model, "peft_config", {}).values()):
+        yield vars(owner)
+        yield from (value for value in vars(owner).values() if isinstance(value, dict | list | set))

@@ -1,0 +1,135 @@
+"""Says why the engine does not compute exactly a given model."""
+
+import copy
+import dataclasses
+import itertools
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from burnish import _engine
+from burnish.errors import BurnishError
+from burnish.models import modules, patches
+from burnish.models.config import ARCHITECTURE_KEYS, config_json
+
+# A config's own fields that do not change the result of training, or that the trainers follow.
+_ACCEPTED_FIELDS = re.compile(
+    r"\w+_token_id|\w+_pdrop|attention_dropout|summary_\w+|use_cache|initializer_range|pretraining_tp"
+    r"|reorder_and_upcast_attn|transformers_version|architectures|output_hidden_states|return_dict|dtype"
+    r"|chunk_size_feed_forward|id2label|label2id|problem_type"
+)
+# Keys that these families do not declare, but that transformers' shared code reads in any config.
+UNSUPPORTED_KEYS = (
+    *("attention_chunk_size", "per_layer_config", "kv_sharing_modes", "fusion_config"),
+    *("text_config", "text_encoder", "decoder", "generator"),
+)
+# These choose other files to load, and so say nothing about a model that is loaded.
+UNSUPPORTED_FILE_KEYS = ("transformers_weights", "configuration_files")
+_STANDARD_ATTENTION = re.compile(
+    r"(paged\|)?(eager|sdpa|flex_attention|flash_attention_\d|kernels-community/(vllm-)?flash-attn.*)"
+)
+_REASONS_SHOWN = 4
+
+
+class UnsupportedModelError(BurnishError):
+    """transformers can run the model, and the engine would compute something else."""
+
+
+def require_supported(model: Any, *, trust_remote_code: bool = False) -> None:
+    """`model` is a loaded model, or the config of one that is in files."""
+    is_config = isinstance(model, PreTrainedConfig)
+    config = model if is_config else model.config
+    try:
+        _engine.check_config(config_json(config))
+    except _engine.Error as error:
+        raise UnsupportedModelError(str(error)) from error
+    file_reasons = _file_reasons(config, trust_remote_code) if is_config else ()
+    _refuse(
+        itertools.chain(_config_reasons(config), file_reasons),
+        "If the model works without that, remove it from the config or set it to None in model_init_kwargs.",
+    )
+    _refuse(
+        _code_reasons(config, None if is_config else model),
+        "Undo that, or load the model again without it. Give changes of the config to from_pretrained.",
+    )
+
+
+def is_supported(model: Any, *, trust_remote_code: bool = False) -> bool:
+    try:
+        require_supported(model, trust_remote_code=trust_remote_code)
+    except UnsupportedModelError:
+        return False
+    return True
+
+
+def _refuse(reasons: Iterable[str], advice: str) -> None:
+    if found := list(dict.fromkeys(reasons)):
+        more = f"; and {len(found) - _REASONS_SHOWN} more" if len(found) > _REASONS_SHOWN else ""
+        raise UnsupportedModelError(
+            f"Burnish cannot compute this model exactly: {'; '.join(found[:_REASONS_SHOWN])}{more}. {advice}"
+        )
+
+
+def _config_reasons(config: Any) -> Iterator[str]:
+    fields = {field.name: field.default for field in dataclasses.fields(config)}
+    values = config.to_dict()
+    for key, default in fields.items():
+        if key not in ARCHITECTURE_KEYS and not _ACCEPTED_FIELDS.fullmatch(key) and values[key] != default:
+            yield f"its config sets {key}"
+    yield from (f"its config sets {key}" for key in UNSUPPORTED_KEYS if values.get(key))
+    attention = config._attn_implementation
+    if attention and not _STANDARD_ATTENTION.fullmatch(attention):
+        yield f"its attn_implementation is {attention!r}, which is not one of transformers' own"
+
+
+def _file_reasons(config: Any, trust_remote_code: bool) -> Iterator[str]:
+    yield from (f"its config sets {key}" for key in UNSUPPORTED_FILE_KEYS if getattr(config, key, None))
+    own_code = [name for name in getattr(config, "auto_map", None) or () if name.startswith("AutoModel")]
+    if trust_remote_code and (own_code or "AutoConfig" in (getattr(config, "auto_map", None) or ())):
+        yield "its config has an auto_map, so trust_remote_code would run the model's own code"
+
+
+def _code_reasons(config: Any, model: Any) -> Iterator[str]:
+    yield from patches.global_hooks()
+    family = config.model_type
+    # Importing a family's code takes seconds, and code that no one has imported cannot have been patched.
+    if model is None and f"transformers.models.{family}.modeling_{family}" not in sys.modules:
+        return
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    from burnish.models import comparison
+
+    attention = config._attn_implementation or "sdpa"
+    if "/" not in attention and not patches.is_from_library(ALL_ATTENTION_FUNCTIONS.get(attention)):
+        yield f"transformers' attention function {attention!r} is replaced"
+    expected = _expected_model(config, model)
+    yield from patches.function_patches(patches.library_class(expected))
+    for kind, module in {type(module): module for module in expected.modules()}.items():
+        if not patches.is_from_library(kind):
+            yield f"transformers now builds the model with the class {kind.__name__}"
+        yield from patches.class_patches(kind, patches.library_class(module))
+    if model is not None:
+        yield from comparison.differences(model, expected)
+
+
+def _expected_model(config: Any, model: Any) -> Any:
+    """What transformers and PEFT build from the configs, without weights or PEFT's outer wrappers."""
+    config = copy.deepcopy(config)
+    config._attn_implementation = "eager"  # The others may need a package or a GPU.
+    if model is None:
+        classifier, lora = modules.names_classifier(config.architectures), None
+    else:
+        try:
+            classifier, lora = modules.is_classifier(model), modules.split_adapter(model)[1]
+        except BurnishError as error:  # It has another kind of adapter, or several.
+            raise UnsupportedModelError(str(error)) from error
+    with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+        expected = modules.empty_module(config, classifier=classifier)
+        if lora is not None:
+            modules.with_adapter(expected, lora, modules.adapter_name(model))
+    return expected

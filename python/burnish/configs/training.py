@@ -232,9 +232,10 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
         adopted = cls(**values)
         vars(adopted).update(extras)
         fields = {field.name for field in dataclasses.fields(config)}
-        for name, value in vars(config).items():  # A script may have assigned more after construction.
-            if name not in fields and name not in _DERIVED_BY_TRL and not name.startswith("_"):
+        for name, value in own_attributes(config).items():
+            if name not in fields:  # A script has assigned it after construction.
                 setattr(adopted, name, value)
+        vars(adopted)["_adopted_from"] = config  # trainers/changes.py follows later changes to it.
         return adopted
 
     def without_effect(self) -> list[str]:
@@ -286,6 +287,13 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
                     f"{name} is {value}, but {source} sets it to {implied[name]}. Give only one."
                 )
         return conflicts
+
+
+def own_attributes(config: object) -> dict[str, Any]:
+    """The fields of a config of TRL's, and whatever else a script has assigned to it."""
+    return {
+        name: value for name, value in vars(config).items() if name[0] != "_" and name not in _DERIVED_BY_TRL
+    }
 
 
 def _library_fields(cls: type) -> set[str]:

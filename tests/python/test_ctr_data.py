@@ -139,7 +139,7 @@ def test_decimals_are_numbers_and_all_else_is_a_category(cells, numbers, tmp_pat
         assert not any(row[1] for row in read(data, category_columns=["x"]))
 
 
-@pytest.mark.parametrize("cell", ["#DIV/0!", "1,234.5", "1,234", "2,5"])
+@pytest.mark.parametrize("cell", ["#DIV/0!", "1,234.5", "1,234", "2,5", "2.5%"])
 def test_a_doubtful_cell_among_decimals_is_refused(cell, tmp_path):
     with pytest.raises(BurnishError, match=f"line 4: x is '{cell}'.*category_columns"):
         read(written(tmp_path / "a.tsv", as_csv({"label": [1] * 3, "x": [1.5, 2, cell]}, "\t")))

@@ -10,8 +10,10 @@ import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
+import runs
 
 from burnish import BurnishError, DatasetMixtureConfig, get_dataset
+from burnish.cli import main
 from burnish.data import files, limits, load_dataset, map_columns
 
 ROWS = [
@@ -110,7 +112,8 @@ def test_a_table_reads_like_the_clean_one(delimiter, above, save):
 
 
 @pytest.mark.parametrize(
-    "above", ["", "My questions\n", "Export\n\n", "Fragen;\n;\n", "# a;b c\n", "sep=;\n"]
+    "above",
+    ["", "My questions\n", "Export\n\n", "Fragen;\n", "My questions\nof March\n", "# a;b c\n", "sep=;\n"],
 )
 def test_a_header_is_found_whatever_its_names(above, save):
     rows = [{"Frage": "Hello", "Art": "text"}, {"Frage": "Why, then?", "Art": "1,5"}]
@@ -125,6 +128,8 @@ def test_a_header_is_found_whatever_its_names(above, save):
         ["a|b", "c|d"],
         ["# One", "two"],
         ["Yes, sir", "No", "One, two, three"],
+        ["Yes, sir", "No, madam"],
+        ["One", "Yes, sir", "No, madam", "Yes, please"],
         ["a\tb", "c\td"],
     ],
 )
@@ -152,6 +157,22 @@ def test_any_table_that_csv_writes_is_read_back(seed, tmp_path, monkeypatch):
         writer.writeheader()
         writer.writerows(rows)
     assert read(tmp_path / "rows.csv") == rows
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_spaces_after_delimiters_go_and_those_inside_quotes_stay(seed, save):
+    draw = random.Random(seed)
+    rows = [{key: "x" + "".join(draw.choices(', "\n', k=5)) for key in "abc"} for _ in range(9)]
+    assert read(save("rows.csv", table(rows, ",", " " * draw.randint(1, 3)))) == rows
+
+
+def test_joined_files_and_long_comments(save):
+    assert read(save("rows.csv", "# A licence\n" * 300 + CSV + CSV)) == ROWS * 2
+
+
+def test_a_row_that_holds_a_columns_name_is_no_header(save):
+    rows = [{"user question": "Hello", "answer type": "text"}, {"user question": "Hi", "answer type": "code"}]
+    assert read(save("rows.csv", table(rows))) == rows
 
 
 def test_chats_that_pandas_and_datasets_wrote(tmp_path):
@@ -437,3 +458,18 @@ def test_columns_are_renamed_and_prompts_built(streaming, save):
 def test_a_bad_mapping_is_explained(columns, template, message):
     with pytest.raises(BurnishError, match=message):
         list(map_columns([{"question": "Why?"}, {"question": None}], columns, template))
+
+
+def test_a_number_in_a_text_column_trains_as_it_was_typed(save, model_folder, tmp_path):
+    def losses(name, *answers):
+        file = save(name, "".join(f'{{"prompt": "It is ", "answer": {answer}}}\n' for answer in answers))
+        flags = (
+            f"--model_name_or_path {model_folder()} --dataset_name {file} --output_dir {file}.out --use_cpu"
+        )
+        assert (
+            main(["sft", *flags.split(), "--dataset_columns", "completion=answer", "--max_steps", "1"]) == 0
+        )
+        return [entry.get("train_loss") for entry in runs.results(tmp_path / f"{name}.out")]
+
+    numbers = losses("a.jsonl", "1.10", "42")
+    assert numbers == losses("b.jsonl", '"1.10"', '"42"') != losses("c.jsonl", '"1.1"', '"42"')

@@ -24,20 +24,21 @@ class CsvFile:
         start = "".join(text for text, _ in islice(read_lines(path), 1))
         self._header = header = find_header(path, start, {name.lower() for name in expected})
         self.columns, self.delimiter = header.columns, header.delimiter
-        delimiter = re.escape(header.delimiter)
-        at_start = rf"(?<![^{delimiter}\n])"
+        delimiter, padding = f"\\x{ord(header.delimiter):02x}", header.padding
+        plain = rf'[^"{delimiter}\n][^{delimiter}\n]*'
         # Arrow lets an unclosed quote swallow the rows after it, so it is only given whole records.
-        cell = rf'(?:{header.padding}{_QUOTED} *+|(?!{header.padding}")[^{delimiter}\n]*+)'
-        quick = rf'[^"\n]++|{at_start}{_QUOTED} *+(?=[{delimiter}\n])|(?!{at_start})"'
-        record = rf"{cell}(?:{delimiter}{cell})*\n" if header.padding else rf"(?:(?>{quick}))*\n"
-        self._records = re.compile(rf"(?:(?>{record}))*")
-        self._padding = re.compile(rf"{at_start}{header.padding}({_QUOTED})|({delimiter}){header.padding}")
+        cell = rf"(?>{padding})(?>{_QUOTED} *|{plain}|)"
+        self._records = re.compile(rf"(?:(?>{cell}(?:{delimiter}{cell})*\n))*")
+        # Arrow's own regular expressions tell much sooner that all of a block is such.
+        self._all_records = rf'^(?:(?:"(?:[^"]|"")*" *|{plain}|)[{delimiter}\n])*$'
+        self._padding = re.compile(rf'(?m)(?:^{padding}(?=")|({delimiter}){padding})({_QUOTED})?')
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """The rows that are not blank."""
+        """The rows, without blank ones and without the copies of the header that joined files have."""
         for text, line in self._blocks():
             for batch in self._parse(text, line).to_batches():
-                if len(batch := _without_blank_rows(batch)):
+                batch = _without_rows(batch, [""] * len(self.columns))
+                if len(batch := _without_rows(batch, self.columns) if len(self.columns) > 1 else batch):
                     yield batch
 
     def place(self, row: int) -> str:
@@ -53,8 +54,8 @@ class CsvFile:
         rest, start = "", 0
         for text, line in chain([first], blocks):
             text, start = rest + text, start if rest else line
-            whole = self._records.match(text) if '"' in text else None
-            text, rest = (text[: whole.end()], text[whole.end() :]) if whole else (text, "")
+            end = self._end_of_records(text)
+            text, rest = text[:end], text[end:]
             if text:
                 yield self._unpadded(text), start
             if rest:
@@ -68,6 +69,13 @@ class CsvFile:
                 'a cell that starts with " must end with one, and any inside it must be doubled. '
                 f"A row may have {limits.MAX_ROW_CHARACTERS:,} characters.",
             )
+
+    def _end_of_records(self, text: str) -> int:
+        if '"' not in text or (
+            not self._header.padding and pc.match_substring_regex(text.encode(), self._all_records).as_py()
+        ):
+            return len(text)
+        return found.end() if (found := self._records.match(text)) else 0
 
     def _unpadded(self, text: str) -> str:
         if self._header.padding == " ?" and '"' not in text:
@@ -105,14 +113,15 @@ class CsvFile:
         )
 
     def _rows_of(self, text: str, line: int) -> Iterator[tuple[int, list[str]]]:
-        return ((line + first, cells) for first, _, cells in read_records(text, self.delimiter, padded=False))
+        for first, _, cells in read_records(text, self.delimiter, padded=False):
+            if cells != self.columns or len(cells) == 1:
+                yield line + first, cells
 
 
-def _without_blank_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """A spreadsheet saves an empty row as delimiters alone."""
-    is_blank = pa.scalar(True)
-    for cells in batch.columns:
-        is_blank = pc.and_(is_blank, pc.equal(pc.utf8_trim_whitespace(cells), ""))
-        if not is_blank.true_count:
+def _without_rows(batch: pa.RecordBatch, row: list[str]) -> pa.RecordBatch:
+    is_equal = pa.scalar(True)
+    for cells, text in zip(batch.columns, row, strict=True):
+        is_equal = pc.and_(is_equal, pc.equal(pc.utf8_trim_whitespace(cells), text))
+        if not is_equal.true_count:
             return batch
-    return batch.filter(pc.invert(is_blank))
+    return batch.filter(pc.invert(is_equal))

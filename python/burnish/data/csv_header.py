@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from statistics import mode
 
@@ -17,6 +17,7 @@ _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 # A file of one column is read with this, so that its cells may hold any of those.
 _NO_DELIMITER = "\x1f"
 _SAMPLE_RECORDS = 100
+_SAMPLE_COMMENTS = 10
 _SEP_LINE = re.compile(r'\s*"?sep=([ -~\t])"?[,;\t ]*\n', re.IGNORECASE)
 _IDENTIFIER = re.compile(r"#|#?[^\W\d]\w*")
 _NAME = re.compile(r"[^\W\d][\w ()/%$.:-]{0,60}")
@@ -88,8 +89,7 @@ def find_header(path: Path, start: str, expected: Collection[str]) -> Header:
         first = first[2:]
     text = "\n".join(start.split("\n", header.last_line + 1)[header.line : header.last_line + 1])
     delimiter = header.delimiter
-    # If every row has the same number of commas, the header may lack a name, so those rows are refused.
-    if not others and not _is_rectangle(start, header):
+    if not others and not _lacks_names(start, header):
         delimiter = _NO_DELIMITER
     padding = ""
     if 0 < len(header.names) - 1 <= text.count(f"{delimiter} "):
@@ -98,49 +98,50 @@ def find_header(path: Path, start: str, expected: Collection[str]) -> Header:
 
 
 def _sample(start: str, delimiter: str) -> list[tuple[int, int, list[str]]]:
-    return list(islice(read_records(start, delimiter, padded=True), _SAMPLE_RECORDS))
+    """The first records. Comments above them, however many, do not count."""
+    comments = len(list(takewhile(lambda line: line.startswith("#"), io.StringIO(start))))
+    records = read_records(start, delimiter, padded=True)
+    return list(islice(records, max(comments - _SAMPLE_COMMENTS, 0), comments + _SAMPLE_RECORDS))
 
 
-def _is_rectangle(start: str, header: _Record) -> bool:
+def _lacks_names(start: str, header: _Record) -> bool:
+    """Whether all rows have the same number of cells, more than one, and not from the commas of sentences."""
     widths = {len(cells) for line, _, cells in _sample(start, header.delimiter) if line > header.line}
-    return len(widths) == 1 and widths != {1}
+    return len(widths) == 1 and widths != {1} and bool(re.search(r",(?! )|\t", start))
 
 
 def _header_under(start: str, delimiter: str, expected: Collection[str]) -> _Record | None:
     """The first record, unless that is a title or a comment above a later one."""
     sample = _sample(start, delimiter)
     widths = [len(cells) for *_, cells in sample]
-    header = None
+    records: list[_Record] = []  # From the header on.
     for index, (line, last_line, cells) in enumerate(sample):
-        count = len({cell.lower().removeprefix("# ") for cell in cells} & {*expected})
+        count = len({cell.lower().removeprefix("# ") for cell in cells}.intersection(expected))
         fits = len(cells) == mode(widths[index + 1 :] or widths[index:])
-        record = _Record(line, last_line, cells, delimiter, count, fits)
-        if header is None or _is_title(header, record):
-            header = record
-    return header
+        records.append(_Record(line, last_line, cells, delimiter, count, fits))
+        if len(records) > 1 and _ends_in_header(records):
+            del records[:-1]
+    return records[0] if records else None
 
 
-def _is_title(upper: _Record, lower: _Record) -> bool:
-    """Whether `upper` is a title or a comment, and not a header of which `lower` is a row."""
-    is_plain = upper.matches(_IDENTIFIER)
-    if upper.names[0].startswith("#") and not (is_plain and upper.fits and len(upper.names) > 1):
-        return lower.expected >= upper.expected or not upper.fits
+def _ends_in_header(records: list[_Record]) -> bool:
+    """Whether the last record is the header, and those before it are a title or comments."""
+    first, *between, last = records
+    is_plain = first.matches(_IDENTIFIER)
+    if first.names[0].startswith("#") and not (is_plain and first.fits and len(first.names) > 1):
+        return last.expected >= first.expected or not first.fits
     if (
-        lower.names[0].startswith("# ")
-        or not lower.fits
-        or (upper.expected and upper.fits and len(upper.names) > 1)
+        last.names[0].startswith("# ")
+        or not last.fits
+        or (first.expected and first.fits and len(first.names) > 1)
     ):
         return False
-    is_next, is_named = lower.line == upper.last_line + 1, lower.matches(_NAME)
-    if len(lower.names) > len(upper.names):
-        # One word with rows right below it is the name of a single column.
-        return lower.expected > upper.expected or (
-            is_named and not upper.expected and not (is_plain and is_next)
-        )
-    # A row may hold a word such as "text" by chance, so a header of plain names needs more to displace it.
-    is_clear = (
-        not is_plain
-        or lower.expected > 1
-        or (lower.expected == len(lower.names) and lower.line <= upper.last_line + 2)
-    )
-    return is_named and is_clear and lower.expected > upper.expected
+    has_rows = records[1].line == first.last_line + 1
+    if all(len(last.names) > len(record.names) for record in (first, *between)):
+        # One word with rows right below it names a single column, perhaps beside an unnamed index.
+        is_title = not (first.expected or (is_plain and has_rows and not any(first.cells[:-1])))
+        return last.expected > first.expected or (is_title and last.matches(_NAME))
+    # A row may hold a word such as "text" by chance, so it takes more to displace a likely header.
+    is_likely = first.matches(_NAME) and first.fits and has_rows
+    is_clear = not is_likely or last.expected > 1 or (last.expected == len(last.names) and not between)
+    return last.expected > first.expected and last.matches(_NAME) and is_clear

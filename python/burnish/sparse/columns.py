@@ -114,12 +114,13 @@ def _floats(cells: pa.Array, name: str, expected: str, decimal_comma: bool) -> N
 
 
 def _with_decimal_points(text: pa.Array, decimal_comma: bool) -> pa.Array:
-    """12,5 becomes 12.5, unless a comma may separate thousands or other cells have a point."""
-    with_comma = text.filter(pc.match_substring(text, ","))
+    """12,5 becomes 12.5, unless the comma may separate thousands or more cells have a point."""
+    with_comma, has_point = text.filter(pc.match_substring(text, ",")), pc.match_substring(text, ".")
     is_clear = decimal_comma or pc.match_substring_regex(with_comma, _MAY_BE_THOUSANDS).false_count
-    if not is_clear or pc.match_substring(text, ".").true_count:
+    if not is_clear or has_point.true_count >= len(with_comma):
         return text
-    return pc.replace_substring(text, ",", ".")
+    # Beside decimal commas, a point may separate thousands, so that cell is no number.
+    return pc.if_else(has_point, "?", pc.replace_substring(text, ",", "."))
 
 
 def _refuse(is_bad: NDArray[np.bool_], cells: pa.Array, name: str, expected: str) -> None:

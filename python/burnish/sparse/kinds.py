@@ -11,6 +11,8 @@ from burnish.errors import BurnishError
 from burnish.sparse.columns import is_text, trimmed, without_missing
 
 SURVEYED_ROWS = 65536
+# Enough of a batch that has no decimal to tell whether it is text.
+_SAMPLED_ROWS = 64
 _NUMBER = r"^[-+]?(\d[\d.,\pZ']*|[.,]\d+)([eE][-+]?\d{1,3})?$"
 # pandas writes ids as 17.0, a spreadsheet writes long ones as 1.2E+15, and 12e345 is a hash.
 _WHOLE = r"^[-+]?\d+([.,]0*|([.,]\d+)?[eE]\+?[1-9]\d|[eE]\d+)?$"
@@ -26,7 +28,8 @@ class Kinds:
         left = SURVEYED_ROWS
         for batch in batches if columns else ():
             for name in set(columns).intersection(batch.schema.names):
-                self._counts[name] += _count(batch[name][:left])
+                cells = batch[name][:left]
+                self._counts[name] += _count(cells if _may_have_fraction(cells) else cells[:_SAMPLED_ROWS])
             if (left := left - len(batch)) <= 0:
                 break
 
@@ -62,7 +65,7 @@ def _may_have_fraction(cells: pa.Array) -> bool:
     if cells.type != pa.string():
         return not pa.types.is_integer(cells.type)
     text = bytes(cells.buffers()[2] or b"")
-    return any(sign in text for sign in b".,eE")
+    return b"." in text or b"," in text or (b"-" in text and b"e-" in text.lower())
 
 
 def _count(cells: pa.Array) -> Counter[str]:
@@ -73,7 +76,8 @@ def _count(cells: pa.Array) -> Counter[str]:
         return Counter(decimal=int((~np.isnan(values)).sum()) - whole, whole=whole)
     if not is_text(cells):
         return Counter(text=len(cells))
-    text = without_missing(trimmed(cells)).drop_null()
+    # $1.50 and 1.5% count as decimals, so that they are refused and not hashed.
+    text = pc.utf8_trim(without_missing(trimmed(cells)).drop_null(), "$€£¥% ")
     others = text.filter(pc.invert(pc.match_substring_regex(text, _WHOLE)))
     numbers = others.filter(pc.match_substring_regex(others, _NUMBER))
     decimals = pc.match_substring_regex(numbers, _NOT_A_NUMBER).false_count

@@ -10,13 +10,12 @@ from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.errors import BurnishError
 from burnish.models import LiveModel, Placement, Source
-from burnish.models.live import Head
+from burnish.models.heads import Head
 from burnish.models.modules import base_of
 from burnish.models.starting import StartingWeights
 from burnish.notices import notice
 from burnish.ranks.mesh import Mesh
 
-_DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop")
 _CHANGED_IN_RUN = (
     "{} was changed in a way that needs it to be loaded again, which cannot be done in mid-run. A callback "
     "may edit weights in place, and freeze or unfreeze parameters that were trainable when training began. "
@@ -58,7 +57,7 @@ class Cast:
         return Source.of(model, None, self._trust_remote_code)
 
     def load_policy(self, source: Source, peft_config: Any, head: Head = "language") -> None:
-        if any(getattr(source.config, name, 0) for name in _DROPOUTS):
+        if source.has_dropout:
             notice("the dropout in the model's config is off during training")
         self._start = StartingWeights(source)
         self.policy = self._load(source, head, peft_config)

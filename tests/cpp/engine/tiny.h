@@ -26,7 +26,7 @@ inline ModelConfig tiny_config(const std::string& family) {
                        {"num_attention_heads", 4},
                        {"num_key_value_heads", 2},
                        {"head_dim", 8},
-                       {"sliding_window", 11},
+                       {"sliding_window", family == "mistral" ? 11 : 0},
                        {"n_embd", 32},
                        {"n_layer", tiny_layers},
                        {"n_head", 4},

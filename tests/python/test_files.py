@@ -401,6 +401,15 @@ def test_a_mixture_reads_files_in_the_same_way(streaming, save, tmp_path, monkey
     assert list(get_dataset(DatasetMixtureConfig(entries, streaming))["train"]) == ROWS * 5 + numbers
 
 
+def test_a_mixture_takes_types_from_all_rows(save):
+    calls = [[{"arguments": {"x": value}}] for value in (1, "one")]
+    rows = [{"text": "a", "note": None, "calls": calls[0]}] * 1500 + [
+        {"text": "b", "note": "007", "calls": calls[1]}
+    ]
+    file = save("rows.json", json.dumps(rows))
+    assert list(get_dataset(DatasetMixtureConfig([{"path": str(file)}]))["train"]) == rows
+
+
 def test_a_folder_that_datasets_saved(tmp_path):
     datasets.DatasetDict(test=datasets.Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
     assert read(tmp_path / "saved", "test") == ROWS

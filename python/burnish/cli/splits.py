@@ -8,7 +8,7 @@ from typing import TypeGuard
 from burnish import data
 from burnish.configs import ScriptArguments
 from burnish.configs.scripts import DatasetMixtureConfig, get_dataset
-from burnish.data.cells import is_number
+from burnish.data.cells import as_text
 from burnish.data.columns import map_rows
 from burnish.data.rows import Row, RowError, Rows, blame, required_cell
 from burnish.data.sources import pick_split
@@ -60,9 +60,9 @@ def _load(script: ScriptArguments, name: str | None, split: str) -> Rows:
 def _with_short_prompts(rows: Rows, words: int) -> Rows:
     def shortened(index: int, row: Row) -> Row:
         with blame(index):
-            prompt = required_cell(row, "prompt")
-            if not isinstance(prompt, str) and not is_number(prompt):
+            prompt = as_text(required_cell(row, "prompt"))
+            if not isinstance(prompt, str):
                 raise RowError("has a prompt that is not plain text, which dataset_prompt_words needs.")
-        return {**row, "prompt": " ".join(str(prompt).split()[:words])}
+        return {**row, "prompt": " ".join(prompt.split()[:words])}
 
     return map_rows(rows, shortened)

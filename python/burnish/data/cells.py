@@ -43,9 +43,10 @@ def parse_float(text: str) -> float:
     return number if repr(number) == text else TypedFloat(text)
 
 
-def is_number(value: Any) -> bool:
-    """Whether it may stand for text, as its `str`. NaN is an empty cell."""
-    return isinstance(value, int | float | Decimal) and not isinstance(value, bool) and value == value
+def as_text(value: Any) -> Any:
+    """A number as text, and anything else as it is. NaN is an empty cell, not a number."""
+    is_number = isinstance(value, int | float | Decimal) and not isinstance(value, bool) and value == value
+    return str(value) if is_number else value
 
 
 def is_chat(value: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from burnish.data.cells import is_number
+from burnish.data.cells import as_text
 from burnish.data.rows import Row, RowError, Rows, as_rows, blame, cell, find_column, is_stream, numbered
 from burnish.data.storage import Stream, View
 from burnish.errors import BurnishError
@@ -79,6 +79,6 @@ def _filled(template: str, row: Row) -> str:
 def _as_chat(row: Row, prompt: str) -> Row:
     chat = {**row, "prompt": [{"role": "user", "content": prompt}]}
     for name in ("completion", "chosen", "rejected"):
-        if isinstance(answer := cell(row, name), str) or is_number(answer):
-            chat[name] = [{"role": "assistant", "content": str(answer)}]
+        if isinstance(answer := as_text(cell(row, name)), str):
+            chat[name] = [{"role": "assistant", "content": answer}]
     return chat

@@ -139,7 +139,8 @@ def _ends_in_header(records: list[_Record]) -> bool:
     has_rows = records[1].line == first.last_line + 1
     if all(len(last.names) > len(record.names) for record in (first, *between)):
         # One word with rows right below it names a single column, perhaps beside an unnamed index.
-        is_title = not (first.expected or (is_plain and has_rows and not any(first.cells[:-1])))
+        may_be_column = has_rows and not any(first.cells[:-1])
+        is_title = not first.expected and not (may_be_column and (is_plain or not last.matches(_IDENTIFIER)))
         return last.expected > first.expected or (is_title and last.matches(_NAME))
     # A row may hold a word such as "text" by chance, so it takes more to displace a likely header.
     is_likely = first.matches(_NAME) and first.fits and has_rows

@@ -1,24 +1,29 @@
 """Several datasets as one, as TRL's `get_dataset` mixes them."""
 
+import atexit
 import glob
-from collections.abc import Iterator, Sequence
+import shutil
+import tempfile
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow
 
 from burnish.configs.scripts import DatasetConfig, DatasetMixtureConfig
-from burnish.data.cells import TEXT_COLUMNS, is_number
+from burnish.data.cells import TEXT_COLUMNS, as_text
 from burnish.data.files import file_type
 from burnish.data.folders import splits_by_pattern
 from burnish.data.readers import FILE_TYPES
-from burnish.data.rows import Row, Rows
+from burnish.data.rows import Row, Rows, batches
 from burnish.data.sources import advice, load_dataset, load_split
 from burnish.errors import BurnishError
 
 # A resumed run, and every rank, must hold out the same rows.
 _SPLIT_SEED = 42
+_BATCH_ROWS = 1000
 _FORMATS = ("json", "csv", "text", "parquet")
 
 
@@ -42,7 +47,7 @@ def _load(entry: DatasetConfig, streaming: bool) -> Any:
     with _explained(f"Cannot load the dataset {entry.path}"):
         part = _read(entry, streaming)
         if not isinstance(part, datasets.Dataset | datasets.IterableDataset):
-            part = _as_dataset(list(part), entry.columns)
+            part = _as_dataset(part, entry.columns)
             part = part.to_iterable_dataset() if streaming else part
         return part if entry.columns is None else part.select_columns(entry.columns)
 
@@ -61,17 +66,36 @@ def _read(entry: DatasetConfig, streaming: bool) -> Rows:
     return datasets.load_dataset(entry.path, entry.name, **where, streaming=streaming)
 
 
-def _as_dataset(rows: list[Row], kept: Sequence[str] | None) -> Any:
-    """A column of Arrow has one type, so a number in a column of text becomes text here."""
-    names = dict.fromkeys(name for row in rows for name in row)
-    columns = {}
+def _as_dataset(rows: Rows, kept: Sequence[str] | None) -> Any:
+    """Through a temporary file. A column of Arrow has one type, so a number among text becomes text."""
+    samples = list({_shape(row): row for row in rows}.values())
+    names = dict.fromkeys(name for row in samples for name in row)
     # A name that is absent is left for `select_columns` to report.
-    for name in kept if kept and names.keys() >= set(kept) else names:
-        values = [row.get(name) for row in rows]
-        if name.lower() in TEXT_COLUMNS or any(isinstance(value, str) for value in values):
-            values = [str(value) if is_number(value) else value for value in values]
-        columns[name] = values
-    return datasets.Dataset.from_dict(columns)
+    chosen = kept if kept and names.keys() >= set(kept) else list(names)
+    texts = {name for row in samples for name in row if isinstance(row[name], str)}.union(TEXT_COLUMNS)
+
+    def columns(some: list[Row]) -> dict[str, list[Any]]:
+        values = {name: [row.get(name) for row in some] for name in chosen}
+        return values | {name: list(map(as_text, values[name])) for name in texts.intersection(chosen)}
+
+    try:
+        features = datasets.Dataset.from_dict(columns(samples)).features
+    except pyarrow.ArrowException:  # Such as tool calls whose arguments differ in type.
+        features = datasets.Dataset.from_dict(columns(samples), on_mixed_types="use_json").features
+    folder = tempfile.mkdtemp(prefix="burnish-mixture-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    with datasets.arrow_writer.ArrowWriter(features=features, path=f"{folder}/rows.arrow") as writer:
+        for some in batches(rows, _BATCH_ROWS):
+            writer.write_batch(features.encode_batch(columns(some)))
+        writer.finalize()
+    return datasets.Dataset.from_file(f"{folder}/rows.arrow")
+
+
+def _shape(value: Any) -> Hashable:
+    """Equal for values to which Arrow would give the same type."""
+    if isinstance(value, dict):
+        return tuple((key, _shape(item)) for key, item in value.items())
+    return frozenset(map(_shape, value)) if isinstance(value, list) else type(value)
 
 
 def _in_proportion(parts: Sequence[Any], fractions: Sequence[float]) -> list[Any]:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from burnish.configs.ctr import SHUFFLE_BUFFER_ROWS, CTRConfig, TableConfig
+from burnish.configs.ctr import CTRConfig, TableConfig
 from burnish.errors import BurnishError
 from burnish.notices import notice
 from burnish.runs.changes import changes_between
 from burnish.sparse.schema import Schema
-from burnish.sparse.training_data import Fingerprint
+from burnish.sparse.training_data import Fingerprint, TrainingData
 
 VERSION = 2
 FILE = "ctr.json"
@@ -88,13 +88,12 @@ class Record:
         if changes := changes_between(self.options, {name: getattr(config, name) for name in names}):
             notice(f"these options differ from the saved model's: {'; '.join(changes.values())}")
 
-    def resuming(self, earlier: "Record", schema: Schema) -> Self:
-        """This run's record as it goes on from `earlier`, in what its options leave open."""
-        options = dict(self.options)
-        if options["shuffle_rows"] is None and earlier.options["shuffle_rows"] == SHUFFLE_BUFFER_ROWS:
-            options["shuffle_rows"] = SHUFFLE_BUFFER_ROWS
-        schema = dataclasses.replace(schema, null_values=earlier.schema.null_values)
-        return dataclasses.replace(self, schema=schema, options=options)
+    def was_trained_on(self, data: TrainingData, dataset_name: str | None) -> bool:
+        if self.fingerprint:
+            return data.matches(self.fingerprint)
+        # Version 1 has only the name of its data.
+        name = self.options["dataset_name"]
+        return not (name and dataset_name) or Path(name).name == Path(dataset_name).name
 
     def check_resuming(self, earlier: "Record", checkpoint: Path) -> None:
         """Raises, saying what changed, if the checkpoint is of another run."""

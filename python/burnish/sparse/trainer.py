@@ -179,8 +179,6 @@ class CTRTrainer:
                 f"With no data at hand, try: burnish ctr --dataset_name {GENERATED}"
             )
         self._record = Record.of(schema, text_format, self.args)
-        if self._train and self.args.shuffle_rows is None and not self._train.can_be_shuffled_whole:
-            self._record.options["shuffle_rows"] = SHUFFLE_BUFFER_ROWS
         if self._train:
             self._train.check(schema)
             if saved and not self.args.resume_from_checkpoint:
@@ -240,17 +238,29 @@ class CTRTrainer:
 
     def _read(self, source: Source, checkpoint: Path | None) -> tuple[Record, TrainingData]:
         """Raises if the checkpoint is of another run, or of other data."""
-        record = self._record
-        if checkpoint:
-            earlier, schema = Record.read(checkpoint), record.schema
-            if not self._bases:  # The columns keep the kinds that they have in the checkpoint.
+        schema, shuffle_rows = self._record.schema, self.args.shuffle_rows
+        earlier = Record.read(checkpoint) if checkpoint else None
+        if earlier:  # What the options leave open stays as it was: the columns' kinds, and the order.
+            if not self._bases:
                 survey = source.survey(earlier.schema.needed(labelled=True), [*earlier.schema.numeric])
                 schema = Schema.of(survey, self.args)
-            record = record.resuming(earlier, schema)
+            schema = dataclasses.replace(schema, null_values=earlier.schema.null_values)
+        is_windowed = (
+            earlier.options["shuffle_rows"] is not None if earlier else not source.can_be_shuffled_whole
+        )
+        if shuffle_rows is None and is_windowed:
+            shuffle_rows = SHUFFLE_BUFFER_ROWS
+        record = Record.of(
+            schema, self._record.text_format, dataclasses.replace(self.args, shuffle_rows=shuffle_rows)
+        )
+        if earlier and checkpoint:
             record.check_resuming(earlier, checkpoint)
-        shuffles = record.options["shuffle_rows"] is None
-        data = TrainingData(source, record.schema, self.args.seed if shuffles else None)
-        if checkpoint and not _is_same_data(earlier, record, data) and not self.args.allow_dataset_change:
+        data = TrainingData(source, schema, self.args.seed if shuffle_rows is None else None)
+        if (
+            earlier
+            and not earlier.was_trained_on(data, self.args.dataset_name)
+            and not self.args.allow_dataset_change
+        ):
             raise BurnishError(
                 f"{checkpoint} was trained on other rows than the dataset now has. Give it the same data, or "
                 "set allow_dataset_change to go on at the same position in this data. To train on all of "
@@ -317,14 +327,6 @@ class CTRTrainer:
     def _export(self, kind: str) -> None:
         export = self._folder / "exports" / f"{kind}-{self._engine.step}"
         self._engine.save(kind, export, [], self._current_record().texts())
-
-
-def _is_same_data(earlier: Record, record: Record, data: TrainingData) -> bool:
-    if earlier.fingerprint:
-        return data.matches(earlier.fingerprint)
-    # A checkpoint of version 1 has only the name of its data.
-    names = [each.options["dataset_name"] for each in (earlier, record)]
-    return None in names or Path(names[0]).name == Path(names[1]).name
 
 
 def _saved_model(folder: Path) -> Path:

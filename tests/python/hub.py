@@ -54,7 +54,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("X-Repo-Commit", "0" * 40)
         self.send_header("ETag", hashlib.sha1(content).hexdigest())
         self.send_header("Content-Length", str(len(content)))
-        if status == 404:
+        if status == 404 and asked[2] not in self.server.outage:
             self.send_header("X-Error-Code", "EntryNotFound")
         self.end_headers()
         return self.wfile.write(content if self.command == "GET" else b"")

@@ -181,6 +181,11 @@ def test_an_outage_is_not_a_missing_model_or_file(status, file, hub, fetch):
             fetch(**options)
 
 
+def test_a_mirrors_plain_404_is_a_missing_file(hub, fetch):
+    hub.outage["adapter_config.json"] = 404
+    assert Path(fetch()[0]).name == "model.safetensors"
+
+
 def test_a_cached_model_loads_during_an_outage(hub, fetch):
     weights = fetch()
     hub.outage = dict.fromkeys([*hub.branches["team/base", "main"], "adapter_config.json"], 503)

@@ -305,9 +305,10 @@ def test_the_last_steps_are_logged(kind, model_folder, tmp_path):
         assert {row["step"] for row in runs.read_lines(tmp_path / "completions.jsonl")} == {2, 3}
 
 
-def test_a_checkpoint_of_version_1_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_resumes(version, tmp_path):
     """The fixture stays as it was written: it stands for the checkpoints that users have on their disks."""
-    fixture = Path(__file__).parent / "fixtures" / "version-1"
+    fixture = Path(__file__).parent / "fixtures" / f"version-{version}"
     checkpoint = fixture / "checkpoint-1"
     runs.trainer("SFT", checkpoint, tmp_path, SAVING).train(checkpoint)
     losses = [entry["loss"] for entry in runs.results(tmp_path)[:-1]]

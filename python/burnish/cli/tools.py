@@ -1,6 +1,7 @@
 """The commands other than the trainers'."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from burnish.cli.command import Command
 from burnish.cli.evaluate import EVAL_COMMAND
@@ -29,6 +30,7 @@ class GenerateArguments(Options):
     min_p: float = option(0.0, "As in the RL trainers.")
     repetition_penalty: float = option(1.0, "As in the RL trainers.")
     seed: int = option(42, "Seeds sampling.")
+    model_init_kwargs: dict[str, Any] | None = option(None, "As in the trainers.")  # noqa: RUF009
     use_cpu: bool = option(False, "Run on the CPU even where there is a GPU.")
     bf16: bool | None = option(None, "Compute in bfloat16. Unset: where the hardware has it.")
 
@@ -50,7 +52,7 @@ class QuickstartArguments(Options):
 def generate(arguments: GenerateArguments) -> None:
     from burnish.generation import stream_reply
 
-    settings = arguments.to_dict()
+    settings = asdict(arguments)
     model, prompt = settings.pop("model_name_or_path"), settings.pop("prompt")
     stream_reply(model, prompt, **settings, write=lambda text: print(printable(text), end="", flush=True))
     print()

@@ -22,14 +22,18 @@ def save_config(config: Any, folder: Path) -> None:
 
 def save_tokenizer(tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
-    values = read_json(folder / "tokenizer_config.json")
+    for path in folder.glob("tokenizer_config.json"):
+        _write(path, _for_both_versions(read_json(path), tokenizer))
+
+
+def _for_both_versions(values: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     if isinstance(values.get("extra_special_tokens"), list):  # In transformers 4 this name is a dictionary's.
         values["additional_special_tokens"] = values.pop("extra_special_tokens")
     has_own_code = "auto_map" in values
     if tokenizer.is_fast and not has_own_code and values["tokenizer_class"] not in _SAME_IN_BOTH:
         values["tokenizer_class"] = "PreTrainedTokenizerFast"
         values |= {name: getattr(tokenizer, name) for name in ("model_input_names", "padding_side")}
-    _write(folder / "tokenizer_config.json", values)
+    return values
 
 
 def _write(path: Path, values: dict[str, Any]) -> None:

@@ -75,7 +75,10 @@ class Files:
         except hub.RemoteEntryNotFoundError:
             return None
         except hub.LocalEntryNotFoundError as error:
-            if not is_required and self._cache_suffices(filename, error.__cause__):
+            cause = error.__cause__
+            if isinstance(cause, hub.HfHubHTTPError) and cause.response.status_code == 404:
+                return None  # A mirror does not say whether the file or the repository is missing.
+            if not is_required and self._cache_suffices(filename, cause):
                 return None
             raise self._explained(error) from error
         except (*_HUB_FAILURES, ValueError) as error:  # With force_download, any failure is a ValueError.

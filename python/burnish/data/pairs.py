@@ -40,7 +40,7 @@ from burnish.data.tokens import (
     truncated,
     without_padding,
 )
-from burnish.data.unsupported import refuse_columns, refuse_other_length, refuse_random_transform
+from burnish.data.unsupported import length_column, refuse_columns, refuse_random_transform, require_length
 
 SIDES = ("chosen", "rejected")
 SAME_SIDES = "nothing to learn, since the tokens of chosen and rejected are the same."
@@ -156,8 +156,8 @@ def reward_dataset(
 def _check_sides(row: Row, sides: list[Tokens], args: Any, context_length: int | None, tally: Tally) -> None:
     lengths = [len(ids) for ids, _ in sides]
     require_fit(max(lengths), context_length, tally.row)
-    with blame(tally.row):
-        refuse_other_length(row, args, sum(lengths))
+    if column := length_column(args):
+        require_length(row, column, tally.row, sum(lengths))
     if sides[0] == sides[1]:
         tally.add(SAME_SIDES)
 

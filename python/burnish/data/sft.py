@@ -21,7 +21,6 @@ from burnish.data.rows import (
     Rows,
     Tally,
     as_rows,
-    blame,
     cell,
     column_advice,
     find_column,
@@ -41,7 +40,7 @@ from burnish.data.tokens import (
     truncated,
 )
 from burnish.data.tools import from_json
-from burnish.data.unsupported import refuse_columns, refuse_other_length, refuse_random_transform
+from burnish.data.unsupported import length_column, refuse_columns, refuse_random_transform, require_length
 from burnish.errors import BurnishError
 
 
@@ -124,6 +123,7 @@ class _Reader:
         self._vocab_size = vocab_size
         self._cuts = not packing or args.packing_strategy == "bfd"
         self._mode = "keep_start" if packing else args.truncation_mode
+        self._length_column = length_column(args)
         self._tally = Tally(rows)
         self._writer = Writer(tokenizer, self._tally.add, now)
 
@@ -148,8 +148,10 @@ class _Reader:
                 marks[:length] = [0] * length
             sequences = self._fitted(whole, None if self._unprepared and is_tokenized else limit)
             if sequences:
-                with blame(self._tally.row):
-                    refuse_other_length(row, self._args, _length(sequences), _length(whole))
+                if self._length_column:
+                    require_length(
+                        row, self._length_column, self._tally.row, _length(sequences), _length(whole)
+                    )
                 yield sequences
 
     def _fitted(self, sequences: list[Marked], limit: int | None) -> list[Marked]:
@@ -161,7 +163,7 @@ class _Reader:
         if may_drop and not any(any(marks) for _, marks in kept):
             self._tally.add(f"dropped, with nothing to learn within max_length={limit} tokens.")
             return []
-        if _length(kept) < _length(sequences):
+        if kept != sequences:
             self._tally.add(f"cut to max_length={limit} tokens.")
         if not any(any(marks[1:]) for _, marks in kept):
             self._tally.add("nothing to learn, since no token is trained on.")

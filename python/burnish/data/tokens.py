@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeAlias
 
 from burnish.data.limits import MAX_ROW_CHARACTERS, TOO_LONG
@@ -112,6 +113,12 @@ def encode(pieces: Sequence[Piece], tokenizer: Any, limit: int | None = None) ->
 
 
 def _tokenize(tokenizer: Any, texts: list[str], offsets: bool) -> list[tuple[list[int], list[Span]]]:
+    if not offsets and _is_plain_backend(type(tokenizer)):
+        # transformers always asks for offsets, which take a quarter of the time. Its call resets the
+        # backend's truncation and padding.
+        tokenizer("")
+        encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [(encoding.ids, []) for encoding in encodings]
     encoded = tokenizer(
         texts,
         add_special_tokens=False,
@@ -121,6 +128,15 @@ def _tokenize(tokenizer: Any, texts: list[str], offsets: bool) -> list[tuple[lis
     )
     places = encoded["offset_mapping"] if offsets else [[]] * len(texts)
     return list(zip(encoded["input_ids"], places, strict=True))
+
+
+@cache
+def _is_plain_backend(kind: type) -> bool:
+    """Whether this class encodes with the tokenizers library and adds no step of its own."""
+    from transformers import PreTrainedTokenizerFast
+
+    steps = ("__call__", "_encode_plus")
+    return all(getattr(kind, step, None) is getattr(PreTrainedTokenizerFast, step) for step in steps)
 
 
 def _windows(tokenizer: Any, text: str) -> Iterator[tuple[list[int], list[Span]]]:

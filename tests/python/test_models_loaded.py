@@ -352,5 +352,9 @@ def test_freezing_is_followed_without_loading_again(model_folder):
     live.module.requires_grad_(True)
     live.follow_freezing()
     assert not live.frozen and not live.is_outdated()
+    for flag in (False, True):
+        live.module.model.norm.requires_grad_(flag)
+        live.follow_freezing()
+    assert not live.frozen
     live.freeze(["lm_head.weight"])
     assert not live.module.lm_head.weight.requires_grad and not live.is_outdated()

@@ -13,8 +13,7 @@ from burnish.errors import BurnishError
 from burnish.models import modules
 from burnish.models.adapting import choose_adapter, require_saved_modules, resolve_adapter, stored_rows
 from burnish.models.config import architecture, config_json
-from burnish.models.heads import Head as Head
-from burnish.models.heads import fit_head, with_value_head
+from burnish.models.heads import Head, fit_head, with_value_head
 from burnish.models.snapshot import Snapshot
 from burnish.models.source import Source
 from burnish.models.support import require_supported
@@ -63,6 +62,7 @@ class LiveModel:
         self.config = source.config
         self._module: Any = None
         self.frozen: set[str] = set()  # parameters that the engine can train, and a script has since frozen
+        self._followed_flags: list[bool] = []
         self._fingerprint: object = None
         self._snapshot: Snapshot | None = None  # of `module`, when it last agreed with the engine
         self._lift_refusals: Callable[[], None] | None = None
@@ -127,7 +127,8 @@ class LiveModel:
 
     def follow_freezing(self) -> None:
         """Takes `frozen` from the module's `requires_grad` flags."""
-        if self._snapshot and not self._snapshot.is_current():
+        if self._snapshot and (flags := self._snapshot.read_requires_grad()) != self._followed_flags:
+            self._followed_flags = flags
             self.frozen = (self._trained() | self.frozen) - modules.trained_names(self._module)
 
     def freeze(self, names: Iterable[str]) -> None:
@@ -140,9 +141,12 @@ class LiveModel:
 
         Raises if the engine cannot compute what it has become.
         """
-        if self._snapshot is None or self._snapshot.is_current():
+        if (snapshot := self._snapshot) is None:
             return False
-        require_supported(self._module)
+        if not snapshot.is_current():
+            require_supported(self._module)
+        elif snapshot.read_requires_grad() == snapshot.requires_grad:
+            return False
         self._follow_generation_config()
         if (
             self._take_fingerprint() == self._fingerprint

@@ -24,9 +24,18 @@ class Snapshot:
         self._empty = [one for one in containers if not one]
         self._containers = [one for one in containers if one]
         self._copies = [one.copy() for one in self._containers]
+        pairs = zip(self._containers, self._copies, strict=True)
+        self._modes = [(live, copy) for live, copy in pairs if isinstance(live, dict) and "training" in live]
         self._state = self._read_state()
+        self.requires_grad = self.read_requires_grad()
+
+    def read_requires_grad(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._parameters]
 
     def is_current(self) -> bool:
+        """Apart from `requires_grad`, and from whether the modules are in training mode."""
+        for live, copy in self._modes:
+            copy["training"] = live["training"]
         try:
             same = not any(self._empty) and self._containers == self._copies
         except (RuntimeError, ValueError):  # A tensor was replaced, and `==` has compared its elements.
@@ -37,7 +46,6 @@ class Snapshot:
         parameters = [
             (
                 one.data_ptr(),
-                one.requires_grad,
                 self._with_edits and one._version,
                 len(one._backward_hooks or ()) + len(one._post_accumulate_grad_hooks or ()),
             )
@@ -57,5 +65,8 @@ def _containers(model: Any) -> Iterator[Any]:
         if kind.__module__.startswith("transformers.models."):
             yield vars(sys.modules[kind.__module__])
     for owner in (*model.modules(), model.config, *getattr(model, "peft_config", {}).values()):
+        if type(owner) in (torch.nn.ModuleDict, torch.nn.ParameterDict):  # LoRA has many, and calls none.
+            yield from (owner._modules, owner._parameters)
+            continue
         yield vars(owner)
         yield from (value for value in vars(owner).values() if isinstance(value, dict | list | set))

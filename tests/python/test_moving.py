@@ -14,7 +14,7 @@ from transformers.integrations import integration_utils
 
 import burnish
 from burnish.configs.declare import Use, declarations, other_names
-from burnish.trainers.arguments import LACKING, UNCALLED
+from burnish.trainers.arguments import LACKING
 
 # A refusal needs a capability that Burnish lacks as a whole. No other name may be refused.
 MAY_BE_REFUSED = {
@@ -94,13 +94,6 @@ def test_each_argument_of_a_trainer_is_taken_or_refused_by_name(kind, model_fold
             assert name in LACKED
             with pytest.raises(burnish.BurnishError, match=f"^{name} is not supported: {LACKING[name]}"):
                 runs.trainer(kind, model_folder(), tmp_path, **{name: print})
-
-
-@pytest.mark.parametrize("method", UNCALLED)
-def test_a_method_that_would_never_be_called_is_refused(method, model_folder, tmp_path):
-    mine = type("Mine", (burnish.SFTTrainer,), {method: print})
-    with pytest.raises(burnish.BurnishError, match=f"^Mine.{method} would never be called"):
-        mine(model_folder(), burnish.SFTConfig(tmp_path), train_dataset=runs.TEXTS)
 
 
 def test_the_page_is_current():

@@ -183,7 +183,7 @@ class Writer:
         self, template: ChatTemplate, messages: list[Message], options: Options, marked: bool
     ) -> str:
         """The chat up to the end of its last answer's text, with any spaces there that the template keeps."""
-        started, end = messages[-1]["content"], placeholder("cut")
+        started, end = text_of(messages[-1]), placeholder("cut")
         if "<think>" in started and "</think>" not in started:
             # Templates know only finished reasoning, and would put an empty block before this.
             text, _ = self._render(

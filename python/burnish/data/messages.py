@@ -1,9 +1,9 @@
 """Reads a cell as text or as chat messages, in the spellings of TRL, OpenAI and ShareGPT."""
 
 from collections.abc import Iterator, Mapping
-from decimal import Decimal
 from typing import Any, TypeAlias
 
+from burnish.data.cells import as_text
 from burnish.data.rows import Row, RowError, cell, required_cell
 from burnish.data.tools import from_json, function_of, read_calls, read_tools
 
@@ -21,7 +21,7 @@ UNSUPPORTED_KEYS = ("train_detail", "training_detail", "image", "images", "audio
 
 def read_content(row: Row, name: str, *, tool_calls: bool = True) -> Content:
     """`tool_calls` is whether the chat template writes them. If not, ShareGPT's function calls stay text."""
-    value = _number_as_text(required_cell(row, name))
+    value = as_text(required_cell(row, name))
     if name in CHAT_COLUMNS:
         value = from_json(value, name)
     if isinstance(value, str):
@@ -69,7 +69,7 @@ def with_context(row: Row, content: Content) -> Content:
 
     What `content` already includes is not added again. Plain text has no place for them, or for `tools`.
     """
-    system, history, tools = _number_as_text(cell(row, "system")), cell(row, "history"), cell(row, "tools")
+    system, history, tools = as_text(cell(row, "system")), cell(row, "history"), cell(row, "tools")
     if not (system or history or tools):
         return content
     system = system if isinstance(system, str) else ""
@@ -159,11 +159,6 @@ def _is_text_pair(value: Any) -> bool:
     )
 
 
-def _number_as_text(value: Any) -> Any:
-    is_number = isinstance(value, int | float | Decimal) and not isinstance(value, bool) and value == value
-    return str(value) if is_number else value
-
-
 def _read_message(given: Any, name: str, tool_calls: bool, null_filled: bool) -> Message:
     fields = given.items() if isinstance(given, Mapping) else ()
     message = {str(key).lower(): value for key, value in fields if value is not None}
@@ -173,7 +168,7 @@ def _read_message(given: Any, name: str, tool_calls: bool, null_filled: bool) ->
     if len(message) > 2 or "content" not in message:
         _read_other_keys(message, name, null_filled)
     if not isinstance(message.get("content"), str):
-        message["content"] = _number_as_text(message.get("content"))
+        message["content"] = as_text(message.get("content"))
     if not isinstance(message.get("role"), str) or not _is_text(message["content"]):
         raise RowError(
             f"has {given!r:.80} in `{name}`. Each message needs a `role`, and text as its `content`."

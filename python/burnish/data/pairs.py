@@ -35,7 +35,6 @@ from burnish.data.tokens import (
     encode_rows,
     require_fit,
     shared_length,
-    smallest,
     trainable,
     truncated,
     without_padding,
@@ -78,7 +77,7 @@ def preference_dataset(
 
     def examples() -> Iterator[Example]:
         needs_end = args.max_prompt_length or (limit is not None and args.truncation_mode == "keep_end")
-        needed = None if needs_end else smallest(limit, context_length)
+        needed = None if needs_end else limit or context_length
         for row, pieces in encode_rows(numbered(rows), tokenizer, write, tally, needed):
             prompt, *wholes = (ids for ids, _ in pieces)
             length = min(shared_length(prompt, whole) for whole in wholes)

@@ -35,7 +35,6 @@ from burnish.data.tokens import (
     encode_rows,
     require_fit,
     shared_length,
-    smallest,
     trainable,
     truncated,
 )
@@ -134,7 +133,7 @@ class _Reader:
     def read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[list[Marked]]:
         limit = self._args.max_length
         needs_end = not self._cuts or (limit is not None and self._mode == "keep_end")
-        needed = None if needs_end else smallest(limit, self._context_length)
+        needed = None if needs_end else limit or self._context_length
         for row, pieces in encode_rows(rows, self._tokenizer, self._write, self._tally, needed):
             is_tokenized = cell(row, "input_ids") is not None
             whole = [

@@ -56,7 +56,7 @@ class ChatTemplate:
             return self._tokenizer.apply_chat_template(
                 messages, **{"chat_template": self._dated, **options, **flags}
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise RowError(f"was refused by the chat template: {error}") from error
 
     def adapted(self, messages: list[Message], options: Options) -> tuple[list[Message], dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeAlias
 
 from burnish.data.limits import MAX_ROW_CHARACTERS, TOO_LONG
@@ -114,7 +113,7 @@ def encode(pieces: Sequence[Piece], tokenizer: Any, limit: int | None = None) ->
 
 def _tokenize(tokenizer: Any, texts: list[str], offsets: bool) -> list[tuple[list[int], list[Span]]]:
     if not offsets and _is_plain_backend(type(tokenizer)):
-        # transformers always asks for offsets, which take a quarter of the time. Its call resets the
+        # transformers always asks for offsets, which take time to compute. Its call resets the
         # backend's truncation and padding.
         tokenizer("")
         encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
@@ -130,7 +129,6 @@ def _tokenize(tokenizer: Any, texts: list[str], offsets: bool) -> list[tuple[lis
     return list(zip(encoded["input_ids"], places, strict=True))
 
 
-@cache
 def _is_plain_backend(kind: type) -> bool:
     """Whether this class encodes with the tokenizers library and adds no step of its own."""
     from transformers import PreTrainedTokenizerFast
@@ -205,10 +203,6 @@ def require_fit(length: int, context_length: int | None, row: int) -> None:
             f"is longer than the model's {context_length:,} positions. "
             f"Set max_length to {context_length} or less."
         ).in_row(row)
-
-
-def smallest(*limits: int | None) -> int | None:
-    return min((limit for limit in limits if limit is not None), default=None)
 
 
 def without_padding(ids: list[int], tokenizer: Any) -> list[int]:

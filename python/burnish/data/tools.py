@@ -46,7 +46,7 @@ def without_nulls(value: Any) -> Any:
 
 def _read_tool(given: Any) -> Tool:
     if inspect.isroutine(given):
-        from transformers.utils import get_json_schema  # transformers takes seconds to import
+        from transformers.utils.chat_template_utils import get_json_schema  # slow to import
 
         return dict(get_json_schema(given))
     tool = from_json(given, "tools")
@@ -68,7 +68,7 @@ def _read_call(given: Any, null_filled: bool) -> Tool:
     function = function_of(call) if isinstance(call, Mapping) else {}
     if not isinstance(function.get("name"), str):
         raise RowError(f"has the tool call {given!r:.80}, which needs a `name` and `arguments`.")
-    arguments = next((function[key] for key in ("arguments", "parameters") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters") if function.get(key)), {})
     if isinstance(arguments, str):
         arguments = from_json(arguments, "arguments")
     elif null_filled:

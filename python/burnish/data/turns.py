@@ -8,7 +8,7 @@ import json
 import re
 from typing import TypeAlias
 
-from burnish.data.messages import Message, reasoning_of, with_text
+from burnish.data.messages import Message, reasoning_of, text_of, with_text
 from burnish.data.rows import RowError
 from burnish.data.template import (
     BLOCK_END,
@@ -149,7 +149,7 @@ def _render_answer(
 ) -> str:
     """A chat that ends in an answer, with all of that answer. Unless `strict`, only as far as is possible."""
     text, answer = template.render(messages, options), messages[-1]
-    content, reasoning = answer["content"], reasoning_of(answer)
+    content, reasoning = text_of(answer), reasoning_of(answer)
     tail = BLOCK_MARKER.sub("", text[-len(content) - len(template.last_ending) - 100 :])
     if not reasoning and tail.removesuffix(template.last_ending).rstrip().endswith(content.strip()):
         return text

@@ -1,5 +1,6 @@
 """Refuses the columns to which TRL, verl, LLaMA-Factory or a tokenizer give a meaning that Burnish lacks."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -79,6 +80,7 @@ def refuse_columns(row: Row, kind: str) -> None:
     for column, rule in _rules_for(tuple(row), kind):
         value = cell(row, column)
         is_empty = value is None or (isinstance(value, str | list | dict) and not value)
+        is_empty |= isinstance(value, float) and math.isnan(value)  # as pandas leaves a cell
         if not is_empty and rule.applies(row, value):
             raise RowError(
                 f"has `{column}`, but {rule.reason}. Remove the row, or remove or rename the column."

@@ -4,7 +4,7 @@ import atexit
 import glob
 import shutil
 import tempfile
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -91,7 +91,7 @@ def _as_dataset(rows: Rows, kept: Sequence[str] | None) -> Any:
     return datasets.Dataset.from_file(f"{folder}/rows.arrow")
 
 
-def _shape(value: Any) -> Hashable:
+def _shape(value: Any) -> object:
     """Equal for values to which Arrow would give the same type."""
     if isinstance(value, dict):
         return tuple((key, _shape(item)) for key, item in value.items())

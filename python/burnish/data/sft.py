@@ -38,7 +38,6 @@ from burnish.data.tokens import (
     trainable,
     truncated,
 )
-from burnish.data.tools import from_json
 from burnish.data.unsupported import length_column, refuse_columns, refuse_random_transform, require_length
 from burnish.errors import BurnishError
 
@@ -56,7 +55,7 @@ def sft_dataset(
 ) -> Examples:
     """`context_length` and `vocab_size` are the model's. Templates that write the date are given `now`."""
     rows = as_rows(dataset)
-    unprepared = bool((from_json(args.dataset_kwargs, "dataset_kwargs") or {}).get("skip_prepare_dataset"))
+    unprepared = bool((args.dataset_kwargs or {}).get("skip_prepare_dataset"))
     packing = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
     packing = packing and not unprepared
     if packing and args.max_length is None:

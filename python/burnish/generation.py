@@ -54,6 +54,7 @@ def stream_reply(
     system: str | None = None,
     use_cpu: bool = False,
     bf16: bool | None = None,
+    use_fused_kernels: bool = True,
     model_init_kwargs: Mapping[str, Any] | None = None,
     write: Callable[[str], object],
     **sampling: Any,
@@ -68,7 +69,8 @@ def stream_reply(
     options = source.sampling(
         {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
     )
-    live = LiveModel(source, Placement(use_cpu=use_cpu, bf16=bf16, trainable=False), tokens=len(tokenizer))
+    placement = Placement(use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False)
+    live = LiveModel(source, placement, tokens=len(tokenizer))
     stream = DecodeStream(skip_special_tokens=True)
 
     def on_token(_completion: int, token: int) -> None:

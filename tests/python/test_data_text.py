@@ -385,3 +385,12 @@ def test_a_length_column_must_count_tokens(tokenizer):
     assert sft([{"input_ids": [4, 5], "size": 2, "length": 9}], tokenizer, **options)
     with pytest.raises(BurnishError, match="has 9 in `size`"):
         sft([{"input_ids": [4, 5], "size": 9}], tokenizer, **options)
+
+
+def test_linear_rope_scaling_gives_a_model_more_positions(tmp_path):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1000.0}
+    model = tiny.model(max_position_embeddings=8, rope_parameters=rope)
+    given = {"processing_class": tiny.tokenizer(), "train_dataset": [{"input_ids": [5] * 32}]}
+    assert runs.trainer("SFT", model, tmp_path, **given).train().global_step == 2
+    with pytest.raises(BurnishError, match="model's 32 positions"):
+        runs.trainer("SFT", model, tmp_path, **given | {"train_dataset": [{"input_ids": [5] * 33}]})

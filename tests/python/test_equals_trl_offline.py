@@ -21,7 +21,8 @@ TWO_EPOCHS = {
     "per_device_train_batch_size": 3,
     "gradient_accumulation_steps": 2,
 }
-EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 4}
+# TRL averages its batches' metrics, so only those of a single batch are the whole dataset's, as ours are.
+EVALUATED = {"eval_strategy": "steps", "eval_steps": 2, "per_device_eval_batch_size": 8}
 
 
 @pytest.mark.parametrize(
@@ -55,9 +56,8 @@ def test_sft_of_packed_rows(tmp_path):
     peer.compare("SFT", tmp_path, options, train_dataset=ANSWERS, unlike={"num_tokens"})
 
 
-def test_sft_evaluation_with_a_last_short_batch(tmp_path):
-    options = EVALUATED | {"per_device_eval_batch_size": 3}
-    peer.compare("SFT", tmp_path, options, eval_dataset=runs.TEXTS, unlike=peer.POOLED)
+def test_sft_evaluation(tmp_path):
+    peer.compare("SFT", tmp_path, EVALUATED, eval_dataset=runs.TEXTS)
 
 
 @pytest.mark.parametrize("assistant_only", [False, True])

@@ -33,6 +33,7 @@ class GenerateArguments(Options):
     model_init_kwargs: dict[str, Any] | None = option(None, "As in the trainers.")  # noqa: RUF009
     use_cpu: bool = option(False, "Run on the CPU even where there is a GPU.")
     bf16: bool | None = option(None, "Compute in bfloat16. Unset: where the hardware has it.")
+    use_fused_kernels: bool = option(True, "As in the trainers.")
 
     def _problems(self) -> list[str]:
         needed = {"model_name_or_path": self.model_name_or_path, "prompt": self.prompt}
@@ -62,7 +63,7 @@ def check() -> int:
     from burnish import _engine
 
     device = _engine.best_device()
-    print(f"Checking {device}.", flush=True)
+    print(f"Checking {device}, with {_engine.fused_path(device)}.", flush=True)
     rows = _engine.check_device(device)
     width = max(len(name) for name, _, _ in rows)
     print(f"{'check':{width}}  {'error':>9}  {'tolerance':>9}")

@@ -53,7 +53,6 @@ class TrainerCompatibility(Options):
     activation_offloading: bool = inert(False)
     use_cache: bool = inert(False)
     auto_find_batch_size: bool = inert(False)
-    full_determinism: bool = inert(False)
     torch_empty_cache_steps: int | None = inert(None)
     pad_to_multiple_of: int | str | None = inert("auto")
     router_aux_loss_coef: float | None = inert(None)

@@ -40,6 +40,7 @@ class EvalConfig(Options):
     use_cpu: bool = option(False, "Run on the CPU even where there is a GPU.", also=["no_cuda"])
     bf16: bool | None = option(None, "Compute in bfloat16. Unset: where the hardware has it.")
 
+    use_fused_kernels: bool = _as_in_training("use_fused_kernels")
     top_k: int | None = _as_in_training("top_k")
     top_p: float = _as_in_training("top_p")
     min_p: float | None = _as_in_training("min_p")

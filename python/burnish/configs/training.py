@@ -90,6 +90,9 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
         None, "Compute in bfloat16 over float32 weights. Unset: where the hardware has it."
     )
     tf32: bool | None = engine(None, "Let a GPU multiply float32 matrices in TensorFloat-32.")
+    full_determinism: bool = engine(
+        False, "On a GPU, use torch's deterministic algorithms during the run, so that it repeats exactly."
+    )
     use_fused_kernels: bool = option(
         True, "False runs each operator's plain definition in place of its kernel."
     )

@@ -81,13 +81,18 @@ class _Candidate:
             tokenizer,
             config,
             self.scorer,
-            context_length=source.config.max_position_embeddings,
+            context_length=source.context_length,
             vocab_size=max(source.config.vocab_size, len(tokenizer)),
         )
 
     def answer_all(self) -> list[Answers]:
         config = self._config
-        placement = Placement(use_cpu=config.use_cpu, bf16=config.bf16, trainable=False)
+        placement = Placement(
+            use_cpu=config.use_cpu,
+            bf16=config.bf16,
+            use_fused_kernels=config.use_fused_kernels,
+            trainable=False,
+        )
         model = LiveModel(self.source.copied(), placement, tokens=len(self._tokenizer)).engine
         set_seed(config.seed)  # for reward functions
         # The engine keys its noise by a prompt's place in the batch, so each batch needs a seed of its own.

@@ -18,6 +18,7 @@ MEMORY_PURPOSES = {
     "weight_bytes": "weights",
     "gradient_bytes": "gradients",
     "optimizer_bytes": "optimizer",
+    "reward_model_bytes": "reward models",
     "most_activation_bytes": "activations up to",
     "most_cache_bytes": "KV cache up to",
     "most_tape_bytes": "kept rollout up to",

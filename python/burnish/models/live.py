@@ -261,9 +261,12 @@ def load_classifier(
     *,
     use_cpu: bool,
     bf16: bool | None,
+    use_fused_kernels: bool = True,
     mesh: Mesh | None = None,
     trust_remote_code: bool = False,
 ) -> _engine.Model:
     """A sequence classifier that only scores, from a hub id, a folder, an adapter or a loaded model."""
-    placement = Placement(use_cpu=use_cpu, bf16=bf16, trainable=False, mesh=mesh)
+    placement = Placement(
+        use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False, mesh=mesh
+    )
     return LiveModel(Source.of(source, None, trust_remote_code).copied(), placement, head="scores").engine

@@ -154,6 +154,13 @@ class Source:
             return without_layers(self.files.weights(), self.config.num_hidden_layers)
         return self.files.weights()
 
+    @property
+    def context_length(self) -> int:
+        """The most tokens in a sequence. Linear RoPE scaling stretches the positions that a config counts."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        factor = rope["factor"] if rope.get("rope_type") == "linear" else 1
+        return int(self.config.max_position_embeddings * factor)
+
     def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """The sampler's options for this model. Refuses a model that transformers would sample otherwise."""
         if self.has_custom_generate:

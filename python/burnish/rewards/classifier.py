@@ -50,6 +50,7 @@ class Classifier:
             self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 30)
         )
         self.is_spread = False
+        self.device_bytes = 0  # for the memory plan
         self._logits = self._load_model(source, config, args, mesh)
 
     def __call__(self, prompts: list[Content], completions: list[Content], **columns: Any) -> list[float]:
@@ -81,8 +82,14 @@ class Classifier:
     ) -> Callable[[list[list[int]]], Any]:
         """A function from sequences to their logits, [sequences, labels]."""
         if models.is_supported(config if isinstance(source, str) else source):
-            engine = models.load_classifier(source, use_cpu=args.use_cpu, bf16=args.bf16, mesh=mesh)
-            self.is_spread = engine.is_spread
+            engine = models.load_classifier(
+                source,
+                use_cpu=args.use_cpu,
+                bf16=args.bf16,
+                use_fused_kernels=args.use_fused_kernels,
+                mesh=mesh,
+            )
+            self.is_spread, self.device_bytes = engine.is_spread, engine.device_bytes
             return lambda sequences: engine.scores(
                 [without_padding(ids, self._tokenizer) for ids in sequences]
             )
@@ -93,6 +100,7 @@ class Classifier:
         if isinstance(source, str):
             model = _load_with_head(source)
         model.to(device).eval()
+        self.device_bytes = model.get_memory_footprint()
         if self._tokenizer.pad_token is None:
             self._tokenizer.pad_token = self._tokenizer.eos_token
         model.config.pad_token_id = self._tokenizer.pad_token_id

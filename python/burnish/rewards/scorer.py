@@ -81,6 +81,7 @@ class Scorer:
         ]
         self._functions = [adapt(function, self._timeout) for function in loaded]
         self._spread = [at for at, function in enumerate(loaded) if getattr(function, "is_spread", False)]
+        self.model_bytes = sum(getattr(function, "device_bytes", 0) for function in loaded)
         self.names = _distinct([function.name for function in self._functions])
         self._given = sources, as_list(reward_processing_classes)
 

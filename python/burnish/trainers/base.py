@@ -218,7 +218,7 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         self.processing_class = (
             load_tokenizer(source, self.args.trust_remote_code) if given is None else given
         )
-        self._context_length: int = source.config.max_position_embeddings
+        self._context_length: int = source.context_length
         self._set_up_tokens()
         self._vocab_size: int = max(source.config.vocab_size, len(self.processing_class))
         self._read_tokens(source)

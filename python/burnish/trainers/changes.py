@@ -33,7 +33,7 @@ _FIXED_IN_A_RUN = """
     dataloader_drop_last train_sampling_strategy seed data_seed shuffle_dataset num_generations
     generation_batch_size steps_per_generation num_iterations memory_budget micro_batch_tokens
     max_live_sequences activation_checkpointing reuse_rollout_activations tf32 adap_kl_ctrl
-    precompute_ref_log_probs
+    precompute_ref_log_probs full_determinism
 """.split()  # noqa: SIM905
 
 

@@ -76,7 +76,8 @@ class OnlineTrainer(Trainer[Config]):
 
     def _engine_options(self) -> dict[str, Any]:
         stops = list(dict.fromkeys(self._stop_token_ids + extra_stop_ids(self.processing_class, self.args)))
-        return super()._engine_options() | {"stop_token_ids": stops, "reward_names": self._scorer.names}
+        rewards = {"reward_names": self._scorer.names, "reward_model_bytes": self._scorer.model_bytes}
+        return super()._engine_options() | rewards | {"stop_token_ids": stops}
 
     @property
     def _completions_file(self) -> Path:

@@ -32,7 +32,7 @@ def redacted(value: Any, *, drop: bool = False) -> Any:
 def without_secrets(words: Sequence[str]) -> list[str]:
     """A command line without its secret flags, and without the secrets inside other flags' values."""
     starts = [at for at, word in enumerate(words) if at == 0 or word.startswith("--")]
-    kept = []
+    kept: list[str] = []
     for start, end in zip(starts, [*starts[1:], len(words)], strict=True):
         flag, equals, first = words[start].partition("=")
         values = [*([first] if equals else []), *words[start + 1 : end]]

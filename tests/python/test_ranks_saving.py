@@ -10,6 +10,7 @@ import spread
 import tiny
 import torch
 import traces
+from safetensors.torch import load_file
 from spread import Case
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
@@ -95,6 +96,27 @@ def test_transformers_loads_what_is_saved(family, kind, lora, size, layout, laun
     if layout and not lora:
         index = json.loads((tmp_path / "spread/model.safetensors.index.json").read_text())
         assert len(set(index["weight_map"].values())) == size
+
+
+def train_twice(case, folder, layout):
+    run = spread.trainer(case, folder, layout | {"max_steps": 1} | EVERY_STEP)
+    for _ in range(2):
+        run.train()
+        run.save_model()
+    critic = (run._cast.second or run._cast.policy).engine
+    return {name: critic.gather(name).clone() for name in sorted(critic.shapes())}, run._now
+
+
+@pytest.mark.parametrize(("layout", "is_separate"), [(SHARDED, True), (PIPELINE, False), ({}, True)])
+def test_ranks_set_a_run_aside_and_save_the_critic(layout, is_separate, launch, deep_folder, tmp_path):
+    case = Case("PPO", deep_folder("qwen2"))
+    critic = {"value_model_path": deep_folder("qwen2", scores=True)} if is_separate else {}
+    (weights, now), (_, others_now) = launch(2).run(train_twice, case, str(tmp_path), layout | critic)
+    files = tmp_path.glob("value_model/*.safetensors")
+    saved = {name: tensor for path in files for name, tensor in load_file(path).items()}
+    assert ("score.weight" if is_separate else "value_head.weight") in saved
+    assert not runs.changed(saved, weights) and now == others_now
+    assert {"checkpoint-1", "value_model"} <= {path.name for path in tmp_path.glob("previous-runs/run-1/*")}
 
 
 def use_the_model(folder, lora):

@@ -81,7 +81,7 @@ class Files:
             if not is_required and self._cache_suffices(filename, cause):
                 return None
             raise self._explained(error) from error
-        except (*_HUB_FAILURES, ValueError) as error:  # With force_download, any failure is a ValueError.
+        except (hub.HfHubHTTPError, ValueError) as error:  # With force_download, any failure is a ValueError.
             raise self._explained(error) from error
 
     def _cache_suffices(self, filename: str, failure: BaseException | None) -> bool:

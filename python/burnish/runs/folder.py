@@ -10,9 +10,7 @@ from pathlib import Path
 from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.notices import notice
-from burnish.runs.contents import checkpoints_in as checkpoints_in
-from burnish.runs.contents import final_step, holds_run
-from burnish.runs.contents import is_inside as is_inside
+from burnish.runs.contents import checkpoints_in, final_step, holds_run, is_inside
 from burnish.runs.previous import finish_moving
 
 Resume = str | os.PathLike[str] | bool | None

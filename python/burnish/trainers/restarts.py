@@ -8,7 +8,8 @@ from typing import Any
 
 from burnish.errors import BurnishError
 from burnish.logs.files import read_lines, replace_text
-from burnish.runs.folder import Resume, checkpoints_in, flaw_of
+from burnish.runs.contents import checkpoints_in
+from burnish.runs.folder import Resume, flaw_of
 
 _FILE = ".launch.json"
 

@@ -188,8 +188,8 @@ class Training(Publishing[Config]):
     def _restore_template_time(self, earlier: Identity) -> None:
         """Some chat templates write today's date. Changing the time tokenises the rows again."""
         writes_date = "strftime_now" in str(self.processing_class.chat_template)
-        differs = writes_date and self._train_rows.fingerprint() != earlier.dataset
-        if differs and earlier.template_time:
+        rows: Any = self._train_rows
+        if writes_date and earlier.template_time and rows.fingerprint() != earlier.dataset:
             self._now = datetime.fromisoformat(earlier.template_time)
 
     def _check_output_dir(self) -> None:

@@ -25,6 +25,9 @@ if(NOT TORCH_RELEASE STREQUAL "2.11")
   message(FATAL_ERROR "Burnish needs torch 2.11, but ${Python_EXECUTABLE} has torch ${TORCH_RELEASE}.")
 endif()
 
+# Where an installed library finds LibTorch, and the CUDA runtime that torch's wheel depends on.
+set(TORCH_RPATH "$ORIGIN/../torch/lib" "$ORIGIN/../nvidia/cu${TORCH_CUDA}/lib" "$ORIGIN/../nvidia/cuda_runtime/lib")
+
 add_library(burnish_torch INTERFACE)
 target_include_directories(burnish_torch SYSTEM INTERFACE "${TORCH_ROOT}/include" "${JSON_ROOT}/include")
 target_link_directories(burnish_torch INTERFACE "${TORCH_ROOT}/lib")

@@ -101,6 +101,8 @@ void bind_model(py::module_& module) {
       .def_property_readonly("vocab_size", [](Self model) { return model.config().vocabulary; })
       .def_property_readonly("tied", [](Self model) { return model.config().tied; })
       .def_property_readonly("is_spread", [](Self model) { return model.mesh.partition().is_spread(); })
+      .def_property_readonly("device_bytes",
+                             [](Self model) { return bytes_on_device({&model}, model.device()); })
       .def("parameters", [](Self model) { return views_of(model, /*gradients=*/false); })
       .def("gradients", [](Self model) { return views_of(model, /*gradients=*/true); })
       .def("shapes", &shapes_of, "only_trained"_a = false)

@@ -23,6 +23,12 @@ std::vector<std::tuple<std::string, double, double>> check_rows(const std::strin
   return rows;
 }
 
+std::string fused_path(const std::string& device) {
+  const ops::Backend backend = ops::choose_backend(at::Device(device), /*use_fused_kernels=*/true);
+  if (backend == ops::Backend::plain) return "the plain operators";
+  return backend == ops::Backend::cuda ? "the CUDA kernels" : "the CPU kernels";
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_engine, module) {
@@ -42,6 +48,7 @@ PYBIND11_MODULE(_engine, module) {
   module.def(
       "verify_checkpoint", [](const std::filesystem::path& folder) { verify_checkpoint(folder); }, "folder"_a,
       WithoutGil());
+  module.def("fused_path", &fused_path, "device"_a);
   module.def("check_device", &check_rows, "device"_a, WithoutGil());
   bind_ranks(module);
   bind_model(module);

@@ -100,6 +100,8 @@ void bind_trainer(py::module_& module) {
   bind_state(module);
   const auto make = [](const std::string& kind, const std::string& options, PlacedModel& model,
                        PlacedModel* reference, PlacedModel* second, std::shared_ptr<TrainingState> state) {
+    // Planning memory runs collectives, and Gloo's threads may need the GIL to free earlier ones.
+    const py::gil_scoped_release without_gil;
     Models models{model, reference, second, model.mesh};
     if (state) models.state = std::move(state);
     return BoundTrainer{make_trainer(kind, parse_object(options), models), kind, models};
@@ -111,7 +113,7 @@ void bind_trainer(py::module_& module) {
       .def(py::init(make), "kind"_a, "options"_a, "model"_a, "reference"_a = py::none(),
            "second"_a = py::none(), "state"_a = py::none(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(),
            py::keep_alive<1, 6>())
-      .def("set_options", set_options, "options"_a)
+      .def("set_options", set_options, "options"_a, WithoutGil())
       .def("memory_plan", [](const BoundTrainer& trainer) { return trainer.memory_plan().report(); })
       .def("prepare", &on_dataset<&Trainer::prepare>, "dataset"_a, WithoutGil())
       .def("evaluate", &on_dataset<&Trainer::evaluate>, "dataset"_a, WithoutGil())

@@ -27,6 +27,9 @@ def check_config(config: str) -> None:
 def best_fit_bins(lengths: Sequence[int], capacity: int) -> list[list[int]]:
     """Best-fit-decreasing packing: the indices in each bin."""
 
+def fused_path(device: str) -> str:
+    """What runs there under `use_fused_kernels`, in words. It raises for a GPU that has no kernels."""
+
 def check_device(device: str) -> list[tuple[str, float, float]]:
     """The rows of `burnish check`: name, error and tolerance."""
 
@@ -134,6 +137,10 @@ class Model:
     def vocab_size(self) -> int: ...
     @property
     def tied(self) -> bool: ...
+    @property
+    def device_bytes(self) -> int:
+        """What this rank's weights and gradients take on the device."""
+
     @property
     def is_spread(self) -> bool:
         """Whether some weights are on other ranks only. Then there are no `parameters` or `gradients`."""
@@ -270,8 +277,9 @@ class TrainingState:
 class Trainer:
     """`kind` is sft, reward, dpo, grpo, rloo, ppo or prime.
 
-    Beside a config's own options, RL trainers read `stop_token_ids` and `reward_names`. A `reference` that is
-    needed and not given is the untrained model. `second` is PPO's separate critic or PRIME's reward model.
+    Beside a config's own options, RL trainers read `stop_token_ids`, `reward_names` and `reward_model_bytes`.
+    A `reference` that is needed and not given is the untrained model. `second` is PPO's separate critic or
+    PRIME's reward model.
     """
 
     def __init__(

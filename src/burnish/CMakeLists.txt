@@ -14,7 +14,7 @@ burnish_use_aten(burnish_layers)
 add_library(burnish SHARED)
 target_link_libraries(burnish PRIVATE burnish_core burnish_layers burnish_ops burnish_cuda_device
                               PUBLIC burnish_settings burnish_torch)
-set_target_properties(burnish PROPERTIES INSTALL_RPATH "$ORIGIN/../torch/lib")
+set_target_properties(burnish PROPERTIES INSTALL_RPATH "${TORCH_RPATH}")
 install(TARGETS burnish LIBRARY DESTINATION burnish)
 
 add_subdirectory(sparse)

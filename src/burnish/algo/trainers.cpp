@@ -32,7 +32,8 @@ std::unique_ptr<Algorithm> checked_algorithm(const std::string& kind, const Json
 }
 
 Trainer make_trainer(const std::string& kind, const Json& options, const Models& models) {
-  return Trainer(checked_algorithm(kind, options, models), models.mesh);
+  return Trainer(checked_algorithm(kind, options, models), models.mesh,
+                 {&models.state->policy_optimizer, &models.state->second_optimizer});
 }
 
 void check_options(const std::string& kind, const Json& options, int64_t replicas) {

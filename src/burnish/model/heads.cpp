@@ -44,7 +44,7 @@ Tensor Heads::values(const BlockContext& context, const Tensor& state) const {
 Tensor Heads::values_backward(const BlockContext& context, const Tensor& state,
                               const Tensor& gradient) const {
   if (const Tensor sum = context.weights.gradient(values_); sum.defined()) {
-    sum.addmm_(gradient.t(), state.to(at::kFloat));
+    ops::matmul(ops::Backend::plain, gradient.t(), state.to(at::kFloat), sum, ops::Write::add);
   }
   if (const Tensor sum = context.weights.gradient(values_bias_); sum.defined()) sum.add_(gradient.sum(0));
   return at::mm(gradient, context.weights.compute(values_).to(at::kFloat));

@@ -30,18 +30,27 @@ void expect_product(const Tensor& left, const Tensor& right, const Tensor& out) 
           c10::toString(out.scalar_type()));
 }
 
+/// The stride of a dimension of size 1 is arbitrary, yet LibTorch may give it to cuBLASLt as the leading
+/// dimension, which must be at least a row's length.
+Tensor with_valid_strides(const Tensor& matrix) {
+  if (!matrix.is_cuda() || !matrix.is_contiguous() || matrix.stride(0) >= matrix.size(1)) return matrix;
+  return matrix.as_strided(matrix.sizes(), {matrix.size(1), 1});
+}
+
 }  // namespace
 
 void matmul(Backend backend, const Tensor& left, const Tensor& right, const Tensor& out, Write write) {
   expect_product(left, right, out);
-  pick(backend, plain::matmul, cpu::matmul, cuda::matmul)(left, right, out, write);
+  pick(backend, plain::matmul, cpu::matmul, cuda::matmul)(with_valid_strides(left), with_valid_strides(right),
+                                                          with_valid_strides(out), write);
 }
 
 void linear(Backend backend, const Tensor& input, const Tensor& weight, const Tensor& bias,
             const Tensor& out) {
   expect_product(input, weight.t(), out);
   expect_optional("The bias", bias, {weight.size(0)}, weight.scalar_type());
-  pick(backend, plain::linear, cpu::linear, cuda::linear)(input, weight, bias, out);
+  pick(backend, plain::linear, cpu::linear, cuda::linear)(
+      with_valid_strides(input), with_valid_strides(weight), bias, with_valid_strides(out));
 }
 
 }  // namespace burnish::ops

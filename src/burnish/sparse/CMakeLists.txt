@@ -43,5 +43,5 @@ endif()
 add_library(burnish_sparse SHARED)
 target_link_libraries(burnish_sparse PRIVATE burnish_sparse_tables burnish_sparse_store burnish_sparse_disk
                                              burnish_sparse_device PUBLIC burnish)
-set_target_properties(burnish_sparse PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
+set_target_properties(burnish_sparse PROPERTIES INSTALL_RPATH "$ORIGIN;${TORCH_RPATH}")
 install(TARGETS burnish_sparse LIBRARY DESTINATION burnish)

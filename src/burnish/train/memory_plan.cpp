@@ -1,5 +1,7 @@
 #include "burnish/train/memory_plan.h"
 
+#include <ATen/DeviceAccelerator.h>
+
 #include <numeric>
 #include <set>
 
@@ -91,8 +93,34 @@ int64_t agree_on_room(MemoryPlan& plan, int64_t room, const World& world) {
   return least[0];
 }
 
-int64_t default_budget(at::Device device, const World& world) {
-  const int64_t capacity = memory_capacity(device) / (device.is_cpu() ? world.ranks_on_machine() : 1);
+/// What the process has on a GPU that the plan does not list, such as a model inside a reward function.
+int64_t other_tensor_bytes(const MemoryNeeds& needs, const StateBytes& state, at::Device device) {
+  if (!device.is_cuda()) return 0;
+  at::globalContext().lazyInitDevice(at::kCUDA);
+  // Outside a trainer it is not known whether a model's moments exist, and the state counts them anyway.
+  const int64_t moments = needs.trains ? needs.allocated_optimizer_bytes : state.optimizer;
+  const int64_t listed = bytes_on_device(needs.models, device) + moments + needs.reward_model_bytes;
+  return std::max<int64_t>(
+      at::accelerator::getDeviceStats(device.index()).allocated_bytes.front().current - listed, 0);
+}
+
+[[noreturn]] void refuse_plan(const MemoryPlan& plan, int64_t other_bytes) {
+  constexpr int64_t least_shown_bytes = 256 << 20;  // Libraries' workspaces take less.
+  if (plan.reward_model_bytes == 0 && other_bytes < least_shown_bytes) plan.state.refuse(plan.budget_bytes);
+  fail(
+      "The run does not fit in {:.2f} GiB: weights take {:.2f}, gradients {:.2f}, the optimizer {:.2f}, "
+      "reward "
+      "models {:.2f} and this process's other tensors {:.2f}, which leaves too little to compute in. Use a "
+      "smaller reward model, free other tensors, train a LoRA adapter (use_peft), shard or offload the model "
+      "(fsdp), or raise memory_budget if it is set.",
+      gibibytes(plan.budget_bytes + other_bytes), gibibytes(plan.state.weights),
+      gibibytes(plan.state.gradients), gibibytes(plan.state.optimizer), gibibytes(plan.reward_model_bytes),
+      gibibytes(other_bytes));
+}
+
+int64_t default_budget(at::Device device, const World& world, int64_t other_bytes = 0) {
+  const int64_t capacity =
+      memory_capacity(device) / (device.is_cpu() ? world.ranks_on_machine() : 1) - other_bytes;
   return share_of(capacity - (device.is_cpu() ? std::min(host_reserve_bytes, capacity / 2) : 0),
                   device_share);
 }
@@ -127,6 +155,7 @@ std::map<std::string, int64_t> MemoryPlan::report() const {
           {"weight_bytes", state.weights},
           {"gradient_bytes", state.gradients},
           {"optimizer_bytes", state.optimizer},
+          {"reward_model_bytes", reward_model_bytes},
           {"most_activation_bytes", limits.activation_bytes},
           {"most_cache_bytes", limits.cache_bytes},
           {"most_tape_bytes", limits.tape_bytes},
@@ -135,13 +164,30 @@ std::map<std::string, int64_t> MemoryPlan::report() const {
           {"max_live_sequences", limits.live_sequences}};
 }
 
+int64_t bytes_on_device(const std::vector<const Model*>& models, at::Device device) {
+  std::set<const c10::TensorImpl*> counted;
+  int64_t bytes = 0;
+  for (const Model* model : models) {
+    for (const BlockBuffers& block : model->weights().blocks()) {
+      for (const Tensor& buffer : {block.frozen, block.master, block.compute, block.gradient}) {
+        if (buffer.defined() && buffer.device() == device &&
+            counted.insert(buffer.unsafeGetTensorImpl()).second)
+          bytes += static_cast<int64_t>(buffer.nbytes());
+      }
+    }
+  }
+  return bytes;
+}
+
 MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, const Mesh& mesh) {
   options.check();
   const Model& model = *needs.models.front();
   const at::Device device = needs.device.value_or(model.device());
   const DeviceSizes& sizes = device.is_cpu() ? cpu_sizes : accelerator_sizes;
-  MemoryPlan plan{.budget_bytes = options.memory_budget.value_or(default_budget(device, mesh.world))};
+  MemoryPlan plan{.reward_model_bytes = needs.reward_model_bytes};
   count_state(needs, plan);
+  const int64_t other_bytes = options.memory_budget ? 0 : other_tensor_bytes(needs, plan.state, device);
+  plan.budget_bytes = options.memory_budget.value_or(default_budget(device, mesh.world, other_bytes));
 
   int64_t gathered = 0;
   for (const Model* one : needs.models) gathered = std::max(gathered, gathered_bytes(*one, mesh, needs));
@@ -155,13 +201,13 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
               gibibytes(plan.state.total()), gibibytes(share));
     });
   }
-  const int64_t resting = rests_on_host ? 0 : plan.state.total();
+  const int64_t resting = (rests_on_host ? 0 : plan.state.total()) + plan.reward_model_bytes;
   int64_t pool =
       share_of(agree_on_room(plan, plan.budget_bytes - resting - gathered, mesh.world), pool_share);
   // Float32 logits, and their gradient in bfloat16.
   const int64_t head_row_bytes = 6 * model.config().vocabulary;
   const int64_t head_chunk = std::min(sizes.head_chunk_tokens, pool / 4 / head_row_bytes);
-  if (head_chunk < least_head_chunk_tokens) plan.state.refuse(plan.budget_bytes);
+  if (head_chunk < least_head_chunk_tokens) refuse_plan(plan, other_bytes);
   pool -= head_chunk * head_row_bytes;
 
   const int64_t token_bytes = model.config().layers * record_bytes(model);

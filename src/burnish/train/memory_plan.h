@@ -29,17 +29,23 @@ struct MemoryNeeds {
   bool trains = true;
   int64_t generated_tokens = 0;  ///< The most in a rollout.
   bool fills_tape = false;
-  std::optional<at::Device> device;  ///< For models that are only outlined, on `meta`.
+  std::optional<at::Device> device;       ///< For models that are only outlined, on `meta`.
+  int64_t reward_model_bytes = 0;         ///< On the device.
+  int64_t allocated_optimizer_bytes = 0;  ///< On the device already, from earlier steps.
 };
 
 struct MemoryPlan {
   Limits limits;
   int64_t budget_bytes = 0;
-  StateBytes state;  ///< Of all models, on the fullest rank, wherever they rest.
+  StateBytes state;                ///< Of all models, on the fullest rank, wherever they rest.
+  int64_t reward_model_bytes = 0;  ///< On this rank.
 
   void carry(const Archive& archive);
   std::map<std::string, int64_t> report() const;
 };
+
+/// What the weights and gradients of some models take on a device.
+int64_t bytes_on_device(const std::vector<const Model*>& models, at::Device device);
 
 /// Refuses, with memory by purpose, a run that cannot fit. All ranks get the plan of the one with least room.
 MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, const Mesh& mesh = {});

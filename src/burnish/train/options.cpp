@@ -34,6 +34,8 @@ void TrainingOptions::visit(OptionVisitor& visit) {
   visit("save_strategy", save_strategy);
   visit("save_steps", save_steps);
   visit("tf32", tf32);
+  visit("full_determinism", full_determinism);
+  visit("reward_model_bytes", reward_model_bytes);
   visit("profile_path", profile_path);
 }
 

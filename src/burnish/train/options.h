@@ -35,6 +35,8 @@ struct TrainingOptions {
   double save_steps = 500;
 
   std::optional<bool> tf32;
+  bool full_determinism = false;
+  int64_t reward_model_bytes = 0;  ///< On this rank's device, for the memory plan.
   std::optional<std::string> profile_path;
 
   void visit(OptionVisitor& visit);

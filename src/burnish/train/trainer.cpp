@@ -9,8 +9,33 @@
 namespace burnish {
 namespace {
 
-/// Readies the models for a call, and holds the process's TF32 switch and its allocator at the run's own
-/// settings until it returns.
+/// While one exists, LibTorch uses deterministic algorithms. Flash attention's backward pass has no other
+/// switch for that.
+class DeterministicAlgorithms {
+ public:
+  DeterministicAlgorithms() {
+    context_.setDeterministicAlgorithms(true, /*warn_only=*/false);
+    // The engine reads no memory that it has not written, so filling each new tensor would only cost time.
+    if (!was_on_) context_.setDeterministicFillUninitializedMemory(false);
+  }
+
+  ~DeterministicAlgorithms() {
+    context_.setDeterministicAlgorithms(was_on_, only_warned_);
+    context_.setDeterministicFillUninitializedMemory(filled_);
+  }
+
+  DeterministicAlgorithms(const DeterministicAlgorithms&) = delete;
+  DeterministicAlgorithms& operator=(const DeterministicAlgorithms&) = delete;
+
+ private:
+  at::Context& context_ = at::globalContext();
+  bool was_on_ = context_.deterministicAlgorithms();
+  bool only_warned_ = context_.deterministicAlgorithmsWarnOnly();
+  bool filled_ = context_.deterministicFillUninitializedMemory();
+};
+
+/// Readies the models for a call, and holds the process's switches for TF32 and determinism, and its
+/// allocator, at the run's own settings until it returns.
 class RunScope {
  public:
   explicit RunScope(const Algorithm& algorithm)
@@ -18,6 +43,7 @@ class RunScope {
     // Users change weights through the views that they are given.
     for (const Model* model : algorithm.memory_needs().models) model->weights().refresh();
     if (algorithm.policy().device().is_cpu()) cache_.emplace();
+    if (algorithm.policy().device().is_cuda() && algorithm.options().full_determinism) determinism_.emplace();
     const bool allowed = algorithm.options().tf32.value_or(false);
     if (allowed != (earlier_ == Precision::TF32)) set(allowed ? Precision::TF32 : Precision::IEEE);
   }
@@ -35,15 +61,29 @@ class RunScope {
 
   Precision earlier_;
   std::optional<HostMemoryCache> cache_;
+  std::optional<DeterministicAlgorithms> determinism_;
 };
 
 }  // namespace
 
-Trainer::Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh)
-    : algorithm_(std::move(algorithm)), mesh_(std::move(mesh)) {
+Trainer::Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh,
+                 std::vector<const OptimizerState*> optimizers)
+    : algorithm_(std::move(algorithm)), mesh_(std::move(mesh)), optimizers_(std::move(optimizers)) {
   mesh_.pipelining.micro_batches = algorithm_->options().gradient_accumulation_steps;
   for (const Model* model : algorithm_->memory_needs().models) mesh_.check(*model);
-  plan_ = plan_memory(algorithm_->memory_needs(), algorithm_->options().memory, mesh_);
+  plan_ = make_plan();
+}
+
+MemoryPlan Trainer::make_plan() const {
+  MemoryNeeds needs = algorithm_->memory_needs();
+  needs.reward_model_bytes = algorithm_->options().reward_model_bytes;
+  for (const OptimizerState* optimizer : optimizers_) {
+    for (const OptimizerState::Moments& moments : optimizer->blocks) {
+      if (moments.first.defined() && moments.first.device() == algorithm_->policy().device())
+        needs.allocated_optimizer_bytes += 2 * static_cast<int64_t>(moments.first.nbytes());
+    }
+  }
+  return plan_memory(needs, algorithm_->options().memory, mesh_);
 }
 
 void Trainer::set_algorithm(std::unique_ptr<Algorithm> algorithm) {
@@ -56,11 +96,13 @@ void Trainer::take_next_algorithm() {
   if (!next_algorithm_) return;
   const MemoryNeeds now = algorithm_->memory_needs();
   const MemoryNeeds next = next_algorithm_->memory_needs();
+  const bool has_other_rewards =
+      next_algorithm_->options().reward_model_bytes != algorithm_->options().reward_model_bytes;
   if (loop_) loop_->set_algorithm(*next_algorithm_);
   algorithm_ = std::move(next_algorithm_);
-  if (next.models != now.models || next.generated_tokens != now.generated_tokens) {
+  if (next.models != now.models || next.generated_tokens != now.generated_tokens || has_other_rewards) {
     if (loop_) loop_->make_room();
-    plan_ = plan_memory(next, algorithm_->options().memory, mesh_);
+    plan_ = make_plan();
   }
 }
 

@@ -10,7 +10,9 @@ namespace burnish {
 /// An algorithm with its memory plan and its checkpoints. The models must outlive it.
 class Trainer {
  public:
-  explicit Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh = {});
+  /// `optimizers` are the states that the algorithm's optimizers use, which an earlier run may have filled.
+  explicit Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh = {},
+                   std::vector<const OptimizerState*> optimizers = {});
 
   const MemoryPlan& memory_plan() const { return plan_; }
 
@@ -41,6 +43,7 @@ class Trainer {
   void load_weights(const std::filesystem::path& checkpoint);
 
  private:
+  MemoryPlan make_plan() const;
   void take_next_algorithm();
   Archived read(const std::filesystem::path& checkpoint) const;
   void resume(const std::filesystem::path& checkpoint);
@@ -49,6 +52,7 @@ class Trainer {
   std::unique_ptr<Algorithm> algorithm_;
   std::unique_ptr<Algorithm> next_algorithm_;
   Mesh mesh_;
+  std::vector<const OptimizerState*> optimizers_;
   MemoryPlan plan_;
   Saver saver_;
   std::unique_ptr<Loop> loop_;  ///< During `train`.

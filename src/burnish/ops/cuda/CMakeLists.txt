@@ -25,7 +25,7 @@ function(find_cuda reason)
   endif()
 endfunction()
 
-# burnish_cuda_device defines device.h. A program links it directly, or the tests' burnish_cuda_on_host.
+# burnish_cuda_device defines device.h. A program links it directly, or the tests' version for the host.
 find_cuda(no_kernels_reason)
 if(no_kernels_reason)
   message(STATUS "Burnish: no CUDA kernels, since ${no_kernels_reason}")
@@ -34,16 +34,31 @@ if(no_kernels_reason)
   return()
 endif()
 
+find_package(CUDAToolkit REQUIRED QUIET)
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # Machine code for Ampere, Hopper and Blackwell. Any other later GPU compiles Hopper's PTX when it starts.
   set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
+  endif()
 endif()
 enable_language(CUDA)
 message(STATUS "Burnish: CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}")
 
+# The CUDA runtime that torch itself loads, so that a process has only one.
+find_library(BURNISH_CUDART libcudart.so.${TORCH_CUDA} REQUIRED
+             HINTS "${TORCH_ROOT}/../nvidia/cu${TORCH_CUDA}/lib" "${TORCH_ROOT}/../nvidia/cuda_runtime/lib"
+                   "${CUDAToolkit_LIBRARY_DIR}" NO_CACHE)
+add_library(burnish_cuda_runtime INTERFACE)
+target_include_directories(burnish_cuda_runtime SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+target_link_libraries(burnish_cuda_runtime INTERFACE "${BURNISH_CUDART}")
+# nvcc compiles the architectures in parallel.
+target_compile_options(burnish_cuda_runtime INTERFACE "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")
+
 # Apart, so that nvcc sees nothing of LibTorch. CMake 3.25 knows no later standard for it.
 add_library(burnish_cuda_kernels STATIC device/entry.cu)
 set_target_properties(burnish_cuda_kernels PROPERTIES CUDA_STANDARD 17)
-target_link_libraries(burnish_cuda_kernels PRIVATE burnish_settings PUBLIC CUDA::cudart_static)
+target_link_libraries(burnish_cuda_kernels PRIVATE burnish_settings PUBLIC burnish_cuda_runtime)
 
 add_library(burnish_cuda_device OBJECT device/runtime.cpp)
 target_link_libraries(burnish_cuda_device PRIVATE burnish_settings burnish_torch burnish_cuda_kernels torch_cuda

@@ -15,6 +15,7 @@ namespace burnish::ops::cuda {
 void launch(c10::Device device, const Kernel& kernel, Grid grid);
 
 /// Records `work` as a graph without running it. The result queues that graph on the current stream.
+/// If there is no memory for a graph, the result is `work` itself.
 std::function<void()> capture(c10::Device device, const std::function<void()>& work);
 
 }  // namespace burnish::ops::cuda

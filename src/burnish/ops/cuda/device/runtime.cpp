@@ -6,6 +6,7 @@
 #include <exception>
 #include <memory>
 
+#include "burnish/core/memory.h"
 #include "burnish/ops/cuda/device.h"
 #include "burnish/ops/cuda/device/entry.h"
 
@@ -22,18 +23,7 @@ void delete_with_pool(at::cuda::CUDAGraph* graph) noexcept {
   }
 }
 
-}  // namespace
-
-bool available() {
-  return !lacks_kernel_image();
-}
-
-void launch(c10::Device device, const Kernel& kernel, Grid grid) {
-  const c10::cuda::CUDAGuard on_device(device);
-  C10_CUDA_CHECK(launch_on_stream(c10::cuda::getCurrentCUDAStream(), kernel, grid));
-}
-
-std::function<void()> capture(c10::Device device, const std::function<void()>& work) {
+std::function<void()> capture_graph(c10::Device device, const std::function<void()>& work) {
   // The default stream cannot be captured.
   const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index());
   const c10::cuda::CUDAStreamGuard on_stream(stream);
@@ -52,6 +42,31 @@ std::function<void()> capture(c10::Device device, const std::function<void()>& w
   at::cuda::clearCublasWorkspaces();
   if (failure) std::rethrow_exception(failure);
   return [graph] { graph->replay(); };
+}
+
+}  // namespace
+
+bool available() {
+  return !lacks_kernel_image();
+}
+
+void launch(c10::Device device, const Kernel& kernel, Grid grid) {
+  const c10::cuda::CUDAGuard on_device(device);
+  C10_CUDA_CHECK(launch_on_stream(c10::cuda::getCurrentCUDAStream(), kernel, grid));
+}
+
+std::function<void()> capture(c10::Device device, const std::function<void()>& work) {
+  // During a capture the allocator can neither use nor release the memory that it has cached. So running out
+  // of memory here does not mean that the work is too large, and must not lower the run's limits.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    try {
+      return capture_graph(device, work);
+    } catch (const std::exception& error) {
+      if (!is_out_of_memory(error)) throw;
+    }
+    c10::cuda::CUDACachingAllocator::emptyCache();
+  }
+  return work;
 }
 
 }  // namespace burnish::ops::cuda

@@ -9,6 +9,7 @@ set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)  # burnish_cuda_runtime names it.
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
@@ -63,6 +64,10 @@ endif()
 if(BURNISH_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  # The stand-in has the binary interface of CUDA 13.
+  if(TARGET burnish_cuda_kernels AND TORCH_CUDA EQUAL 13)
+    add_subdirectory(tests/cuda_runtime)
+  endif()
   # Only so that clang-tidy knows its flags. The tests build it as another project would.
   add_executable(counting EXCLUDE_FROM_ALL examples/cpp/counting.cpp)
   target_link_libraries(counting PRIVATE burnish)

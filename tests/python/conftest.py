@@ -7,6 +7,7 @@ import launches
 import pytest
 import spread
 import tiny
+from tests import cuda_runtime
 
 
 @pytest.fixture(params=list(tiny.FAMILIES))
@@ -51,6 +52,15 @@ def launch():
 
 
 @pytest.fixture(scope="session")
+def cuda():
+    """`cuda.run(function, *arguments)` runs it on the stand-in CUDA runtime."""
+    if not cuda_runtime.is_built():
+        pytest.skip("the stand-in CUDA runtime is not built: `make test` builds it where it finds nvcc 13")
+    with cuda_runtime.Server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def deep_folder(tmp_path_factory):
     """Like `model_folder`, with enough layers for any pipeline. With `scores` it is a classifier's."""
     return functools.cache(
@@ -59,7 +69,9 @@ def deep_folder(tmp_path_factory):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--whole-grid", action="store_true", help="Run every case of the tests on many ranks.")
+    parser.addoption(
+        "--whole-grid", action="store_true", help="Run every case of the tests that take a share."
+    )
 
 
 @pytest.fixture

@@ -1,0 +1,50 @@
+"""The stand-in's library, as a process that has preloaded it sees it."""
+
+import ctypes
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from tests.cuda_runtime.counts import Counts
+
+ROOT = Path(__file__).parents[2]
+LIBRARY = ROOT / "build/tests/cuda_runtime/libcuda_stand_in.so"
+OPERATORS = LIBRARY.with_name("libcuda_only_operators.so")
+
+Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_bool)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Without values nothing is computed and device memory takes none of the host's, so any model runs."""
+
+    gib: float = 80
+    capability: int = 90
+    has_values: bool = True
+    ignores_waits_of: Literal["default stream", "other streams"] | None = None  # As if the code lacked them.
+
+
+def is_built() -> bool:
+    return LIBRARY.exists() and OPERATORS.exists()
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(LIBRARY))
+    loaded.stand_in_settings.restype = ctypes.POINTER(ctypes.c_int64 * 6)
+    loaded.stand_in_take_counts.restype = ctypes.c_char_p
+    loaded.stand_in_enqueue.argtypes = [ctypes.c_void_p, Callback, ctypes.c_int64]
+    return loaded
+
+
+def configure(gpu: Gpu, devices: int) -> None:
+    """In the order of `Settings` in state.h."""
+    ignored = [gpu.ignores_waits_of == streams for streams in ("default stream", "other streams")]
+    values = [int(gpu.gib * 2**30), gpu.capability, devices, gpu.has_values, *ignored]
+    library().stand_in_settings().contents[:] = values
+
+
+def take_counts() -> Counts:
+    """The counts since the last call."""
+    return Counts.parse(library().stand_in_take_counts().decode())

@@ -1,0 +1,135 @@
+"""Models of real shapes on the stand-in CUDA runtime, without values."""
+
+import contextlib
+import itertools
+
+import pytest
+import torch
+from benchmarks import counts
+from tests.cuda_runtime import Gpu, take_counts
+from tests.cuda_runtime.server import Failed
+from tests.cuda_runtime.shapes import SHAPES, tokenizer, write_model
+from tests.cuda_runtime.workloads import WORKLOADS, make_trainer, measure, random_reward
+
+from burnish.errors import BurnishError
+
+GIB = 2**30
+SMALL, LARGE = "Qwen2.5-0.5B", "Llama-3.1-8B"
+GRID = list(itertools.product(SHAPES, WORKLOADS, (16, 24, 40, 80)))
+
+
+def gpu(gib):
+    return Gpu(gib, has_values=False)
+
+
+def assert_within_plan(report):
+    assert report.out_of_memory_retries == 0
+    assert report.most_tensor_bytes <= report.plan["budget_bytes"]
+    assert not any(step.rejected_calls for step in report.steps)
+
+
+def run_unless_refused(folder, workload, model):
+    try:
+        trainer = make_trainer(folder, workload, model)
+    except BurnishError as error:
+        return str(error)
+    return measure(trainer)
+
+
+def test_a_run_stays_within_its_plan_or_is_refused_at_the_start(cuda, share_of, subtests, tmp_path_factory):
+    for model, workload, gib in share_of(GRID, 11):
+        with subtests.test(f"{model} {workload} {gib} GiB"):
+            report = cuda.run(
+                run_unless_refused, tmp_path_factory.mktemp("run"), workload, model, gpu=gpu(gib)
+            )
+            if isinstance(report, str):
+                assert "does not fit" in report
+                bytes_each = 2 if workload.endswith("lora") else 20 if workload == "dpo" else 18
+                assert SHAPES[model].parameters * bytes_each > 0.75 * gib * GIB
+            else:
+                assert_within_plan(report)
+
+
+def count_a_few_calls():
+    values = torch.empty(GIB, dtype=torch.uint8, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        values.neg_().neg_()
+    take_counts()
+    more = torch.empty(2 * GIB, dtype=torch.uint8, device="cuda")
+    more[:100].copy_(torch.zeros(100, dtype=torch.uint8))
+    for _ in range(3):
+        graph.replay()
+    del more
+    torch.cuda.empty_cache()
+    return take_counts()
+
+
+def test_the_counts_of_a_few_known_calls(cuda):
+    found = cuda.run(count_a_few_calls, gpu=gpu(16))
+    assert (found.graph_launches, found.kernels_per_decode_step, found.graph_captures) == (3, 2, 0)
+    assert (found.allocations, found.allocated_bytes, found.frees) == (1, 2 * GIB, 1)
+    assert (found.bytes_to_device, found.bytes_to_host, found.host_syncs) == (100, 0, 2)
+    assert found.peak_bytes == pytest.approx(3 * GIB + 600 * 2**20, abs=4 * 2**20)
+
+
+def test_the_command_prints_a_workloads_counts(cuda, monkeypatch, capsys):
+    monkeypatch.setattr(counts, "Server", lambda: contextlib.nullcontext(cuda))
+    counts.main(["--workloads", "grpo", "--kernels", "20"])
+    # One for each of the model's layers.
+    assert "    24  burnish PagedAttention" in capsys.readouterr().out
+
+
+def run_beside_a_reward_that_fills_the_cache(folder):
+    def reward(completions, **_):
+        """Leaves all of the free memory in the allocator's cache, as a large reward model does."""
+        torch.empty(max(torch.cuda.mem_get_info()[0] - 2**22, 0), dtype=torch.uint8, device="cuda")
+        return random_reward(completions)
+
+    return measure(make_trainer(folder, "grpo", SMALL, {"max_completion_length": 16}, reward_funcs=reward))
+
+
+def test_running_out_of_memory_in_graph_capture_lowers_no_limit(cuda, tmp_path):
+    report = cuda.run(run_beside_a_reward_that_fills_the_cache, tmp_path, gpu=gpu(24))
+    first, second = report.steps
+    assert second.failed_allocations_in_capture > 0
+    assert report.out_of_memory_retries == 0
+    assert second.graph_launches == first.graph_launches > 0
+
+
+def run_with_a_large_reward_model(folder, form):
+    if form == "folder":
+        reward = write_model(folder / "reward", SHAPES[LARGE], classifier=True)
+        tokenizer().save_pretrained(reward)
+    else:
+        weights = torch.empty(SHAPES[LARGE].parameters, dtype=torch.bfloat16, device="cuda")
+
+        def reward(completions, **_):
+            return random_reward(completions) if weights.is_cuda else None
+
+    return measure(
+        make_trainer(folder, "grpo", SMALL, {"max_steps": 1}, reward_funcs=[reward, random_reward])
+    )
+
+
+@pytest.mark.parametrize("form", ["folder", "function"])
+def test_the_plan_leaves_room_for_a_reward_model(form, cuda, tmp_path_factory):
+    report = cuda.run(run_with_a_large_reward_model, tmp_path_factory.mktemp("run"), form, gpu=gpu(32))
+    assert report.out_of_memory_retries == 0
+    assert report.most_tensor_bytes <= 0.9 * 32 * GIB
+    with pytest.raises(Failed, match=r"does not fit.*(reward models 13|other tensors 14)\.9"):
+        cuda.run(run_with_a_large_reward_model, tmp_path_factory.mktemp("run"), form, gpu=gpu(24))
+
+
+def plans_before_and_after_training(folder):
+    trainer = make_trainer(folder, "sft", "Qwen2.5-1.5B", {"max_steps": 1})
+    before = measure(trainer).plan
+    trainer.args.learning_rate /= 2
+    trainer.train()
+    trainer.engine_model.generate([[5, 6]], '{"max_completion_length": 2}')
+    return before, trainer.engine.memory_plan()
+
+
+def test_the_optimizers_state_is_counted_once_after_it_is_allocated(cuda, tmp_path):
+    before, after = cuda.run(plans_before_and_after_training, tmp_path, gpu=gpu(40))
+    assert after["budget_bytes"] == pytest.approx(before["budget_bytes"], rel=0.01)

@@ -46,5 +46,8 @@ def configure(gpu: Gpu, devices: int) -> None:
 
 
 def take_counts() -> Counts:
-    """The counts since the last call."""
-    return Counts.parse(library().stand_in_take_counts().decode())
+    """The counts since the last call. It raises if any call was rejected, since torch recovers from some."""
+    counts = Counts.parse(library().stand_in_take_counts().decode())
+    if counts.rejected_calls:
+        raise RuntimeError(f"The stand-in rejected {counts.rejected_calls} calls. Its reasons are on stderr.")
+    return counts

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self, TypeVar
 
-from tests.cuda_runtime.runtime import LIBRARY, ROOT, Gpu, configure
+from tests.cuda_runtime.runtime import LIBRARY, ROOT, Gpu, configure, take_counts
 
 T = TypeVar("T")
 
@@ -116,6 +116,7 @@ def _run_rank(
     try:
         with computing() if gpu.has_values else contextlib.nullcontext():
             result = function(*arguments)
+        take_counts()
         message = False, pickle.dumps(result)
     except Exception as error:
         failure = Failed(f"{type(error).__name__}: {error}")

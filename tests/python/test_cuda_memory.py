@@ -4,9 +4,13 @@ import contextlib
 import itertools
 
 import pytest
+import runs
+import tiny
 import torch
+import transformers
 from benchmarks import counts
 from tests.cuda_runtime import Gpu, take_counts
+from tests.cuda_runtime.counts import by_short_name
 from tests.cuda_runtime.server import Failed
 from tests.cuda_runtime.shapes import SHAPES, tokenizer, write_model
 from tests.cuda_runtime.workloads import WORKLOADS, make_trainer, measure, random_reward
@@ -16,6 +20,7 @@ from burnish.errors import BurnishError
 GIB = 2**30
 SMALL, LARGE = "Qwen2.5-0.5B", "Llama-3.1-8B"
 GRID = list(itertools.product(SHAPES, WORKLOADS, (16, 24, 40, 80)))
+BARELY_FITTING = [("Llama-3.2-1B", "sft", 24), ("Qwen2.5-7B", "sft-lora", 20)]
 
 
 def gpu(gib):
@@ -25,7 +30,6 @@ def gpu(gib):
 def assert_within_plan(report):
     assert report.out_of_memory_retries == 0
     assert report.most_tensor_bytes <= report.plan["budget_bytes"]
-    assert not any(step.rejected_calls for step in report.steps)
 
 
 def run_unless_refused(folder, workload, model):
@@ -37,7 +41,7 @@ def run_unless_refused(folder, workload, model):
 
 
 def test_a_run_stays_within_its_plan_or_is_refused_at_the_start(cuda, share_of, subtests, tmp_path_factory):
-    for model, workload, gib in share_of(GRID, 11):
+    for model, workload, gib in [*share_of(GRID, 11), *BARELY_FITTING]:
         with subtests.test(f"{model} {workload} {gib} GiB"):
             report = cuda.run(
                 run_unless_refused, tmp_path_factory.mktemp("run"), workload, model, gpu=gpu(gib)
@@ -97,6 +101,22 @@ def test_running_out_of_memory_in_graph_capture_lowers_no_limit(cuda, tmp_path):
     assert second.graph_launches == first.graph_launches > 0
 
 
+def run_with_all_memory_in_one_cached_block(folder):
+    """The optimizer's state will lie in that block, so none of it can be released for a graph."""
+    trainer = make_trainer(folder, "grpo", SMALL, {"max_completion_length": 4})
+    torch.cuda.empty_cache()
+    torch.empty(torch.cuda.mem_get_info()[0] - 2**24, dtype=torch.uint8, device="cuda")
+    return measure(trainer)
+
+
+def test_decoding_goes_on_without_a_graph_where_none_fits(cuda, tmp_path):
+    report = cuda.run(run_with_all_memory_in_one_cached_block, tmp_path, gpu=gpu(24))
+    step = report.steps[-1]
+    assert (step.failed_allocations_in_capture > 0, step.graph_launches) == (True, 0)
+    assert by_short_name(step.kernels)["burnish PagedAttention"] == 3 * SHAPES[SMALL].num_hidden_layers
+    assert report.out_of_memory_retries == 0
+
+
 def run_with_a_large_reward_model(folder, form):
     if form == "folder":
         reward = write_model(folder / "reward", SHAPES[LARGE], classifier=True)
@@ -119,6 +139,24 @@ def test_the_plan_leaves_room_for_a_reward_model(form, cuda, tmp_path_factory):
     assert report.most_tensor_bytes <= 0.9 * 32 * GIB
     with pytest.raises(Failed, match=r"does not fit.*(reward models 13|other tensors 14)\.9"):
         cuda.run(run_with_a_large_reward_model, tmp_path_factory.mktemp("run"), form, gpu=gpu(24))
+
+
+@pytest.mark.parametrize("runs_in", ["the engine", "transformers"])
+def test_a_reward_model_takes_its_share_of_a_memory_budget(runs_in, model_folder, tmp_path):
+    config = transformers.BertConfig(
+        vocab_size=tiny.VOCABULARY, hidden_size=24, intermediate_size=8, num_hidden_layers=1, num_labels=1
+    )
+    module = (
+        tiny.classifier() if runs_in == "the engine" else transformers.BertForSequenceClassification(config)
+    )
+    size = module.get_memory_footprint()
+    trainer = runs.trainer("GRPO", model_folder(), tmp_path, {"memory_budget": GIB})
+    before = trainer.engine.memory_plan()
+    trainer.reward_funcs, trainer.reward_processing_classes = module, tiny.tokenizer()
+    after = trainer.engine.memory_plan()
+    assert after["reward_model_bytes"] == pytest.approx(size, rel=0.05)
+    # A fifth of any room is kept for the allocator's gaps.
+    assert before["most_cache_bytes"] - after["most_cache_bytes"] == pytest.approx(0.8 * size, rel=0.05)
 
 
 def plans_before_and_after_training(folder):

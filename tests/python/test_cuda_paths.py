@@ -107,4 +107,3 @@ def test_full_determinism_reaches_flash_attention_and_ends_with_the_run(
     assert clears == {not deterministic}
     assert switches == [False, True]
     assert counts.graph_launches > 0
-    assert counts.rejected_calls == 0

@@ -125,6 +125,18 @@ int64_t default_budget(at::Device device, const World& world, int64_t other_byte
                   device_share);
 }
 
+/// Where little room is left, an accelerator's least micro-batch is too large for it, even with every layer
+/// recomputed, and the layer that is computing takes more than the pool leaves for it.
+void fit_micro_batch(Limits& limits, const Model& model, const MemoryOptions& options, int64_t room) {
+  // That layer's record, its gradients, and their temporaries.
+  const int64_t working_bytes = 3 * record_bytes(model);
+  const int64_t input_bytes = model.config().layers * model.config().hidden * int64_t{sizeof(float)};
+  int64_t& tokens = limits.micro_batch_tokens;
+  if (!options.micro_batch_tokens)
+    tokens = std::clamp<int64_t>(room / (input_bytes + working_bytes), 1, tokens);
+  limits.activation_bytes = std::clamp<int64_t>(room - tokens * working_bytes, 0, limits.activation_bytes);
+}
+
 }  // namespace
 
 void MemoryOptions::visit(OptionVisitor& visit) {
@@ -202,8 +214,8 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
     });
   }
   const int64_t resting = (rests_on_host ? 0 : plan.state.total()) + plan.reward_model_bytes;
-  int64_t pool =
-      share_of(agree_on_room(plan, plan.budget_bytes - resting - gathered, mesh.world), pool_share);
+  const int64_t room = agree_on_room(plan, plan.budget_bytes - resting - gathered, mesh.world);
+  int64_t pool = share_of(room, pool_share);
   // Float32 logits, and their gradient in bfloat16.
   const int64_t head_row_bytes = 6 * model.config().vocabulary;
   const int64_t head_chunk = std::min(sizes.head_chunk_tokens, pool / 4 / head_row_bytes);
@@ -230,6 +242,8 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
       .decode_burst = sizes.decode_burst,
       .cache_bytes = needs.generated_tokens == 0 ? 0 : pool,
       .tape_bytes = tape};
+  if (!device.is_cpu())
+    fit_micro_batch(plan.limits, model, options, room - head_chunk * head_row_bytes - tape);
   return plan;
 }
 

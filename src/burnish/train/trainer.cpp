@@ -5,6 +5,7 @@
 
 #include "burnish/core/memory.h"
 #include "burnish/model/pretrained.h"
+#include "burnish/train/migration.h"
 
 namespace burnish {
 namespace {
@@ -179,6 +180,7 @@ void Trainer::resume(const std::filesystem::path& checkpoint) {
   require(!state.values.empty(),
           "{} was saved with save_only_model, so it cannot be resumed. Give it as the model instead.",
           checkpoint.string());
+  add_untrained_vocabulary(state, algorithm_->policy(), mesh_);
   try {
     loop_->carry(Archive::loading(state));
     load_trained_weights(algorithm_->policy(), state.tensors);

@@ -263,6 +263,119 @@ def test_a_resumed_run_has_what_callbacks_changed_before_its_checkpoint(model_fo
         assert not runs.changed(runs.weights(unbroken), runs.weights(resumed))
 
 
+def checkpointed(model_folder, folder, kind, options, *callbacks):
+    run = runs.trainer(
+        kind, model_folder(), folder, {"max_steps": 4, "save_strategy": "steps", "save_steps": 2} | options
+    )
+    for event, step, change in callbacks:
+        run.add_callback(runs.at(event, step, lambda change=change: change(run)))
+    return run
+
+
+def test_a_resume_undoes_what_on_train_begin_did_if_the_run_had(model_folder, tmp_path):
+    def change(is_early):
+        def act(run):
+            set_trainable(run.model, LAYER, not is_early)
+            run.args.learning_rate = 0.3 if is_early else 1e-2
+
+        return act
+
+    callbacks = [
+        ("train_begin", 0, change(True)),
+        ("train_begin", 2, change(True)),
+        ("step_end", 1, change(False)),
+    ]
+    unbroken, resumed = (checkpointed(model_folder, tmp_path / name, "SFT", {}, *callbacks) for name in "ab")
+    unbroken.train()
+    resumed.train(tmp_path / "a/checkpoint-2")
+    assert not runs.changed(runs.weights(unbroken), runs.weights(resumed))
+
+
+def test_an_option_that_is_given_for_a_resume_beats_a_callbacks(model_folder, tmp_path):
+    change = ("step_end", 1, lambda run: setattr(run.args, "learning_rate", 0.5))
+    checkpointed(model_folder, tmp_path / "a", "SFT", CONSTANT, change).train()
+    resumed = checkpointed(model_folder, tmp_path / "b", "SFT", CONSTANT | {"learning_rate": 1e-4})
+    resumed.train(tmp_path / "a/checkpoint-2")
+    assert logged(resumed, "learning_rate") == [1e-2, 0.5, 1e-4, 1e-4]
+
+
+def test_a_resume_needs_the_rewards_that_a_callback_assigned(model_folder, tmp_path):
+    change = ("step_end", 2, lambda run: setattr(run, "reward_funcs", [odd]))
+    unbroken, resumed = (checkpointed(model_folder, tmp_path / name, "GRPO", {}, change) for name in "ab")
+    unbroken.train()
+    with pytest.raises(burnish.BurnishError, match="had changed reward_funcs to odd"):
+        resumed.train(tmp_path / "a/checkpoint-2")
+    resumed.reward_funcs = odd
+    resumed.train(tmp_path / "a/checkpoint-2")
+    assert not runs.changed(runs.weights(unbroken), runs.weights(resumed))
+
+
+def test_a_callback_changes_gradients_as_in_trl(model_folder, tmp_path):
+    class Masks(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, model, optimizer, **_):
+            assert optimizer.param_groups[0]["lr"] == 1e-2
+            model.lm_head.weight.grad[::2] = 0
+            model.model.norm.weight.grad = -model.model.norm.weight.grad
+            if state.global_step == 1:
+                model.model.embed_tokens.weight.grad = None
+
+    options = CONSTANT | {"max_steps": 3, "learning_rate": 1e-2, "adam_epsilon": 1e-2, "max_grad_norm": 0.0}
+    options |= {"use_cpu": True, "bf16": False, "save_strategy": "no"}
+    found = []
+    for library in (burnish, trl):
+        args = library.SFTConfig(str(tmp_path / library.__name__), **options)
+        run = library.SFTTrainer(
+            model_folder(), args, train_dataset=Dataset.from_list(runs.TEXTS), callbacks=[Masks()]
+        )
+        run.train()
+        found.append(run.model.state_dict())
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+
+
+def test_edits_to_a_loaded_reference_or_reward_model_count(make):
+    reference = tiny.model()
+    run = make("DPO", {"max_steps": 3}, ref_model=reference)
+
+    def follow():
+        for ours, theirs in zip(reference.parameters(), run.model.parameters(), strict=True):
+            ours.data.copy_(theirs)
+
+    run.add_callback(runs.at("step_end", 2, follow))
+    run.train()
+    assert logged(run, "loss")[1] < 0.6 < logged(run, "loss")[2] == pytest.approx(0.693147, abs=1e-4)
+    follow()
+    assert run.evaluate(runs.PAIRS)["eval_loss"] == pytest.approx(0.693147, abs=1e-4)
+    scorer = tiny.classifier()
+    run = make("GRPO", reward_funcs=scorer, reward_processing_classes=tiny.tokenizer())
+    scorer.score.weight.data.zero_()
+    assert run.evaluate(runs.PROMPTS)["eval_reward"] == 0
+
+
+def test_rows_that_are_replaced_in_place_count(make):
+    rows = list(runs.TEXTS)
+    run = make("SFT", train_dataset=rows)
+    rows[:] = OTHER_TEXTS
+    assert_train_alike(run, make("SFT", train_dataset=OTHER_TEXTS))
+
+
+def test_a_callback_changes_stop_ids_and_the_weights_of_rewards(make):
+    run = make("GRPO", reward_funcs=[runs.even, odd])
+
+    def change():
+        run.model.generation_config.eos_token_id = list(range(tiny.VOCABULARY))
+        run.reward_weights[0] = run.reward_weights[1] = 3
+
+    run.add_callback(runs.at("step_end", 1, change))
+    run.train()
+    assert logged(run, "completions/max_length") == [6, 1]
+    assert logged(run, "reward") == [1, 3]
+
+
+def test_rows_must_fit_the_references_positions_too(make):
+    with pytest.raises(burnish.BurnishError, match="8 positions"):
+        make("DPO", ref_model=tiny.model("gpt2", n_positions=8))
+
+
 def test_a_callback_edits_weights_that_compute_in_bfloat16(make):
     run = make("SFT", {"bf16": True, "learning_rate": 0.0})
     run.add_callback(runs.at("step_end", 1, lambda: run.model.lm_head.weight.data.zero_()))
@@ -276,6 +389,11 @@ def test_a_callback_edits_weights_that_compute_in_bfloat16(make):
         (lambda run: setattr(run.args, "gradient_accumulation_steps", 2), "cannot change during training"),
         (lambda run: setattr(run.args, "max_length", 3), "max_length cannot change during training"),
         (lambda run: setattr(run, "train_dataset", OTHER_TEXTS), "train_dataset cannot change during"),
+        (lambda run: setattr(run.processing_class, "chat_template", "x"), "tokenizer cannot change"),
+        (
+            lambda run: run.callback_handler.optimizer.param_groups[0].__setitem__("lr", 1),
+            "'lr' cannot be set",
+        ),
         (lambda run: setattr(run.state, "max_steps", 9), "state.max_steps"),
         (lambda run: run.model.requires_grad_(True), "freeze it in on_train_begin"),
         (lambda run: run.model.lm_head.register_forward_hook(print), "hook"),

@@ -137,3 +137,16 @@ def test_changes_to_the_bases_config_are_remembered(model_folder, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_init_kwargs": {"cache_dir": "x"}}))
     with pytest.raises(BurnishError, match="base_model_init_kwargs"):
         runs.trainer("SFT", tmp_path, tmp_path / "again")
+
+
+def test_a_version_1_run_whose_added_token_never_trained_resumes_and_learns_it(tokenizer, tmp_path):
+    base = tiny.save(tiny.model("qwen2", vocab_size=ROWS), tmp_path / "base")
+    tokenizer.add_tokens(["<|new|>"])
+    rows = [row | {"chosen": " <|new|>"} for row in runs.PAIRS]
+    given = {"processing_class": tokenizer, "train_dataset": rows, "peft_config": {"r": 2}}
+    run = runs.trainer("DPO", base, tmp_path / "run", {"max_steps": 3}, **given)
+    before = runs.weights(run)["model.embed_tokens.weight"]
+    run.train(Path(__file__).parent / "fixtures/version-1-spare-rows/checkpoint-1")
+    # The second step's loss in the release's own unbroken run.
+    assert run.state.log_history[1]["loss"] == pytest.approx(0.6487714648246765, rel=1e-5)
+    assert not torch.equal(runs.weights(run)["model.embed_tokens.weight"][NEW], before[NEW])

@@ -356,5 +356,5 @@ def test_freezing_is_followed_without_loading_again(model_folder):
         live.module.model.norm.requires_grad_(flag)
         live.follow_freezing()
     assert not live.frozen
-    live.freeze(["lm_head.weight"])
+    live.set_frozen({"lm_head.weight": True})
     assert not live.module.lm_head.weight.requires_grad and not live.is_outdated()

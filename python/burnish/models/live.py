@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -131,10 +131,12 @@ class LiveModel:
             self._followed_flags = flags
             self.frozen = (self._trained() | self.frozen) - modules.trained_names(self._module)
 
-    def freeze(self, names: Iterable[str]) -> None:
-        self.frozen |= set(names)
+    def set_frozen(self, frozen: Mapping[str, bool]) -> None:
+        """Freezes or unfreezes the named parameters."""
+        self.follow_freezing()
+        self.frozen = {name for name in self.frozen | frozen.keys() if frozen.get(name, True)}
         if self._module is not None:
-            modules.set_trained(self._module, modules.trained_names(self._module) - self.frozen)
+            modules.set_trained(self._module, self._trained())
 
     def is_outdated(self) -> bool:
         """Whether a script has changed `module` so that it must be loaded again.

@@ -107,6 +107,10 @@ def base_tensors(module: Any) -> dict[str, torch.Tensor]:
     return {_plain(name): parameter.detach() for name, parameter in named if not _is_adapter(name)}
 
 
+def by_engine_name(module: Any) -> dict[str, torch.nn.Parameter]:
+    return {_plain(name): parameter for name, parameter in _parameters(module) if not _is_original(name)}
+
+
 def has_tied_head(module: Any) -> bool:
     """Whether the head is the embedding in this model, whatever its config says."""
     tensors = base_tensors(module)

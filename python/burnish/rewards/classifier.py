@@ -10,17 +10,18 @@ import transformers
 
 from burnish import _engine, models
 from burnish.data.chat import Writer
-from burnish.data.messages import Content, joined, template_options, text_of
+from burnish.data.context import TEMPLATE_COLUMNS, template_options
+from burnish.data.messages import Content, joined, text_of
 from burnish.data.rows import Row, RowError, batches
 from burnish.data.tokens import Piece, encode, without_padding
 from burnish.errors import BurnishError
 from burnish.models.adapting import stored_rows
+from burnish.models.edits import WeightEdits
 from burnish.models.files import Files
 from burnish.notices import notice
 from burnish.ranks.mesh import Mesh
 
 BATCH_SEQUENCES = 32
-TEMPLATE_COLUMNS = ("tools", "chat_template_kwargs", "enable_thinking")
 
 
 class Classifier:
@@ -69,7 +70,7 @@ class Classifier:
         content = joined(prompt, completion)
         if isinstance(content, list) and not self._tokenizer.chat_template:
             content = "\n".join(map(text_of, content))
-        return self._writer.whole(content, self._options | template_options(row))
+        return self._writer.whole(content, self._options | template_options(row, content))
 
     def _fitted(self, ids: list[int]) -> list[int]:
         if len(ids) <= self._limit:
@@ -90,9 +91,14 @@ class Classifier:
                 mesh=mesh,
             )
             self.is_spread, self.device_bytes = engine.is_spread, engine.device_bytes
-            return lambda sequences: engine.scores(
-                [without_padding(ids, self._tokenizer) for ids in sequences]
-            )
+            edits = None if isinstance(source, str) else WeightEdits(source, engine)
+
+            def scores(sequences: list[list[int]]) -> Any:
+                if edits:
+                    edits.follow()
+                return engine.scores([without_padding(ids, self._tokenizer) for ids in sequences])
+
+            return scores
         return self._run_in_transformers(source, "cpu" if args.use_cpu else _engine.best_device())
 
     def _run_in_transformers(self, source: Any, device: str) -> Callable[[list[list[int]]], Any]:

@@ -33,13 +33,14 @@ _UNUSED_BY_REASON = {
         _generate _generate_single_turn _generate_and_score_completions _tool_call_loop
         _get_tool_suffix_ids generate_completions environments environment_factories eos_token_ids
         vllm_generation""",
+    "give it to the constructor": "formatting_func",
     "rewards come from reward_funcs alone": "_calculate_rewards reward_func_names",
     "the engine runs the loop; use a callback": """
         _inner_training_loop _run_epoch _prepare_for_training _init_training_state _finalize_training
         _maybe_log_save_evaluate _evaluate evaluation_loop prediction_loop _determine_best_metric
         _wrap_model model_wrapped deepspeed call_model_init create_accelerator_and_postprocess
         _build_accelerator_args _sync_replicated_trainable_parameters _defer_fsdp_gradient_reduction""",
-    "the engine writes and reads checkpoints; use a callback's on_save, or override save_model": """
+    "the engine writes and reads checkpoints; use a callback's on_save": """
         _save _save_checkpoint _save_optimizer_and_scheduler _save_rng_state _save_scaler
         _tune_save_checkpoint _rotate_checkpoints _get_output_dir _push_from_checkpoint
         _load_from_checkpoint _load_best_model _load_optimizer_and_scheduler _load_rng_state
@@ -69,7 +70,6 @@ FIXED = ("processing_class", "_tokenizer", "ref_model", "reward_model", "acceler
 class CheckedAttributes:
     """Gives a trainer TRL's attributes for options, and refuses an assignment that would have no effect."""
 
-    args: TrainingConfig
     _is_constructed = False
 
     # Hidden from type checkers, which would otherwise accept any attribute.
@@ -77,7 +77,11 @@ class CheckedAttributes:
 
         def __getattr__(self, name):
             if option := self._option_behind(name):
+                if option == "reward_weights" and self.args.reward_weights is None:
+                    self.args.reward_weights = [1.0] * len(self.reward_funcs)  # Scripts edit them in place.
                 return getattr(self.args, option)
+            if name in UNUSED:
+                raise AttributeError(f"Burnish's trainers have no {name}: {UNUSED[name]}.")
             return object.__getattribute__(self, name)
 
         def __setattr__(self, name, value):

@@ -66,6 +66,7 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         self._now = datetime.now()
         self._options = OptionChanges(args)
         self._changed: set[str] = set()  # what has changed, and has not yet been taken up
+        self._rewards_to_resume: list[str] | None = None
         self._data_changes = 0  # how often the options that tokenising reads have changed
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
         with self._ranks.watching():
@@ -85,6 +86,9 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
 
             self._cast = Cast(args, len(self.processing_class), self._mesh)
             self._load_models(source, peft_config)
+            if (positions := self._cast.context_length) < self._context_length:
+                self._context_length, self._data_changes = positions, 1  # The rows must fit every model.
+                _ = self._train_rows, self._eval_rows
             self._check_output_spares_models()
             self._cast.engine(self._sent_options)
             self._is_constructed = True
@@ -155,6 +159,7 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         agree_on_options(self._ranks, self.args, self._mesh.layout)
         self._options.begin_run()
         self._dataset_at_start = dataset_version(self.train_dataset)
+        self._rewards_at_start, self._rewards_to_resume = self._reward_names(), None
 
     def _follow_script(self) -> None:
         """Takes up what a script or a callback has changed in the config or assigned to the trainer."""
@@ -167,7 +172,7 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
             )
         self._changed |= self._options.take(self.args, in_run=in_run)
         self._follow_rewards(self._changed)
-        if not in_run:
+        if not in_run or self.callback_handler.has_own_callbacks():
             self._follow_tokens(self._changed)
         if self._changed:
             self._sent_options = self._engine_options()
@@ -179,6 +184,10 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         """A script may edit the tokenizer, resize the model, or change the tokens at which it stops."""
         policy, tokenizer = self._cast.current_policy(), self.processing_class
         now, earlier = _token_settings(tokenizer, policy.source), self._token_settings
+        if self._cast.is_training and now[0] != earlier[0]:
+            raise BurnishError(
+                "The tokenizer cannot change during training: stop the run, and call train again."
+            )
         if now != earlier:
             self._read_tokens(policy.source)
             self._vocab_size = policy.engine.vocab_size
@@ -189,18 +198,32 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
 
     def _apply_changes(self) -> None:
         _ = self.engine
+        needed, self._rewards_to_resume = self._rewards_to_resume, None
+        if needed and needed != self._reward_names() == self._rewards_at_start:
+            raise BurnishError(
+                f"A callback had changed reward_funcs to {', '.join(needed)} before this checkpoint. "
+                "Assign those to the trainer before resuming it."
+            )
         if self.callback_handler.has_own_callbacks():
-            self._cast.refresh()
+            self._cast.follow_edits()
         if self._ranks.launch.size > 1:
             self._ranks.require_same({"what callbacks have changed": self._changes_in_run()})
 
     def _changes_in_run(self) -> dict[str, Any]:
-        return {"options": self._options.since_run_began(self.args), "frozen": self._cast.frozen()}
+        rewards = self._reward_names()
+        return {
+            "options": self._options.since_run_began(self.args),
+            "frozen": self._cast.frozen(),
+            "reward_names": None if rewards == self._rewards_at_start else rewards,
+        }
 
     def _restore_changes(self, changes: Mapping[str, Any]) -> None:
-        for name, value in changes.get("options", {}).items():
-            setattr(self.args, name, value)
+        self._options.restore(self.args, changes.get("options", {}))
         self._cast.resume(changes.get("frozen", []))
+        self._rewards_to_resume = changes.get("reward_names")  # Functions cannot be stored.
+
+    def _reward_names(self) -> list[str] | None:
+        return None
 
     @property
     def _train_rows(self) -> _engine.Dataset:
@@ -220,7 +243,7 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         )
         self._context_length: int = source.context_length
         self._set_up_tokens()
-        self._vocab_size: int = max(source.config.vocab_size, len(self.processing_class))
+        self._vocab_size = max(source.config.vocab_size, len(self.processing_class))
         self._read_tokens(source)
 
     def _read_tokens(self, source: Source) -> None:
@@ -273,5 +296,5 @@ def _check_datasets(args: TrainingConfig, train_dataset: Any, eval_dataset: Any)
 
 
 def _token_settings(tokenizer: Any, source: Source) -> list[str]:
-    tokens = (tokenizer.chat_template, len(tokenizer), tokenizer.special_tokens_map)
+    tokens = (tokenizer.chat_template, len(tokenizer.added_tokens_decoder), tokenizer.special_tokens_map)
     return [repr(tokens), repr(source.generation_config.eos_token_id)]

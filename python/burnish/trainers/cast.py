@@ -2,19 +2,22 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.errors import BurnishError
 from burnish.models import LiveModel, Placement, Source
+from burnish.models.edits import WeightEdits
 from burnish.models.heads import Head
 from burnish.models.modules import base_of
 from burnish.models.starting import StartingWeights
 from burnish.notices import notice
 from burnish.ranks.mesh import Mesh
+from burnish.trainers.optimizer import gradients_shown
 
 _CHANGED_IN_RUN = (
     "{} was changed in a way that needs it to be loaded again, which cannot be done in mid-run. A callback "
@@ -50,8 +53,17 @@ class Cast:
         self._options: Mapping[str, Any] = {}
         self._state = _engine.TrainingState()
         self._start: StartingWeights | None = None
+        self._reference_edits: WeightEdits | None = None
+        self._ever_frozen: list[set[str]] = [set(), set()]  # in this run, of the policy and the second model
         self.is_training = False
         self._had_trained = False  # under an earlier state
+
+    @property
+    def context_length(self) -> int:
+        """The fewest positions that any of the models has."""
+        return min(
+            model.source.context_length for model in (self.policy, self.reference, self.second) if model
+        )
 
     def source_of(self, model: Any) -> Source:
         return Source.of(model, None, self._trust_remote_code)
@@ -70,6 +82,8 @@ class Cast:
         if model is policy.module:
             raise BurnishError("ref_model is the model itself, which will change: leave ref_model out.")
         self.reference = self._load(self.source_of(model).copied(), "language", trainable=False)
+        if (module := self.reference.source.module) is not None:
+            self._reference_edits = WeightEdits(module, self.reference.engine)
 
     def load_second(self, source: Source, head: Head, peft_config: Any = None, **placement: Any) -> LiveModel:
         self.second = self._load(source, head, peft_config, **placement)
@@ -119,22 +133,26 @@ class Cast:
             self.replace_policy(self.policy.module)
         return self.policy
 
-    def frozen(self) -> list[list[str]]:
-        """For each model that trains, the parameters that a script has frozen since it was loaded."""
+    def frozen(self) -> list[dict[str, bool]]:
+        """For each model that trains, the parameters frozen in this run, and whether each still is."""
         for model in self._trained():
             model.follow_freezing()
-        return [sorted(model.frozen) for model in self._trained()]
+        pairs = zip(self._trained(), self._ever_frozen, strict=False)
+        return [{name: name in model.frozen for name in sorted(ever | model.frozen)} for model, ever in pairs]
 
-    def resume(self, frozen: list[list[str]]) -> None:
-        for model, names in zip(self._trained(), frozen, strict=False):
-            model.freeze(names)
+    def resume(self, frozen: list[dict[str, bool]]) -> None:
+        for model, ever, its in zip(self._trained(), self._ever_frozen, frozen, strict=False):
+            model.set_frozen(its)
+            ever.update(its)
         if self._start and self._start.is_checkpoint:
             self._start = None  # The run began before that checkpoint.
 
-    def refresh(self) -> None:
-        """Brings the bfloat16 copies up to date with weights that a callback may have edited."""
+    def follow_edits(self) -> None:
+        """Takes up the weights that a callback may have edited, in the bfloat16 copies and the reference."""
         for model in self._trained():
             model.engine.refresh()
+        if self._reference_edits:
+            self._reference_edits.follow()
 
     def engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
         """The engine's trainer, under these options and over the models as a script has left them."""
@@ -153,8 +171,22 @@ class Cast:
                 self._engine = None
                 self._engine = self._make_engine(options)
             self._options = options
-        self._state.set_frozen(policy.frozen, self.second.frozen if self.second else set())
+        if self._reference_edits and not self.is_training:
+            self._reference_edits.follow()
+        self._send_frozen()
         return self._engine
+
+    @contextmanager
+    def showing_gradients(self) -> Iterator[None]:
+        with gradients_shown(self.policy) as dropped:
+            yield
+        self._send_frozen(dropped)
+
+    def _send_frozen(self, in_this_update: Iterable[str] = ()) -> None:
+        for model, names in zip(self._trained(), self._ever_frozen, strict=False):
+            names |= model.frozen
+        second = self.second.frozen if self.second else set()
+        self._state.set_frozen({*self.policy.frozen, *in_this_update}, second)
 
     def _make_engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
         policy = self.policy
@@ -179,9 +211,8 @@ class Cast:
             or not (state.has_trained or self._had_trained)
         ):
             return
-        start = self._start and self._start.load(
-            lambda source: self._load(source, "language", trainable=False)
-        )
+        load = partial(self._load, head="language", trainable=False)
+        start = self._start.load(load) if self._start else None
         if start is None:
             raise BurnishError(
                 "These options need a reference, but the model's weights from before training were not kept "
@@ -192,7 +223,7 @@ class Cast:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        self.is_training = True
+        self.is_training, self._ever_frozen = True, [set(), set()]
         self.withhold()
         try:
             yield

@@ -1,6 +1,6 @@
 """Finds the options that a script or a callback has changed, and refuses those that cannot take effect."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from burnish.configs import TrainingConfig
@@ -43,19 +43,29 @@ class OptionChanges:
         self._text = self._as_text(args)
         self._original = _attributes_of_original(args)
         self._values = self._values_at_start = args.honoured_values()
+        self._changed_in_run: set[str] = set()
 
     def begin_run(self) -> None:
-        self._values_at_start = self._values
+        self._values_at_start, self._changed_in_run = self._values, set()
 
-    def since_run_began(self, args: TrainingConfig) -> dict[str, Any]:
-        """The changes that a resumed run must repeat. Hub options are left out, since one is a secret."""
-        values = self._values if self._as_text(args) == self._text else args.honoured_values()
+    def since_run_began(self, args: TrainingConfig) -> dict[str, list[Any]]:
+        """The first and the present value of each option that changed. Hub options may be secrets."""
+        now = self._values if self._as_text(args) == self._text else args.honoured_values()
+        first = now | self._values_at_start
         return {
-            name: value
-            for name, value in values.items()
-            if value != self._values_at_start.get(name, value) and not name.startswith("hub_")
-            if not self._objection(args, name, in_run=True)
+            name: [first[name], value]
+            for name, value in now.items()
+            if value != first[name] or name in self._changed_in_run
+            if not name.startswith("hub_") and not self._objection(args, name, in_run=True)
         }
+
+    def restore(self, args: TrainingConfig, changes: Mapping[str, list[Any]]) -> None:
+        """Repeats a checkpoint's changes, but not to an option that the user has given another value."""
+        for name, (first, latest) in changes.items():
+            if self._values_at_start.get(name) in (first, latest):
+                setattr(args, name, latest)
+                self._values_at_start = self._values_at_start | {name: first}
+                self._changed_in_run.add(name)
 
     def take(self, args: TrainingConfig, *, in_run: bool) -> set[str]:
         """The names of those that differ from the last time. It is quick if none does."""
@@ -71,6 +81,7 @@ class OptionChanges:
         if problems := problems + _overridden(args, changed):
             raise OptionsError(*problems)
         self._text, self._values = self._as_text(args), values
+        self._changed_in_run |= changed
         return changed
 
     def _follow_original(self, args: TrainingConfig) -> None:

@@ -46,7 +46,7 @@ class PreparedDatasets:
                 (other.rows for other in self._entries.values() if other.dataset is dataset), dataset
             )
             entry = self._entries[name] = _Entry(dataset, read(given))
-        version = (dataset_version(dataset), settings)
+        version = (dataset_version(dataset), _cells_of(dataset), settings)
         if entry.prepared is None or entry.version != version:
             entry.prepared, entry.version = self._prepare(entry.rows, evaluation=name is not None), version
         return entry.prepared
@@ -56,3 +56,11 @@ def dataset_version(dataset: Any) -> object:
     """Changes when a dataset is replaced, gains or loses rows, or is given a transform in place."""
     length = len(dataset) if isinstance(dataset, Sized) else None
     return id(dataset), length, getattr(dataset, "_fingerprint", None)
+
+
+def _cells_of(dataset: Any) -> int | None:
+    """Changes when a list's rows, or their cells, are replaced in place."""
+    if not isinstance(dataset, list):
+        return None
+    cells = (row.values() if isinstance(row, dict) else [row] for row in dataset)
+    return hash(tuple(hash(cell) if isinstance(cell, str) else id(cell) for row in cells for cell in row))

@@ -17,6 +17,7 @@ from transformers.trainer_callback import (
 from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.errors import BurnishError
+from burnish.trainers.optimizer import OptimizerView
 
 _FLAGS = ("should_log", "should_evaluate", "should_save", "should_epoch_stop", "should_training_stop")
 _STATE_OF_PROGRESS = {
@@ -35,7 +36,7 @@ class Callbacks(CallbackHandler):
     """transformers' handler, which here asks for the model only when a callback is there to receive it."""
 
     def __init__(self, args: TrainingConfig, model: Callable[[], Any], tokenizer: Any) -> None:
-        super().__init__([DefaultFlowCallback], None, tokenizer, None, None)
+        super().__init__([DefaultFlowCallback], None, tokenizer, view := OptimizerView(), view)
         # The engine decides when to log, evaluate and save.
         self.remove_callback(DefaultFlowCallback)
         self._get_model = model

@@ -129,7 +129,11 @@ class Identity:
         if self.reference != earlier.reference:
             found.append("ref_model is not the same")
         if self.lora and earlier.lora:
-            found += [f"LoRA's {change}" for change in changes_between(earlier.lora, self.lora).values()]
+            lora = self.lora
+            if earlier.template_time is None:  # Version 1 left out added tokens that fitted in spare rows.
+                left_out = {"embed_tokens", "wte", "lm_head"} - set(earlier.lora["modules"])
+                lora = lora | {"modules": [name for name in lora["modules"] if name not in left_out]}
+            found += [f"LoRA's {change}" for change in changes_between(earlier.lora, lora).values()]
         elif self.lora or earlier.lora:
             found.append("it trained the whole model, not LoRA" if self.lora else "it trained with LoRA")
         return found

@@ -49,6 +49,14 @@ class OnlineTrainer(Trainer[Config]):
     def generation_config(self) -> GenerationSettings:
         return GenerationSettings(self.args)
 
+    def _reward_names(self) -> list[str]:
+        """Of `reward_funcs` as it is now, which the scorer may not have taken up yet."""
+        named = as_list(self.reward_funcs)
+        return [
+            str(each) if isinstance(each, str | Path) else getattr(each, "__name__", type(each).__name__)
+            for each in named
+        ]
+
     def _follow_rewards(self, changed: set[str]) -> None:
         scorer = self._scorer
         scorer.trainer_state = self.state

@@ -77,6 +77,7 @@ class Run:
         self, event: _engine.Event, progress: _engine.Progress, metrics: dict[str, float]
     ) -> float | None:
         trainer = self._trainer
+        trainer.callback_handler.optimizer.learning_rate = progress.learning_rate
         with mirroring(progress, self._state, trainer.control):
             if event in _PLACES_TO_STOP and (signal := self._agree_on_stop()):
                 raise Stopped(signal, self._state.global_step, self._rescue())
@@ -101,6 +102,9 @@ class Run:
                     self._save_as_due()
                 case "fault":
                     self._save_after_fault()
+                case "pre_optimizer_step" if self._may_use_gradients():
+                    with trainer._cast.showing_gradients():
+                        trainer._tell(event)
                 case "optimizer_step":
                     trainer._cast.withhold()
                     trainer._tell(event)
@@ -110,6 +114,12 @@ class Run:
                 case _:
                     trainer._tell(event)
         return None
+
+    def _may_use_gradients(self) -> bool:
+        """A sharded or pipelined model has no whole gradient to show."""
+        trainer = self._trainer
+        listens = trainer.callback_handler.listens_to("on_pre_optimizer_step")
+        return listens and not trainer._cast.policy.engine.is_spread
 
     def _agree_on_stop(self) -> int:
         """A signal may reach the ranks at different times, or only one."""
@@ -126,7 +136,6 @@ class Run:
             carried = read_json(self._resumed / "process.json")
             by_rank = [carried["generators"], *carried.get("other_generators", ())]
             restore_generators(by_rank[self._ranks.launch.rank % len(by_rank)])
-            self._trainer._restore_changes(carried.get("changes", {}))
         is_at_home = self._resumed is not None and is_inside(self._resumed, trainer._folder)
         self._saved_step = state.global_step if is_at_home else None
         with self._stops.interruptible(False):
@@ -136,6 +145,8 @@ class Run:
             bool(self._resumed) and self._has_stopped_early()
         )
         trainer._tell("train_begin")  # transformers clears the flag here.
+        if self._resumed:  # These came after what callbacks do when training begins.
+            trainer._restore_changes(carried.get("changes", {}))
         if has_ended:
             notice(f"the run had already ended at step {state.global_step}, so nothing is trained")
             trainer.control.should_training_stop = True

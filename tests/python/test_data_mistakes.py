@@ -31,7 +31,7 @@ def prompts(rows, tokenizer, context_length=None, reward=think_format_reward, **
         ({"prompt": "Why?"}, "has no `completion`"),
         ({"prompt": "Why?", "completion": None}, "has an empty `completion`"),
         ({"prompt": [USER], "completion": "Four."}, "mixes plain text with lists"),
-        ({"messages": str([USER])}, "`messages` that is not valid JSON"),
+        ({"messages": "[{'role': 'user'"}, "`messages` that is not valid JSON"),
         (CHAT | {"tools": "[" * 10_000}, "limit of 100 levels"),
         ({"messages": []}, "has no messages"),
         ({"messages": [{"role": "user"}]}, "needs a `role`, and text"),

@@ -136,7 +136,12 @@ def test_an_upload_has_one_model_and_no_earlier_run(hub, model_folder, tmp_path)
         ).save_model()
         return set(hub.branches["team/tuned", "main"])
 
-    adapter = {"adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"}
+    adapter = {
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "generation_config.json",
+        "chat_template.jinja",
+    }
     full = {"config.json", "generation_config.json", "model.safetensors"}
     always = {"README.md", "metrics.jsonl", "tokenizer.json", "tokenizer_config.json"}
     plain = tiny.tokenizer()

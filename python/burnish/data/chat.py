@@ -1,14 +1,27 @@
 """Turns text and chats into what the tokenizer encodes, for training, generation and scoring alike."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from functools import cache, cached_property
 from typing import Any
 
-from burnish.data.messages import Content, Message, doubts, ends_in_answer, read_content, text_of, with_text
+from burnish.data.messages import (
+    Content,
+    Message,
+    chat_in,
+    doubts,
+    ends_in_answer,
+    outline,
+    read_content,
+    reasoning_of,
+    text_of,
+    with_text,
+)
 from burnish.data.rows import Row, RowError
 from burnish.data.template import ChatTemplate, Options, placeholder
 from burnish.data.tokens import Piece, Span, Text, special_token_ids
+from burnish.data.tools import lists_tools, read_tools
 from burnish.data.turns import (
     LostTextError,
     Rendered,
@@ -29,7 +42,8 @@ class Writer:
     """Turns a row's text or messages into the pieces that the tokenizer encodes.
 
     `warn` is told what is doubtful. By default each such thing is said once. `now` is the time for templates
-    that write the date. Unless `strict`, text that the template loses is only warned of.
+    that write the date. Unless `strict`, text that the template loses is only warned of. `from_arrow` is
+    whether Arrow has added nulls to the rows.
     """
 
     def __init__(
@@ -39,19 +53,34 @@ class Writer:
         now: datetime | None = None,
         *,
         strict: bool = True,
+        from_arrow: bool = False,
     ) -> None:
         self._tokenizer = tokenizer
         self._warn = warn or cache(notice)
         self._strict = strict
+        self._from_arrow = from_arrow
+        self.bos_token: str = tokenizer.bos_token or ""
         now = now or datetime.now()
         self._template_of = cache(lambda source: ChatTemplate(tokenizer, source, now))
         self._checked_shapes: set[int] = set()
 
     def read(self, row: Row, name: str) -> Content:
-        content = read_content(row, name, tool_calls=self._writes_tool_calls)
+        content = read_content(row, name, tool_calls=self._writes_tool_calls, from_arrow=self._from_arrow)
         for doubt in doubts(content, name):
             self._warn(doubt)
         return content
+
+    def read_answer(self, row: Row, name: str, prompt: Content | None) -> Content:
+        """JSON text is read as a chat if it fits the prompt. Any other is an answer that is in JSON."""
+        answer = self.read(row, name)
+        if isinstance(answer, str) and (given := chat_in(answer, name)):
+            with suppress(RowError):
+                chat = self.read({**row, name: given}, name)
+                assert isinstance(chat, list)
+                asked = [("user", prompt.strip())] if isinstance(prompt, str) else outline(prompt or [])
+                if not asked or chat[0]["role"] == "assistant" or set(asked) & set(outline(chat)):
+                    return chat
+        return answer
 
     def prompt(
         self, content: Content, options: Options, *, may_continue: bool = True, marked: bool = False
@@ -85,6 +114,11 @@ class Writer:
         if assistant_only and not any(message["role"] == "assistant" for message in messages):
             raise RowError("has no assistant turn for assistant_only_loss to train on. Remove the row.")
         text, turns = self._render(template, messages, options, False, marked)
+        if marked and _leaves_reasoning_out(template, messages, options, text, turns):
+            with_thinking = self._render(
+                template, messages, {"enable_thinking": True, **options}, False, True
+            )
+            turns = with_thinking[1] if with_thinking[0] == text else turns
         ends = [token for token in template.end_of_turn_tokens if token in template.last_ending]
         if not ends:
             self._warn(f"the chat template ends the assistant's turns with no special token, {NEVER_STOPS}")
@@ -145,6 +179,8 @@ class Writer:
         return self._template_of(source)
 
     def _adapted(self, chat: list[Message], options: Options) -> tuple[ChatTemplate, list[Message], Options]:
+        tools = read_tools(options.get("tools"))
+        options = {**options, "tools": None if lists_tools(text_of(chat[0]), tools) else tools}
         template = self._template(options)
         messages, adapted = template.adapted(chat, options)
         if options.get("tools") and "tools" not in adapted:
@@ -205,14 +241,15 @@ class Writer:
             render = render_by_turn
         try:
             # Chats that differ only in their text are written alike, so one with placeholders stands for all.
-            outline = [
+            roles = [
                 (each["role"], bool(each["content"].strip()), len(each.get("tool_calls", ())))
                 for each in messages
             ]
             settings = [
-                (name, bool(value) if name == "tools" else str(value)) for name, value in options.items()
+                (name, bool(value) if name in ("tools", "documents") else str(value))
+                for name, value in options.items()
             ]
-            shape = hash((template, render, is_prompt, *outline, *settings))
+            shape = hash((template, render, is_prompt, *roles, *settings))
             if shape not in self._checked_shapes:
                 sample, required = with_placeholders(template, messages)
                 if sample[-1].get("tool_calls"):
@@ -245,6 +282,19 @@ def has_untrained_message(content: Content) -> bool:
     return isinstance(content, list) and any(message.get("weight") == 0 for message in content)
 
 
+def _leaves_reasoning_out(
+    template: ChatTemplate, messages: list[Message], options: Options, text: str, turns: list[Span]
+) -> bool:
+    """Some templates write reasoning outside their {% generation %} blocks unless thinking is turned on."""
+    if "enable_thinking" in options or "enable_thinking" not in template.source:
+        return False
+    answers = (message for message in messages if message["role"] == "assistant")
+    return not any("</think>" in text[start:end] for start, end in turns) and any(
+        reasoning_of(answer) or answer["content"].rpartition("</think>")[0].replace("<think>", "").strip()
+        for answer in answers
+    )
+
+
 def _trained_spans(
     messages: list[Message], turns: list[Span], length: int, assistant_only: bool
 ) -> list[Span]:
@@ -257,6 +307,8 @@ def _trained_spans(
             weights += [{message.get("weight")}, set()]
         else:
             weights[-1].add(message.get("weight"))
+    if len(turns) > max(len(weights) // 2, 1) and turns[-2][1] == turns[-1][0]:
+        turns = [*turns[:-2], (turns[-2][0], turns[-1][1])]  # Phi's EOS token has a block of its own.
     edges = [0, *(edge for turn in turns for edge in turn), length]
     if len(edges) != len(weights) + 1 or (not assistant_only and any({0, 1} <= each for each in weights)):
         raise RowError(

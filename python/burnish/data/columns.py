@@ -1,10 +1,22 @@
 """Gives a file's own columns the names that trainers read."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from burnish.data.cells import as_text
-from burnish.data.rows import Row, RowError, Rows, as_rows, blame, cell, find_column, is_stream, numbered
+from burnish.data.rows import (
+    Row,
+    RowError,
+    Rows,
+    as_rows,
+    blame,
+    cell,
+    find_column,
+    is_from_arrow,
+    is_stream,
+    numbered,
+)
 from burnish.data.storage import Stream, View
 from burnish.errors import BurnishError
 
@@ -35,9 +47,10 @@ def map_columns(dataset: Any, columns: Mapping[str, str], prompt_format: str | N
 
 def map_rows(rows: Rows, change: Callable[[int, Row], Row]) -> Rows:
     """Each row is changed as it is read. `change` also gets its index."""
+    from_arrow = is_from_arrow(rows)
     if is_stream(rows):
-        return Stream(lambda: (change(index, row) for index, row in numbered(rows)))
-    return View(range(len(rows)), lambda index: change(index, rows[index]))
+        return Stream(lambda: (change(index, row) for index, row in numbered(rows)), from_arrow=from_arrow)
+    return View(range(len(rows)), lambda index: change(index, rows[index]), from_arrow=from_arrow)
 
 
 def _source(row: Row, name: str) -> str:
@@ -56,7 +69,10 @@ class _Fields:
 
     def __getitem__(self, name: str) -> Any:
         value = self._row[_source(self._row, name)]
-        self.used.append("" if value is None else value)
+        is_empty = value is None or (
+            isinstance(value, float) and math.isnan(value)
+        )  # as pandas leaves a cell
+        self.used.append("" if is_empty else value)
         return self.used[-1]
 
 

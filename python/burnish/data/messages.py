@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
-from burnish.data.cells import as_text
-from burnish.data.rows import Row, RowError, cell, required_cell
-from burnish.data.tools import from_json, function_of, read_calls, read_tools
+from burnish.data.cells import as_text, read_cell
+from burnish.data.rows import Row, RowError, find_column, required_cell
+from burnish.data.tools import NullFilled, from_json, has_undeclared_null, read_calls
 
 Message: TypeAlias = dict[str, Any]
 Content: TypeAlias = str | list[Message]
@@ -19,11 +19,13 @@ WEIGHT_KEYS = ("weight", "train", "training", "loss_mask", "loss")
 UNSUPPORTED_KEYS = ("train_detail", "training_detail", "image", "images", "audio", "video")
 
 
-def read_content(row: Row, name: str, *, tool_calls: bool = True) -> Content:
+def read_content(row: Row, name: str, *, tool_calls: bool = True, from_arrow: bool = False) -> Content:
     """`tool_calls` is whether the chat template writes them. If not, ShareGPT's function calls stay text."""
     value = as_text(required_cell(row, name))
     if name in CHAT_COLUMNS:
-        value = from_json(value, name)
+        value = from_json(parsed(value, name), name)
+    elif name == "prompt" and isinstance(value, str):
+        value = chat_in(value, name) or value
     if isinstance(value, str):
         return value
     if isinstance(value, Mapping):  # ShareGPT's `chosen` and `rejected` are single messages.
@@ -32,9 +34,41 @@ def read_content(row: Row, name: str, *, tool_calls: bool = True) -> Content:
         raise RowError(f"has {value!r:.60} in `{name}`, which is not text or a list of messages.")
     if not value:
         raise RowError(f"has no messages in `{name}`. Fill it in or remove the row.")
-    # Messages that came through Arrow all have the same keys. A null in any others is the author's own.
-    null_filled = len({frozenset(message) for message in value if isinstance(message, Mapping)}) == 1
-    return [_read_message(message, name, tool_calls, null_filled) for message in value]
+
+    def is_null_filled(function: str, arguments: Any) -> bool:
+        # Arrow gives all messages the same keys, and pandas reads its lists as arrays.
+        if len({frozenset(message) for message in value if isinstance(message, Mapping)}) > 1:
+            return False
+        is_array = hasattr(row[find_column(row, name) or name], "tolist")
+        return from_arrow or is_array or has_undeclared_null(row, function, arguments)
+
+    return [_read_message(message, name, tool_calls, is_null_filled) for message in value]
+
+
+def parsed(value: Any, name: str) -> Any:
+    """A list or dict that is stored as text is read as it is from a CSV cell."""
+    try:
+        return read_cell("messages", value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise RowError(f"has a `{name}` that is not valid JSON: {error}.") from None
+
+
+def chat_in(text: str, name: str) -> Any:
+    """The messages that this text spells in JSON, if it does."""
+    try:
+        value = read_cell(name, text)
+    except ValueError:
+        return None
+    return None if isinstance(value, str) else value
+
+
+def is_system(message: Message) -> bool:
+    return message["role"] in ("system", "developer")
+
+
+def outline(messages: list[Message]) -> list[tuple[str, str]]:
+    """What two messages are compared by."""
+    return [(message["role"], text_of(message).strip()) for message in messages]
 
 
 def text_of(message: Message) -> str:
@@ -64,52 +98,6 @@ def doubts(content: Content, name: str) -> Iterator[str]:
             yield f"a message in `{name}` is empty."
 
 
-def with_context(row: Row, content: Content) -> Content:
-    """A prompt or a whole chat, preceded by the row's `system` and `history` as in LLaMA-Factory.
-
-    What `content` already includes is not added again. Plain text has no place for them, or for `tools`.
-    """
-    system, history, tools = as_text(cell(row, "system")), cell(row, "history"), cell(row, "tools")
-    if not (system or history or tools):
-        return content
-    system = system if isinstance(system, str) else ""
-    pairs = history if isinstance(history, list) and all(map(_is_text_pair, history)) else []
-    earlier = [text for pair in pairs for text in pair]
-    if isinstance(content, str):
-        names = [str(function_of(tool).get("name", "")) for tool in read_tools(tools)]
-        for column, texts in {"system": [system], "history": earlier, "tools": names}.items():
-            if not all(text.strip() in content for text in texts):
-                raise RowError(
-                    f"has `{column}` beside plain text, which has no place for it. "
-                    "Give the text as a list of messages, or remove or rename the column."
-                )
-        return content
-    start = int(content[0]["role"] in ("system", "developer"))
-    if system.strip() in text_of(content[0]):
-        first = content[:start]
-    elif start:
-        raise RowError("has a `system` column that differs from its system message. Remove one of them.")
-    else:
-        first = [{"role": "system", "content": system}]
-    whole = "".join(map(text_of, content)) if earlier else ""
-    if all(text in whole for text in earlier):
-        earlier = []
-    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(earlier)]
-    return first + turns + content[start:]
-
-
-def template_options(row: Row) -> dict[str, Any]:
-    """What a row hands to the chat template. `enable_thinking` is a column in verl's files."""
-    given = from_json(cell(row, "chat_template_kwargs") or {}, "chat_template_kwargs")
-    if not isinstance(given, Mapping):
-        raise RowError(f"needs a dict in `chat_template_kwargs`, but has {given!r:.60}.")
-    thinking = cell(row, "enable_thinking")
-    if isinstance(thinking, str):  # from a CSV file
-        thinking = from_json(thinking.lower(), "enable_thinking")
-    options = {"tools": cell(row, "tools") or None, "enable_thinking": thinking}
-    return {name: value for each in (options, given) for name, value in each.items() if value is not None}
-
-
 def continues(prompt: Content, answer: Content) -> bool:
     """Whether the answer goes on from one that the prompt has started."""
     return isinstance(answer, list) and ends_in_answer(prompt) and answer[0]["role"] == "assistant"
@@ -132,41 +120,14 @@ def joined(prompt: Content, answer: Content) -> Content:
     return [*prompt[:-1], merged, *answer[1:]]
 
 
-def split_repeat(prompt: list[Message], answer: list[Message]) -> tuple[list[Message], list[Message]]:
-    """The prompt and the answer, with any messages of the prompt that the answer repeats only in the prompt.
-
-    Either may have a system message that the other lacks.
-    """
-    own, other = (int(each[0]["role"] in ("system", "developer")) for each in (prompt, answer))
-    end = other + len(prompt) - own
-    if len(answer) <= end or len(prompt) == own:
-        return prompt, answer
-    repeated = _outline(answer[other:end])
-    if repeated == _outline(prompt[own:]):
-        if own and other and _outline(prompt[:1]) != _outline(answer[:1]):
-            raise RowError("has one system message in its prompt and another in its answer. Remove one.")
-        return (prompt[:own] or answer[:other]) + prompt[own:], answer[end:]
-    return prompt, answer
-
-
-def _outline(messages: list[Message]) -> list[tuple[str, str]]:
-    return [(message["role"], text_of(message).strip()) for message in messages]
-
-
-def _is_text_pair(value: Any) -> bool:
-    return (
-        isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) for text in value)
-    )
-
-
-def _read_message(given: Any, name: str, tool_calls: bool, null_filled: bool) -> Message:
+def _read_message(given: Any, name: str, tool_calls: bool, is_null_filled: NullFilled) -> Message:
     fields = given.items() if isinstance(given, Mapping) else ()
     message = {str(key).lower(): value for key, value in fields if value is not None}
     for old, new in (("from", "role"), ("value", "content")):
         if old in message:
             message[new] = message.pop(old)
     if len(message) > 2 or "content" not in message:
-        _read_other_keys(message, name, null_filled)
+        _read_other_keys(message, name, is_null_filled)
     if not isinstance(message.get("content"), str):
         message["content"] = as_text(message.get("content"))
     if not isinstance(message.get("role"), str) or not _is_text(message["content"]):
@@ -176,19 +137,19 @@ def _read_message(given: Any, name: str, tool_calls: bool, null_filled: bool) ->
     role = message["role"].strip().lower()
     message["role"] = SHAREGPT_ROLES.get(role, role)
     if role == "function_call" and tool_calls:
-        calls = read_calls(from_json(text_of(message), "function_call"), null_filled=False)
+        calls = read_calls(from_json(text_of(message), "function_call"))
         message.update(content="", tool_calls=calls)
     return message
 
 
-def _read_other_keys(message: Message, name: str, null_filled: bool) -> None:
+def _read_other_keys(message: Message, name: str, is_null_filled: NullFilled) -> None:
     for key, value in message.items():
         if hasattr(value, "tolist"):  # pandas reads nested lists as arrays.
             message[key] = value.tolist()
     if key := next((key for key in UNSUPPORTED_KEYS if message.get(key)), ""):
         raise RowError(f"has a message with `{key}` in `{name}`, which Burnish cannot use. Remove the key.")
     given = [message.pop(key) for key in ("tool_calls", "function_call") if key in message]
-    if calls := next((read_calls(each, null_filled=null_filled) for each in given if each), None):
+    if calls := next((read_calls(each, is_null_filled) for each in given if each), None):
         message["tool_calls"] = calls
     if calls or reasoning_of(message):
         message.setdefault("content", "")

@@ -6,16 +6,18 @@ from datetime import datetime
 from typing import Any
 
 from burnish.data.chat import Writer, has_untrained_message
+from burnish.data.context import has_lines, template_options, with_context
 from burnish.data.messages import (
     CHAT_COLUMNS,
     Content,
+    Message,
     continues,
+    ends_in_answer,
     joined,
-    split_repeat,
-    template_options,
+    outline,
     text_of,
-    with_context,
 )
+from burnish.data.repeats import split_chat, split_text
 from burnish.data.rows import (
     Row,
     RowError,
@@ -23,7 +25,9 @@ from burnish.data.rows import (
     as_rows,
     blame,
     cell,
+    filled_cell,
     find_column,
+    is_from_arrow,
     is_stream,
     numbered,
 )
@@ -57,7 +61,7 @@ def preference_dataset(
     """Chosen then rejected, each as the prompt followed by its answer, with the answer marked."""
     rows = as_rows(dataset)
     tally, limit = Tally(rows), args.max_length
-    writer = Writer(tokenizer, tally.add, now)
+    writer = Writer(tokenizer, tally.add, now, from_arrow=is_from_arrow(rows))
     refuse_random_transform(rows)
 
     def write(row: Row) -> list[Piece]:
@@ -71,7 +75,7 @@ def preference_dataset(
             raise RowError(
                 "has a message of weight 0 in an answer, but DPO scores whole answers. Remove the weight."
             )
-        options = template_options(row)
+        options = template_options(row, prompt)
         first = writer.prompt(prompt, options, may_continue=is_started)
         return [first, *(writer.whole(whole, options) for whole in wholes)]
 
@@ -90,7 +94,7 @@ def preference_dataset(
                 tally.add(f"an answer is cut to max_completion_length={args.max_completion_length} tokens.")
                 wholes = [ids[: length + args.max_completion_length] for ids in wholes]
             if limit is not None and length >= limit and args.truncation_mode == "keep_start":
-                tally.add(f"dropped, since the prompt alone fills max_length={limit} tokens.")
+                tally.drop(f"since the prompt alone fills max_length={limit} tokens")
                 continue
             if limit is not None and max(map(len, wholes)) > limit:
                 tally.add(f"cut to max_length={limit} tokens.")
@@ -119,7 +123,7 @@ def reward_dataset(
     """Chosen then rejected, each ending at the token that is scored, with the row's margin."""
     rows = as_rows(dataset)
     tally, limit = Tally(rows), args.max_length
-    writer = Writer(tokenizer, tally.add, now)
+    writer = Writer(tokenizer, tally.add, now, from_arrow=is_from_arrow(rows))
     refuse_random_transform(rows)
 
     def write(row: Row) -> list[Piece]:
@@ -135,12 +139,12 @@ def reward_dataset(
                 sides = [read_ids(row, side + suffix, vocab_size, f"{side}_attention_mask") for side in SIDES]
                 start = [] if all(ids[: len(prompt)] == prompt for ids in sides) else prompt
                 return [(start + ids, None) for ids in sides]
-        return [writer.whole(whole, template_options(row)) for whole in _read_pair(row, writer)[1]]
+        return [writer.whole(whole, template_options(row, whole)) for whole in _read_pair(row, writer)[1]]
 
     def examples() -> Iterator[Example]:
         for row, sides in encode_rows(numbered(rows), tokenizer, write, tally, limit or context_length):
             if limit is not None and any(len(ids) > limit for ids, _ in sides):
-                tally.add(f"dropped, being longer than max_length={limit} tokens.")
+                tally.drop(f"being longer than max_length={limit} tokens")
                 continue
             scored: list[Tokens] = [(without_padding(ids, tokenizer), None) for ids, _ in sides]
             _check_sides(row, scored, args, context_length, tally)
@@ -163,32 +167,52 @@ def _check_sides(row: Row, sides: list[Tokens], args: Any, context_length: int |
 
 def _read_pair(row: Row, writer: Writer) -> tuple[Content | None, list[Content], bool]:
     """The explicit prompt if any, each side from start to end, and whether the prompt starts the answers."""
-    sides = [writer.read(row, side) for side in SIDES]
+    prompt = writer.read(row, "prompt") if find_column(row, "prompt") else None
+    sides = [writer.read_answer(row, side, prompt) for side in SIDES]
     joined(*sides)
-    prompt = _read_prompt(row, writer, sides)
+    prompt = _chat_as_prompt(row, writer, sides) if prompt is None else _unless_in_chats(prompt, sides)
     if prompt is None:
         return None, [with_context(row, side) for side in sides], False
     if isinstance(prompt, list):
-        chats = [
-            [{"role": "assistant", "content": side}] if isinstance(side, str) else side for side in sides
-        ]
-        (prompt, chosen), (_, rejected) = (split_repeat(prompt, chat) for chat in chats)
-        sides = [chosen, rejected]
-    elif all(isinstance(side, str) and side.startswith(prompt) for side in sides):
-        sides = [side[len(prompt) :] for side in sides]
+        (first, chosen), (second, rejected) = (split_chat(prompt, _as_answer(side)) for side in sides)
+        if prompt not in (first, second) and outline(first) != outline(second):
+            raise RowError(
+                "has other turns before the answer in `chosen` than in `rejected`. Make them the same."
+            )
+        prompt, sides = second if first == prompt else first, [chosen, rejected]
+    elif isinstance(sides[0], str):
+        prompt, texts = split_text(prompt, list(map(str, sides)), writer.bos_token)
+        sides = [*texts]
     prompt = with_context(row, prompt)
     return prompt, [joined(prompt, side) for side in sides], continues(prompt, sides[0])
 
 
-def _read_prompt(row: Row, writer: Writer, sides: list[Content]) -> Content | None:
-    are_whole_chats = all(map(_has_user_turn, sides))
-    if not find_column(row, "prompt"):
-        # ShareGPT's pairs have their prompt in `conversations`. A finished chat there is a copy of one side.
-        name = next((name for name in CHAT_COLUMNS if cell(row, name)), None)
-        chat = writer.read(row, name) if name and not are_whole_chats else None
-        return chat if isinstance(chat, list) and chat[-1]["role"] != "assistant" else None
-    prompt = writer.read(row, "prompt")
-    if not (isinstance(prompt, str) and are_whole_chats):
+def _as_answer(side: Content) -> list[Message]:
+    return [{"role": "assistant", "content": side}] if isinstance(side, str) else side
+
+
+def _chat_as_prompt(row: Row, writer: Writer, sides: list[Content]) -> Content | None:
+    """ShareGPT's pairs have their prompt in `conversations`, which may end in a copy of one side."""
+    name = next((name for name in CHAT_COLUMNS if filled_cell(row, name)), None)
+    if not name or all(map(_has_user_turn, sides)):
+        return None
+    chat = writer.read(row, name)
+    if isinstance(chat, str) or not ends_in_answer(chat):
+        return chat
+    for answer in map(_as_answer, sides):
+        if len(chat) > len(answer) and outline(chat[-len(answer) :]) == outline(answer):
+            return chat[: -len(answer)]
+    questions = [text_of(message) for message in chat if message["role"] == "user"]
+    if all(isinstance(side, str) and has_lines(side, text) for side in sides for text in questions):
+        return None
+    raise RowError(
+        f"has no `prompt`, and its `{name}` ends in an answer that is neither chosen nor rejected. "
+        "Remove that answer, or add a `prompt`."
+    )
+
+
+def _unless_in_chats(prompt: Content, sides: list[Content]) -> Content | None:
+    if not (isinstance(prompt, str) and all(map(_has_user_turn, sides))):
         return prompt
     # As in UltraFeedback, where the prompt's text only repeats a message of each side.
     texts = [

@@ -10,8 +10,9 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from burnish.data.chat import Writer
-from burnish.data.messages import Content, template_options, with_context
-from burnish.data.rows import Row, RowError, Tally, as_rows, cell, is_stream, numbered
+from burnish.data.context import template_options, with_context
+from burnish.data.messages import Content
+from burnish.data.rows import Row, RowError, Tally, as_rows, cell, is_from_arrow, is_stream, numbered
 from burnish.data.storage import FIRST_ITEMS, Example, Fetcher, Stream, View, shuffled
 from burnish.data.tokenized import read_ids
 from burnish.data.tokens import Piece, encode_rows
@@ -64,7 +65,8 @@ class Prompts:
         self._context_length = context_length
         self._vocab_size = vocab_size
         self._tally = Tally(rows)
-        self._writer = Writer(tokenizer, self._tally.add, now)
+        self._writer = Writer(tokenizer, self._tally.add, now, from_arrow=is_from_arrow(rows))
+        self._reward_columns = scorer.gaps({})  # An empty row lacks all that the functions require.
         self._columns: dict[str, None] = {}
         self._fetched: dict[int, Prompt] = {}
         if is_stream(rows):
@@ -125,14 +127,15 @@ class Prompts:
         return Prompt(self._tally.row, row, self._content(row), ids)
 
     def _content(self, row: Row) -> Content:
-        return with_context(row, self._writer.read(row, "prompt"))
+        return with_context(row, self._writer.read(row, "prompt"), self._reward_columns)
 
     def _write(self, row: Row) -> list[Piece]:
         refuse_columns(row, "prompt")
         if _is_tokenised(row):
             return [(read_ids(row, "input_ids", self._vocab_size), None)]
-        options = (self._args.chat_template_kwargs or {}) | template_options(row)
-        return [self._writer.prompt(self._content(row), options)]
+        content = self._content(row)
+        options = (self._args.chat_template_kwargs or {}) | template_options(row, content)
+        return [self._writer.prompt(content, options)]
 
     def _fitted(self, ids: list[int]) -> list[int]:
         if not ids:

@@ -26,6 +26,8 @@ READ_AHEAD = Limit(rows=100_000, mebibytes=64)
 # Without max_steps it cannot be a stream, so more of it is read before it is refused.
 LONGEST_GENERATOR = Limit(rows=1_000_000, mebibytes=256)
 MAX_EVAL_STREAM_ROWS = 100_000
+# An endless stream might never give a row that is kept.
+MAX_CONSECUTIVE_DROPS = 10_000
 
 
 class RowError(Exception):
@@ -95,6 +97,11 @@ def is_stream(rows: Rows) -> bool:
     return not isinstance(rows, Sized)
 
 
+def is_from_arrow(rows: Rows) -> bool:
+    """Whether `datasets` holds these rows, and so has filled their dicts with nulls."""
+    return bool(getattr(rows, "from_arrow", hasattr(rows, "features")))
+
+
 def numbered(rows: Rows) -> Iterator[tuple[int, Row]]:
     """One pass over the rows. A stream that has `set_epoch` is told the epoch first, as in transformers."""
     if is_stream(rows) and hasattr(rows, "set_epoch"):
@@ -134,6 +141,15 @@ def cell(row: Row, name: str) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
+def filled_cell(row: Row, name: str) -> Any:
+    """None for a cell that is empty in any way, pandas' NaN included."""
+    value = cell(row, name)
+    if isinstance(value, str):
+        return value if value.strip() else None
+    is_empty = value != value if isinstance(value, float) else isinstance(value, list | dict) and not value
+    return None if is_empty else value
+
+
 def required_cell(row: Row, name: str) -> Any:
     value = cell(row, name)
     if value is not None:
@@ -170,6 +186,7 @@ class Tally:
         self._counts: Counter[str] = Counter()
         self._first: dict[str, int] = {}
         self._last: dict[str, int] = {}
+        self._dropped = range(0)  # the latest consecutive rows that were dropped
 
     def add(self, what: str) -> None:
         if what not in self._first and self._total is None:
@@ -177,6 +194,17 @@ class Tally:
         self._counts[what] += self._last.get(what) != self.row
         self._first.setdefault(what, self.row)
         self._last[what] = self.row
+
+    def drop(self, why: str) -> None:
+        self.add(f"dropped, {why}.")
+        self._dropped = range(
+            self._dropped.start if self.row == self._dropped.stop else self.row, self.row + 1
+        )
+        if self._total is None and len(self._dropped) >= MAX_CONSECUTIVE_DROPS:
+            raise BurnishError(
+                f"{MAX_CONSECUTIVE_DROPS:,} consecutive rows of the stream were dropped, {why}. "
+                "Raise max_length, or filter such rows out."
+            )
 
     def announce(self) -> None:
         if self._total is None:

@@ -6,15 +6,10 @@ from itertools import chain
 from typing import Any
 
 from burnish.data.chat import Writer, has_untrained_message
-from burnish.data.messages import (
-    CHAT_COLUMNS,
-    continues,
-    joined,
-    split_repeat,
-    template_options,
-    with_context,
-)
+from burnish.data.context import template_options, with_context
+from burnish.data.messages import CHAT_COLUMNS, Content, continues, joined
 from burnish.data.packing import Marked, packed
+from burnish.data.repeats import split_chat, split_text
 from burnish.data.rows import (
     Row,
     RowError,
@@ -24,6 +19,7 @@ from burnish.data.rows import (
     cell,
     column_advice,
     find_column,
+    is_from_arrow,
     is_stream,
     numbered,
 )
@@ -123,7 +119,7 @@ class _Reader:
         self._mode = "keep_start" if packing else args.truncation_mode
         self._length_column = length_column(args)
         self._tally = Tally(rows)
-        self._writer = Writer(tokenizer, self._tally.add, now)
+        self._writer = Writer(tokenizer, self._tally.add, now, from_arrow=is_from_arrow(rows))
 
     def all_rows(self) -> Iterator[list[Marked]]:
         yield from self.read(numbered(self._rows))
@@ -159,7 +155,7 @@ class _Reader:
             kept = _cut(sequences, limit, self._mode)
         may_drop = limit is not None and not self._packing and not self._unprepared
         if may_drop and not any(any(marks) for _, marks in kept):
-            self._tally.add(f"dropped, with nothing to learn within max_length={limit} tokens.")
+            self._tally.drop(f"with nothing to learn within max_length={limit} tokens")
             return []
         if kept != sequences:
             self._tally.add(f"cut to max_length={limit} tokens.")
@@ -181,14 +177,12 @@ class _Reader:
         name = self._column(row)
         content = self._writer.read(row, name)
         if name == "prompt" != args.dataset_text_field:
-            answer = self._writer.read(row, "completion")
-            if isinstance(content, list) and isinstance(answer, list):
-                content, answer = split_repeat(content, answer)
+            content, answer = self._with_completion(row, content)
             content = with_context(row, content)
             whole = joined(content, answer)
         else:
             answer, whole = None, with_context(row, content)
-        options = {} if isinstance(whole, str) else template_options(row)
+        options = template_options(row, whole)
         marked = args.assistant_only_loss or has_untrained_message(whole)
         pieces = [self._writer.whole(whole, options, assistant_only=args.assistant_only_loss, marked=marked)]
         if answer is not None and args.completion_only_loss is not False:
@@ -197,9 +191,22 @@ class _Reader:
             )
         return pieces
 
+    def _with_completion(self, row: Row, prompt: Content) -> tuple[Content, Content]:
+        if isinstance(prompt, list):
+            answer = self._writer.read_answer(row, "completion", prompt)
+            return split_chat(prompt, answer) if isinstance(answer, list) else (prompt, answer)
+        answer = self._writer.read(row, "completion")
+        if isinstance(answer, str):
+            prompt, [answer] = split_text(prompt, [answer], self._writer.bos_token)
+            if prompt.strip() and answer.startswith(prompt):
+                self._tally.add("the completion begins with its prompt, so the model learns to repeat it.")
+        return prompt, answer
+
     def _column(self, row: Row) -> str:
         """The column to train on, or `prompt` for a prompt with its completion."""
         field = self._args.dataset_text_field
+        if field not in ("text", "") and not find_column(row, field):
+            raise RowError(f"has no `{field}`, which dataset_text_field names. {column_advice(row)}")
         if field != "text" and cell(row, field) is not None:
             return str(field)
         if cell(row, "prompt") is not None and find_column(row, "completion"):

@@ -48,7 +48,8 @@ class Spool(Generic[Item]):
 class View(Generic[Item]):
     """A list whose items are worked out when they are read: `read(key)` for each key."""
 
-    def __init__(self, keys: Sequence[int], read: Callable[[int], Item]) -> None:
+    def __init__(self, keys: Sequence[int], read: Callable[[int], Item], *, from_arrow: bool = False) -> None:
+        self.from_arrow = from_arrow
         self._keys = keys
         self._read = read
 
@@ -65,7 +66,8 @@ class View(Generic[Item]):
 class Stream(Generic[Item]):
     """Items of unknown number, which `start` makes afresh for each pass."""
 
-    def __init__(self, start: Callable[[], Iterable[Item]]) -> None:
+    def __init__(self, start: Callable[[], Iterable[Item]], *, from_arrow: bool = False) -> None:
+        self.from_arrow = from_arrow
         self._start = start
 
     def __iter__(self) -> Iterator[Item]:

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 
 from jinja2 import TemplateError
 
-from burnish.data.messages import Message, text_of
+from burnish.data.messages import Message, is_system, parsed, text_of
 from burnish.data.rows import RowError
 from burnish.data.tokens import shared_length
-from burnish.data.tools import Tool, function_of, read_tools
+from burnish.data.tools import Tool, function_of, without_nulls
 
 Options: TypeAlias = Mapping[str, Any]
 
@@ -63,8 +63,10 @@ class ChatTemplate:
         """The messages and options in the forms that this template reads."""
         messages = [self._adapted_message(message) for message in messages]
         options = {name: value for name, value in options.items() if name != "chat_template"}
-        has_system = messages[0]["role"] in ("system", "developer")
-        if tools := read_tools(options.pop("tools", None)):
+        has_system = is_system(messages[0])
+        if (documents := options.pop("documents", None)) and self._reads_documents:
+            options["documents"] = without_nulls(parsed(documents, "documents"))
+        if tools := options.pop("tools", None):
             is_wrapped = all("function" in tool for tool in tools)
             if self._writes_tools(has_system, is_wrapped):
                 options["tools"] = tools
@@ -178,6 +180,11 @@ class ChatTemplate:
         whole = self._probe(chat)
         return bool(whole) and placeholder(0) not in whole and placeholder(0) in self._probe(chat[:2])
 
+    @cached_property
+    def _reads_documents(self) -> bool:
+        chat, documents = sample_chat("user"), [{"title": "A", "text": "B"}]
+        return self._probe(chat, documents=documents) != self._probe(chat)
+
     def _probe_tools(self, has_system: bool, is_wrapped: bool) -> bool:
         parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
         tool = {"name": placeholder("tool"), "description": "A.", "parameters": parameters}
@@ -194,6 +201,12 @@ class ChatTemplate:
     def _adapted_message(self, message: Message) -> Message:
         if not isinstance(message["content"], str):
             message = message | {"content": text_of(message)}
+        if message["role"] == "tool" and "<tool_response>" in self.source:
+            # Hermes' data has the tags that the template writes.
+            tagged = re.fullmatch(
+                r"<tool_response>(.*)</tool_response>", message["content"].strip(), re.DOTALL
+            )
+            message = message | {"content": tagged[1].strip()} if tagged else message
         calls = message.get("tool_calls")
         if not calls or self.argument_form is dict:
             return message
@@ -214,8 +227,6 @@ def _as_json(value: Any) -> str:
 
 def _with_tools_as_text(messages: list[Message], tools: list[Tool], has_system: bool) -> list[Message]:
     first = messages[0] if has_system else {"role": "system", "content": ""}
-    if all(f'"{function_of(tool).get("name")}"' in messages[0]["content"] for tool in tools):
-        return messages  # The chat lists them itself.
     listing = "\n".join(["Tools:", *map(_as_json, tools)])
     return [
         first | {"content": "\n\n".join(filter(None, [first["content"], listing]))},

@@ -1,13 +1,17 @@
 """Reads a row's tool schemas and tool calls into the form that chat templates expect."""
 
 import inspect
-from collections.abc import Mapping
+import json
+import re
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from burnish.data.limits import parse_json
-from burnish.data.rows import RowError
+from burnish.data.rows import Row, RowError, filled_cell
 
 Tool: TypeAlias = dict[str, Any]
+# Given a call's name and arguments, says whether Arrow added the nulls in them.
+NullFilled: TypeAlias = Callable[[str, Any], bool]
 
 
 def from_json(value: Any, name: str) -> Any:
@@ -18,9 +22,40 @@ def from_json(value: Any, name: str) -> Any:
         raise RowError(f"has a `{name}` that is not valid JSON: {error}.") from None
 
 
-def read_tools(given: Any) -> list[Tool]:
-    tools = from_json(given, "tools") or []
-    return [_read_tool(tool) for tool in (tools if isinstance(tools, list | tuple) else [tools])]
+def read_tools(given: Any, name: str = "tools") -> list[Tool]:
+    tools = from_json(given, name) or []
+    return [_read_tool(tool, name) for tool in (tools if isinstance(tools, list | tuple) else [tools])]
+
+
+def tools_of(row: Row) -> list[Tool]:
+    """From `tools`, and from `functions`, which is OpenAI's older column."""
+    tools = read_tools(filled_cell(row, "tools"))
+    for function in map(function_of, read_tools(filled_cell(row, "functions"), "functions")):
+        if all(function_of(tool).get("name") != function.get("name") for tool in tools):
+            tools.append({"type": "function", "function": function})
+    return tools
+
+
+def lists_tools(text: str, tools: list[Tool]) -> bool:
+    """Whether the text has each tool's name and description, or its name in quotes if it has only that."""
+
+    def is_listed(function: Tool) -> bool:
+        name, about = str(function.get("name", "")), str(function.get("description") or "").strip()
+        if not about:
+            return bool(re.search(f"['\"]{re.escape(name)}['\"]", text))
+        quoted = (json.dumps(about), json.dumps(about, ensure_ascii=False), repr(about))
+        return name in text and (about in text or any(each[1:-1] in text for each in quoted))
+
+    return all(is_listed(function_of(tool)) for tool in tools)
+
+
+def has_undeclared_null(row: Row, name: str, arguments: Any) -> bool:
+    """Whether a call has a null for a parameter that its tool lacks, as when it has been through Arrow."""
+    nulls = {key for key in arguments if arguments[key] is None} if isinstance(arguments, Mapping) else set()
+    for function in map(function_of, tools_of(row) if nulls else ()):
+        if function.get("name") == name and isinstance(schema := function.get("parameters"), Mapping):
+            return bool(nulls - set(schema.get("properties", schema)))
+    return False
 
 
 def function_of(tool: Mapping[str, Any]) -> Tool:
@@ -28,11 +63,11 @@ def function_of(tool: Mapping[str, Any]) -> Tool:
     return dict(tool["function"] if isinstance(tool.get("function"), Mapping) else tool)
 
 
-def read_calls(given: Any, *, null_filled: bool) -> list[Tool]:
-    """Calls in OpenAI's form, with parsed arguments. `null_filled` is whether Arrow may have added keys."""
+def read_calls(given: Any, is_null_filled: NullFilled | None = None) -> list[Tool]:
+    """Calls in OpenAI's form, with parsed arguments."""
     calls = from_json(given, "tool_calls")
-    null_filled = null_filled and not isinstance(given, str)
-    return [_read_call(call, null_filled) for call in (calls if isinstance(calls, list | tuple) else [calls])]
+    check = None if isinstance(given, str) else is_null_filled
+    return [_read_call(call, check) for call in (calls if isinstance(calls, list | tuple) else [calls])]
 
 
 def without_nulls(value: Any) -> Any:
@@ -44,14 +79,17 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _read_tool(given: Any) -> Tool:
+def _read_tool(given: Any, name: str) -> Tool:
     if inspect.isroutine(given):
         from transformers.utils.chat_template_utils import get_json_schema  # slow to import
 
         return dict(get_json_schema(given))
-    tool = from_json(given, "tools")
+    tool = from_json(given, name) if isinstance(given, str) and given.lstrip().startswith("{") else given
     if not isinstance(tool, Mapping):
-        raise RowError(f"has {given!r:.60} in `tools`, which is not a tool's JSON schema.")
+        raise RowError(
+            f"has {given!r:.60} in `{name}`, which is not a tool's JSON schema. "
+            "Give schemas, or remove or rename the column."
+        )
     # A schema has a null of its own only as a default or a constant. Any other null shows Arrow's filling.
     return dict(without_nulls(tool) if _has_stray_null(tool) else tool)
 
@@ -63,7 +101,7 @@ def _has_stray_null(value: Any) -> bool:
     return hasattr(value, "tolist") or (isinstance(value, list) and any(map(_has_stray_null, value)))
 
 
-def _read_call(given: Any, null_filled: bool) -> Tool:
+def _read_call(given: Any, is_null_filled: NullFilled | None) -> Tool:
     call = from_json(given, "tool_calls")
     function = function_of(call) if isinstance(call, Mapping) else {}
     if not isinstance(function.get("name"), str):
@@ -71,7 +109,7 @@ def _read_call(given: Any, null_filled: bool) -> Tool:
     arguments: Any = next((function[key] for key in ("arguments", "parameters") if function.get(key)), {})
     if isinstance(arguments, str):
         arguments = from_json(arguments, "arguments")
-    elif null_filled:
+    elif is_null_filled and is_null_filled(function["name"], arguments):
         arguments = without_nulls(arguments)
     function = {key: value for key, value in function.items() if value is not None and key != "parameters"}
     outer = {key: value for key, value in call.items() if value is not None and key in ("id", "type")}

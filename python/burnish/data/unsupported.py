@@ -1,11 +1,10 @@
 """Refuses the columns to which TRL, verl, LLaMA-Factory or a tokenizer give a meaning that Burnish lacks."""
 
-import math
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from burnish.data.rows import Row, RowError, Rows, cell, is_stream, numbered
+from burnish.data.rows import Row, RowError, Rows, cell, filled_cell, is_stream, numbered
 from burnish.data.tokenized import IGNORED_LABEL, LOSS_MASKS
 from burnish.errors import BurnishError
 
@@ -24,6 +23,21 @@ def _has_agent_settings(row: Row, info: Any) -> bool:
     return isinstance(info, Mapping) and any(info.get(name) for name in names)
 
 
+def _is_false(value: Any) -> bool:
+    return str(value).strip().lower() in ("false", "0", "0.0")
+
+
+def _marks_undesirable(row: Row, label: Any) -> bool:
+    """KTO's rows have a `completion`. One that only spells the label out is a right answer, as in BoolQ."""
+    if (answer := cell(row, "completion")) is None or not _is_false(label):
+        return False
+    if isinstance(answer, list) and answer and isinstance(answer[-1], Mapping):
+        answer = answer[-1].get("content")
+    word = str(answer).strip().lower().removesuffix(".")
+    return not (word == "no" or _is_false(word))
+
+
+_UNDESIRABLE = "False or 0 there marks an undesirable answer in KTO's format, and SFT would learn to give it"
 RULES = (
     Rule(
         ("image", "images", "video", "videos", "audio", "audios", "pixel_values", "multi_modal_data"),
@@ -47,12 +61,8 @@ RULES = (
             isinstance(value, list) and IGNORED_LABEL in value and cell(row, "input_ids") is None
         ),
     ),
-    Rule(
-        ("label", "kto_tag"),
-        "False marks an undesirable answer, which SFT would learn to give",
-        ("sft",),
-        lambda row, value: str(value).lower() == "false" and cell(row, "text") is None,
-    ),
+    Rule(("label",), _UNDESIRABLE, ("sft",), _marks_undesirable),
+    Rule(("kto_tag",), _UNDESIRABLE, ("sft",), lambda row, value: _is_false(value)),
     Rule(
         ("ref_chosen_logps", "ref_rejected_logps"),
         "Burnish computes these from the reference model",
@@ -78,12 +88,10 @@ RULES = (
 def refuse_columns(row: Row, kind: str) -> None:
     """`kind` is sft, dpo, reward or prompt."""
     for column, rule in _rules_for(tuple(row), kind):
-        value = cell(row, column)
-        is_empty = value is None or (isinstance(value, str | list | dict) and not value)
-        is_empty |= isinstance(value, float) and math.isnan(value)  # as pandas leaves a cell
-        if not is_empty and rule.applies(row, value):
+        if (value := filled_cell(row, column)) is not None and rule.applies(row, value):
             raise RowError(
-                f"has `{column}`, but {rule.reason}. Remove the row, or remove or rename the column."
+                f"has `{column}`, but {rule.reason}. Remove the row or, if the column means something else, "
+                "remove or rename it."
             )
 
 

@@ -97,6 +97,9 @@ def _saving_in(folder: Path) -> Iterator[None]:
 
 def describe_model(model: LiveModel, folder: Path, dtype: Dtype, *, merged: bool = False) -> None:
     """Writes the configs that make a model, or an adapter, of the weights in the folder."""
+    if not model.is_classifier:
+        # Its `save_pretrained` refuses sampling values beside do_sample=False, which many hub models have.
+        model.source.generation_config.to_json_file(folder / "generation_config.json")
     if model.lora is not None and not merged:
         settings = model.lora.peft_settings(model.config.model_type) | {"inference_mode": True}
         (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
@@ -108,8 +111,6 @@ def describe_model(model: LiveModel, folder: Path, dtype: Dtype, *, merged: bool
     config.architectures = [_architecture(config.model_type, model.is_classifier)]
     if not model.is_classifier:
         config.tie_word_embeddings = model.engine.tied
-        # Its `save_pretrained` refuses sampling values beside do_sample=False, which many hub models have.
-        model.source.generation_config.to_json_file(folder / "generation_config.json")
     save_config(config, folder)
 
 

@@ -127,6 +127,9 @@ class Source:
             raise BurnishError(f"The base model that {path} names is an adapter: name a whole model there.")
         changes = {key: value for key, value in changes.items() if key != "subfolder"}
         source = cls._of_files(base, {**changes, **kwargs}, trust_remote_code)
+        if files.find("generation_config.json"):
+            generation = generation_config.read_generation_config(files, {})
+            source = dataclasses.replace(source, generation_config=generation)
         return dataclasses.replace(source, lora=lora, adapter_files=files)
 
     @property

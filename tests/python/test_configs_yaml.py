@@ -106,6 +106,13 @@ def test_numbers_and_switches_are_still_read(read):
     )
 
 
+def test_an_exponent_in_a_mapping_is_a_number(read):
+    text = "lr_scheduler_kwargs: {min_lr: 1e-6}\nmodel_init_kwargs: {a: [1.0e5, '1e5', 007], revision: 1e5}"
+    [config] = read(text, SFTConfig)
+    assert config.lr_scheduler_kwargs == {"min_lr": 1e-6}
+    assert config.model_init_kwargs == {"a": [1e5, "1e5", "007"], "revision": "1e5"}
+
+
 def test_key_value_words_keep_text_too():
     flags = "--dataset_columns prompt=1.10 completion=2 --model_init_kwargs revision=1e5"
     config, data = TrlParser((SFTConfig, DataArguments)).parse_args_and_config(flags.split())

@@ -101,6 +101,8 @@ FORMS = {
     "NULL": lambda text: text.replace(",,", ",NULL,").replace(",\n", ",NULL\n"),
     "NaN": lambda text: text.replace(",,", ",\\N,").replace(",\n", ",NA\n"),
     "blank rows": lambda text: text.replace("\n", "\n,,,,\n \n,\n"),
+    "a title as wide as the header": lambda text: "Clicks, March 2024, all sites, all users, v2\n" + text,
+    "joined files": lambda text: "\ufeff" + text + "\ufeff" + text.partition("\n")[0],
 }
 
 
@@ -126,6 +128,11 @@ def test_a_table_in_any_form_trains_and_predicts_like_the_clean_one(form, tmp_pa
         (["007", "12e34", "1.2E+15"], None),
         (["1.2.3", "10.0.0.1", "31.01.2024"], None),
         (["1.5", "NA", "small", "large"], None),
+        (["\N{MINUS SIGN}1.5", "2"], [-1.5, 2]),
+        (["1.234567e+10", "2.000000e+11"], [1.234567e10, 2e11]),
+        ([f"{key:.18e}" for key in (3, 17, 12345678901)], None),
+        (["10.1", "10.10", "9.3", "4.4.2"], None),
+        (["3,17", "5", "4,9,2"], None),
     ],
 )
 def test_decimals_are_numbers_and_all_else_is_a_category(cells, numbers, tmp_path):
@@ -143,6 +150,37 @@ def test_decimals_are_numbers_and_all_else_is_a_category(cells, numbers, tmp_pat
 def test_a_doubtful_cell_among_decimals_is_refused(cell, tmp_path):
     with pytest.raises(BurnishError, match=f"line 4: x is '{cell}'.*category_columns"):
         read(written(tmp_path / "a.tsv", as_csv({"label": [1] * 3, "x": [1.5, 2, cell]}, "\t")))
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["?", "?", "?", "1.5", "2.5"],
+        *(
+            [form.format(1.5), form.format(2.5)]
+            for form in ("-${}", "₹{}", "{} USD", "USD {}", "{}kg", "({})")
+        ),
+        [[0.5, 1.5], [2.5, 1.0]],
+        ["3,17", "5", "4,9"],
+    ],
+    ids=str,
+)
+def test_what_may_be_decimals_is_never_hashed_silently(cells):
+    columns = {"label": [1] * len(cells), "x": cells}
+    with pytest.raises(BurnishError, match=r"\bx\b.*category_columns"):
+        read(columns)
+    assert all(row[2]["x"] for row in read(columns, category_columns=["x"]))
+
+
+def test_an_option_settles_what_a_comma_means():
+    columns = {"label": [1, 1], "x": ["3,25", "5"]}
+    assert [row[1] for row in read(columns, numeric_columns=["x"])] == [[3.25], [5]]
+    assert [row[2]["x"] for row in read(columns, list_columns=["x"], list_separator=",")] == [[3, 25], [5]]
+
+
+def test_a_row_of_nulls_is_blank(tmp_path):
+    file = written(tmp_path / "a.csv", CSV + "NULL,NULL,NULL,\\N,NULL\n")
+    assert read(file, **COLUMNS) == read(ROWS, **COLUMNS)
 
 
 def test_a_decimal_after_the_surveyed_rows_is_not_hashed(tmp_path, monkeypatch):

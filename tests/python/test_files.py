@@ -26,6 +26,7 @@ CSV = 'prompt,answer\n"Café, or tea?",007\n"Say ""none""\non two lines",NA\nA l
 TSV = 'prompt\tanswer\nCafé, or tea?\t007\n"Say ""none""\non two lines"\tNA\nA lot\t1e5\nWhen?\t2024-01-01\n'
 JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 CHAT = [{"role": "user", "content": 'It\'s "None"} {\\n'}, {"role": "assistant", "content": "array(é)\n"}]
+SHORT_CARD = "---\nconfigs:\n- config_name: a\n  data_files: a.csv\n---\nSome rows.\n"
 FILES = {
     "rows.csv": CSV,
     "rows.tsv": TSV,
@@ -113,7 +114,7 @@ def test_a_table_reads_like_the_clean_one(delimiter, above, save):
 
 @pytest.mark.parametrize(
     "above",
-    ["", "My questions\n", "Export\n\n", "Fragen;\n", "My questions\nof March\n", "# a;b c\n", "sep=;\n"],
+    ["", "My questions\n", "Export\n\n", "Fragen;\n", "My questions\nof March\n", "# a; b c\n", "sep=;\n"],
 )
 def test_a_header_is_found_whatever_its_names(above, save):
     rows = [{"Frage": "Hello", "Art": "text"}, {"Frage": "Why, then?", "Art": "1,5"}]
@@ -207,6 +208,123 @@ def test_a_json_number_stays_one_and_is_text_as_it_was_typed(streaming, save):
     chats = list(map_columns(rows, {"completion": "n"}, "{n}"))
     for name in ("prompt", "completion"):
         assert [row[name][0]["content"] for row in chats] == typed
+
+
+def test_nested_values_that_pandas_wrote(tmp_path):
+    call = {"function": {"name": "f", "arguments": {"a": [1, -2], "b": [1.0, 2.5], "c": ["x", "y"]}}}
+    row = {
+        "messages": [{**message, "tool_calls": [call]} for message in CHAT],
+        "chosen": {"from": "gpt", "value": "Y"},
+        "history": [["a", "b"], ["c", "d"]],
+        "reward_model": {"ground_truth": "72"},
+        "extra_info": {"index": 0},
+    }
+    for frame in (pandas.DataFrame([row]), datasets.Dataset.from_list([row]).to_pandas()):
+        frame.to_csv(tmp_path / "rows.csv")
+        assert read(tmp_path / "rows.csv") == [row]
+    texts = {
+        "history": "[1] Rome fell.",
+        "completion": '{"role": "cook", "content": "soup"}',
+        "a": "{'b': 1}",
+    }
+    pandas.DataFrame([{"prompt": [CHAT[0] | {"name": float("nan")}], **texts}]).to_csv(tmp_path / "rows.csv")
+    assert read(tmp_path / "rows.csv") == [{"prompt": [CHAT[0] | {"name": None}], **texts}]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["word"], ["word", "opposite"], ["# id", "src", "tgt"], ["# of words", "the text"], ["#1 ID", "Q"]],
+)
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_the_first_line_of_a_clean_table_is_its_header(names, delimiter, save):
+    lines = [["hot", "cold", "x"], ["question", "answer", "text"], ["1", "2", "3"]]
+    rows = [dict(zip(names, line, strict=False)) for line in lines]
+    assert read(save("rows.csv", table(rows, delimiter))) == rows
+
+
+@pytest.mark.parametrize(
+    ("title", "names"),
+    [
+        ("Export, March 2024", "q,a"),
+        ("# Exported, today", "q,a"),
+        ("数据导出", "问题,答案"),
+        ("Survey results", "Your name?,How old?"),
+    ],
+)
+def test_a_title_directly_above_any_header(title, names, save):
+    assert read(save("rows.csv", f"{title}\n{names}\nx,y\n")) == [
+        dict(zip(names.split(","), "xy", strict=True))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cells"),
+    [
+        ("rows.csv", "\ufeffa,b\nx,y\n" * 2, [("x", "y")] * 2),
+        ("rows.jsonl", '\ufeff{"a": "x", "b": "y"}\n' * 2, [("x", "y")] * 2),
+        ("rows.csv", 'a | b\nx  | y\n"x | " | z\n', [("x", "y"), ("x | ", "z")]),
+        ("rows.csv", "a , b\nx , y\n", [("x", "y")]),
+        ("rows.csv", 'a,b\nx, "y, z"\n"x, ""y""", "y" z\n', [("x", "y, z"), ('x, "y"', ' "y" z')]),
+        (
+            "rows.tsv",
+            'a\tb\n"Hi" he said\t "1"\n"x\ny"\t"2", "3"\n',
+            [('"Hi" he said', ' "1"'), ("x\ny", '"2", "3"')],
+        ),
+    ],
+)
+def test_marks_spaces_and_quotes_around_cells(name, content, cells, save):
+    assert read(save(name, content)) == [{"a": a, "b": b} for a, b in cells]
+
+
+def test_a_json_object_of_columns(save):
+    rows = read(save("rows.json", '{"text": ["a", "b"], "label": [0, 1]}'))
+    assert rows == [{"text": "a", "label": 0}, {"text": "b", "label": 1}]
+    row = {"query": "q", "answers": [{"name": "f"}, {"name": "g"}], "more": [{"name": "f"}]}
+    assert read(save("rows.jsonl", json.dumps(row))) == [row]
+
+
+@pytest.mark.parametrize(
+    ("used", "named", "silent"),
+    [
+        (["diary.txt", "notes_2023.txt", "notice_board.txt"], ["one.md", "__part/b.txt"], ["LICENSE"]),
+        (["train/a.jsonl", "train/sub/b.jsonl"], ["train/sub/metrics.jsonl"], []),
+        (["train.jsonl"], ["metadata.json", "stats.json", "notes.txt"], ["~$train.xlsx"]),
+        (["a.json", "b.json"], ["run/metrics.jsonl"], []),
+    ],
+)
+def test_a_folders_files_are_read_or_named(used, named, silent, save, tmp_path, caplog):
+    for name in used + named + silent:
+        save(name, '{"step": 1}' if name.startswith("run") else '{"n": 1}')
+    assert len(read(tmp_path)) == len(used)
+    for name in named:
+        assert f"/{name.removesuffix('/b.txt').replace('run/metrics.jsonl', 'run')}" in caplog.text
+    assert not any(name in caplog.text for name in used + silent)
+
+
+@pytest.mark.parametrize("form", ["{}set", "{}Data", "data({})", "{}Set/a", "my{title}"])
+def test_held_out_files_are_known_by_looser_names_beside_a_train_file(form, save, tmp_path):
+    for split in ("train", "test"):
+        save(f"set/{form.format(split, title=split.title())}.txt", split)
+    assert [read(tmp_path / "set", split) for split in ("train", "test")] == [
+        [{"text": "train"}],
+        [{"text": "test"}],
+    ]
+    assert read(save("other/HumanEval.txt", "a").parent) == [{"text": "a"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "card"),
+    [
+        ("readme.md", SHORT_CARD),
+        ("README.md", "<!-- A comment -->\n" + SHORT_CARD),
+        ("README.md", SHORT_CARD.replace("---\nSome", "\nSome")),
+        ("README.md", SHORT_CARD.replace("---", "--- ")),
+    ],
+)
+def test_configs_are_found_in_a_card_that_the_hub_would_miss(name, card, save, tmp_path):
+    for file, content in {name: card, "a.csv": CSV, "b.csv": CSV}.items():
+        save(file, content)
+    assert read(tmp_path) == ROWS
 
 
 def test_padding_is_dropped_from_names_and_kept_in_cells(save):
@@ -408,6 +526,17 @@ def test_a_mixture_takes_types_from_all_rows(save):
     ]
     file = save("rows.json", json.dumps(rows))
     assert list(get_dataset(DatasetMixtureConfig([{"path": str(file)}]))["train"]) == rows
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("sizes", [(1, 1), (2, 1)])
+def test_a_mixture_keeps_each_tool_calls_own_arguments(sizes, streaming, save):
+    arguments = iter([{"city": "7", "heat": 0.3}, {"x": [1, 2]}, {"city": 7}])
+    parts = [[{"calls": [{"arguments": next(arguments)}], "id": 1} for _ in range(size)] for size in sizes]
+    entries = [{"path": str(save(f"{at}.json", json.dumps(part)))} for at, part in enumerate(parts)]
+    rows = get_dataset(DatasetMixtureConfig(entries, streaming))["train"]
+    assert list(rows) == parts[0] + parts[1]
+    assert [row["n"] for row in rows.map(lambda row: {"n": len(row["calls"])})] == [1] * sum(sizes)
 
 
 def test_a_folder_that_datasets_saved(tmp_path):

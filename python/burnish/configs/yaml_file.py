@@ -20,6 +20,8 @@ from burnish.installed import recipes
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 also finds numbers in 007, 0x1F and 1:30.
 _DECIMAL = re.compile(r"[-+]?(0|[1-9][\d_]*)?(\.[\d_]*)?([eE][-+]?\d+)?|[-+]?\.(inf|nan)", re.IGNORECASE)
+# YAML 1.1 finds no number in 1e-6.
+_EXPONENT = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)[eE][-+]?\d{1,2}")
 
 
 class _Printed:
@@ -93,7 +95,8 @@ def _field(node: yaml.Node, hint: Any) -> Any:
 
 def _value(node: yaml.Node, hint: Any) -> Any:
     if isinstance(node, yaml.ScalarNode):
-        return _scalar(node, hint)
+        is_number = hint is Any and node.style is None and _EXPONENT.fullmatch(node.value)
+        return float(node.value) if is_number else _scalar(node, hint)
     if node.tag not in (f"{_TAG}seq", f"{_TAG}map"):
         return _construct(node)
     members = {kind_of(member): typing.get_args(member) for member in alternatives(hint)}

@@ -6,7 +6,7 @@ import re
 from decimal import Decimal
 from typing import Any, Self
 
-from burnish.data.limits import parse_json
+from burnish.data.limits import TOO_DEEP, check_depth, parse_json
 
 TEXT_COLUMNS = ("text", "prompt", "completion", "chosen", "rejected")
 _JSON_COLUMNS = ("messages", "conversations", "tools", "chat_template_kwargs")
@@ -15,13 +15,17 @@ USUAL_COLUMNS = frozenset(
     (*TEXT_COLUMNS, *_JSON_COLUMNS, "input_ids", "question", "answer", "instruction", "response", "solution")
 )
 
-_LIST_OF_DICTS = re.compile(r"""\s*\[\s*\{\s*["']""")
+# These may also hold prose, so they are parsed only if they are valid.
+_NESTED_COLUMNS = ("history", "reward_model", "extra_info")
+
+_DICTS = re.compile(r"""\s*(\[\s*)?\{\s*(["'])""")
 _MESSAGE = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
-_PYTHON_TOKEN = re.compile(
-    r"""'[^'\\]*+(?:\\.[^'\\]*+)*'|"[^"\\]*+(?:\\.[^"\\]*+)*"|None|True|False|array\(|(?:,\s*dtype=\w+)?\)"""
-    r"""|(?<=\})\s+(?=\{)"""
+# numpy prints an array with white space in place of commas.
+_STRING_OR_GAP = re.compile(
+    r"""('[^'\\]*+(?:\\.[^'\\]*+)*'|"[^"\\]*+(?:\\.[^"\\]*+)*")|(?<=[])}'"])\s+(?=[\[{'"a])"""
 )
-_JSON_WORDS = {"None": "null", "True": "true", "False": "false"}
+_NUMPY_CALL = re.compile(r"array|np\.\w+")
+_NUMPY_WORDS = {"nan": None, "np.True_": True, "np.False_": False}
 
 
 class TypedFloat(float):
@@ -61,32 +65,55 @@ def is_chat(value: Any) -> bool:
 
 def read_cell(column: str, text: str) -> Any:
     """None for an empty CSV cell, and a list for a chat. Raises `ValueError` for a broken chat."""
-    if column.lower() in _JSON_COLUMNS and text.lstrip().startswith(("[", "{")):
-        return _parse_literal(text)
-    if not _LIST_OF_DICTS.match(text):
+    name, is_bracketed = column.lower(), text.lstrip().startswith(("[", "{"))
+    if not is_bracketed:
         return text or None
+    if name in _JSON_COLUMNS:
+        return _parse_literal(text)
+    dicts = _DICTS.match(text)
+    # An answer may be a JSON object, so one is taken for a message only where ShareGPT's pairs have one.
+    may_be_chat = dicts and (dicts[1] or dicts[2] == "'" or name in ("chosen", "rejected"))
+    if not may_be_chat and name not in _NESTED_COLUMNS:
+        return text
     try:
         value = _parse_literal(text)
     except ValueError:
         if _MESSAGE.match(text):
             raise
         return text
-    return value if is_chat(value) else text
+    return value if name in _NESTED_COLUMNS or is_chat(value) or is_chat([value]) else text
 
 
 def _parse_literal(text: str) -> Any:
-    """JSON, or what pandas writes: the `repr` of a list, or that of a numpy array, which has no commas."""
+    """JSON, or what pandas writes: the `repr` of Python's and numpy's values."""
     try:
         return parse_json(text)
     except json.JSONDecodeError:
-        return parse_json(_PYTHON_TOKEN.sub(_as_json, text))
-
-
-def _as_json(match: re.Match[str]) -> str:
-    token = match[0]
-    if token[0] not in "'\"":
-        return "," if token.isspace() else _JSON_WORDS.get(token, "")
+        source = _STRING_OR_GAP.sub(lambda match: match[1] or ",", text.strip())
     try:
-        return json.dumps(ast.literal_eval(token))
+        value = _value_of(ast.parse(source, mode="eval").body)
     except SyntaxError as error:
         raise ValueError(error.msg) from None
+    except (RecursionError, MemoryError):
+        raise ValueError(TOO_DEEP) from None
+    check_depth(value, text, 0, len(text))
+    return value
+
+
+def _value_of(node: ast.expr | None) -> Any:
+    """Nothing is run. pandas' `nan` is a missing value."""
+    match node:
+        case ast.Constant(str() | int() | float() | None as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+            return -number
+        case ast.List(items) | ast.Tuple(items):
+            return list(map(_value_of, items))
+        case ast.Dict(keys, values):
+            return {str(_value_of(key)): _value_of(item) for key, item in zip(keys, values, strict=True)}
+        case ast.Call(function, [argument]) if _NUMPY_CALL.fullmatch(ast.unparse(function)):
+            return _value_of(argument)
+    word = ast.unparse(node) if node else "**"
+    if word not in _NUMPY_WORDS:
+        raise ValueError("numpy has left out items" if word == "..." else f"{word:.40} is not a value")
+    return _NUMPY_WORDS[word]

@@ -25,13 +25,24 @@ class CsvFile:
         self._header = header = find_header(path, start, {name.lower() for name in expected})
         self.columns, self.delimiter = header.columns, header.delimiter
         delimiter, padding = f"\\x{ord(header.delimiter):02x}", header.padding
+        end, closed = rf"(?= *[{delimiter}\n])", r'"[^"\n]*+(?:""[^"\n]*+)*"'
+        # Other programs write tabs without quoting, and people type a space before a quoted cell.
+        is_tab = header.delimiter == "\t"
+        literal = r'"[^"\t\n]*+(?:""[^"\t\n]*+)*+" *+[^\t\n]+' if is_tab else "(?!)"
+        spaced = "(?!)" if is_tab else rf"(?<=[{delimiter} ]) +({closed}){end}"
         plain = rf'[^"{delimiter}\n][^{delimiter}\n]*'
         # Arrow lets an unclosed quote swallow the rows after it, so it is only given whole records.
-        cell = rf"(?>{padding})(?>{_QUOTED} *|{plain}|)"
+        cell = rf"(?>{padding})(?>{literal}|{spaced} *|{_QUOTED} *|{plain}|)"
         self._records = re.compile(rf"(?:(?>{cell}(?:{delimiter}{cell})*\n))*")
-        # Arrow's own regular expressions tell much sooner that all of a block is such.
-        self._all_records = rf'^(?:(?:"(?:[^"]|"")*" *|{plain}|)[{delimiter}\n])*$'
-        self._padding = re.compile(rf'(?m)(?:^{padding}(?=")|({delimiter}){padding})({_QUOTED})?')
+        # Arrow's own regular expressions tell much sooner that all of a block is such, and needs no change.
+        self._all_records = (
+            rf'^(?:(?:"(?:[^"]|"")*" *| *(?:[^" {delimiter}\n][^{delimiter}\n]*)?)[{delimiter}\n])*$'
+        )
+        before = " *" if header.is_aligned else ""
+        self._cell_start = re.compile(
+            rf'(?m)(?:^{padding}(?=")|{before}(?P<delimiter>{delimiter}){padding})'
+            rf"(?:(?P<literal>{literal})|(?P<quoted>{spaced}|{_QUOTED}))?"
+        )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The rows, without blank ones and without the copies of the header that joined files have."""
@@ -54,10 +65,9 @@ class CsvFile:
         rest, start = "", 0
         for text, line in chain([first], blocks):
             text, start = rest + text, start if rest else line
-            end = self._end_of_records(text)
-            text, rest = text[:end], text[end:]
+            text, rest = self._whole_records(text)
             if text:
-                yield self._unpadded(text), start
+                yield text, start
             if rest:
                 start += text.count("\n")
             if len(rest) > limits.MAX_ROW_CHARACTERS:
@@ -70,17 +80,17 @@ class CsvFile:
                 f"A row may have {limits.MAX_ROW_CHARACTERS:,} characters.",
             )
 
-    def _end_of_records(self, text: str) -> int:
-        if '"' not in text or (
-            not self._header.padding and pc.match_substring_regex(text.encode(), self._all_records).as_py()
+    def _whole_records(self, text: str) -> tuple[str, str]:
+        """Those that the text starts with, as Arrow reads them, and the rest."""
+        padding, is_aligned, has_quotes = self._header.padding, self._header.is_aligned, '"' in text
+        if padding == " ?" and not is_aligned and not has_quotes:
+            return text.replace(f"{self.delimiter} ", self.delimiter), ""
+        if not (padding or is_aligned) and (
+            not has_quotes or pc.match_substring_regex(text.encode(), self._all_records).as_py()
         ):
-            return len(text)
-        return found.end() if (found := self._records.match(text)) else 0
-
-    def _unpadded(self, text: str) -> str:
-        if self._header.padding == " ?" and '"' not in text:
-            return text.replace(f"{self.delimiter} ", self.delimiter)
-        return self._padding.sub(r"\1\2", text) if self._header.padding else text
+            return text, ""
+        end = found.end() if (found := self._records.match(text)) else 0
+        return self._cell_start.sub(_standard_cell, text[:end]), text[end:]
 
     def _parse(self, text: str, line: int) -> pa.Table:
         data, blank = text.encode(), f' \t"{self.delimiter}'
@@ -116,6 +126,11 @@ class CsvFile:
         for first, _, cells in read_records(text, self.delimiter, padded=False):
             if cells != self.columns or len(cells) == 1:
                 yield line + first, cells
+
+
+def _standard_cell(match: re.Match[str]) -> str:
+    delimiter, literal, quoted = (match[name] or "" for name in ("delimiter", "literal", "quoted"))
+    return delimiter + ('"' + literal.replace('"', '""') + '"' if literal else quoted.lstrip(" "))
 
 
 def _without_rows(batch: pa.RecordBatch, row: list[str]) -> pa.RecordBatch:

@@ -20,7 +20,7 @@ _SAMPLE_RECORDS = 100
 _SAMPLE_COMMENTS = 10
 _SEP_LINE = re.compile(r'\s*"?sep=([ -~\t])"?[,;\t ]*\n', re.IGNORECASE)
 _IDENTIFIER = re.compile(r"#|#?[^\W\d]\w*")
-_NAME = re.compile(r"[^\W\d][\w ()/%$.:-]{0,60}")
+_NAME = re.compile(r"[^\W\d][\w ()/%$.:?#&'\uff08\uff09\uff1f-]{0,60}")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Header:
     last_line: int
     delimiter: str
     padding: str  # A pattern for the spaces that follow each delimiter, if the header has them.
+    is_aligned: bool  # Whether the header has a space before each delimiter.
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class _Record:
     delimiter: str
     expected: int  # How many of its cells are the names of expected columns.
     fits: bool  # Whether most rows below it have as many cells.
+    is_spaced: bool  # Whether a space follows a delimiter, as in a sentence.
 
     @property
     def names(self) -> list[str]:
@@ -67,9 +69,12 @@ def find_header(path: Path, start: str, expected: Collection[str]) -> Header:
     delimiters = list(dict.fromkeys([usual, *_DELIMITERS]))
     if stated := _SEP_LINE.match(start):
         delimiters, start = [stated[1]], "\n" * stated[0].count("\n") + start[stated.end() :]
-    found = [header for each in delimiters if (header := _header_under(start, each, expected))]
+    found = [header for each in delimiters if (header := _header_under(start, each, usual, expected))]
     if not found:
         raise BurnishError(f"{path} is empty.")
+    if len(found[0].names) > 1 and found[0].fits and found[0].matches(_IDENTIFIER):
+        # No row below a clean header is a header under another delimiter.
+        found = [header for header in found if header.line <= found[0].line]
 
     def merit(header: _Record) -> tuple[int, bool, bool]:
         return header.expected, len(header.cells) > 1 and header.fits, len(header.cells) > 1
@@ -94,7 +99,8 @@ def find_header(path: Path, start: str, expected: Collection[str]) -> Header:
     padding = ""
     if 0 < len(header.names) - 1 <= text.count(f"{delimiter} "):
         padding = " *" if f"{delimiter}  " in text else " ?"
-    return Header([first, *others], header.line + 1, header.last_line + 1, delimiter, padding)
+    is_aligned = 0 < len(header.names) - 1 <= text.count(f" {delimiter}")
+    return Header([first, *others], header.line + 1, header.last_line + 1, delimiter, padding, is_aligned)
 
 
 def _sample(start: str, delimiter: str) -> list[tuple[int, int, list[str]]]:
@@ -110,39 +116,64 @@ def _lacks_names(start: str, header: _Record) -> bool:
     return len(widths) == 1 and widths != {1} and bool(re.search(r",(?! )|\t", start))
 
 
-def _header_under(start: str, delimiter: str, expected: Collection[str]) -> _Record | None:
+def _header_under(start: str, delimiter: str, usual: str, expected: Collection[str]) -> _Record | None:
     """The first record, unless that is a title or a comment above a later one."""
     sample = _sample(start, delimiter)
     widths = [len(cells) for *_, cells in sample]
+    lines = start.split("\n", sample[-1][0] + 1 if sample else 0)
     records: list[_Record] = []  # From the header on.
     for index, (line, last_line, cells) in enumerate(sample):
         count = len({cell.lower().removeprefix("# ") for cell in cells}.intersection(expected))
         fits = len(cells) == mode(widths[index + 1 :] or widths[index:])
-        records.append(_Record(line, last_line, cells, delimiter, count, fits))
-        if len(records) > 1 and _ends_in_header(records):
+        records.append(
+            _Record(line, last_line, cells, delimiter, count, fits, f"{delimiter} " in lines[line])
+        )
+        if len(records) > 1 and _ends_in_header(records, usual):
             del records[:-1]
     return records[0] if records else None
 
 
-def _ends_in_header(records: list[_Record]) -> bool:
+def _ends_in_header(records: list[_Record], usual: str) -> bool:
     """Whether the last record is the header, and those before it are a title or comments."""
     first, *between, last = records
     is_plain = first.matches(_IDENTIFIER)
-    if first.names[0].startswith("#") and not (is_plain and first.fits and len(first.names) > 1):
+    if first.fits and len(first.names) > 1:
+        return not is_plain and _is_title_that_fits(records)
+    if first.names[0].startswith("#"):
         return last.expected >= first.expected or not first.fits
-    if (
-        last.names[0].startswith("# ")
-        or not last.fits
-        or (first.expected and first.fits and len(first.names) > 1)
-    ):
+    if last.names[0].startswith("# ") or not last.fits:
         return False
     has_rows = records[1].line == first.last_line + 1
     if all(len(last.names) > len(record.names) for record in (first, *between)):
         # One word with rows right below it names a single column, perhaps beside an unnamed index.
         may_be_column = has_rows and not any(first.cells[:-1])
-        is_title = not first.expected and not (may_be_column and (is_plain or not last.matches(_IDENTIFIER)))
-        return last.expected > first.expected or (is_title and last.matches(_NAME))
+        # The cells of a single column seldom have the usual delimiter with no space after it.
+        is_table = last.delimiter == usual and not (last.is_spaced or between or len(first.cells) > 1)
+        is_title = not may_be_column or is_table or (not is_plain and last.matches(_IDENTIFIER))
+        return last.expected > first.expected or (is_title and not first.expected and last.matches(_NAME))
     # A row may hold a word such as "text" by chance, so it takes more to displace a likely header.
-    is_likely = first.matches(_NAME) and first.fits and has_rows
-    is_clear = not is_likely or last.expected > 1 or (last.expected == len(last.names) and not between)
+    is_clear = (
+        not first.fits or not has_rows or (not is_plain and not between and last.expected == len(last.names))
+    )
     return last.expected > first.expected and last.matches(_NAME) and is_clear
+
+
+def _is_title_that_fits(records: list[_Record]) -> bool:
+    """The first record is as wide as the rows, so it is the header unless the last clearly is."""
+    first, *between, last = records
+    is_comment, is_named = first.names[0].startswith("#"), last.expected > first.expected
+    if is_comment and not between:
+        if last.names[0].partition(" ")[0] == "#":
+            return not first.expected or first.is_spaced
+        if last.matches(_NAME) and (is_named or (first.is_spaced and not (last.is_spaced or first.expected))):
+            return True
+    if first.expected or not last.fits or not last.matches(_NAME):
+        return False
+    is_sentence = first.is_spaced and not last.is_spaced
+    if not between and (last.expected == len(last.names) or (is_sentence and last.matches(_IDENTIFIER))):
+        return True
+    # Export details end in a blank line, or have a value such as a date where a header has a name.
+    is_apart = last.line > records[-2].last_line + 1
+    has_value = first.cells[-1][:1].isdigit() and last.expected > 1
+    is_near = len(between) < _SAMPLE_COMMENTS
+    return is_named and is_near and (is_apart or has_value or (is_sentence and not between))

@@ -57,6 +57,11 @@ def read_lines(path: Path) -> Iterator[tuple[str, int]]:
             raise line_error(path, line, f"this line is {limits.TOO_LONG}")
         lines, newline, rest = (rest + text).rpartition("\n")
         if newline:
-            yield lines + newline, line
+            yield _without_marks(lines + newline), line
     if rest:
-        yield rest + "\n", line + text.count("\n")
+        yield _without_marks(rest + "\n"), line + text.count("\n")
+
+
+def _without_marks(lines: str) -> str:
+    """Files that were joined with `cat` each bring their byte-order mark."""
+    return lines.removeprefix("\ufeff").replace("\n\ufeff", "\n")

@@ -3,10 +3,13 @@
 import glob
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from burnish.data.cells import USUAL_COLUMNS
 from burnish.data.files import file_type, read_text
+from burnish.data.json_files import read_json
 from burnish.data.readers import FILE_TYPES
 from burnish.errors import BurnishError
 from burnish.notices import notice
@@ -16,8 +19,17 @@ Splits = dict[str, list[Path]]
 # Only `datasets` reads these.
 OTHER_TYPES = (".arrow", ".xml", ".zip", ".tar", ".zst", ".bz2", ".xz", ".lz4")
 _DATA_TYPES = (*FILE_TYPES, *OTHER_TYPES, ".feather", ".xlsx", ".xls", ".ods")
-_NOTE = re.compile(r"(readme|licen[cs]e|notice|notes?|copying|citation|changelog|requirements)([-_.].*)?")
-_METADATA = re.compile(r".*\.(md|py|sh|ipynb|ya?ml)|(config|dataset_infos?)\.json")
+# Every other file that is not read is named in a notice.
+_NEVER_DATA = re.compile(
+    r"(readme|licen[cs]e|copying)(\.(txt|md|rst))?|.*\.(py|sh|ipynb)|dataset_infos?\.json"
+    r"|~\$.*|__pycache__|__macosx"
+)
+_DOCUMENT = re.compile(
+    r"(notice|citation|changelog|requirements|(readme|licen[cs]e)[-_.]\w+)(\.(txt|rst))?"
+    r"|.*\.(md|ya?ml)|config\.json|metrics\.jsonl"
+)
+_NOTE = re.compile(r"(notes?|notice|requirements|changelog)([-_ ].*)?(\.txt)?|metadata\.\w+")
+_CONFIGS = re.compile(r"^configs *:.*(\n([ \t#].*|- .*|-?$))*", re.MULTILINE)
 # The names that `datasets` knows.
 _KEYWORDS = {
     "train": ("train", "training"),
@@ -29,15 +41,33 @@ _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*")
 
 def is_document(file: Path) -> bool:
     """Whether it describes a dataset or makes it, and holds no rows."""
-    name = file.name.lower()
-    return bool(
-        _METADATA.fullmatch(name) or (file_type(file) in ("", ".txt", ".rst") and _NOTE.fullmatch(name))
-    )
+    return bool(_NEVER_DATA.fullmatch(file.name.lower()) or _DOCUMENT.fullmatch(file.name.lower()))
+
+
+def without_notes(folder: Path, files: Sequence[Path]) -> list[Path]:
+    """Leaves out notes and metadata beside files that are named for splits or are of other types."""
+    named = {file: names for file, names in split_names(folder, files).items() if names}
+    doubtful = {
+        file for file in files if file_type(file) == ".json" or _NOTE.fullmatch(file.name.lower())
+    }.difference(named)
+    types = {file_type(file) for file in files if file not in doubtful}
+    notes = {
+        file for file in doubtful if types and (named or file_type(file) not in types) and _is_note(file)
+    }
+    return [file for file in files if file not in notes]
+
+
+def _is_note(file: Path) -> bool:
+    if _NOTE.fullmatch(file.name.lower()):
+        return True
+    rows = list(islice(read_json(file), 2))
+    return len(rows) == 1 and USUAL_COLUMNS.isdisjoint(map(str.lower, rows[0]))
 
 
 def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
     """The `configs` of the folder's dataset card, by name. The default one is also under ""."""
-    readme, standalone = folder / "README.md", folder / ".huggingface.yaml"
+    readme = min(folder.glob("[Rr][Ee][Aa][Dd][Mm][Ee].[Mm][Dd]"), default=folder / "README.md")
+    standalone = folder / ".huggingface.yaml"
     has_configs = readme.is_file() and b"configs" in readme.read_bytes().replace(b"\0", b"")
     if not has_configs and not standalone.is_file():
         return {}
@@ -46,8 +76,12 @@ def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
     from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
     try:
-        block = has_configs and REGEX_YAML_BLOCK.search("".join(text for text, _ in read_text(readme)))
+        text = "".join(text for text, _ in read_text(readme)) if has_configs else ""
+        block = REGEX_YAML_BLOCK.search(text)
         card = (block and yaml.safe_load(block[2])) or {}
+        # The hub would miss these, as below a comment or with no closing line.
+        if "configs" not in card and (lines := _CONFIGS.search(text)):
+            card = yaml.safe_load(lines[0])
         if standalone.is_file():
             card |= yaml.safe_load(standalone.read_bytes()) or {}
         configs = MetadataConfigs.from_dataset_card_data(card)
@@ -75,7 +109,7 @@ def splits_of_config(folder: Path, configs: dict[str, dict[str, Any]], name: str
         return splits_of_folder(base)
     splits = splits_by_pattern(base, config["data_files"])
     if len(configs.keys() - {""}) == 1:
-        _mention(_files_in(base), splits, f"{folder / 'README.md'} puts them in no split")
+        mention(_files_in(base), splits, f"{folder / 'README.md'} puts them in no split")
     return splits
 
 
@@ -99,24 +133,29 @@ def splits_by_pattern(folder: Path, data_files: Any) -> Splits:
 def splits_of_folder(folder: Path) -> Splits:
     """Each file of data is in one split, or else the folder is refused."""
     files = list(_files_in(folder))
-    data = [file for file in files if file_type(file) in _DATA_TYPES]
+    data = [file for file in files if file_type(file) in _DATA_TYPES and file.is_file()]
+    data = without_notes(folder, [file for file in data if not is_document(file)])
     if not data:
         raise BurnishError(f"The folder {folder} has no data files, such as {', '.join(FILE_TYPES)}.")
     splits = splits_by_name(folder, data)
     for found in splits.values():
         if 0 < len(texts := [file for file in found if file_type(file) == ".txt"]) < len(found):
             raise _unassigned(texts[0], "may be a note or more rows, since it is text beside other types")
-    _mention(files, splits, "they are of no known type of data")
+    mention(files, splits)
     return splits
 
 
 def splits_by_name(folder: Path, files: Sequence[Path]) -> Splits:
     """As in train.csv and test/part-0.csv. With no such names, all the files are `train`."""
-    named = {file: splits_named(file.relative_to(folder)) for file in files}
+    named = split_names(folder, files)
     splits: Splits = {
         split: [] for split in (*_KEYWORDS, *(name for names in named.values() for name in names))
     }
     if not any(named.values()):
+        for file in files:
+            if set(_splits_named(file.relative_to(folder), loosely=True)) - {"train"}:
+                notice(f"{file} is in the train split, since no file beside it is named train.")
+                break
         return {"train": list(files)}
     for file, names in named.items():
         if len(names) != 1:
@@ -133,12 +172,24 @@ def splits_by_name(folder: Path, files: Sequence[Path]) -> Splits:
     }
 
 
-def splits_named(file: Path) -> list[str]:
+def split_names(folder: Path, files: Sequence[Path]) -> dict[Path, list[str]]:
+    """Names such as testset and myTest count only beside a train file, since HumanEval may be the data."""
+    paths = {file: file.relative_to(folder) for file in files}
+    exact = {file: _splits_named(path, loosely=False) for file, path in paths.items()}
+    loose = {file: exact[file] or _splits_named(path, loosely=True) for file, path in paths.items()}
+    found = {name for names in loose.values() for name in names}
+    return loose if "train" in found and len(found) > 1 else exact
+
+
+def _splits_named(file: Path, *, loosely: bool) -> list[str]:
     """The splits that a relative path's folders name or, failing that, its file name does."""
     if shard := _SHARD.fullmatch(file.as_posix()):
         return [shard[1]]
     for part in (file.parent.as_posix(), file.name):
         words = set(re.split(r"[-._ 0-9/]", part.lower()))
+        if loosely:
+            pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", part)
+            words = {re.sub(r"^data|((data)?set|data|split|file)s?$", "", each.lower()) for each in pieces}
         if splits := [split for split, keywords in _KEYWORDS.items() if words.intersection(keywords)]:
             return splits
     return []
@@ -152,17 +203,29 @@ def _unassigned(file: Path, problem: str) -> BurnishError:
 
 
 def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """All but documents, hidden and empty files, and the folders that runs have written."""
+    """All but hidden and empty files. A folder that is not entered, such as a run's, stands for its files."""
     above = (*above, folder.resolve())
     for path in sorted(folder.glob("[!.]*")):
         if path.is_file():
-            if path.stat().st_size and not is_document(path):
+            if path.stat().st_size:
                 yield path
-        elif not (path.name.startswith("__") or path.resolve() in above or (path / "metrics.jsonl").exists()):
+        elif path.name.startswith("__") or _is_run(path):
+            yield path
+        elif path.resolve() not in above:
             yield from _files_in(path, above)
 
 
-def _mention(files: Iterable[Path], splits: Splits, why: str) -> None:
-    if left := sorted(set(files).difference(*splits.values())):
+def _is_run(folder: Path) -> bool:
+    if not (metrics := folder / "metrics.jsonl").is_file():
+        return False
+    with metrics.open("rb") as file:
+        line = file.readline(1 << 16)
+    return not line or b'"step"' in line
+
+
+def mention(files: Iterable[Path], splits: Splits, why: str = "they do not look like data") -> None:
+    """Names the files that are in no split."""
+    unread = set(files).difference(*splits.values())
+    if left := sorted(file for file in unread if not _NEVER_DATA.fullmatch(file.name.lower())):
         more = f" and {len(left) - 5} more" if len(left) > 5 else ""
         notice(f"These files are not read, since {why}: {', '.join(map(str, left[:5]))}{more}.")

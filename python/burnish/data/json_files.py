@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from burnish.data import limits
-from burnish.data.cells import USUAL_COLUMNS, is_chat, parse_float
-from burnish.data.files import line_error, read_text
+from burnish.data.cells import TEXT_COLUMNS, USUAL_COLUMNS, is_chat, parse_float
+from burnish.data.files import file_type, line_error, read_text
 from burnish.data.rows import Row
 from burnish.errors import BurnishError
 
 _DECODER = json.JSONDecoder(parse_float=parse_float)
-_NOT_SPACE = re.compile(r"\S")
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joined files each bring their byte-order mark.
+_LIST_NAMES = ("data", "rows", "records", "examples", "instances", "train")
 # A value or a fault this near the end of the buffer may be a number or a word that goes on in the next piece.
 _MARGIN = 32
 
@@ -75,6 +76,10 @@ class _Scanner:
         self._at = end
         return value
 
+    def spans_lines(self) -> bool:
+        """Whether the value that was just read does."""
+        return self._text.find("\n", self._start, self._at) >= 0
+
     def error(self, problem: str) -> BurnishError:
         return line_error(self._path, self._line + self._text.count("\n", 0, self._start), problem)
 
@@ -107,32 +112,52 @@ def read_json(path: Path) -> Iterator[Row]:
     """Objects one after another, a list of them, or one object that holds the list, whatever the suffix."""
     scanner = _Scanner(path)
     if scanner.peek() == "{":
-        yield from _read_first_object(scanner)
+        yield from _read_first_object(scanner, is_lines=file_type(path) != ".json")
     elif scanner.peek() == "[":
         yield from (_as_row(scanner.value(), scanner, listed=True) for _ in scanner.items("[]"))
     while scanner.peek():
         yield _as_row(scanner.value(), scanner, listed=False)
 
 
-def _read_first_object(scanner: _Scanner) -> Iterator[Row]:
+def _read_first_object(scanner: _Scanner, *, is_lines: bool) -> Iterator[Row]:
     try:
         first = scanner.value()
     except _TooLongError as error:
         yield from _read_long_object(scanner, error)
         return
+    is_document = scanner.spans_lines() or len(first) == 1
     lists = [name for name, value in first.items() if _are_rows(name, value, alone=len(first) == 1)]
     is_row = any(name.lower() in USUAL_COLUMNS or is_chat(first[name]) for name in first.keys() - lists)
-    if scanner.peek() or is_row or not lists:
+    if scanner.peek():
         yield first
-    elif len(lists) > 1:
+    elif columns := _columns(first):
+        yield from (dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True))
+    elif is_row or not lists:
+        yield first
+    elif len(lists) > 1 and (is_document or not is_lines or lists[0].lower() in _LIST_NAMES):
         raise _several_lists(scanner, lists)
-    else:
+    elif is_document or lists[0].lower() in _LIST_NAMES or (not is_lines and len(first[lists[0]]) > 1):
         yield from (_as_row(row, scanner, listed=True) for row in first[lists[0]])
+    else:
+        yield first
+
+
+def _columns(table: Row) -> dict[str, list[Any]]:
+    """The lists of an object such as {"text": ["a", "b"], "label": [0, 1]}, in which each is a column."""
+    lists = {name: value for name, value in table.items() if isinstance(value, list)}
+    texts = [name for name in table if name.lower() in TEXT_COLUMNS]
+    is_listed = all(name in lists and lists[name] and isinstance(lists[name][0], str) for name in texts)
+    if not texts or not is_listed or any(map(is_chat, lists.values())):
+        return {}
+    is_table = len({len(value) for value in lists.values()}) == 1
+    return lists if is_table else {}
 
 
 def _read_long_object(scanner: _Scanner, too_long: BurnishError) -> Iterator[Row]:
     """An object that is too long to be a row must hold the list of rows."""
     lists: list[str] = []
+    lengths: dict[str, int] = {}
+    is_text = False
     for _ in scanner.items("{}"):
         name = str(scanner.value())
         scanner.skip(":")
@@ -142,16 +167,18 @@ def _read_long_object(scanner: _Scanner, too_long: BurnishError) -> Iterator[Row
                 raise too_long
             continue
         for index, _ in enumerate(scanner.items("[]")):
-            row = scanner.value()
+            row, lengths[name] = scanner.value(), index + 1
             if index == 0 and _are_rows(name, [row], alone=False):
                 lists.append(name)
+                is_text = isinstance(row, str)
                 if len(lists) > 1:
                     raise _several_lists(scanner, lists)
             if name in lists:
                 yield _as_row(row, scanner, listed=True)
             elif name.lower() in USUAL_COLUMNS:
                 raise too_long
-    if not lists or scanner.peek():
+    # A list that is as long as the list of texts is another column, which would be lost.
+    if not lists or scanner.peek() or (is_text and [*lengths.values()].count(lengths[lists[0]]) > 1):
         raise too_long
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import glob
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -35,12 +36,28 @@ def mix(mixture: DatasetMixtureConfig) -> Any:
     if mixture.datasets[0].fraction is not None:
         parts = _in_proportion(parts, [entry.fraction or 0.0 for entry in mixture.datasets])
     with _explained("The mixture's datasets cannot be joined"):
-        whole = datasets.concatenate_datasets(parts)
+        whole = datasets.concatenate_datasets(_with_same_types(parts))
     if mixture.test_split_size is None:
-        return datasets.DatasetDict(train=whole)
+        return _decoded_exactly(datasets.DatasetDict(train=whole))
     size = mixture.test_split_size
     with _explained(f"test_split_size={size} cannot be held out"):
-        return whole.train_test_split(test_size=int(size) if size >= 1 else size, seed=_SPLIT_SEED)
+        splits = whole.train_test_split(test_size=int(size) if size >= 1 else size, seed=_SPLIT_SEED)
+    return _decoded_exactly(splits)
+
+
+class _ExactJson(datasets.Json):  # type: ignore[misc]
+    """`datasets` decodes with pandas, which makes 0.30000000000000004 of 0.3."""
+
+    def decode_example(self, example_data: Any, token_per_repo_id: Any = None) -> Any:
+        return None if example_data is None else json.loads(example_data)
+
+
+def _decoded_exactly(splits: Any) -> Any:
+    for split in splits.values():
+        for name, feature in list((split.info.features or {}).items()):
+            if feature == datasets.Json():
+                split.info.features[name] = _ExactJson()
+    return splits
 
 
 def _load(entry: DatasetConfig, streaming: bool) -> Any:
@@ -78,24 +95,71 @@ def _as_dataset(rows: Rows, kept: Sequence[str] | None) -> Any:
         values = {name: [row.get(name) for row in some] for name in chosen}
         return values | {name: list(map(as_text, values[name])) for name in texts.intersection(chosen)}
 
-    try:
-        features = datasets.Dataset.from_dict(columns(samples)).features
-    except pyarrow.ArrowException:  # Such as tool calls whose arguments differ in type.
-        features = datasets.Dataset.from_dict(columns(samples), on_mixed_types="use_json").features
+    features = datasets.Features({name: _feature(values) for name, values in columns(samples).items()})
+    encoded = [name for name in features if features[name] == datasets.Json()]
     folder = tempfile.mkdtemp(prefix="burnish-mixture-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     with datasets.arrow_writer.ArrowWriter(features=features, path=f"{folder}/rows.arrow") as writer:
         for some in batches(rows, _BATCH_ROWS):
-            writer.write_batch(features.encode_batch(columns(some)))
+            writer.write_batch(_encoded(columns(some), encoded))
         writer.finalize()
     return datasets.Dataset.from_file(f"{folder}/rows.arrow")
+
+
+def _feature(values: list[Any]) -> Any:
+    """JSON where one Arrow type would change a value, as it gives every tool call the arguments of all."""
+    try:
+        column = pyarrow.array(values)
+    except (pyarrow.ArrowException, OverflowError):
+        return datasets.Json()
+    if pyarrow.types.is_nested(column.type) and list(map(_shape, column.to_pylist())) != list(
+        map(_shape, values)
+    ):
+        return datasets.Json()
+    return datasets.features.features.generate_from_arrow_type(column.type)
+
+
+def _encoded(batch: dict[str, list[Any]], names: list[str]) -> dict[str, list[Any]]:
+    return {**batch} | {
+        name: [None if value is None else json.dumps(value, default=str) for value in batch[name]]
+        for name in names
+    }
+
+
+def _with_same_types(parts: Sequence[Any]) -> list[Any]:
+    """A column of lists or objects whose type differs between the datasets becomes JSON in all."""
+    types: dict[str, list[Any]] = {}
+    for part in parts:
+        for name, feature in (part.features or {}).items():
+            if feature != datasets.Value("null") and feature not in types.setdefault(name, []):
+                types[name].append(feature)
+    mixed = [
+        name
+        for name, found in types.items()
+        if len(found) > 1 and all(isinstance(each, dict | datasets.List | datasets.Json) for each in found)
+    ]
+
+    def converted(part: Any) -> Any:
+        names = [name for name in mixed if (part.features or {}).get(name) not in (None, datasets.Json())]
+        if not names:
+            return part
+        features = datasets.Features({**part.features, **dict.fromkeys(names, datasets.Json())})
+        part = part.map(_encoded, batched=True, fn_kwargs={"names": names}, features=features)
+        if isinstance(part, datasets.Dataset):
+            return part
+        # A stream does not decode what `map` returns.
+        return datasets.IterableDataset.from_generator(lambda: iter(part), features=features)
+
+    return list(map(converted, parts))
 
 
 def _shape(value: Any) -> object:
     """Equal for values to which Arrow would give the same type."""
     if isinstance(value, dict):
         return tuple((key, _shape(item)) for key, item in value.items())
-    return frozenset(map(_shape, value)) if isinstance(value, list) else type(value)
+    if isinstance(value, list):
+        return frozenset(map(_shape, value))
+    return float if isinstance(value, float) else type(value)
 
 
 def _in_proportion(parts: Sequence[Any], fractions: Sequence[float]) -> list[Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from burnish.data import folders
 from burnish.data.files import file_type
 from burnish.data.readers import FILE_TYPES, READERS
-from burnish.data.rows import Item, Row, Rows, is_stream
+from burnish.data.rows import Item, Row, Rows, is_from_arrow, is_stream
 from burnish.data.storage import Spool, Stream, View
 from burnish.errors import BurnishError
 from burnish.notices import notice
@@ -52,10 +52,15 @@ def _select(load: Callable[[str], Rows], split: str) -> Rows:
     """A split, a slice of one, or several joined as in `train+validation`."""
     if "+" in split:
         parts = [_select(load, part.strip()) for part in split.split("+")]
+        from_arrow = any(map(is_from_arrow, parts))
         if any(map(is_stream, parts)):
-            return Stream(lambda: chain.from_iterable(parts))
+            return Stream(lambda: chain.from_iterable(parts), from_arrow=from_arrow)
         starts = list(accumulate(map(len, parts), initial=0))
-        return View(range(starts[-1]), lambda at: parts[(part := bisect(starts, at) - 1)][at - starts[part]])
+        return View(
+            range(starts[-1]),
+            lambda at: parts[(part := bisect(starts, at) - 1)][at - starts[part]],
+            from_arrow=from_arrow,
+        )
     sliced = SLICED_SPLIT.fullmatch(split)
     return _slice(load(sliced[1]), sliced[2], sliced[3]) if sliced else load(split)
 
@@ -73,14 +78,18 @@ def _slice(rows: Rows, start: str | None, stop: str | None) -> Rows:
     if is_stream(rows):
         if not all(bound is None or bound.isdigit() for bound in (start, stop)):
             raise BurnishError("A stream has no known length, so slice it by row numbers, as in train[:100].")
-        return Stream(lambda: islice(rows, int(start or 0), int(stop) if stop else None))
+        return Stream(
+            lambda: islice(rows, int(start or 0), int(stop) if stop else None), from_arrow=is_from_arrow(rows)
+        )
 
     def position(bound: str | None) -> int | None:
         if bound is None:
             return None
         return round(int(bound[:-1]) * len(rows) / 100) if bound.endswith("%") else int(bound)
 
-    return View(range(len(rows))[position(start) : position(stop)], rows.__getitem__)
+    return View(
+        range(len(rows))[position(start) : position(stop)], rows.__getitem__, from_arrow=is_from_arrow(rows)
+    )
 
 
 def _load_files(files: list[Path], streaming: bool) -> Rows:

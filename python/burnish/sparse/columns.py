@@ -54,7 +54,7 @@ def _convert(
         labels = _floats(_truths_as_digits(batch[schema.label]), "the label", "0 or 1", decimal_comma)
         is_bad = (labels != 0) & (labels != 1)
         if is_bad.any():
-            # pandas keeps a spreadsheet's empty row.
+            # pandas keeps a spreadsheet's empty row, and a database writes it as NULL in every cell.
             _refuse(is_bad & ~_is_blank(batch), batch[schema.label], "the label", "0 or 1")
             batch, labels, numbers = batch.filter(~is_bad), labels[~is_bad], numbers[~is_bad]
     if not len(batch):
@@ -91,7 +91,8 @@ def is_text(cells: pa.Array) -> bool:
 
 
 def _is_blank(batch: pa.RecordBatch) -> NDArray[np.bool_]:
-    empty = [(trimmed(cells) if is_text(cells) else cells).is_null() for cells in batch.columns]
+    columns = (without_missing(trimmed(cells)) if is_text(cells) else cells for cells in batch.columns)
+    empty = [cells.is_null(nan_is_null=True) for cells in columns]
     return np.asarray(np.all(empty, axis=0))
 
 
@@ -106,7 +107,8 @@ def _floats(cells: pa.Array, name: str, expected: str, decimal_comma: bool) -> N
 
     plain = trimmed(cells) if is_text(cells) else cells
     if (values := convert(plain)) is None and is_text(cells):
-        values = convert(plain := _with_decimal_points(without_missing(plain), decimal_comma))
+        plain = pc.replace_substring(without_missing(plain), "\N{MINUS SIGN}", "-")
+        values = convert(plain := _with_decimal_points(plain, decimal_comma))
     if values is None:
         row = next(row for row in range(len(cells)) if convert(plain[row : row + 1]) is None)
         raise _wrong_cell(row, cells, name, expected)

@@ -18,7 +18,9 @@ def list_files(path: Path, done_file: str | None, wanted: Sequence[str]) -> list
         return [path]
     if not path.is_dir():
         raise BurnishError(f"There is no file or folder {path}.")
-    files = [file for file in _files_in(path) if file.name != done_file and file.stat().st_size]
+    found = [file for file in _files_in(path) if file.name != done_file and file.stat().st_size]
+    files = folders.without_notes(path, [file for file in found if not folders.is_document(file)])
+    folders.mention(found, {"": files})
     if done_file and (
         unfinished := {file.parent for file in files if not (file.parent / done_file).exists()}
     ):
@@ -26,7 +28,7 @@ def list_files(path: Path, done_file: str | None, wanted: Sequence[str]) -> list
         files = [file for file in files if file.parent not in unfinished]
     if configs := folders.read_configs(path):
         files = _of_split(folders.splits_of_config(path, configs, None), wanted, path, files)
-    elif any(folders.splits_named(file.relative_to(path)) not in ([], ["train"]) for file in files):
+    elif any(names not in ([], ["train"]) for names in folders.split_names(path, files).values()):
         files = _of_split(folders.splits_by_name(path, files), wanted, path, files)
     if not files:
         raise BurnishError(f"{path} has no files of data.")
@@ -47,7 +49,7 @@ def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Links are followed, but not round a loop."""
     above = (*above, folder.resolve())
     for path in sorted(folder.glob("[!._]*")):
-        if path.is_file() and not folders.is_document(path):
+        if path.is_file():
             yield path
         elif path.is_dir() and path.resolve() not in above:
             yield from _files_in(path, above)

@@ -142,7 +142,9 @@ class Source:
         )
         spellings += survey.columns
         self._kinds = Kinds(
-            (batch for _, part in self._parts(spellings) for batch in _batches(part, spellings)), unnamed
+            (batch for _, part in self._parts(spellings) for batch in _batches(part, spellings)),
+            unnamed,
+            decimal_comma=_has_decimal_comma(part),
         )
         return dataclasses.replace(survey, decimals=self._kinds.decimals)
 
@@ -170,7 +172,7 @@ class Source:
                 batches = _batches(part, spellings)
                 if self._kinds:
                     batches = self._kinds.checked(batches, schema.widths, part.place)
-                comma = isinstance(part, CsvFile) and part.delimiter == ";"
+                comma = _has_decimal_comma(part)
                 yield file, read_columns(batches, part.place, schema, labelled=labelled, decimal_comma=comma)
             return
         columns = []
@@ -193,6 +195,10 @@ class Source:
             expected = [*expected, *USUAL_LABELS]
         for file in self._files:
             yield file, Parquet(file) if self.format == "parquet" else CsvFile(file, expected)
+
+
+def _has_decimal_comma(part: Columnar) -> bool:
+    return isinstance(part, CsvFile) and part.delimiter == ";"
 
 
 def _survey(file: Path | None, columns: list[str]) -> Survey:

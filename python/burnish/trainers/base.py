@@ -38,6 +38,7 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
     """A subclass says how its rows are read (`_prepare`) and which models take part (`_load_models`)."""
 
     config_class: type[Config]
+    _context_length: int  # the most tokens in a sequence
 
     def __init__(
         self,
@@ -241,7 +242,7 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         self.processing_class = (
             load_tokenizer(source, self.args.trust_remote_code) if given is None else given
         )
-        self._context_length: int = source.context_length
+        self._context_length = source.context_length
         self._set_up_tokens()
         self._vocab_size = max(source.config.vocab_size, len(self.processing_class))
         self._read_tokens(source)

@@ -1,6 +1,7 @@
 """Short runs of every trainer, on a few rows."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -58,6 +59,11 @@ def read_lines(path):
 def checkpoints(folder):
     """The steps that have one."""
     return sorted(int(path.name.removeprefix("checkpoint-")) for path in Path(folder).glob("checkpoint-*"))
+
+
+def as_if_by_another_process(folder):
+    """A process knows its own run by the time of its run.json."""
+    os.utime(Path(folder, "run.json"), (0, 0))
 
 
 def results(folder):

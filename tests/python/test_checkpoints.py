@@ -164,6 +164,7 @@ def test_true_starts_afresh_unless_a_finished_run_would_be_lost(sft, tmp_path, c
     sft(save_strategy="no").train(True)
     assert "has no checkpoint to resume" in caplog.text
     assert [entry["step"] for entry in runs.results(tmp_path)] == [1, 2, 3, 3]
+    runs.as_if_by_another_process(tmp_path)
     with pytest.raises(BurnishError, match="holds another run"):
         sft().train(True)
 
@@ -172,6 +173,7 @@ def test_true_starts_afresh_unless_a_finished_run_would_be_lost(sft, tmp_path, c
 def test_another_run_is_set_aside_only_when_asked(strategy, sft, tmp_path):
     sft(save_strategy=strategy).train()
     logs = runs.results(tmp_path)
+    runs.as_if_by_another_process(tmp_path)
     with pytest.raises(BurnishError, match=r"holds another run.*overwrite_output_dir"):
         sft().train()
     assert runs.results(tmp_path) == logs

@@ -139,6 +139,7 @@ def test_the_model_may_be_a_checkpoint_of_the_run_that_is_set_aside(lora, sft, o
 def test_an_untrained_model_never_replaces_a_trained_one(trains, sft, out):
     finish(sft())
     before, run = files(out), sft()
+    runs.as_if_by_another_process(out)
     if trains:
         with pytest.raises(BurnishError, match="holds another run"):
             run.train()

@@ -113,13 +113,16 @@ def test_a_second_ctrl_c_does_not_wait_for_the_step(model_folder, tmp_path):
         assert process.exitcode == 130
 
 
-def _hang(pipe, model, folder, is_native):
+def _hang(pipe, model, folder, way):
     def reward(completion_ids, trainer_state, **_):
         if trainer_state.global_step == 1:
-            library, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            library, mutex = (
+                (ctypes.PyDLL if way == "gil" else ctypes.CDLL)(None),
+                ctypes.create_string_buffer(64),
+            )
             library.pthread_mutex_lock(mutex)
             pipe.send("inside")
-            library.pthread_mutex_lock(mutex) if is_native else time.sleep(1000)
+            time.sleep(1000) if way == "python" else library.pthread_mutex_lock(mutex)
         return runs.even(completion_ids)
 
     stops._SECONDS_TO_UNWIND, stops._SECONDS_HUNG = 0.25, 1.0
@@ -129,16 +132,16 @@ def _hang(pipe, model, folder, is_native):
         raise SystemExit(128 + stop.signal) from stop
 
 
-@pytest.mark.parametrize("is_native", [False, True])
-def test_a_second_sigterm_ends_a_hung_reward_function(is_native, model_folder, tmp_path):
-    with children.started(_hang, model_folder(), tmp_path, is_native) as (process, pipe):
+@pytest.mark.parametrize("way", ["python", "c", "gil"])
+def test_a_second_sigterm_ends_a_hung_reward_function(way, model_folder, tmp_path):
+    with children.started(_hang, model_folder(), tmp_path, way) as (process, pipe):
         children.receive(pipe)
         for _ in range(2):
             time.sleep(0.3)
             os.kill(process.pid, signal.SIGTERM)
         process.join(children.PATIENCE)
-        assert process.exitcode == 143
-    assert runs.checkpoints(tmp_path) == ([] if is_native else [1])
+        assert process.exitcode == (-signal.SIGKILL if way == "gil" else 143)
+    assert runs.checkpoints(tmp_path) == ([1] if way == "python" else [])
 
 
 @pytest.fixture

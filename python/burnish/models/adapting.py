@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig
 
 from burnish.errors import BurnishError
 from burnish.models.files import Files, read_json
+from burnish.models.fingerprints import fingerprint
 from burnish.models.lora import Lora, disk_name
 from burnish.models.modules import empty_module
 from burnish.models.source import Source
@@ -34,6 +35,7 @@ def choose_adapter(source: Source, peft_config: Any, *, scores: bool, tokens: in
     lora = source.lora if peft_config is None else Lora.read(peft_config, has_weights=False)
     if lora is None:
         return None
+    _require_same_base(source, lora)
     lora = _with_added_tokens(lora, source, scores=scores, tokens=tokens)
     if not (source.module and source.lora):
         lora = lora.saving("score") if scores else lora
@@ -51,7 +53,22 @@ def choose_adapter(source: Source, peft_config: Any, *, scores: bool, tokens: in
         base_model_name_or_path=str(Path(files.name).resolve()) if files.is_local else files.name or None,
         revision=files.options.get("revision") or (lora.revision if source.module else None),
         base_model_init_kwargs=init_kwargs or None,
+        auto_mapping=None,
     )
+
+
+def _require_same_base(source: Source, lora: Lora) -> None:
+    """A user who has named another base in the adapter's config gets that one."""
+    record, name = lora.auto_mapping, lora.base_model_name_or_path
+    if source.adapter_files is None or source.module is not None or not isinstance(record, dict):
+        return
+    expected = record.get("base_model_fingerprint") if record.get("base_model_name_or_path") == name else None
+    if expected and expected != fingerprint(source.files.weights()):
+        raise BurnishError(
+            f"The adapter {source.name!r} was trained over other weights than {name!r} has now. In its "
+            "adapter_config.json, set base_model_name_or_path (or revision) to where those are, such as a "
+            "folder in previous-runs, or remove auto_mapping to use it with the new weights."
+        )
 
 
 def _with_added_tokens(lora: Lora, source: Source, *, scores: bool, tokens: int) -> Lora:

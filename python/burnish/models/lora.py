@@ -13,7 +13,7 @@ from burnish.errors import BurnishError
 # Settings that describe an adapter, or that matter only beside a setting that is refused.
 _INERT = frozenset(
     {
-        *("peft_type", "peft_version", "auto_mapping", "inference_mode", "fan_in_fan_out", "runtime_config"),
+        *("peft_type", "peft_version", "inference_mode", "fan_in_fan_out", "runtime_config"),
         *("megatron_core", "qalora_group_size", "modules_to_tie", "target_modules_to_tie"),
     }
 )
@@ -40,6 +40,8 @@ class Lora:
     task_type: str | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
+    # Holds the base's name and fingerprint. PEFT warns of new keys, and keeps this one as it is.
+    auto_mapping: dict[str, Any] | None = None
     # Not one of PEFT's: the base's subfolder on the hub, and the changes to its config that it trained with.
     base_model_init_kwargs: dict[str, Any] | None = None
 
@@ -76,8 +78,9 @@ class Lora:
     def peft_settings(self, family: str) -> dict[str, Any]:
         """The arguments of a `LoraConfig`, which are also the content of `adapter_config.json`."""
         settings = {"peft_type": "LORA", "fan_in_fan_out": family == "gpt2", **dataclasses.asdict(self)}
-        if not self.base_model_init_kwargs:
-            del settings["base_model_init_kwargs"]
+        for name in ("base_model_init_kwargs", "auto_mapping"):
+            if not settings[name]:
+                del settings[name]
         return settings
 
     def engine_options(self, model: torch.nn.Module) -> dict[str, Any]:

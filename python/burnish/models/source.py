@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +19,7 @@ from burnish.models.files import HUB_OPTIONS, Files, read_json
 from burnish.models.lora import Lora
 from burnish.models.support import require_supported
 from burnish.models.tensors import Tensors, without_layers
+from burnish.runs.contents import BASE_MODEL
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop", "p")
@@ -122,7 +124,9 @@ class Source:
             raise BurnishError(f"base_model_init_kwargs in {path} may hold only subfolder and config values.")
         place = {"revision": lora.revision, "subfolder": changes.get("subfolder")}
         access = {key: value for key, value in {**files.options, **place}.items() if value is not None}
-        base = _files(lora.base_model_name_or_path, access)
+        base = _moved_base(files, lora.base_model_name_or_path) or _files(
+            lora.base_model_name_or_path, access
+        )
         if base.find("adapter_config.json"):
             raise BurnishError(f"The base model that {path} names is an adapter: name a whole model there.")
         changes = {key: value for key, value in changes.items() if key != "subfolder"}
@@ -190,6 +194,19 @@ def _files(name: str, options: Mapping[str, Any]) -> Files:
     if files.is_local and options.get("subfolder") and (folder := Path(name, options["subfolder"])).is_dir():
         return Files(str(folder), {key: value for key, value in options.items() if key != "subfolder"})
     return files
+
+
+def _moved_base(adapter: Files, name: str) -> Files | None:
+    """A base that was saved with the adapter, if both have since been moved or uploaded."""
+    base = Path(name)
+    if not re.fullmatch(BASE_MODEL, base.name) or not base.is_absolute() or base.is_dir():
+        return None
+    if adapter.is_local:  # A checkpoint's is in the run's folder.
+        folder = Path(adapter.name).resolve()
+        places = [Files(str(root / base.name)) for root in (folder, *folder.parents[:3])]
+        return next((place for place in places if place.is_local), None)
+    place = Files(adapter.name, {**adapter.options, "subfolder": base.name})
+    return place if place.find("config.json") else None
 
 
 def _with_kwargs(config: PreTrainedConfig, kwargs: Mapping[str, Any]) -> PreTrainedConfig:

@@ -1,16 +1,14 @@
 """The weights that a model had before training, for a reference that is needed only later."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 
 import torch
 
 from burnish.errors import BurnishError
+from burnish.models.fingerprints import sample_step
 from burnish.models.live import LiveModel
 from burnish.models.source import Source
-
-_SAMPLES_PER_TENSOR = 64
 
 
 class StartingWeights:
@@ -45,6 +43,6 @@ def _samples_of(model: LiveModel) -> dict[str, list[float]]:
     """In bfloat16, which is how a model that does not train may hold them."""
     engine = model.engine
     return {
-        name: engine.sample(name, math.prod(shape) // _SAMPLES_PER_TENSOR + 1).to(torch.bfloat16).tolist()
+        name: engine.sample(name, sample_step(shape)).to(torch.bfloat16).tolist()
         for name, shape in engine.shapes().items()
     }

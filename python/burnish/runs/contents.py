@@ -1,5 +1,6 @@
 """The names in a folder that belong to a run or to a saved model. Any other file is the user's."""
 
+import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 from burnish.logs.files import read_lines
 
 PREVIOUS_RUNS = "previous-runs"
+MANIFEST = "checkpoint.json"
+BASE_MODEL = r"base_model(-\d+)?"  # the name of a base that was saved beside its adapter
 VALUE_MODEL, PRM_MODEL = "value_model", "prm_model"
 # It is in a subfolder because servers load every safetensors file that lies beside a model.
 VALUE_HEAD = f"{VALUE_MODEL}/value_head.safetensors"
@@ -35,6 +38,19 @@ RESULTS = (
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
+
+
+def is_users(log: Path) -> bool:
+    """Whether a file has the name of one of `LOGS`, but does not begin as Burnish's do."""
+    if not log.is_file() or not log.stat().st_size:
+        return False
+    keys = {"metrics.jsonl": {"step", "epoch"}, "completions.jsonl": {"step", "split"}}
+    with log.open("rb") as file:
+        try:
+            first = dict(json.loads(file.readline() if log.name in keys else file.read()))
+        except (ValueError, TypeError, RecursionError):
+            return True
+    return not first.keys() >= keys.get(log.name, {"version", "trainer", "options"})
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:

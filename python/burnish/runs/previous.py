@@ -25,6 +25,7 @@ def set_aside_run(
     `also` is more of the replaced run's files.
     """
     checkpoints, logs = contents.checkpoints_in(folder), contents.matching(folder, contents.LOGS)
+    logs = [path for path in logs if path.name != "completions.jsonl" or not contents.is_users(path)]
     rest = [*contents.matching(folder, contents.RESULTS), *also]
     if contents.weights_in(folder) and not keep_model:
         rest += [*contents.model_files_in(folder), *contents.card_in(folder)]

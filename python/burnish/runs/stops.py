@@ -2,12 +2,14 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
+from typing import IO, cast
 
 from burnish.errors import Stopped
 from burnish.notices import notice
@@ -36,11 +38,11 @@ class Stops:
         self._over = threading.Event()
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Does nothing off the main thread, where Python takes no signals."""
+    def listening(self, *, may_hang: bool = True) -> Iterator[None]:
+        """Does nothing off the main thread, where Python takes no signals. The user's code `may_hang`."""
         with ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():
-                self._take_over(undo)
+                self._take_over(undo, may_kill=may_hang and not _is_interactive())
             try:
                 yield
             finally:
@@ -54,11 +56,12 @@ class Stops:
         finally:
             self._may_interrupt = earlier
 
-    def _take_over(self, undo: ExitStack) -> None:
+    def _take_over(self, undo: ExitStack, *, may_kill: bool) -> None:
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         undo.callback(os.close, writer)
-        threading.Thread(target=self._watch, args=(reader,), daemon=True).start()
+        signals = _through_watchdog(reader) if may_kill else open(reader, "rb", buffering=0)  # noqa: SIM115
+        threading.Thread(target=self._watch, args=(signals,), daemon=True).start()
         undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
         for number in (signal.SIGINT, signal.SIGTERM):
             undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
@@ -78,10 +81,10 @@ class Stops:
         package = frame and str(frame.f_globals.get("__name__")).partition(".")[0]
         return self._may_interrupt and package != "burnish"
 
-    def _watch(self, reader: int) -> None:
+    def _watch(self, signals: AbstractContextManager[IO[bytes]]) -> None:
         """Python runs a handler only when the engine next calls back, but writes to this pipe at once."""
         is_repeated = False
-        with open(reader, "rb", buffering=0) as pipe:
+        with signals as pipe:
             numbers = (byte[0] for byte in iter(lambda: pipe.read(1), b""))
             for count, number in enumerate(n for n in numbers if n in (signal.SIGINT, signal.SIGTERM)):
                 if count == 0:
@@ -105,9 +108,28 @@ class Stops:
                 _exit(signal.SIGTERM)
 
 
+def _through_watchdog(reader: int) -> AbstractContextManager[IO[bytes]]:
+    """Starts the watchdog at once. It ends when the pipe's other end is closed."""
+    script = Path(__file__).with_name("watchdog.py")
+    command = [sys.executable, "-I", "-S", str(script), str(os.getpid()), str(2 * _SECONDS_HUNG)]
+    with open(reader, "rb") as pipe:
+        watchdog = subprocess.Popen(command, 0, stdin=pipe, stdout=subprocess.PIPE, start_new_session=True)
+
+    @contextmanager
+    def output() -> Iterator[IO[bytes]]:
+        with watchdog:
+            yield cast(IO[bytes], watchdog.stdout)
+
+    return output()
+
+
+def _is_interactive() -> bool:
+    """A notebook or a prompt holds more than this run, so its process is left alive."""
+    return hasattr(sys, "ps1")
+
+
 def _exit(number: int) -> None:
-    # A notebook or a prompt holds more than this run, so its process is left alive.
-    if not hasattr(sys, "ps1"):
+    if not _is_interactive():
         os._exit(128 + number)
 
 
@@ -119,7 +141,7 @@ def saving(folder: Path) -> Iterator[None]:
             yield
         return
     stops = Stops("the model is saved")
-    with stops.listening():
+    with stops.listening(may_hang=False):
         yield
     if stops.asked:
         raise Stopped(stops.asked, saved_model=folder)

@@ -14,15 +14,16 @@ from burnish.errors import BurnishError
 from burnish.logs.files import writing
 from burnish.models.files import read_json
 from burnish.ranks.joining import Ranks
-from burnish.runs.contents import PREVIOUS_RUNS, checkpoints_in
+from burnish.runs.contents import MANIFEST, PREVIOUS_RUNS, checkpoints_in
 from burnish.runs.folder import flaw_of, staging_for
+from burnish.runs.previous import set_aside
 
 
 class Checkpoints:
     """`describe` writes into a folder what the engine does not: configs, tokenizer and `trainer.state`.
 
-    All ranks make each call. The first alone describes, and decides what is removed. Every checkpoint in the
-    folder is this run's, since any others were set aside when it began.
+    All ranks make each call. The first alone describes, and decides what is removed. The run's checkpoints
+    are those that it writes and those that it resumes. A callback may save models under such names too.
     """
 
     def __init__(
@@ -34,8 +35,9 @@ class Checkpoints:
         *,
         limit: int | None,
     ) -> None:
-        self._folder, self._engine, self._describe, self._limit = folder, engine, describe, limit
+        self._folder, self._engine, self._describe, self._limit = folder.absolute(), engine, describe, limit
         self._ranks = ranks
+        self._own = set(checkpoints_in(self._folder).values())  # Another run's are about to be set aside.
 
     def path(self, step: int) -> Path:
         return self._folder / f"checkpoint-{step}"
@@ -60,6 +62,10 @@ class Checkpoints:
     def _stage(self, checkpoint: Path, spared: list[Path]) -> list[str]:
         """Returns the checkpoints that this one makes obsolete."""
         self._engine.finish_saving()
+        own = [p for p in checkpoints_in(self._folder).values() if p in self._own and (p / MANIFEST).exists()]
+        if checkpoint not in own and any(checkpoint.glob("*")):
+            set_aside(self._folder, [checkpoint], f"the {checkpoint.name} that this run did not write")
+        self._own = {*own, checkpoint}
         staging = staging_for(checkpoint)
         try:
             with writing(checkpoint):
@@ -68,7 +74,7 @@ class Checkpoints:
         except BaseException:
             shutil.rmtree(staging, ignore_errors=True)
             raise
-        older = [path for path in checkpoints_in(self._folder).values() if path != checkpoint]
+        older = [path for path in own if path != checkpoint]
         excess = len(older) + 1 - self._limit if self._limit and self._limit > 0 else 0
         kept = {path.resolve() for path in spared}
         return [str(path) for path in older if path.resolve() not in kept][: max(excess, 0)]
@@ -90,5 +96,5 @@ def find_best(checkpoint: Path, state: TrainerState) -> Path | None:
                 and its["best_metric"] == state.best_metric
             ):
                 _engine.verify_checkpoint(str(path))
-                return path
+                return path.absolute()
     return None

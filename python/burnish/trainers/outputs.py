@@ -3,19 +3,31 @@
 import dataclasses
 import filecmp
 import os
+import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from burnish.errors import BurnishError
 from burnish.models import LiveModel
+from burnish.models.adapter_base import name_base_in_module
 from burnish.models.files import Files
 from burnish.models.saving import make_writable
+from burnish.notices import notice
 from burnish.runs import contents
 from burnish.runs.folder import locked
 from burnish.runs.previous import remove, set_aside, set_aside_run
+
+Stamp = tuple[int, int] | None
+# The runs that this process has begun, by its id and their folder, with the stamp of each one's run.json.
+_runs_of_process: dict[tuple[int, Path], Stamp] = {}
+
+
+def is_run_of_this_process(folder: Path) -> bool:
+    stamp = _stamp(folder / "run.json")
+    return stamp is not None and _runs_of_process.get((os.getpid(), folder.resolve())) == stamp
 
 
 class Outputs:
@@ -24,12 +36,19 @@ class Outputs:
     def __init__(self) -> None:
         self._held: Path | None = None
         self.was_refused = False  # whether `train` was called and no run began
-        self._trained_in: set[Path] = set()
-        self._written: dict[Path, tuple[int, int]] = {}
+        self._trained_in: dict[Path, Stamp] = {}  # with the stamp of run.json
+        self._resumed_in: Path | None = None
+        self._written: dict[Path, Stamp] = {}
+        self._unfinished: set[Path] = set()  # files that were saved during the latest call of `train`
         self._awaiting_model: dict[Path, Path] = {}  # a run that was set aside while its model was in use
 
     def has_trained(self, folder: Path | None = None) -> bool:
-        return folder.resolve() in self._trained_in if folder else bool(self._trained_in)
+        """With a folder, whether the run that is there now is this trainer's."""
+        if folder is None:
+            return bool(self._trained_in)
+        if (folder := folder.resolve()) not in self._trained_in:
+            return False
+        return folder == self._held or _stamp(folder / "run.json") in (self._trained_in[folder], None)
 
     @contextmanager
     def holding(self, folder: Path) -> Iterator[None]:
@@ -40,16 +59,52 @@ class Outputs:
         finally:
             self._held = None
 
-    def begin_run(self, folder: Path) -> None:
-        self._trained_in.add(folder.resolve())
+    def begin_run(self, folder: Path, resumed: Path | None) -> None:
+        folder = folder.resolve()
+        self._trained_in[folder] = _runs_of_process[os.getpid(), folder] = _stamp(folder / "run.json")
+        self._resumed_in = folder if resumed and contents.is_inside(resumed, folder) else None
+        self._unfinished.clear()
         self.was_refused = False
 
-    def make_room(self, folder: Path, resumed: Path | None, *, keep_model: bool) -> Path | None:
-        """A model that the run started from stays until a save replaces it, so that a restart finds it."""
+    def make_room(
+        self, folder: Path, resumed: Path | None, logs: Iterable[str], *, keep_model: bool
+    ) -> Path | None:
+        """A model that the run started from stays until a save replaces it, so that a restart finds it.
+
+        `logs` are the names of the files that the run will write.
+        """
         previous = set_aside_run(folder, resumed, keep_model=keep_model)
         if previous and keep_model:
             self._awaiting_model.setdefault(folder.resolve(), previous)
+        if users := [folder / name for name in logs if contents.is_users(folder / name)]:
+            _set_aside_files(folder, users)
         return previous
+
+    def may_log(self, folder: Path) -> bool:
+        """A trainer that only evaluates adds no line to another run's metrics.jsonl, or to the user's."""
+        if self.has_trained(folder):
+            return True
+        return not contents.holds_run(folder) and not contents.is_users(folder / "metrics.jsonl")
+
+    def may_save_state(self, folder: Path) -> bool:
+        self.check_not_refused(folder)
+        if contents.holds_run(folder) and not self.has_trained(folder):
+            notice(f"{folder} holds another run, so this trainer's state is not saved there")
+            return False
+        return True
+
+    @contextmanager
+    def replacing_results(self, folder: Path, *names: str) -> Iterator[None]:
+        """Keeps a copy of each of these files, unless this trainer or the run that it resumed wrote it."""
+        self.check_not_refused(folder)
+        folder = folder.resolve()
+        paths = [folder / name for name in names]
+        others = [path for path in paths if path.is_file() and not self._is_own(path)]
+        if others and not (folder == self._resumed_in and self.has_trained(folder)):
+            with self._locked(folder):
+                set_aside(folder, [], f"a copy of the earlier {_names(others)}", copied=others)
+        yield
+        self._written |= {path: _stamp(path) for path in paths}
 
     def check_not_refused(self, folder: Path) -> None:
         if self.was_refused and not self.has_trained(folder) and contents.holds_run(folder):
@@ -59,21 +114,27 @@ class Outputs:
             )
 
     @contextmanager
-    def staging(self, folder: Path, inputs: Collection[Path], *, overwrite: bool) -> Iterator[Path]:
+    def staging(
+        self, folder: Path, inputs: Collection[Path], *, overwrite: bool, is_trained_model: bool
+    ) -> Iterator[Path]:
         """Gives an empty folder, whose files replace the model in `folder` unless the block fails.
 
-        `inputs` are the folders that the trainer's models were read from.
+        `inputs` are the folders that the trainer's models were read from. The model that was last trained
+        replaces what was saved of it during training. Any other weights are set aside.
         """
         make_writable(folder)
         folder = folder.resolve()
-        with nullcontext() if folder == self._held else locked(folder):
+        with self._locked(folder):
             self._check_saving(folder, overwrite=overwrite)
             with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staged:
                 yield Path(staged)
-                self._commit(Path(staged), folder, inputs)
+                self._commit(Path(staged), folder, inputs, self._unfinished if is_trained_model else set())
+
+    def _locked(self, folder: Path) -> AbstractContextManager[None]:
+        return nullcontext() if folder == self._held else locked(folder)
 
     def _check_saving(self, folder: Path, *, overwrite: bool) -> None:
-        if (folder / "checkpoint.json").exists():
+        if (folder / contents.MANIFEST).exists():
             raise BurnishError(f"{folder} is a checkpoint, which saving would damage: choose another folder.")
         if self.has_trained():
             return
@@ -84,13 +145,14 @@ class Outputs:
                 "save in another folder."
             )
 
-    def _commit(self, staged: Path, folder: Path, inputs: Collection[Path]) -> None:
+    def _commit(self, staged: Path, folder: Path, inputs: Collection[Path], outdated: set[Path]) -> None:
         new = {folder / path.relative_to(staged): path for path in staged.rglob("*") if path.is_file()}
         earlier = sorted({*contents.model_files_in(folder), *filter(os.path.lexists, new)})
         kept = [
             path
             for path in earlier
-            if not self._is_own(path) and not (path in new and _is_same_file(path, new[path]))
+            if not (self._is_own(path) and (path in outdated or path.suffix != ".safetensors"))
+            and not (path in new and _is_same_file(path, new[path]))
         ]
         weights = contents.weights_in(folder)
         is_other_model = any(path in kept for path in weights)
@@ -102,11 +164,12 @@ class Outputs:
             into = self._awaiting_model.pop(folder, None)
             set_aside(folder, [*earlier, *contents.card_in(folder)], "the earlier model", into=into)
         elif kept:
-            set_aside(folder, kept, f"the earlier {', '.join(path.name for path in kept)}")
+            _set_aside_files(folder, kept)
         for path, source in new.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             source.replace(path)
             self._written[path] = _stamp(path)
+        self._unfinished = self._unfinished | new.keys() if self._held else self._unfinished - new.keys()
         for path in earlier:
             if path not in new and self._is_own(path):
                 remove(path)
@@ -115,9 +178,26 @@ class Outputs:
         return path.exists() and self._written.get(path) == _stamp(path)
 
 
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_ino, status.st_mtime_ns
+@contextmanager
+def staging_in_checkpoint(checkpoint: Path) -> Iterator[Path]:
+    """The checkpoint has the policy already, so only a critic or a reward model is added to it."""
+    with tempfile.TemporaryDirectory(dir=checkpoint.parent, prefix=".saving-") as staged:
+        yield Path(staged)
+        for path in contents.matching(Path(staged), contents.TRAINED_BESIDE):
+            shutil.copytree(path, checkpoint / path.name, dirs_exist_ok=True)
+
+
+def _set_aside_files(folder: Path, paths: list[Path]) -> None:
+    set_aside(folder, paths, f"the earlier {_names(paths)}")
+
+
+def _names(paths: list[Path]) -> str:
+    return ", ".join(path.name for path in paths)
+
+
+def _stamp(path: Path) -> Stamp:
+    status = path.stat() if path.exists() else None
+    return (status.st_ino, status.st_mtime_ns) if status else None
 
 
 def _is_same_file(one: Path, other: Path) -> bool:
@@ -157,5 +237,4 @@ def follow_move(model: LiveModel, read_from: list[Path], folder: Path, previous:
         model.config.name_or_path = str(moved)
         if model.lora:
             model.lora = dataclasses.replace(model.lora, base_model_name_or_path=str(moved))
-            for settings in getattr(model._module, "peft_config", {}).values():
-                settings.base_model_name_or_path = str(moved)
+            name_base_in_module(model)

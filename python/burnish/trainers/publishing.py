@@ -18,6 +18,7 @@ from burnish.models.hub import Repository
 from burnish.notices import notice
 from burnish.ranks.joining import Ranks
 from burnish.trainers.cast import Cast
+from burnish.trainers.manifest import update_manifest
 from burnish.trainers.reporting import Config, Reporting
 
 _RESULTS = ("loss", "reward", "accuracy", "mean_token_accuracy", "rewards/accuracies", "kl")
@@ -160,7 +161,7 @@ class CheckpointUploads(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.is_world_process_zero:
-            for leftover in Path(args.output_dir).glob(".uploading-*"):
+            for leftover in self._trainer._folder.glob(".uploading-*"):
                 shutil.rmtree(leftover)
 
     def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -170,10 +171,11 @@ class CheckpointUploads(TrainerCallback):
         must_go = args.hub_always_push or control.should_training_stop
         if not repository or args.hub_strategy == "end" or (last and not last.done() and not must_go):
             return
-        checkpoint = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        checkpoint = trainer._folder / f"checkpoint-{state.global_step}"
+        update_manifest(checkpoint, trainer._cast.policy)  # for what earlier callbacks wrote
         name = {"checkpoint": "last-checkpoint", "all_checkpoints": checkpoint.name}.get(args.hub_strategy)
         message = f"Train to step {state.global_step}"
-        copy = Path(tempfile.mkdtemp(prefix=".uploading-", dir=args.output_dir))
+        copy = Path(tempfile.mkdtemp(prefix=".uploading-", dir=trainer._folder))
         unneeded = shutil.ignore_patterns(*([] if name else _ONLY_FOR_RESUMING))
         shutil.copytree(checkpoint, copy, ignore=unneeded, dirs_exist_ok=True)
         trainer._write_card(copy, of_checkpoint=True)

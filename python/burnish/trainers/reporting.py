@@ -37,10 +37,11 @@ class Reporting(Generic[Config]):
         self.control = TrainerControl()
         self._display = Display(wants_bar=not args.disable_tqdm)
         self._outputs = Outputs()
+        self._absolute_folders: dict[str, Path] = {}  # by output_dir, as it was when `train` was called
 
     @property
     def _folder(self) -> Path:
-        return Path(self.args.output_dir)
+        return self._absolute_folders.get(self.args.output_dir) or Path(self.args.output_dir).absolute()
 
     def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
         """Sends metrics to the history, metrics.jsonl, the terminal and the callbacks."""
@@ -48,7 +49,7 @@ class Reporting(Generic[Config]):
         logs["epoch"] = self.state.epoch
         entry = {**logs, "step": self.state.global_step}
         self.state.log_history.append(entry)
-        if self._ranks.is_first:
+        if self._ranks.is_first and self._outputs.may_log(self._folder):
             append_lines(self._folder / "metrics.jsonl", [entry])
         self._display.log(entry, max(self.state.max_steps, self.state.global_step))
         self._tell("log", logs=logs)
@@ -61,15 +62,15 @@ class Reporting(Generic[Config]):
         """Writes `<split>_results.json` and, if `combined`, adds to `all_results.json`."""
         if not self._ranks.is_first:
             return
-        self._outputs.check_not_refused(self._folder)
-        write_results(self._folder / f"{split}_results.json", metrics)
-        if combined:
-            write_results(self._folder / "all_results.json", metrics, keep_others=True)
+        names = [f"{split}_results.json", *(["all_results.json"] if combined else [])]
+        with self._outputs.replacing_results(self._folder, *names):
+            for index, name in enumerate(names):
+                write_results(self._folder / name, metrics, keep_others=index > 0)
 
     def save_state(self) -> None:
-        if self._ranks.is_first:
-            self._outputs.check_not_refused(self._folder)
-            with writing(path := self._folder / "trainer_state.json"):
+        if self._ranks.is_first and self._outputs.may_save_state(self._folder):
+            path = self._folder / "trainer_state.json"
+            with self._outputs.replacing_results(self._folder, path.name), writing(path):
                 self.state.save_to_json(str(path))
 
     def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:

@@ -15,17 +15,27 @@ from typing import Any
 from transformers.trainer_utils import TrainOutput
 
 from burnish import _engine
+from burnish.configs import OnlineConfig
 from burnish.errors import BurnishError, Stopped
 from burnish.models import LiveModel
+from burnish.models.adapter_base import base_kept, keep_base
 from burnish.models.saving import make_writable, save_models
 from burnish.ranks.joining import Ranks
 from burnish.runs import contents
 from burnish.runs.folder import Resume
 from burnish.runs.stops import Stops, saving
 from burnish.trainers.arguments import refuse
+from burnish.trainers.best_metric import check_best_metric
 from burnish.trainers.identity import Identity
+from burnish.trainers.manifest import update_manifest
 from burnish.trainers.opening import opened, require_shared
-from burnish.trainers.outputs import check_spares_adapters, folders_of, follow_move
+from burnish.trainers.outputs import (
+    check_spares_adapters,
+    folders_of,
+    follow_move,
+    is_run_of_this_process,
+    staging_in_checkpoint,
+)
 from burnish.trainers.publishing import Publishing
 from burnish.trainers.reporting import Config
 from burnish.trainers.run import Run
@@ -41,6 +51,7 @@ class Training(Publishing[Config]):
         super().__init__(args, ranks)
         self._identity: Identity | None = None  # of the latest call of `train`
         self._trained_policy: Callable[[], LiveModel | None] = lambda: None  # likewise
+        self._new_checkpoint: Path | None = None  # while callbacks are told of it
 
     def train(
         self, resume_from_checkpoint: Resume = None, *, ignore_keys_for_eval: Any = None, **lacking: Any
@@ -52,23 +63,30 @@ class Training(Publishing[Config]):
             raise SystemExit(0)  # The rest of a script would save an untrained model.
         return self._train(resume_from_checkpoint)
 
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None) -> None:
+    def save_model(
+        self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False
+    ) -> None:
         """Writes a folder that transformers loads: an adapter alone, unless `save_merged_model` is set.
 
-        A model there that this trainer did not write is set aside first.
+        Another model that is there is set aside first. `_internal_call` skips the upload to the hub.
         """
         folder = Path(output_dir or self._folder)
         self._write_model(folder)
-        self._publish(folder)
+        if not _internal_call and folder.resolve() != self._new_checkpoint:
+            self._publish(folder)
 
     def _train(self, resume: Resume, save: Callable[[TrainOutput], None] | None = None) -> TrainOutput:
         """`save` follows the training with no moment between them at which a signal ends the process."""
+        self._absolute_folders = {self.args.output_dir: Path(self.args.output_dir).absolute()}
         folder, outputs, stops = self._folder, self._outputs, Stops()
         outputs.was_refused = True  # until the run begins
         self._check_before_training()
+        check_best_metric(self, self._eval_rows)
         self._finish_uploads()  # One of them may be reading the folder.
         resume = self.args.resume_from_checkpoint if resume is None else resume
-        overwrite = self.args.overwrite_output_dir or outputs.has_trained(folder)
+        overwrite = (
+            self.args.overwrite_output_dir or outputs.has_trained(folder) or is_run_of_this_process(folder)
+        )
         with self._ranks.watching(), ExitStack() as held:
             checkpoint = held.enter_context(opened(folder, self._ranks, resume, overwrite=overwrite))
             self._ranks.on_first("opening output_dir", lambda: self._check_spares_inputs(checkpoint))
@@ -95,10 +113,37 @@ class Training(Publishing[Config]):
             models[contents.VALUE_MODEL if second.is_classifier else contents.PRM_MODEL] = second
         check_spares_adapters(models.values(), folder)
         overwrite = self.args.overwrite_output_dir and folder.resolve() == self._folder.resolve()
-        staging = partial(self._outputs.staging, folder, self._input_folders(), overwrite=overwrite)
-        with saving(folder):
-            save_models(models, self.processing_class, folder, staging, merged=self.args.save_merged_model)
+        is_trained_model = self._trained_policy() is models[""]
+        staging = partial(
+            self._outputs.staging,
+            folder,
+            self._input_folders(),
+            overwrite=overwrite,
+            is_trained_model=is_trained_model,
+        )
+        merged, home = self.args.save_merged_model, folder
+        if folder.resolve() == self._new_checkpoint and not (merged and models[""].lora):
+            staging, home = partial(staging_in_checkpoint, folder), self._folder
+        with saving(folder), ExitStack() as held:
+            for model in () if merged else models.values():
+                held.enter_context(base_kept(model, home))
+            save_models(models, self.processing_class, folder, staging, merged=merged)
             self._write_card(folder)
+
+    def _tell(self, event: str, **details: Any) -> None:
+        """`on_save` callbacks may write into the new checkpoint."""
+        if event != "save":
+            return super()._tell(event, **details)
+        self._new_checkpoint = checkpoint = (self._folder / f"checkpoint-{self.state.global_step}").resolve()
+        try:
+            super()._tell(event, **details)
+        finally:
+            self._new_checkpoint = None
+        is_written = self.callback_handler.listens_to("on_save")  # Otherwise training does not wait for it.
+        self._ranks.meet("saving")
+        self._ranks.on_first(
+            "saving", lambda: update_manifest(checkpoint, self._cast.policy) if is_written else None
+        )
 
     def _run(
         self, checkpoint: Path | None, stops: Stops, held: ExitStack, *, restarts: bool
@@ -129,7 +174,12 @@ class Training(Publishing[Config]):
 
         def take() -> str | None:
             keep_model = folder.resolve() in self._input_folders()
-            previous = self._outputs.make_room(folder, resumed, keep_model=keep_model)
+            logs = [
+                name
+                for name in contents.LOGS
+                if name != "completions.jsonl" or isinstance(self.args, OnlineConfig)
+            ]
+            previous = self._outputs.make_room(folder, resumed, logs, keep_model=keep_model)
             identity.write(folder, memory_plan=self.engine.memory_plan())  # for `burnish report`
             return str(previous) if previous else None
 
@@ -140,7 +190,8 @@ class Training(Publishing[Config]):
             best = Path(self.state.best_model_checkpoint or "")
             if best.parent.resolve() == folder.resolve() and best.name and not best.exists():
                 self.state.best_model_checkpoint = str(Path(previous, best.name))
-        self._outputs.begin_run(folder)
+        self._outputs.begin_run(folder, resumed)
+        keep_base(self._cast.policy, folder)  # for the checkpoints
 
     def _live_models(self) -> list[LiveModel]:
         return [model for model in (self._cast.policy, self._cast.reference, self._cast.second) if model]
@@ -154,7 +205,11 @@ class Training(Publishing[Config]):
     def _check_spares_inputs(self, resumed: Path | None) -> None:
         folder = self._folder
         check_spares_adapters(self._live_models(), folder)
-        is_own = self._outputs.has_trained(folder) or (resumed and contents.is_inside(resumed, folder))
+        is_own = (
+            self._outputs.has_trained(folder)
+            or is_run_of_this_process(folder)
+            or (resumed and contents.is_inside(resumed, folder))
+        )
         is_input = folder.resolve() in self._input_folders() and contents.weights_in(folder)
         if is_input and not is_own and not self.args.overwrite_output_dir:
             raise BurnishError(

@@ -22,6 +22,7 @@ from burnish.trainers.checkpoints import Checkpoints, find_best
 from burnish.trainers.events import mirroring, watch_metric
 from burnish.trainers.generators import generator_states, restore_generators
 from burnish.trainers.identity import Identity
+from burnish.trainers.manifest import update_manifest
 
 if TYPE_CHECKING:
     from burnish.trainers.training import Training
@@ -45,7 +46,7 @@ class Run:
         """`restarts` says that the same call, made again, would resume the newest checkpoint."""
         self._trainer, self._identity, self._resumed = trainer, identity, resumed
         self._args, self._state, self._engine = trainer.args, trainer.state, trainer.engine
-        folder, limit = Path(self._args.output_dir), self._args.save_total_limit
+        folder, limit = trainer._folder, self._args.save_total_limit
         self._ranks = ranks = trainer._ranks
         self._checkpoints = Checkpoints(folder, self._engine, self._describe, ranks, limit=limit)
         self._saved_step: int | None = None
@@ -187,9 +188,17 @@ class Run:
 
     def _save_as_due(self) -> None:
         trainer = self._trainer
-        wait = trainer.control.should_training_stop or trainer.callback_handler.listens_to("on_save")
+        has_on_save = trainer.callback_handler.listens_to("on_save")
+        wait = trainer.control.should_training_stop or has_on_save
         self._save(only_model=self._args.save_only_model, wait=wait)
-        trainer._tell("save")
+        checkpoint = trainer._new_checkpoint = self._checkpoints.path(self._state.global_step).resolve()
+        try:
+            trainer._tell("save")
+        finally:
+            trainer._new_checkpoint = None
+        self._ranks.meet("saving")  # The callbacks of any rank may have written into the checkpoint.
+        policy = trainer._cast.policy
+        self._ranks.on_first("saving", lambda: update_manifest(checkpoint, policy) if has_on_save else None)
 
     def _save_last_step(self) -> None:
         """Without a checkpoint of the step at which it ended, a resumed run would train again."""

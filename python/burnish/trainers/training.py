@@ -27,7 +27,6 @@ from burnish.runs.stops import Stops, saving
 from burnish.trainers.arguments import refuse
 from burnish.trainers.best_metric import check_best_metric
 from burnish.trainers.identity import Identity
-from burnish.trainers.manifest import update_manifest
 from burnish.trainers.opening import opened, require_shared
 from burnish.trainers.outputs import (
     check_spares_adapters,
@@ -129,21 +128,6 @@ class Training(Publishing[Config]):
                 held.enter_context(base_kept(model, home))
             save_models(models, self.processing_class, folder, staging, merged=merged)
             self._write_card(folder)
-
-    def _tell(self, event: str, **details: Any) -> None:
-        """`on_save` callbacks may write into the new checkpoint."""
-        if event != "save":
-            return super()._tell(event, **details)
-        self._new_checkpoint = checkpoint = (self._folder / f"checkpoint-{self.state.global_step}").resolve()
-        try:
-            super()._tell(event, **details)
-        finally:
-            self._new_checkpoint = None
-        is_written = self.callback_handler.listens_to("on_save")  # Otherwise training does not wait for it.
-        self._ranks.meet("saving")
-        self._ranks.on_first(
-            "saving", lambda: update_manifest(checkpoint, self._cast.policy) if is_written else None
-        )
 
     def _run(
         self, checkpoint: Path | None, stops: Stops, held: ExitStack, *, restarts: bool

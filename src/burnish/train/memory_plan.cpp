@@ -45,7 +45,7 @@ void count_state(const MemoryNeeds& needs, MemoryPlan& plan) {
       plan.state.weights += bytes_once(block.frozen) + bytes_once(block.master) + bytes_once(block.compute);
       const int64_t gradient_bytes = bytes_once(block.gradient);
       plan.state.gradients += gradient_bytes;
-      plan.state.optimizer += 2 * gradient_bytes;
+      if (needs.trains) plan.state.optimizer += 2 * gradient_bytes;
     }
   }
 }
@@ -93,13 +93,13 @@ int64_t agree_on_room(MemoryPlan& plan, int64_t room, const World& world) {
   return least[0];
 }
 
-/// What the process has on a GPU that the plan does not list, such as a model inside a reward function.
-int64_t other_tensor_bytes(const MemoryNeeds& needs, const StateBytes& state, at::Device device) {
+/// What the process has on a GPU that the plan does not list, such as a model inside a reward function,
+/// or the moments of a trainer whose model is only generating.
+int64_t other_tensor_bytes(const MemoryNeeds& needs, at::Device device) {
   if (!device.is_cuda()) return 0;
   at::globalContext().lazyInitDevice(at::kCUDA);
-  // Outside a trainer it is not known whether a model's moments exist, and the state counts them anyway.
-  const int64_t moments = needs.trains ? needs.allocated_optimizer_bytes : state.optimizer;
-  const int64_t listed = bytes_on_device(needs.models, device) + moments + needs.reward_model_bytes;
+  const int64_t listed =
+      bytes_on_device(needs.models, device) + needs.allocated_optimizer_bytes + needs.reward_model_bytes;
   return std::max<int64_t>(
       at::accelerator::getDeviceStats(device.index()).allocated_bytes.front().current - listed, 0);
 }
@@ -198,7 +198,7 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
   const DeviceSizes& sizes = device.is_cpu() ? cpu_sizes : accelerator_sizes;
   MemoryPlan plan{.reward_model_bytes = needs.reward_model_bytes};
   count_state(needs, plan);
-  const int64_t other_bytes = options.memory_budget ? 0 : other_tensor_bytes(needs, plan.state, device);
+  const int64_t other_bytes = options.memory_budget ? 0 : other_tensor_bytes(needs, device);
   plan.budget_bytes = options.memory_budget.value_or(default_budget(device, mesh.world, other_bytes));
 
   int64_t gathered = 0;

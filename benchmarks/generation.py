@@ -5,7 +5,7 @@ import json
 from benchmarks import meters, models
 from benchmarks.job import Job, Measurement
 from benchmarks.texts import Writer
-from burnish.models import LiveModel, Placement, Source
+from burnish.models import EngineModel, LoadOptions, ModelSource
 
 
 def generate(job: Job) -> Measurement:
@@ -14,7 +14,9 @@ def generate(job: Job) -> Measurement:
     writer = Writer(tokenizer)
     prompts = [tokenizer.encode(writer.text(length), add_special_tokens=False) for length in size.lengths]
     start_bytes = meters.restart_peak(job.device)
-    model = LiveModel(Source.of(name), Placement(use_cpu=on_cpu, bf16=not on_cpu, trainable=False)).engine
+    model = EngineModel(
+        ModelSource.of(name), LoadOptions(use_cpu=on_cpu, bf16=not on_cpu, trainable=False)
+    ).engine
     options = {
         "num_generations": size.samples,
         "max_completion_length": size.new_tokens,

@@ -19,7 +19,7 @@ from transformers.training_args import OptimizerNames
 import burnish
 from burnish import _engine
 from burnish.configs.declare import Use, declarations, other_names
-from burnish.trainers.arguments import LACKING, CommonArguments
+from burnish.trainers.compatibility import UNSUPPORTED_ARGUMENTS, CommonArguments
 
 PAGE = Path(__file__).parents[1] / "docs/moving.md"
 KINDS = ("SFT", "Reward", "DPO", "GRPO", "RLOO")
@@ -48,7 +48,7 @@ def argument_fates(kind: str) -> dict[str, str]:
         *inspect.signature(getattr(burnish, f"{kind}Trainer")).parameters,
         *CommonArguments.__annotations__,
     ]
-    fates = dict.fromkeys(taken, HONOURED) | dict.fromkeys(LACKING, REFUSED)
+    fates = dict.fromkeys(taken, HONOURED) | dict.fromkeys(UNSUPPORTED_ARGUMENTS, REFUSED)
     return {name: fates[name] for name in inspect.signature(getattr(trl, f"{kind}Trainer")).parameters}
 
 

@@ -16,7 +16,6 @@ from burnish.configs import (
     ScriptArguments,
     SFTConfig,
     TrlParser,
-    get_dataset,
     get_kbit_device_map,
     get_peft_config,
     get_quantization_config,
@@ -57,6 +56,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from burnish import rewards
+    from burnish.data.mixtures import get_dataset
     from burnish.sparse.table import SparseTable
     from burnish.sparse.trainer import CTRTrainer
     from burnish.trainers import (
@@ -76,6 +76,8 @@ else:
             return importlib.import_module("burnish.installed").import_library(name)
         if name == "rewards":
             return importlib.import_module("burnish.rewards")
+        if name == "get_dataset":
+            return importlib.import_module("burnish.data.mixtures").get_dataset
         if module := {"SparseTable": "table", "CTRTrainer": "trainer"}.get(name):
             return getattr(importlib.import_module(f"burnish.sparse.{module}"), name)
         if name in __all__:

@@ -9,11 +9,11 @@ from tokenizers.decoders import DecodeStream
 
 from burnish import _engine
 from burnish.configs.base import unknown_option
-from burnish.data.chat import Writer
+from burnish.data.chat import ChatFormatter
 from burnish.data.rows import RowError
 from burnish.data.tokens import encode
 from burnish.errors import BurnishError
-from burnish.models import LiveModel, Placement, Source
+from burnish.models import EngineModel, LoadOptions, ModelSource
 from burnish.models.tokens import load_tokenizer, stop_token_ids
 
 # Plain text, or a chat's messages.
@@ -63,14 +63,16 @@ def stream_reply(
 
     `sampling` has any of max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty and seed.
     """
-    source = Source.of(model, model_init_kwargs)
+    source = ModelSource.of(model, model_init_kwargs)
     tokenizer = load_tokenizer(source)
     encoded = _encode(tokenizer, [_as_chat(tokenizer, prompt, system)], {})
     options = source.sampling(
         {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
     )
-    placement = Placement(use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False)
-    live = LiveModel(source, placement, tokens=len(tokenizer))
+    load_options = LoadOptions(
+        use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False
+    )
+    live = EngineModel(source, load_options, tokens=len(tokenizer))
     stream = DecodeStream(skip_special_tokens=True)
 
     def on_token(_completion: int, token: int) -> None:
@@ -83,7 +85,7 @@ def stream_reply(
 
 
 def _as_chat(tokenizer: Any, prompt: str, system: str | None) -> Prompt:
-    is_templated = system is None and Writer(tokenizer).is_templated(prompt)
+    is_templated = system is None and ChatFormatter(tokenizer).is_templated(prompt)
     if tokenizer.chat_template is not None and not is_templated:
         turns = {"system": system, "user": prompt}
         return [{"role": role, "content": text} for role, text in turns.items() if text is not None]
@@ -94,10 +96,10 @@ def _as_chat(tokenizer: Any, prompt: str, system: str | None) -> Prompt:
 
 def _encode(tokenizer: Any, prompts: Sequence[Prompt], template: Mapping[str, Any]) -> list[list[int]]:
     """The very ids that an RL trainer would make of these prompts."""
-    writer, pieces = Writer(tokenizer), []
+    formatter, pieces = ChatFormatter(tokenizer), []
     for number, prompt in enumerate(prompts, 1):
         try:
-            pieces.append(writer.prompt(writer.read({"prompt": prompt}, "prompt"), template))
+            pieces.append(formatter.format_prompt(formatter.read({"prompt": prompt}, "prompt"), template))
         except RowError as error:
             raise BurnishError(f"Prompt {number} {error}") from None
     return [ids for ids, _ in encode(pieces, tokenizer)]

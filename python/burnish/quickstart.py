@@ -9,7 +9,7 @@ import random
 import re
 from typing import Any
 
-from burnish.rewards.batch import text_of
+from burnish.rewards.functions import text_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_COMPLETION_LENGTH = 24

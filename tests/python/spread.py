@@ -12,8 +12,8 @@ import tiny
 import traces
 
 from burnish.configs.parallel import ParallelOptions
+from burnish.mesh import Layout
 from burnish.ranks import current_launch
-from burnish.ranks.layout import Layout
 
 # 1 to 4 replicas divide a batch. The epoch's last has two rows, which leaves some ranks with none.
 BATCH = 12
@@ -103,7 +103,7 @@ def train(case, folder, layout, resume=None):
     run.train(resume)
     logging.getLogger("burnish").removeHandler(listener)
     has_written = run.args.should_save and runs.rows(case.kind) is runs.PROMPTS
-    completions = runs.read_lines(run._folder / "completions.jsonl") if has_written else []
+    completions = runs.read_lines(run._output.path / "completions.jsonl") if has_written else []
     texts = [(row["step"], row["prompt"], row["completion"]) for row in completions]
     return Outcome(run.state.log_history, traces.moved(start, weights(run)), texts, notices)
 

@@ -14,7 +14,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 import burnish
-from burnish.trainers import attributes
+from burnish.trainers import compatibility
 
 CONSTANT = {"lr_scheduler_type": "constant"}
 OTHER_TEXTS = [{"text": sentence[::-1]} for sentence in tiny.SENTENCES]
@@ -443,7 +443,7 @@ def test_two_calls_of_train_equal_one_even_if_the_model_is_loaded_again_between_
 
 def test_every_unused_member_is_refused_as_an_override_and_as_an_assignment(make, model_folder, tmp_path):
     run = make("SFT")
-    for name in attributes.UNUSED:
+    for name in compatibility.UNUSED:
         mine = type("Mine", (burnish.SFTTrainer,), {name: print})
         with pytest.raises(burnish.BurnishError, match=f"^Mine.{name} would never be called"):
             mine(model_folder(), burnish.SFTConfig(tmp_path), train_dataset=runs.TEXTS)
@@ -500,5 +500,5 @@ def test_each_member_of_trls_trainers_is_accounted_for(make, kind):
     theirs = [each for each in getattr(trl, f"{kind}Trainer").__mro__ if each is not object]
     names = {name for each in theirs for name in vars(each) if not name.startswith("__")}
     names |= {name for each in theirs for name in re.findall(r"self\.(\w+) = ", inspect.getsource(each))}
-    known = {*dir(make(kind)), *attributes.UNUSED, *attributes.OPTION_ATTRIBUTES, *attributes.FIXED}
+    known = {*dir(make(kind)), *compatibility.UNUSED, *compatibility.OPTION_ATTRIBUTES, *compatibility.FIXED}
     assert sorted(name for name in names - known if not HARMLESS.fullmatch(name)) == []

@@ -23,7 +23,7 @@ from burnish.configs import ctr
 from burnish.data import files
 from burnish.errors import Stopped
 from burnish.sparse import training_data
-from burnish.sparse.record import Record
+from burnish.sparse.record import ModelRecord
 
 MODELS = ["lr", "fm", "dnn", "deepfm", "dcnv2"]
 FIXTURE = Path(__file__).parent / "fixtures" / "ctr-1"
@@ -188,7 +188,7 @@ def test_another_run_is_neither_resumed_nor_replaced_unasked(tmp_path):
         ({"model": "fm"}, "model was"),
         ({"embedding_dim": 5}, "widths"),
     ]:
-        with pytest.raises(BurnishError, match=f"is of another run.*{message}"):
+        with pytest.raises(BurnishError, match=f"belongs to another run.*{message}"):
             trainer_in(tmp_path, **change).train(True)
     with pytest.raises(BurnishError, match="after 480 rows of the dataset, which now has only 100"):
         trainer_in(tmp_path / "b", clicks.rows(100), allow_dataset_change=True).train(
@@ -227,8 +227,8 @@ def test_a_second_run_sets_the_first_aside_whole(tmp_path):
 def test_a_signal_waits_for_the_model_to_be_saved(tmp_path, monkeypatch):
     trainer = trainer_in(tmp_path, max_steps=2, save_strategy="no")
     trainer.train()
-    texts = Record.texts
-    monkeypatch.setattr(Record, "texts", lambda self: signal.raise_signal(signal.SIGTERM) or texts(self))
+    texts = ModelRecord.texts
+    monkeypatch.setattr(ModelRecord, "texts", lambda self: signal.raise_signal(signal.SIGTERM) or texts(self))
     with pytest.raises(Stopped):
         trainer.save_model()
     assert_same(CTRTrainer(tmp_path, CTRConfig(use_cpu=True)).parameters(), trainer.parameters())
@@ -289,7 +289,7 @@ def test_decimals_are_learned_as_numbers_and_a_saved_model_keeps_them_so(others,
 
 
 def test_click_models_do_not_import_transformers():
-    code = "import sys, burnish.cli.ctr, burnish.sparse.trainer; sys.exit('transformers' in sys.modules)"
+    code = "import sys, burnish.cli.train, burnish.sparse.trainer; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -14,16 +14,16 @@ from clicks import COLUMNS, as_csv
 
 from burnish import BurnishError, CTRConfig
 from burnish.data import files
-from burnish.sparse import kinds, text
+from burnish.sparse import column_types, text
 from burnish.sparse.schema import Schema
-from burnish.sparse.sources import Source
+from burnish.sparse.sources import ClickDataset
 
 
 def read(data, purpose="train", schema=None, **options):
     """Each example as its label, its numbers, and its bags by column."""
     config = CTRConfig(**options)
-    source, examples = Source(data, purpose, config), []
-    schema = schema or Schema.of(source.survey(), config)
+    source, examples = ClickDataset(data, purpose, config), []
+    schema = schema or Schema.of(source.summarize(), config)
     for block in source.blocks(schema):
         keys, offsets, numbers, count = block.keys, block.offsets, block.numbers, sum(schema.numeric.values())
         bags = (keys[start:end] for start, end in pairwise(offsets))
@@ -110,7 +110,7 @@ FORMS = {
 def test_a_table_in_any_form_trains_and_predicts_like_the_clean_one(form, tmp_path):
     file = written(tmp_path / "a.csv", FORMS[form](as_csv(GAPS).replace("None", "")))
     config = CTRConfig(**COLUMNS)
-    schema = Schema.of(Source(GAPS, "train", config).survey(), config)
+    schema = Schema.of(ClickDataset(GAPS, "train", config).summarize(), config)
     for options in (COLUMNS, {}):
         found, expected = (
             [(*row[:2], [*row[2].values()]) for row in read(each, **options)] for each in (file, GAPS)
@@ -184,7 +184,7 @@ def test_a_row_of_nulls_is_blank(tmp_path):
 
 
 def test_a_decimal_after_the_surveyed_rows_is_not_hashed(tmp_path, monkeypatch):
-    monkeypatch.setattr(kinds, "SURVEYED_ROWS", 3)
+    monkeypatch.setattr(column_types, "INSPECTED_ROWS", 3)
     file = written(tmp_path / "a.csv", as_csv({"label": [1] * 5, "id": "abcde", "x": [0, 0, 0, 0, 0.5]}))
     with pytest.raises(BurnishError, match=r"line 6: x is '0\.5'.*numeric_columns"):
         read(file)
@@ -397,6 +397,8 @@ def test_splits_and_slots_out_of_place_are_refused(tmp_path):
     with pytest.raises(BurnishError, match="the splits train"):
         read(datasets.DatasetDict(train=datasets.Dataset.from_dict(ROWS)))
     config = CTRConfig(ignored_columns=["2"])
-    schema = Schema.of(Source(written(tmp_path / "a", "1 0 1 5 1 7\n"), "train", config).survey(), config)
+    schema = Schema.of(
+        ClickDataset(written(tmp_path / "a", "1 0 1 5 1 7\n"), "train", config).summarize(), config
+    )
     with pytest.raises(BurnishError, match="keeps its label's"):
         read(written(tmp_path / "b", "1 5 1 7\n"), "predict", schema, ignored_columns=["2"])

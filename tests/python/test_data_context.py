@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from burnish import BurnishError, DPOConfig, RewardConfig, SFTConfig, data
 from burnish.data.storage import Stream
-from burnish.models import Source
+from burnish.models import ModelSource
 
 WEATHER = tool("weather", "city")
 SIDES = ("chosen", "rejected")
@@ -286,11 +286,11 @@ def test_an_adapter_is_saved_with_its_stop_tokens(tmp_path):
     run.save_model()
     for folder in (out, out / "checkpoint-2"):
         assert GenerationConfig.from_pretrained(folder).eos_token_id == [0, 2]
-        assert Source.of(folder).generation_config.eos_token_id == [0, 2]
+        assert ModelSource.of(folder).generation_config.eos_token_id == [0, 2]
     runs.assert_computes_as(AutoModelForCausalLM.from_pretrained(out), run)
     runs.assert_computes_as(PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), out), run)
     (out / "generation_config.json").unlink()
-    assert Source.of(out).generation_config.eos_token_id == 0
+    assert ModelSource.of(out).generation_config.eos_token_id == 0
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from burnish import BurnishError, DPOConfig, GRPOConfig, RewardConfig, SFTConfig, data
-from burnish.data.limits import MAX_ROW_CHARACTERS
+from burnish.data.files import MAX_ROW_CHARACTERS
 from burnish.rewards import Scorer, think_format_reward
 
 USER = {"role": "user", "content": "What is two and two?"}

@@ -15,9 +15,9 @@ import torch
 from burnish import BurnishError, SFTConfig, data
 from burnish.data import rows as rows_module
 from burnish.data import storage
-from burnish.data.generators import Limit
+from burnish.data.cache import Limit
 from burnish.data.sources import pick_split
-from burnish.data.storage import Fetcher, Spool, Stream, shuffled
+from burnish.data.storage import DiskList, RowFetcher, Stream, shuffled
 
 
 class Recording(torch.utils.data.IterableDataset):
@@ -47,11 +47,11 @@ def in_epoch(fetcher, epoch, count):
 
 
 def test_each_epoch_of_a_stream_has_its_own_order():
-    fetcher = Fetcher(shuffled(Stream(lambda: range(1500)), seed=7))
+    fetcher = RowFetcher(shuffled(Stream(lambda: range(1500)), seed=7))
     orders = [in_epoch(fetcher, epoch, 2000) for epoch in (0, 1, 2, 1)]
     assert all(sorted(order) == list(range(1500)) for order in orders)
     assert orders[0] != orders[1] == orders[3] != orders[2]
-    assert orders[0] == list(storage._through_buffer(range(1500), np.random.default_rng(7)))
+    assert orders[0] == list(storage._buffered_shuffle(range(1500), np.random.default_rng(7)))
 
 
 @pytest.mark.parametrize("packing", [False, True])
@@ -66,7 +66,7 @@ def test_the_epoch_reaches_the_dataset_through_every_wrapper(packing, tokenizer)
 def test_a_slice_of_a_stream_keeps_its_rows_so_that_none_held_out_is_trained_on():
     stream = datasets.Dataset.from_list([{"row": row} for row in range(40)]).to_iterable_dataset(num_shards=8)
     sliced = pick_split({"train": stream}, "train[:10]", "rows")
-    fetcher = Fetcher(Stream(lambda: rows_module.numbered(sliced)))
+    fetcher = RowFetcher(Stream(lambda: rows_module.enumerate_rows(sliced)))
     assert {row["row"] for epoch in range(4) for _, row in in_epoch(fetcher, epoch, 40)} == set(range(10))
 
 
@@ -161,4 +161,4 @@ def test_a_full_tmpdir_is_named(size, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: io.BufferedRandom(Full()))
     with pytest.raises(BurnishError, match=f"in {tmp_path}: No space left.*TMPDIR"):
-        Spool(["x" * size])
+        DiskList(["x" * size])

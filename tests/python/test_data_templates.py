@@ -13,7 +13,7 @@ import tiny
 from chats import assistant, call, sft_text, system, tool, user, with_template
 
 from burnish import BurnishError, SFTConfig, data
-from burnish.data.chat import Writer
+from burnish.data.chat import ChatFormatter
 from burnish.data.rows import RowError
 from burnish.data.tokens import encode
 
@@ -88,15 +88,15 @@ def is_unwritable(tokenizer, role):
 @pytest.mark.parametrize("name", sorted(path.stem for path in chats.TEMPLATES.glob("*.jinja")))
 def test_each_word_reaches_the_tokens_once(name):
     tokenizer = with_template(name)
-    writer = Writer(tokenizer, lambda doubt: None)
+    formatter = ChatFormatter(tokenizer, lambda doubt: None)
     for has_system, has_tools in [(False, False), (True, False), (len(name) % 2, True)]:
         chat = Chat(f"{name} {has_system} {has_tools}", has_system=has_system, has_tools=has_tools)
-        messages = writer.read({"messages": chat.messages}, "messages")
+        messages = formatter.read({"messages": chat.messages}, "messages")
         try:
             pieces = [
-                writer.whole(messages, chat.options),
-                writer.whole(messages, chat.options, assistant_only=True, marked=True),
-                writer.prompt(messages[:-1], chat.options),
+                formatter.format_complete(messages, chat.options),
+                formatter.format_complete(messages, chat.options, assistant_only=True, marked=True),
+                formatter.format_prompt(messages[:-1], chat.options),
             ]
         except RowError:
             roles = ["system"] * (has_system or has_tools) + ["tool"] * has_tools

@@ -25,7 +25,7 @@ from transformers import GenerationConfig
 
 from burnish import BurnishError, DPOConfig, RewardConfig, SFTConfig, data, generation
 from burnish.data import tokens
-from burnish.models import Source
+from burnish.models import ModelSource
 from burnish.models.tokens import stop_token_ids
 
 CHAT = [user("Q1"), assistant("A1"), user("Q2"), assistant("A2")]
@@ -277,14 +277,14 @@ def test_started_reasoning_is_continued(name):
 )
 def test_the_end_of_a_turn_is_a_stop_token(name, stops, others, model_folder):
     tokenizer = with_template(name, *stops, *others)
-    found = stop_token_ids(tokenizer, Source.of(model_folder()))
+    found = stop_token_ids(tokenizer, ModelSource.of(model_folder()))
     assert tokenizer.convert_ids_to_tokens(found) == [tiny.END, *stops]
 
 
 def test_the_token_that_ends_gpt_oss_reasoning_is_no_stop_token(model_folder):
     tokenizer = with_template("gptoss", "<|return|>", "<|channel|>", "<|message|>")
     tokenizer.eos_token = tiny.PAD
-    source = Source.of(model_folder())
+    source = ModelSource.of(model_folder())
     source.generation_config.eos_token_id = None
     assert tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer, source)) == [tiny.PAD, "<|return|>"]
 

@@ -18,7 +18,7 @@ from burnish import BurnishError
 from burnish.cli import main
 from burnish.evaluation import EvalConfig, Evaluation, evaluate, gsm8k
 from burnish.evaluation.estimates import compare, estimate, pass_at
-from burnish.evaluation.results import Answers
+from burnish.evaluation.results import PromptResult
 
 RECIPE = Path(__file__).parents[2] / "recipes/gsm8k_grpo.yaml"
 # Student's sleep data (Biometrika, 1908). The expected values below are SciPy 1.17's.
@@ -90,7 +90,8 @@ def test_pass_at_k_is_the_share_of_all_draws_with_a_pass():
 def test_scores_weigh_functions_and_leave_out_what_has_no_reward():
     def side(*rewards):
         return [
-            Answers("", ["", ""], [2, 4], [True, False], {"a": a, "b": b, "c": [nan] * 2}) for a, b in rewards
+            PromptResult("", ["", ""], [2, 4], [True, False], {"a": a, "b": b, "c": [nan] * 2})
+            for a, b in rewards
         ]
 
     nan = math.nan

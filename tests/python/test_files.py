@@ -14,7 +14,7 @@ import runs
 
 from burnish import BurnishError, DatasetMixtureConfig, get_dataset
 from burnish.cli import main
-from burnish.data import files, limits, load_dataset, map_columns
+from burnish.data import files, load_dataset, map_columns
 
 ROWS = [
     {"prompt": "Café, or tea?", "answer": "007"},
@@ -385,7 +385,7 @@ def test_a_bad_file_is_named_with_the_cause(name, content, message, save):
 
 @pytest.mark.parametrize("block", [1, 7, 1 << 20])
 def test_the_limit_is_on_a_row_and_not_on_a_list_of_them(block, save, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 100)
     monkeypatch.setattr(files, "BLOCK_BYTES", block)
     for document in (ROWS * 9, {"version": 1.25, "tags": ["a"], "data": ROWS * 9, "rows": 36}):
         assert read(save("rows.json", json.dumps(document))) == ROWS * 9
@@ -408,7 +408,7 @@ def test_the_limit_is_on_a_row_and_not_on_a_list_of_them(block, save, monkeypatc
     ids=lambda value: value[:9],
 )
 def test_a_row_without_end_is_refused_once_the_limit_is_read(name, start, filler, save, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 10_000)
+    monkeypatch.setattr(files, "MAX_ROW_CHARACTERS", 10_000)
     monkeypatch.setattr(files, "BLOCK_BYTES", 1000)
     # Reading much further would reach the byte that is not text.
     path = save(name, (start + filler * (15_000 // len(filler))).encode() + b"\xff")

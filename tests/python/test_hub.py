@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 
 from burnish import BurnishError
 from burnish.cli import main
-from burnish.models import Source
+from burnish.models import ModelSource
 
 PUSHING = {"push_to_hub": True, "hub_token": TOKEN, "hub_model_id": "team/tuned"}
 SAVING = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
@@ -167,7 +167,7 @@ def fetch(hub, model_folder, tmp_path, monkeypatch):
     hub.branches["team/base", "main"] = {
         path.name: path.read_bytes() for path in Path(model_folder()).iterdir()
     }
-    return lambda **options: Source.of("team/base", {"cache_dir": str(tmp_path)} | options).weights()
+    return lambda **options: ModelSource.of("team/base", {"cache_dir": str(tmp_path)} | options).weights()
 
 
 @pytest.mark.parametrize(

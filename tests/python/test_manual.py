@@ -80,7 +80,7 @@ def write_data():
 
 
 @pytest.fixture(scope="module")
-def stand_ins(tmp_path_factory, model_folder, deep_folder):
+def placeholder_tensors(tmp_path_factory, model_folder, deep_folder):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("manual")):
         write_data()
         for name in MODELS:
@@ -110,8 +110,8 @@ def stand_ins(tmp_path_factory, model_folder, deep_folder):
 
 
 @pytest.fixture(autouse=True)
-def workspace(stand_ins, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
+def workspace(placeholder_tensors, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(placeholder_tensors, tmp_path / "work"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     yield
     sys.modules.pop("my_rewards", None)

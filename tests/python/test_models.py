@@ -13,15 +13,15 @@ from huggingface_hub import errors as hub
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from burnish import BurnishError
-from burnish.models import LiveModel, Placement, Source, is_supported, load_classifier
+from burnish.models import EngineModel, LoadOptions, ModelSource, is_supported, load_classifier
 
 # Longer than Mistral's window and than the context from which Llama 3's RoPE is scaled.
 TOKENS = torch.randint(3, tiny.VOCABULARY, (80,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def load(model, init_kwargs=None, *, bf16=False, fused=True, trainable=True, **options):
-    placement = Placement(use_cpu=True, bf16=bf16, use_fused_kernels=fused, trainable=trainable)
-    return LiveModel(Source.of(model, init_kwargs), placement, **options)
+    placement = LoadOptions(use_cpu=True, bf16=bf16, use_fused_kernels=fused, trainable=trainable)
+    return EngineModel(ModelSource.of(model, init_kwargs), placement, **options)
 
 
 def assert_same_logits(live, module, tokens=TOKENS):

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 from burnish import BurnishError
 from burnish.cli import main
 from burnish.evaluation import evaluate
-from burnish.models import Source, load_classifier, support
+from burnish.models import ModelSource, load_classifier, support
 from burnish.models.config import ARCHITECTURE_KEYS
 
 AUTO_MAP = {"AutoModelForCausalLM": "modeling_mine.Mine"}
@@ -151,10 +151,10 @@ def test_model_init_kwargs_that_we_cannot_follow_are_refused(kwargs, model_folde
 
 def test_model_init_kwargs_beside_a_loaded_model():
     harmless = {"attn_implementation": "sdpa", "use_cache": False, "rms_norm_eps": 1e-6, "dtype": "bfloat16"}
-    assert Source.of(tiny.model(), harmless).dtype == "bfloat16"
+    assert ModelSource.of(tiny.model(), harmless).dtype == "bfloat16"
     for kwargs in ({"rms_norm_eps": 0.1}, {"load_in_4bit": True}):
         with pytest.raises(BurnishError, match=next(iter(kwargs))):
-            Source.of(tiny.model(), kwargs)
+            ModelSource.of(tiny.model(), kwargs)
 
 
 @pytest.mark.parametrize(
@@ -170,31 +170,31 @@ def test_model_init_kwargs_beside_a_loaded_model():
 def test_a_field_that_changes_sampling_is_refused_until_it_is_cleared(values, model_folder, tmp_path):
     folder, (name,) = with_generation(model_folder(), tmp_path, **values), values
     with pytest.raises(BurnishError, match=f"sets {name}.*model_init_kwargs '{{\"{name}\": null}}'"):
-        Source.of(folder).sampling({})
-    assert Source.of(folder, {name: None}).sampling({"top_k": 3}) == {"top_k": 3}
+        ModelSource.of(folder).sampling({})
+    assert ModelSource.of(folder, {name: None}).sampling({"top_k": 3}) == {"top_k": 3}
 
 
 def test_fields_that_our_options_replace_or_that_do_nothing_are_accepted(model_folder, tmp_path):
     values = GenerationConfig._get_default_generation_params() | {"suppress_tokens": [], "own_key": 1}
     values |= {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1, "min_p": 0.2}
-    source = Source.of(with_generation(model_folder(), tmp_path, **values))
+    source = ModelSource.of(with_generation(model_folder(), tmp_path, **values))
     assert source.sampling({"min_p": 0.0}) == {"min_p": 0.0}
     assert source.sampling({"min_p": None}) == {"min_p": 0.2}
 
 
 def test_generation_fields_in_an_old_config_count(model_folder, tmp_path):
     folder = edited_copy(model_folder(), tmp_path, no_repeat_ngram_size=2)
-    assert Source.of(folder).sampling({}) == {}
+    assert ModelSource.of(folder).sampling({}) == {}
     (folder / "generation_config.json").unlink()
     with pytest.raises(BurnishError, match="no_repeat_ngram_size"):
-        Source.of(folder).sampling({})
+        ModelSource.of(folder).sampling({})
 
 
 def test_a_generate_method_of_ones_own_is_refused():
     model = tiny.model()
     model.generate = lambda *_, **__: None
     with pytest.raises(BurnishError, match="its own generate"):
-        Source.of(model).sampling({})
+        ModelSource.of(model).sampling({})
 
 
 def test_the_generation_config_matters_only_where_we_generate(model_folder, tmp_path, capsys):

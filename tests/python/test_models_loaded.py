@@ -144,7 +144,7 @@ def test_patched_library_code_is_refused_however_the_model_is_given(
     owner, name, replacement, model_folder, monkeypatch
 ):
     model, live, folder = tiny.model(), load(tiny.model()), model_folder()
-    live.hand_back()
+    live.share_weights()
     monkeypatch.setattr(owner, name, replacement)
     for attempt in (lambda: load(model), lambda: load(folder), live.is_outdated):
         with pytest.raises(BurnishError, match=f"{name} is patched"):
@@ -206,7 +206,7 @@ def test_what_is_harmless_is_accepted(family, name):
     expected = tiny.model(family) if name == "cast" else copy.deepcopy(model)
     expected.load_state_dict(model.state_dict())
     live = load(model)
-    live.hand_back()
+    live.share_weights()
     assert_same_logits(live, expected)
     assert live.engine.tied == (name != "untied")
     assert not live.is_outdated()
@@ -275,7 +275,7 @@ def test_trls_wrapper_does_not_hide_a_patch():
 )
 def test_a_changed_peft_model_is_refused(change, named):
     model, live = adapted(lora_dropout=0.1), load(adapted(lora_dropout=0.1))
-    live.hand_back()
+    live.share_weights()
     change(model)
     change(live.module)
     for attempt in (lambda: load(model), live.is_outdated):
@@ -321,12 +321,12 @@ def test_a_hook_added_to_the_trainers_model_stops_training_until_it_is_removed(m
 
 def test_a_reward_model_with_a_hook_is_run_by_transformers(tokenizer):
     from burnish import GRPOConfig
-    from burnish.rewards.classifier import Classifier
+    from burnish.rewards.classifier import RewardModel
 
     model, args = tiny.classifier(), GRPOConfig(use_cpu=True, bf16=False)
-    plain = Classifier(model, tokenizer, args)(["The sky"], [" is blue."])
+    plain = RewardModel(model, tokenizer, args)(["The sky"], [" is blue."])
     model.score.register_forward_hook(doubled)
-    assert Classifier(model, tokenizer, args)(["The sky"], [" is blue."]) == pytest.approx(
+    assert RewardModel(model, tokenizer, args)(["The sky"], [" is blue."]) == pytest.approx(
         [2 * plain[0]], rel=1e-4
     )
 
@@ -347,14 +347,14 @@ def test_freezing_is_followed_without_loading_again(model_folder):
     live = load(model_folder())
     live.module.model.norm.requires_grad_(False)
     assert live.is_outdated()
-    live.follow_freezing()
+    live.sync_frozen()
     assert live.frozen == {"model.norm.weight"} and not live.is_outdated()
     live.module.requires_grad_(True)
-    live.follow_freezing()
+    live.sync_frozen()
     assert not live.frozen and not live.is_outdated()
     for flag in (False, True):
         live.module.model.norm.requires_grad_(flag)
-        live.follow_freezing()
+        live.sync_frozen()
     assert not live.frozen
     live.set_frozen({"lm_head.weight": True})
     assert not live.module.lm_head.weight.requires_grad and not live.is_outdated()

@@ -14,7 +14,7 @@ from transformers.integrations import integration_utils
 
 import burnish
 from burnish.configs.declare import Use, declarations, other_names
-from burnish.trainers.arguments import LACKING
+from burnish.trainers.compatibility import UNSUPPORTED_ARGUMENTS
 
 # A refusal needs a capability that Burnish lacks as a whole. No other name may be refused.
 MAY_BE_REFUSED = {
@@ -92,7 +92,9 @@ def test_each_argument_of_a_trainer_is_taken_or_refused_by_name(kind, model_fold
     for name, fate in moving.argument_fates(kind).items():
         if fate == moving.REFUSED:
             assert name in LACKED
-            with pytest.raises(burnish.BurnishError, match=f"^{name} is not supported: {LACKING[name]}"):
+            with pytest.raises(
+                burnish.BurnishError, match=f"^{name} is not supported: {UNSUPPORTED_ARGUMENTS[name]}"
+            ):
                 runs.trainer(kind, model_folder(), tmp_path, **{name: print})
 
 

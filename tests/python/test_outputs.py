@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 import burnish
 from burnish import BurnishError, _engine
-from burnish.trainers.best_metric import METRICS
+from burnish.trainers.callbacks import EVAL_METRICS
 
 SAVING = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "overwrite_output_dir": False}
 
@@ -212,4 +212,4 @@ def test_a_script_may_add_the_best_metric(way, make):
 @pytest.mark.parametrize("kind", ["SFT", "Reward", "DPO"])
 def test_the_listed_metrics_are_those_of_an_evaluation(kind, make):
     found = {name.removeprefix("eval_") for name in make(kind=kind).evaluate(runs.rows(kind))}
-    assert found - {"epoch", "runtime", "samples_per_second"} == set(METRICS[kind.lower()])
+    assert found - {"epoch", "runtime", "samples_per_second"} == set(EVAL_METRICS[kind.lower()])

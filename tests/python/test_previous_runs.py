@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from burnish import BurnishError
 from burnish.report.runs import Run
-from burnish.runs import previous
-from burnish.runs.folder import claimed
+from burnish.runs import archive
+from burnish.runs.folder import claim_output_dir
 
 SAVING = {"max_steps": 4, "save_strategy": "steps", "save_steps": 1, "overwrite_output_dir": False}
 BEST = {"eval_strategy": "steps", "load_best_model_at_end": True, "per_device_train_batch_size": 8}
@@ -110,8 +110,8 @@ def test_a_kill_at_any_move_is_finished_by_the_next_run(sft, out, tmp_path, monk
         folder, allowed = shutil.copytree(out, tmp_path / str(count)), iter(range(count))
         with monkeypatch.context() as patch, pytest.raises(StopIteration):
             patch.setattr(shutil, "move", lambda *paths, left=allowed: (next(left), move(*paths)))
-            previous.set_aside_run(folder)
-        with claimed(folder, True, overwrite=False):
+            archive.archive_run(folder)
+        with claim_output_dir(folder, True, overwrite=False):
             assert files(folder) == {
                 f"previous-runs/run-1/{name}": content for name, content in before.items()
             }
@@ -152,7 +152,7 @@ def test_an_untrained_model_never_replaces_a_trained_one(trains, sft, out):
 def test_a_save_into_another_runs_folder_sets_that_run_aside(sft, out, tmp_path):
     finish(sft())
     before, run = files(out), finish(sft({"max_steps": 1}, folder=tmp_path / "other"))
-    with claimed(out, None, overwrite=True), pytest.raises(BurnishError, match="still training"):
+    with claim_output_dir(out, None, overwrite=True), pytest.raises(BurnishError, match="still training"):
         run.save_model(out)
     with pytest.raises(BurnishError, match="is a checkpoint"):
         run.save_model(out / "checkpoint-1")

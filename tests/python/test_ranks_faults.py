@@ -194,7 +194,7 @@ def test_a_signal_to_one_rank_stops_all_after_a_save(launch, deep_folder, tmp_pa
 def test_an_impossible_layout_is_refused_before_any_transfer(size, options, words, monkeypatch, tmp_path):
     """The other ranks are never started."""
     monkeypatch.setenv("WORLD_SIZE", str(size))
-    monkeypatch.setattr("burnish.ranks.mesh.join", lambda **_: pytest.fail("it connected"))
+    monkeypatch.setattr("burnish.mesh.init_distributed", lambda **_: pytest.fail("it connected"))
     for rank in range(size):
         monkeypatch.setenv("RANK", str(rank))
         with pytest.raises(ValueError, match=words):

@@ -13,13 +13,13 @@ import trl
 
 from burnish import BurnishError, SFTConfig, TrlParser
 from burnish.cli import main
-from burnish.cli.launch import hand_to_torchrun
+from burnish.cli.launch import exec_torchrun
 from burnish.configs.launch import LaunchArguments
 from burnish.configs.pipelining import SCHEDULES
 from burnish.configs.sharding import Sharding
-from burnish.ranks.launch import Launch, meeting_place, read_launch
-from burnish.ranks.layout import Layout
-from burnish.rewards.sharing import own_share
+from burnish.mesh import Layout
+from burnish.ranks.launch import Launch, read_launch, rendezvous_address
+from burnish.rewards.scorer import local_slice
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
 SRUN = {
@@ -62,7 +62,7 @@ def test_a_launch_that_cannot_be_read_is_named():
     with pytest.raises(BurnishError, match="WORLD_SIZE is 'two'"):
         read_launch({"RANK": "0", "WORLD_SIZE": "two"})
     with pytest.raises(BurnishError, match="Set MASTER_ADDR"):
-        meeting_place(Launch(0, 4, 0, 2), {})
+        rendezvous_address(Launch(0, 4, 0, 2), {})
 
 
 @pytest.mark.parametrize("rank", ["PMI_RANK", "PMI_ID", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE"])
@@ -83,10 +83,10 @@ def test_each_process_of_mpirun_does_not_start_its_own_run(monkeypatch):
     monkeypatch.setattr(os, "execv", lambda *words: started.append(words))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     with pytest.raises(BurnishError, match="each would start a separate run"):
-        hand_to_torchrun([], [LaunchArguments(nproc_per_node=2)])
-    hand_to_torchrun([], [LaunchArguments(num_processes=4)])
+        exec_torchrun([], [LaunchArguments(nproc_per_node=2)])
+    exec_torchrun([], [LaunchArguments(num_processes=4)])
     assert not started
-    hand_to_torchrun([], [LaunchArguments(nproc_per_node=2, nnodes=4)])
+    exec_torchrun([], [LaunchArguments(nproc_per_node=2, nnodes=4)])
     assert len(started) == 1
 
 
@@ -94,7 +94,9 @@ def test_slurm_names_the_first_machine(tmp_path, monkeypatch):
     (tmp_path / "scontrol").write_text("#!/bin/sh\necho node3\necho node4\n")
     (tmp_path / "scontrol").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert meeting_place(Launch(3, 4, 1, 2), {"SLURM_STEP_NODELIST": "node[3-4]"})["MASTER_ADDR"] == "node3"
+    assert (
+        rendezvous_address(Launch(3, 4, 1, 2), {"SLURM_STEP_NODELIST": "node[3-4]"})["MASTER_ADDR"] == "node3"
+    )
 
 
 @pytest.mark.parametrize(
@@ -199,7 +201,7 @@ def test_reward_shares_cover_a_batch_and_part_no_group():
     for _ in range(200):
         rows = [row for row in range(draw.randint(0, 9)) for _ in range(draw.randint(1, 4))]
         size = draw.randint(1, 6)
-        shares = [rows[own_share(rows, Launch(rank, size))] for rank in range(size)]
+        shares = [rows[local_slice(rows, Launch(rank, size))] for rank in range(size)]
         assert [row for share in shares for row in share] == rows
         counts = [len(set(share)) for share in shares]
         assert sum(counts) == len(set(rows))
@@ -257,7 +259,7 @@ def test_the_schedule_command_refuses(words, said, capsys):
 def test_a_restart_takes_only_its_own_launchs_checkpoints(model_folder, tmp_path, monkeypatch):
     def train(pid, **options):
         monkeypatch.setattr(
-            "burnish.trainers.restarts.os", types.SimpleNamespace(**vars(os) | {"getpid": lambda: pid})
+            "burnish.runs.folder.os", types.SimpleNamespace(**vars(os) | {"getpid": lambda: pid})
         )
         run = runs.trainer("SFT", model_folder(), tmp_path, options)
         steps = []

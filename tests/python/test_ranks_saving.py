@@ -103,8 +103,8 @@ def train_twice(case, folder, layout):
     for _ in range(2):
         run.train()
         run.save_model()
-    critic = (run._cast.second or run._cast.policy).engine
-    return {name: critic.gather(name).clone() for name in sorted(critic.shapes())}, run._now
+    critic = (run._models.critic or run._models.policy).engine
+    return {name: critic.gather(name).clone() for name in sorted(critic.shapes())}, run._data.template_time
 
 
 @pytest.mark.parametrize(("layout", "is_separate"), [(SHARDED, True), (PIPELINE, False), ({}, True)])

@@ -127,7 +127,7 @@ def score_in_shares(case, folder):
 
     run = spread.trainer(case, folder, {}, reward_funcs=reward)
     run.train()
-    return seen[0], run.state.log_history, run._scorer.latest["first"]
+    return seen[0], run.state.log_history, run._rewards.scorer.last_batch["first"]
 
 
 def test_each_rank_rewards_whole_groups_and_all_know_the_result(launch, deep_folder, tmp_path):

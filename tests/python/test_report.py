@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 
 from burnish.cli import main
 from burnish.report import completions, write_report
-from burnish.report.completions import Spaced, read_sample
+from burnish.report.completions import EvenSample, read_sample
 from burnish.report.runs import Run
 
 HOSTILE = [
@@ -237,7 +237,7 @@ def test_files_that_an_editor_saved_read_the_same(trained, tmp_path):
 
 
 def test_a_large_log_is_thinned_to_whole_groups_and_the_page_says_so(show, tmp_path, monkeypatch):
-    monkeypatch.setattr(completions, "MOST_CHARACTERS", 500)
+    monkeypatch.setattr(completions, "MAX_CHARACTERS", 500)
     logged = [
         {"step": step, "prompt": "same", "completion": "x" * 100} for step in range(1, 201) for _ in range(6)
     ]
@@ -252,7 +252,7 @@ def test_spacing_keeps_both_ends_and_even_steps_within_its_limit():
     draw = random.Random(0)
     for _ in range(300):
         most, count = draw.randrange(3, 40), draw.randrange(1, 500)
-        spaced = Spaced(most)
+        spaced = EvenSample(most)
         for item in range(count):
             spaced.add(item)
         kept = spaced.items()

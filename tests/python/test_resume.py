@@ -264,7 +264,7 @@ def test_a_template_that_writes_the_date_is_resumed_on_another_day(kind, model_f
 
     whole, resumed = trainer(1, tmp_path / "whole"), trainer(2, tmp_path / "resumed")
     whole.train()
-    assert resumed._train_rows.fingerprint() != whole._train_rows.fingerprint()
+    assert resumed._data.train.fingerprint() != whole._data.train.fingerprint()
     resumed.train(tmp_path / "whole/checkpoint-2")
     assert not runs.changed(runs.weights(whole), runs.weights(resumed))
     trainer(3, tmp_path / "resumed").train(tmp_path / "resumed/checkpoint-4")

@@ -80,8 +80,8 @@ def test_callables_are_named_and_their_logs_kept(start):
     scorer, score = start([length, functools.partial(length, scale=2), Logger()])
     assert score(advantages=[1.0, 2.0, 3.0, 4.0])[0] == [3.0, 6.0, 1.0]
     assert scorer.names == ["length", "length_2", "Logger"]
-    assert list(scorer.latest) == ["prompt", "completion", *scorer.names, "advantage", "note"]
-    assert [column[1] for column in scorer.latest.values()] == ["The sun", " is blue", 8, 16, 1, 2, "b"]
+    assert list(scorer.last_batch) == ["prompt", "completion", *scorer.names, "advantage", "note"]
+    assert [column[1] for column in scorer.last_batch.values()] == ["The sun", " is blue", 8, 16, 1, 2, "b"]
     assert scorer.take_metrics() == {"words": 1.5}
     assert scorer.take_metrics() == {}
 
@@ -127,7 +127,7 @@ def test_verls_files_and_functions_work_unchanged(start, tmp_path):
     scorer, score = start([compute_score, compute_score_later, "gsm8k_reward"], dataset)
     assert score() == [[0, 0, 0], [0, 0, 0], [1, 1, 1], [0, 0, 0]]
     assert scorer.take_metrics() == {"rewards/compute_score/index": 0.5}
-    assert scorer.latest["said"] == [" is", " is blue", "#### 7", "?"]
+    assert scorer.last_batch["said"] == [" is", " is blue", "#### 7", "?"]
 
 
 @pytest.mark.parametrize(

@@ -142,7 +142,10 @@ def test_a_later_ppo_run_continues_from_the_value_head(lora, model_folder, tmp_p
 )
 def test_a_later_run_continues_from_the_critic_or_reward_model(kind, name, lora, model_folder, tmp_path):
     def its_weights(run):
-        return {name: view.clone() for name, view in run._cast.second.engine.parameters().items()}
+        return {
+            name: view.clone()
+            for name, view in (run._models.critic or run._models.reward_model).engine.parameters().items()
+        }
 
     options = {"value_model_path": model_folder("qwen2")} if kind == "PPO" else {"prm_learning_rate": 1e-2}
     run = runs.trainer(kind, model_folder(), tmp_path, options, peft_config=lora)

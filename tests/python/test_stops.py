@@ -21,7 +21,7 @@ from burnish.cli import main
 from burnish.errors import Stopped
 from burnish.models import saving
 from burnish.redaction import without_secrets
-from burnish.runs import stops
+from burnish.runs import signals
 
 KILLS = int(os.environ.get("BURNISH_TEST_KILLS", "6"))
 STEPS = 6
@@ -125,7 +125,7 @@ def _hang(pipe, model, folder, way):
             time.sleep(1000) if way == "python" else library.pthread_mutex_lock(mutex)
         return runs.even(completion_ids)
 
-    stops._SECONDS_TO_UNWIND, stops._SECONDS_HUNG = 0.25, 1.0
+    signals._SECONDS_TO_UNWIND, signals._SECONDS_HUNG = 0.25, 1.0
     try:
         runs.trained("GRPO", model, folder, reward_funcs=reward)
     except Stopped as stop:

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from burnish.cli.command import Command
-from burnish.cli.ctr import CTR_COMMAND
-from burnish.cli.launch import hand_to_torchrun, parse_with_launch
+from burnish.cli.launch import exec_torchrun, parse_with_launch
 from burnish.cli.tools import TOOL_COMMANDS
 from burnish.cli.train import TRAINING_COMMANDS
 from burnish.configs import TrlParser
@@ -16,7 +15,7 @@ from burnish.errors import BurnishError, Stopped
 from burnish.notices import printable
 from burnish.redaction import without_secrets
 
-COMMANDS = {command.name: command for command in (*TRAINING_COMMANDS, CTR_COMMAND, *TOOL_COMMANDS)}
+COMMANDS = {command.name: command for command in (*TRAINING_COMMANDS, *TOOL_COMMANDS)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,14 +27,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"burnish: error: {printable(str(error))}", file=sys.stderr)
         return 2
     except Stopped as stop:
-        print(printable(f"burnish: {stop.summary}{_how_to_go_on(words, stop)}"), file=sys.stderr)
+        print(printable(f"burnish: {stop.summary}{_resume_hint(words, stop)}"), file=sys.stderr)
         return 128 + stop.signal
     except KeyboardInterrupt:
         print("burnish: interrupted", file=sys.stderr)
         return 130
 
 
-def _how_to_go_on(words: list[str], stop: Stopped) -> str:
+def _resume_hint(words: list[str], stop: Stopped) -> str:
     if stop.saved_model:
         return ""
     public = without_secrets(words)
@@ -75,5 +74,5 @@ def _run(command: Command, words: list[str]) -> int:
         command.options, prog=name, usage=f"{name} [--OPTION X ...]", description=command.summary
     )
     options = parse_with_launch(parser, words)
-    hand_to_torchrun([command.name, *words], options)
+    exec_torchrun([command.name, *words], options)
     return command.run(*options) or 0

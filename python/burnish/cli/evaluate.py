@@ -35,7 +35,7 @@ def run(
 ) -> None:
     from burnish.cli.splits import load_test_split
     from burnish.evaluation import evaluate
-    from burnish.logs.output import prepare_output, write_output
+    from burnish.logs.files import prepare_output, write_output
     from burnish.rewards import resolve
 
     path = prepare_output(arguments.output_file) if arguments.output_file else None

@@ -11,7 +11,7 @@ from burnish.configs.launch import LaunchArguments
 from burnish.errors import BurnishError
 from burnish.notices import notice
 from burnish.ranks import current_launch
-from burnish.ranks.launch import share_of_cores
+from burnish.ranks.launch import cores_per_rank
 
 
 def parse_with_launch(parser: TrlParser, words: Sequence[str]) -> tuple[Any, ...]:
@@ -27,7 +27,7 @@ def parse_with_launch(parser: TrlParser, words: Sequence[str]) -> tuple[Any, ...
     return parser.parse_args_and_config(words)
 
 
-def hand_to_torchrun(words: Sequence[str], options: Sequence[object]) -> None:
+def exec_torchrun(words: Sequence[str], options: Sequence[object]) -> None:
     """Returns only if this process is to do the work: it is the only one asked for, or one of a launch."""
     launch = _launch_in(options)
     if launch is None or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
@@ -44,19 +44,19 @@ def hand_to_torchrun(words: Sequence[str], options: Sequence[object]) -> None:
             )
         if isinstance(count, int) and (count or not launch.multi_gpu):
             # Or else torchrun gives each rank one thread.
-            os.environ.setdefault("OMP_NUM_THREADS", str(share_of_cores(count or 1)))
+            os.environ.setdefault("OMP_NUM_THREADS", str(cores_per_rank(count or 1)))
         sys.stdout.flush()
         torchrun = [sys.executable, "-m", "torch.distributed.run", *flags]
         os.execv(sys.executable, [*torchrun, "--module", "--", "burnish", *words])
     elif not launch.counts_processes and not any(getattr(each, "use_cpu", False) for each in options):
-        _mention_idle_gpus()
+        _warn_about_idle_gpus()
 
 
 def _launch_in(options: Sequence[object]) -> LaunchArguments | None:
     return next((each for each in options if isinstance(each, LaunchArguments)), None)
 
 
-def _mention_idle_gpus() -> None:
+def _warn_about_idle_gpus() -> None:
     import torch
 
     if (gpus := torch.cuda.device_count()) > 1 and current_launch().size == 1:

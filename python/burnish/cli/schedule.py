@@ -10,10 +10,10 @@ from burnish.cli.command import Command
 from burnish.configs.base import OptionsError
 from burnish.configs.declare import engine, option
 from burnish.configs.pipelining import SCHEDULES, PipelineOptions
-from burnish.logs.output import prepare_output, write_output
+from burnish.logs.files import prepare_output, write_output
 from burnish.notices import notice
 
-_MOST_PASSES = 100_000  # of one micro-batch through one stage
+_MAX_PASSES = 100_000  # of one micro-batch through one stage
 
 
 @dataclass
@@ -42,9 +42,9 @@ class ScheduleArguments(PipelineOptions):
             return list(error.problems)
         # Some schedules give each rank two stages, and need two micro-batches for each.
         passes = ranks * max(self.virtual_pp_degree, 2) * max(self.micro_batches, 2 * ranks)
-        if passes > _MOST_PASSES:
+        if passes > _MAX_PASSES:
             return [
-                f"These options make up to {passes:,} passes through a stage, and at most {_MOST_PASSES:,} "
+                f"These options make up to {passes:,} passes through a stage, and at most {_MAX_PASSES:,} "
                 "are simulated. Lower pipeline_parallel_degree, virtual_pp_degree or micro_batches."
             ]
         return []

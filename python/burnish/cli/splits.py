@@ -7,10 +7,10 @@ from typing import TypeGuard
 
 from burnish import data
 from burnish.configs import ScriptArguments
-from burnish.configs.scripts import DatasetMixtureConfig, get_dataset
+from burnish.configs.scripts import DatasetMixtureConfig
 from burnish.data.cells import as_text
 from burnish.data.columns import map_rows
-from burnish.data.rows import Row, RowError, Rows, blame, required_cell
+from burnish.data.rows import Row, RowError, Rows, locate_row_errors, required_cell
 from burnish.data.sources import pick_split
 from burnish.errors import BurnishError
 
@@ -48,6 +48,8 @@ def _names_files(name: str) -> bool:
 def _load(script: ScriptArguments, name: str | None, split: str) -> Rows:
     """With no `name`, from the dataset or the mixture that trains."""
     if not name and _is_mixture(script):
+        from burnish.data.mixtures import get_dataset  # This imports `datasets`.
+
         rows = pick_split(get_dataset(script), split, "The mixture")
     elif name := name or script.dataset_name:
         rows = data.load_dataset(name, script.dataset_config, split, script.dataset_streaming)
@@ -59,7 +61,7 @@ def _load(script: ScriptArguments, name: str | None, split: str) -> Rows:
 
 def _with_short_prompts(rows: Rows, words: int) -> Rows:
     def shortened(index: int, row: Row) -> Row:
-        with blame(index):
+        with locate_row_errors(index):
             prompt = as_text(required_cell(row, "prompt"))
             if not isinstance(prompt, str):
                 raise RowError("has a prompt that is not plain text, which dataset_prompt_words needs.")

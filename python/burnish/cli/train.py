@@ -22,16 +22,17 @@ from burnish.configs import (
     TrainingConfig,
     get_peft_config,
 )
+from burnish.configs.ctr import CTRConfig
 from burnish.configs.launch import CommandArguments
 from burnish.configs.scripts import dataset_names
 from burnish.errors import BurnishError
 from burnish.ranks import current_launch
-from burnish.ranks.layout import Layout
 
 
 def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, **inputs: Any) -> None:
     """`inputs` are the arguments that only some trainers have."""
     from burnish import _engine
+    from burnish.mesh import Layout
 
     name = model.model_name_or_path or getattr(config, "sft_model_path", None)
     if not name:
@@ -44,14 +45,15 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
     _engine.check_options(config.kind, json.dumps(config.engine_options()), replicas)
 
     from burnish.cli.splits import load_splits
-    from burnish.runs.folder import claimed
-    from burnish.trainers.restarts import own_agent
+    from burnish.runs.folder import claim_output_dir, elastic_agent_id
 
     # `train` checks this too, but only after the data and the weights have loaded.
-    is_alone = config.world_size == 1 and own_agent() is None
+    is_alone = config.world_size == 1 and elastic_agent_id() is None
     if (folder := Path(config.output_dir)).is_dir() and is_alone and not config.dry_run:
-        with claimed(folder, config.resume_from_checkpoint, overwrite=config.overwrite_output_dir):
+        with claim_output_dir(folder, config.resume_from_checkpoint, overwrite=config.overwrite_output_dir):
             pass
+
+    from burnish.trainers.base import train_and_save
 
     train_rows, eval_rows = load_splits(script, evaluates=config.do_eval or config.eval_on_start)
     trainer = getattr(burnish, type(config).__name__.replace("Config", "Trainer"))(
@@ -66,21 +68,7 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
         trainer.preview()
         return
 
-    def save(output: Any) -> None:
-        """Before the evaluation and the upload, so that a fault in either loses no training."""
-        trainer._describe_as(dataset_name=dataset_names(script))
-        trainer._write_model(folder)
-        trainer.save_state()
-        trainer.save_metrics("train", output.metrics)
-
-    results = {"train": trainer._train(None, save).metrics}
-    trainer._publish(folder)
-    if eval_rows is not None:
-        results["eval"] = trainer.evaluate()
-        trainer.save_metrics("eval", results["eval"])
-        trainer.create_model_card()
-        trainer._publish(folder, "End of training")
-    for split, metrics in results.items():
+    for split, metrics in train_and_save(trainer, dataset_names(script)).items():
         trainer.log_metrics(split, metrics)
     if config.should_save:
         print(f"Saved to {config.output_dir}")
@@ -111,6 +99,36 @@ def _command(config: type[TrainingConfig], summary: str) -> Command:
     return Command(config.kind, summary, options, train)
 
 
+def train_ctr(config: CTRConfig) -> None:
+    """Trains, evaluates and predicts, as far as there is a dataset for each."""
+    if config.model_name_or_path and not (
+        config.dataset_name or config.eval_dataset_name or config.predict_dataset_name
+    ):
+        raise BurnishError("Give a dataset_name, an eval_dataset_name or a predict_dataset_name.")
+
+    from burnish.logs.display import print_metrics
+    from burnish.sparse.trainer import CTRTrainer
+
+    trainer = CTRTrainer(args=config)
+    results, written = {}, []
+    if config.dataset_name:
+        results["train"] = trainer.train().metrics
+        written.append(f"Saved to {config.output_dir}")
+        if config.save_strategy == "no":
+            trainer.save_model()
+    if trainer.evaluates:
+        scores = trainer.evaluate()
+        results["eval"] = {name: value for name, value in scores.items() if name.startswith("eval_")}
+    if config.predict_dataset_name:
+        file = Path(config.output_dir).expanduser() / "predictions.csv"
+        trainer.write_predictions(config.predict_dataset_name, file)
+        written.append(f"Wrote {file}")
+    if trainer.is_world_process_zero():
+        for split, metrics in results.items():
+            print_metrics(split, metrics)
+        print(*written, sep="\n")
+
+
 TRAINING_COMMANDS = (
     _command(SFTConfig, "Fine-tune on text or conversations."),
     _command(RewardConfig, "Train a reward model on chosen and rejected answers."),
@@ -119,4 +137,5 @@ TRAINING_COMMANDS = (
     _command(RLOOConfig, "Learn from rewards, with a leave-one-out baseline."),
     _command(PPOConfig, "Learn from rewards, with a critic."),
     _command(PRIMEConfig, "Learn from outcomes, with a process reward model trained alongside."),
+    Command("ctr", "Train a click model on sparse tables, or predict with one.", (CTRConfig,), train_ctr),
 )

@@ -53,14 +53,14 @@ class ParallelOptions(PipelineOptions):
     @contextmanager
     def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
         """The other ranks enter the block once the first, of each machine if `local`, has left it."""
-        from burnish.ranks.joining import join
+        from burnish.ranks.collectives import init_distributed
 
-        ranks = join(use_cpu=getattr(self, "use_cpu", False), timeout=self.ddp_timeout)
+        ranks = init_distributed(use_cpu=getattr(self, "use_cpu", False), timeout=self.ddp_timeout)
         is_first = (self.local_process_index if local else self.process_index) == 0
-        with ranks.watching():
+        with ranks.propagate_errors():
             if is_first:
                 yield
-            ranks.meet(f"waiting for the first rank's {desc}")
+            ranks.barrier(f"waiting for the first rank's {desc}")
             if not is_first:
                 yield
 

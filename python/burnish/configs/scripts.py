@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
 import re
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
 from burnish.configs.base import Options, OptionsError
@@ -171,14 +171,6 @@ def dataset_names(script: ScriptArguments) -> list[str]:
     return [
         each.path for each in script.datasets if "/" in each.path or not (each.data_files or each.data_dir)
     ]
-
-
-def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
-    """The mixture as a `datasets.DatasetDict`. TRL's own config object does as well."""
-    from burnish.data.mixtures import mix
-
-    names = (field.name for field in fields(DatasetMixtureConfig))
-    return mix(DatasetMixtureConfig(**{name: getattr(mixture_config, name) for name in names}))
 
 
 def get_peft_config(model_args: ModelConfig) -> dict[str, Any] | None:

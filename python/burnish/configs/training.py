@@ -13,8 +13,8 @@ from burnish.configs.accelerator_config import AcceleratorConfig, as_mapping
 from burnish.configs.base import Options, OptionsError
 from burnish.configs.compatibility import TrainerCompatibility
 from burnish.configs.declare import Use, declarations, default_of, engine, option, other_names
-from burnish.configs.habits import ConfigHabits
 from burnish.configs.parallel import ParallelOptions
+from burnish.configs.properties import ConfigProperties
 from burnish.configs.values import as_switch, parse_bytes
 from burnish.errors import BurnishError
 
@@ -34,7 +34,7 @@ _PLAIN_ADAMW = (
 
 
 @dataclass
-class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigHabits):
+class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     """Options of every trainer."""
 
     kind: ClassVar[str]

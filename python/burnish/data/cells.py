@@ -6,7 +6,7 @@ import re
 from decimal import Decimal
 from typing import Any, Self
 
-from burnish.data.limits import TOO_DEEP, check_depth, parse_json
+from burnish.data.files import TOO_DEEP, check_depth, parse_json
 
 TEXT_COLUMNS = ("text", "prompt", "completion", "chosen", "rejected")
 _JSON_COLUMNS = ("messages", "conversations", "tools", "chat_template_kwargs")

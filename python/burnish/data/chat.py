@@ -10,17 +10,17 @@ from burnish.data.messages import (
     Content,
     Message,
     chat_in,
-    doubts,
+    content_warnings,
     ends_in_answer,
-    outline,
     read_content,
     reasoning_of,
+    roles_and_texts,
     text_of,
     with_text,
 )
 from burnish.data.rows import Row, RowError
 from burnish.data.template import ChatTemplate, Options, placeholder
-from burnish.data.tokens import Piece, Span, Text, special_token_ids
+from burnish.data.tokens import Span, Text, TokenizerInput, special_token_ids
 from burnish.data.tools import lists_tools, read_tools
 from burnish.data.turns import (
     LostTextError,
@@ -38,7 +38,7 @@ NEVER_STOPS = "so the model cannot learn to stop."
 MAX_CHECKED_SHAPES = 4096
 
 
-class Writer:
+class ChatFormatter:
     """Turns a row's text or messages into the pieces that the tokenizer encodes.
 
     `warn` is told what is doubtful. By default each such thing is said once. `now` is the time for templates
@@ -66,8 +66,8 @@ class Writer:
 
     def read(self, row: Row, name: str) -> Content:
         content = read_content(row, name, tool_calls=self._writes_tool_calls, from_arrow=self._from_arrow)
-        for doubt in doubts(content, name):
-            self._warn(doubt)
+        for warning in content_warnings(content, name):
+            self._warn(warning)
         return content
 
     def read_answer(self, row: Row, name: str, prompt: Content | None) -> Content:
@@ -77,34 +77,36 @@ class Writer:
             with suppress(RowError):
                 chat = self.read({**row, name: given}, name)
                 assert isinstance(chat, list)
-                asked = [("user", prompt.strip())] if isinstance(prompt, str) else outline(prompt or [])
-                if not asked or chat[0]["role"] == "assistant" or set(asked) & set(outline(chat)):
+                asked = (
+                    [("user", prompt.strip())] if isinstance(prompt, str) else roles_and_texts(prompt or [])
+                )
+                if not asked or chat[0]["role"] == "assistant" or set(asked) & set(roles_and_texts(chat)):
                     return chat
         return answer
 
-    def prompt(
-        self, content: Content, options: Options, *, may_continue: bool = True, marked: bool = False
-    ) -> Piece:
+    def format_prompt(
+        self, content: Content, options: Options, *, may_continue: bool = True, with_mask: bool = False
+    ) -> TokenizerInput:
         """What the model sees before it answers. If it `may_continue`, a last answer is left open.
 
-        With `marked`, it is written as `whole` writes a chat whose turns have to be found.
+        With `with_mask`, it is written as `whole` writes a chat whose turns have to be found.
         """
         if isinstance(content, str):
             prefix, suffix = self._special_ids(content)
             return Text(content, prefix, [token for token in suffix if token != self._tokenizer.eos_token_id])
         template, messages, options = self._adapted(content, options)
         if may_continue and ends_in_answer(content):
-            return Text(self._started(template, messages, options, marked))
-        return self._piece(
-            template, messages, options, self._render(template, messages, options, True, marked)[0], True
+            return Text(self._render_partial_answer(template, messages, options, with_mask))
+        return self._tokenizer_input(
+            template, messages, options, self._render(template, messages, options, True, with_mask)[0], True
         )
 
-    def whole(
-        self, content: Content, options: Options, *, assistant_only: bool = False, marked: bool = False
-    ) -> Piece:
+    def format_complete(
+        self, content: Content, options: Options, *, assistant_only: bool = False, with_mask: bool = False
+    ) -> TokenizerInput:
         """A finished text or chat, which ends as the model should end it.
 
-        With `marked`, its tokens are marked by `assistant_only` and by its messages' weights.
+        With `with_mask`, its tokens are marked by `assistant_only` and by its messages' weights.
         """
         if isinstance(content, str):
             if assistant_only:
@@ -113,8 +115,8 @@ class Writer:
         template, messages, options = self._adapted(list(map(self._without_end_token, content)), options)
         if assistant_only and not any(message["role"] == "assistant" for message in messages):
             raise RowError("has no assistant turn for assistant_only_loss to train on. Remove the row.")
-        text, turns = self._render(template, messages, options, False, marked)
-        if marked and _leaves_reasoning_out(template, messages, options, text, turns):
+        text, turns = self._render(template, messages, options, False, with_mask)
+        if with_mask and _leaves_reasoning_out(template, messages, options, text, turns):
             with_thinking = self._render(
                 template, messages, {"enable_thinking": True, **options}, False, True
             )
@@ -122,8 +124,8 @@ class Writer:
         ends = [token for token in template.end_of_turn_tokens if token in template.last_ending]
         if not ends:
             self._warn(f"the chat template ends the assistant's turns with no special token, {NEVER_STOPS}")
-        if not marked:
-            return self._piece(template, messages, options, text, False)
+        if not with_mask:
+            return self._tokenizer_input(template, messages, options, text, False)
         if assistant_only and not any(start < end for start, end in turns):
             raise RowError("has no token inside the chat template's {% generation %} blocks.")
         if (
@@ -136,8 +138,8 @@ class Writer:
 
     def is_templated(self, text: str) -> bool:
         """Whether the text begins as the chat template begins a chat."""
-        opening = self._default.opening if self._default else ""
-        return bool(opening) and text.lstrip().startswith(opening)
+        start_token = self._default.start_token if self._default else ""
+        return bool(start_token) and text.lstrip().startswith(start_token)
 
     @cached_property
     def end_of_turn_tokens(self) -> list[str]:
@@ -199,9 +201,9 @@ class Writer:
 
     def _plain(self, text: str) -> Text:
         prefix, suffix = self._special_ids(text)
-        trailer = self._default.trailer.strip() if self._default else ""
+        chat_suffix = self._default.chat_suffix.strip() if self._default else ""
         if not text.rstrip().endswith(self._end_tokens) and not (
-            trailer and text.rstrip().removesuffix(trailer).rstrip().endswith(self._end_tokens)
+            chat_suffix and text.rstrip().removesuffix(chat_suffix).rstrip().endswith(self._end_tokens)
         ):
             text += self._tokenizer.eos_token or ""
         return Text(text, prefix, [token for token in suffix if token != self._tokenizer.eos_token_id])
@@ -215,29 +217,34 @@ class Writer:
         end = next(token for token in self._end_tokens if text.endswith(token))
         return message | {"content": text.removesuffix(end)}
 
-    def _started(
-        self, template: ChatTemplate, messages: list[Message], options: Options, marked: bool
+    def _render_partial_answer(
+        self, template: ChatTemplate, messages: list[Message], options: Options, with_mask: bool
     ) -> str:
         """The chat up to the end of its last answer's text, with any spaces there that the template keeps."""
         started, end = text_of(messages[-1]), placeholder("cut")
         if "<think>" in started and "</think>" not in started:
             # Templates know only finished reasoning, and would put an empty block before this.
             text, _ = self._render(
-                template, [*messages[:-1], with_text(messages[-1], end)], options, False, marked
+                template, [*messages[:-1], with_text(messages[-1], end)], options, False, with_mask
             )
             return without_empty_thinking(text.partition(end)[0]) + started
         chat = [*messages[:-1], messages[-1] | {"content": f"{started}{end} "}]
-        text, _, rest = self._render(template, chat, options, False, marked)[0].partition(end)
+        text, _, rest = self._render(template, chat, options, False, with_mask)[0].partition(end)
         return text if rest.startswith(" ") or not started.strip() else text.rstrip()
 
     def _render(
-        self, template: ChatTemplate, messages: list[Message], options: Options, is_prompt: bool, marked: bool
+        self,
+        template: ChatTemplate,
+        messages: list[Message],
+        options: Options,
+        is_prompt: bool,
+        with_mask: bool,
     ) -> Rendered:
         """Renders the chat, and checks that all of it is there."""
         render = render_chat
-        if marked and template.with_block_markers:
+        if with_mask and template.with_block_markers:
             options = {**options, "chat_template": template.with_block_markers}
-        elif marked:
+        elif with_mask:
             render = render_by_turn
         try:
             # Chats that differ only in their text are written alike, so one with placeholders stands for all.
@@ -267,9 +274,9 @@ class Writer:
             return template.render(messages, options, generation_prompt=is_prompt), []
         return text, turns
 
-    def _piece(
+    def _tokenizer_input(
         self, template: ChatTemplate, messages: list[Message], options: Options, text: str, is_prompt: bool
-    ) -> Piece:
+    ) -> TokenizerInput:
         if getattr(self._tokenizer, "sanitize_control_tokens", False) and text == template.render(
             messages, options, generation_prompt=is_prompt
         ):

@@ -10,14 +10,14 @@ from burnish.data.rows import (
     RowError,
     Rows,
     as_rows,
-    blame,
     cell,
+    enumerate_rows,
     find_column,
     is_from_arrow,
     is_stream,
-    numbered,
+    locate_row_errors,
 )
-from burnish.data.storage import Stream, View
+from burnish.data.storage import LazyList, Stream
 from burnish.errors import BurnishError
 
 
@@ -32,7 +32,7 @@ def map_columns(dataset: Any, columns: Mapping[str, str], prompt_format: str | N
         return rows
 
     def mapped(index: int, row: Row) -> Row:
-        with blame(index):
+        with locate_row_errors(index):
             sources = {new: _source(row, old) for new, old in columns.items()}
             renamed = {name: value for name, value in row.items() if name not in sources.values()}
             renamed |= {new: row[old] for new, old in sources.items()}
@@ -49,8 +49,10 @@ def map_rows(rows: Rows, change: Callable[[int, Row], Row]) -> Rows:
     """Each row is changed as it is read. `change` also gets its index."""
     from_arrow = is_from_arrow(rows)
     if is_stream(rows):
-        return Stream(lambda: (change(index, row) for index, row in numbered(rows)), from_arrow=from_arrow)
-    return View(range(len(rows)), lambda index: change(index, rows[index]), from_arrow=from_arrow)
+        return Stream(
+            lambda: (change(index, row) for index, row in enumerate_rows(rows)), from_arrow=from_arrow
+        )
+    return LazyList(range(len(rows)), lambda index: change(index, rows[index]), from_arrow=from_arrow)
 
 
 def _source(row: Row, name: str) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from burnish.data.messages import Content, Message, is_system, outline, parsed, read_content, text_of
+from burnish.data.messages import Content, Message, is_system, parsed, read_content, roles_and_texts, text_of
 from burnish.data.rows import Row, RowError, filled_cell
 from burnish.data.tools import from_json, lists_tools, read_tools, tools_of
 
@@ -32,7 +32,9 @@ def with_context(row: Row, content: Content, unchecked: Collection[str] = ()) ->
     if history := _read_history(row):
         start, own = is_system(content[0]), is_system(history[0])
         turns, chat = history[own:], content[start:]
-        if outline(chat[: len(turns)]) != outline(turns) and not _has_messages(text_of(content[0]), turns):
+        if roles_and_texts(chat[: len(turns)]) != roles_and_texts(turns) and not _has_messages(
+            text_of(content[0]), turns
+        ):
             if turns[-1]["role"] == "user":
                 raise RowError("has a `history` that ends in a question. End it with an answer.")
             content = content[:start] + turns + chat

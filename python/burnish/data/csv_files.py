@@ -1,18 +1,190 @@
-"""Reads CSV and TSV files with Arrow, for every trainer. Each cell is text, so no type is guessed."""
+"""Reads CSV and TSV files with Arrow. Every cell is read as text, so no type is guessed.
 
+The delimiter and the header are detected, and the header may be below a title or comments.
+"""
+
+import csv
+import io
 import re
 from collections.abc import Collection, Iterator
-from itertools import chain, islice
+from dataclasses import dataclass
+from itertools import chain, islice, takewhile
 from pathlib import Path
+from statistics import mode
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from burnish.data import limits
-from burnish.data.csv_header import find_header, read_records
-from burnish.data.files import line_error, read_lines
+from burnish.data import files
+from burnish.data.files import file_type, line_error, read_lines
 from burnish.errors import BurnishError
+
+_DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+# A file of one column is read with this, so that its cells may hold any of those.
+_NO_DELIMITER = "\x1f"
+_SAMPLE_RECORDS = 100
+_SAMPLE_COMMENTS = 10
+_SEP_LINE = re.compile(r'\s*"?sep=([ -~\t])"?[,;\t ]*\n', re.IGNORECASE)
+_IDENTIFIER = re.compile(r"#|#?[^\W\d]\w*")
+_NAME = re.compile(r"[^\W\d][\w ()/%$.:?#&'\uff08\uff09\uff1f-]{0,60}")
+
+
+@dataclass(frozen=True)
+class Header:
+    columns: list[str]  # An unnamed column is "".
+    line: int
+    last_line: int
+    delimiter: str
+    padding: str  # A pattern for the spaces that follow each delimiter, if the header has them.
+    is_aligned: bool  # Whether the header has a space before each delimiter.
+
+
+@dataclass(frozen=True)
+class _Record:
+    """A line, or several within quotes, that may be the header."""
+
+    line: int
+    last_line: int
+    cells: list[str]
+    delimiter: str
+    expected: int  # How many of its cells are the names of expected columns.
+    fits: bool  # Whether most rows below it have as many cells.
+    is_spaced: bool  # Whether a space follows a delimiter, as in a sentence.
+
+    @property
+    def names(self) -> list[str]:
+        return list(filter(None, self.cells))
+
+    def matches(self, pattern: re.Pattern[str]) -> bool:
+        return all(map(pattern.fullmatch, self.names))
+
+
+def read_records(text: str, delimiter: str, *, padded: bool) -> Iterator[tuple[int, int, list[str]]]:
+    """The records that are not blank, each with its first and last line, counted from 0."""
+    csv.field_size_limit(max(csv.field_size_limit(), 2 * files.MAX_ROW_CHARACTERS))
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=padded), 0
+    for cells in reader:
+        if any(cells := [cell.strip() for cell in cells]):
+            yield line, reader.line_num - 1, cells
+        line = reader.line_num
+
+
+def find_header(path: Path, start: str, expected: Collection[str]) -> Header:
+    """`start` is the start of the file. `expected` has names, in lower case, that the header may have."""
+    usual = "\t" if file_type(path) == ".tsv" else ","
+    delimiters = list(dict.fromkeys([usual, *_DELIMITERS]))
+    if stated := _SEP_LINE.match(start):
+        delimiters, start = [stated[1]], "\n" * stated[0].count("\n") + start[stated.end() :]
+    found = [header for each in delimiters if (header := _header_under(start, each, usual, expected))]
+    if not found:
+        raise BurnishError(f"{path} is empty.")
+    if len(found[0].names) > 1 and found[0].fits and found[0].matches(_IDENTIFIER):
+        # No row below a clean header is a header under another delimiter.
+        found = [header for header in found if header.line <= found[0].line]
+
+    def score(header: _Record) -> tuple[int, bool, bool]:
+        return header.expected, len(header.cells) > 1 and header.fits, len(header.cells) > 1
+
+    header, *alternatives = sorted(found, key=score, reverse=True)
+    for other in alternatives:
+        if score(other) == score(header) and other.line == header.line and score(other)[1]:
+            raise line_error(
+                path,
+                header.line + 1,
+                f"the columns may be separated by {_DELIMITERS[header.delimiter]} or by "
+                f"{_DELIMITERS[other.delimiter]}. Say which in a first line such as sep={other.delimiter}",
+            )
+    first, *others = header.cells
+    # numpy.savetxt writes the header as a comment.
+    if first.startswith("# ") and first[2:].lower() in expected:
+        first = first[2:]
+    text = "\n".join(start.split("\n", header.last_line + 1)[header.line : header.last_line + 1])
+    delimiter = header.delimiter
+    if not others and not _lacks_names(start, header):
+        delimiter = _NO_DELIMITER
+    padding = ""
+    if 0 < len(header.names) - 1 <= text.count(f"{delimiter} "):
+        padding = " *" if f"{delimiter}  " in text else " ?"
+    is_aligned = 0 < len(header.names) - 1 <= text.count(f" {delimiter}")
+    return Header([first, *others], header.line + 1, header.last_line + 1, delimiter, padding, is_aligned)
+
+
+def _sample(start: str, delimiter: str) -> list[tuple[int, int, list[str]]]:
+    """The first records. Comments above them, however many, do not count."""
+    comments = len(list(takewhile(lambda line: line.startswith("#"), io.StringIO(start))))
+    records = read_records(start, delimiter, padded=True)
+    return list(islice(records, max(comments - _SAMPLE_COMMENTS, 0), comments + _SAMPLE_RECORDS))
+
+
+def _lacks_names(start: str, header: _Record) -> bool:
+    """Whether all rows have the same number of cells, more than one, and not from the commas of sentences."""
+    widths = {len(cells) for line, _, cells in _sample(start, header.delimiter) if line > header.line}
+    return len(widths) == 1 and widths != {1} and bool(re.search(r",(?! )|\t", start))
+
+
+def _header_under(start: str, delimiter: str, usual: str, expected: Collection[str]) -> _Record | None:
+    """The first record, unless that is a title or a comment above a later one."""
+    sample = _sample(start, delimiter)
+    widths = [len(cells) for *_, cells in sample]
+    lines = start.split("\n", sample[-1][0] + 1 if sample else 0)
+    records: list[_Record] = []  # From the header on.
+    for index, (line, last_line, cells) in enumerate(sample):
+        count = len({cell.lower().removeprefix("# ") for cell in cells}.intersection(expected))
+        fits = len(cells) == mode(widths[index + 1 :] or widths[index:])
+        records.append(
+            _Record(line, last_line, cells, delimiter, count, fits, f"{delimiter} " in lines[line])
+        )
+        if len(records) > 1 and _ends_in_header(records, usual):
+            del records[:-1]
+    return records[0] if records else None
+
+
+def _ends_in_header(records: list[_Record], usual: str) -> bool:
+    """Whether the last record is the header, and those before it are a title or comments."""
+    first, *between, last = records
+    is_plain = first.matches(_IDENTIFIER)
+    if first.fits and len(first.names) > 1:
+        return not is_plain and _is_title_that_fits(records)
+    if first.names[0].startswith("#"):
+        return last.expected >= first.expected or not first.fits
+    if last.names[0].startswith("# ") or not last.fits:
+        return False
+    has_rows = records[1].line == first.last_line + 1
+    if all(len(last.names) > len(record.names) for record in (first, *between)):
+        # One word with rows right below it names a single column, perhaps beside an unnamed index.
+        may_be_column = has_rows and not any(first.cells[:-1])
+        # The cells of a single column seldom have the usual delimiter with no space after it.
+        is_table = last.delimiter == usual and not (last.is_spaced or between or len(first.cells) > 1)
+        is_title = not may_be_column or is_table or (not is_plain and last.matches(_IDENTIFIER))
+        return last.expected > first.expected or (is_title and not first.expected and last.matches(_NAME))
+    # A row may hold a word such as "text" by chance, so it takes more to displace a likely header.
+    is_clear = (
+        not first.fits or not has_rows or (not is_plain and not between and last.expected == len(last.names))
+    )
+    return last.expected > first.expected and last.matches(_NAME) and is_clear
+
+
+def _is_title_that_fits(records: list[_Record]) -> bool:
+    """The first record is as wide as the rows, so it is the header unless the last clearly is."""
+    first, *between, last = records
+    is_comment, is_named = first.names[0].startswith("#"), last.expected > first.expected
+    if is_comment and not between:
+        if last.names[0].partition(" ")[0] == "#":
+            return not first.expected or first.is_spaced
+        if last.matches(_NAME) and (is_named or (first.is_spaced and not (last.is_spaced or first.expected))):
+            return True
+    if first.expected or not last.fits or not last.matches(_NAME):
+        return False
+    is_sentence = first.is_spaced and not last.is_spaced
+    if not between and (last.expected == len(last.names) or (is_sentence and last.matches(_IDENTIFIER))):
+        return True
+    # Export details end in a blank line, or have a value such as a date where a header has a name.
+    is_apart = last.line > records[-2].last_line + 1
+    has_value = first.cells[-1][:1].isdigit() and last.expected > 1
+    is_near = len(between) < _SAMPLE_COMMENTS
+    return is_named and is_near and (is_apart or has_value or (is_sentence and not between))
+
 
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*"'
 
@@ -70,14 +242,14 @@ class CsvFile:
                 yield text, start
             if rest:
                 start += text.count("\n")
-            if len(rest) > limits.MAX_ROW_CHARACTERS:
+            if len(rest) > files.MAX_ROW_CHARACTERS:
                 break
         if rest:
             raise line_error(
                 self._path,
                 start,
                 'a cell that starts with " must end with one, and any inside it must be doubled. '
-                f"A row may have {limits.MAX_ROW_CHARACTERS:,} characters.",
+                f"A row may have {files.MAX_ROW_CHARACTERS:,} characters.",
             )
 
     def _whole_records(self, text: str) -> tuple[str, str]:
@@ -112,10 +284,10 @@ class CsvFile:
         except pa.ArrowInvalid as error:
             for number, cells in self._rows_of(text, line):
                 if len(cells) != len(self.columns):
-                    raise line_error(self._path, number, self._misfit(len(cells))) from None
+                    raise line_error(self._path, number, self._wrong_width_message(len(cells))) from None
             raise BurnishError(f"Cannot read {self._path}: {error}") from None
 
-    def _misfit(self, cells: int) -> str:
+    def _wrong_width_message(self, cells: int) -> str:
         return (
             f"there are {cells} cells, but the header has {len(self.columns)} "
             f"(line {self._header.line}: {', '.join(self.columns):.200}). "

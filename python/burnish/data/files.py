@@ -1,7 +1,8 @@
-"""Opens data files, plain or gzipped, as text."""
+"""Reads data files, plain or gzipped, as text, and limits the length of a row and the depth of its JSON."""
 
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,8 +10,36 @@ from typing import Any
 
 import webencodings
 
-from burnish.data import limits
 from burnish.errors import BurnishError
+
+MAX_ROW_CHARACTERS = 1 << 24
+MAX_JSON_DEPTH = 100
+TOO_LONG = f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows."
+TOO_DEEP = f"nested deeper than the limit of {MAX_JSON_DEPTH} levels"
+
+
+def parse_json(text: str) -> Any:
+    """Raises `ValueError`, which for bad syntax is a `json.JSONDecodeError`."""
+    try:
+        value = json.loads(text)
+        check_depth(value, text, 0, len(text))
+    except RecursionError:
+        raise ValueError(TOO_DEEP) from None
+    return value
+
+
+def check_depth(value: Any, text: str, start: int, end: int) -> None:
+    """`text[start:end]` is the value's JSON, which seldom has enough brackets to need a closer look."""
+    brackets = text.count("[", start, end) + text.count("{", start, end)
+    if brackets > MAX_JSON_DEPTH and _depth(value) > MAX_JSON_DEPTH:
+        raise ValueError(TOO_DEEP)
+
+
+def _depth(value: Any) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+
 
 BLOCK_BYTES = 1 << 20
 _NOT_TEXT = (
@@ -53,15 +82,15 @@ def read_lines(path: Path) -> Iterator[tuple[str, int]]:
     """The file in blocks of whole lines, each with the number of its first."""
     rest = ""
     for text, line in read_text(path):
-        if len(rest) + (text.index("\n") if "\n" in text else len(text)) > limits.MAX_ROW_CHARACTERS:
-            raise line_error(path, line, f"this line is {limits.TOO_LONG}")
+        if len(rest) + (text.index("\n") if "\n" in text else len(text)) > MAX_ROW_CHARACTERS:
+            raise line_error(path, line, f"this line is {TOO_LONG}")
         lines, newline, rest = (rest + text).rpartition("\n")
         if newline:
-            yield _without_marks(lines + newline), line
+            yield _without_bom(lines + newline), line
     if rest:
-        yield _without_marks(rest + "\n"), line + text.count("\n")
+        yield _without_bom(rest + "\n"), line + text.count("\n")
 
 
-def _without_marks(lines: str) -> str:
+def _without_bom(lines: str) -> str:
     """Files that were joined with `cat` each bring their byte-order mark."""
     return lines.removeprefix("\ufeff").replace("\n\ufeff", "\n")

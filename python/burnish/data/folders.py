@@ -9,8 +9,7 @@ from typing import Any
 
 from burnish.data.cells import USUAL_COLUMNS
 from burnish.data.files import file_type, read_text
-from burnish.data.json_files import read_json
-from burnish.data.readers import FILE_TYPES
+from burnish.data.readers import FILE_TYPES, read_json
 from burnish.errors import BurnishError
 from burnish.notices import notice
 
@@ -109,7 +108,7 @@ def splits_of_config(folder: Path, configs: dict[str, dict[str, Any]], name: str
         return splits_of_folder(base)
     splits = splits_by_pattern(base, config["data_files"])
     if len(configs.keys() - {""}) == 1:
-        mention(_files_in(base), splits, f"{folder / 'README.md'} puts them in no split")
+        warn_unread_files(_files_in(base), splits, f"{folder / 'README.md'} puts them in no split")
     return splits
 
 
@@ -141,7 +140,7 @@ def splits_of_folder(folder: Path) -> Splits:
     for found in splits.values():
         if 0 < len(texts := [file for file in found if file_type(file) == ".txt"]) < len(found):
             raise _unassigned(texts[0], "may be a note or more rows, since it is text beside other types")
-    mention(files, splits)
+    warn_unread_files(files, splits)
     return splits
 
 
@@ -223,7 +222,7 @@ def _is_run(folder: Path) -> bool:
     return not line or b'"step"' in line
 
 
-def mention(files: Iterable[Path], splits: Splits, why: str = "they do not look like data") -> None:
+def warn_unread_files(files: Iterable[Path], splits: Splits, why: str = "they do not look like data") -> None:
     """Names the files that are in no split."""
     unread = set(files).difference(*splits.values())
     if left := sorted(file for file in unread if not _NEVER_DATA.fullmatch(file.name.lower())):

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from burnish.data.files import file_type
 from burnish.data.folders import splits_by_pattern
 from burnish.data.readers import FILE_TYPES
 from burnish.data.rows import Row, Rows, batches
-from burnish.data.sources import advice, load_dataset, load_split
+from burnish.data.sources import explain_datasets_error, load_dataset, load_split
 from burnish.errors import BurnishError
 
 # A resumed run, and every rank, must hold out the same rows.
@@ -28,19 +29,21 @@ _BATCH_ROWS = 1000
 _FORMATS = ("json", "csv", "text", "parquet")
 
 
-def mix(mixture: DatasetMixtureConfig) -> Any:
-    """A `DatasetDict` of `train` and, with `test_split_size`, `test`."""
+def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
+    """Returns a `DatasetDict` with `train` and, given `test_split_size`, `test`. TRL's config works too."""
+    names = (field.name for field in fields(DatasetMixtureConfig))
+    mixture = DatasetMixtureConfig(**{name: getattr(mixture_config, name) for name in names})
     if not mixture.datasets:
         raise BurnishError("The mixture has no datasets: list some under `datasets`.")
     parts = [_load(entry, mixture.streaming) for entry in mixture.datasets]
     if mixture.datasets[0].fraction is not None:
         parts = _in_proportion(parts, [entry.fraction or 0.0 for entry in mixture.datasets])
-    with _explained("The mixture's datasets cannot be joined"):
+    with _explain_errors("The mixture's datasets cannot be joined"):
         whole = datasets.concatenate_datasets(_with_same_types(parts))
     if mixture.test_split_size is None:
         return _decoded_exactly(datasets.DatasetDict(train=whole))
     size = mixture.test_split_size
-    with _explained(f"test_split_size={size} cannot be held out"):
+    with _explain_errors(f"test_split_size={size} cannot be held out"):
         splits = whole.train_test_split(test_size=int(size) if size >= 1 else size, seed=_SPLIT_SEED)
     return _decoded_exactly(splits)
 
@@ -61,7 +64,7 @@ def _decoded_exactly(splits: Any) -> Any:
 
 
 def _load(entry: DatasetConfig, streaming: bool) -> Any:
-    with _explained(f"Cannot load the dataset {entry.path}"):
+    with _explain_errors(f"Cannot load the dataset {entry.path}"):
         part = _read(entry, streaming)
         if not isinstance(part, datasets.Dataset | datasets.IterableDataset):
             part = _as_dataset(part, entry.columns)
@@ -170,10 +173,10 @@ def _in_proportion(parts: Sequence[Any], fractions: Sequence[float]) -> list[Any
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _explain_errors(what: str) -> Iterator[None]:
     try:
         yield
     except BurnishError:
         raise
     except Exception as error:  # The errors of `datasets` have no common base.
-        raise BurnishError(f"{what}: {advice(error)}") from error
+        raise BurnishError(f"{what}: {explain_datasets_error(error)}") from error

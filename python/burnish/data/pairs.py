@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
-from burnish.data.chat import Writer, has_untrained_message
+from burnish.data.chat import ChatFormatter, has_untrained_message
 from burnish.data.context import has_lines, template_options, with_context
 from burnish.data.messages import (
     CHAT_COLUMNS,
@@ -14,32 +14,33 @@ from burnish.data.messages import (
     continues,
     ends_in_answer,
     joined,
-    outline,
+    roles_and_texts,
+    split_chat,
+    split_text,
     text_of,
 )
-from burnish.data.repeats import split_chat, split_text
 from burnish.data.rows import (
     Row,
     RowError,
-    Tally,
+    RowWarnings,
     as_rows,
-    blame,
     cell,
+    enumerate_rows,
     filled_cell,
     find_column,
     is_from_arrow,
     is_stream,
-    numbered,
+    locate_row_errors,
 )
-from burnish.data.storage import Example, Examples, Tokens, keep
+from burnish.data.storage import Example, Examples, Tokens, materialize
 from burnish.data.tokenized import read_ids
 from burnish.data.tokens import (
     PROMPT_CHANGES,
-    Piece,
+    TokenizerInput,
+    common_prefix_length,
     encode_rows,
+    mask_first_token,
     require_fit,
-    shared_length,
-    trainable,
     truncated,
     without_padding,
 )
@@ -60,55 +61,57 @@ def preference_dataset(
 ) -> Examples:
     """Chosen then rejected, each as the prompt followed by its answer, with the answer marked."""
     rows = as_rows(dataset)
-    tally, limit = Tally(rows), args.max_length
-    writer = Writer(tokenizer, tally.add, now, from_arrow=is_from_arrow(rows))
+    row_warnings, limit = RowWarnings(rows), args.max_length
+    formatter = ChatFormatter(tokenizer, row_warnings.add, now, from_arrow=is_from_arrow(rows))
     refuse_random_transform(rows)
 
-    def write(row: Row) -> list[Piece]:
+    def write(row: Row) -> list[TokenizerInput]:
         refuse_columns(row, "dpo")
-        prompt, wholes, is_started = _read_pair(row, writer)
+        prompt, wholes, continues_answer = _read_pair(row, formatter)
         if prompt is None:
             prompt = _shared_start(*wholes)
             if not prompt:
-                tally.add("there is no `prompt`, and chosen and rejected do not begin alike.")
-        if any(has_untrained_message(whole[len(prompt) - is_started :]) for whole in wholes):
+                row_warnings.add("there is no `prompt`, and chosen and rejected do not begin alike.")
+        if any(has_untrained_message(whole[len(prompt) - continues_answer :]) for whole in wholes):
             raise RowError(
                 "has a message of weight 0 in an answer, but DPO scores whole answers. Remove the weight."
             )
         options = template_options(row, prompt)
-        first = writer.prompt(prompt, options, may_continue=is_started)
-        return [first, *(writer.whole(whole, options) for whole in wholes)]
+        first = formatter.format_prompt(prompt, options, may_continue=continues_answer)
+        return [first, *(formatter.format_complete(whole, options) for whole in wholes)]
 
     def examples() -> Iterator[Example]:
         needs_end = args.max_prompt_length or (limit is not None and args.truncation_mode == "keep_end")
         needed = None if needs_end else limit or context_length
-        for row, pieces in encode_rows(numbered(rows), tokenizer, write, tally, needed):
+        for row, pieces in encode_rows(enumerate_rows(rows), tokenizer, write, row_warnings, needed):
             prompt, *wholes = (ids for ids, _ in pieces)
-            length = min(shared_length(prompt, whole) for whole in wholes)
+            length = min(common_prefix_length(prompt, whole) for whole in wholes)
             if length < min(len(prompt), needed or len(prompt)) and find_column(row, "prompt"):
-                tally.add(PROMPT_CHANGES)
+                row_warnings.add(PROMPT_CHANGES)
             if (excess := length - (args.max_prompt_length or length)) > 0:
-                tally.add(f"the prompt is cut to max_prompt_length={args.max_prompt_length} tokens.")
+                row_warnings.add(f"the prompt is cut to max_prompt_length={args.max_prompt_length} tokens.")
                 length, wholes = length - excess, [ids[excess:] for ids in wholes]
             if args.max_completion_length and max(map(len, wholes)) > length + args.max_completion_length:
-                tally.add(f"an answer is cut to max_completion_length={args.max_completion_length} tokens.")
+                row_warnings.add(
+                    f"an answer is cut to max_completion_length={args.max_completion_length} tokens."
+                )
                 wholes = [ids[: length + args.max_completion_length] for ids in wholes]
             if limit is not None and length >= limit and args.truncation_mode == "keep_start":
-                tally.drop(f"since the prompt alone fills max_length={limit} tokens")
+                row_warnings.drop(f"since the prompt alone fills max_length={limit} tokens")
                 continue
             if limit is not None and max(map(len, wholes)) > limit:
-                tally.add(f"cut to max_length={limit} tokens.")
+                row_warnings.add(f"cut to max_length={limit} tokens.")
             sides = [
-                trainable(
+                mask_first_token(
                     *truncated(ids, [0] * length + [1] * (len(ids) - length), limit, args.truncation_mode)
                 )
                 for ids in wholes
             ]
-            _check_sides(row, sides, args, context_length, tally)
+            _check_sides(row, sides, args, context_length, row_warnings)
             yield sides, 0.0
-        tally.announce()
+        row_warnings.report()
 
-    return Examples(keep(examples, streaming=is_stream(rows)))
+    return Examples(materialize(examples, streaming=is_stream(rows)))
 
 
 def reward_dataset(
@@ -122,11 +125,11 @@ def reward_dataset(
 ) -> Examples:
     """Chosen then rejected, each ending at the token that is scored, with the row's margin."""
     rows = as_rows(dataset)
-    tally, limit = Tally(rows), args.max_length
-    writer = Writer(tokenizer, tally.add, now, from_arrow=is_from_arrow(rows))
+    row_warnings, limit = RowWarnings(rows), args.max_length
+    formatter = ChatFormatter(tokenizer, row_warnings.add, now, from_arrow=is_from_arrow(rows))
     refuse_random_transform(rows)
 
-    def write(row: Row) -> list[Piece]:
+    def write(row: Row) -> list[TokenizerInput]:
         refuse_columns(row, "reward")
         for suffix in ("_ids", "_input_ids"):
             if find_column(row, "chosen" + suffix):
@@ -139,49 +142,58 @@ def reward_dataset(
                 sides = [read_ids(row, side + suffix, vocab_size, f"{side}_attention_mask") for side in SIDES]
                 start = [] if all(ids[: len(prompt)] == prompt for ids in sides) else prompt
                 return [(start + ids, None) for ids in sides]
-        return [writer.whole(whole, template_options(row, whole)) for whole in _read_pair(row, writer)[1]]
+        return [
+            formatter.format_complete(whole, template_options(row, whole))
+            for whole in _read_pair(row, formatter)[1]
+        ]
 
     def examples() -> Iterator[Example]:
-        for row, sides in encode_rows(numbered(rows), tokenizer, write, tally, limit or context_length):
+        for row, sides in encode_rows(
+            enumerate_rows(rows), tokenizer, write, row_warnings, limit or context_length
+        ):
             if limit is not None and any(len(ids) > limit for ids, _ in sides):
-                tally.drop(f"being longer than max_length={limit} tokens")
+                row_warnings.drop(f"being longer than max_length={limit} tokens")
                 continue
             scored: list[Tokens] = [(without_padding(ids, tokenizer), None) for ids, _ in sides]
-            _check_sides(row, scored, args, context_length, tally)
-            with blame(tally.row):
+            _check_sides(row, scored, args, context_length, row_warnings)
+            with locate_row_errors(row_warnings.row):
                 margin = _margin(row)
             yield scored, margin
-        tally.announce()
+        row_warnings.report()
 
-    return Examples(keep(examples, streaming=is_stream(rows)))
+    return Examples(materialize(examples, streaming=is_stream(rows)))
 
 
-def _check_sides(row: Row, sides: list[Tokens], args: Any, context_length: int | None, tally: Tally) -> None:
+def _check_sides(
+    row: Row, sides: list[Tokens], args: Any, context_length: int | None, row_warnings: RowWarnings
+) -> None:
     lengths = [len(ids) for ids, _ in sides]
-    require_fit(max(lengths), context_length, tally.row)
+    require_fit(max(lengths), context_length, row_warnings.row)
     if column := length_column(args):
-        require_length(row, column, tally.row, sum(lengths))
+        require_length(row, column, row_warnings.row, sum(lengths))
     if sides[0] == sides[1]:
-        tally.add(SAME_SIDES)
+        row_warnings.add(SAME_SIDES)
 
 
-def _read_pair(row: Row, writer: Writer) -> tuple[Content | None, list[Content], bool]:
+def _read_pair(row: Row, formatter: ChatFormatter) -> tuple[Content | None, list[Content], bool]:
     """The explicit prompt if any, each side from start to end, and whether the prompt starts the answers."""
-    prompt = writer.read(row, "prompt") if find_column(row, "prompt") else None
-    sides = [writer.read_answer(row, side, prompt) for side in SIDES]
+    prompt = formatter.read(row, "prompt") if find_column(row, "prompt") else None
+    sides = [formatter.read_answer(row, side, prompt) for side in SIDES]
     joined(*sides)
-    prompt = _chat_as_prompt(row, writer, sides) if prompt is None else _unless_in_chats(prompt, sides)
+    prompt = (
+        _chat_as_prompt(row, formatter, sides) if prompt is None else _drop_repeated_prompt(prompt, sides)
+    )
     if prompt is None:
         return None, [with_context(row, side) for side in sides], False
     if isinstance(prompt, list):
         (first, chosen), (second, rejected) = (split_chat(prompt, _as_answer(side)) for side in sides)
-        if prompt not in (first, second) and outline(first) != outline(second):
+        if prompt not in (first, second) and roles_and_texts(first) != roles_and_texts(second):
             raise RowError(
                 "has other turns before the answer in `chosen` than in `rejected`. Make them the same."
             )
         prompt, sides = second if first == prompt else first, [chosen, rejected]
     elif isinstance(sides[0], str):
-        prompt, texts = split_text(prompt, list(map(str, sides)), writer.bos_token)
+        prompt, texts = split_text(prompt, list(map(str, sides)), formatter.bos_token)
         sides = [*texts]
     prompt = with_context(row, prompt)
     return prompt, [joined(prompt, side) for side in sides], continues(prompt, sides[0])
@@ -191,16 +203,16 @@ def _as_answer(side: Content) -> list[Message]:
     return [{"role": "assistant", "content": side}] if isinstance(side, str) else side
 
 
-def _chat_as_prompt(row: Row, writer: Writer, sides: list[Content]) -> Content | None:
+def _chat_as_prompt(row: Row, formatter: ChatFormatter, sides: list[Content]) -> Content | None:
     """ShareGPT's pairs have their prompt in `conversations`, which may end in a copy of one side."""
     name = next((name for name in CHAT_COLUMNS if filled_cell(row, name)), None)
     if not name or all(map(_has_user_turn, sides)):
         return None
-    chat = writer.read(row, name)
+    chat = formatter.read(row, name)
     if isinstance(chat, str) or not ends_in_answer(chat):
         return chat
     for answer in map(_as_answer, sides):
-        if len(chat) > len(answer) and outline(chat[-len(answer) :]) == outline(answer):
+        if len(chat) > len(answer) and roles_and_texts(chat[-len(answer) :]) == roles_and_texts(answer):
             return chat[: -len(answer)]
     questions = [text_of(message) for message in chat if message["role"] == "user"]
     if all(isinstance(side, str) and has_lines(side, text) for side in sides for text in questions):
@@ -211,7 +223,7 @@ def _chat_as_prompt(row: Row, writer: Writer, sides: list[Content]) -> Content |
     )
 
 
-def _unless_in_chats(prompt: Content, sides: list[Content]) -> Content | None:
+def _drop_repeated_prompt(prompt: Content, sides: list[Content]) -> Content | None:
     if not (isinstance(prompt, str) and all(map(_has_user_turn, sides))):
         return prompt
     # As in UltraFeedback, where the prompt's text only repeats a message of each side.
@@ -233,7 +245,7 @@ def _has_user_turn(side: Content) -> bool:
 
 def _shared_start(chosen: Content, rejected: Content) -> Content:
     # Each side keeps something to answer with, even where one begins with all of the other.
-    length = shared_length(chosen[:-1], rejected[:-1])
+    length = common_prefix_length(chosen[:-1], rejected[:-1])
     if length and chosen[length - 1] == " ":
         length -= 1
     if isinstance(chosen, list) and not length:

@@ -2,25 +2,31 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from decimal import Decimal
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from burnish.data.chat import Writer
+from burnish.data.chat import ChatFormatter
 from burnish.data.context import template_options, with_context
 from burnish.data.messages import Content
-from burnish.data.rows import Row, RowError, Tally, as_rows, cell, is_from_arrow, is_stream, numbered
-from burnish.data.storage import FIRST_ITEMS, Example, Fetcher, Stream, View, shuffled
+from burnish.data.rows import (
+    Row,
+    RowError,
+    RowWarnings,
+    as_rows,
+    cell,
+    enumerate_rows,
+    is_from_arrow,
+    is_stream,
+)
+from burnish.data.storage import FIRST_ITEMS, Example, LazyList, RowFetcher, Stream, shuffled
 from burnish.data.tokenized import read_ids
-from burnish.data.tokens import Piece, encode_rows
+from burnish.data.tokens import TokenizerInput, encode_rows
 from burnish.data.unsupported import refuse_columns
 from burnish.errors import BurnishError
-
-if TYPE_CHECKING:
-    from burnish.rewards import Scorer
 
 # The fingerprint hashes the rows as JSON lists of this length. Stored checkpoints depend on it.
 HASHED_ROWS = 256
@@ -45,6 +51,18 @@ class Prompt:
     ids: list[int]
 
 
+class PromptScorer(Protocol):
+    """What the prompts need from the reward functions. `burnish.rewards.Scorer` implements it."""
+
+    last_batch: dict[str, list[Any]]
+
+    def check_columns(self, columns: list[str]) -> None: ...
+    def missing_columns(self, row: Row) -> list[str]: ...
+    def score(
+        self, prompts: Sequence[Prompt], completions: list[list[int]], columns: Sequence[str]
+    ) -> list[list[float]]: ...
+
+
 class Prompts:
     """The engine's `PromptDataset`. Rows are tokenised as they are fetched, so nothing is stored."""
 
@@ -53,7 +71,7 @@ class Prompts:
         dataset: Any,
         tokenizer: Any,
         args: Any,
-        scorer: "Scorer",
+        scorer: PromptScorer,
         context_length: int,
         vocab_size: int | None,
         now: datetime | None,
@@ -64,17 +82,23 @@ class Prompts:
         self._scorer = scorer
         self._context_length = context_length
         self._vocab_size = vocab_size
-        self._tally = Tally(rows)
-        self._writer = Writer(tokenizer, self._tally.add, now, from_arrow=is_from_arrow(rows))
-        self._reward_columns = scorer.gaps({})  # An empty row lacks all that the functions require.
+        self._row_warnings = RowWarnings(rows)
+        self._formatter = ChatFormatter(
+            tokenizer, self._row_warnings.add, now, from_arrow=is_from_arrow(rows)
+        )
+        self._reward_columns = scorer.missing_columns(
+            {}
+        )  # An empty row lacks all that the functions require.
         self._columns: dict[str, None] = {}
         self._fetched: dict[int, Prompt] = {}
         if is_stream(rows):
-            stream = Stream(lambda: numbered(rows))
-            self._source = Fetcher(shuffled(stream, args.seed) if args.shuffle_dataset else stream)
+            stream = Stream(lambda: enumerate_rows(rows))
+            self._source = RowFetcher(shuffled(stream, args.seed) if args.shuffle_dataset else stream)
         else:
-            self._source = Fetcher(View(range(len(rows)), lambda index: (index, rows[index])))
-        self._fingerprint = self._survey(islice(numbered(rows), FIRST_ITEMS if is_stream(rows) else None))
+            self._source = RowFetcher(LazyList(range(len(rows)), lambda index: (index, rows[index])))
+        self._fingerprint = self._check_rows(
+            islice(enumerate_rows(rows), FIRST_ITEMS if is_stream(rows) else None)
+        )
 
     def size(self) -> int | None:
         return self._source.size()
@@ -98,9 +122,9 @@ class Prompts:
         return self._scorer.score(prompts, completions, list(self._columns))
 
     def advantages(self, values: list[float]) -> None:
-        self._scorer.latest["advantage"] = list(values)
+        self._scorer.last_batch["advantage"] = list(values)
 
-    def _survey(self, rows: Iterable[tuple[int, Row]]) -> str:
+    def _check_rows(self, rows: Iterable[tuple[int, Row]]) -> str:
         """Finds a bad row now, and not hours into the run. Returns the fingerprint."""
         digest = hashlib.sha256()
         for at, item in enumerate(self._read(rows)):
@@ -110,47 +134,53 @@ class Prompts:
         if not self._columns:
             raise BurnishError("The dataset has no rows.")
         self._scorer.check_columns(list(self._columns))
-        self._tally.announce()
+        self._row_warnings.report()
         return digest.hexdigest()
 
     def _read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[Row, list[int]]]:
         needed = None if self._args.max_prompt_length else self._context_length
-        for row, [(ids, _)] in encode_rows(rows, self._tokenizer, self._write, self._tally, needed):
+        for row, [(ids, _)] in encode_rows(
+            rows, self._tokenizer, self._format_row, self._row_warnings, needed
+        ):
             self._columns.update(dict.fromkeys(row))
-            for name in self._scorer.gaps(row):
-                self._tally.add(f"`{name}` is empty, though a reward function needs it.")
-            yield row, self._fitted(ids)
+            for name in self._scorer.missing_columns(row):
+                self._row_warnings.add(f"`{name}` is empty, though a reward function needs it.")
+            yield row, self._truncate(ids)
 
     def _prompt(self, row: Row, ids: list[int]) -> Prompt:
         if _is_tokenised(row):
-            return Prompt(self._tally.row, row, self._tokenizer.decode(ids, skip_special_tokens=True), ids)
-        return Prompt(self._tally.row, row, self._content(row), ids)
+            return Prompt(
+                self._row_warnings.row, row, self._tokenizer.decode(ids, skip_special_tokens=True), ids
+            )
+        return Prompt(self._row_warnings.row, row, self._content(row), ids)
 
     def _content(self, row: Row) -> Content:
-        return with_context(row, self._writer.read(row, "prompt"), self._reward_columns)
+        return with_context(row, self._formatter.read(row, "prompt"), self._reward_columns)
 
-    def _write(self, row: Row) -> list[Piece]:
+    def _format_row(self, row: Row) -> list[TokenizerInput]:
         refuse_columns(row, "prompt")
         if _is_tokenised(row):
             return [(read_ids(row, "input_ids", self._vocab_size), None)]
         content = self._content(row)
         options = (self._args.chat_template_kwargs or {}) | template_options(row, content)
-        return [self._writer.prompt(content, options)]
+        return [self._formatter.format_prompt(content, options)]
 
-    def _fitted(self, ids: list[int]) -> list[int]:
+    def _truncate(self, ids: list[int]) -> list[int]:
         if not ids:
-            raise RowError("has an empty `prompt`. Fill it in or remove the row.").in_row(self._tally.row)
+            raise RowError("has an empty `prompt`. Fill it in or remove the row.").in_row(
+                self._row_warnings.row
+            )
         limit = self._args.max_prompt_length
         if limit is not None and len(ids) > limit:
-            self._tally.add(f"the prompt is cut to its last max_prompt_length={limit} tokens.")
+            self._row_warnings.add(f"the prompt is cut to its last max_prompt_length={limit} tokens.")
             ids = ids[-limit:]
         if len(ids) >= self._context_length:
             raise RowError(
                 f"has a prompt that fills the model's {self._context_length:,} positions, so there is no "
                 "room to answer. Set max_prompt_length, or remove the row."
-            ).in_row(self._tally.row)
+            ).in_row(self._row_warnings.row)
         if len(ids) + (self._args.max_completion_length or 1) > self._context_length:
-            self._tally.add(
+            self._row_warnings.add(
                 f"the prompt leaves no room for a full answer in the model's {self._context_length} tokens. "
                 "Lower max_prompt_length or max_completion_length.",
             )
@@ -165,7 +195,7 @@ def prompt_dataset(
     dataset: Any,
     tokenizer: Any,
     args: Any,
-    scorer: "Scorer",
+    scorer: PromptScorer,
     *,
     context_length: int | None = None,
     vocab_size: int | None = None,

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
-from burnish.data.generators import GeneratorCache, Limit
+from burnish.data.cache import GeneratorCache, Limit
 from burnish.errors import BurnishError
 from burnish.notices import notice
 
@@ -17,7 +17,7 @@ Row: TypeAlias = Mapping[str, Any]
 Rows: TypeAlias = Any
 Item = TypeVar("Item")
 
-# The epoch for which a stream is being read. `Fetcher` sets it for the length of a fetch, so it reaches the
+# The epoch for which a stream is being read. `RowFetcher` sets it during a fetch, so it reaches the
 # shuffle buffer and the user's dataset through any wrappers between them.
 current_epoch = ContextVar("current_epoch", default=0)
 
@@ -31,14 +31,14 @@ MAX_CONSECUTIVE_DROPS = 10_000
 
 
 class RowError(Exception):
-    """What is wrong with a row, worded to follow "row 3 of the dataset". `blame` adds the number."""
+    """A problem with a row. The message continues "Row 3 of the dataset", which `in_row` adds."""
 
     def in_row(self, index: int) -> BurnishError:
         return BurnishError(f"Row {index + 1} of the dataset {self}")
 
 
 @contextmanager
-def blame(index: int) -> Iterator[None]:
+def locate_row_errors(index: int) -> Iterator[None]:
     try:
         yield
     except RowError as error:
@@ -83,7 +83,7 @@ def evaluation_rows(dataset: Any) -> Rows:
         rows, limit = GeneratorCache(dataset).as_list(READ_AHEAD), str(READ_AHEAD)
     else:
         rows, limit = as_rows(dataset), f"{MAX_EVAL_STREAM_ROWS:,} rows"
-        if is_stream(rows) and any(islice(numbered(rows), MAX_EVAL_STREAM_ROWS, None)):
+        if is_stream(rows) and any(islice(enumerate_rows(rows), MAX_EVAL_STREAM_ROWS, None)):
             rows = None
     if rows is None:
         raise BurnishError(
@@ -102,7 +102,7 @@ def is_from_arrow(rows: Rows) -> bool:
     return bool(getattr(rows, "from_arrow", hasattr(rows, "features")))
 
 
-def numbered(rows: Rows) -> Iterator[tuple[int, Row]]:
+def enumerate_rows(rows: Rows) -> Iterator[tuple[int, Row]]:
     """One pass over the rows. A stream that has `set_epoch` is told the epoch first, as in transformers."""
     if is_stream(rows) and hasattr(rows, "set_epoch"):
         rows.set_epoch(current_epoch.get())
@@ -173,7 +173,7 @@ def token_ids(row: Row, name: str) -> list[int]:
     return ids
 
 
-class Tally:
+class RowWarnings:
     """Counts the rows that were cut, dropped or are otherwise doubtful, and says so.
 
     `row` is the index of the one being read. A stream has no end to wait for, so there each kind is
@@ -206,7 +206,7 @@ class Tally:
                 "Raise max_length, or filter such rows out."
             )
 
-    def announce(self) -> None:
+    def report(self) -> None:
         if self._total is None:
             return
         for what, count in self._counts.items():

@@ -5,33 +5,41 @@ from datetime import datetime
 from itertools import chain
 from typing import Any
 
-from burnish.data.chat import Writer, has_untrained_message
+from burnish.data.chat import ChatFormatter, has_untrained_message
 from burnish.data.context import template_options, with_context
-from burnish.data.messages import CHAT_COLUMNS, Content, continues, joined
-from burnish.data.packing import Marked, packed
-from burnish.data.repeats import split_chat, split_text
+from burnish.data.messages import CHAT_COLUMNS, Content, continues, joined, split_chat, split_text
 from burnish.data.rows import (
     Row,
     RowError,
     Rows,
-    Tally,
+    RowWarnings,
     as_rows,
+    batches,
     cell,
     column_advice,
+    enumerate_rows,
     find_column,
     is_from_arrow,
     is_stream,
-    numbered,
 )
-from burnish.data.storage import Example, Examples, Spool, View, keep, shuffled
+from burnish.data.storage import (
+    DiskList,
+    Example,
+    Examples,
+    LazyList,
+    MaskedTokens,
+    Tokens,
+    materialize,
+    shuffled,
+)
 from burnish.data.tokenized import has_loss_mask, read_sequences
 from burnish.data.tokens import (
     PROMPT_CHANGES,
-    Piece,
+    TokenizerInput,
+    common_prefix_length,
     encode_rows,
+    mask_first_token,
     require_fit,
-    shared_length,
-    trainable,
     truncated,
 )
 from burnish.data.unsupported import length_column, refuse_columns, refuse_random_transform, require_length
@@ -61,34 +69,34 @@ def sft_dataset(
     )
     streaming = is_stream(rows)
     if unprepared and not streaming:
-        return _ReadAtFetch(rows, reader)
+        return _LazyExamples(rows, reader)
     refuse_random_transform(rows, ', or set dataset_kwargs={"skip_prepare_dataset": True}')
     if packing:
-        sequences = keep(lambda: chain.from_iterable(reader.all_rows()), streaming=streaming)
+        sequences = materialize(lambda: chain.from_iterable(reader.all_rows()), streaming=streaming)
         if args.shuffle_dataset:
             sequences = shuffled(sequences, args.seed)
-        examples = keep(
+        examples = materialize(
             lambda: packed(sequences, args.max_length, args.packing_strategy, context_length),
             streaming=streaming,
         )
     else:
-        examples = keep(lambda: map(_example, reader.all_rows()), streaming=streaming)
+        examples = materialize(lambda: map(_example, reader.all_rows()), streaming=streaming)
     return Examples(examples, args.seed if args.shuffle_dataset and not unprepared else None)
 
 
-def _example(sequences: list[Marked]) -> Example:
-    return [trainable(*each) for each in sequences], 0.0
+def _example(sequences: list[MaskedTokens]) -> Example:
+    return [mask_first_token(*each) for each in sequences], 0.0
 
 
-class _ReadAtFetch(Examples):
+class _LazyExamples(Examples):
     """For skip_prepare_dataset. A row is read each time it is used, so a transform can augment it."""
 
     def __init__(self, rows: Rows, reader: "_Reader") -> None:
-        checked = Spool(map(_example, reader.all_rows()))
+        checked = DiskList(map(_example, reader.all_rows()))
         super().__init__(checked)
-        self._items = View(range(len(rows)), lambda at: _example(next(reader.read([(at, rows[at])]))))
+        self._items = LazyList(range(len(rows)), lambda at: _example(next(reader.read([(at, rows[at])]))))
         # Random rows can be known again only by their number.
-        if any(_example(again) != checked[at] for at, again in enumerate(reader.read(numbered(rows)))):
+        if any(_example(again) != checked[at] for at, again in enumerate(reader.read(enumerate_rows(rows)))):
             self._fingerprint = f"{len(rows)} random rows"
 
 
@@ -118,54 +126,57 @@ class _Reader:
         self._cuts = not packing or args.packing_strategy == "bfd"
         self._mode = "keep_start" if packing else args.truncation_mode
         self._length_column = length_column(args)
-        self._tally = Tally(rows)
-        self._writer = Writer(tokenizer, self._tally.add, now, from_arrow=is_from_arrow(rows))
+        self._row_warnings = RowWarnings(rows)
+        self._formatter = ChatFormatter(
+            tokenizer, self._row_warnings.add, now, from_arrow=is_from_arrow(rows)
+        )
 
-    def all_rows(self) -> Iterator[list[Marked]]:
-        yield from self.read(numbered(self._rows))
-        self._tally.announce()
+    def all_rows(self) -> Iterator[list[MaskedTokens]]:
+        yield from self.read(enumerate_rows(self._rows))
+        self._row_warnings.report()
 
-    def read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[list[Marked]]:
+    def read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[list[MaskedTokens]]:
         limit = self._args.max_length
         needs_end = not self._cuts or (limit is not None and self._mode == "keep_end")
         needed = None if needs_end else limit or self._context_length
-        for row, pieces in encode_rows(rows, self._tokenizer, self._write, self._tally, needed):
+        for row, pieces in encode_rows(rows, self._tokenizer, self._format_row, self._row_warnings, needed):
             is_tokenized = cell(row, "input_ids") is not None
             whole = [
-                (ids, marks or [1] * len(ids)) for ids, marks in (pieces if is_tokenized else pieces[:1])
+                (ids, loss_mask or [1] * len(ids))
+                for ids, loss_mask in (pieces if is_tokenized else pieces[:1])
             ]
             for prompt, _ in pieces[len(whole) :]:
-                ids, marks = whole[0]
-                length = shared_length(prompt, ids)
+                ids, loss_mask = whole[0]
+                length = common_prefix_length(prompt, ids)
                 if length < min(len(prompt), needed or len(prompt)):
-                    self._tally.add(PROMPT_CHANGES)
-                marks[:length] = [0] * length
-            sequences = self._fitted(whole, None if self._unprepared and is_tokenized else limit)
+                    self._row_warnings.add(PROMPT_CHANGES)
+                loss_mask[:length] = [0] * length
+            sequences = self._truncate(whole, None if self._unprepared and is_tokenized else limit)
             if sequences:
                 if self._length_column:
                     require_length(
-                        row, self._length_column, self._tally.row, _length(sequences), _length(whole)
+                        row, self._length_column, self._row_warnings.row, _length(sequences), _length(whole)
                     )
                 yield sequences
 
-    def _fitted(self, sequences: list[Marked], limit: int | None) -> list[Marked]:
+    def _truncate(self, sequences: list[MaskedTokens], limit: int | None) -> list[MaskedTokens]:
         if self._packing:
             kept = [truncated(*each, limit, self._mode) for each in sequences] if self._cuts else sequences
         else:
             kept = _cut(sequences, limit, self._mode)
         may_drop = limit is not None and not self._packing and not self._unprepared
-        if may_drop and not any(any(marks) for _, marks in kept):
-            self._tally.drop(f"with nothing to learn within max_length={limit} tokens")
+        if may_drop and not any(any(loss_mask) for _, loss_mask in kept):
+            self._row_warnings.drop(f"with nothing to learn within max_length={limit} tokens")
             return []
         if kept != sequences:
-            self._tally.add(f"cut to max_length={limit} tokens.")
-        if not any(any(marks[1:]) for _, marks in kept):
-            self._tally.add("nothing to learn, since no token is trained on.")
+            self._row_warnings.add(f"cut to max_length={limit} tokens.")
+        if not any(any(loss_mask[1:]) for _, loss_mask in kept):
+            self._row_warnings.add("nothing to learn, since no token is trained on.")
         if self._cuts:
-            require_fit(max(len(ids) for ids, _ in kept), self._context_length, self._tally.row)
+            require_fit(max(len(ids) for ids, _ in kept), self._context_length, self._row_warnings.row)
         return kept
 
-    def _write(self, row: Row) -> list[Piece]:
+    def _format_row(self, row: Row) -> list[TokenizerInput]:
         """A tokenised row's sequences, or the whole text and then any prompt that is not trained on."""
         args = self._args
         refuse_columns(row, "sft")
@@ -173,9 +184,9 @@ class _Reader:
             return list(self._tokenized(row))
         if self._format is not None:
             text = self._formatted(row, self._format)
-            return [self._writer.whole(text, {}, assistant_only=args.assistant_only_loss)]
+            return [self._formatter.format_complete(text, {}, assistant_only=args.assistant_only_loss)]
         name = self._column(row)
-        content = self._writer.read(row, name)
+        content = self._formatter.read(row, name)
         if name == "prompt" != args.dataset_text_field:
             content, answer = self._with_completion(row, content)
             content = with_context(row, content)
@@ -183,23 +194,31 @@ class _Reader:
         else:
             answer, whole = None, with_context(row, content)
         options = template_options(row, whole)
-        marked = args.assistant_only_loss or has_untrained_message(whole)
-        pieces = [self._writer.whole(whole, options, assistant_only=args.assistant_only_loss, marked=marked)]
+        with_mask = args.assistant_only_loss or has_untrained_message(whole)
+        pieces = [
+            self._formatter.format_complete(
+                whole, options, assistant_only=args.assistant_only_loss, with_mask=with_mask
+            )
+        ]
         if answer is not None and args.completion_only_loss is not False:
             pieces.append(
-                self._writer.prompt(content, options, may_continue=continues(content, answer), marked=marked)
+                self._formatter.format_prompt(
+                    content, options, may_continue=continues(content, answer), with_mask=with_mask
+                )
             )
         return pieces
 
     def _with_completion(self, row: Row, prompt: Content) -> tuple[Content, Content]:
         if isinstance(prompt, list):
-            answer = self._writer.read_answer(row, "completion", prompt)
+            answer = self._formatter.read_answer(row, "completion", prompt)
             return split_chat(prompt, answer) if isinstance(answer, list) else (prompt, answer)
-        answer = self._writer.read(row, "completion")
+        answer = self._formatter.read(row, "completion")
         if isinstance(answer, str):
-            prompt, [answer] = split_text(prompt, [answer], self._writer.bos_token)
+            prompt, [answer] = split_text(prompt, [answer], self._formatter.bos_token)
             if prompt.strip() and answer.startswith(prompt):
-                self._tally.add("the completion begins with its prompt, so the model learns to repeat it.")
+                self._row_warnings.add(
+                    "the completion begins with its prompt, so the model learns to repeat it."
+                )
         return prompt, answer
 
     def _column(self, row: Row) -> str:
@@ -239,7 +258,7 @@ class _Reader:
             raise RowError(f"made formatting_func return a {type(text).__name__}. It must return one string.")
         return text
 
-    def _tokenized(self, row: Row) -> list[Marked]:
+    def _tokenized(self, row: Row) -> list[MaskedTokens]:
         if self._format is not None:
             raise RowError("has `input_ids`, so formatting_func would not be used. Remove one of them.")
         if self._args.assistant_only_loss and not has_loss_mask(row):
@@ -251,11 +270,11 @@ class _Reader:
         )
 
 
-def _length(sequences: list[Marked]) -> int:
+def _length(sequences: list[MaskedTokens]) -> int:
     return sum(len(ids) for ids, _ in sequences)
 
 
-def _cut(sequences: list[Marked], limit: int | None, mode: str) -> list[Marked]:
+def _cut(sequences: list[MaskedTokens], limit: int | None, mode: str) -> list[MaskedTokens]:
     """The first or the last `limit` tokens of a row's sequences."""
     if limit is None or _length(sequences) <= limit:
         return sequences
@@ -265,3 +284,41 @@ def _cut(sequences: list[Marked], limit: int | None, mode: str) -> list[Marked]:
             kept.append(truncated(*sequence, limit, mode))
             limit -= len(sequence[0])
     return kept[::step]
+
+
+# TRL packs this many rows at a time, and the rows that share a bin depend on it.
+PACKING_ROWS = 1000
+
+
+def packed(
+    sequences: Iterable[MaskedTokens], capacity: int, strategy: str, context_length: int | None
+) -> Iterator[Example]:
+    for batch in batches(sequences, PACKING_ROWS):
+        bins = _wrapped(batch, capacity) if strategy == "wrapped" else _best_fit(batch, capacity)
+        if context_length and any(len(ids) > context_length for contents in bins for ids, _ in contents):
+            raise BurnishError(
+                f"Packing makes sequences longer than the model's {context_length:,} positions. "
+                f"Set max_length to {context_length} or less."
+            )
+        yield from ((contents, 0.0) for contents in bins)
+
+
+def _split(ids: list[int], loss_mask: list[int], capacity: int) -> list[Tokens]:
+    starts = range(0, len(ids), capacity)
+    return [
+        mask_first_token(ids[start : start + capacity], loss_mask[start : start + capacity])
+        for start in starts
+    ]
+
+
+def _wrapped(batch: list[MaskedTokens], capacity: int) -> list[list[Tokens]]:
+    ids, loss_mask = (list(chain.from_iterable(column)) for column in zip(*batch, strict=True))
+    return [[part] for part in _split(ids, loss_mask, capacity)]
+
+
+def _best_fit(batch: list[MaskedTokens], capacity: int) -> list[list[Tokens]]:
+    from burnish import _engine
+
+    parts = [part for ids, loss_mask in batch for part in _split(ids, loss_mask, capacity)]
+    bins = _engine.best_fit_bins([len(ids) for ids, _ in parts], capacity)
+    return [[parts[index] for index in indices] for indices in bins]

@@ -12,7 +12,7 @@ from burnish.data import folders
 from burnish.data.files import file_type
 from burnish.data.readers import FILE_TYPES, READERS
 from burnish.data.rows import Item, Row, Rows, is_from_arrow, is_stream
-from burnish.data.storage import Spool, Stream, View
+from burnish.data.storage import DiskList, LazyList, Stream
 from burnish.errors import BurnishError
 from burnish.notices import notice
 
@@ -56,7 +56,7 @@ def _select(load: Callable[[str], Rows], split: str) -> Rows:
         if any(map(is_stream, parts)):
             return Stream(lambda: chain.from_iterable(parts), from_arrow=from_arrow)
         starts = list(accumulate(map(len, parts), initial=0))
-        return View(
+        return LazyList(
             range(starts[-1]),
             lambda at: parts[(part := bisect(starts, at) - 1)][at - starts[part]],
             from_arrow=from_arrow,
@@ -87,7 +87,7 @@ def _slice(rows: Rows, start: str | None, stop: str | None) -> Rows:
             return None
         return round(int(bound[:-1]) * len(rows) / 100) if bound.endswith("%") else int(bound)
 
-    return View(
+    return LazyList(
         range(len(rows))[position(start) : position(stop)], rows.__getitem__, from_arrow=is_from_arrow(rows)
     )
 
@@ -108,10 +108,10 @@ def _load_files(files: list[Path], streaming: bool) -> Rows:
 
     if streaming:
         return Stream(rows)
-    stored = Spool(map(pickle.dumps, rows()))
+    stored = DiskList(map(pickle.dumps, rows()))
     if not stored:
         raise BurnishError(f"There are no rows in {', '.join(map(str, files))}.")
-    return View(range(len(stored)), lambda index: pickle.loads(stored[index]))
+    return LazyList(range(len(stored)), lambda index: pickle.loads(stored[index]))
 
 
 def _load_parquet(files: list[Path], streaming: bool) -> Rows:
@@ -153,10 +153,10 @@ def _load_with_datasets(name: str, config: str | None, split: str, streaming: bo
     try:
         return datasets.load_dataset(name, config, split=split, streaming=streaming)
     except Exception as error:  # Its errors for the network, access and formats have no common base.
-        raise BurnishError(f"Cannot load the dataset {name}: {advice(error)}") from error
+        raise BurnishError(f"Cannot load the dataset {name}: {explain_datasets_error(error)}") from error
 
 
-def advice(error: Exception) -> str:
+def explain_datasets_error(error: Exception) -> str:
     """What to tell a user of an error that `datasets` raised."""
     reason = " ".join(str(error.__cause__ if "generating the dataset" in str(error) else error).split())
     if "gated" in reason:

@@ -8,12 +8,13 @@ from typing import Any, Generic, TypeAlias
 
 import numpy as np
 
-from burnish.data.records import RecordFile
+from burnish.data.cache import RecordFile
 from burnish.data.rows import Item, Rows, current_epoch, is_stream
 from burnish.errors import BurnishError
 
 # Token ids, and for each whether the model learns to predict it.
 Tokens: TypeAlias = tuple[list[int], list[int] | None]
+MaskedTokens: TypeAlias = tuple[list[int], list[int]]
 # A row's sequences, and a reward model's margin.
 Example: TypeAlias = tuple[list[Tokens], float]
 
@@ -24,7 +25,7 @@ FIRST_ITEMS = 100
 MARSHAL_VERSION = 2
 
 
-class Spool(Generic[Item]):
+class DiskList(Generic[Item]):
     """A read-only list of plain values in a temporary file."""
 
     def __init__(self, items: Iterable[Item]) -> None:
@@ -45,7 +46,7 @@ class Spool(Generic[Item]):
         return item
 
 
-class View(Generic[Item]):
+class LazyList(Generic[Item]):
     """A list whose items are worked out when they are read: `read(key)` for each key."""
 
     def __init__(self, keys: Sequence[int], read: Callable[[int], Item], *, from_arrow: bool = False) -> None:
@@ -74,19 +75,19 @@ class Stream(Generic[Item]):
         return iter(self._start())
 
 
-def keep(start: Callable[[], Iterable[Item]], *, streaming: bool) -> Rows:
-    return Stream(start) if streaming else Spool(start())
+def materialize(start: Callable[[], Iterable[Item]], *, streaming: bool) -> Rows:
+    return Stream(start) if streaming else DiskList(start())
 
 
 def shuffled(items: Rows, seed: int) -> Rows:
     """A list in the order that `datasets` gives for this seed, or a stream shuffled anew in each epoch."""
     if is_stream(items):
-        return Stream(lambda: _through_buffer(items, np.random.default_rng([seed, current_epoch.get()])))
+        return Stream(lambda: _buffered_shuffle(items, np.random.default_rng([seed, current_epoch.get()])))
     order = np.random.default_rng(seed).permutation(len(items))
-    return View(range(len(items)), lambda index: items[int(order[index])])
+    return LazyList(range(len(items)), lambda index: items[int(order[index])])
 
 
-def _through_buffer(items: Iterable[Item], random: np.random.Generator) -> Iterator[Item]:
+def _buffered_shuffle(items: Iterable[Item], random: np.random.Generator) -> Iterator[Item]:
     source = iter(items)
     buffer = list(islice(source, SHUFFLE_BUFFER))
     for item in source:
@@ -96,7 +97,7 @@ def _through_buffer(items: Iterable[Item], random: np.random.Generator) -> Itera
     yield from (buffer[slot] for slot in random.permutation(len(buffer)))
 
 
-class Fetcher:
+class RowFetcher:
     """Finds items by their place in a list or a stream."""
 
     def __init__(self, items: Rows) -> None:
@@ -131,11 +132,11 @@ class Fetcher:
         return list(islice(self._iterator, skipped, skipped + len(rows)))
 
 
-class Examples(Fetcher):
-    """The engine's `Dataset` over what `keep` returns, shuffled if there is a seed."""
+class Examples(RowFetcher):
+    """The engine's `Dataset` over what `materialize` returns, shuffled if there is a seed."""
 
     def __init__(self, examples: Rows, seed: int | None = None) -> None:
-        known = Spool(islice(examples, FIRST_ITEMS)) if is_stream(examples) else examples
+        known = DiskList(islice(examples, FIRST_ITEMS)) if is_stream(examples) else examples
         if not len(known):
             raise BurnishError(
                 "The dataset has no rows. If all were dropped for their length, raise max_length."

@@ -12,7 +12,7 @@ from jinja2 import TemplateError
 
 from burnish.data.messages import Message, is_system, parsed, text_of
 from burnish.data.rows import RowError
-from burnish.data.tokens import shared_length
+from burnish.data.tokens import common_prefix_length
 from burnish.data.tools import Tool, function_of, without_nulls
 
 Options: TypeAlias = Mapping[str, Any]
@@ -107,7 +107,7 @@ class ChatTemplate:
         return None
 
     @cached_property
-    def opening(self) -> str:
+    def start_token(self) -> str:
         """The special token with which the template begins a chat, if any."""
         found = MARKUP.match(self._probe(sample_chat("user")).lstrip())
         return found[0] if found else ""
@@ -124,7 +124,7 @@ class ChatTemplate:
         return self.last_ending if following.startswith(self.last_ending) else self._turn_end(following)
 
     @cached_property
-    def trailer(self) -> str:
+    def chat_suffix(self) -> str:
         """The part of `last_ending` that closes the chat and not the turn, such as Phi-3's EOS token."""
         if self.history_ending == self.last_ending:
             return ""
@@ -133,14 +133,14 @@ class ChatTemplate:
     @cached_property
     def trained_ending(self) -> str:
         """The model learns a trailer that is its EOS token, but not one that opens another turn."""
-        is_eos = self.trailer.strip() == self._tokenizer.eos_token
-        return self.last_ending if is_eos else self.last_ending.removesuffix(self.trailer)
+        is_eos = self.chat_suffix.strip() == self._tokenizer.eos_token
+        return self.last_ending if is_eos else self.last_ending.removesuffix(self.chat_suffix)
 
     @cached_property
     def end_of_turn_tokens(self) -> list[str]:
         """The added tokens at which the assistant's turn is over."""
         added = [token for token in self._tokenizer.get_added_vocab() if token.strip()]
-        endings = [self.last_ending.removesuffix(self.trailer)]
+        endings = [self.last_ending.removesuffix(self.chat_suffix)]
         thought = {"reasoning_content": placeholder("thought")}
         question, answer = sample_chat("user", "assistant")
         inside = self._probe([question, answer | thought]).partition(placeholder("thought"))[2]
@@ -165,7 +165,7 @@ class ChatTemplate:
 
     def _turn_end(self, following: str) -> str:
         """The start of `following`, up to the token that ends every turn, or else up to its first token."""
-        shared = following[: shared_length(following, self.last_ending)]
+        shared = following[: common_prefix_length(following, self.last_ending)]
         tokens = MARKUP.findall(shared) or MARKUP.findall(following)
         if not tokens:
             return shared

@@ -3,8 +3,8 @@
 from itertools import accumulate, compress, pairwise
 from typing import Any
 
-from burnish.data.packing import Marked
 from burnish.data.rows import Row, RowError, cell, token_ids
+from burnish.data.storage import MaskedTokens
 
 IGNORED_LABEL = -100
 LOSS_MASKS = ("assistant_masks", "loss_mask", "response_mask")
@@ -20,7 +20,7 @@ def read_ids(row: Row, name: str, vocab_size: int | None, mask: str = "attention
     return list(compress(ids, kept))
 
 
-def read_sequences(row: Row, vocab_size: int | None, *, completion_mask: bool) -> list[Marked]:
+def read_sequences(row: Row, vocab_size: int | None, *, completion_mask: bool) -> list[MaskedTokens]:
     """The sequences in `input_ids`, unpadded. A token is trained on unless a mask or label excludes it."""
     ids, kept = _ids_and_attention(row, "input_ids", vocab_size, "attention_mask")
     names = (*LOSS_MASKS, *["completion_mask"] * completion_mask)
@@ -29,9 +29,9 @@ def read_sequences(row: Row, vocab_size: int | None, *, completion_mask: bool) -
         if any(label not in (token, IGNORED_LABEL) for token, label in zip(ids, labels, strict=True)):
             raise RowError("has `labels` that differ from its `input_ids`. Each must be its token, or -100.")
         masks.append([label != IGNORED_LABEL for label in labels])
-    marks = [int(all(bits)) for bits in zip(kept, *masks, strict=True)]
+    loss_mask = [int(all(bits)) for bits in zip(kept, *masks, strict=True)]
     parts = [slice(*pair) for pair in pairwise([*_starts(row, kept), len(ids)])]
-    sequences = [(list(compress(ids[at], kept[at])), list(compress(marks[at], kept[at]))) for at in parts]
+    sequences = [(list(compress(ids[at], kept[at])), list(compress(loss_mask[at], kept[at]))) for at in parts]
     return [sequence for sequence in sequences if sequence[0]]
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from burnish.data.limits import MAX_ROW_CHARACTERS, TOO_LONG
-from burnish.data.rows import Row, RowError, Tally
+from burnish.data.files import MAX_ROW_CHARACTERS, TOO_LONG
+from burnish.data.rows import Row, RowError, RowWarnings
 from burnish.data.storage import Tokens
 
 BATCH_ROWS = 256
@@ -45,31 +45,33 @@ class Text:
             ) from None
 
 
-Piece: TypeAlias = Text | Tokens
+TokenizerInput: TypeAlias = Text | Tokens
 
 
 def encode_rows(
     rows: Iterable[tuple[int, Row]],
     tokenizer: Any,
-    write: Callable[[Row], Sequence[Piece]],
-    tally: Tally,
+    write: Callable[[Row], Sequence[TokenizerInput]],
+    row_warnings: RowWarnings,
     limit: int | None = None,
 ) -> Iterator[tuple[Row, list[Tokens]]]:
-    """Each row, and the tokens of each piece that `write` makes of it. `tally.row` follows along."""
+    """Each row, and the tokens of each piece that `write` makes of it. `row_warnings.row` follows along."""
     source = iter(rows)
-    while batch := _write_batch(source, write, tally):
+    while batch := _format_batch(source, write, row_warnings):
         encoded = iter(encode([piece for _, _, pieces in batch for piece in pieces], tokenizer, limit))
         for index, row, pieces in batch:
-            tally.row = index
+            row_warnings.row = index
             yield row, [next(encoded) for _ in pieces]
 
 
-def _write_batch(
-    rows: Iterator[tuple[int, Row]], write: Callable[[Row], Sequence[Piece]], tally: Tally
-) -> list[tuple[int, Row, Sequence[Piece]]]:
+def _format_batch(
+    rows: Iterator[tuple[int, Row]],
+    write: Callable[[Row], Sequence[TokenizerInput]],
+    row_warnings: RowWarnings,
+) -> list[tuple[int, Row, Sequence[TokenizerInput]]]:
     batch, size = [], 0
     for index, row in rows:
-        tally.row = index
+        row_warnings.row = index
         try:
             pieces = write(row)
         except RowError as error:
@@ -81,7 +83,7 @@ def _write_batch(
     return batch
 
 
-def encode(pieces: Sequence[Piece], tokenizer: Any, limit: int | None = None) -> list[Tokens]:
+def encode(pieces: Sequence[TokenizerInput], tokenizer: Any, limit: int | None = None) -> list[Tokens]:
     """A text of more than `limit` tokens may give only its first tokens, though always more than `limit`."""
 
     def is_short(text: Text) -> bool:
@@ -93,7 +95,7 @@ def encode(pieces: Sequence[Piece], tokenizer: Any, limit: int | None = None) ->
 
     def tokens(text: Text) -> Tokens:
         ids: list[int] = []
-        marks: list[int] = []
+        loss_mask: list[int] = []
         spans = iter(text.spans or ())
         start, end = next(spans, (0, 0))
         for part, places in [next(batch)] if is_short(text) else _windows(tokenizer, text.text):
@@ -101,12 +103,12 @@ def encode(pieces: Sequence[Piece], tokenizer: Any, limit: int | None = None) ->
             for first, last in places if text.spans is not None else ():
                 while end <= first and (following := next(spans, None)):
                     start, end = following
-                marks.append(int(first < end and last > start))
+                loss_mask.append(int(first < end and last > start))
             if limit is not None and len(ids) > limit:
                 break
         ids[:0] = text.prefix
         ids += text.suffix
-        return ids, None if text.spans is None else marks
+        return ids, None if text.spans is None else loss_mask
 
     return [tokens(piece) if isinstance(piece, Text) else piece for piece in pieces]
 
@@ -178,7 +180,7 @@ def special_token_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
     return ids[: own[0]], ids[own[-1] + 1 :]
 
 
-def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     shorter = min(len(first), len(second))
     if first[:shorter] == second[:shorter]:
         return shorter
@@ -186,15 +188,15 @@ def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 
 def truncated(
-    ids: list[int], marks: list[int], max_length: int | None, mode: str
+    ids: list[int], loss_mask: list[int], max_length: int | None, mode: str
 ) -> tuple[list[int], list[int]]:
     kept = slice(-max_length, None) if max_length and mode == "keep_end" else slice(max_length)
-    return ids[kept], marks[kept]
+    return ids[kept], loss_mask[kept]
 
 
-def trainable(ids: list[int], marks: list[int]) -> Tokens:
+def mask_first_token(ids: list[int], loss_mask: list[int]) -> Tokens:
     """Nothing comes before a sequence's first token, so it cannot be predicted."""
-    return ids, [0, *marks[1:]]
+    return ids, [0, *loss_mask[1:]]
 
 
 def require_fit(length: int, context_length: int | None, row: int) -> None:

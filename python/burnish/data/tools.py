@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from burnish.data.limits import parse_json
+from burnish.data.files import parse_json
 from burnish.data.rows import Row, RowError, filled_cell
 
 Tool: TypeAlias = dict[str, Any]

@@ -19,7 +19,7 @@ from burnish.data.template import (
     placeholder,
     with_json_arguments,
 )
-from burnish.data.tokens import Span, shared_length
+from burnish.data.tokens import Span, common_prefix_length
 
 # A chat's text, and the characters that each of the assistant's turns takes up in it.
 Rendered: TypeAlias = tuple[str, list[Span]]
@@ -79,7 +79,7 @@ def render_by_turn(
         if number:
             written, prompt = _after_anchor(written), _after_anchor(prompt)
             # What closed the chat after the previous turn gives way to what follows that turn here.
-            shared = shared_length(ending, written)
+            shared = common_prefix_length(ending, written)
             previous = parts.pop()
             parts.append(previous.removesuffix(ending[shared:]))
             length -= len(previous) - len(parts[-1])
@@ -87,7 +87,7 @@ def render_by_turn(
         if turn < len(messages):
             start = _divergence(prompt, written) if history else written.rfind(messages[0]["content"].strip())
             if PLACEHOLDER in prompt[start:]:
-                raise _inseparable()
+                raise _turns_not_found_error()
             end = len(written)
             if written.endswith(template.last_ending):
                 is_last = turn == len(messages) - 1
@@ -207,7 +207,7 @@ def _has_words(template: ChatTemplate, text: str, content: str) -> bool:
 
 def _divergence(first: str, second: str) -> int:
     """Where two renderings part, moved back to the start of a special token that they part within."""
-    shared = shared_length(first, second)
+    shared = common_prefix_length(first, second)
     if shared == len(first):
         return shared
     inside = re.search(r"<[^<>\s]*\Z", first[max(shared - 40, 0) : shared])
@@ -242,11 +242,11 @@ def _call_with(template: ChatTemplate, call: Message, value: str) -> Message:
 def _after_anchor(text: str) -> str:
     _, found, rest = text.partition(ANCHOR)
     if not found:
-        raise _inseparable()
+        raise _turns_not_found_error()
     return rest
 
 
-def _inseparable() -> RowError:
+def _turns_not_found_error() -> RowError:
     return RowError(
         "has assistant turns that cannot be found, because the chat template rewrites earlier ones. "
         "Put {% generation %} blocks in the template, or turn off assistant_only_loss."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from burnish.data.rows import Row, RowError, Rows, cell, filled_cell, is_stream, numbered
+from burnish.data.rows import Row, RowError, Rows, cell, enumerate_rows, filled_cell, is_stream
 from burnish.data.tokenized import IGNORED_LABEL, LOSS_MASKS
 from burnish.errors import BurnishError
 
@@ -27,7 +27,7 @@ def _is_false(value: Any) -> bool:
     return str(value).strip().lower() in ("false", "0", "0.0")
 
 
-def _marks_undesirable(row: Row, label: Any) -> bool:
+def _is_undesirable_label(row: Row, label: Any) -> bool:
     """KTO's rows have a `completion`. One that only spells the label out is a right answer, as in BoolQ."""
     if (answer := cell(row, "completion")) is None or not _is_false(label):
         return False
@@ -61,7 +61,7 @@ RULES = (
             isinstance(value, list) and IGNORED_LABEL in value and cell(row, "input_ids") is None
         ),
     ),
-    Rule(("label",), _UNDESIRABLE, ("sft",), _marks_undesirable),
+    Rule(("label",), _UNDESIRABLE, ("sft",), _is_undesirable_label),
     Rule(("kto_tag",), _UNDESIRABLE, ("sft",), lambda row, value: _is_false(value)),
     Rule(
         ("ref_chosen_logps", "ref_rejected_logps"),
@@ -118,16 +118,16 @@ def require_length(row: Row, column: str, index: int, *lengths: int) -> None:
         ).in_row(index)
 
 
-def refuse_random_transform(rows: Rows, advice: str = "") -> None:
+def refuse_random_transform(rows: Rows, explain_datasets_error: str = "") -> None:
     """Rows are tokenised once, which would fix one draw of a `with_transform` that augments them."""
     form = getattr(rows, "format", None)
     if is_stream(rows) or not isinstance(form, Mapping) or form.get("type") != "custom":
         return
-    for (_, first), (_, again) in zip(numbered(rows), numbered(rows), strict=True):
+    for (_, first), (_, again) in zip(enumerate_rows(rows), enumerate_rows(rows), strict=True):
         if any(_differ(cell(first, name), cell(again, name)) for name in first):
             raise BurnishError(
                 "The dataset's transform gives other rows each time, but rows are tokenised once. "
-                f"Apply it with Dataset.map{advice}."
+                f"Apply it with Dataset.map{explain_datasets_error}."
             )
 
 

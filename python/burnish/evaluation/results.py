@@ -17,7 +17,7 @@ _SMALLEST_P = 0.0001
 
 
 @dataclass(frozen=True)
-class Answers:
+class PromptResult:
     """A prompt's completions. `rewards` has each function's, with NaN where it returned None."""
 
     prompt: str
@@ -44,17 +44,17 @@ class Evaluation:
     temperature: float
     weights: dict[str, float]
     model: str
-    answers: list[Answers]
+    answers: list[PromptResult]
     baseline: str | None = None
-    baseline_answers: list[Answers] | None = None
+    baseline_answers: list[PromptResult] | None = None
 
     @cached_property
     def scores(self) -> dict[str, Score]:
         scores = {}
         for name in (None, *self.weights):
-            sides = [[self._rewards(each, name) for each in side] for side in self._sides().values()]
+            models = [[self._rewards(each, name) for each in side] for side in self._by_model().values()]
             for k in (None, *self.args.tries):
-                scores[_key(name, k)] = self._score(sides, k)
+                scores[_key(name, k)] = self._score(models, k)
         return scores
 
     def to_json_string(self) -> str:
@@ -64,7 +64,7 @@ class Evaluation:
             "model": self.model,
             "baseline": self.baseline,
             "scores": {name: asdict(score) for name, score in self.scores.items()},
-            "answers": {role: [_as_json(each) for each in side] for role, side in self._sides().items()},
+            "answers": {role: [_as_json(each) for each in side] for role, side in self._by_model().items()},
         }
         return json.dumps(described, indent=1)
 
@@ -72,32 +72,36 @@ class Evaluation:
         size, confidence = self.args.num_generations, self.args.confidence
         sampling = f"at temperature {self.temperature:g}" if self.temperature else "greedy"
         names = {"model": self.model, "baseline": self.baseline}
-        lines = [f"{role + ':':9} {names[role]}, {_lengths(side)}" for role, side in self._sides().items()]
+        lines = [f"{role + ':':9} {names[role]}, {_lengths(side)}" for role, side in self._by_model().items()]
         lines.append(
             f"{len(self.answers):,} prompts, {size} completion{'s' * (size > 1)} of each, {sampling}. "
             f"Intervals are {100 * confidence:g}%.\n"
         )
         rows = [
-            ["", *self._sides(), *(["difference", "better", "worse", "p"] if self.baseline_answers else [])]
+            [
+                "",
+                *self._by_model(),
+                *(["difference", "better", "worse", "p"] if self.baseline_answers else []),
+            ]
         ]
         rows += [[title, *self._cells(self.scores[key])] for title, key in self._titles()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return printable("\n".join(lines))
 
-    def _sides(self) -> dict[str, list[Answers]]:
+    def _by_model(self) -> dict[str, list[PromptResult]]:
         return {"model": self.answers} | (
             {"baseline": self.baseline_answers} if self.baseline_answers else {}
         )
 
-    def _rewards(self, answers: Answers, name: str | None) -> list[float]:
+    def _rewards(self, answers: PromptResult, name: str | None) -> list[float]:
         """One function's or, for None, the weighted sums; without those of completions that have none."""
         weights = self.weights if name is None else {name: 1.0}
         columns = ([weight * value for value in answers.rewards[each]] for each, weight in weights.items())
         parts = ([part for part in row if not math.isnan(part)] for row in zip(*columns, strict=True))
         return [math.fsum(known) for known in parts if known]
 
-    def _score(self, sides: Sequence[Sequence[list[float]]], k: int | None) -> Score:
+    def _score(self, models: Sequence[Sequence[list[float]]], k: int | None) -> Score:
         """Of the mean reward, or of pass@k. A prompt with too few rewards for that is left out."""
 
         def value(rewards: list[float]) -> float:
@@ -106,9 +110,9 @@ class Evaluation:
             return pass_at(k, sum(reward >= self.args.pass_threshold for reward in rewards), len(rewards))
 
         confidence = self.args.confidence
-        is_share = k is not None or all(0 <= each <= 1 for side in sides for group in side for each in group)
+        is_share = k is not None or all(0 <= each <= 1 for side in models for group in side for each in group)
         values = [
-            {at: value(each) for at, each in enumerate(side) if len(each) >= (k or 1)} for side in sides
+            {at: value(each) for at, each in enumerate(side) if len(each) >= (k or 1)} for side in models
         ]
         ours, theirs = (*values, {})[:2]
         model, baseline = (
@@ -132,11 +136,11 @@ class Evaluation:
     def _cells(self, score: Score) -> list[str]:
         total = len(self.answers)
         if not self.baseline_answers:
-            return [_shown(score.model, total)]
+            return [_format_estimate(score.model, total)]
         cells = [
-            _shown(score.model, total),
-            _shown(score.baseline, total),
-            _shown(score.difference, total, "+"),
+            _format_estimate(score.model, total),
+            _format_estimate(score.baseline, total),
+            _format_estimate(score.difference, total, "+"),
         ]
         if (change := score.difference) is None:
             return [*cells, "", "", ""]
@@ -150,20 +154,20 @@ def _key(name: str | None, k: int | None) -> str:
     return f"rewards/{name}/{'mean' if k is None else f'pass@{k}'}"
 
 
-def _shown(value: Estimate | None, prompts: int, sign: str = "") -> str:
+def _format_estimate(value: Estimate | None, prompts: int, sign: str = "") -> str:
     if value is None:
         return "no rewards"
     interval = "" if value.low is None else f" [{value.low:{sign}.3f}, {value.high:{sign}.3f}]"
     return f"{value.mean:{sign}.3f}{interval}" + (f" of {value.prompts:,}" if value.prompts < prompts else "")
 
 
-def _lengths(side: Sequence[Answers]) -> str:
+def _lengths(side: Sequence[PromptResult]) -> str:
     length = statistics.fmean(length for each in side for length in each.lengths)
     cut = statistics.fmean(not stopped for each in side for stopped in each.stopped)
     return f"{length:.1f} tokens a completion, {cut:.0%} cut off at the limit"
 
 
-def _as_json(answers: Answers) -> Mapping[str, Any]:
+def _as_json(answers: PromptResult) -> Mapping[str, Any]:
     rewards = {
         name: [None if math.isnan(each) else each for each in values]
         for name, values in answers.rewards.items()

@@ -12,12 +12,12 @@ from transformers import TrainerState, set_seed
 from burnish import _engine, data
 from burnish.configs import GRPOConfig
 from burnish.configs.evaluation import EvalConfig
-from burnish.data.rows import Rows, evaluation_rows, numbered
+from burnish.data.rows import Rows, enumerate_rows, evaluation_rows
 from burnish.errors import BurnishError
 from burnish.evaluation import gsm8k
-from burnish.evaluation.results import Answers, Evaluation
-from burnish.logs.display import counting
-from burnish.models import LiveModel, Placement, Source, generation_config
+from burnish.evaluation.results import Evaluation, PromptResult
+from burnish.logs.display import prompt_progress
+from burnish.models import EngineModel, LoadOptions, ModelSource, generation_config
 from burnish.models.tokens import extra_stop_ids, load_tokenizer, stop_token_ids
 from burnish.rewards import Scorer
 
@@ -36,7 +36,7 @@ def evaluate(
     args = args or EvalConfig()
     args.validate()
     rows = evaluation_rows(dataset)
-    first = next((row for _, row in numbered(rows)), None)
+    first = next((row for _, row in enumerate_rows(rows)), None)
     if first is None:
         raise BurnishError("The dataset has no rows.")
     functions, weights = gsm8k.with_both_scores(reward_funcs, args.reward_weights, first)
@@ -44,15 +44,19 @@ def evaluate(
     config = dataclasses.replace(args.rollout_config(), reward_weights=weights)
 
     # Whatever can be wrong with the baseline is tried before the model's completions are paid for.
-    trusts = args.trust_remote_code
-    candidate = _Candidate(Source.of(model, args.model_init_kwargs, trusts), rows, functions, config)
+    trust_remote_code = args.trust_remote_code
+    candidate = _Candidate(
+        ModelSource.of(model, args.model_init_kwargs, trust_remote_code), rows, functions, config
+    )
     access = {
         name: value
         for name, value in (args.model_init_kwargs or {}).items()
         if name in _HUB_ACCESS or (value is None and name in generation_config.FIELDS)
     }
-    rival = (
-        None if baseline is None else _Candidate(Source.of(baseline, access, trusts), rows, functions, config)
+    other = (
+        None
+        if baseline is None
+        else _Candidate(ModelSource.of(baseline, access, trust_remote_code), rows, functions, config)
     )
     return Evaluation(
         args=args,
@@ -60,15 +64,15 @@ def evaluate(
         weights=dict(zip(candidate.scorer.names, weights or itertools.repeat(1.0), strict=False)),
         model=candidate.source.name,
         answers=candidate.answer_all(),
-        baseline=rival.source.name if rival else None,
-        baseline_answers=rival.answer_all() if rival else None,
+        baseline=other.source.name if other else None,
+        baseline_answers=other.answer_all() if other else None,
     )
 
 
 class _Candidate:
     """A model with its own tokenizer's reading of the prompts. It holds its weights only while it answers."""
 
-    def __init__(self, source: Source, rows: Rows, functions: list[Any], config: GRPOConfig) -> None:
+    def __init__(self, source: ModelSource, rows: Rows, functions: list[Any], config: GRPOConfig) -> None:
         self.source, self._config = source, config
         self._tokenizer = tokenizer = load_tokenizer(source, config.trust_remote_code)
         self._stops = stop_token_ids(tokenizer, source) + extra_stop_ids(tokenizer, config)
@@ -85,20 +89,20 @@ class _Candidate:
             vocab_size=max(source.config.vocab_size, len(tokenizer)),
         )
 
-    def answer_all(self) -> list[Answers]:
+    def answer_all(self) -> list[PromptResult]:
         config = self._config
-        placement = Placement(
+        load_options = LoadOptions(
             use_cpu=config.use_cpu,
             bf16=config.bf16,
             use_fused_kernels=config.use_fused_kernels,
             trainable=False,
         )
-        model = LiveModel(self.source.copied(), placement, tokens=len(self._tokenizer)).engine
+        model = EngineModel(self.source.copied(), load_options, tokens=len(self._tokenizer)).engine
         set_seed(config.seed)  # for reward functions
         # The engine keys its noise by a prompt's place in the batch, so each batch needs a seed of its own.
         seeds = random.Random(config.seed)
-        answers: list[Answers] = []
-        with counting(self.source.name, self._prompts.size()) as show:
+        answers: list[PromptResult] = []
+        with prompt_progress(self.source.name, self._prompts.size()) as show:
             for rows, prompts in self._batches():
                 answers += self._answer(model, rows, prompts, seeds.getrandbits(31))
                 show(len(answers))
@@ -115,14 +119,16 @@ class _Candidate:
             if len(prompts) < size:
                 return
 
-    def _answer(self, model: _engine.Model, rows: list[int], prompts: list[Any], seed: int) -> list[Answers]:
+    def _answer(
+        self, model: _engine.Model, rows: list[int], prompts: list[Any], seed: int
+    ) -> list[PromptResult]:
         completions = model.generate(prompts, json.dumps(self.options | {"seed": seed}))
         rewards = self._prompts.rewards(rows, completions)
         texts = self._tokenizer.batch_decode(completions, skip_special_tokens=True)
         size = self._config.num_generations
         groups = (slice(start, start + size) for start in range(0, len(completions), size))
         return [
-            Answers(
+            PromptResult(
                 prompt=self._tokenizer.decode(prompt, skip_special_tokens=True),
                 completions=texts[group],
                 lengths=[len(tokens) for tokens in completions[group]],

@@ -1,9 +1,10 @@
-"""The JSON files of a run."""
+"""Writes JSON, JSON Lines and text files so that a failure never leaves half of one."""
 
 import contextlib
 import json
 import math
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,7 +13,7 @@ from burnish.errors import BurnishError
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def explain_write_errors(path: Path) -> Iterator[None]:
     """Turns a failure of the disk into one message."""
     try:
         yield
@@ -29,12 +30,12 @@ def writing(path: Path) -> Iterator[None]:
 def append_lines(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:
     """Adds an object a line, all or none. The file is closed at once, so that a live run can be read."""
     size = size_of(path)
-    with writing(path):
+    with explain_write_errors(path):
         try:
             with path.open("a", encoding="utf-8") as file:
                 file.write(_as_lines(entries))
         except OSError:
-            cut_to(path, size)
+            truncate_file(path, size)
             raise
 
 
@@ -55,7 +56,7 @@ def size_of(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def cut_to(path: Path, size: int) -> None:
+def truncate_file(path: Path, size: int) -> None:
     if size_of(path) > size:
         os.truncate(path, size)
 
@@ -66,15 +67,15 @@ def write_results(path: Path, metrics: Mapping[str, Any], *, keep_others: bool =
 
 
 def replace_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(text)
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[TextIO]:
+def atomic_write(path: Path) -> Iterator[TextIO]:
     """A failure leaves the file as it was."""
     partial = path.with_name(f".{path.name}.partial")
-    with writing(path):
+    with explain_write_errors(path):
         try:
             with partial.open("w", encoding="utf-8") as file:
                 yield file
@@ -94,3 +95,39 @@ def _as_json(entry: Mapping[str, Any], indent: int | None = None) -> str:
 
 def _finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def make_writable(folder: Path) -> None:
+    """Makes the folder, and proves that a file can be written there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise BurnishError(
+            f"{folder} cannot be written ({error.strerror}): choose another folder."
+        ) from error
+
+
+def prepare_output(name: str | Path) -> Path:
+    """Proves, before the work is done, that the file can be written. Its folder is made."""
+    path = Path(name).expanduser()
+    if path.is_dir():
+        raise _write_error(path, "it is a folder")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise _write_error(path, error.strerror) from error
+    return path
+
+
+def write_output(path: Path, text: str) -> None:
+    """A failure leaves an earlier file as it was."""
+    try:
+        replace_text(path, text)
+    except BurnishError as error:  # Its advice is for a run.
+        raise _write_error(path, getattr(error.__cause__, "strerror", None)) from error
+
+
+def _write_error(path: Path, reason: str | None) -> BurnishError:
+    return BurnishError(f"{path} cannot be written ({reason}): name another file.")

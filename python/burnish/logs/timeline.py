@@ -32,12 +32,12 @@ def print_timeline(step: Step) -> None:
         line = Text(f"rank {rank}".ljust(label))
         for action in actions:
             start, end = (label + round(action[edge] * scale) for edge in ("start", "end"))
-            letter, fill, ink = _look(step, action)
+            letter, fill, text_color = _action_style(step, action)
             name = f"{letter}{action['micro_batch']}"
             line.append("." * (start - len(line)), "dim")
             line.append(
                 (name if len(name) <= end - start else letter)[: end - start].ljust(end - start),
-                f"{ink} on {fill}",
+                f"{text_color} on {fill}",
             )
         line.append("." * (label + round(step["step_time"] * scale) - len(line)), "dim")
         console.print(line, soft_wrap=True)
@@ -70,7 +70,7 @@ def as_svg(step: Step) -> str:
         parts.append(f'<text x="4" y="{top + 17}">rank {rank}</text>')
         for action in actions:
             left, width = _SVG_LABEL + action["start"] * scale, (action["end"] - action["start"]) * scale
-            letter, fill, ink = _look(step, action)
+            letter, fill, text_color = _action_style(step, action)
             name = f"{letter}{action['micro_batch']}"
             parts.append(
                 f'<rect x="{left:.2f}" y="{top}" width="{width:.2f}" height="{_SVG_ROW - 2}" fill="{fill}" '
@@ -79,11 +79,11 @@ def as_svg(step: Step) -> str:
             )
             if width >= 7 * len(name):
                 place = f'x="{left + width / 2:.2f}" y="{top + 16}" text-anchor="middle"'
-                parts.append(f'<text {place} fill="{ink}" pointer-events="none">{name}</text>')
+                parts.append(f'<text {place} fill="{text_color}" pointer-events="none">{name}</text>')
     return "\n".join([*parts, "</svg>\n"])
 
 
-def _look(step: Step, action: Mapping[str, Any]) -> tuple[str, str, str]:
+def _action_style(step: Step, action: Mapping[str, Any]) -> tuple[str, str, str]:
     """Its letter, its colour and that of its text."""
     letter, dark, light = _KINDS[action["kind"]]
     is_odd = action["stage"] // step["pipeline_parallel_degree"] % 2

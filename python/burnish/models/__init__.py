@@ -1,7 +1,7 @@
 """Hugging Face models into the engine, and out of it again."""
 
-from burnish.models.live import LiveModel, Placement, load_classifier
-from burnish.models.source import Source
+from burnish.models.engine_model import EngineModel, LoadOptions, load_classifier
+from burnish.models.source import ModelSource
 from burnish.models.support import is_supported
 
-__all__ = ["LiveModel", "Placement", "Source", "is_supported", "load_classifier"]
+__all__ = ["EngineModel", "LoadOptions", "ModelSource", "is_supported", "load_classifier"]

@@ -17,27 +17,27 @@ import safetensors.torch
 import torch
 
 from burnish.errors import BurnishError
-from burnish.logs.files import writing
-from burnish.models.files import Files
-from burnish.models.fingerprints import fingerprint, sample_step, stored_tensors
-from burnish.models.live import LiveModel
-from burnish.models.saving import SHARD_BYTES, Dtype, describe_model
-from burnish.ranks.joining import Ranks, alone
+from burnish.logs.files import explain_write_errors
+from burnish.models.engine_model import EngineModel
+from burnish.models.files import ModelFiles
+from burnish.models.saving import SHARD_BYTES, Dtype, write_configs
+from burnish.models.tensors import fingerprint, sample_step, stored_tensors
+from burnish.ranks.collectives import Ranks, single_process
 from burnish.runs.contents import BASE_MODEL
 
 _OPERATION = "saving the adapter's base"
 
 
-def keep_base(model: LiveModel, folder: Path) -> None:
+def ensure_base_saved(model: EngineModel, folder: Path) -> None:
     """Points an adapter at files that hold its base. If it names none that do, saves the base in `folder`.
 
     A base that is saved is never moved or replaced, since adapters name it by its absolute path.
     If the model is sharded or pipelined, all ranks must call this.
     """
-    lora, engine, mesh = model.lora, model.engine, model.placement.mesh
-    if lora is None or (mesh and not mesh.ranks.is_first and not engine.is_spread):
+    lora, engine, mesh = model.lora, model.engine, model.load_options.mesh
+    if lora is None or (mesh and not mesh.ranks.is_main_process and not engine.is_spread):
         return
-    ranks = mesh.ranks if mesh and engine.is_spread else alone()
+    ranks = mesh.ranks if mesh and engine.is_spread else single_process()
     in_adapter, trained = (
         ("lora_A", "lora_B", *(lora.modules_to_save or ())),
         engine.shapes(only_trained=True),
@@ -49,55 +49,59 @@ def keep_base(model: LiveModel, folder: Path) -> None:
     }
     name = lora.base_model_name_or_path or ""
     options = {key: value for key, value in model.source.files.options.items() if key != "force_download"}
-    files = Files(name, options | {"local_files_only": True, "revision": lora.revision})
+    files = ModelFiles(name, options | {"local_files_only": True, "revision": lora.revision})
     # Each folder gets a copy of its own, so that removing one breaks no other.
-    is_copy = bool(re.fullmatch(BASE_MODEL, Path(name).name)) and Path(name) != _place_of(model.source.files)
+    is_copy = bool(re.fullmatch(BASE_MODEL, Path(name).name)) and Path(name) != _local_path(
+        model.source.files
+    )
 
     def look() -> tuple[str, bool]:
-        if name and not is_copy and _holds(files, samples):
+        if name and not is_copy and _has_same_weights(files, samples):
             return name, True
         places = (folder.resolve() / f"base_model{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
-        place = next(path for path in places if not path.exists() or _holds(Files(str(path)), samples))
+        place = next(
+            path for path in places if not path.exists() or _has_same_weights(ModelFiles(str(path)), samples)
+        )
         return str(place), place.exists()
 
-    found, exists = ranks.on_first(_OPERATION, look)
+    found, exists = ranks.run_on_main(_OPERATION, look)
     if not exists:
         _save_base(model, Path(found), ranks)
     if found != name:
-        files = Files(found)
+        files = ModelFiles(found)
         lora = dataclasses.replace(lora, revision=None, base_model_init_kwargs=None)
-    digest = ranks.on_first(_OPERATION, lambda: fingerprint(files.weights()))
+    digest = ranks.run_on_main(_OPERATION, lambda: fingerprint(files.weights()))
     record = {"base_model_name_or_path": found, "base_model_fingerprint": digest}
     model.lora = dataclasses.replace(lora, base_model_name_or_path=found, auto_mapping=record)
     if found != name:
-        name_base_in_module(model)
+        update_peft_base_name(model)
 
 
 @contextmanager
-def base_kept(model: LiveModel, folder: Path) -> Iterator[None]:
-    """As `keep_base`, for one save."""
+def with_base_saved(model: EngineModel, folder: Path) -> Iterator[None]:
+    """As `ensure_base_saved`, for one save."""
     lora = model.lora
-    keep_base(model, folder)
+    ensure_base_saved(model, folder)
     is_moved = lora and model.lora and model.lora.base_model_name_or_path != lora.base_model_name_or_path
     try:
         yield
     finally:
         model.lora = lora
         if is_moved:
-            name_base_in_module(model)
+            update_peft_base_name(model)
 
 
-def name_base_in_module(model: LiveModel) -> None:
+def update_peft_base_name(model: EngineModel) -> None:
     """For PEFT's own `save_pretrained`."""
     for settings in getattr(model._module, "peft_config", {}).values():
         settings.base_model_name_or_path = model.lora and model.lora.base_model_name_or_path
 
 
-def _place_of(files: Files) -> Path | None:
+def _local_path(files: ModelFiles) -> Path | None:
     return Path(files.name).resolve() if files.is_local else None
 
 
-def _holds(files: Files, samples: dict[str, tuple[int, torch.Tensor]]) -> bool:
+def _has_same_weights(files: ModelFiles, samples: dict[str, tuple[int, torch.Tensor]]) -> bool:
     """Up to the rounding of a model that was loaded, or is held, in a narrower dtype."""
     try:
         stored = stored_tensors(files.weights())
@@ -115,7 +119,7 @@ def _holds(files: Files, samples: dict[str, tuple[int, torch.Tensor]]) -> bool:
     return True
 
 
-def _save_base(model: LiveModel, place: Path, ranks: Ranks) -> None:
+def _save_base(model: EngineModel, place: Path, ranks: Ranks) -> None:
     """Modules that the adapter trains whole are saved as they are now, since the adapter replaces them."""
     engine, dtype = model.engine, getattr(torch, model.source.dtype)
     shards: dict[str, list[str]] = {}
@@ -128,32 +132,34 @@ def _save_base(model: LiveModel, place: Path, ranks: Ranks) -> None:
         shards = {"model.safetensors": next(iter(shards.values()))}
 
     def stage() -> str:
-        with writing(place):
+        with explain_write_errors(place):
             place.parent.mkdir(parents=True, exist_ok=True)
             return tempfile.mkdtemp(dir=place.parent, prefix=".saving-")
 
     def write(file: str, tensors: dict[str, torch.Tensor]) -> None:
-        with writing(place):
+        with explain_write_errors(place):
             safetensors.torch.save_file(tensors, staged / file, {"format": "pt"})
 
     def finish() -> None:
-        with writing(place):
-            describe_model(model, staged, cast(Dtype, model.source.dtype), merged=True)
+        with explain_write_errors(place):
+            write_configs(model, staged, cast(Dtype, model.source.dtype), merged=True)
             if len(shards) > 1:
                 index = {name: file for file, names in shards.items() for name in names}
                 text = json.dumps({"metadata": {"total_size": size}, "weight_map": index}, indent=2)
                 (staged / "model.safetensors.index.json").write_text(text, encoding="utf-8")
             staged.rename(place)
 
-    top = Path(ranks.on_first(_OPERATION, stage))
+    top = Path(ranks.run_on_main(_OPERATION, stage))
     staged = top / place.name  # Unlike a temporary folder, it has the usual permissions.
     try:
-        ranks.on_first(_OPERATION, staged.mkdir)
+        ranks.run_on_main(_OPERATION, staged.mkdir)
         for file, names in shards.items():
             gathered = ((name, engine.gather(name)) for name in names)
-            tensors = {n: t.to("cpu", dtype, copy=True).contiguous() for n, t in gathered if ranks.is_first}
-            ranks.on_first(_OPERATION, partial(write, file, tensors))
-        ranks.on_first(_OPERATION, finish)
+            tensors = {
+                n: t.to("cpu", dtype, copy=True).contiguous() for n, t in gathered if ranks.is_main_process
+            }
+            ranks.run_on_main(_OPERATION, partial(write, file, tensors))
+        ranks.run_on_main(_OPERATION, finish)
     finally:
-        if ranks.is_first:
+        if ranks.is_main_process:
             shutil.rmtree(top)

@@ -13,7 +13,7 @@ from burnish.models.modules import base_of, named_parameters, unwrapped
 
 # Attributes that may differ. Sizes are compared as the parameters' shapes, the engine follows `padding_idx`
 # and LoRA's dropout, and a model's own dropout is off. The rest do not change what is computed.
-_FREE_ATTRIBUTES = frozenset(
+_IGNORED_ATTRIBUTES = frozenset(
     {
         *("vocab_size", "num_embeddings", "in_features", "out_features", "hidden_size", "intermediate_size"),
         *("num_labels", "padding_idx", "p", "inplace", "attention_dropout", "training", "name_or_path"),
@@ -39,13 +39,13 @@ def differences(model: Any, expected: Any) -> Iterator[str]:
     yield from _wrapper_differences(model)
     methods: dict[type, list[str]] = {}
     configs = {id(expected.config)}
-    for name, module, twin in _pairs("", base_of(model), expected):
+    for name, module, counterpart in _pairs("", base_of(model), expected):
         where, base = name or "the model", patches.library_class(module)
         if type(module) not in methods:
             methods[type(module)] = patches.called_methods(base)
             yield from patches.class_patches(type(module), base)
         found = [
-            *_module_differences(module, twin, base),
+            *_module_differences(module, counterpart, base),
             *patches.instance_patches(module, base, methods[type(module)]),
         ]
         yield from (f"{where} {difference}" for difference in found)
@@ -70,17 +70,17 @@ def _wrapper_differences(model: Any) -> Iterator[str]:
         wrapper = unwrapped(next(wrapper.children()))
 
 
-def _pairs(name: str, module: Any, twin: Any) -> Iterator[tuple[str, Any, Any]]:
+def _pairs(name: str, module: Any, counterpart: Any) -> Iterator[tuple[str, Any, Any]]:
     """Each module with its twin in the expected model."""
     inner = unwrapped(module)
-    yield name, inner, twin
-    for key, expected in twin._modules.items():
+    yield name, inner, counterpart
+    for key, expected in counterpart._modules.items():
         if (child := inner._modules.get(key)) is not None:
             yield from _pairs(f"{name}.{key}".lstrip("."), child, expected)
 
 
-def _module_differences(module: Any, twin: Any, base: type) -> Iterator[str]:
-    kind = patches.library_class(twin)
+def _module_differences(module: Any, counterpart: Any, base: type) -> Iterator[str]:
+    kind = patches.library_class(counterpart)
     if parametrize.is_parametrized(module):
         yield f"has a parametrization of its {', '.join(module.parametrizations)}"
         return
@@ -88,19 +88,21 @@ def _module_differences(module: Any, twin: Any, base: type) -> Iterator[str]:
         yield f"is a {type(module).__name__} from {type(module).__module__}, not a {kind.__name__}"
         return
     children = {key for key, child in module._modules.items() if child is not None}
-    yield from (f"has no module {key}" for key in twin._modules if key not in children)
+    yield from (f"has no module {key}" for key in counterpart._modules if key not in children)
     # A container runs all of its modules. Any other module runs only those that its code names.
-    if isinstance(twin, torch.nn.ModuleList | torch.nn.ModuleDict):
-        yield from (f"has the extra module {key}" for key in sorted(children - twin._modules.keys()))
-    names = [key for key, value in vars(twin).items() if key[0] != "_" and isinstance(value, _PLAIN)]
+    if isinstance(counterpart, torch.nn.ModuleList | torch.nn.ModuleDict):
+        yield from (f"has the extra module {key}" for key in sorted(children - counterpart._modules.keys()))
+    names = [key for key, value in vars(counterpart).items() if key[0] != "_" and isinstance(value, _PLAIN)]
     names += [key for key in _ADAPTER_SWITCHES if isinstance(getattr(kind, key, None), property)]
     for key in names:
-        value, wanted = getattr(module, key, None), getattr(twin, key)
-        if key not in _FREE_ATTRIBUTES and not (isinstance(value, _PLAIN) and value == wanted):
+        value, wanted = getattr(module, key, None), getattr(counterpart, key)
+        if key not in _IGNORED_ATTRIBUTES and not (isinstance(value, _PLAIN) and value == wanted):
             yield _mismatch(f"has {key}", value, wanted)
-    if "inv_freq" in twin._buffers and not _is_rounding_of(module.inv_freq, kind(twin.config).inv_freq):
+    if "inv_freq" in counterpart._buffers and not _is_rounding_of(
+        module.inv_freq, kind(counterpart.config).inv_freq
+    ):
         yield "has another inv_freq than the config's rope_parameters give"
-    if hasattr(kind, "loss_function") and _loss_of(module) is not _loss_of(twin):
+    if hasattr(kind, "loss_function") and _loss_of(module) is not _loss_of(counterpart):
         yield "has a custom loss_function"
 
 
@@ -127,13 +129,13 @@ def _parameter_differences(model: Any, expected: Any) -> Iterator[str]:
     first_names: dict[int, str] = {}
     others: dict[int, str] = {}
     for name, parameter in named_parameters(model):
-        twin = wanted.pop(name, None)
-        if twin is None:
+        counterpart = wanted.pop(name, None)
+        if counterpart is None:
             others[id(parameter)] = name
             continue
         first = first_names.setdefault(id(parameter), name)
-        if parameter.shape != twin.shape:
-            yield _mismatch(f"{name} has shape", list(parameter.shape), list(twin.shape))
+        if parameter.shape != counterpart.shape:
+            yield _mismatch(f"{name} has shape", list(parameter.shape), list(counterpart.shape))
         elif type(parameter) is not torch.nn.Parameter:
             yield f"{name} is a {type(parameter).__name__}, not a plain Parameter"
         elif parameter.is_meta:

@@ -35,7 +35,7 @@ _HUB_FAILURES: dict[type[Exception], str] = {
 
 
 @dataclass(frozen=True)
-class Files:
+class ModelFiles:
     """A folder or a hub repository. `options` are those of `HUB_OPTIONS` that the user gave."""
 
     name: str
@@ -52,11 +52,11 @@ class Files:
             return path if path.is_file() else None
         return self._download(filename, is_required=False)
 
-    def require(self, filename: str, mend: str) -> Path:
+    def require(self, filename: str, advice: str) -> Path:
         # Unlike `find`, this tells a hub that is out of reach from a file that is not there.
         path = self.find(filename) if self.is_local else self._download(filename, is_required=True)
         if path is None:
-            raise BurnishError(f"The model {self.name!r} has no {filename}: {mend}.")
+            raise BurnishError(f"The model {self.name!r} has no {filename}: {advice}.")
         return path
 
     def weights(self) -> list[str]:
@@ -64,10 +64,10 @@ class Files:
         if whole := self.find("model.safetensors"):
             return [str(whole)]
         if index := self.find("model.safetensors.index.json"):
-            mend = "copy every shard that its index names"
-            return [str(self.require(shard, mend)) for shard in _shard_names(index)]
-        mend = "only safetensors are read, so load it with transformers and pass that, or save it again"
-        return [str(self.require("model.safetensors", mend))]
+            advice = "copy every shard that its index names"
+            return [str(self.require(shard, advice)) for shard in _shard_names(index)]
+        advice = "only safetensors are read, so load it with transformers and pass that, or save it again"
+        return [str(self.require("model.safetensors", advice))]
 
     def _download(self, filename: str, *, is_required: bool) -> Path | None:
         try:
@@ -80,9 +80,9 @@ class Files:
                 return None  # A mirror does not say whether the file or the repository is missing.
             if not is_required and self._cache_suffices(filename, cause):
                 return None
-            raise self._explained(error) from error
+            raise self._explain_hub_error(error) from error
         except (hub.HfHubHTTPError, ValueError) as error:  # With force_download, any failure is a ValueError.
-            raise self._explained(error) from error
+            raise self._explain_hub_error(error) from error
 
     def _cache_suffices(self, filename: str, failure: BaseException | None) -> bool:
         """Whether a file that the hub could not be asked about may be taken not to exist."""
@@ -95,7 +95,7 @@ class Files:
         )
         return absent is not None or any(isinstance(path, str) for path in weights)
 
-    def _explained(self, error: Exception) -> BurnishError:
+    def _explain_hub_error(self, error: Exception) -> BurnishError:
         reason = next((text for kind, text in _HUB_FAILURES.items() if isinstance(error, kind)), None)
         answer = error if isinstance(error, hub.HfHubHTTPError) else error.__cause__
         is_vague = reason in (None, _UNREACHABLE, _UNAVAILABLE)

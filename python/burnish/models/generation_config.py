@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from burnish.errors import BurnishError
 from burnish.models import modules, patches
-from burnish.models.files import Files, read_json
+from burnish.models.files import ModelFiles, read_json
 
 FIELDS = tuple(name for name in vars(GenerationConfig()) if not name.startswith("_"))
 _ACCEPTED = frozenset(
@@ -37,7 +37,7 @@ _NEUTRAL = {
 }
 
 
-def read_generation_config(files: Files, config_values: Mapping[str, Any]) -> GenerationConfig:
+def read_generation_config(files: ModelFiles, config_values: Mapping[str, Any]) -> GenerationConfig:
     """As transformers does, from the model's config.json if it has no file of its own."""
     path = files.find("generation_config.json")
     values = read_json(path) if path else {**config_values, "_from_model_config": True}

@@ -1,17 +1,25 @@
-"""A model's repository on the Hugging Face Hub."""
+"""A model's repository on the Hugging Face Hub, and its model card."""
 
-from collections.abc import Iterator
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import CommitInfo, HfApi
+from huggingface_hub import CommitInfo, HfApi, ModelCardData
 from huggingface_hub.errors import HfHubHTTPError
 
 from burnish.errors import BurnishError
-from burnish.runs.contents import ADAPTER_FILES, MODEL_FILES, PREVIOUS_RUNS, TRAINED_BESIDE
+from burnish.logs.files import replace_text
+from burnish.notices import notice
+from burnish.redaction import redacted
+from burnish.runs.contents import ADAPTER_FILES, AUXILIARY_MODELS, CARD_MARK, MODEL_FILES, PREVIOUS_RUNS
 
 # Checkpoints, earlier runs, work in progress, and files that hold the dataset's text or this machine's paths.
-_STAYS_HERE = [
+_NOT_UPLOADED = [
     *("checkpoint-*", "last-checkpoint/*", ".*", "_*", "*.old", f"{PREVIOUS_RUNS}/*", f"*/{PREVIOUS_RUNS}/*"),
     *("completions.jsonl", "report.html", "run.json", "trace.json"),
 ]
@@ -22,7 +30,7 @@ class Repository:
 
     def __init__(self, name: str, *, token: str | None, private: bool | None, revision: str | None) -> None:
         self._api, self._revision = HfApi(token=token), revision
-        with _explained(f"The repository {name!r} cannot be made on the hub"):
+        with _explain_hub_error(f"The repository {name!r} cannot be made on the hub"):
             self.name = self._api.create_repo(name, private=private, exist_ok=True).repo_id
             if revision not in (None, "main") and not str(revision).startswith("refs/"):
                 self._api.create_branch(self.name, branch=str(revision), exist_ok=True)
@@ -32,9 +40,9 @@ class Repository:
         holds_base = base.lower() == self.name.lower() and (folder / "adapter_config.json").exists()
         replaced = [
             *(ADAPTER_FILES if holds_base else MODEL_FILES),
-            *(f"{name}/*" for name in TRAINED_BESIDE),
+            *(f"{name}/*" for name in AUXILIARY_MODELS),
         ]
-        return self._upload(folder, "", message, _STAYS_HERE, replaced)
+        return self._upload(folder, "", message, _NOT_UPLOADED, replaced)
 
     def upload_checkpoint(self, folder: Path, name: str, message: str) -> CommitInfo:
         return self._upload(folder, name, message, None, ["*"])
@@ -47,7 +55,7 @@ class Repository:
         ignored: list[str] | None,
         replaced: list[str] | None,
     ) -> CommitInfo:
-        with _explained(f"The upload to {self.name!r} failed, and what was saved here is whole"):
+        with _explain_hub_error(f"The upload to {self.name!r} failed, and what was saved here is whole"):
             return self._api.upload_folder(
                 repo_id=self.name,
                 folder_path=folder,
@@ -60,7 +68,7 @@ class Repository:
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _explain_hub_error(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Those of the client, its HTTP library and its uploader have no common base.
@@ -71,3 +79,97 @@ def _explained(what: str) -> Iterator[None]:
         else:
             reason = " ".join(str(error).split())
         raise BurnishError(f"{what}: {reason}") from error
+
+
+_METHODS = {
+    "sft": "supervised fine-tuning",
+    "reward": "preference pairs, as a reward model",
+    "dpo": "direct preference optimization (DPO)",
+    "grpo": "group relative policy optimization (GRPO)",
+    "rloo": "REINFORCE with a leave-one-out baseline (RLOO)",
+    "ppo": "proximal policy optimization (PPO)",
+    "prime": "process reinforcement through implicit rewards (PRIME)",
+}
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    """`base` and `datasets` are hub ids or paths. Of a path, the card shows only the last part."""
+
+    name: str
+    repository: str | None
+    kind: str
+    base: str
+    base_version: Mapping[str, str]  # its revision and subfolder on the hub, where they were given
+    is_adapter: bool
+    datasets: Sequence[str]
+    tags: Sequence[str]
+    options: Mapping[str, Any]
+    results: Mapping[str, Any]
+
+    def write(self, folder: Path) -> None:
+        path = folder / "README.md"
+        if path.exists() and CARD_MARK.encode() not in path.read_bytes():
+            notice(f"{path} is not a card of Burnish's, and is left as it is")
+        else:
+            replace_text(path, self._text())
+
+    def _text(self) -> str:
+        task = "text-classification" if self.kind == "reward" else "text-generation"
+        metadata = ModelCardData(
+            model_name=self.name,
+            base_model=self.base if _is_hub_id(self.base) else None,
+            datasets=list(filter(_is_hub_id, self.datasets)) or None,
+            library_name="peft" if self.is_adapter else "transformers",
+            pipeline_tag=task,
+            tags=list(dict.fromkeys(["generated_from_trainer", "burnish", self.kind, *self.tags])),
+        )
+        base = _named(self.base, "") if self.base else "a model"
+        if self.base_version:
+            base += f" ({', '.join(f'{key} {_plain(value)}' for key, value in self.base_version.items())})"
+        data = (
+            f" on {', '.join(_named(name, 'datasets/') for name in self.datasets)}" if self.datasets else ""
+        )
+        origin = f"A LoRA adapter for {base}," if self.is_adapter else f"A version of {base},"
+        sections = [
+            f"---\n{metadata.to_yaml()}\n---\n{CARD_MARK}",
+            f"# {_plain(self.name)}",
+            f"{origin} trained with Burnish{data} by {_METHODS[self.kind]}.",
+            "## Use",
+            "```python\nfrom transformers import pipeline\n\n"
+            f"model = pipeline({task!r}, model={self.repository or '.'!r})\n"
+            'print(model("The capital of France is"))\n```',
+            *_table("Training", "Option", self.options),
+            *_table("Last logged", "Metric", self.results),
+            *_table("Versions", "Package", _versions()),
+        ]
+        return "\n\n".join(sections) + "\n"
+
+
+def _is_hub_id(name: str) -> bool:
+    is_file = Path(name).exists() or re.search(r"\.(jsonl?|[ct]sv|txt|parquet|gz)$", name)
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name, re.ASCII)) and not is_file
+
+
+def _named(name: str, section: str) -> str:
+    if _is_hub_id(name):
+        return f"[{_plain(name)}](https://huggingface.co/{section}{name})"
+    return _plain(Path(redacted(name).partition("?")[0]).absolute().name)
+
+
+def _plain(value: Any) -> str:
+    """One line that Markdown shows as it is."""
+    text = (
+        value if isinstance(value, str) else f"{value:.6g}" if isinstance(value, float) else json.dumps(value)
+    )
+    return re.sub(r"[\\`*\[\]<>|&#~$!]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def _table(title: str, head: str, values: Mapping[str, Any]) -> list[str]:
+    rows = (f"| {_plain(name)} | {_plain(value)} |" for name, value in values.items())
+    return [f"## {title}", "\n".join([f"| {head} | Value |", "|---|---|", *rows])] if values else []
+
+
+def _versions() -> dict[str, str]:
+    names = ("burnish", "transformers", "torch", "tokenizers")
+    return {name: found.version for name in names for found in distributions(name=name)}

@@ -11,20 +11,20 @@ import torch
 from burnish.errors import BurnishError
 
 # Settings that describe an adapter, or that matter only beside a setting that is refused.
-_INERT = frozenset(
+_IGNORED = frozenset(
     {
         *("peft_type", "peft_version", "inference_mode", "fan_in_fan_out", "runtime_config"),
         *("megatron_core", "qalora_group_size", "modules_to_tie", "target_modules_to_tie"),
     }
 )
 # Ways to start an adapter that leave the base as it was, and so say nothing about one that has its weights.
-_STARTS_THAT_SPARE_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 _HEADS = ("lm_head", "score")
 _PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
-class Lora:
+class LoraSettings:
     """The fields of PEFT's `LoraConfig` that Burnish implements, with PEFT's defaults."""
 
     r: int = 8
@@ -52,13 +52,13 @@ class Lora:
         kind = settings.get("peft_type") or "LORA"
         if kind != "LORA":
             raise BurnishError(f"peft_type={kind} is not supported: use a LoraConfig.")
-        starts = _STARTS_THAT_SPARE_THE_BASE if has_weights else (True,)
+        starts = _INITS_THAT_KEEP_THE_BASE if has_weights else (True,)
         neutral = {"bias": ("none",), "init_lora_weights": starts}
         built = {field.name for field in dataclasses.fields(cls)}
         refused = [
             f"{name}={value!r}"
             for name, value in settings.items()
-            if name not in built | _INERT and (value not in neutral[name] if name in neutral else value)
+            if name not in built | _IGNORED and (value not in neutral[name] if name in neutral else value)
         ]
         if refused:
             raise BurnishError(
@@ -66,11 +66,11 @@ class Lora:
             )
         return cls(**{name: value for name, value in settings.items() if name in built})
 
-    def saving(self, *names: str) -> Self:
+    def with_modules_to_save(self, *names: str) -> Self:
         """With more modules trained whole."""
         return dataclasses.replace(self, modules_to_save=sorted({*(self.modules_to_save or ()), *names}))
 
-    def fitted_to(self, family: str) -> Self:
+    def with_default_targets(self, family: str) -> Self:
         """With the family's usual targets, where none are named."""
         usual = ["c_attn"] if family == "gpt2" else ["q_proj", "v_proj"]
         return dataclasses.replace(self, target_modules=self.target_modules or usual)

@@ -13,7 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from transformers import PreTrainedConfig
 
 from burnish.errors import BurnishError
-from burnish.models.lora import Lora, disk_name
+from burnish.models.lora import LoraSettings, disk_name
 
 # What PEFT puts into a parameter's name: its wrappers, and the name of the adapter.
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)|(?<=\.lora_[AB])\.[^.]+")
@@ -36,7 +36,7 @@ def empty_module(config: PreTrainedConfig, *, classifier: bool) -> Any:
     return module.eval()
 
 
-def with_adapter(module: Any, lora: Lora, name: str = "default") -> Any:
+def with_adapter(module: Any, lora: LoraSettings, name: str = "default") -> Any:
     """Wraps the model, in place, as PEFT would."""
     try:
         import peft
@@ -46,7 +46,7 @@ def with_adapter(module: Any, lora: Lora, name: str = "default") -> Any:
     return peft.get_peft_model(module, peft.LoraConfig(**settings), adapter_name=name)
 
 
-def train_whole(module: Any, names: Collection[str]) -> None:
+def add_modules_to_save(module: Any, names: Collection[str]) -> None:
     """Adds these modules to the `modules_to_save` of a PEFT model."""
     from peft.utils import ModulesToSaveWrapper
 
@@ -79,7 +79,7 @@ def is_classifier(module: Any) -> bool:
     return names_classifier(kind.__name__ for kind in type(base_of(module)).__mro__)
 
 
-def split_adapter(module: Any) -> tuple[Any, Lora | None]:
+def split_adapter(module: Any) -> tuple[Any, LoraSettings | None]:
     """The model and its adapter's settings. A PEFT model that was unloaded counts as its base."""
     configs = list(getattr(module, "peft_config", {}).values())
     has_lora = any(".lora_" in name for name, _ in module.named_parameters())
@@ -93,7 +93,7 @@ def split_adapter(module: Any) -> tuple[Any, Lora | None]:
     rates = {getattr(layer, "p", 0.0) for name, layer in module.named_modules() if ".lora_dropout." in name}
     if len(rates) > 1:
         raise BurnishError("The adapter's layers differ in lora_dropout: give them all the same.")
-    lora = Lora.read(configs[0], has_weights=True)
+    lora = LoraSettings.read(configs[0], has_weights=True)
     return unwrapped(module), dataclasses.replace(lora, lora_dropout=max(rates, default=0.0))
 
 
@@ -129,13 +129,13 @@ def adapter_tensors(module: Any) -> dict[str, torch.Tensor]:
 def frozen_names(module: Any, *, adapted: bool) -> list[str]:
     """The parameters that would train and have `requires_grad` off."""
     named = list(base_of(module).named_parameters())
-    thawed = [_plain(name) for name, value in named if value.requires_grad and not _is_adapter(name)]
-    if adapted and thawed:
-        raise BurnishError(f"{thawed[0]} cannot train beside an adapter: name it in modules_to_save.")
+    unfrozen = [_plain(name) for name, value in named if value.requires_grad and not _is_adapter(name)]
+    if adapted and unfrozen:
+        raise BurnishError(f"{unfrozen[0]} cannot train beside an adapter: name it in modules_to_save.")
     return [_plain(name) for name, value in named if not value.requires_grad and not _is_original(name)]
 
 
-def point_at(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str, torch.nn.Parameter]:
+def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str, torch.nn.Parameter]:
     """Makes each parameter an alias of its view.
 
     Returns those that have none: the originals that PEFT keeps beside the modules that it trains whole.
@@ -159,12 +159,12 @@ def run_in_bfloat16(module: Any, device: torch.device) -> None:
     base.forward = types.MethodType(torch.autocast(device.type, torch.bfloat16)(type(base).forward), base)
 
 
-def stand_ins(shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
+def placeholder_tensors(shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
     """Tensors that take no memory, and cannot be mistaken for weights."""
     return {name: torch.full((), math.nan).expand(shape) for name, shape in shapes.items()}
 
 
-def refuse_use(module: Any) -> Callable[[], None]:
+def block_weight_access(module: Any) -> Callable[[], None]:
     """Makes the methods that need the weights raise. Returns the function that undoes this."""
     owners = [vars(owner) for owner in {module, base_of(module)}]
     earlier = [{name: owner[name] for name in _NEED_WEIGHTS if name in owner} for owner in owners]

@@ -57,7 +57,7 @@ def gradient_hooks(parameter: Any) -> Iterator[str]:
 
 
 def is_from_library(value: Any) -> bool:
-    return all(_origin(layer).partition(".")[0] in _LIBRARIES for layer in _layers(value))
+    return all(_origin(layer).partition(".")[0] in _LIBRARIES for layer in _wrapper_chain(value))
 
 
 def library_class(module: torch.nn.Module) -> type:
@@ -88,13 +88,15 @@ def function_patches(kind: type) -> Iterator[str]:
     """The functions and classes that were replaced in the file that defines this class."""
     packages = {*_LIBRARIES, "typing", "typing_extensions", "collections", "dataclasses"}
     for name, value in vars(sys.modules[kind.__module__]).items():
-        if callable(value) and any(_origin(one).partition(".")[0] not in packages for one in _layers(value)):
+        if callable(value) and any(
+            _origin(one).partition(".")[0] not in packages for one in _wrapper_chain(value)
+        ):
             yield f"{kind.__module__}.{name} is patched"
 
 
 def called_methods(kind: type) -> list[str]:
     """`forward`, what leads to it, and the class's own methods that it calls."""
-    *_, forward = _layers(inspect.getattr_static(kind, "forward"))
+    *_, forward = _wrapper_chain(inspect.getattr_static(kind, "forward"))
     mentioned = forward.__code__.co_names if isinstance(forward, types.FunctionType) else ()
     own = [name for name in mentioned if not hasattr(torch.nn.Module, name)]
     methods = (types.FunctionType, property, staticmethod, classmethod)
@@ -105,7 +107,7 @@ def called_methods(kind: type) -> list[str]:
 def _is_harmless_forward(forward: Any, module: Any, base: type) -> bool:
     if getattr(forward, "__self__", module) is not module:
         return False
-    *_, inner = _layers(forward)
+    *_, inner = _wrapper_chain(forward)
     if _origin(inner) in ("trl.trainer.grpo_trainer", "burnish.models.modules"):
         return True  # TRL's float32 head, or our own refusal to run without weights
     if "_kernel_repo" in vars(module) and _name(inner).endswith(".forward"):
@@ -114,7 +116,7 @@ def _is_harmless_forward(forward: Any, module: Any, base: type) -> bool:
 
 
 def _is_own_forward(forward: Any, base: type) -> bool:
-    *wrappers, inner = _layers(forward)
+    *wrappers, inner = _wrapper_chain(forward)
     if not isinstance(inner, types.FunctionType) or not is_from_library(inner):
         return False
     names = {"_forward_unimplemented", *(f"{kind.__qualname__}.forward" for kind in base.__mro__)}
@@ -140,7 +142,7 @@ def _instructions(function: Any) -> object:
     return code.co_code, code.co_names, code.co_consts
 
 
-def _layers(value: Any) -> list[Any]:
+def _wrapper_chain(value: Any) -> list[Any]:
     """A callable's wrappers from the outside in, and then the callable itself."""
     layers: list[Any] = []
     while value is not None and not any(value is layer for layer in layers):

@@ -2,7 +2,6 @@
 
 import copy
 import json
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -12,28 +11,17 @@ import safetensors.torch
 import torch
 
 from burnish.errors import BurnishError
-from burnish.models.compatibility import save_config, save_tokenizer
-from burnish.models.live import LiveModel
-from burnish.ranks.joining import alone
+from burnish.models.engine_model import EngineModel
+from burnish.models.files import read_json
+from burnish.ranks.collectives import single_process
 from burnish.runs.contents import VALUE_HEAD
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 SHARD_BYTES = 5 * 10**9
 
 
-def make_writable(folder: Path) -> None:
-    """Makes the folder, and proves that a file can be written there."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise BurnishError(
-            f"{folder} cannot be written ({error.strerror}): choose another folder."
-        ) from error
-
-
 def save_models(
-    models: Mapping[str, LiveModel],
+    models: Mapping[str, EngineModel],
     tokenizer: Any,
     folder: Path,
     staging: Callable[[], AbstractContextManager[Path]],
@@ -45,40 +33,40 @@ def save_models(
     `staging` gives an empty folder, and moves its files into `folder` unless the block fails. If a model is
     sharded or pipelined, all ranks must call this. Otherwise the first one writes, and needs no other.
     """
-    mesh = models[""].placement.mesh
+    mesh = models[""].load_options.mesh
     is_spread = any(model.engine.is_spread for model in models.values())
-    if mesh and not mesh.ranks.is_first and not is_spread:
+    if mesh and not mesh.ranks.is_main_process and not is_spread:
         return
-    ranks, operation = mesh.ranks if mesh and is_spread else alone(), "saving the model"
-    with _saving_in(folder), ExitStack() as held:
+    ranks, operation = mesh.ranks if mesh and is_spread else single_process(), "saving the model"
+    with _explain_save_errors(folder), ExitStack() as held:
 
         def stage() -> str:
-            with _saving_in(folder):
+            with _explain_save_errors(folder):
                 staged = held.enter_context(staging())
                 for name, model in models.items():
                     (staged / name).mkdir(exist_ok=True)
-                    describe_model(model, staged / name, cast(Dtype, model.source.dtype), merged=merged)
+                    write_configs(model, staged / name, cast(Dtype, model.source.dtype), merged=merged)
                     save_tokenizer(tokenizer, staged / name)
             return str(staged)
 
         def finish() -> None:
-            with _saving_in(folder):
+            with _explain_save_errors(folder):
                 if value_head:
                     (staged / VALUE_HEAD).parent.mkdir()
                     (staged / VALUE_HEAD).write_bytes(safetensors.torch.save(value_head))
                 held.close()
 
-        staged = Path(ranks.on_first(operation, stage))
+        staged = Path(ranks.run_on_main(operation, stage))
         for name, model in models.items():
-            if model.engine.is_spread or ranks.is_first:
+            if model.engine.is_spread or ranks.is_main_process:
                 _save_weights(model, staged / name, merged=merged)
         policy = models[""].engine
         names = sorted(name for name in policy.shapes() if name.startswith("value_head."))
         value_head = {name: policy.gather(name).to("cpu", torch.float32, copy=True) for name in names}
-        ranks.on_first(operation, finish)
+        ranks.run_on_main(operation, finish)
 
 
-def _save_weights(model: LiveModel, folder: Path, *, merged: bool) -> None:
+def _save_weights(model: EngineModel, folder: Path, *, merged: bool) -> None:
     if model.lora is not None and not merged:
         model.engine.save_adapter(str(folder))
     else:
@@ -86,7 +74,7 @@ def _save_weights(model: LiveModel, folder: Path, *, merged: bool) -> None:
 
 
 @contextmanager
-def _saving_in(folder: Path) -> Iterator[None]:
+def _explain_save_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -95,7 +83,7 @@ def _saving_in(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def describe_model(model: LiveModel, folder: Path, dtype: Dtype, *, merged: bool = False) -> None:
+def write_configs(model: EngineModel, folder: Path, dtype: Dtype, *, merged: bool = False) -> None:
     """Writes the configs that make a model, or an adapter, of the weights in the folder."""
     if not model.is_classifier:
         # Its `save_pretrained` refuses sampling values beside do_sample=False, which many hub models have.
@@ -119,3 +107,37 @@ def _architecture(family: str, is_classifier: bool) -> str:
 
     scoring = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     return str((scoring if is_classifier else auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[family])
+
+
+# transformers 4 loads these from tokenizer.json as it is. Others it lacks, or rebuilds with its own defaults.
+_SAME_IN_BOTH = ("GPT2Tokenizer", "Qwen2Tokenizer")
+
+
+def save_config(config: Any, folder: Path) -> None:
+    """Given only `rope_parameters`, transformers 4 silently takes a base of 10,000 and no scaling."""
+    config.save_pretrained(folder)
+    values = read_json(folder / "config.json")
+    if rope := dict(values.get("rope_parameters") or {}):
+        values["rope_theta"] = rope.pop("rope_theta")
+        values["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+        _write(folder / "config.json", values)
+
+
+def save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    tokenizer.save_pretrained(folder)
+    for path in folder.glob("tokenizer_config.json"):
+        _write(path, _for_both_versions(read_json(path), tokenizer))
+
+
+def _for_both_versions(values: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
+    if isinstance(values.get("extra_special_tokens"), list):  # In transformers 4 this name is a dictionary's.
+        values["additional_special_tokens"] = values.pop("extra_special_tokens")
+    has_own_code = "auto_map" in values
+    if tokenizer.is_fast and not has_own_code and values["tokenizer_class"] not in _SAME_IN_BOTH:
+        values["tokenizer_class"] = "PreTrainedTokenizerFast"
+        values |= {name: getattr(tokenizer, name) for name in ("model_input_names", "padding_side")}
+    return values
+
+
+def _write(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2, sort_keys=True, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -15,8 +15,8 @@ from transformers import GenerationConfig, PreTrainedConfig
 from burnish.errors import BurnishError
 from burnish.models import generation_config, modules
 from burnish.models.config import ARCHITECTURE_KEYS, architecture, overridden, parse_config
-from burnish.models.files import HUB_OPTIONS, Files, read_json
-from burnish.models.lora import Lora
+from burnish.models.files import HUB_OPTIONS, ModelFiles, read_json
+from burnish.models.lora import LoraSettings
 from burnish.models.support import require_supported
 from burnish.models.tensors import Tensors, without_layers
 from burnish.runs.contents import BASE_MODEL
@@ -25,17 +25,17 @@ _DTYPES = ("float32", "bfloat16", "float16")
 _DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop", "p")
 _QUANTISATION = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
 # These choose how transformers would load or run a model, not what it computes.
-_INERT = (
+_IGNORED = (
     *("device_map", "max_memory", "offload_folder", "offload_buffers", "offload_state_dict", "disable_mmap"),
     *("low_cpu_mem_usage", "use_safetensors", "weights_only", "use_kernels"),
 )
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A model as the user gave it. Either `module` is the loaded model, or the weights are in `files`."""
 
-    files: Files
+    files: ModelFiles
     config: PreTrainedConfig
     generation_config: GenerationConfig
     dtype: str = "float32"  # of the weights that are saved
@@ -43,8 +43,8 @@ class Source:
     # built with, whatever its config says later.
     padding_idx: int | None = None
     module: Any = None
-    lora: Lora | None = None
-    adapter_files: Files | None = None
+    lora: LoraSettings | None = None
+    adapter_files: ModelFiles | None = None
     trust_remote_code: bool = False
     has_custom_generate: bool = False  # in `files`, and trusted
     config_changes: Mapping[str, Any] = field(default_factory=dict)  # to the architecture in `files`
@@ -54,7 +54,7 @@ class Source:
         cls, model: Any, init_kwargs: Mapping[str, Any] | None = None, trust_remote_code: bool = False
     ) -> Self:
         """From a hub id, a model's or an adapter's folder, or a loaded transformers or PEFT model."""
-        kwargs = {name: value for name, value in (init_kwargs or {}).items() if name not in _INERT}
+        kwargs = {name: value for name, value in (init_kwargs or {}).items() if name not in _IGNORED}
         if quantised := [option for option in _QUANTISATION if kwargs.pop(option, None)]:
             raise BurnishError(f"Quantisation is not supported: remove {', '.join(quantised)}.")
         trust_remote_code = bool(kwargs.pop("trust_remote_code", None) or trust_remote_code)
@@ -76,7 +76,7 @@ class Source:
         return dataclasses.replace(source, dtype=_dtype_name(dtype), trust_remote_code=trust_remote_code)
 
     @classmethod
-    def _of_module(cls, model: Any, files: Files, kwargs: Mapping[str, Any]) -> Self:
+    def _of_module(cls, model: Any, files: ModelFiles, kwargs: Mapping[str, Any]) -> Self:
         modules.require_weights(model)
         require_supported(model)
         module, lora = modules.split_adapter(model)
@@ -92,7 +92,7 @@ class Source:
         return cls(files, module.config, generation, padding_idx=padding_idx, module=module, lora=lora)
 
     @classmethod
-    def _of_files(cls, files: Files, kwargs: Mapping[str, Any], trust_remote_code: bool) -> Self:
+    def _of_files(cls, files: ModelFiles, kwargs: Mapping[str, Any], trust_remote_code: bool) -> Self:
         if files.find("adapter_config.json"):
             return cls._of_adapter(files, kwargs, trust_remote_code)
         path = files.require("config.json", "give the folder that save_pretrained wrote")
@@ -114,9 +114,9 @@ class Source:
         )
 
     @classmethod
-    def _of_adapter(cls, files: Files, kwargs: Mapping[str, Any], trust_remote_code: bool) -> Self:
+    def _of_adapter(cls, files: ModelFiles, kwargs: Mapping[str, Any], trust_remote_code: bool) -> Self:
         path = files.require("adapter_config.json", "give the folder that PEFT saved")
-        lora = Lora.read(read_json(path), has_weights=True)
+        lora = LoraSettings.read(read_json(path), has_weights=True)
         if not lora.base_model_name_or_path:
             raise BurnishError(f"{path} names no base model: set its base_model_name_or_path.")
         changes = lora.base_model_init_kwargs or {}
@@ -188,24 +188,24 @@ class Source:
         return dataclasses.replace(self, **configs)
 
 
-def _files(name: str, options: Mapping[str, Any]) -> Files:
+def _files(name: str, options: Mapping[str, Any]) -> ModelFiles:
     """A subfolder on this disk becomes part of the name, which is all that other tools read."""
-    files = Files(name, options)
+    files = ModelFiles(name, options)
     if files.is_local and options.get("subfolder") and (folder := Path(name, options["subfolder"])).is_dir():
-        return Files(str(folder), {key: value for key, value in options.items() if key != "subfolder"})
+        return ModelFiles(str(folder), {key: value for key, value in options.items() if key != "subfolder"})
     return files
 
 
-def _moved_base(adapter: Files, name: str) -> Files | None:
+def _moved_base(adapter: ModelFiles, name: str) -> ModelFiles | None:
     """A base that was saved with the adapter, if both have since been moved or uploaded."""
     base = Path(name)
     if not re.fullmatch(BASE_MODEL, base.name) or not base.is_absolute() or base.is_dir():
         return None
     if adapter.is_local:  # A checkpoint's is in the run's folder.
         folder = Path(adapter.name).resolve()
-        places = [Files(str(root / base.name)) for root in (folder, *folder.parents[:3])]
+        places = [ModelFiles(str(root / base.name)) for root in (folder, *folder.parents[:3])]
         return next((place for place in places if place.is_local), None)
-    place = Files(adapter.name, {**adapter.options, "subfolder": base.name})
+    place = ModelFiles(adapter.name, {**adapter.options, "subfolder": base.name})
     return place if place.find("config.json") else None
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import transformers
 
 from burnish.configs import OnlineConfig
-from burnish.data.chat import Writer
+from burnish.data.chat import ChatFormatter
 from burnish.errors import BurnishError
-from burnish.models.files import Files
-from burnish.models.source import Source
+from burnish.models.files import ModelFiles
+from burnish.models.source import ModelSource
 
 
-def load_tokenizer(source: Source, trust_remote_code: bool = False) -> Any:
+def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Any:
     """An adapter's own tokenizer if it was saved with one, and else the model's."""
     adapter = source.adapter_files
     files = adapter if adapter and adapter.find("tokenizer_config.json") else source.files
@@ -27,15 +27,15 @@ def set_chat_template(tokenizer: Any, path: str) -> None:
         except (OSError, UnicodeError) as error:
             raise BurnishError(f"chat_template_path cannot be read: {error}.") from error
         return
-    donor = _read_tokenizer(Files(path))
-    if donor.chat_template is None:
+    other = _read_tokenizer(ModelFiles(path))
+    if other.chat_template is None:
         raise BurnishError(f"chat_template_path={path!r} has no chat template: name a chat model.")
     known = tokenizer.get_vocab()
     tokenizer.add_tokens(
-        [token for token in donor.added_tokens_decoder.values() if token.content not in known]
+        [token for token in other.added_tokens_decoder.values() if token.content not in known]
     )
-    tokenizer.chat_template = donor.get_chat_template()
-    tokenizer.eos_token = donor.eos_token
+    tokenizer.chat_template = other.get_chat_template()
+    tokenizer.eos_token = other.eos_token
 
 
 def token_id(tokenizer: Any, token: str, option: str) -> int:
@@ -47,18 +47,18 @@ def token_id(tokenizer: Any, token: str, option: str) -> int:
     return int(found)
 
 
-def stop_token_ids(tokenizer: Any, source: Source) -> list[int]:
+def stop_token_ids(tokenizer: Any, source: ModelSource) -> list[int]:
     """The tokenizer's end token, the generation config's, and the one that ends a turn of the chat template.
 
     A base model often has a template whose turns end in a token that is not its end token.
     """
     configured = source.generation_config.eos_token_id
     ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
-    ids += tokenizer.convert_tokens_to_ids(Writer(tokenizer).end_of_turn_tokens)
+    ids += tokenizer.convert_tokens_to_ids(ChatFormatter(tokenizer).end_of_turn_tokens)
     return [token for token in dict.fromkeys(ids) if token is not None]
 
 
-def align_special_tokens(tokenizer: Any, source: Source) -> None:
+def align_special_tokens(tokenizer: Any, source: ModelSource) -> None:
     """Makes the configs agree with the tokenizer, so that the saved model stops and pads as it trained."""
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
@@ -71,19 +71,19 @@ def align_special_tokens(tokenizer: Any, source: Source) -> None:
     config.pad_token_id = generation.pad_token_id = tokenizer.pad_token_id
 
 
-def _read_tokenizer(files: Files, trust_remote_code: bool = False) -> Any:
-    mend = "save one there, or pass it as processing_class"
+def _read_tokenizer(files: ModelFiles, trust_remote_code: bool = False) -> Any:
+    advice = "save one there, or pass it as processing_class"
     if not files.name:
         raise BurnishError("The model was not loaded from a folder or the hub: pass processing_class.")
     # Given no vocabulary, transformers makes an empty tokenizer and says nothing.
     if not any(map(files.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
-        files.require("tokenizer.json", mend)
+        files.require("tokenizer.json", advice)
     try:
         return transformers.AutoTokenizer.from_pretrained(
             files.name, trust_remote_code=trust_remote_code, **files.options
         )
     except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise BurnishError(f"The tokenizer of {files.name!r} cannot be read ({error}): {mend}.") from error
+        raise BurnishError(f"The tokenizer of {files.name!r} cannot be read ({error}): {advice}.") from error
 
 
 def extra_stop_ids(tokenizer: Any, args: OnlineConfig) -> list[int]:

@@ -94,11 +94,11 @@ def _read(environment: Mapping[str, str], *names: str) -> Launch:
     return Launch(rank, size, number(names[2], rank), number(names[3], size))
 
 
-def share_of_cores(ranks_on_machine: int) -> int:
+def cores_per_rank(ranks_on_machine: int) -> int:
     return max((os.cpu_count() or 1) // ranks_on_machine, 1)
 
 
-def meeting_place(launch: Launch, environment: Mapping[str, str]) -> dict[str, str]:
+def rendezvous_address(launch: Launch, environment: Mapping[str, str]) -> dict[str, str]:
     """MASTER_ADDR and MASTER_PORT, which srun and mpirun do not set."""
     job = "".join(environment.get(name, "") for name in _JOB_NAMES)
     port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
@@ -111,11 +111,11 @@ def meeting_place(launch: Launch, environment: Mapping[str, str]) -> dict[str, s
 def _first_machine(launch: Launch, environment: Mapping[str, str]) -> str:
     if launch.local_size == launch.size:
         return "127.0.0.1"
-    mend = "Set MASTER_ADDR to the name of rank 0's machine, as in `mpirun -x MASTER_ADDR=$(hostname)`."
+    advice = "Set MASTER_ADDR to the name of rank 0's machine, as in `mpirun -x MASTER_ADDR=$(hostname)`."
     nodes = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST")
     if not nodes:
-        raise BurnishError(f"The ranks are on several machines, and do not know where to meet. {mend}")
+        raise BurnishError(f"The ranks are on several machines, and do not know where to meet. {advice}")
     try:
         return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
     except (OSError, subprocess.CalledProcessError) as error:
-        raise BurnishError(f"scontrol cannot list the job's machines ({error}). {mend}") from error
+        raise BurnishError(f"scontrol cannot list the job's machines ({error}). {advice}") from error

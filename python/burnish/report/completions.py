@@ -11,8 +11,8 @@ from burnish.data.rows import batches
 from burnish.logs.files import read_lines
 from burnish.report.runs import Run, is_number, rounded
 
-MOST_STEPS = 64  # of training, and as many of evaluation
-MOST_CHARACTERS = 200_000  # in a step, whose first group is kept whatever its size
+MAX_STEPS = 64  # of training, and as many of evaluation
+MAX_CHARACTERS = 200_000  # in a step, whose first group is kept whatever its size
 _OWN_COLUMNS = ("step", "split", "prompt", "completion", "advantage")
 Item = TypeVar("Item")
 
@@ -47,7 +47,7 @@ class Sample:
     logged_rollouts: int
 
 
-class Spaced(Generic[Item]):
+class EvenSample(Generic[Item]):
     """Of any number of items, keeps at most `most`: the first, the last, and evenly spaced ones between."""
 
     def __init__(self, most: int) -> None:
@@ -71,12 +71,12 @@ class Spaced(Generic[Item]):
 def read_sample(folder: Path, run: Run) -> Sample:
     rows = (row for row in read_lines(folder / "completions.jsonl") if is_number(row.get("step")))
     weights = _weights(run)
-    splits: dict[str, Spaced[Rollout]] = {}
+    splits: dict[str, EvenSample[Rollout]] = {}
     for (step, split), logged in groupby(rows, lambda row: (row["step"], str(row.get("split", "train")))):
         size = run.options.get("num_generations_eval") if split == "eval" else None
         groups = list(_grouped(list(logged), size or run.options.get("num_generations")))
         kept = [_group(each, weights) for each in _fitting(groups)]
-        splits.setdefault(split, Spaced(MOST_STEPS)).add(Rollout(step, split, kept, len(groups)))
+        splits.setdefault(split, EvenSample(MAX_STEPS)).add(Rollout(step, split, kept, len(groups)))
     rollouts = [rollout for spaced in splits.values() for rollout in spaced.items()]
     return Sample(rollouts, sum(spaced.count for spaced in splits.values()))
 
@@ -98,7 +98,7 @@ def _fitting(groups: Sequence[list[dict[str, Any]]]) -> Iterator[list[dict[str, 
     for place, rows in enumerate(groups):
         cells = (value for row in rows for name, value in row.items() if name != "prompt" or row is rows[0])
         characters += sum(len(str(value)) for value in cells)
-        if place and characters > MOST_CHARACTERS:
+        if place and characters > MAX_CHARACTERS:
             return
         yield rows
 

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from burnish.errors import BurnishError
 from burnish.logs.display import MEMORY_PURPOSES
-from burnish.logs.output import prepare_output, write_output
+from burnish.logs.files import prepare_output, write_output
 from burnish.report.completions import read_sample
 from burnish.report.runs import Run
 

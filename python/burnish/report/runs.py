@@ -93,5 +93,7 @@ def _not_a_run(folder: Path) -> str:
     if not folder.is_dir():
         return f"There is no folder {folder}: give a run's output_dir."
     inside = sorted(str(path.parent) for path in folder.glob("*/metrics.jsonl"))
-    mend = f"give one or more of the runs in it, such as {inside[0]}" if inside else "give a run's output_dir"
-    return f"{folder} has no metrics.jsonl: {mend}."
+    advice = (
+        f"give one or more of the runs in it, such as {inside[0]}" if inside else "give a run's output_dir"
+    )
+    return f"{folder} has no metrics.jsonl: {advice}."

@@ -1,14 +1,17 @@
 """Reward functions: the built-in ones, finding the user's own, and scoring completions with them."""
 
-from burnish.rewards.gsm8k import gsm8k_lenient_reward, gsm8k_reward
-from burnish.rewards.maths import accuracy_reward, get_cosine_scaled_reward, reasoning_accuracy_reward
-from burnish.rewards.names import resolve
-from burnish.rewards.scorer import Scorer
-from burnish.rewards.style import (
+from burnish.rewards.builtin import (
+    accuracy_reward,
+    get_cosine_scaled_reward,
     get_repetition_penalty_reward,
     get_soft_overlong_punishment,
+    gsm8k_lenient_reward,
+    gsm8k_reward,
+    reasoning_accuracy_reward,
     think_format_reward,
 )
+from burnish.rewards.names import resolve
+from burnish.rewards.scorer import Scorer
 
 __all__ = [
     "Scorer",

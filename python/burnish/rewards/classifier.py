@@ -9,26 +9,26 @@ import torch
 import transformers
 
 from burnish import _engine, models
-from burnish.data.chat import Writer
+from burnish.data.chat import ChatFormatter
 from burnish.data.context import TEMPLATE_COLUMNS, template_options
 from burnish.data.messages import Content, joined, text_of
 from burnish.data.rows import Row, RowError, batches
-from burnish.data.tokens import Piece, encode, without_padding
+from burnish.data.tokens import TokenizerInput, encode, without_padding
 from burnish.errors import BurnishError
-from burnish.models.adapting import stored_rows
-from burnish.models.edits import WeightEdits
-from burnish.models.files import Files
+from burnish.mesh import Mesh
+from burnish.models.changes import WeightEdits
+from burnish.models.files import ModelFiles
+from burnish.models.loading import stored_rows
 from burnish.notices import notice
-from burnish.ranks.mesh import Mesh
 
 BATCH_SEQUENCES = 32
 
 
-class Classifier:
+class RewardModel:
     """Rewards a prompt and its completion with the logit of one label.
 
     `source` is a hub id, a folder or a loaded model. The engine runs its own families, and transformers
-    runs the rest. If it `is_spread` over ranks, all of them must call it with the same batch.
+    runs the rest. If it `is_sharded`, all of them must call it with the same batch.
     """
 
     def __init__(self, source: Any, tokenizer: Any, args: Any, mesh: Mesh | None = None) -> None:
@@ -45,12 +45,12 @@ class Classifier:
             )
         self._tokenizer = _load(transformers.AutoTokenizer, name) if tokenizer is None else tokenizer
         self._warn = cache(lambda what: notice(f"For the reward model {self.__name__}, {what}"))
-        self._writer = Writer(self._tokenizer, self._warn, strict=False)
+        self._formatter = ChatFormatter(self._tokenizer, self._warn, strict=False)
         self._options = args.chat_template_kwargs or {}
         self._limit = min(
             self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 30)
         )
-        self.is_spread = False
+        self.is_sharded = False
         self.device_bytes = 0  # for the memory plan
         self._logits = self._load_model(source, config, args, mesh)
 
@@ -58,21 +58,21 @@ class Classifier:
         given = {name: columns[name] for name in TEMPLATE_COLUMNS if name in columns}
         rows = ({name: values[at] for name, values in given.items()} for at in range(len(prompts)))
         try:
-            pieces = [self._write(*each) for each in zip(prompts, completions, rows, strict=True)]
+            pieces = [self._format_row(*each) for each in zip(prompts, completions, rows, strict=True)]
         except RowError as error:
             raise BurnishError(f"A text for the reward model {self.__name__} {error}") from None
-        sequences = [self._fitted(ids) for ids, _ in encode(pieces, self._tokenizer)]
+        sequences = [self._truncate(ids) for ids, _ in encode(pieces, self._tokenizer)]
         rewards: list[float] = self._logits(sequences)[:, self._label].tolist()
         return rewards
 
-    def _write(self, prompt: Content, completion: Content, row: Row) -> Piece:
+    def _format_row(self, prompt: Content, completion: Content, row: Row) -> TokenizerInput:
         """As `RewardTrainer` writes a side of a pair, special tokens included."""
         content = joined(prompt, completion)
         if isinstance(content, list) and not self._tokenizer.chat_template:
             content = "\n".join(map(text_of, content))
-        return self._writer.whole(content, self._options | template_options(row, content))
+        return self._formatter.format_complete(content, self._options | template_options(row, content))
 
-    def _fitted(self, ids: list[int]) -> list[int]:
+    def _truncate(self, ids: list[int]) -> list[int]:
         if len(ids) <= self._limit:
             return ids
         self._warn(f"a text is cut to its last {self._limit} tokens.")
@@ -90,12 +90,12 @@ class Classifier:
                 use_fused_kernels=args.use_fused_kernels,
                 mesh=mesh,
             )
-            self.is_spread, self.device_bytes = engine.is_spread, engine.device_bytes
+            self.is_sharded, self.device_bytes = engine.is_spread, engine.device_bytes
             edits = None if isinstance(source, str) else WeightEdits(source, engine)
 
             def scores(sequences: list[list[int]]) -> Any:
                 if edits:
-                    edits.follow()
+                    edits.sync()
                 return engine.scores([without_padding(ids, self._tokenizer) for ids in sequences])
 
             return scores
@@ -159,10 +159,10 @@ def _refuse_own_code(config: Any, name: str) -> None:
 
 
 def _read_config(name: str) -> Any:
-    if not Files(name).find("adapter_config.json"):
+    if not ModelFiles(name).find("adapter_config.json"):
         return _load(transformers.AutoConfig, name)
     # The base is a language model, and the adapter brings the score head.
-    source = models.Source.of(name)
+    source = models.ModelSource.of(name)
     if source.is_classifier:
         source.config.architectures = None
         if labels := stored_rows(source.adapter(), "score"):

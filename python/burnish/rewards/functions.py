@@ -1,4 +1,4 @@
-"""Calls a user's reward function in TRL's convention or in verl's, and checks what comes back."""
+"""Calls a user's reward function in TRL's convention or in verl's, and checks the result."""
 
 import asyncio
 import functools
@@ -6,15 +6,52 @@ import inspect
 import math
 import numbers
 import time
-from collections.abc import Awaitable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
+from typing import Any, TypeAlias
 
+from burnish.data.messages import Content
 from burnish.data.rows import Row, cell, find_column
 from burnish.errors import BurnishError
-from burnish.rewards.batch import Batch, RewardFunction, describe_rows, text_of
-from burnish.rewards.faults import FAULTS, Overdue, await_within, call_within, describe, own_frames
+from burnish.rewards.timeouts import (
+    REWARD_ERRORS,
+    RewardTimeout,
+    await_with_timeout,
+    call_with_timeout,
+    describe_error,
+    user_traceback,
+)
+
+RewardFunction: TypeAlias = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class RewardBatch:
+    """Lists with an item a completion (`prompts`, `completions`, `completion_ids` and the dataset's columns),
+    each completion's index in the dataset, and the arguments that all of them share."""
+
+    columns: dict[str, list[Any]]
+    rows: list[int]
+    shared: dict[str, Any]
+
+    def of_row(self, row: int) -> "RewardBatch":
+        """One row's completions, with loggers that record nothing."""
+        kept = [at for at, each in enumerate(self.rows) if each == row]
+        columns = {name: [values[at] for at in kept] for name, values in self.columns.items()}
+        silent = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
+        return RewardBatch(columns, [row] * len(kept), self.shared | silent)
+
+
+def describe_rows(rows: Sequence[int]) -> str:
+    numbers = [str(row + 1) for row in sorted(set(rows))]
+    return f"{'row' if len(numbers) == 1 else 'rows'} {', '.join(numbers)} of the dataset"
+
+
+def text_of(completion: Content) -> str:
+    return completion if isinstance(completion, str) else str(completion[0]["content"])
+
 
 FLOAT32_MAX = 3.4028234e38
 ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
@@ -44,19 +81,19 @@ class BatchFunction:
     def check_columns(self, columns: list[str]) -> None:
         self._check_parameters([*ALWAYS_GIVEN, *columns], columns)
 
-    def gaps(self, row: Row) -> list[str]:
+    def missing_columns(self, row: Row) -> list[str]:
         """The columns that the function needs and in which this row is empty."""
         return [name for name in self._required_columns if cell(row, name) in (None, "")]
 
-    def start(self, batch: Batch) -> Any:
+    def start(self, batch: RewardBatch) -> Any:
         """What the function returns, which has to be awaited if it is async."""
         try:
             result = self._call(batch)
-        except FAULTS as error:
-            raise self._failure(error, self._rows_at_fault(error, batch)) from error
+        except REWARD_ERRORS as error:
+            raise self._failure(error, self._failing_rows(error, batch)) from error
         return self._awaited(result, batch.rows) if inspect.isawaitable(result) else result
 
-    def finish(self, result: Any, batch: Batch) -> list[float]:
+    def finish(self, result: Any, batch: RewardBatch) -> list[float]:
         """The rewards in a result, with NaN for None."""
         result = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(result, Iterable) or isinstance(result, str | Mapping):
@@ -72,7 +109,7 @@ class BatchFunction:
             )
         return [self._number(value, row) for value, row in zip(values, batch.rows, strict=True)]
 
-    def _call(self, batch: Batch) -> Any:
+    def _call(self, batch: RewardBatch) -> Any:
         columns = {name: list(values) for name, values in batch.columns.items()}
         return self._call_with(columns | batch.shared)
 
@@ -81,7 +118,7 @@ class BatchFunction:
             result = self._function(**self._accepted(arguments))
             return list(result) if isinstance(result, Iterator) else result
 
-        return call_within(self._timeout, call)
+        return call_with_timeout(self._timeout, call)
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments that the function takes. A column is found in any letter case."""
@@ -114,11 +151,11 @@ class BatchFunction:
 
     async def _awaited(self, result: Awaitable[Any], rows: list[int]) -> Any:
         try:
-            return await await_within(self._timeout, result)
-        except FAULTS as error:
+            return await await_with_timeout(self._timeout, result)
+        except REWARD_ERRORS as error:
             raise self._failure(error, rows) from error
 
-    def _rows_at_fault(self, error: BaseException, batch: Batch) -> list[int]:
+    def _failing_rows(self, error: BaseException, batch: RewardBatch) -> list[int]:
         """The first row that fails in the same way when it is scored alone, or else all of the batch."""
         deadline = time.monotonic() + (self._timeout or math.inf)
         rows = dict.fromkeys(batch.rows)
@@ -127,16 +164,16 @@ class BatchFunction:
                 break
             try:
                 self._call(batch.of_row(row))
-            except FAULTS as again:
+            except REWARD_ERRORS as again:
                 if repr(again) == repr(error):
                     return [row]
         return batch.rows
 
     def _failure(self, error: BaseException, rows: list[int]) -> BurnishError:
-        if isinstance(error, Overdue):
-            return overdue(self.name, self._timeout, rows, error)
+        if isinstance(error, RewardTimeout):
+            return timeout_error(self.name, self._timeout, rows, error)
         return BurnishError(
-            f"The reward function {self.name} failed on {describe_rows(rows)}: {describe(error)}"
+            f"The reward function {self.name} failed on {describe_rows(rows)}: {describe_error(error)}"
         )
 
 
@@ -149,20 +186,20 @@ class VerlFunction(BatchFunction):
             given.append("ground_truth")
         self._check_parameters(given, columns)
 
-    def gaps(self, row: Row) -> list[str]:
+    def missing_columns(self, row: Row) -> list[str]:
         return (
             ["ground_truth"] if "ground_truth" in self._required and ground_truth(row) in (None, "") else []
         )
 
-    def start(self, batch: Batch) -> Any:
+    def start(self, batch: RewardBatch) -> Any:
         results = [self._score(batch, at) for at in range(len(batch.rows))]
         if not any(inspect.isawaitable(result) for result in results):
             return results
-        return together(
+        return gather_or_cancel(
             [self._awaited(result, [row]) for result, row in zip(results, batch.rows, strict=True)]
         )
 
-    def finish(self, result: Any, batch: Batch) -> list[float]:
+    def finish(self, result: Any, batch: RewardBatch) -> list[float]:
         details = [each if isinstance(each, Mapping) else {} for each in result]
         for key in dict.fromkeys(key for each in details for key in each if key != "score"):
             values = [each.get(key) for each in details]
@@ -173,7 +210,7 @@ class VerlFunction(BatchFunction):
             [each.get("score", each) if isinstance(each, Mapping) else each for each in result], batch
         )
 
-    def _score(self, batch: Batch, at: int) -> Any:
+    def _score(self, batch: RewardBatch, at: int) -> Any:
         row = {name: values[at] for name, values in batch.columns.items()}
         arguments = {
             "data_source": cell(row, "data_source"),
@@ -183,7 +220,7 @@ class VerlFunction(BatchFunction):
         }
         try:
             return self._call_with(arguments)
-        except FAULTS as error:
+        except REWARD_ERRORS as error:
             raise self._failure(error, [batch.rows[at]]) from error
 
 
@@ -198,14 +235,14 @@ def ground_truth(row: Mapping[str, Any]) -> Any:
     return next((candidate for candidate in candidates if candidate is not None), None)
 
 
-def overdue(name: str, timeout: float | None, rows: list[int], error: Overdue) -> BurnishError:
+def timeout_error(name: str, timeout: float | None, rows: list[int], error: RewardTimeout) -> BurnishError:
     return BurnishError(
         f"The reward function {name} passed reward_timeout={timeout} seconds on {describe_rows(rows)}. "
-        f"Mend it, or raise the limit.{own_frames(error)}"
+        f"Mend it, or raise the limit.{user_traceback(error)}"
     )
 
 
-async def together(pending: list[Awaitable[Any]]) -> list[Any]:
+async def gather_or_cancel(pending: list[Awaitable[Any]]) -> list[Any]:
     """Awaits them all at once. The first to fail has its error raised, once the others are cancelled."""
     tasks = [asyncio.ensure_future(each) for each in pending]
     try:

@@ -11,21 +11,21 @@ from pathlib import Path
 from types import ModuleType
 
 from burnish.errors import BurnishError
-from burnish.rewards import gsm8k, maths, style
-from burnish.rewards.batch import RewardFunction
-from burnish.rewards.faults import describe
+from burnish.rewards import builtin
+from burnish.rewards.functions import RewardFunction
+from burnish.rewards.timeouts import describe_error
 
 BUILT_IN: dict[str, RewardFunction] = {
     function.__name__: function
     for function in (
-        gsm8k.gsm8k_reward,
-        gsm8k.gsm8k_lenient_reward,
-        maths.accuracy_reward,
-        maths.reasoning_accuracy_reward,
-        maths.get_cosine_scaled_reward,
-        style.think_format_reward,
-        style.get_repetition_penalty_reward,
-        style.get_soft_overlong_punishment,
+        builtin.gsm8k_reward,
+        builtin.gsm8k_lenient_reward,
+        builtin.accuracy_reward,
+        builtin.reasoning_accuracy_reward,
+        builtin.get_cosine_scaled_reward,
+        builtin.think_format_reward,
+        builtin.get_repetition_penalty_reward,
+        builtin.get_soft_overlong_punishment,
     )
 }
 # What TRL's command line means by the bare name.
@@ -81,7 +81,7 @@ def _imported(spec: str, folder: Path, load: Callable[[], ModuleType]) -> Module
     try:
         return load()
     except Exception as error:
-        raise BurnishError(f"Cannot import the reward function {spec}: {describe(error)}") from error
+        raise BurnishError(f"Cannot import the reward function {spec}: {describe_error(error)}") from error
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -1,8 +1,9 @@
-"""Scores batches of completions with all of a run's reward functions."""
+"""Scores batches of completions with all of a run's reward functions, dividing the work among the ranks."""
 
 import asyncio
 import contextlib
 import inspect
+import itertools
 import math
 import os
 import statistics
@@ -10,22 +11,65 @@ import weakref
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from burnish.data.messages import Content
 from burnish.data.prompts import Prompt
 from burnish.data.rows import Row
 from burnish.errors import BurnishError
 from burnish.notices import notice
-from burnish.rewards.batch import Batch, RewardFunction, describe_rows
-from burnish.rewards.faults import Overdue, call_within
-from burnish.rewards.functions import adapt, overdue, together
+from burnish.ranks import Launch
+from burnish.rewards.functions import (
+    RewardBatch,
+    RewardFunction,
+    adapt,
+    describe_rows,
+    gather_or_cancel,
+    timeout_error,
+)
 from burnish.rewards.names import resolve
-from burnish.rewards.sharing import Scored, own_share
+from burnish.rewards.timeouts import RewardTimeout, call_with_timeout
+
+
+@dataclass
+class RewardResults:
+    """What the functions gave for some completions: rewards by the function's place, and what they logged."""
+
+    count: int
+    rewards: dict[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+
+    @classmethod
+    def joined(cls, shares: Sequence[Self]) -> Self:
+        """A metric becomes the mean of the shares', each weighted by its size."""
+        whole = cls(sum(share.count for share in shares))
+        for share in shares:
+            for place, rewards in share.rewards.items():
+                whole.rewards.setdefault(place, []).extend(rewards)
+        for name in dict.fromkeys(name for share in shares for name in share.extras):
+            whole.extras[name] = [value for share in shares for value in share.column(name)]
+        for name in dict.fromkeys(name for share in shares for name in share.metrics):
+            logging = [share for share in shares if name in share.metrics]
+            means = [statistics.fmean(share.metrics[name]) for share in logging]
+            whole.metrics[name] = [statistics.fmean(means, [share.count for share in logging])]
+        return whole
+
+    def column(self, name: str) -> list[Any]:
+        return (self.extras.get(name, []) + [None] * self.count)[: self.count]
+
+
+def local_slice(rows: Sequence[int], launch: Launch) -> slice:
+    """Of completions that come from these rows. A row's are never parted, since a function may rank them."""
+    ends = [0, *itertools.accumulate(len(list(group)) for _, group in itertools.groupby(rows))]
+    groups = len(ends) - 1
+    return slice(*(ends[-(-groups * rank // launch.size)] for rank in (launch.rank, launch.rank + 1)))
+
 
 if TYPE_CHECKING:
-    from burnish.ranks.mesh import Mesh
+    from burnish.mesh import Mesh
 
 # Async functions are cancelled at their limit. One that blocks the loop is interrupted this much later.
 GRACE_SECONDS = 1
@@ -53,9 +97,9 @@ class Scorer:
         self._ranks = mesh.ranks if mesh and mesh.ranks.launch.size > 1 else None
         self._tokenizer = tokenizer
         self._metrics: defaultdict[str, list[float]] = defaultdict(list)
-        self._noticed_unscored = False
+        self._warned_unscored = False
         self.trainer_state = trainer_state
-        self.latest: dict[str, list[Any]] = {}
+        self.last_batch: dict[str, list[Any]] = {}
         self.set_functions(reward_funcs, reward_processing_classes, args)
 
     def has_functions(self, reward_funcs: Any, reward_processing_classes: Any) -> bool:
@@ -80,7 +124,7 @@ class Scorer:
             _load(source, its, args, self._mesh) for source, its in zip(sources, tokenizers, strict=True)
         ]
         self._functions = [adapt(function, self._timeout) for function in loaded]
-        self._spread = [at for at, function in enumerate(loaded) if getattr(function, "is_spread", False)]
+        self._sharded = [at for at, function in enumerate(loaded) if getattr(function, "is_sharded", False)]
         self.model_bytes = sum(getattr(function, "device_bytes", 0) for function in loaded)
         self.names = _distinct([function.name for function in self._functions])
         self._given = sources, as_list(reward_processing_classes)
@@ -90,9 +134,9 @@ class Scorer:
         for function in self._functions:
             function.check_columns(columns)
 
-    def gaps(self, row: Row) -> list[str]:
+    def missing_columns(self, row: Row) -> list[str]:
         """The columns that a function needs and in which this row is empty."""
-        return [name for function in self._functions for name in function.gaps(row)]
+        return [name for function in self._functions for name in function.missing_columns(row)]
 
     def score(
         self, prompts: Sequence[Prompt], completions: list[list[int]], columns: Sequence[str]
@@ -100,23 +144,23 @@ class Scorer:
         """[completions, functions], with NaN where a function returned None."""
         rows = [prompt.index for prompt in prompts]
 
-        def score_part(places: Sequence[int], part: slice) -> Scored:
-            return self._score(places, prompts[part], completions[part], columns)
+        def score_part(indices: Sequence[int], part: slice) -> RewardResults:
+            return self._score(indices, prompts[part], completions[part], columns)
 
-        scored = self._score_shared(score_part, rows)
+        scored = self._score_across_ranks(score_part, rows)
         rewards = [scored.rewards.get(str(at), []) for at in range(len(self._functions))]
         for name, values in scored.metrics.items():
             self._metrics[name] += values
-        self.latest = {
+        self.last_batch = {
             "prompt": self._tokenizer.batch_decode([each.ids for each in prompts], skip_special_tokens=True),
             "completion": self._tokenizer.batch_decode(completions, skip_special_tokens=True),
             **dict(zip(self.names, rewards, strict=True)),
             "advantage": [math.nan] * len(prompts),
         }
         for name in scored.extras:
-            self.latest.setdefault(name, scored.column(name))
+            self.last_batch.setdefault(name, scored.column(name))
         by_completion = [list(values) for values in zip(*rewards, strict=True)]
-        self._notice_unscored(by_completion, rows)
+        self._warn_unscored(by_completion, rows)
         return by_completion
 
     def take_metrics(self) -> dict[str, float]:
@@ -125,28 +169,32 @@ class Scorer:
         self._metrics.clear()
         return means
 
-    def _score_shared(self, score: Callable[[Sequence[int], slice], Scored], rows: list[int]) -> Scored:
-        places, ranks, operation = range(len(self._functions)), self._ranks, "computing rewards"
+    def _score_across_ranks(
+        self, score: Callable[[Sequence[int], slice], RewardResults], rows: list[int]
+    ) -> RewardResults:
+        indices, ranks, operation = range(len(self._functions)), self._ranks, "computing rewards"
         if ranks is None:
-            return score(places, slice(None))
-        by_models = ranks.together(operation, lambda: score(self._spread, slice(None)))
-        others, share = [at for at in places if at not in self._spread], own_share(rows, ranks.launch)
-        own = ranks.together(operation, lambda: score(others, share))
-        scored = Scored.joined([Scored(**each) for each in ranks.gather(vars(own), operation)])
+            return score(indices, slice(None))
+        by_models = ranks.run_on_all(operation, lambda: score(self._sharded, slice(None)))
+        others, share = [at for at in indices if at not in self._sharded], local_slice(rows, ranks.launch)
+        own = ranks.run_on_all(operation, lambda: score(others, share))
+        scored = RewardResults.joined(
+            [RewardResults(**each) for each in ranks.all_gather(vars(own), operation)]
+        )
         scored.rewards |= by_models.rewards
         return scored
 
     def _score(
         self,
-        places: Sequence[int],
+        indices: Sequence[int],
         prompts: Sequence[Prompt],
         completions: list[list[int]],
         columns: Sequence[str],
-    ) -> Scored:
-        scored = Scored(len(prompts))
-        if places and prompts:
+    ) -> RewardResults:
+        scored = RewardResults(len(prompts))
+        if indices and prompts:
             batch = self._batch(prompts, completions, columns, scored)
-            for at, result in self._call_all(places, batch).items():
+            for at, result in self._call_all(indices, batch).items():
                 scored.rewards[str(at)] = self._functions[at].finish(result, batch)
         return scored
 
@@ -155,8 +203,8 @@ class Scorer:
         prompts: Sequence[Prompt],
         completions: list[list[int]],
         columns: Sequence[str],
-        scored: Scored,
-    ) -> Batch:
+        scored: RewardResults,
+    ) -> RewardBatch:
         given = [name for name in columns if name.strip().lower() not in ("prompt", "completion")]
         lists: dict[str, list[Any]] = {
             **{name: [prompt.row.get(name) for prompt in prompts] for name in given},
@@ -169,7 +217,7 @@ class Scorer:
             "log_extra": lambda column, values: scored.extras.setdefault(column, []).extend(values),
             "log_metric": lambda name, value: scored.metrics.setdefault(name, []).append(float(value)),
         }
-        return Batch(lists, [prompt.index for prompt in prompts], shared)
+        return RewardBatch(lists, [prompt.index for prompt in prompts], shared)
 
     def _decode(self, prompt: Prompt, ids: list[int]) -> Content:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
@@ -185,10 +233,10 @@ class Scorer:
                 ]
         return [{"role": "assistant", "content": text}]
 
-    def _call_all(self, places: Sequence[int], batch: Batch) -> dict[int, Any]:
+    def _call_all(self, indices: Sequence[int], batch: RewardBatch) -> dict[int, Any]:
         results: dict[int, Any] = {}
         try:
-            for at in places:
+            for at in indices:
                 results[at] = self._functions[at].start(batch)
         finally:
             # Even after a failure, so that no coroutine is left never awaited.
@@ -203,27 +251,27 @@ class Scorer:
         weakref.finalize(self, loop.close)
         return loop
 
-    def _wait(self, pending: dict[int, Awaitable[Any]], batch: Batch) -> list[Any]:
-        task = self._loop.create_task(together(list(pending.values())))
+    def _wait(self, pending: dict[int, Awaitable[Any]], batch: RewardBatch) -> list[Any]:
+        task = self._loop.create_task(gather_or_cancel(list(pending.values())))
         if _inside_event_loop():
             # A notebook's own loop is running on this thread, and loops do not nest.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(self._loop.run_until_complete, task).result()
         try:
-            call_within(
+            call_with_timeout(
                 self._timeout and self._timeout + GRACE_SECONDS, lambda: self._loop.run_until_complete(task)
             )
-        except Overdue as error:
+        except RewardTimeout as error:
             if not task.done():
-                raise overdue(
+                raise timeout_error(
                     " or ".join(self.names[at] for at in pending), self._timeout, batch.rows, error
                 ) from None
         return task.result()
 
-    def _notice_unscored(self, rewards: list[list[float]], rows: list[int]) -> None:
+    def _warn_unscored(self, rewards: list[list[float]], rows: list[int]) -> None:
         unscored = [row for row, values in zip(rows, rewards, strict=True) if all(map(math.isnan, values))]
-        if unscored and not self._noticed_unscored:
-            self._noticed_unscored = True
+        if unscored and not self._warned_unscored:
+            self._warned_unscored = True
             notice(f"Every reward function returned None for a completion of {describe_rows(unscored[:1])}.")
 
 
@@ -245,9 +293,9 @@ def _load(source: Any, tokenizer: Any, args: Any, mesh: "Mesh | None") -> Reward
     if isinstance(source, str | os.PathLike):
         source = resolve(os.fspath(source))
     if isinstance(source, str) or (hasattr(source, "config") and hasattr(source, "state_dict")):
-        from burnish.rewards.classifier import Classifier  # torch and transformers take seconds to import
+        from burnish.rewards.classifier import RewardModel  # torch and transformers take seconds to import
 
-        return Classifier(source, tokenizer, args, mesh)
+        return RewardModel(source, tokenizer, args, mesh)
     if not callable(source):
         raise BurnishError(f"reward_funcs has {source!r:.60}, which is not a function, a model or a name.")
     function: RewardFunction = source

@@ -28,7 +28,7 @@ MODEL_FILES = (
     *("vocab.json", "merges.txt", "tokenizer.model", "tekken.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-TRAINED_BESIDE = (VALUE_MODEL, PRM_MODEL)
+AUXILIARY_MODELS = (VALUE_MODEL, PRM_MODEL)
 LOGS = ("metrics.jsonl", "completions.jsonl", "run.json")
 RESULTS = (
     *("trainer_state.json", "trace.json", "report.html"),
@@ -40,7 +40,7 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
     return sorted({path for pattern in patterns for path in folder.glob(pattern)})
 
 
-def is_users(log: Path) -> bool:
+def is_user_file(log: Path) -> bool:
     """Whether a file has the name of one of `LOGS`, but does not begin as Burnish's do."""
     if not log.is_file() or not log.stat().st_size:
         return False
@@ -71,7 +71,7 @@ def weights_in(folder: Path) -> list[Path]:
 
 def model_files_in(folder: Path) -> list[Path]:
     """With those of a critic or a process reward model that was saved beside it."""
-    beside = [f"{name}/{pattern}" for name in TRAINED_BESIDE for pattern in MODEL_FILES]
+    beside = [f"{name}/{pattern}" for name in AUXILIARY_MODELS for pattern in MODEL_FILES]
     return matching(folder, (*MODEL_FILES, VALUE_HEAD, *beside))
 
 

@@ -1,26 +1,32 @@
-"""A run's output folder: who may write there, and which checkpoint a run goes on from."""
+"""Opens a run's output_dir: locks it, checks that it is free, and chooses the checkpoint to resume from."""
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from burnish import _engine
 from burnish.errors import BurnishError
+from burnish.logs.files import explain_write_errors, make_writable, read_lines, replace_text
 from burnish.notices import notice
+from burnish.ranks.collectives import Ranks
+from burnish.runs.archive import finish_moving
 from burnish.runs.contents import checkpoints_in, final_step, holds_run, is_inside
-from burnish.runs.previous import finish_moving
 
 Resume = str | os.PathLike[str] | bool | None
+_LAUNCH_FILE = ".launch.json"
 
 
-def staging_for(checkpoint: Path) -> Path:
+def staging_dir(checkpoint: Path) -> Path:
     return checkpoint.with_name(f".{checkpoint.name}.partial")
 
 
-def flaw_of(checkpoint: Path) -> str | None:
+def checkpoint_problem(checkpoint: Path) -> str | None:
     """Why a run cannot go on from it, if it cannot."""
     try:
         _engine.verify_checkpoint(str(checkpoint))
@@ -32,17 +38,17 @@ def flaw_of(checkpoint: Path) -> str | None:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path, resume: Resume, *, overwrite: bool) -> Iterator[None]:
+def claim_output_dir(folder: Path, resume: Resume, *, overwrite: bool) -> Iterator[None]:
     """Holds the folder. Raises if that would replace a run which is neither resumed nor to be overwritten."""
     named = _named_checkpoint(resume)
-    with locked(folder):
+    with lock_folder(folder):
         if not overwrite and not (named and is_inside(named, folder)):
             _check_free(folder, resumes_newest=resume is True)
         yield
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def lock_folder(folder: Path) -> Iterator[None]:
     """Keeps other runs out, and tidies up after one that was killed. The lock ends with the process."""
     with contextlib.ExitStack() as held:
         descriptor = os.open(folder, os.O_RDONLY)
@@ -66,13 +72,13 @@ def _check_free(folder: Path, *, resumes_newest: bool) -> None:
     if checkpoints_in(folder):
         if resumes_newest:
             return
-        mend = "set resume_from_checkpoint to true to go on with it, overwrite_output_dir to set it aside"
+        advice = "set resume_from_checkpoint to true to go on with it, overwrite_output_dir to set it aside"
     # A run that was killed before its first checkpoint can only start again.
     elif final_step(folder) is not None if resumes_newest else holds_run(folder):
-        mend = "it has no checkpoint to go on from, so use overwrite_output_dir to set it aside"
+        advice = "it has no checkpoint to go on from, so use overwrite_output_dir to set it aside"
     else:
         return
-    raise BurnishError(f"{folder} holds another run: {mend}, or choose another output_dir.")
+    raise BurnishError(f"{folder} holds another run: {advice}, or choose another output_dir.")
 
 
 def _clear_leftovers(folder: Path) -> None:
@@ -80,20 +86,20 @@ def _clear_leftovers(folder: Path) -> None:
     for replaced in folder.glob(".checkpoint-*.removing"):
         checkpoint = replaced.with_name(replaced.stem.removeprefix("."))
         # The kill fell between the two renames that replace a checkpoint with another of its step.
-        if staging_for(checkpoint).exists() and not checkpoint.exists():
+        if staging_dir(checkpoint).exists() and not checkpoint.exists():
             replaced.rename(checkpoint)
     for pattern in (".checkpoint-*.partial", ".checkpoint-*.removing", ".saving-*"):
         for leftover in folder.glob(pattern):
             shutil.rmtree(leftover)
 
 
-def choose_checkpoint(folder: Path, resume: Resume) -> Path | None:
+def _choose_checkpoint(folder: Path, resume: Resume) -> Path | None:
     """The whole checkpoint that `resume` names or, for True, the newest. None starts a new run."""
     if resume is True:
-        return _newest_whole(folder)
+        return _newest_valid(folder)
     checkpoint = _named_checkpoint(resume)
-    if checkpoint and (flaw := flaw_of(checkpoint)):
-        raise BurnishError(f"{flaw} Set resume_from_checkpoint to true for the newest whole one.")
+    if checkpoint and (problem := checkpoint_problem(checkpoint)):
+        raise BurnishError(f"{problem} Set resume_from_checkpoint to true for the newest whole one.")
     return checkpoint
 
 
@@ -109,12 +115,12 @@ def _named_checkpoint(resume: Resume) -> Path | None:
     return checkpoint
 
 
-def _newest_whole(folder: Path) -> Path | None:
+def _newest_valid(folder: Path) -> Path | None:
     checkpoints = checkpoints_in(folder)
     for checkpoint in reversed(checkpoints.values()):
-        if not (flaw := flaw_of(checkpoint)):
+        if not (problem := checkpoint_problem(checkpoint)):
             return checkpoint
-        notice(f"{flaw} It is passed over.")
+        notice(f"{problem} It is passed over.")
     if checkpoints:
         raise BurnishError(
             f"No checkpoint in {folder} can be resumed. To start afresh, leave out resume_from_checkpoint "
@@ -122,3 +128,95 @@ def _newest_whole(folder: Path) -> Path | None:
         )
     notice(f"{folder} has no checkpoint to resume, so the run starts from its first step")
     return None
+
+
+@contextlib.contextmanager
+def open_output_dir(folder: Path, ranks: Ranks, resume: Resume, *, overwrite: bool) -> Iterator[Path | None]:
+    """Gives the checkpoint to go on from, if any."""
+    operation = "opening output_dir"
+    ranks.barrier(operation)
+    agents = sorted(set(ranks.all_gather(elastic_agent_id(), operation)) - {None})
+    with contextlib.ExitStack() as held:
+
+        def claim() -> str | None:
+            make_writable(folder)
+            wanted, replaces = _adjust_for_restart(folder, agents, resume, overwrite)
+            held.enter_context(claim_output_dir(folder, wanted, overwrite=replaces))
+            if agents:
+                _record_launch(folder, agents)
+            checkpoint = _choose_checkpoint(folder, wanted)
+            return str(checkpoint) if checkpoint else None
+
+        checkpoint = ranks.run_on_main(operation, claim)
+        yield Path(checkpoint) if checkpoint else None
+
+
+def require_shared(folder: Path, ranks: Ranks) -> None:
+    """Raises unless every rank sees the first one's folder. Otherwise the first save would be the test."""
+    operation = "looking for output_dir"
+    probe = folder / ranks.run_on_main(operation, lambda: f".probe-{uuid.uuid4().hex}")
+
+    def touch() -> None:
+        with explain_write_errors(probe):
+            probe.touch()
+
+    def look() -> None:
+        if not probe.exists():
+            raise BurnishError(
+                f"Each rank saves its share of the model, but rank {ranks.launch.rank} does not see rank 0's "
+                f"{folder}. Put output_dir on a file system that all the machines share."
+            )
+
+    ranks.run_on_main(operation, touch)
+    try:
+        ranks.run_on_all(operation, look)
+    finally:
+        if ranks.is_main_process:
+            probe.unlink()
+
+
+def elastic_agent_id() -> str | None:
+    """Names the torchrun that started this process, if it would do so again.
+
+    Its count of restarts will not do, as that stays at 0 on a machine whose own ranks did not fail.
+    """
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
+        return None
+    logs = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.parent.parent
+    return f"{os.getppid()} {logs.name}"
+
+
+def _adjust_for_restart(
+    folder: Path, agents: Sequence[str], resume: Resume, overwrite: bool
+) -> tuple[Resume, bool]:
+    """`resume` and `overwrite`, changed if an earlier process of these agents trained in the folder."""
+    record = _read_launch_record(folder, agents)
+    if not record or record["process"] == os.getpid():
+        return resume, overwrite
+    if record["calls"] > 1:
+        raise BurnishError(
+            f"torchrun has restarted a script that trained more than once in {folder}, whose checkpoints are "
+            "now of a later run than this. Give each run its own output_dir."
+        )
+    stamps = _stamps(folder)
+    own = [path for path in stamps if record["found"].get(path.name) != stamps[path]]
+    return next((path for path in reversed(own) if not checkpoint_problem(path)), resume), True
+
+
+def _record_launch(folder: Path, agents: Sequence[str]) -> None:
+    """Notes which checkpoints were there before this launch, and how often this process has trained there."""
+    record = _read_launch_record(folder, agents)
+    found = record["found"] if record else {path.name: stamp for path, stamp in _stamps(folder).items()}
+    calls = record["calls"] + 1 if record and record["process"] == os.getpid() else 1
+    values = {"agents": list(agents), "process": os.getpid(), "calls": calls, "found": found}
+    replace_text(folder / _LAUNCH_FILE, json.dumps(values))
+
+
+def _read_launch_record(folder: Path, agents: Sequence[str]) -> dict[str, Any] | None:
+    return next(
+        (record for record in read_lines(folder / _LAUNCH_FILE) if set(agents) & set(record["agents"])), None
+    )
+
+
+def _stamps(folder: Path) -> dict[Path, int]:
+    return {path: path.stat().st_mtime_ns for path in checkpoints_in(folder).values()}

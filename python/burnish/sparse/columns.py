@@ -12,7 +12,7 @@ from burnish import _sparse
 from burnish.errors import BurnishError
 from burnish.sparse.schema import BIAS_SLOT, Schema
 
-_ONE_EACH = np.zeros(0, np.int64)
+_NO_OFFSETS = np.zeros(0, np.int64)
 _NO_NUMBER = pa.array(["null", "\\n", "na", "n/a", "#n/a", "<na>", "nan", "none"])
 _MAY_BE_THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 
@@ -51,7 +51,7 @@ def _convert(
         numbers[:, index] = np.nan_to_num(values)
     labels = np.zeros(len(batch))
     if labelled:
-        labels = _floats(_truths_as_digits(batch[schema.label]), "the label", "0 or 1", decimal_comma)
+        labels = _floats(_booleans_as_digits(batch[schema.label]), "the label", "0 or 1", decimal_comma)
         is_bad = (labels != 0) & (labels != 1)
         if is_bad.any():
             # pandas keeps a spreadsheet's empty row, and a database writes it as NULL in every cell.
@@ -77,7 +77,7 @@ def without_missing(text: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.ascii_lower(text), _NO_NUMBER.cast(text.type)), None, text)
 
 
-def _truths_as_digits(cells: pa.Array) -> pa.Array:
+def _booleans_as_digits(cells: pa.Array) -> pa.Array:
     if not is_text(cells):
         return cells
     lower = pc.ascii_lower(text := trimmed(cells))
@@ -137,7 +137,7 @@ def _wrong_cell(row: int, cells: pa.Array, name: str, expected: str) -> _CellErr
 def _bags(batch: pa.RecordBatch, name: str, schema: Schema) -> tuple[NDArray[Any], NDArray[Any]]:
     """The keys, and where each row's start. An empty cell or item has none."""
     if name == BIAS_SLOT:
-        return np.ones(len(batch), np.int64), _ONE_EACH
+        return np.ones(len(batch), np.int64), _NO_OFFSETS
     cells = batch[name]
     try:
         if name in schema.lists and is_text(cells):
@@ -151,7 +151,7 @@ def _bags(batch: pa.RecordBatch, name: str, schema: Schema) -> tuple[NDArray[Any
     except pa.ArrowException as error:
         raise _CellError(0, f"the column {name!r} cannot be a category ({error})") from None
     if not is_list and not items.null_count:
-        return _keys(items), _ONE_EACH
+        return _keys(items), _NO_OFFSETS
     lengths = (
         np.asarray(pc.list_value_length(cells).fill_null(0)) if is_list else np.ones(len(cells), np.int64)
     )

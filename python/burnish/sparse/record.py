@@ -9,14 +9,14 @@ from typing import Any, Self
 from burnish.configs.ctr import CTRConfig, TableConfig
 from burnish.errors import BurnishError
 from burnish.notices import notice
-from burnish.runs.changes import changes_between
+from burnish.runs.checkpoints import changes_between, check_same_run
 from burnish.sparse.schema import Schema
 from burnish.sparse.training_data import Fingerprint, TrainingData
 
 VERSION = 2
 FILE = "ctr.json"
 # The weights mean nothing under other values of these.
-SHAPE = ("model", "hidden_sizes", "cross_layers", "pooling", "sparse_optimizer")
+ARCHITECTURE = ("model", "hidden_sizes", "cross_layers", "pooling", "sparse_optimizer")
 # A checkpoint's place in the data is counted in the order that these give.
 _ORDER = ("seed", "shuffle_rows")
 _CAPACITY = ("pass_steps", "device_memory", "host_memory", "disk_path", "prefetch", "use_fused_kernels")
@@ -30,7 +30,7 @@ _UNRECORDED = (
 
 
 @dataclass(frozen=True)
-class Record:
+class ModelRecord:
     schema: Schema
     text_format: str | None
     options: dict[str, Any]
@@ -65,10 +65,17 @@ class Record:
     def texts(self) -> dict[str, str]:
         return {FILE: json.dumps({"version": VERSION} | dataclasses.asdict(self), indent=2) + "\n"}
 
-    def shaping(self, config: CTRConfig, folder: Path) -> CTRConfig:
+    def with_saved_architecture(self, config: CTRConfig, folder: Path) -> CTRConfig:
         """The config with this model's shape. It may leave that at the defaults, but not ask for another."""
         defaults, saved = CTRConfig(), self.options
-        fixed = (*SHAPE, "embedding_dim", "slot_widths", "numeric_columns", "list_columns", "column_names")
+        fixed = (
+            *ARCHITECTURE,
+            "embedding_dim",
+            "slot_widths",
+            "numeric_columns",
+            "list_columns",
+            "column_names",
+        )
         for name in fixed:
             asked = getattr(config, name)
             if name == "numeric_columns" and set(asked or ()) <= self.schema.numeric.keys():
@@ -82,7 +89,7 @@ class Record:
         }
         return dataclasses.replace(config, **{name: saved[name] for name in fixed}, **kept)
 
-    def mention_other_rules(self, config: CTRConfig) -> None:
+    def warn_about_table_options(self, config: CTRConfig) -> None:
         """A new run takes its table's rules from its own options."""
         names = (field.name for field in dataclasses.fields(TableConfig) if field.name not in _CAPACITY)
         if changes := changes_between(self.options, {name: getattr(config, name) for name in names}):
@@ -95,16 +102,10 @@ class Record:
         name = self.options["dataset_name"]
         return not (name and dataset_name) or Path(name).name == Path(dataset_name).name
 
-    def check_resuming(self, earlier: "Record", checkpoint: Path) -> None:
+    def check_resuming(self, earlier: "ModelRecord", checkpoint: Path) -> None:
         """Raises, saying what changed, if the checkpoint is of another run."""
         changes = changes_between(earlier.options, self.options)
-        refused = [changes.pop(name) for name in (*SHAPE, *_ORDER) if name in changes]
+        refused = [changes.pop(name) for name in (*ARCHITECTURE, *_ORDER) if name in changes]
         if repr(earlier.schema) != repr(self.schema):
             refused.append("its columns, their order or their widths were others")
-        if refused:
-            raise BurnishError(
-                f"{checkpoint} is of another run: {'; '.join(refused)}. Put that back to resume, "
-                "or start a new run with it as model_name_or_path."
-            )
-        if changes:
-            notice(f"these options differ from the checkpoint's: {'; '.join(changes.values())}")
+        check_same_run(checkpoint, refused, changes)

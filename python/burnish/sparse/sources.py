@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from pathlib import Path
@@ -12,16 +13,17 @@ import pyarrow.parquet
 
 from burnish import _sparse
 from burnish.configs.ctr import CTRConfig
+from burnish.data import folders
 from burnish.data.csv_files import CsvFile
 from burnish.data.files import file_type
 from burnish.data.rows import find_column
 from burnish.errors import BurnishError
+from burnish.notices import notice
+from burnish.sparse.column_types import ColumnTypes
 from burnish.sparse.columns import read_columns
-from burnish.sparse.files import day_of, list_files
 from burnish.sparse.generated import generated_clicks
-from burnish.sparse.kinds import Kinds
-from burnish.sparse.schema import USUAL_LABELS, Schema, Survey, named_columns
-from burnish.sparse.text import find_format, is_criteo, read_text, survey_text
+from burnish.sparse.schema import USUAL_LABELS, DataSummary, Schema, named_columns
+from burnish.sparse.text import find_format, is_criteo, read_text, summarize_text
 
 Purpose = Literal["train", "evaluate", "predict"]
 GENERATED = "generated"
@@ -86,7 +88,7 @@ class InMemory:
         return f"The dataset, row {row + 1}"
 
 
-class Source:
+class ClickDataset:
     """A dataset. `text_format` is that of a saved model's training data, if it was text with no header."""
 
     def __init__(
@@ -95,7 +97,7 @@ class Source:
         self._purpose, self._config = purpose, config
         self._path, self._files = Path(), list[Path]()
         self._rows: InMemory | None = None
-        self._kinds: Kinds | None = None
+        self._column_types: ColumnTypes | None = None
         self.format: str | None = None
         self._is_stream = callable(data) or (hasattr(data, "with_format") and not isinstance(data, Sized))
         self._is_generated = is_generated(data)
@@ -122,31 +124,31 @@ class Source:
     def is_one_day(self) -> bool:
         return len({day_of(file, self._path) for file in self._files}) <= 1
 
-    def survey(self, spellings: Sequence[str] = (), decimals: list[str] | None = None) -> Survey:
+    def summarize(self, spellings: Sequence[str] = (), decimals: list[str] | None = None) -> DataSummary:
         """A column takes the letter case that it has in `spellings` or in the options.
 
         `decimals` are the columns of numbers, if a checkpoint has settled that.
         """
         if self.text_format:
-            return survey_text(self._files, self.text_format, self._config.column_names)
+            return summarize_text(self._files, self.text_format, self._config.column_names)
         named = named_columns(self._config)
         spellings = [*named, *spellings]
         file, part = next(self._parts(spellings))
-        survey = _survey(file, _respelled(part.columns, spellings))
+        summary = _summarize_columns(file, _match_case(part.columns, spellings))
         if decimals is not None:
-            self._kinds = None
-            return dataclasses.replace(survey, decimals=decimals)
+            self._column_types = None
+            return dataclasses.replace(summary, decimals=decimals)
         roles = set(named).difference(self._config.slot_widths or ())
         unnamed = (
-            [] if self._config.category_columns else [name for name in survey.columns if name not in roles]
+            [] if self._config.category_columns else [name for name in summary.columns if name not in roles]
         )
-        spellings += survey.columns
-        self._kinds = Kinds(
+        spellings += summary.columns
+        self._column_types = ColumnTypes(
             (batch for _, part in self._parts(spellings) for batch in _batches(part, spellings)),
             unnamed,
             decimal_comma=_has_decimal_comma(part),
         )
-        return dataclasses.replace(survey, decimals=self._kinds.decimals)
+        return dataclasses.replace(summary, decimals=self._column_types.decimals)
 
     def check(self, schema: Schema) -> None:
         """Raises now, not after training, if the dataset does not start as the model needs."""
@@ -168,21 +170,21 @@ class Source:
         if not (form := self.text_format):
             spellings = schema.needed(labelled=True)
             for file, part in self._parts(spellings):
-                _survey(file, _respelled(part.columns, spellings)).require(needed, why)
+                _summarize_columns(file, _match_case(part.columns, spellings)).require(needed, why)
                 batches = _batches(part, spellings)
-                if self._kinds:
-                    batches = self._kinds.checked(batches, schema.widths, part.place)
+                if self._column_types:
+                    batches = self._column_types.checked(batches, schema.widths, part.place)
                 comma = _has_decimal_comma(part)
                 yield file, read_columns(batches, part.place, schema, labelled=labelled, decimal_comma=comma)
             return
         columns = []
         if form in ("criteo", "slot_counts"):
-            survey = self.survey()
+            summary = self.summarize()
             if form == "slot_counts":
                 needed = [*schema.needed(labelled=True), *(self._config.ignored_columns or ())]
                 why += ". Slots go by position, so a line to predict keeps its label's, with any value"
-            survey.require(needed, why)
-            columns = survey.columns
+            summary.require(needed, why)
+            columns = summary.columns
         strict = self._purpose == "train" and not self._config.category_columns
         known = columns or self._config.ignored_columns or []
         for file in self._files:
@@ -201,23 +203,23 @@ def _has_decimal_comma(part: Columnar) -> bool:
     return isinstance(part, CsvFile) and part.delimiter == ";"
 
 
-def _survey(file: Path | None, columns: list[str]) -> Survey:
+def _summarize_columns(file: Path | None, columns: list[str]) -> DataSummary:
     """Leaves out a column with no name, or one that pandas names for its index."""
     name = str(file or "The dataset")
     columns = [column for column in columns if column and not column.startswith("__index_level_")]
     if twice := [column for column in columns if columns.count(column) > 1]:
         raise BurnishError(f"{name} has two columns called {twice[0]!r}.")
-    return Survey(name, columns)
+    return DataSummary(name, columns)
 
 
-def _respelled(columns: list[str], spellings: Sequence[str]) -> list[str]:
+def _match_case(columns: list[str], spellings: Sequence[str]) -> list[str]:
     """A column that differs from one of `spellings` only in letter case or padding takes that spelling."""
     renamed = {find_column(columns, name): name for name in reversed(spellings) if name not in columns}
     return [column if column in spellings else renamed.get(column, column) for column in columns]
 
 
 def _batches(part: Columnar, spellings: Sequence[str]) -> Iterable[pa.RecordBatch]:
-    renamed = dict(zip(part.columns, _respelled(part.columns, spellings), strict=True))
+    renamed = dict(zip(part.columns, _match_case(part.columns, spellings), strict=True))
     if list(renamed) == list(renamed.values()):
         return part.batches()
     return (
@@ -242,3 +244,55 @@ def _find_format(file: Path, text_format: str | None) -> str:
         f"{file} is not named .csv, .tsv or .parquet, and does not start as Criteo's TSV or Paddle's slot "
         "text do. Set dataset_format."
     )
+
+
+def list_files(path: Path, done_file: str | None, wanted: Sequence[str]) -> list[Path]:
+    """A folder's come by name, and so by day and hour. Hidden and empty ones are left out.
+
+    Of a folder with several splits, they are those of the first of `wanted` that it has.
+    """
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise BurnishError(f"There is no file or folder {path}.")
+    found = [file for file in _files_in(path) if file.name != done_file and file.stat().st_size]
+    files = folders.without_notes(path, [file for file in found if not folders.is_document(file)])
+    folders.warn_unread_files(found, {"": files})
+    if done_file and (
+        unfinished := {file.parent for file in files if not (file.parent / done_file).exists()}
+    ):
+        notice(f"folders with no {done_file} are left out: {', '.join(map(str, sorted(unfinished)))}")
+        files = [file for file in files if file.parent not in unfinished]
+    if configs := folders.read_configs(path):
+        files = _of_split(folders.splits_of_config(path, configs, None), wanted, path, files)
+    elif any(names not in ([], ["train"]) for names in folders.split_names(path, files).values()):
+        files = _of_split(folders.splits_by_name(path, files), wanted, path, files)
+    if not files:
+        raise BurnishError(f"{path} has no files of data.")
+    return files
+
+
+def _of_split(splits: folders.Splits, wanted: Sequence[str], folder: Path, files: list[Path]) -> list[Path]:
+    split = next((split for split in wanted if split in splits), None)
+    if split is None and (len(splits) > 1 or "train" in wanted):
+        raise BurnishError(
+            f"{folder} has the splits {', '.join(splits)}, but {' or '.join(wanted)} is needed. Name a file."
+        )
+    chosen = {file.resolve() for file in splits[split or next(iter(splits))]}
+    return [file for file in files if file.resolve() in chosen]
+
+
+def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Links are followed, but not round a loop."""
+    above = (*above, folder.resolve())
+    for path in sorted(folder.glob("[!._]*")):
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in above:
+            yield from _files_in(path, above)
+
+
+def day_of(file: Path, dataset: Path) -> int:
+    """YYYYMMDD, if the dataset's folder or one inside it is so named, or else 0."""
+    folders = [dataset.name, *file.relative_to(dataset).parts][:-1]
+    return next((int(name) for name in folders if re.fullmatch(r"(19|20)[0-9]{6}", name)), 0)

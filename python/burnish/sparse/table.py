@@ -15,7 +15,7 @@ from burnish import _engine, _sparse
 from burnish.configs.ctr import TableConfig
 from burnish.configs.values import conform
 from burnish.errors import BurnishError
-from burnish.ranks.joining import join
+from burnish.ranks.collectives import init_distributed
 
 T = TypeVar("T")
 Folder = str | os.PathLike[str]
@@ -54,13 +54,13 @@ class SparseTable(torch.nn.Module):
         settings = TableConfig(**options).engine_options() | shape
         world = _engine.World()
         if sharded:
-            ranks = join(use_cpu=str(device) == "cpu", timeout=_TIMEOUT_SECONDS)
+            ranks = init_distributed(use_cpu=str(device) == "cpu", timeout=_TIMEOUT_SECONDS)
             ranks.require_same({name: settings[name] for name in settings if name != "disk_path"})
             world = ranks.world
         self._attach(_sparse.Table(json.dumps(settings), str(device or _engine.best_device()), world))
 
     @classmethod
-    def around(cls, engine: _sparse.Table) -> Self:
+    def from_engine(cls, engine: _sparse.Table) -> Self:
         """For a table that a trainer owns."""
         table = cls.__new__(cls)
         torch.nn.Module.__init__(table)
@@ -95,7 +95,7 @@ class SparseTable(torch.nn.Module):
         if self.training and self._anchor.requires_grad:
             pooled: torch.Tensor = _Lookup.apply(self._anchor, self, batch.request, clicks)
         else:
-            with self._using() as engine:
+            with self._locked_engine() as engine:
                 pooled = engine.look_up(batch.request, training=False)
         return pooled.to(batch.device)
 
@@ -111,7 +111,7 @@ class SparseTable(torch.nn.Module):
             found = [keys_of(batch) for batch in taken]
             prepared = self._prepare([(one, None) if isinstance(one, torch.Tensor) else one for one in found])
             if self.training:
-                with self._using() as engine:
+                with self._locked_engine() as engine:
                     engine.announce([one.request for one in prepared])
             return list(zip(taken, prepared, strict=True))
 
@@ -122,51 +122,51 @@ class SparseTable(torch.nn.Module):
                 yield from present
                 present = coming
         finally:
-            with self._using() as engine:
+            with self._locked_engine() as engine:
                 engine.forget()
 
     def rows(self, slot: int = 0) -> dict[str, torch.Tensor]:
         """This rank's sorted `keys` of a slot, and their `values`, `shows`, `clicks` and `admitted`."""
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             return engine.rows(slot)
 
     def assign(self, keys: torch.Tensor, values: torch.Tensor, slot: int = 0) -> None:
         """Sets the `values` [keys, width] of some rows, creating them if need be."""
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             engine.assign(slot, _as_int64(keys), values)
 
     def shrink(self) -> int:
         """Ends a day: decays shows and clicks, and deletes cold rows. Gives their number."""
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             return engine.shrink()
 
     def statistics(self) -> dict[str, float]:
         """Rows and hit rates of each tier, over all ranks."""
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             return engine.report()
 
     def save(self, folder: Folder) -> None:
         """Every row of every rank, with its optimizer state."""
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             engine.save(Path(folder).expanduser())
 
     def export(self, folder: Folder, kind: Literal["base", "delta", "cache"] = "base") -> int:
         """The rows worth serving, those changed since the last export, or the hottest. Gives their number."""
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             return engine.export(kind, Path(folder).expanduser())
 
     def load(self, *folders: Folder) -> None:
         """Takes what `save` or `export` wrote in place of its rows. A delta applies to its parent's."""
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             for folder in folders:
                 engine.load(Path(folder).expanduser())
 
     def get_extra_state(self) -> dict[str, Any]:
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             return dict(zip(("description", "rows"), engine.dump(), strict=True))
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             engine.restore(state["description"], state["rows"])
 
     def __getstate__(self) -> NoReturn:
@@ -180,12 +180,12 @@ class SparseTable(torch.nn.Module):
         return f"widths={self.widths}, sparse_optimizer={self._options['sparse_optimizer']!r}"
 
     @contextmanager
-    def _using(self) -> Iterator[_sparse.Table]:
+    def _locked_engine(self) -> Iterator[_sparse.Table]:
         with self._lock:
             yield self._engine
 
     def _prepare(self, batches: Sequence[tuple[torch.Tensor, torch.Tensor | None]]) -> list[PreparedKeys]:
-        with self._using() as engine:
+        with self._locked_engine() as engine:
             requests = [engine.prepare(*_flatten(*batch, len(self.widths))) for batch in batches]
             engine.route(requests)
         return [
@@ -199,13 +199,13 @@ class _Lookup(torch.autograd.Function):
         context: Any, anchor: torch.Tensor, table: SparseTable, request: _sparse.Request, clicks: Any
     ) -> torch.Tensor:
         context.step = table, request, None if clicks is None else clicks.detach().clone()
-        with table._using() as engine:
+        with table._locked_engine() as engine:
             return engine.look_up(request, training=True)
 
     @staticmethod
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[None, ...]:
         table, request, clicks = context.step
-        with table._using() as engine:
+        with table._locked_engine() as engine:
             engine.learn(request, gradients[0].detach(), clicks, 1 / engine.ranks)
         return None, None, None, None
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from burnish import _sparse
 from burnish.data.files import read_lines
 from burnish.errors import BurnishError
-from burnish.sparse.schema import Schema, Survey
+from burnish.sparse.schema import DataSummary, Schema
 
-_SURVEYED_BYTES = 16 << 20
-_MOST_SLOT_NUMBER = 65535
+_INSPECTED_BYTES = 16 << 20
+_MAX_SLOT_NUMBER = 65535
 _CRITEO_NUMERIC = [f"I{number}" for number in range(1, 14)]
 CRITEO_COLUMNS = ["label", *_CRITEO_NUMERIC, *(f"C{number}" for number in range(1, 27))]
 
@@ -59,13 +59,13 @@ def _is_number(word: str) -> bool:
 
 
 def _could_be_slot(word: str) -> bool:
-    return not _is_number(word) or (word.isdecimal() and float(word) <= _MOST_SLOT_NUMBER)
+    return not _is_number(word) or (word.isdecimal() and float(word) <= _MAX_SLOT_NUMBER)
 
 
-def survey_text(files: list[Path], form: str, column_names: list[str] | None) -> Survey:
+def summarize_text(files: list[Path], form: str, column_names: list[str] | None) -> DataSummary:
     name = str(files[0])
     if form == "criteo":
-        return Survey(name, CRITEO_COLUMNS, numeric=_CRITEO_NUMERIC)
+        return DataSummary(name, CRITEO_COLUMNS, numeric=_CRITEO_NUMERIC)
     values: dict[str, int] = {}
     if form == "slot_counts":
         counts = _counts(next(_first_lines(files), "").split())
@@ -73,7 +73,7 @@ def survey_text(files: list[Path], form: str, column_names: list[str] | None) ->
         values |= {column: 1 for column in column_names or () if column not in values}
     else:
         side = 0 if form == "slot_key" else 2
-        for line in _first_lines(files, _SURVEYED_BYTES):
+        for line in _first_lines(files, _INSPECTED_BYTES):
             for slot, count in Counter(
                 word.partition(":")[side] for word in line.split() if ":" in word
             ).items():
@@ -82,7 +82,7 @@ def survey_text(files: list[Path], form: str, column_names: list[str] | None) ->
         raise BurnishError(f"{name} does not start with a line of {form} text.")
     # In an order that does not depend on the lines'.
     columns = list(values) if form == "slot_counts" else sorted(values, key=lambda slot: (len(slot), slot))
-    return Survey(name, columns, values, label=next(iter(values)))
+    return DataSummary(name, columns, values, label=next(iter(values)))
 
 
 def _counts(words: list[str]) -> list[int]:

@@ -1,11 +1,14 @@
 """The trainer of click models. It opens the data and names the folders, and the engine does the rest."""
 
 import dataclasses
+import itertools
 import json
 import os
 import re
 import signal
+import sys
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,19 +19,29 @@ import torch
 from burnish import _engine, _sparse
 from burnish.configs.ctr import SHUFFLE_BUFFER_ROWS, CTRConfig
 from burnish.errors import BurnishError, Stopped
-from burnish.logs.files import read_lines, writing
+from burnish.logs.files import (
+    append_lines,
+    atomic_write,
+    prepare_output,
+    read_lines,
+    replace_lines,
+)
 from burnish.notices import notice
-from burnish.ranks.joining import join
+from burnish.ranks.collectives import init_distributed
+from burnish.runs.archive import archive_run
+from burnish.runs.checkpoints import CheckpointRotation
 from burnish.runs.contents import checkpoints_in, is_inside
-from burnish.runs.folder import Resume, choose_checkpoint, claimed
-from burnish.runs.previous import set_aside_run
-from burnish.runs.stops import Stops, saving
-from burnish.sparse.output import Journal, predictions_file
-from burnish.sparse.record import FILE, Record
+from burnish.runs.folder import Resume, open_output_dir
+from burnish.runs.signals import StopSignals, defer_signals
+from burnish.sparse.record import FILE, ModelRecord
 from burnish.sparse.schema import Schema
-from burnish.sparse.sources import GENERATED, Purpose, Source, is_generated
+from burnish.sparse.sources import GENERATED, ClickDataset, Purpose, is_generated
 from burnish.sparse.table import Folder, SparseTable
 from burnish.sparse.training_data import TrainingData
+
+_PRINTED = ("loss", "train_loss", "examples_per_second", "eval_auc", "eval_logloss", "table_rows")
+_PRINTED_WITH_DISK = ("ram_hit_rate", "disk_reads")
+_COUNTS = ("rows", "reads", "bytes", "examples", "epoch")
 
 
 class TrainOutput(NamedTuple):
@@ -57,29 +70,27 @@ class CTRTrainer:
             args.model_name_or_path = [os.fspath(model)]
         self._unloaded = [_saved_model(Path(name).expanduser()) for name in args.model_name_or_path or ()]
         self._bases = [folder.resolve() for folder in self._unloaded]  # never deleted
-        saved = Record.read(self._unloaded[-1]) if self._unloaded else None
-        self.args = saved.shaping(args, self._unloaded[-1]) if saved else args
+        saved = ModelRecord.read(self._unloaded[-1]) if self._unloaded else None
+        self.args = saved.with_saved_architecture(args, self._unloaded[-1]) if saved else args
         self._folder = Path(self.args.output_dir).expanduser()
-        self._ranks = join(use_cpu=self.args.use_cpu, timeout=self.args.ddp_timeout)
-        self._journal = Journal(self._folder, self._ranks)
-        self.state = SimpleNamespace(global_step=0, log_history=self._journal.entries)
-        self._own: list[Path] = []  # this run's checkpoints, the oldest first
-        self._data: TrainingData | None = None  # while it trains
-        self._has_trained = False
+        self._ranks = init_distributed(use_cpu=self.args.use_cpu, timeout=self.args.ddp_timeout)
+        self.state = SimpleNamespace(global_step=0, log_history=[])
+        self._data: TrainingData | None = None  # This is set during training.
+        self._rotation: CheckpointRotation | None = None  # This is set once a run has begun.
 
         train_dataset = self.args.dataset_name if train_dataset is None else train_dataset
         eval_dataset = self.args.eval_dataset_name if eval_dataset is None else eval_dataset
         if eval_dataset is None and is_generated(train_dataset):
             eval_dataset = GENERATED
-        with self._ranks.watching():
-            self._ranks.together("opening the data", lambda: self._open(saved, train_dataset, eval_dataset))
+        with self._ranks.propagate_errors():
+            self._ranks.run_on_all("opening the data", lambda: self._open(saved, train_dataset, eval_dataset))
             self._engine = self._new_engine()
 
     @property
     def table(self) -> SparseTable:
         """The model's table. Its slots are the `categories`."""
-        with self._ranks.watching():
-            return SparseTable.around(self._loaded().table)
+        with self._ranks.propagate_errors():
+            return SparseTable.from_engine(self._loaded().table)
 
     @property
     def categories(self) -> list[str]:
@@ -89,13 +100,12 @@ class CTRTrainer:
     def evaluates(self) -> bool:
         return self._eval is not None
 
-    @property
-    def is_first_rank(self) -> bool:
-        return self._ranks.is_first
+    def is_world_process_zero(self) -> bool:
+        return self._ranks.is_main_process
 
     def parameters(self) -> dict[str, torch.Tensor]:
         """The dense weights, which change as it trains."""
-        with self._ranks.watching():
+        with self._ranks.propagate_errors():
             return self._loaded().parameters()
 
     def train(self, resume_from_checkpoint: Resume = None) -> TrainOutput:
@@ -105,42 +115,42 @@ class CTRTrainer:
         resume = (
             self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         )
-        with self._ranks.watching(), ExitStack() as held:
-            found = self._ranks.on_first("opening output_dir", lambda: self._claim(held, resume))
-            data = self._start(self._train, Path(found) if found else None)
-            held.callback(self._close_data)
-            first_step, first_examples, started = (
-                self._engine.step,
-                self._engine.totals()["examples"],
-                time.monotonic(),
+        overwrite = self.args.overwrite_output_dir or self._rotation is not None
+        with self._ranks.propagate_errors(), ExitStack() as held:
+            checkpoint = held.enter_context(
+                open_output_dir(self._folder, self._ranks, resume, overwrite=overwrite)
             )
-            stops = Stops()
-            with stops.listening():
-                finished = self._engine.train(data.reader, self._observer(stops))
+            data = self._start(self._train, checkpoint)
+            held.callback(self._close_data)
+            first_step, first_examples = self._engine.step, self._engine.totals()["examples"]
+            started = time.monotonic()
+            signals = StopSignals()
+            with signals.handling():
+                finished = self._engine.train(data.reader, self._observer(signals))
                 seconds = time.monotonic() - started
                 if finished:
                     self._finish(first_step)
             self.state.global_step = step = self._engine.step
             if not finished:
-                raise Stopped(stops.asked or signal.SIGTERM, step, self._own[-1])
+                raise Stopped(signals.received or signal.SIGTERM, step, self._folder / f"checkpoint-{step}")
             metrics = self._engine.totals() | self._engine.table.report() | {"train_runtime": seconds}
             metrics["examples_per_second"] = (metrics["examples"] - first_examples) / seconds
-            return TrainOutput(step, metrics["train_loss"], self._journal.add(step, metrics))
+            return TrainOutput(step, metrics["train_loss"], self._log(metrics))
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
         """`eval_auc` and `eval_logloss`, beside the table's figures. It creates no rows."""
-        with self._ranks.watching():
+        with self._ranks.propagate_errors():
             source = self._eval if eval_dataset is None else self._source(eval_dataset, "evaluate")
             if source is None:
                 raise BurnishError("There is nothing to evaluate on. Give an eval_dataset_name.")
             scores = self._loaded().evaluate(source.reader(self._record.schema))
             metrics = {f"eval_{name}": value for name, value in scores.items()} | self._engine.table.report()
-            return self._journal.add(self._engine.step, metrics, is_kept=self._has_trained)
+            return self._log(metrics)
 
     def predict(self, dataset: Any) -> torch.Tensor:
         """Each row's probability of a click, in their order. The rows need no label."""
         pieces: list[torch.Tensor] = []
-        with self._ranks.watching():
+        with self._ranks.propagate_errors():
             self._loaded().predict(
                 self._source(dataset, "predict").reader(self._record.schema), pieces.append
             )
@@ -148,49 +158,58 @@ class CTRTrainer:
 
     def write_predictions(self, dataset: Any, file: Folder) -> None:
         """The same as a CSV file, for any number of rows."""
-        with self._ranks.watching(), predictions_file(Path(file).expanduser(), self._ranks) as add:
+        with self._ranks.propagate_errors(), ExitStack() as held:
+            output, rows = None, itertools.count(1)
+            if self._ranks.is_main_process:
+                output = held.enter_context(atomic_write(prepare_output(Path(file))))
+                output.write("row,prediction\n")
+
+            def add(probabilities: torch.Tensor) -> None:
+                if output:
+                    output.writelines(f"{next(rows)},{value:.7g}\n" for value in probabilities.tolist())
+
             self._loaded().predict(self._source(dataset, "predict").reader(self._record.schema), add)
 
     def save_model(self, output_dir: Folder | None = None) -> Path:
         """Writes a checkpoint in the folder, which is then a `model_name_or_path`. Gives the checkpoint."""
         folder = self._folder if output_dir is None else Path(output_dir).expanduser()
-        with self._ranks.watching(), saving(folder):
+        with self._ranks.propagate_errors(), defer_signals(folder):
             checkpoint = folder / f"checkpoint-{self._loaded().step}"
-            if self._has_trained and folder.resolve() == self._folder.resolve():
+            if self._rotation and folder.resolve() == self._folder.resolve():
                 self._save()
-            elif any(self._ranks.gather(bool(checkpoints_in(folder)), "saving the model")):
+            elif any(self._ranks.all_gather(bool(checkpoints_in(folder)), "saving the model")):
                 raise BurnishError(f"{folder} holds another model's checkpoints. Name a new folder.")
             else:
                 self._engine.save("checkpoint", checkpoint, [], self._current_record().texts())
         return checkpoint
 
-    def _open(self, saved: Record | None, train_dataset: Any, eval_dataset: Any) -> None:
+    def _open(self, saved: ModelRecord | None, train_dataset: Any, eval_dataset: Any) -> None:
         text_format = saved.text_format if saved else None
         self._train = (
-            None if train_dataset is None else Source(train_dataset, "train", self.args, text_format)
+            None if train_dataset is None else ClickDataset(train_dataset, "train", self.args, text_format)
         )
         if saved:
             schema = dataclasses.replace(saved.schema, label=self.args.label_column or saved.schema.label)
         elif self._train:
-            schema, text_format = Schema.of(self._train.survey(), self.args), self._train.text_format
+            schema, text_format = Schema.of(self._train.summarize(), self.args), self._train.text_format
         else:
             raise BurnishError(
                 "Give a dataset_name to train on, or a saved model as model_name_or_path. "
                 f"With no data at hand, try: burnish ctr --dataset_name {GENERATED}"
             )
-        self._record = Record.of(schema, text_format, self.args)
+        self._record = ModelRecord.of(schema, text_format, self.args)
         if self._train:
             self._train.check(schema)
             if saved and not self.args.resume_from_checkpoint:
-                saved.mention_other_rules(self.args)
+                saved.warn_about_table_options(self.args)
         self._eval = None if eval_dataset is None else self._source(eval_dataset, "evaluate")
         if self.args.predict_dataset_name:
             self._source(self.args.predict_dataset_name, "predict")
         if self._train and self.args.eval_steps and not self._eval:
             raise BurnishError("eval_steps is set, but there is no eval_dataset_name.")
 
-    def _source(self, data: Any, purpose: Purpose) -> Source:
-        source = Source(data, purpose, self.args, self._record.text_format)
+    def _source(self, data: Any, purpose: Purpose) -> ClickDataset:
+        source = ClickDataset(data, purpose, self.args, self._record.text_format)
         source.check(self._record.schema)
         return source
 
@@ -210,19 +229,9 @@ class CTRTrainer:
         self._unloaded = []
         return self._engine
 
-    def _claim(self, held: ExitStack, resume: Resume) -> str | None:
-        """Holds output_dir, and gives the checkpoint to resume."""
-        with writing(self._folder):
-            self._folder.mkdir(parents=True, exist_ok=True)
-        held.enter_context(
-            claimed(self._folder, resume, overwrite=self.args.overwrite_output_dir or self._has_trained)
-        )
-        checkpoint = choose_checkpoint(self._folder, resume)
-        return str(checkpoint) if checkpoint else None
-
-    def _start(self, source: Source, checkpoint: Path | None) -> TrainingData:
+    def _start(self, source: ClickDataset, checkpoint: Path | None) -> TrainingData:
         """Nothing in output_dir moves until the data and the model have been read."""
-        record, data = self._ranks.together("reading the data", lambda: self._read(source, checkpoint))
+        record, data = self._ranks.run_on_all("reading the data", lambda: self._read(source, checkpoint))
         before, self._record = self._record.schema, record
         if (list(before.widths), before.numeric) != (list(record.schema.widths), record.schema.numeric):
             self._engine = self._new_engine()
@@ -231,26 +240,26 @@ class CTRTrainer:
             self._unloaded = []
         else:
             self._loaded().rewind()
-        own = self._ranks.on_first("setting aside the earlier run", lambda: self._make_room(checkpoint))
-        self._own, self._data, self._has_trained = [Path(path) for path in own], data, True
-        self._journal.restart(self._engine.step if own else 0)
+        history = self._ranks.run_on_main("opening output_dir", lambda: self._make_room(checkpoint))
+        self.state.log_history[:], self._data = history, data
+        self._rotation = CheckpointRotation(self._folder, self.args.save_total_limit)
         return data
 
-    def _read(self, source: Source, checkpoint: Path | None) -> tuple[Record, TrainingData]:
+    def _read(self, source: ClickDataset, checkpoint: Path | None) -> tuple[ModelRecord, TrainingData]:
         """Raises if the checkpoint is of another run, or of other data."""
         schema, shuffle_rows = self._record.schema, self.args.shuffle_rows
-        earlier = Record.read(checkpoint) if checkpoint else None
+        earlier = ModelRecord.read(checkpoint) if checkpoint else None
         if earlier:  # What the options leave open stays as it was: the columns' kinds, and the order.
             if not self._bases:
-                survey = source.survey(earlier.schema.needed(labelled=True), [*earlier.schema.numeric])
-                schema = Schema.of(survey, self.args)
+                summary = source.summarize(earlier.schema.needed(labelled=True), [*earlier.schema.numeric])
+                schema = Schema.of(summary, self.args)
             schema = dataclasses.replace(schema, null_values=earlier.schema.null_values)
         is_windowed = (
             earlier.options["shuffle_rows"] is not None if earlier else not source.can_be_shuffled_whole
         )
         if shuffle_rows is None and is_windowed:
             shuffle_rows = SHUFFLE_BUFFER_ROWS
-        record = Record.of(
+        record = ModelRecord.of(
             schema, self._record.text_format, dataclasses.replace(self.args, shuffle_rows=shuffle_rows)
         )
         if earlier and checkpoint:
@@ -268,17 +277,33 @@ class CTRTrainer:
             )
         return record, data
 
-    def _make_room(self, checkpoint: Path | None) -> list[str]:
-        """Sets aside what this run would replace. Gives the checkpoints that stay, which are its own."""
-        goes_on = checkpoint is not None and is_inside(checkpoint, self._folder)
+    def _make_room(self, checkpoint: Path | None) -> list[dict[str, Any]]:
+        """Archives what this run would replace, and returns the log entries that it continues from."""
+        resumes_in_place = checkpoint is not None and is_inside(checkpoint, self._folder)
         exports = [file.parent for file in self._folder.glob(f"exports/*-[0-9]*/{FILE}")]
         also = [*exports, *self._folder.glob("predictions.csv")]
-        if goes_on:
+        if resumes_in_place:
             also = [path for path in exports if int(re.findall(r"\d+", path.name)[0]) > self._engine.step]
-        set_aside_run(self._folder, checkpoint, also=also)
-        return [str(path) for path in checkpoints_in(self._folder).values()]
+        archive_run(self._folder, checkpoint, also=also)
+        file, step = self._folder / "metrics.jsonl", self._engine.step if checkpoints_in(self._folder) else 0
+        history = [entry for entry in read_lines(file) if 0 < entry.get("step", 0) <= step]
+        replace_lines(file, history)
+        return history
 
-    def _observer(self, stops: Stops) -> _sparse.ClickObserver:
+    def _log(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Adds the metrics to the history and prints them. They go to metrics.jsonl once a run has begun."""
+        values = {name: int(value) if name.endswith(_COUNTS) else value for name, value in metrics.items()}
+        self.state.log_history.append(entry := {"step": self._engine.step} | values)
+        if self._rotation:
+            file = self._folder / "metrics.jsonl"
+            self._ranks.run_on_main("writing the log", lambda: append_lines(file, [entry]))
+        if self._ranks.is_main_process:
+            names = _PRINTED + (_PRINTED_WITH_DISK if values.get("disk_rows") else ())
+            pairs = (f"{name} {_format_number(values[name])}" for name in names if name in values)
+            print(f"step {entry['step']}", *pairs, sep="  ", file=sys.stderr)
+        return values
+
+    def _observer(self, signals: StopSignals) -> _sparse.ClickObserver:
         last = time.monotonic(), self._engine.totals()["examples"]
 
         def log(metrics: dict[str, float]) -> None:
@@ -286,12 +311,10 @@ class CTRTrainer:
             then, before = last
             last = time.monotonic(), metrics["examples"]
             self.state.global_step = self._engine.step
-            self._journal.add(
-                self._engine.step, metrics | {"examples_per_second": (last[1] - before) / (last[0] - then)}
-            )
+            self._log(metrics | {"examples_per_second": (last[1] - before) / (last[0] - then)})
 
         observer = _sparse.ClickObserver()
-        observer.wants_stop = lambda: stops.asked is not None
+        observer.wants_stop = lambda: signals.received is not None
         observer.log, observer.evaluate = log, self.evaluate
         observer.save, observer.export_rows = self._save, self._export
         return observer
@@ -308,15 +331,13 @@ class CTRTrainer:
             self._export("cache")
 
     def _save(self) -> None:
-        """Once it is safe, this run's checkpoints beyond the limit go."""
-        checkpoint = self._folder / f"checkpoint-{self._engine.step}"
-        earlier = [path for path in self._own if path != checkpoint]
-        kept = [*earlier, checkpoint][-(self.args.save_total_limit or len(earlier) + 1) :]
-        obsolete = [path for path in earlier if path not in kept and path.resolve() not in self._bases]
+        rotation = self._rotation
+        assert rotation
+        checkpoint = rotation.path(self._engine.step)
+        obsolete = self._ranks.run_on_main("saving", lambda: rotation.add(checkpoint, keep=self._bases))
         self._engine.save("checkpoint", checkpoint, obsolete, self._current_record().texts())
-        self._own = kept
 
-    def _current_record(self) -> Record:
+    def _current_record(self) -> ModelRecord:
         fingerprint = self._data.fingerprint if self._data else self._record.fingerprint
         return dataclasses.replace(self._record, fingerprint=fingerprint)
 
@@ -341,3 +362,7 @@ def _saved_model(folder: Path) -> Path:
     if last in checkpoints and any(entry.get("step") == last and "train_runtime" in entry for entry in logs):
         return checkpoints[last]
     return next(reversed(checkpoints.values()), folder)
+
+
+def _format_number(value: float) -> str:
+    return f"{value:,.0f}" if isinstance(value, int) or value >= 1000 else f"{value:.4f}"

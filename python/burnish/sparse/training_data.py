@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from burnish import _sparse
 from burnish.configs.ctr import SHUFFLE_BUFFER_ROWS
-from burnish.data.records import RecordFile
+from burnish.data.cache import RecordFile
 from burnish.sparse.schema import Schema
-from burnish.sparse.sources import Source
+from burnish.sparse.sources import ClickDataset
 
 # A checkpoint's place in the data depends on these.
 _CHUNK_ROWS = 256
@@ -43,7 +43,7 @@ class TrainingData:
     The engine then shuffles a buffer of those chunks, so rows that were sorted are evenly mixed.
     """
 
-    def __init__(self, source: Source, schema: Schema, seed: int | None) -> None:
+    def __init__(self, source: ClickDataset, schema: Schema, seed: int | None) -> None:
         self._source, self._schema, self._seed = source, schema, seed
         self.fingerprint = Fingerprint()  # Of all that has been read.
         self._only_day: list[tuple[int, RecordFile]] = []
@@ -72,24 +72,24 @@ class TrainingData:
             if found.rows == earlier.rows and not earlier.is_whole:
                 break
         if is_same := (found.rows, found.crc32) == (earlier.rows, earlier.crc32):
-            self._note(earlier)
+            self._update_fingerprint(earlier)
         return is_same
 
-    def _note(self, found: Fingerprint) -> None:
+    def _update_fingerprint(self, found: Fingerprint) -> None:
         self.fingerprint = max(self.fingerprint, found, key=lambda each: (each.is_whole, each.rows))
 
     def _read(self) -> Iterator[_Block]:
         found = Fingerprint()
         for block in self._source.blocks(self._schema):
             data, offsets = block.serialize()
-            self._note(found := found.extended(data, len(offsets) - 1))
+            self._update_fingerprint(found := found.extended(data, len(offsets) - 1))
             yield block, data, offsets
-        self._note(Fingerprint(found.rows, found.crc32, is_whole=True))
+        self._update_fingerprint(Fingerprint(found.rows, found.crc32, is_whole=True))
 
     def _shuffled(self) -> Iterator[_sparse.Examples]:
         slots, numerics = len(self._schema.widths), sum(self._schema.numeric.values())
         for day, chunks in self._only_day or self._days():
-            for index in _evenly_spread(len(chunks), self._seed):
+            for index in _strided_order(len(chunks), self._seed):
                 block = _sparse.Examples.deserialize(chunks[index], slots, numerics)
                 block.day = day
                 yield block
@@ -116,7 +116,7 @@ def _in_chunks(blocks: Iterable[_Block]) -> RecordFile:
     return chunks
 
 
-def _evenly_spread(size: int, seed: int | None) -> Iterable[int]:
+def _strided_order(size: int, seed: int | None) -> Iterable[int]:
     """Each number below `size` once, so that any stretch of them covers the whole range evenly."""
     if size * _CHUNK_ROWS <= SHUFFLE_BUFFER_ROWS:
         return range(size)

@@ -1,44 +1,63 @@
-"""What the seven trainers share: models in, the engine's loop observed, models out."""
+"""The `Trainer` class, which has TRL's public methods and hands each job to a collaborator."""
 
 from __future__ import annotations
 
-import importlib.util
 import json
+import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from datetime import datetime
-from typing import Any
+from pathlib import Path
+from typing import Any, Generic, TypeVar
 
-from transformers import PreTrainedTokenizerBase
-from transformers.trainer_utils import set_seed
+from huggingface_hub import CommitInfo
+from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_utils import TrainOutput, set_seed
 
 from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.errors import BurnishError
 from burnish.generation import Prompt, complete, sampling_options
-from burnish.logs.preview import print_rows
-from burnish.models import Placement, Source
+from burnish.logs.display import print_metrics
+from burnish.logs.files import make_writable
+from burnish.mesh import Layout, Mesh
+from burnish.models import LoadOptions, ModelSource
 from burnish.models.config import config_json
-from burnish.models.tokens import align_special_tokens, load_tokenizer, stop_token_ids
+from burnish.models.tokens import load_tokenizer
 from burnish.ranks import current_launch
-from burnish.ranks.layout import Layout
-from burnish.ranks.mesh import Mesh, agree_on_options
-from burnish.trainers.arguments import refuse
-from burnish.trainers.attributes import CheckedAttributes, refuse_overrides
-from burnish.trainers.cast import Cast
-from burnish.trainers.changes import DATA_OPTIONS, OptionChanges
-from burnish.trainers.datasets import PreparedDatasets, dataset_version
-from burnish.trainers.events import Callbacks
-from burnish.trainers.habits import TrainerHabits
-from burnish.trainers.reporting import Config
-from burnish.trainers.training import Training
+from burnish.runs.folder import Resume
+from burnish.trainers.callbacks import Callbacks, call_event, set_best_metric_defaults
+from burnish.trainers.changes import ChangeTracker
+from burnish.trainers.compatibility import (
+    AcceleratorView,
+    CheckedAttributes,
+    refuse_arguments,
+    refuse_overrides,
+)
+from burnish.trainers.datasets import PreparedData, check_datasets, print_rows
+from burnish.trainers.hub import HubUploader
+from burnish.trainers.logger import RunLogger
+from burnish.trainers.loop import TrainingLoop
+from burnish.trainers.models import ModelSet
+from burnish.trainers.outputs import OutputDir
+from burnish.trainers.record import RunRecorder
+from burnish.trainers.rewards import RewardManager
+from burnish.trainers.saving import ModelSaver
+
+Config = TypeVar("Config", bound=TrainingConfig)
 
 
-class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
-    """A subclass says how its rows are read (`_prepare`) and which models take part (`_load_models`)."""
+class Trainer(CheckedAttributes, Generic[Config]):
+    """The base of the seven language-model trainers.
+
+    A subclass says how its rows are tokenised (`_tokenize_dataset`) and which models it needs
+    (`_load_models`). The loss and the training loop are in the engine.
+    """
 
     config_class: type[Config]
-    _context_length: int  # the most tokens in a sequence
+    # Scripts test these to work around those libraries' wrappers. No model is wrapped here.
+    is_fsdp_enabled = is_deepspeed_enabled = False
 
     def __init__(
         self,
@@ -51,251 +70,267 @@ class Trainer(Training[Config], TrainerHabits, CheckedAttributes):
         callbacks: Sequence[Any] | None = None,
         peft_config: Any = None,
         tokenizer: Any = None,
-        **lacking: Any,
+        **unsupported: Any,
     ) -> None:
-        refuse(lacking, type(self).__name__)
+        refuse_arguments(unsupported, type(self).__name__)
         refuse_overrides(type(self))
         args.validate()
-        _check_datasets(args, train_dataset, eval_dataset)
+        check_datasets(args, train_dataset, eval_dataset)
         layout = Layout.of(args, current_launch())
-        source = Source.of(model, args.model_init_kwargs, args.trust_remote_code)
-        is_adapted = peft_config is not None or source.lora is not None
-        outline = Placement(use_cpu=args.use_cpu, bf16=args.bf16, trainable=not is_adapted)
-        self._mesh = Mesh.open(args, layout, config_json(source.config), outline.engine_options)
-        super().__init__(args, self._mesh.ranks)
-        set_seed(args.seed)  # for reward functions and callbacks; the engine has its own generators
-        self._now = datetime.now()
-        self._options = OptionChanges(args)
-        self._changed: set[str] = set()  # what has changed, and has not yet been taken up
-        self._rewards_to_resume: list[str] | None = None
-        self._data_changes = 0  # how often the options that tokenising reads have changed
-        self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
-        with self._ranks.watching():
-            self._check_output_dir()
-            # Everything that can be wrong is tried before the slow part, which is loading the weights.
-            self._load_tokenizer(source, tokenizer if processing_class is None else processing_class)
-            self._sent_options = self._engine_options()
-            if "reward_names" in self._sent_options:
-                source.sampling(self._sent_options)
-            _engine.check_options(args.kind, json.dumps(self._sent_options), layout.replicas)
-            self.callback_handler = Callbacks(args, self._model_for_callbacks, self.processing_class)
+        source = ModelSource.of(model, args.model_init_kwargs, args.trust_remote_code)
+        has_adapter = peft_config is not None or source.lora is not None
+        load_options = LoadOptions(use_cpu=args.use_cpu, bf16=args.bf16, trainable=not has_adapter)
+        self._mesh = mesh = Mesh.open(args, layout, config_json(source.config), load_options.engine_options)
+
+        set_best_metric_defaults(args)
+        set_seed(args.seed)  # This is for reward functions and callbacks. The engine has its own generators.
+        self.args, self.train_dataset, self.eval_dataset = args, train_dataset, eval_dataset
+        self.accelerator = AcceleratorView(mesh.ranks)
+        self.control = TrainerControl()
+        self.state = TrainerState(
+            train_batch_size=args.per_device_train_batch_size,
+            is_world_process_zero=self.accelerator.is_main_process,
+            is_local_process_zero=self.accelerator.is_local_main_process,
+        )
+        with mesh.ranks.propagate_errors():
+            # Everything that can be checked is checked before the slow part, which is loading the weights.
+            self._output = output = OutputDir(self)
+            now = datetime.fromisoformat(mesh.ranks.run_on_main("sharing the time", datetime.now().isoformat))
+            if not args.dry_run:
+                mesh.ranks.run_on_main("opening output_dir", lambda: make_writable(output.path))
+            given = tokenizer if processing_class is None else processing_class
+            self.processing_class = self._load_tokenizer(source, given)
+            self._rewards = rewards = self._make_reward_manager()
+            self._data = data = PreparedData(self, source, self._tokenize_dataset, now)
+            self._models = models = ModelSet(args, len(self.processing_class), mesh)
+            self._changes = ChangeTracker(self, mesh.ranks, models, data, rewards, output)
+            if rewards:
+                source.sampling(self._changes.engine_options)
+            _engine.check_options(args.kind, json.dumps(self._changes.engine_options), layout.replicas)
+            self._run_logger = RunLogger(self, mesh.ranks, output, rewards)
+            self._hub = HubUploader(self, mesh.ranks, models, output)
+            self._saver = ModelSaver(self, mesh.ranks, models, output, self._hub)
+            self._recorder = RunRecorder(self, mesh.ranks, models, data, rewards)
+            self.callback_handler = Callbacks(args, models.module_for_callbacks, self.processing_class)
             for callback in callbacks or ():
                 self.add_callback(callback)
-            self._prepared = PreparedDatasets(self._prepare)
-            _ = self._train_rows, self._eval_rows
-            self._prepare_to_publish()
+            data.prepare()
+            if uploads := self._hub.connect():
+                self.add_callback(uploads)
 
-            self._cast = Cast(args, len(self.processing_class), self._mesh)
             self._load_models(source, peft_config)
-            if (positions := self._cast.context_length) < self._context_length:
-                self._context_length, self._data_changes = positions, 1  # The rows must fit every model.
-                _ = self._train_rows, self._eval_rows
-            self._check_output_spares_models()
-            self._cast.engine(self._sent_options)
+            data.limit_context(models.context_length)
+            self._saver.check_keeps_adapter_bases()
+            models.engine(self._changes.engine_options)
             self._is_constructed = True
-            self._tell("init_end")
+            call_event(self, "init_end")
 
-    @property
-    def model(self) -> Any:
-        """A transformers or PEFT model whose parameters are the very weights that train.
+    # Training and evaluation
 
-        Where those are spread over ranks, it has a copy of them after `gather_model`.
-        """
-        return self._cast.policy.module
-
-    @model.setter
-    def model(self, module: Any) -> None:
-        self._cast.replace_policy(module)
-
-    def gather_model(self) -> Any:
-        """`model`, with all of its weights on every rank. All ranks must call this."""
-        return self._cast.current_policy().gather()
-
-    @property
-    def engine_model(self) -> _engine.Model:
-        return self._cast.current_policy().engine
-
-    @property
-    def engine(self) -> _engine.Trainer:
-        """The engine's trainer, under the options and with the model as the script has left them."""
-        self._follow_script()
-        return self._cast.engine(self._sent_options)
-
-    def preview(self) -> None:
-        """Shows the first rows as tokens, with those that are trained on marked, and the memory plan."""
-        if self._ranks.is_first:
-            print_rows(self._train_rows, self.processing_class, paired=self.args.kind in ("dpo", "reward"))
-        self._display.memory(self.engine_model.device, self.engine.memory_plan())
+    def train(
+        self, resume_from_checkpoint: Resume = None, *, ignore_keys_for_eval: Any = None, **unsupported: Any
+    ) -> TrainOutput:
+        """Trains. `resume_from_checkpoint` is a checkpoint, True for the newest, or None for the config's."""
+        refuse_arguments(unsupported, "train")
+        if self.args.dry_run:
+            self.preview()
+            raise SystemExit(0)  # The rest of a script would save an untrained model.
+        return self._run_training(resume_from_checkpoint)
 
     def evaluate(
         self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
     ) -> dict[str, float]:
-        """Evaluates on the trainer's datasets, on one of them by name, or on those given."""
-        self._follow_script()
+        """Evaluates on the trainer's datasets, on one of them by name, or on the given ones."""
+        self._changes.sync()
         metrics: dict[str, float] = {}
-        for name, rows in self._rows_to_evaluate(eval_dataset).items():
+        for name, rows in self._data.to_evaluate(eval_dataset).items():
+            started = time.perf_counter()
+            scores = self.engine.evaluate(rows)
+            scores["runtime"] = time.perf_counter() - started
+            if size := rows.size():
+                scores["samples_per_second"] = size / scores["runtime"]
+            scores |= self._run_logger.end_evaluation()
             prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
-            scores = {f"{prefix}_{key}": value for key, value in self._evaluate_rows(rows).items()}
+            scores = {f"{prefix}_{key}": value for key, value in scores.items()}
             self.log(scores)
-            self._tell("evaluate", metrics=scores)
+            call_event(self, "evaluate", metrics=scores)
             metrics |= scores
         return metrics | {"epoch": self.state.epoch or 0.0}
 
     def generate(self, prompts: Sequence[Prompt], **sampling: Any) -> list[str]:
-        """Completes texts or chats on the training weights, sampling as an RL trainer's rollouts do.
+        """Completes texts or chats with the weights that train, sampling as an RL trainer's rollouts do.
 
         `sampling` overrides max_new_tokens, num_generations, temperature (0 is greedy), top_k, top_p, min_p,
         repetition_penalty, stop_token_ids or seed.
         """
-        self._follow_script()
-        options = self._sent_options | {"num_generations": 1} | sampling_options(sampling)
+        self._changes.sync()
+        options = self._changes.engine_options | {"num_generations": 1} | sampling_options(sampling)
         template = getattr(self.args, "chat_template_kwargs", None) or {}
-        policy = self._cast.current_policy()
+        policy = self._models.current_policy()
         return complete(policy.engine, self.processing_class, prompts, policy.sampling(options), **template)
 
-    def _check_before_training(self) -> None:
-        refuse_overrides(type(self))
-        self._follow_script()
-        _check_datasets(self.args, self.train_dataset, self.eval_dataset)
-        agree_on_options(self._ranks, self.args, self._mesh.layout)
-        self._options.begin_run()
-        self._dataset_at_start = dataset_version(self.train_dataset)
-        self._rewards_at_start, self._rewards_to_resume = self._reward_names(), None
+    def preview(self) -> None:
+        """Shows the first rows as tokens, with those that are trained on marked, and the memory plan."""
+        if self.accelerator.is_main_process:
+            print_rows(self._data.train, self.processing_class, paired=self.args.kind in ("dpo", "reward"))
+        self._run_logger.display.memory(self.engine_model.device, self.engine.memory_plan())
 
-    def _follow_script(self) -> None:
-        """Takes up what a script or a callback has changed in the config or assigned to the trainer."""
-        in_run = self._cast.is_training
-        if not isinstance(self.args, self.config_class):
-            self.args = self.config_class.adopt(self.args)
-        if in_run and dataset_version(self.train_dataset) != self._dataset_at_start:
-            raise BurnishError(
-                "train_dataset cannot change during training: stop the run, assign it, and call train again."
-            )
-        self._changed |= self._options.take(self.args, in_run=in_run)
-        self._follow_rewards(self._changed)
-        if not in_run or self.callback_handler.has_own_callbacks():
-            self._follow_tokens(self._changed)
-        if self._changed:
-            self._sent_options = self._engine_options()
-            affects_rows = self._changed & {*DATA_OPTIONS, "reward_funcs", "processing_class"}
-            self._data_changes += bool(affects_rows) and not in_run
-            self._changed.clear()
-
-    def _follow_tokens(self, changed: set[str]) -> None:
-        """A script may edit the tokenizer, resize the model, or change the tokens at which it stops."""
-        policy, tokenizer = self._cast.current_policy(), self.processing_class
-        now, earlier = _token_settings(tokenizer, policy.source), self._token_settings
-        if self._cast.is_training and now[0] != earlier[0]:
-            raise BurnishError(
-                "The tokenizer cannot change during training: stop the run, and call train again."
-            )
-        if now != earlier:
-            self._read_tokens(policy.source)
-            self._vocab_size = policy.engine.vocab_size
-            changed.add("processing_class" if now[0] != earlier[0] else "stop_token_ids")
-
-    def _follow_rewards(self, changed: set[str]) -> None:
-        """Adds "reward_funcs" to the names of the changed options, if those were replaced."""
-
-    def _apply_changes(self) -> None:
-        _ = self.engine
-        needed, self._rewards_to_resume = self._rewards_to_resume, None
-        if needed and needed != self._reward_names() == self._rewards_at_start:
-            raise BurnishError(
-                f"A callback had changed reward_funcs to {', '.join(needed)} before this checkpoint. "
-                "Assign those to the trainer before resuming it."
-            )
-        if self.callback_handler.has_own_callbacks():
-            self._cast.follow_edits()
-        if self._ranks.launch.size > 1:
-            self._ranks.require_same({"what callbacks have changed": self._changes_in_run()})
-
-    def _changes_in_run(self) -> dict[str, Any]:
-        rewards = self._reward_names()
-        return {
-            "options": self._options.since_run_began(self.args),
-            "frozen": self._cast.frozen(),
-            "reward_names": None if rewards == self._rewards_at_start else rewards,
-        }
-
-    def _restore_changes(self, changes: Mapping[str, Any]) -> None:
-        self._options.restore(self.args, changes.get("options", {}))
-        self._cast.resume(changes.get("frozen", []))
-        self._rewards_to_resume = changes.get("reward_names")  # Functions cannot be stored.
-
-    def _reward_names(self) -> list[str] | None:
-        return None
+    # The model
 
     @property
-    def _train_rows(self) -> _engine.Dataset:
-        return self._prepared.training(
-            self.train_dataset, (self._now, self._data_changes), self.args.max_steps
-        )
+    def model(self) -> Any:
+        """A transformers or PEFT model whose parameters are the weights that train, not a copy.
+
+        A sharded or pipelined model has no weights here until `gather_model` copies them in.
+        """
+        return self._models.policy.module
+
+    @model.setter
+    def model(self, module: Any) -> None:
+        self._models.replace_policy(module)
 
     @property
-    def _eval_rows(self) -> dict[str, _engine.Dataset]:
-        return self._prepared.evaluation(self.eval_dataset, (self._now, self._data_changes))
+    def tokenizer(self) -> Any:
+        """The older name of `processing_class`."""
+        return self.processing_class
 
-    def _load_tokenizer(self, source: Source, given: Any) -> None:
-        if not isinstance(given, PreTrainedTokenizerBase | None):
-            raise BurnishError(f"processing_class must be a tokenizer, not a {type(given).__name__}.")
-        self.processing_class = (
-            load_tokenizer(source, self.args.trust_remote_code) if given is None else given
-        )
-        self._context_length = source.context_length
-        self._set_up_tokens()
-        self._vocab_size = max(source.config.vocab_size, len(self.processing_class))
-        self._read_tokens(source)
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self.processing_class = tokenizer
 
-    def _read_tokens(self, source: Source) -> None:
-        align_special_tokens(self.processing_class, source)
-        self._stop_token_ids = stop_token_ids(self.processing_class, source)
-        self._token_settings = _token_settings(self.processing_class, source)
+    @property
+    def engine_model(self) -> _engine.Model:
+        return self._models.current_policy().engine
 
-    def _set_up_tokens(self) -> None:
-        """Runs once the tokenizer is loaded, before anything reads it."""
+    @property
+    def engine(self) -> _engine.Trainer:
+        """The engine's trainer, updated with the script's changes to the options and the model."""
+        return self._changes.engine()
 
-    def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+    def gather_model(self) -> Any:
+        """Returns `model` with all of its weights on every rank. All ranks must call this."""
+        return self._models.current_policy().gather()
+
+    def get_num_trainable_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
+
+    # Saving and uploading
+
+    def save_model(
+        self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False
+    ) -> None:
+        """Writes a folder that transformers loads. LoRA saves only the adapter, unless `save_merged_model`.
+
+        Another model in the folder is first moved to previous-runs. `_internal_call` skips the hub upload.
+        """
+        self._saver.save(Path(output_dir or self._output.path), upload=not _internal_call)
+
+    def create_model_card(
+        self,
+        model_name: str | None = None,
+        dataset_name: str | Sequence[str] | None = None,
+        tags: str | Sequence[str] | None = None,
+    ) -> None:
+        """Writes README.md in output_dir. The card of every later save has these details too."""
+        self._hub.set_card_details(model_name, dataset_name, tags)
+        self._output.check_not_refused(self._output.path)
+        self._hub.write_card(self._output.path)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> CommitInfo | Future[CommitInfo] | None:
+        """Saves the model in output_dir and uploads it. `card` has the arguments of `create_model_card`."""
+        self._hub.set_card_details(**card)
+        call_event(self, "push_begin")
+        self._saver.save(self._output.path)
+        upload = self._hub.push(commit_message, token, revision, private)
+        return upload.result() if upload and blocking else upload
+
+    @property
+    def hub_model_id(self) -> str | None:
+        """The repository's full id, once it has been created."""
+        return self._hub.repository_id
+
+    def end(self) -> None:
+        """Waits for any upload. TRL's scripts end with this."""
+        self._hub.wait()
+
+    # Logging and callbacks
+
+    def log(self, logs: Mapping[str, Any], start_time: float | None = None) -> None:
+        """Sends metrics to the history, metrics.jsonl, the terminal and the callbacks."""
+        self._run_logger.log(logs)
+
+    def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
+        if self.accelerator.is_main_process:
+            print_metrics(split, metrics)
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], combined: bool = True) -> None:
+        """Writes `<split>_results.json` and, if `combined`, adds the metrics to `all_results.json`."""
+        if self.accelerator.is_main_process:
+            self._output.save_metrics(split, metrics, combined=combined)
+
+    def save_state(self) -> None:
+        if self.accelerator.is_main_process:
+            self._output.save_state(self.state)
+
+    def add_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        self.callback_handler.add_callback(callback)
+
+    def pop_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> Any:
+        return self.callback_handler.pop_callback(callback)
+
+    def remove_callback(self, callback: TrainerCallback | type[TrainerCallback]) -> None:
+        self.callback_handler.remove_callback(callback)
+
+    def is_world_process_zero(self) -> bool:
+        return self.accelerator.is_main_process
+
+    def is_local_process_zero(self) -> bool:
+        return self.accelerator.is_local_main_process
+
+    # What subclasses define
+
+    def _tokenize_dataset(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
         raise NotImplementedError
 
-    def _load_models(self, source: Source, peft_config: Any) -> None:
-        self._cast.load_policy(source, peft_config)
+    def _load_models(self, source: ModelSource, peft_config: Any) -> None:
+        self._models.load_policy(source, peft_config)
 
-    def _engine_options(self) -> dict[str, Any]:
-        trace = {"profile_path": str(self._folder / "trace.json")} if self.args.profile else {}
-        return self.args.engine_options() | trace | {"stop_token_ids": self._stop_token_ids}
+    def _load_tokenizer(self, source: ModelSource, given: Any) -> Any:
+        if not isinstance(given, PreTrainedTokenizerBase | None):
+            raise BurnishError(f"processing_class must be a tokenizer, not a {type(given).__name__}.")
+        return load_tokenizer(source, self.args.trust_remote_code) if given is None else given
 
-    def _model_for_callbacks(self) -> Any:
-        """None for an adapter where PEFT is not installed, since trackers do well without a model."""
-        policy = self._cast.policy
-        return policy.module if policy.lora is None or importlib.util.find_spec("peft") else None
+    def _make_reward_manager(self) -> RewardManager | None:
+        return None
 
-    def _rows_to_evaluate(self, wanted: Any) -> dict[str, _engine.Dataset]:
-        if wanted is not None and not isinstance(wanted, str):
-            return PreparedDatasets(self._prepare).evaluation(wanted, None)
-        if not self._eval_rows:
-            raise BurnishError("There is no eval_dataset: give one to the trainer or to evaluate.")
-        if wanted is not None and wanted not in self._eval_rows:
-            raise BurnishError(f"eval_dataset has no {wanted!r}: choose from {list(self._eval_rows)}.")
-        return self._eval_rows if wanted is None else {"": self._eval_rows[wanted]}
-
-    def _evaluate_rows(self, rows: _engine.Dataset) -> dict[str, float]:
-        started = time.perf_counter()
-        metrics = self.engine.evaluate(rows)
-        seconds, size = time.perf_counter() - started, rows.size()
-        return metrics | {"runtime": seconds} | ({"samples_per_second": size / seconds} if size else {})
+    def _run_training(self, resume: Resume, save: Callable[[TrainOutput], None] | None = None) -> TrainOutput:
+        collaborators = self._models, self._data, self._changes, self._output, self._saver, self._recorder
+        return TrainingLoop(self, self._mesh, *collaborators, self._run_logger).run(resume, save)
 
 
-def _check_datasets(args: TrainingConfig, train_dataset: Any, eval_dataset: Any) -> None:
-    if train_dataset is None:
-        raise BurnishError("train_dataset is missing: give the rows to train on.")
-    if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
-        raise BurnishError("There is no eval_dataset: give one, or unset eval_strategy and eval_on_start.")
-    if args.saves_best and args.eval_strategy == "no":
-        asking = "load_best_model_at_end" if args.load_best_model_at_end else "save_strategy best"
-        raise BurnishError(f"{asking} needs evaluations to compare: set eval_strategy to steps or epoch.")
+def train_and_save(trainer: Trainer[Any], dataset_names: Sequence[str]) -> dict[str, dict[str, float]]:
+    """Trains, saves, evaluates and uploads, as a training command does. Returns each split's metrics."""
 
+    def save(output: TrainOutput) -> None:
+        # Saving comes before the evaluation and the upload, so that a failure in either loses no training.
+        trainer._hub.set_card_details(dataset_name=dataset_names)
+        trainer._saver.save(trainer._output.path)
+        trainer.save_state()
+        trainer.save_metrics("train", output.metrics)
 
-def _token_settings(tokenizer: Any, source: Source) -> list[str]:
-    tokens = (tokenizer.chat_template, len(tokenizer.added_tokens_decoder), tokenizer.special_tokens_map)
-    return [repr(tokens), repr(source.generation_config.eos_token_id)]
+    results = {"train": trainer._run_training(None, save).metrics}
+    trainer._hub.upload_if_enabled(trainer._output.path)
+    if trainer.eval_dataset is not None:
+        results["eval"] = trainer.evaluate()
+        trainer.save_metrics("eval", results["eval"])
+        trainer.create_model_card()
+        trainer._hub.upload_if_enabled(trainer._output.path, "End of training")
+    return results

@@ -1,12 +1,23 @@
 """Finds the options that a script or a callback has changed, and refuses those that cannot take effect."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.configs.base import OptionsError
 from burnish.configs.declare import Use, declarations
 from burnish.configs.training import own_attributes
+from burnish.errors import BurnishError
+from burnish.models.tokens import extra_stop_ids
+from burnish.ranks.collectives import Ranks
+from burnish.trainers.callbacks import TrainerAPI
+from burnish.trainers.datasets import PreparedData, dataset_version
+from burnish.trainers.models import ModelSet
+from burnish.trainers.outputs import OutputDir
+from burnish.trainers.rewards import RewardManager
 
 # Of the options that Python reads, these are read each time that they are used, or only label the run.
 _READ_WHEN_USED = """
@@ -22,7 +33,7 @@ _READ_BY_TRAIN = """
     profile group_by_length accelerator_config
 """.split()  # noqa: SIM905
 # A change to one of these makes the rows be tokenised again.
-DATA_OPTIONS = """
+_DATA_OPTIONS = """
     max_length max_prompt_length max_completion_length truncation_mode dataset_text_field
     completion_only_loss assistant_only_loss shuffle_dataset seed packing packing_strategy eval_packing
     chat_template_kwargs dataset_kwargs length_column_name
@@ -37,7 +48,103 @@ _FIXED_IN_A_RUN = """
 """.split()  # noqa: SIM905
 
 
+class ChangeTracker:
+    """Passes the changes to the config, the datasets, the tokenizer and the rewards on to the engine."""
+
+    def __init__(
+        self,
+        trainer: TrainerAPI,
+        ranks: Ranks,
+        models: ModelSet,
+        data: PreparedData,
+        rewards: RewardManager | None,
+        output: OutputDir,
+    ) -> None:
+        self._trainer, self._ranks, self._models, self._data = trainer, ranks, models, data
+        self._rewards, self._output = rewards, output
+        self._options = OptionChanges(trainer.args)
+        self._pending: set[str] = set()  # These have changed, and are not yet in `engine_options`.
+        self._rewards_in_checkpoint: list[str] | None = None
+        self.engine_options = self._make_engine_options()
+
+    def engine(self) -> _engine.Trainer:
+        self.sync()
+        return self._models.engine(self.engine_options)
+
+    def sync(self) -> None:
+        """Applies what a script or a callback has changed in the config or assigned to the trainer."""
+        trainer, pending, in_run = self._trainer, self._pending, self._models.is_training
+        if not isinstance(trainer.args, trainer.config_class):
+            trainer.args = trainer.config_class.adopt(trainer.args)
+        if in_run and dataset_version(trainer.train_dataset) != self._dataset_at_start:
+            raise BurnishError(
+                "train_dataset cannot change during training: stop the run, assign it, and call train again."
+            )
+        pending |= self._options.take(trainer.args, in_run=in_run)
+        if self._rewards and self._rewards.sync(pending):
+            pending.add("reward_funcs")
+        may_have_edits = not in_run or trainer.callback_handler.has_user_callbacks()
+        if may_have_edits and (
+            name := self._data.sync_tokenizer(self._models.current_policy(), is_training=in_run)
+        ):
+            pending.add(name)
+        if pending:
+            self.engine_options = self._make_engine_options()
+            if not in_run and pending & {*_DATA_OPTIONS, "reward_funcs", "processing_class"}:
+                self._data.invalidate()
+            pending.clear()
+
+    def begin_run(self) -> None:
+        self._options.begin_run()
+        self._dataset_at_start: object = dataset_version(self._trainer.train_dataset)
+        self._rewards_at_start, self._rewards_in_checkpoint = self._reward_names(), None
+
+    def apply_before_step(self) -> None:
+        """Gives the engine the callbacks' changes, and checks that they are the same on all ranks."""
+        self.engine()
+        needed, self._rewards_in_checkpoint = self._rewards_in_checkpoint, None
+        if needed and needed != self._reward_names() == self._rewards_at_start:
+            raise BurnishError(
+                f"A callback had changed reward_funcs to {', '.join(needed)} before this checkpoint. "
+                "Assign those to the trainer before resuming it."
+            )
+        if self._trainer.callback_handler.has_user_callbacks():
+            self._models.sync_weight_edits()
+        if self._ranks.launch.size > 1:
+            self._ranks.require_same({"what callbacks have changed": self.state_dict()})
+
+    def state_dict(self) -> dict[str, Any]:
+        """What callbacks have changed since `train` was called, as JSON values for a checkpoint."""
+        rewards = self._reward_names()
+        return {
+            "options": self._options.since_run_began(self._trainer.args),
+            "frozen": self._models.frozen(),
+            "reward_names": None if rewards == self._rewards_at_start else rewards,
+        }
+
+    def restore(self, changes: Mapping[str, Any]) -> None:
+        self._options.restore(self._trainer.args, changes.get("options", {}))
+        self._models.resume(changes.get("frozen", []))
+        self._rewards_in_checkpoint = changes.get("reward_names")  # The functions cannot be stored.
+
+    def _reward_names(self) -> list[str] | None:
+        return self._rewards.function_names() if self._rewards else None
+
+    def _make_engine_options(self) -> dict[str, Any]:
+        args, stop_ids = self._trainer.args, self._data.stop_token_ids
+        options: dict[str, Any] = args.engine_options()
+        if args.profile:
+            options["profile_path"] = str(self._output.path / "trace.json")
+        if self._rewards:
+            scorer = self._rewards.scorer
+            stop_ids = list(dict.fromkeys(stop_ids + extra_stop_ids(self._trainer.processing_class, args)))
+            options |= {"reward_names": scorer.names, "reward_model_bytes": scorer.model_bytes}
+        return options | {"stop_token_ids": stop_ids}
+
+
 class OptionChanges:
+    """Finds the options that have changed, and refuses a change that cannot take effect."""
+
     def __init__(self, args: TrainingConfig) -> None:
         self._uses = {name: declared.help.use for name, declared in declarations(type(args)).items()}
         self._text = self._as_text(args)
@@ -56,7 +163,7 @@ class OptionChanges:
             name: [first[name], value]
             for name, value in now.items()
             if value != first[name] or name in self._changed_in_run
-            if not name.startswith("hub_") and not self._objection(args, name, in_run=True)
+            if not name.startswith("hub_") and not self._why_not_allowed(args, name, in_run=True)
         }
 
     def restore(self, args: TrainingConfig, changes: Mapping[str, list[Any]]) -> None:
@@ -69,14 +176,14 @@ class OptionChanges:
 
     def take(self, args: TrainingConfig, *, in_run: bool) -> set[str]:
         """The names of those that differ from the last time. It is quick if none does."""
-        self._follow_original(args)
+        self._sync_from_trl_config(args)
         if self._as_text(args) == self._text:
             return set()
         args.validate()
         values = args.honoured_values()
         changed = {name for name, value in values.items() if value != self._values.get(name, value)}
         problems = [
-            f"{name} {why}." for name in sorted(changed) if (why := self._objection(args, name, in_run))
+            f"{name} {why}." for name in sorted(changed) if (why := self._why_not_allowed(args, name, in_run))
         ]
         if problems := problems + _overridden(args, changed):
             raise OptionsError(*problems)
@@ -84,7 +191,7 @@ class OptionChanges:
         self._changed_in_run |= changed
         return changed
 
-    def _follow_original(self, args: TrainingConfig) -> None:
+    def _sync_from_trl_config(self, args: TrainingConfig) -> None:
         """The trainer has a copy of a config of TRL's, and the script may still change its own."""
         earlier, self._original = self._original, _attributes_of_original(args)
         for name, text in self._original.items():
@@ -94,13 +201,13 @@ class OptionChanges:
     def _as_text(self, args: TrainingConfig) -> str:
         return repr([getattr(args, name) for name in self._uses])
 
-    def _objection(self, args: TrainingConfig, name: str, in_run: bool) -> str | None:
+    def _why_not_allowed(self, args: TrainingConfig, name: str, in_run: bool) -> str | None:
         if name in _READ_WHEN_USED:
             return None
         if self._uses[name] is Use.ENGINE:
             is_adapted = name == "kl_coef" and getattr(args, "adap_kl_ctrl", False)
             may_change_in_run = name not in _FIXED_IN_A_RUN and not is_adapted
-        elif name in _READ_BY_TRAIN or name in DATA_OPTIONS:
+        elif name in _READ_BY_TRAIN or name in _DATA_OPTIONS:
             may_change_in_run = False
         else:
             return "cannot change once the trainer is made: make a new trainer"

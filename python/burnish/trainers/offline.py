@@ -7,17 +7,15 @@ from typing import Any, TypeVar, Unpack
 
 from burnish import _engine, data
 from burnish.configs import DPOConfig, OfflineConfig, RewardConfig, SFTConfig
-from burnish.models import Source
+from burnish.models import ModelSource
 from burnish.models.tokens import set_chat_template, token_id
-from burnish.trainers.arguments import CommonArguments, refuse
 from burnish.trainers.base import Trainer
+from burnish.trainers.compatibility import CommonArguments, refuse_arguments
 
 Config = TypeVar("Config", bound=OfflineConfig)
 
 
 class OfflineTrainer(Trainer[Config]):
-    config_class: type[Config]
-
     def __init__(
         self,
         model: Any,
@@ -28,22 +26,19 @@ class OfflineTrainer(Trainer[Config]):
         processing_class: Any = None,
         **common: Unpack[CommonArguments],
     ) -> None:
-        refuse({"data_collator": data_collator}, type(self).__name__)
+        refuse_arguments({"data_collator": data_collator}, type(self).__name__)
         args = self.config_class.adopt(args)
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, **common)
 
-    def _set_up_tokens(self) -> None:
-        tokenizer = self.processing_class
+    def _load_tokenizer(self, source: ModelSource, given: Any) -> Any:
+        tokenizer = super()._load_tokenizer(source, given)
         if self.args.chat_template_path is not None:
             set_chat_template(tokenizer, self.args.chat_template_path)
         for option in ("eos_token", "pad_token"):
             if (token := getattr(self.args, option)) is not None:
                 token_id(tokenizer, token, option)
                 setattr(tokenizer, option, token)
-
-    @property
-    def _data_options(self) -> dict[str, Any]:
-        return {"context_length": self._context_length, "vocab_size": self._vocab_size, "now": self._now}
+        return tokenizer
 
 
 class SFTTrainer(OfflineTrainer[SFTConfig]):
@@ -66,10 +61,10 @@ class SFTTrainer(OfflineTrainer[SFTConfig]):
         self._formatting_func = formatting_func
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, processing_class, **common)
 
-    def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+    def _tokenize_dataset(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
         tokenizer = self.processing_class
         return data.sft_dataset(
-            dataset, tokenizer, self.args, self._formatting_func, evaluation=evaluation, **self._data_options
+            dataset, tokenizer, self.args, self._formatting_func, evaluation=evaluation, **self._data.options
         )
 
 
@@ -78,11 +73,11 @@ class RewardTrainer(OfflineTrainer[RewardConfig]):
 
     config_class = RewardConfig
 
-    def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
-        return data.reward_dataset(dataset, self.processing_class, self.args, **self._data_options)
+    def _tokenize_dataset(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+        return data.reward_dataset(dataset, self.processing_class, self.args, **self._data.options)
 
-    def _load_models(self, source: Source, peft_config: Any) -> None:
-        self._cast.load_policy(source, peft_config, "scores")
+    def _load_models(self, source: ModelSource, peft_config: Any) -> None:
+        self._models.load_policy(source, peft_config, "scores")
 
 
 class DPOTrainer(OfflineTrainer[DPOConfig]):
@@ -104,9 +99,9 @@ class DPOTrainer(OfflineTrainer[DPOConfig]):
         self.ref_model = ref_model
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, processing_class, **common)
 
-    def _prepare(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
-        return data.preference_dataset(dataset, self.processing_class, self.args, **self._data_options)
+    def _tokenize_dataset(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+        return data.preference_dataset(dataset, self.processing_class, self.args, **self._data.options)
 
-    def _load_models(self, source: Source, peft_config: Any) -> None:
-        self._cast.load_reference(self.ref_model, source)
+    def _load_models(self, source: ModelSource, peft_config: Any) -> None:
+        self._models.load_reference(self.ref_model, source)
         super()._load_models(source, peft_config)

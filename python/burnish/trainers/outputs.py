@@ -1,46 +1,57 @@
 """Decides what a trainer may replace in the folders that it writes to, and sets aside the rest."""
 
-import dataclasses
 import filecmp
 import os
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from transformers import TrainerState
+
 from burnish.errors import BurnishError
-from burnish.models import LiveModel
-from burnish.models.adapter_base import name_base_in_module
-from burnish.models.files import Files
-from burnish.models.saving import make_writable
+from burnish.logs.files import explain_write_errors, make_writable, write_results
 from burnish.notices import notice
 from burnish.runs import contents
-from burnish.runs.folder import locked
-from burnish.runs.previous import remove, set_aside, set_aside_run
+from burnish.runs.archive import archive_files, archive_run, remove
+from burnish.runs.folder import lock_folder
+from burnish.trainers.callbacks import TrainerAPI
 
 Stamp = tuple[int, int] | None
 # The runs that this process has begun, by its id and their folder, with the stamp of each one's run.json.
 _runs_of_process: dict[tuple[int, Path], Stamp] = {}
 
 
-def is_run_of_this_process(folder: Path) -> bool:
-    stamp = _stamp(folder / "run.json")
-    return stamp is not None and _runs_of_process.get((os.getpid(), folder.resolve())) == stamp
-
-
-class Outputs:
+class OutputDir:
     """What one trainer has written. Only the first rank calls the methods that change a folder."""
 
-    def __init__(self) -> None:
-        self._held: Path | None = None
-        self.was_refused = False  # whether `train` was called and no run began
+    def __init__(self, trainer: TrainerAPI) -> None:
+        self._trainer = trainer
+        self._pinned: dict[str, Path] = {}  # output_dir as an absolute path, from when `train` was called
+        self._locked_folder: Path | None = None
+        self._was_refused = False  # whether `train` was called and no run began
         self._trained_in: dict[Path, Stamp] = {}  # with the stamp of run.json
         self._resumed_in: Path | None = None
         self._written: dict[Path, Stamp] = {}
-        self._unfinished: set[Path] = set()  # files that were saved during the latest call of `train`
-        self._awaiting_model: dict[Path, Path] = {}  # a run that was set aside while its model was in use
+        self._saved_during_training: set[Path] = (
+            set()
+        )  # files that were saved during the latest call of `train`
+        self._archives_awaiting_model: dict[
+            Path, Path
+        ] = {}  # a run that was set aside while its model was in use
+
+    @property
+    def path(self) -> Path:
+        name = self._trainer.args.output_dir
+        return self._pinned.get(name) or Path(name).absolute()
+
+    def holds_own_run(self) -> bool:
+        """Whether the run in output_dir was started by this trainer, or by another one in this process."""
+        folder, stamp = self.path, _stamp(self.path / "run.json")
+        is_of_process = stamp is not None and _runs_of_process.get((os.getpid(), folder.resolve())) == stamp
+        return is_of_process or self.has_trained(folder)
 
     def has_trained(self, folder: Path | None = None) -> bool:
         """With a folder, whether the run that is there now is this trainer's."""
@@ -48,66 +59,82 @@ class Outputs:
             return bool(self._trained_in)
         if (folder := folder.resolve()) not in self._trained_in:
             return False
-        return folder == self._held or _stamp(folder / "run.json") in (self._trained_in[folder], None)
+        return folder == self._locked_folder or _stamp(folder / "run.json") in (
+            self._trained_in[folder],
+            None,
+        )
+
+    def request_run(self) -> None:
+        """Called when `train` starts. The run counts as refused until `begin_run`."""
+        name = self._trainer.args.output_dir
+        self._pinned = {name: Path(name).absolute()}  # A callback may change the working directory.
+        self._was_refused = True
 
     @contextmanager
-    def holding(self, folder: Path) -> Iterator[None]:
-        """While `train` has the folder's lock, a save there must not ask for it."""
-        self._held = folder.resolve()
+    def holding_lock(self) -> Iterator[None]:
+        """Records that `train` holds the lock on output_dir, so that a save there does not ask for it."""
+        self._locked_folder = self.path.resolve()
         try:
             yield
         finally:
-            self._held = None
+            self._locked_folder = None
 
-    def begin_run(self, folder: Path, resumed: Path | None) -> None:
-        folder = folder.resolve()
+    def begin_run(self, resumed: Path | None) -> None:
+        folder = self.path.resolve()
         self._trained_in[folder] = _runs_of_process[os.getpid(), folder] = _stamp(folder / "run.json")
         self._resumed_in = folder if resumed and contents.is_inside(resumed, folder) else None
-        self._unfinished.clear()
-        self.was_refused = False
+        self._saved_during_training.clear()
+        self._was_refused = False
 
-    def make_room(
-        self, folder: Path, resumed: Path | None, logs: Iterable[str], *, keep_model: bool
-    ) -> Path | None:
+    def make_room(self, resumed: Path | None, logs: Iterable[str], *, keep_model: bool) -> Path | None:
         """A model that the run started from stays until a save replaces it, so that a restart finds it.
 
         `logs` are the names of the files that the run will write.
         """
-        previous = set_aside_run(folder, resumed, keep_model=keep_model)
+        folder = self.path
+        previous = archive_run(folder, resumed, keep_model=keep_model)
         if previous and keep_model:
-            self._awaiting_model.setdefault(folder.resolve(), previous)
-        if users := [folder / name for name in logs if contents.is_users(folder / name)]:
-            _set_aside_files(folder, users)
+            self._archives_awaiting_model.setdefault(folder.resolve(), previous)
+        if users := [folder / name for name in logs if contents.is_user_file(folder / name)]:
+            _archive(folder, users)
         return previous
 
-    def may_log(self, folder: Path) -> bool:
+    def may_log(self) -> bool:
         """A trainer that only evaluates adds no line to another run's metrics.jsonl, or to the user's."""
-        if self.has_trained(folder):
+        if self.has_trained(folder := self.path):
             return True
-        return not contents.holds_run(folder) and not contents.is_users(folder / "metrics.jsonl")
+        return not contents.holds_run(folder) and not contents.is_user_file(folder / "metrics.jsonl")
 
-    def may_save_state(self, folder: Path) -> bool:
+    def save_state(self, state: TrainerState) -> None:
+        folder, path = self.path, self.path / "trainer_state.json"
         self.check_not_refused(folder)
         if contents.holds_run(folder) and not self.has_trained(folder):
             notice(f"{folder} holds another run, so this trainer's state is not saved there")
-            return False
-        return True
+            return
+        with self._replacing_results(path.name), explain_write_errors(path):
+            state.save_to_json(str(path))
+
+    def save_metrics(self, split: str, metrics: Mapping[str, Any], *, combined: bool) -> None:
+        names = [f"{split}_results.json", *(["all_results.json"] if combined else [])]
+        with self._replacing_results(*names):
+            for index, name in enumerate(names):
+                write_results(self.path / name, metrics, keep_others=index > 0)
 
     @contextmanager
-    def replacing_results(self, folder: Path, *names: str) -> Iterator[None]:
+    def _replacing_results(self, *names: str) -> Iterator[None]:
         """Keeps a copy of each of these files, unless this trainer or the run that it resumed wrote it."""
-        self.check_not_refused(folder)
-        folder = folder.resolve()
+        self.check_not_refused(self.path)
+        folder = self.path.resolve()
         paths = [folder / name for name in names]
         others = [path for path in paths if path.is_file() and not self._is_own(path)]
         if others and not (folder == self._resumed_in and self.has_trained(folder)):
             with self._locked(folder):
-                set_aside(folder, [], f"a copy of the earlier {_names(others)}", copied=others)
+                archive_files(folder, [], f"a copy of the earlier {_names(others)}", copied=others)
         yield
         self._written |= {path: _stamp(path) for path in paths}
 
     def check_not_refused(self, folder: Path) -> None:
-        if self.was_refused and not self.has_trained(folder) and contents.holds_run(folder):
+        if self._was_refused and not self.has_trained(folder) and contents.holds_run(folder):
             raise BurnishError(
                 f"{folder} holds another run, and this trainer's train() did not start there: "
                 "save in another folder."
@@ -128,10 +155,12 @@ class Outputs:
             self._check_saving(folder, overwrite=overwrite)
             with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as staged:
                 yield Path(staged)
-                self._commit(Path(staged), folder, inputs, self._unfinished if is_trained_model else set())
+                self._commit(
+                    Path(staged), folder, inputs, self._saved_during_training if is_trained_model else set()
+                )
 
     def _locked(self, folder: Path) -> AbstractContextManager[None]:
-        return nullcontext() if folder == self._held else locked(folder)
+        return nullcontext() if folder == self._locked_folder else lock_folder(folder)
 
     def _check_saving(self, folder: Path, *, overwrite: bool) -> None:
         if (folder / contents.MANIFEST).exists():
@@ -139,7 +168,7 @@ class Outputs:
         if self.has_trained():
             return
         self.check_not_refused(folder)
-        if not all(map(self._is_own, contents.weights_in(folder))) and (self.was_refused or not overwrite):
+        if not all(map(self._is_own, contents.weights_in(folder))) and (self._was_refused or not overwrite):
             raise BurnishError(
                 f"{folder} holds another model, and this trainer has trained nothing to replace it with: "
                 "save in another folder."
@@ -159,17 +188,21 @@ class Outputs:
         changes_kind = (folder / "adapter_config.json").exists() != (staged / "adapter_config.json").exists()
         keeps_checkpoints = self.has_trained(folder) or any(path.parent == folder for path in inputs)
         if is_other_model and contents.holds_run(folder) and not keeps_checkpoints:
-            set_aside_run(folder)
+            archive_run(folder)
         elif is_other_model or (weights and changes_kind):
-            into = self._awaiting_model.pop(folder, None)
-            set_aside(folder, [*earlier, *contents.card_in(folder)], "the earlier model", into=into)
+            into = self._archives_awaiting_model.pop(folder, None)
+            archive_files(folder, [*earlier, *contents.card_in(folder)], "the earlier model", into=into)
         elif kept:
-            _set_aside_files(folder, kept)
+            _archive(folder, kept)
         for path, source in new.items():
             path.parent.mkdir(parents=True, exist_ok=True)
             source.replace(path)
             self._written[path] = _stamp(path)
-        self._unfinished = self._unfinished | new.keys() if self._held else self._unfinished - new.keys()
+        self._saved_during_training = (
+            self._saved_during_training | new.keys()
+            if self._locked_folder
+            else self._saved_during_training - new.keys()
+        )
         for path in earlier:
             if path not in new and self._is_own(path):
                 remove(path)
@@ -183,12 +216,12 @@ def staging_in_checkpoint(checkpoint: Path) -> Iterator[Path]:
     """The checkpoint has the policy already, so only a critic or a reward model is added to it."""
     with tempfile.TemporaryDirectory(dir=checkpoint.parent, prefix=".saving-") as staged:
         yield Path(staged)
-        for path in contents.matching(Path(staged), contents.TRAINED_BESIDE):
+        for path in contents.matching(Path(staged), contents.AUXILIARY_MODELS):
             shutil.copytree(path, checkpoint / path.name, dirs_exist_ok=True)
 
 
-def _set_aside_files(folder: Path, paths: list[Path]) -> None:
-    set_aside(folder, paths, f"the earlier {_names(paths)}")
+def _archive(folder: Path, paths: list[Path]) -> None:
+    archive_files(folder, paths, f"the earlier {_names(paths)}")
 
 
 def _names(paths: list[Path]) -> str:
@@ -202,39 +235,3 @@ def _stamp(path: Path) -> Stamp:
 
 def _is_same_file(one: Path, other: Path) -> bool:
     return one.is_file() and filecmp.cmp(one, other, shallow=False)
-
-
-def folders_of(model: Any) -> list[Path]:
-    """The folders on this disk that a model was read from: a `LiveModel`, a loaded model, or a name."""
-    if isinstance(model, LiveModel):
-        files = [model.source.files, model.source.adapter_files]
-    elif isinstance(model, str | os.PathLike):
-        files = [Files(os.fspath(model))]
-    else:
-        files = [Files(getattr(getattr(model, "config", None), "name_or_path", ""))]
-    local = (each for each in files if each and each.is_local)
-    return [Path(each.name, each.options.get("subfolder") or "").resolve() for each in local]
-
-
-def check_spares_adapters(models: Iterable[LiveModel], folder: Path) -> None:
-    for model in models:
-        if model.lora and model.source.files.is_local and folders_of(model)[0] == folder.resolve():
-            raise BurnishError(
-                f"{folder} holds the adapter's base model, which must stay: choose another folder."
-            )
-
-
-def follow_move(model: LiveModel, read_from: list[Path], folder: Path, previous: Path) -> None:
-    """Points a model at the new place of a checkpoint that it came from. `read_from` is its `folders_of`."""
-    source = model.source
-    for path in read_from:
-        if path.parent != folder.resolve() or not (moved := previous.resolve() / path.name).is_dir():
-            continue
-        if source.adapter_files and path == read_from[-1]:
-            model.source = dataclasses.replace(model.source, adapter_files=Files(str(moved)))
-            continue
-        model.source = dataclasses.replace(model.source, files=Files(str(moved)))
-        model.config.name_or_path = str(moved)
-        if model.lora:
-            model.lora = dataclasses.replace(model.lora, base_model_name_or_path=str(moved))
-            name_base_in_module(model)

@@ -1,0 +1,283 @@
+"""A model whose weights the engine holds, and the transformers object that shares them."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from burnish import _engine
+from burnish.errors import BurnishError
+from burnish.mesh import Mesh
+from burnish.models import modules
+from burnish.models.changes import ModuleSnapshot
+from burnish.models.config import architecture, config_json
+from burnish.models.loading import (
+    Head,
+    check_head,
+    choose_adapter,
+    require_saved_modules,
+    resolve_adapter,
+    stored_rows,
+    with_value_head,
+)
+from burnish.models.source import ModelSource
+from burnish.models.support import require_supported
+from burnish.models.tensors import Tensors, find_tensor, with_vocabulary
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """Where and how a model runs. `bf16` of None leaves the precision to the hardware."""
+
+    use_cpu: bool = False
+    bf16: bool | None = None
+    use_fused_kernels: bool = True
+    seed: int = 0
+    trainable: bool = True
+    lora_dropout: bool = True
+    mesh: Mesh | None = None
+    loads_on_all_ranks: bool = True  # whether the others are loading it now too
+
+    def engine_options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in ("bf16", "use_fused_kernels", "seed", "trainable")}
+        return options | {"device": "cpu" if self.use_cpu else _engine.best_device()}
+
+
+class EngineModel:
+    """`engine` holds the one copy of the weights, and `module` is a transformers or PEFT model over them.
+
+    `tokens` is the tokenizer's size, to which the embedding grows if it is smaller. `labels` is the number
+    of scores that a "scores" head must give, or None for as many as it has.
+
+    If the model is spread over ranks, `module` has a copy of the weights after `gather`, and else none.
+    """
+
+    def __init__(
+        self,
+        source: ModelSource,
+        load_options: LoadOptions,
+        *,
+        head: Head = "language",
+        labels: int | None = None,
+        tokens: int = 0,
+        peft_config: Any = None,
+    ) -> None:
+        self.source, self.load_options, self.head = source, load_options, head
+        self.config = source.config
+        self._module: Any = None
+        self.frozen: set[str] = set()  # parameters that the engine can train, and a script has since frozen
+        self._synced_flags: list[bool] = []
+        self._fingerprint: object = None
+        self._snapshot: ModuleSnapshot | None = None  # of `module`, when it last agreed with the engine
+        self._unblock_module: Callable[[], None] | None = None
+        adapter = source.adapter()
+        weights = source.weights()
+        check_head(source, head, weights, adapter, labels)
+        if source.module is not None and not self.is_classifier:
+            self.config.tie_word_embeddings = modules.has_tied_head(source.module)
+        require_saved_modules(source, adapter, scores=self.is_classifier)
+        rows = (
+            stored_rows(adapter, "model.embed_tokens", "transformer.wte", "lm_head") or self.config.vocab_size
+        )
+        if rows < self.config.vocab_size:  # The base was resized before the adapter trained.
+            weights, self.config.vocab_size = with_vocabulary(weights, rows), rows
+        trained_tokens = tokens if load_options.trainable else 0
+        self.lora = choose_adapter(source, peft_config, scores=self.is_classifier, tokens=trained_tokens)
+        self.engine = self._load(weights, adapter, max(tokens, rows))
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.head == "scores"
+
+    @property
+    def module(self) -> Any:
+        """Made at first use, since most runs never ask for it."""
+        if self._module is None:
+            if self.engine.is_spread:
+                self._bind_placeholders()
+            else:
+                self._bind_module(self.engine.parameters())
+        return self._module
+
+    def gather(self) -> Any:
+        """`module`, with the weights as they are now. If they are spread, all ranks must call this."""
+        module, mesh = self.module, self.load_options.mesh
+        if self._unblock_module and mesh:
+            mesh.ranks.barrier("gathering the model")
+            # A host that could hold the model as it was loaded may have no room for it in float32.
+            narrow = {} if self.source.dtype == "float32" else {"dtype": getattr(torch, self.source.dtype)}
+            views = {name: self.engine.gather(name).to(**narrow) for name in self.engine.shapes()}
+            self._unblock_module()
+            self._unblock_module = None
+            self._bind_module(views)
+        return module
+
+    def drop_gathered_weights(self) -> None:
+        """The weights are about to change, so a copy of them must go."""
+        if self.engine.is_spread and self._module is not None and not self._unblock_module:
+            self._bind_placeholders()
+
+    def share_weights(self) -> None:
+        """Points a model that the user loaded at the engine's weights, so that it receives the training."""
+        if self.source.module is not None:
+            _ = self.module
+
+    def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """As `ModelSource.sampling`, with what a script has done to `module` since."""
+        if self._module is None:
+            return self.source.sampling(options)
+        self._sync_generation_config()
+        return dataclasses.replace(self.source, module=self._module).sampling(options)
+
+    def sync_frozen(self) -> None:
+        """Takes `frozen` from the module's `requires_grad` flags."""
+        if self._snapshot and (flags := self._snapshot.read_requires_grad()) != self._synced_flags:
+            self._synced_flags = flags
+            self.frozen = (self._trained() | self.frozen) - modules.trained_names(self._module)
+
+    def set_frozen(self, frozen: Mapping[str, bool]) -> None:
+        """Freezes or unfreezes the named parameters."""
+        self.sync_frozen()
+        self.frozen = {name for name in self.frozen | frozen.keys() if frozen.get(name, True)}
+        if self._module is not None:
+            modules.set_trained(self._module, self._trained())
+
+    def is_outdated(self) -> bool:
+        """Whether a script has changed `module` so that it must be loaded again.
+
+        Raises if the engine cannot compute what it has become.
+        """
+        if (snapshot := self._snapshot) is None:
+            return False
+        if not snapshot.is_current():
+            require_supported(self._module)
+        elif snapshot.read_requires_grad() == snapshot.requires_grad:
+            return False
+        self._sync_generation_config()
+        if (
+            self._take_fingerprint() == self._fingerprint
+            and modules.trained_names(self._module) == self._trained()
+        ):
+            self._snapshot = ModuleSnapshot(self._module, with_edits=self.engine.is_spread)
+            return False
+        if self._unblock_module:
+            raise BurnishError(
+                "trainer.model was changed, but its weights are spread over the ranks. Call "
+                "trainer.gather_model() on all of them first, or change the model before the trainer gets it."
+            )
+        return True
+
+    def _trained(self) -> set[str]:
+        """The value head is not part of `module`."""
+        names = self.engine.shapes(only_trained=True)
+        return {name for name in names if not name.startswith("value_head.")} - self.frozen
+
+    def _sync_generation_config(self) -> None:
+        if (config := getattr(self._module, "generation_config", None)) is not None:
+            self.source = dataclasses.replace(self.source, generation_config=config)
+
+    def _take_fingerprint(self) -> object:
+        module, lora = modules.split_adapter(self._module)
+        settings = lora and (lora.lora_alpha, lora.use_rslora, lora.lora_dropout)
+        pad_tokens = (
+            module.get_input_embeddings().padding_idx,
+            self.is_classifier and module.config.pad_token_id,
+        )
+        parameters = modules.fingerprint(module, with_edits=self.engine.is_spread)
+        return parameters, architecture(module.config), settings, pad_tokens
+
+    def _load(self, weights: Tensors, adapter: Tensors | None, vocab_size: int) -> _engine.Model:
+        module = self.source.module
+        stored_config = config_json(self.config, padding_idx=self.source.padding_idx)
+        options = self.load_options.engine_options()
+        options.update(head=self.head, vocab_size=vocab_size)
+        if self.is_classifier:
+            options["num_labels"] = self.config.num_labels
+        self.config.vocab_size = vocab_size
+        if self.lora is not None:
+            options["lora"] = resolve_adapter(self.lora, self.config, scores=self.is_classifier)
+            if not self.load_options.lora_dropout:
+                options["lora"]["lora_dropout"] = 0.0
+        adds_adapter = self.lora is not None and self.source.lora is None
+        if module is not None and self.load_options.trainable and not adds_adapter:
+            frozen = modules.frozen_names(module, adapted=self.lora is not None)
+            added = tuple(f"{name}.weight" for name in self._added_modules())
+            options["frozen"] = [name for name in frozen if not name.endswith(added)]
+        mesh = self.load_options.mesh
+        if mesh and module is not None and isinstance(weights, dict) and self.load_options.loads_on_all_ranks:
+            mesh.ranks.broadcast_from_main(weights | (adapter if isinstance(adapter, dict) else {}))
+        if self.head == "language_and_value":
+            weights = with_value_head(self.source, weights)
+        return _engine.Model(
+            stored_config, json.dumps(options), weights, adapter, mesh.engine if mesh else None
+        )
+
+    def _added_modules(self) -> list[str]:
+        """Those that train whole here, and did not in the adapter that the model came with."""
+        before, now = (
+            set(lora.modules_to_save or ()) if lora else set() for lora in (self.source.lora, self.lora)
+        )
+        return sorted(now - before)
+
+    def _bind_placeholders(self) -> None:
+        self._bind_module(modules.placeholder_tensors(self.engine.shapes()))
+        self._unblock_module = modules.block_weight_access(self._module)
+
+    def _bind_module(self, views: dict[str, torch.Tensor]) -> None:
+        is_new = self._module is None
+        module = self._make_module() if is_new else self._module
+        originals = modules.alias_parameters(module, views)
+        modules.set_trained(module, self._trained())
+        if is_new and self.source.module is None:
+            self._read_originals(originals, module.base_model_prefix)
+        device = next(iter(views.values())).device
+        if len({view.dtype for view in views.values()}) > 1:
+            modules.run_in_bfloat16(module, device)
+        self._module = module.to(device)
+        self._fingerprint = self._take_fingerprint()
+        self._snapshot = ModuleSnapshot(self._module, with_edits=self.engine.is_spread)
+
+    def _make_module(self) -> Any:
+        source = self.source
+        module = source.module
+        if module is None:
+            module = modules.empty_module(self.config, classifier=self.is_classifier)
+            module.generation_config = source.generation_config
+            module.get_input_embeddings().padding_idx = source.padding_idx
+            self.config = module.config
+        elif len(module.get_input_embeddings().weight) != self.engine.vocab_size:
+            module.resize_token_embeddings(self.engine.vocab_size, mean_resizing=False)
+        if self.lora is not None and not (source.module and source.lora):
+            module = modules.with_adapter(module, self.lora)
+        elif added := self._added_modules():
+            modules.add_modules_to_save(module, added)
+        return module
+
+    def _read_originals(self, originals: dict[str, torch.nn.Parameter], prefix: str) -> None:
+        """Fills what PEFT runs when an adapter is switched off, and the engine does not list."""
+        for name, parameter in originals.items():
+            parameter.data.zero_()
+            stored = find_tensor(self.source.weights(), name, name.removeprefix(f"{prefix}."))
+            if stored is not None:
+                parameter.data[: len(stored)] = stored
+
+
+def load_classifier(
+    source: Any,
+    *,
+    use_cpu: bool,
+    bf16: bool | None,
+    use_fused_kernels: bool = True,
+    mesh: Mesh | None = None,
+    trust_remote_code: bool = False,
+) -> _engine.Model:
+    """A sequence classifier that only scores, from a hub id, a folder, an adapter or a loaded model."""
+    load_options = LoadOptions(
+        use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False, mesh=mesh
+    )
+    return EngineModel(
+        ModelSource.of(source, None, trust_remote_code).copied(), load_options, head="scores"
+    ).engine

@@ -1,0 +1,198 @@
+"""Decides which LoRA adapter and which head a model is loaded with."""
+
+import contextlib
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import torch
+from transformers import PreTrainedConfig
+
+from burnish.errors import BurnishError
+from burnish.models.files import ModelFiles, read_json
+from burnish.models.lora import LoraSettings, disk_name
+from burnish.models.modules import empty_module
+from burnish.models.source import ModelSource
+from burnish.models.tensors import Tensors, fingerprint, shapes_of, with_file
+from burnish.models.tokens import load_tokenizer
+from burnish.notices import notice
+from burnish.runs.contents import VALUE_HEAD
+
+_EMBEDDINGS = {"gpt2": "wte"}
+
+
+def choose_adapter(
+    source: ModelSource, peft_config: Any, *, scores: bool, tokens: int
+) -> LoraSettings | None:
+    """The adapter that the model came with, or the new one that `peft_config` asks for.
+
+    `tokens` is the size of the tokenizer that it trains with, or 0 if it does not train.
+    """
+    if peft_config is not None and source.lora is not None:
+        raise BurnishError(
+            "The model already has an adapter, and peft_config asks for another: "
+            "leave out peft_config to train the first, or merge it into its base."
+        )
+    lora = source.lora if peft_config is None else LoraSettings.read(peft_config, has_weights=False)
+    if lora is None:
+        return None
+    _require_same_base(source, lora)
+    lora = _with_added_tokens(lora, source, scores=scores, tokens=tokens)
+    if not (source.module and source.lora):
+        lora = lora.with_modules_to_save("score") if scores else lora
+        lora = dataclasses.replace(lora, task_type="SEQ_CLS" if scores else "CAUSAL_LM")
+    files = source.files
+    init_kwargs = dict(source.config_changes)
+    if subfolder := files.options.get("subfolder"):
+        init_kwargs["subfolder"] = subfolder
+    if init_kwargs and tokens:
+        notice(f"the adapter records {init_kwargs} for its base: to use it in PEFT, load the base with that")
+    return dataclasses.replace(
+        lora.with_default_targets(source.config.model_type),
+        task_type=lora.task_type or (None if scores else "CAUSAL_LM"),
+        # An absolute path still finds the base from another working folder.
+        base_model_name_or_path=str(Path(files.name).resolve()) if files.is_local else files.name or None,
+        revision=files.options.get("revision") or (lora.revision if source.module else None),
+        base_model_init_kwargs=init_kwargs or None,
+        auto_mapping=None,
+    )
+
+
+def _require_same_base(source: ModelSource, lora: LoraSettings) -> None:
+    """A user who has named another base in the adapter's config gets that one."""
+    record, name = lora.auto_mapping, lora.base_model_name_or_path
+    if source.adapter_files is None or source.module is not None or not isinstance(record, dict):
+        return
+    expected = record.get("base_model_fingerprint") if record.get("base_model_name_or_path") == name else None
+    if expected and expected != fingerprint(source.files.weights()):
+        raise BurnishError(
+            f"The adapter {source.name!r} was trained over other weights than {name!r} has now. In its "
+            "adapter_config.json, set base_model_name_or_path (or revision) to where those are, such as a "
+            "folder in previous-runs, or remove auto_mapping to use it with the new weights."
+        )
+
+
+def _with_added_tokens(lora: LoraSettings, source: ModelSource, *, scores: bool, tokens: int) -> LoraSettings:
+    """With the embedding and the head trained whole, if the tokenizer has tokens that the base never saw."""
+    config, is_new = source.config, source.lora is None
+    tables = [_EMBEDDINGS.get(config.model_type, "embed_tokens"), *([] if scores else ["lm_head"])]
+    saved = {name.rpartition(".")[2] for name in lora.modules_to_save or ()}
+    missing = [name for name in tables if name not in saved]
+    if tokens > config.vocab_size and is_new:
+        missing = tables
+    elif not missing or (
+        lora.ensure_weight_tying and len(missing) < len(tables) and config.tie_word_embeddings
+    ):
+        return lora
+    else:
+        # An added pad token is never looked up or predicted, unless it also ends the text.
+        unused = {config.pad_token_id} if config.pad_token_id != config.eos_token_id else set()
+        if not tokens or not set(range(_base_tokens(source, tokens), tokens)) - unused:
+            return lora
+    notice("the tokenizer has new tokens, so the embedding and head train beside the adapter")
+    # A PEFT model that exists cannot be given a tied pair, and a trained half of one must stay as it is.
+    may_tie = is_new or (source.module is None and missing == tables)
+    tied = config.tie_word_embeddings and may_tie and not scores
+    return dataclasses.replace(lora.with_modules_to_save(*missing), ensure_weight_tying=tied)
+
+
+def _base_tokens(source: ModelSource, tokens: int) -> int:
+    """How many tokens the base model was saved with, or at least `tokens` if it has all of those.
+
+    The embedding's height does not tell: it may have spare rows, or have been resized since it was loaded.
+    """
+    files, rows = source.files, int(source.config.vocab_size)
+    if source.module is not None:
+        files = ModelFiles(files.name, {**files.options, "local_files_only": True})
+    try:
+        config, vocabulary = (files.find(name) for name in ("config.json", "tokenizer.json"))
+    except BurnishError:
+        if source.module is None:
+            raise
+        return rows  # A loaded model may have any name, or none.
+    rows = min(rows, read_json(config).get("vocab_size", rows)) if config else rows
+    # Reading the file is several times faster than building the tokenizer, which may add tokens to it.
+    with contextlib.suppress(ValueError, KeyError):
+        if vocabulary and tokens <= _stored_tokens(json.loads(vocabulary.read_bytes())):
+            return min(rows, tokens)
+    with contextlib.suppress(BurnishError):  # It may have been saved without a tokenizer.
+        base = dataclasses.replace(source, files=files, adapter_files=None)
+        return min(rows, len(load_tokenizer(base, source.trust_remote_code)))
+    return rows
+
+
+def _stored_tokens(tokenizer: dict[str, Any]) -> int:
+    return max([len(tokenizer["model"]["vocab"]), *(token["id"] + 1 for token in tokenizer["added_tokens"])])
+
+
+def require_saved_modules(source: ModelSource, adapter: Tensors | None, *, scores: bool) -> None:
+    """An adapter's file must have each module that its config says it trained whole."""
+    if source.lora is None or source.module is not None or not source.lora.modules_to_save:
+        return
+    with torch.device("meta"):
+        wanted = source.lora.saved_modules(empty_module(source.config, classifier=scores))
+    stored = shapes_of(adapter or {})
+    if missing := [f"{name}.weight" for name in wanted if disk_name(f"{name}.weight") not in stored]:
+        raise BurnishError(
+            f"The adapter {source.name!r} has no {', '.join(missing)}, which its modules_to_save lists: "
+            "save the adapter again."
+        )
+
+
+def stored_rows(adapter: Tensors | None, *modules: str) -> int | None:
+    """The height of the first of these modules that an adapter holds whole."""
+    shapes = shapes_of(adapter or {})
+    names = (disk_name(f"{module}.weight") for module in modules)
+    return next((shapes[name][0] for name in names if name in shapes), None)
+
+
+def resolve_adapter(lora: LoraSettings, config: PreTrainedConfig, *, scores: bool) -> dict[str, Any]:
+    """The engine's `lora` option."""
+    with torch.device("meta"):
+        return lora.engine_options(empty_module(config, classifier=scores))
+
+
+Head: TypeAlias = Literal["language", "scores", "language_and_value"]
+# The engine refuses a checkpoint with any other weights that it has no place for.
+_UNUSED_HEADS = {
+    "language": ("score.", "v_head.", "value_head."),
+    "scores": ("lm_head.", "v_head.", "value_head."),
+    "language_and_value": ("score.", "v_head."),
+}
+
+
+def check_head(
+    source: ModelSource, head: Head, weights: Tensors, adapter: Tensors | None, labels: int | None
+) -> None:
+    """Checks that the model has this head or can be given it, and sets a classifier's `num_labels`."""
+    if source.is_classifier and head != "scores":
+        raise BurnishError(f"{source.name!r} is a sequence classifier, but a language model is needed.")
+    names = shapes_of(weights)
+    if heads := [name for name in names if name.startswith(_UNUSED_HEADS[head])]:
+        notice(f"{source.name!r} has weights of another head, which are not used: {', '.join(heads)}")
+    if head != "scores":
+        return
+    if source.is_classifier and "score.weight" not in names and not stored_rows(adapter, "score"):
+        raise BurnishError(
+            f"{source.name!r} is a sequence classifier, but its weights have no score.weight, so its "
+            "scores would be random: save it again with its head."
+        )
+    if source.module is not None and not source.is_classifier:
+        raise BurnishError(
+            "A reward or value model must be a sequence classifier: load it with "
+            "AutoModelForSequenceClassification and num_labels=1, or give its name."
+        )
+    stored = (stored_rows(adapter, "score") or source.config.num_labels) if source.is_classifier else labels
+    if stored is None:
+        raise BurnishError(f"{source.name!r} has no head that scores: train one with `burnish reward`.")
+    if labels not in (None, stored):
+        raise BurnishError(f"{source.name!r} has {stored} labels: give a model with num_labels={labels}.")
+    source.config.num_labels = stored
+
+
+def with_value_head(source: ModelSource, weights: Tensors) -> Tensors:
+    """Adds the one that an earlier PPO run saved beside the model, if there is one."""
+    files = source.adapter_files or source.files
+    path = files.find(VALUE_HEAD) if source.module is None or files.is_local else None
+    return weights if path is None else with_file(weights, str(path))

@@ -1,0 +1,187 @@
+"""The built-in reward functions, for GSM8K, for mathematical answers, and for format and length."""
+
+import math
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from burnish.data.messages import Content
+from burnish.errors import BurnishError
+from burnish.rewards.functions import RewardFunction, ground_truth, text_of
+
+# verl looks no further back than this for the answer.
+TAIL_CHARACTERS = 300
+MARKED_NUMBER = re.compile(r"#### (-?[0-9.,]+)")
+ANY_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
+
+
+def gsm8k_reward(completions: list[Content], **columns: Any) -> list[float]:
+    """1 if the last number after `#### ` is spelled as the answer is, commas aside, and else 0."""
+    found = (MARKED_NUMBER.findall(text_of(completion)[-TAIL_CHARACTERS:]) for completion in completions)
+    return [
+        float(bool(numbers) and numbers[-1].replace(",", "") == answer)
+        for numbers, answer in zip(found, _answers(columns, len(completions)), strict=True)
+    ]
+
+
+def gsm8k_lenient_reward(completions: list[Content], **columns: Any) -> list[float]:
+    """1 if the last number anywhere has the answer's value, and else 0."""
+    found = (ANY_NUMBER.findall(text_of(completion)) for completion in completions)
+    return [
+        float(bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(answer))
+        for numbers, answer in zip(found, _answers(columns, len(completions)), strict=True)
+    ]
+
+
+def _answers(columns: dict[str, Any], count: int) -> list[str]:
+    lists = {name: values for name, values in columns.items() if isinstance(values, list)}
+    return [
+        _final_number(ground_truth({name: values[at] for name, values in lists.items()}))
+        for at in range(count)
+    ]
+
+
+def _final_number(answer: Any) -> str:
+    number = str(answer).rpartition("####")[2].strip().replace(",", "")
+    if not ANY_NUMBER.fullmatch(number):
+        raise ValueError(
+            "the `answer` column (or verl's `reward_model`) must hold a number, or end in `#### ` and one, "
+            f"but has {answer!r:.60}"
+        )
+    return number
+
+
+LogExtra = Callable[[str, list[Any]], None]
+
+
+class _Grade(NamedTuple):
+    reward: float | None
+    gold: str
+    answer: str
+
+
+def accuracy_reward(
+    completions: list[Content], solution: list[str], log_extra: LogExtra | None = None, **_: Any
+) -> list[float | None]:
+    """1 for a right answer and 0 for a wrong one. None where the solution cannot be parsed."""
+    grades = [
+        _grade(text_of(completion), gold) for completion, gold in zip(completions, solution, strict=True)
+    ]
+    return _logged(grades, solution, log_extra)
+
+
+def reasoning_accuracy_reward(
+    completions: list[Content],
+    solution: list[str],
+    reasoning_delimiters: list[str] | None = None,
+    log_extra: LogExtra | None = None,
+    **_: Any,
+) -> list[float | None]:
+    """Like `accuracy_reward`, for what follows the reasoning. Reasoning that never ends gets 0."""
+    delimiters = ["</think>"] if reasoning_delimiters is None else reasoning_delimiters
+
+    def grade(text: str, gold: str) -> _Grade:
+        for delimiter in delimiters:
+            if delimiter in text:
+                return _grade(text.rpartition(delimiter)[2], gold)
+        return _Grade(0.0, "[incomplete reasoning]", "[incomplete reasoning]")
+
+    grades = [
+        grade(text_of(completion), gold) for completion, gold in zip(completions, solution, strict=True)
+    ]
+    return _logged(grades, solution, log_extra)
+
+
+def get_cosine_scaled_reward(
+    max_len: int,
+    min_value_wrong: float = -1.0,
+    max_value_wrong: float = -0.5,
+    min_value_correct: float = 0.5,
+    max_value_correct: float = 1.0,
+) -> RewardFunction:
+    """Accuracy scaled by length: a right answer is best when short, and a wrong one least bad when long."""
+
+    def scaled(correct: float, length: int) -> float:
+        shortest, longest = (
+            (max_value_correct, min_value_correct) if correct else (min_value_wrong, max_value_wrong)
+        )
+        brevity = (1 + math.cos(math.pi * min(length / max_len, 1))) / 2
+        return longest + (shortest - longest) * brevity
+
+    def cosine_scaled_reward(
+        completions: list[Content], solution: list[str], completion_ids: list[list[int]], **_: Any
+    ) -> list[float | None]:
+        graded = zip(accuracy_reward(completions, solution), completion_ids, strict=True)
+        return [None if correct is None else scaled(correct, len(ids)) for correct, ids in graded]
+
+    return cosine_scaled_reward
+
+
+def _grade(text: str, solution: str) -> _Grade:
+    try:
+        from latex2sympy2_extended import NormalizationConfig
+        from math_verify import LatexExtractionConfig, parse, verify
+    except ImportError:
+        raise BurnishError(
+            "This reward needs math-verify. Install it with `pip install math-verify`."
+        ) from None
+
+    gold = parse(str(solution), parsing_timeout=10)
+    if not gold:
+        return _Grade(None, "[unparseable]", "[skipped]")
+    boxed_first = LatexExtractionConfig(
+        normalization_config=NormalizationConfig(units=True),
+        boxed_match_priority=0,
+        try_extract_without_anchor=False,
+    )
+    answer = parse(text, [boxed_first], extraction_mode="first_match", parsing_timeout=10)
+    return _Grade(float(verify(gold, answer, timeout_seconds=5)), str(gold), str(answer or "[unparseable]"))
+
+
+def _logged(grades: list[_Grade], solution: list[str], log_extra: LogExtra | None) -> list[float | None]:
+    if log_extra is not None:
+        log_extra("solution", list(solution))
+        log_extra("gold_parsed", [grade.gold for grade in grades])
+        log_extra("answer_parsed", [grade.answer for grade in grades])
+    return [grade.reward for grade in grades]
+
+
+def think_format_reward(completions: list[Content], **_: Any) -> list[float]:
+    """1 if the completion opens with its only `<think>` and closes it, and else 0."""
+    texts = map(text_of, completions)
+    return [
+        float(text.startswith("<think>") and text.count("<think>") == 1 and "</think>" in text)
+        for text in texts
+    ]
+
+
+def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> RewardFunction:
+    """`max_penalty` times the share of a completion's token n-grams that repeat an earlier one."""
+    if max_penalty > 0:
+        raise BurnishError(f"max_penalty must be zero or negative, but is {max_penalty}")
+
+    def penalty(ids: list[int]) -> float:
+        ngrams = [tuple(ids[start : start + ngram_size]) for start in range(len(ids) - ngram_size + 1)]
+        distinct = len(set(ngrams))
+        return max_penalty * (1 - distinct / len(ngrams)) if distinct < len(ngrams) else 0.0
+
+    def repetition_penalty_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [penalty(ids) for ids in completion_ids]
+
+    return repetition_penalty_reward
+
+
+def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> RewardFunction:
+    """DAPO's length penalty: falls from 0 to -1 over the last `soft_punish_cache` tokens that are allowed."""
+
+    def penalty(length: int) -> float:
+        if length > max_completion_len:
+            return -1.0
+        excess = length - (max_completion_len - soft_punish_cache)
+        return -excess / soft_punish_cache if excess > 0 else 0.0
+
+    def soft_overlong_punishment_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        return [penalty(len(ids)) for ids in completion_ids]
+
+    return soft_overlong_punishment_reward

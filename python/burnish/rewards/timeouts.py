@@ -1,0 +1,101 @@
+"""Stops a user's function that passes its time limit, and says where in their code a fault was."""
+
+import asyncio
+import os
+import signal
+import site
+import sysconfig
+import threading
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+from burnish.errors import BurnishError
+
+# A function that catches everything is interrupted again after this many seconds.
+REPEAT_SECONDS = 0.5
+
+
+class RewardTimeout(BaseException):
+    """Raised inside a function that passed its limit. It is no `Exception`, since graders catch those."""
+
+
+# A grader that runs the model's code may be told to exit by it.
+REWARD_ERRORS = (Exception, SystemExit, RewardTimeout)
+
+
+def call_with_timeout(seconds: float | None, call: Callable[[], Any]) -> Any:
+    """Calls it on this thread. SIGALRM is left to graders such as math-verify, which use it themselves."""
+    if seconds is None:
+        return call()
+    if threading.current_thread() is not threading.main_thread():
+        raise BurnishError("reward_timeout can only interrupt the main thread. Train there, or unset it.")
+    deadline, running = time.monotonic() + seconds, False
+    raised: list[RewardTimeout] = []
+
+    def interrupt(*_: object) -> None:
+        if running and time.monotonic() >= deadline:
+            raised.append(RewardTimeout())
+            raise raised[-1]
+
+    stop_alarms = _start_alarms(seconds, interrupt)
+    try:
+        running = True
+        return call()
+    finally:
+        running = False
+        stop_alarms()
+        # Whatever the function made of the interruption, the first one shows where it was.
+        if raised:
+            raise raised[0]
+
+
+def _start_alarms(seconds: float, handler: Callable[..., None]) -> Callable[[], None]:
+    """A thread wakes a function that waits, and a CPU timer one that holds the GIL, as `9**9**9` does."""
+    stopped, caller = threading.Event(), threading.get_ident()
+
+    def wake() -> None:
+        wait = seconds
+        while not stopped.wait(wait):
+            signal.pthread_kill(caller, signal.SIGVTALRM)
+            wait = REPEAT_SECONDS
+
+    def stop() -> None:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        stopped.set()
+        waker.join()
+        # Ignoring the signal discards one that is still on its way, which would end the process.
+        signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
+        signal.signal(signal.SIGVTALRM, previous)
+
+    previous = signal.signal(signal.SIGVTALRM, handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds + REPEAT_SECONDS, REPEAT_SECONDS)
+    waker = threading.Thread(target=wake, daemon=True)
+    waker.start()
+    return stop
+
+
+async def await_with_timeout(seconds: float | None, pending: Awaitable[Any]) -> Any:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await pending
+    except TimeoutError as error:
+        if not limit.expired():
+            raise
+        # The cancellation passed through the line at which the function was waiting.
+        raise RewardTimeout().with_traceback((error.__cause__ or error).__traceback__) from None
+
+
+def describe_error(error: BaseException) -> str:
+    """An error on one line, and then the frames of the user's own code that it passed through."""
+    return f"{type(error).__name__}: {error}{user_traceback(error)}"
+
+
+def user_traceback(error: BaseException) -> str:
+    folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), Path(__file__).parents[1])
+    libraries = (*(f"{folder}{os.sep}" for folder in folders), "<frozen")
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    return "\n" + "".join(traceback.format_list(own)).rstrip() if own else ""

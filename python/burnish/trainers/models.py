@@ -1,0 +1,341 @@
+"""The models that take part in a run, and the engine's trainer over them."""
+
+import dataclasses
+import importlib.util
+import json
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from burnish import _engine
+from burnish.configs import TrainingConfig
+from burnish.errors import BurnishError
+from burnish.mesh import Mesh
+from burnish.models import EngineModel, LoadOptions, ModelSource, modules
+from burnish.models.changes import WeightEdits
+from burnish.models.loading import Head
+from burnish.models.tensors import sample_step
+from burnish.notices import notice
+
+_CHANGED_IN_RUN = (
+    "{} was changed in a way that needs it to be loaded again, which cannot be done in mid-run. A callback "
+    "may edit weights in place, and freeze or unfreeze parameters that were trainable when training began. "
+    "To unfreeze one later, leave it trainable and freeze it in on_train_begin."
+)
+
+
+class ModelSet:
+    """The policy, and perhaps a reference and a `second` model: PPO's critic or PRIME's reward model.
+
+    The engine lays out its buffers by what trains. So when a script freezes, resizes or merges parameters
+    through `trainer.model`, the policy is loaded again from that object before the engine next runs. The
+    optimizer's state and the reference outlive that, and any change of options.
+    """
+
+    policy: EngineModel
+
+    def __init__(self, args: TrainingConfig, tokens: int, mesh: Mesh) -> None:
+        self._kind, self._tokens = args.kind, tokens
+        self._trust_remote_code = args.trust_remote_code
+        self._load_options = LoadOptions(
+            use_cpu=args.use_cpu,
+            bf16=args.bf16,
+            use_fused_kernels=args.use_fused_kernels,
+            seed=args.seed,
+            lora_dropout=not getattr(args, "disable_dropout", False),
+            mesh=mesh,
+        )
+        self.reference: EngineModel | None = None
+        self.critic: EngineModel | None = None  # PPO's, unless it is a head on the policy
+        self.reward_model: EngineModel | None = None  # PRIME's
+        self._trained_policy: Callable[[], EngineModel | None] = lambda: None
+        self._engine: _engine.Trainer | None = None
+        self._options: Mapping[str, Any] = {}
+        self._state = _engine.TrainingState()
+        self._initial_weights: InitialWeights | None = None
+        self._reference_edits: WeightEdits | None = None
+        self._ever_frozen: list[set[str]] = [set(), set()]  # in this run, of the policy and the second model
+        self.is_training = False
+        self._trained_before_reset = False  # under an earlier state
+
+    @property
+    def loaded(self) -> list[EngineModel]:
+        return [model for model in (self.policy, self.reference, self.critic, self.reward_model) if model]
+
+    @property
+    def context_length(self) -> int:
+        """The shortest context of any of the models."""
+        return min(model.source.context_length for model in self.loaded)
+
+    @property
+    def is_policy_trained(self) -> bool:
+        """Whether the policy is still the one that the latest call of `train` used."""
+        return self._trained_policy() is self.policy
+
+    def mark_policy_trained(self) -> None:
+        self._trained_policy = weakref.ref(self.policy)
+
+    def module_for_callbacks(self) -> Any:
+        """Returns None for an adapter if PEFT is not installed, since trackers work without a model."""
+        return self.policy.module if self.policy.lora is None or importlib.util.find_spec("peft") else None
+
+    def source_of(self, model: Any) -> ModelSource:
+        return ModelSource.of(model, None, self._trust_remote_code)
+
+    def load_policy(self, source: ModelSource, peft_config: Any, head: Head = "language") -> None:
+        if source.has_dropout:
+            notice("the dropout in the model's config is off during training")
+        self._initial_weights = InitialWeights(source)
+        self.policy = self._load(source, head, peft_config)
+        self._initial_weights.record(self.policy)
+        self.policy.share_weights()
+
+    def load_reference(self, model: Any, policy: ModelSource) -> None:
+        if model is None:
+            return
+        if model is policy.module:
+            raise BurnishError("ref_model is the model itself, which will change: leave ref_model out.")
+        self.reference = self._load(self.source_of(model).copied(), "language", trainable=False)
+        if (module := self.reference.source.module) is not None:
+            self._reference_edits = WeightEdits(module, self.reference.engine)
+
+    def load_critic(self, model: Any) -> None:
+        self.critic = self._load(self.source_of(model), "scores")
+        self.critic.share_weights()
+
+    def load_reward_model(
+        self, model: Any, policy: ModelSource, peft_config: Any, **load_options: Any
+    ) -> None:
+        """Without a `model` of its own, PRIME's reward model starts as a copy of the policy."""
+        if model is None or model is policy.module:
+            self.reward_model = self._load(policy.copied(), "language", peft_config, **load_options)
+        else:
+            self.reward_model = self._load(self.source_of(model), "language", **load_options)
+            self.reward_model.share_weights()
+
+    def replace_policy(self, module: Any) -> None:
+        if self.is_training:
+            raise BurnishError("trainer.model cannot be replaced during training.")
+        before, earlier = self.policy, self.policy.source
+        is_same_model = modules.base_of(module) is modules.base_of(before.module)
+        # The module's own dtype is now that of the engine's weights, not the one that the user chose.
+        source = dataclasses.replace(ModelSource.of(module), dtype=earlier.dtype)
+        if source.name == earlier.files.name:
+            source = dataclasses.replace(
+                source,
+                files=earlier.files,
+                config_changes=earlier.config_changes,
+                trust_remote_code=earlier.trust_remote_code,
+            )
+        self._engine = None
+        initial = InitialWeights(source)
+        # A rank that has the whole model may be the only one to change it, as for saving it merged.
+        self.policy = self._load(source, self.policy.head, loads_on_all_ranks=self.policy.engine.is_spread)
+        self.policy.share_weights()
+        for name in before.engine.shapes() if is_same_model else ():
+            if name.startswith("value_head."):  # The module has no place for it.
+                self.policy.engine.assign(name, before.engine.gather(name))
+        has_trained = self._state.has_trained or self._trained_before_reset
+        is_continued = (
+            has_trained and is_same_model and before.engine.vocab_size == self.policy.engine.vocab_size
+        )
+        if is_continued and (before.lora is None or self.policy.lora is not None):
+            self._state.move_optimizer(before.engine, self.policy.engine)
+            return
+        # Merging an adapter has changed the frozen weights that its reference shares.
+        self._state, self._trained_before_reset = _engine.TrainingState(), is_continued
+        if not is_continued:
+            if has_trained:
+                notice("this is another model, so the optimizer and the reference start afresh")
+            self._initial_weights = initial
+            initial.record(self.policy)
+
+    def current_policy(self) -> EngineModel:
+        if self.is_training:
+            self.policy.sync_frozen()
+        if self.policy.is_outdated():
+            if self.is_training:
+                raise BurnishError(_CHANGED_IN_RUN.format("trainer.model"))
+            self.replace_policy(self.policy.module)
+        return self.policy
+
+    def frozen(self) -> list[dict[str, bool]]:
+        """For each model that trains, the parameters frozen in this run, and whether each still is."""
+        for model in self._trained():
+            model.sync_frozen()
+        pairs = zip(self._trained(), self._ever_frozen, strict=False)
+        return [{name: name in model.frozen for name in sorted(ever | model.frozen)} for model, ever in pairs]
+
+    def resume(self, frozen: list[dict[str, bool]]) -> None:
+        for model, ever, its in zip(self._trained(), self._ever_frozen, frozen, strict=False):
+            model.set_frozen(its)
+            ever.update(its)
+        if self._initial_weights and self._initial_weights.is_checkpoint:
+            self._initial_weights = None  # The run began before that checkpoint.
+
+    def sync_weight_edits(self) -> None:
+        """Takes up the weights that a callback may have edited, in the bfloat16 copies and the reference."""
+        for model in self._trained():
+            model.engine.refresh()
+        if self._reference_edits:
+            self._reference_edits.sync()
+
+    def engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
+        """The engine's trainer, under these options and over the models as a script has left them."""
+        policy = self.current_policy()
+        if "reward_names" in options:
+            options = policy.sampling(options)
+        if auxiliary := self.critic or self.reward_model:
+            auxiliary.sync_frozen()
+            if auxiliary.is_outdated():
+                raise BurnishError(_CHANGED_IN_RUN.format("The critic or reward model"))
+        if self._engine is None or options != self._options:
+            self._load_reference_late(options)
+            if self._engine is not None and self.is_training:
+                self._engine.set_options(json.dumps(options))
+            else:
+                self._engine = None
+                self._engine = self._make_engine(options)
+            self._options = options
+        if self._reference_edits and not self.is_training:
+            self._reference_edits.sync()
+        self._send_frozen()
+        return self._engine
+
+    @contextmanager
+    def exposing_gradients(self) -> Iterator[None]:
+        """Sets `.grad` on the policy's parameters, and afterwards copies back any that were replaced.
+
+        The update skips a parameter whose `.grad` was set to None.
+        """
+        policy = self.policy
+        gradients, named = policy.engine.gradients(), modules.by_engine_name(policy.module)
+        parameters = {name: named[name] for name in gradients if name in named and name not in policy.frozen}
+        skipped = set()
+        for name, parameter in parameters.items():
+            parameter.grad = gradients[name]
+        try:
+            yield
+        finally:
+            for name, parameter in parameters.items():
+                if parameter.grad is None:
+                    skipped.add(name)
+                elif parameter.grad.data_ptr() != gradients[name].data_ptr():
+                    gradients[name].copy_(parameter.grad)
+                parameter.grad = None
+        self._send_frozen(skipped)
+
+    def _send_frozen(self, in_this_update: Iterable[str] = ()) -> None:
+        for model, names in zip(self._trained(), self._ever_frozen, strict=False):
+            names |= model.frozen
+        auxiliary = self.critic or self.reward_model
+        self._state.set_frozen(
+            {*self.policy.frozen, *in_this_update}, auxiliary.frozen if auxiliary else set()
+        )
+
+    def _make_engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
+        policy = self.policy
+        if not policy.engine.shapes(only_trained=True):
+            raise BurnishError(
+                "No parameter of the model trains: turn requires_grad on for some, "
+                "or load a PeftModel with is_trainable=True."
+            )
+        if (mesh := policy.load_options.mesh) and not policy.load_options.loads_on_all_ranks:
+            mesh.ranks.broadcast_from_main(policy.engine.parameters())
+        others = self.reference, self.critic or self.reward_model
+        reference, auxiliary = (model.engine if model else None for model in others)
+        return _engine.Trainer(
+            self._kind, json.dumps(options), policy.engine, reference, auxiliary, self._state
+        )
+
+    def _load_reference_late(self, options: Mapping[str, Any]) -> None:
+        """For options that need a reference only after some training, as when beta rises from 0."""
+        state, weight = self._state, options.get("beta") or options.get("kl_coef")
+        is_needed = weight and not (options.get("precompute_ref_log_probs") and state.has_trained)
+        if (
+            not is_needed
+            or self.reference
+            or state.has_reference
+            or not (state.has_trained or self._trained_before_reset)
+        ):
+            return
+        load = partial(self._load, head="language", trainable=False)
+        initial = self._initial_weights.load(load) if self._initial_weights else None
+        if initial is None:
+            raise BurnishError(
+                "These options need a reference, but the model's weights from before training were not kept "
+                "and are not in its files. Give beta (in PPO, kl_coef) a value above 0 from the start, "
+                "however small."
+            )
+        state.set_reference(initial.engine, self.policy.engine)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        self.is_training, self._ever_frozen = True, [set(), set()]
+        self.drop_gathered_weights()
+        try:
+            yield
+        finally:
+            self.is_training = False
+        for model in self._trained():
+            if model.source.module is not None:
+                model.gather()
+
+    def drop_gathered_weights(self) -> None:
+        """Copies of spread weights are about to be out of date."""
+        for model in self._trained():
+            model.drop_gathered_weights()
+
+    def _trained(self) -> list[EngineModel]:
+        """PRIME's copy of the policy came from the same object, which is not its own."""
+        auxiliary = self.critic or self.reward_model
+        if auxiliary and auxiliary.source.module is not self.policy.source.module:
+            return [self.policy, auxiliary]
+        return [self.policy]
+
+    def _load(self, source: ModelSource, head: Head, peft_config: Any = None, **changes: Any) -> EngineModel:
+        load_options = dataclasses.replace(self._load_options, **changes)
+        return EngineModel(
+            source, load_options, head=head, labels=1, tokens=self._tokens, peft_config=peft_config
+        )
+
+
+class InitialWeights:
+    """Keeps no copy of them. It reads the model's files again, if those still hold the same weights."""
+
+    def __init__(self, source: ModelSource) -> None:
+        # The weights of a loaded model's adapter are in no file.
+        has_files = source.files.name and not (source.module is not None and source.lora)
+        self._source = dataclasses.replace(source.copied(), module=None) if has_files else None
+        self._samples: dict[str, list[float]] = {}
+
+    @property
+    def is_checkpoint(self) -> bool:
+        files = self._source and (self._source.adapter_files or self._source.files)
+        return bool(files and files.is_local and files.find("checkpoint.json"))
+
+    def record(self, model: EngineModel) -> None:
+        if self._source:
+            self._samples = _samples_of(model)
+
+    def load(self, load: Callable[[ModelSource], EngineModel]) -> EngineModel | None:
+        if self._source is None:
+            return None
+        try:
+            model = load(self._source.copied())
+        except BurnishError:
+            return None
+        return model if _samples_of(model).items() <= self._samples.items() else None
+
+
+def _samples_of(model: EngineModel) -> dict[str, list[float]]:
+    """In bfloat16, which is how a model that does not train may hold them."""
+    engine = model.engine
+    return {
+        name: engine.sample(name, sample_step(shape)).to(torch.bfloat16).tolist()
+        for name, shape in engine.shapes().items()
+    }

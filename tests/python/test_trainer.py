@@ -110,11 +110,11 @@ def test_named_evaluation_sets(model_folder, tmp_path):
         run.evaluate("middle")
 
 
-def test_a_new_run_replaces_the_logs_and_an_evaluation_adds_to_them(model_folder, tmp_path):
+def test_a_new_run_replaces_the_logs_and_only_its_own_evaluation_adds_to_them(model_folder, tmp_path):
     runs.trained("SFT", model_folder(), tmp_path)
-    runs.trained("SFT", model_folder(), tmp_path)
+    runs.trained("SFT", model_folder(), tmp_path).evaluate(runs.TEXTS)
     runs.trainer("SFT", model_folder(), tmp_path).evaluate(runs.TEXTS)
-    assert [entry["step"] for entry in runs.read_lines(tmp_path / "metrics.jsonl")] == [1, 2, 2, 0]
+    assert [entry["step"] for entry in runs.read_lines(tmp_path / "metrics.jsonl")] == [1, 2, 2, 2]
 
 
 def test_what_scripts_call_between_training_and_saving(model_folder, tmp_path, capsys):

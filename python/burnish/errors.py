@@ -1,16 +1,16 @@
-"""The errors that the package raises: for a user's mistake, and for a run that was told to stop."""
+"""The exceptions that the package raises for a user's mistake and for a stop signal."""
 
 from pathlib import Path
 
 
 class BurnishError(ValueError):
-    """A mistake in options, data or files. The message names it and says how to mend it."""
+    """A mistake in options, data or files. The message names it and says how to fix it."""
 
 
 class Stopped(SystemExit, KeyboardInterrupt):
-    """A signal stopped the run, which saved its last step. Uncaught, it ends a script with no traceback.
+    """A signal stopped the run after it saved its last step. If uncaught, it exits with no traceback.
 
-    `saved_model` is the folder of a final save that the signal came during.
+    `saved_model` is the model's folder if the signal arrived during the final save.
     """
 
     def __init__(
@@ -27,4 +27,4 @@ class Stopped(SystemExit, KeyboardInterrupt):
         else:
             self.summary = f"stopped after step {step}, which is saved in {checkpoint}."
             call = f"trainer.train(resume_from_checkpoint={str(checkpoint)!r})"
-            super().__init__(f"burnish: {self.summary} To go on:\n  {call}")
+            super().__init__(f"burnish: {self.summary} To resume:\n  {call}")

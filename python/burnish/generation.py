@@ -1,4 +1,4 @@
-"""Text from a model that the engine holds."""
+"""Generates text with a model that the engine holds."""
 
 import json
 import os
@@ -16,7 +16,7 @@ from burnish.errors import BurnishError
 from burnish.models import EngineModel, LoadOptions, ModelSource
 from burnish.models.tokens import load_tokenizer, stop_token_ids
 
-# Plain text, or a chat's messages.
+# A prompt is plain text or a list of chat messages.
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _SAMPLING = (
@@ -26,7 +26,7 @@ _SAMPLING = (
 
 
 def sampling_options(sampling: Mapping[str, Any]) -> dict[str, Any]:
-    """The engine's options for these, which may give the length by transformers' name."""
+    """Converts sampling arguments to the engine's options. `max_new_tokens` is transformers' name."""
     names = {name: name for name in _SAMPLING} | {"max_new_tokens": "max_completion_length"}
     if unknown := [name for name in sampling if name not in names]:
         raise BurnishError(" ".join(unknown_option(name, names, "generate") for name in unknown))
@@ -40,7 +40,7 @@ def complete(
     options: Mapping[str, Any],
     **template: Any,
 ) -> list[str]:
-    """The completions of each prompt in turn, without their stop tokens."""
+    """Returns the completions of each prompt in order, without their stop tokens."""
     if isinstance(prompts, str):
         raise BurnishError("prompts must be a list: put a single prompt in brackets.")
     completions = model.generate(_encode(tokenizer, prompts, template), json.dumps(options))
@@ -59,9 +59,9 @@ def stream_reply(
     write: Callable[[str], object],
     **sampling: Any,
 ) -> None:
-    """Gives `write` the reply of a model or adapter as it comes, in whole characters.
+    """Streams the reply of a model or adapter to `write`, never splitting a character.
 
-    `sampling` has any of max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty and seed.
+    `sampling` may have max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty and seed.
     """
     source = ModelSource.of(model, model_init_kwargs)
     tokenizer = load_tokenizer(source)
@@ -90,12 +90,14 @@ def _as_chat(tokenizer: Any, prompt: str, system: str | None) -> Prompt:
         turns = {"system": system, "user": prompt}
         return [{"role": role, "content": text} for role, text in turns.items() if text is not None]
     if system is not None:
-        raise BurnishError("This model has no chat template, and so no system message: put it in the prompt.")
+        raise BurnishError(
+            "This model has no chat template, so it takes no system message: put that text in the prompt."
+        )
     return prompt
 
 
 def _encode(tokenizer: Any, prompts: Sequence[Prompt], template: Mapping[str, Any]) -> list[list[int]]:
-    """The very ids that an RL trainer would make of these prompts."""
+    """Tokenises the prompts exactly as an RL trainer would."""
     formatter, pieces = ChatFormatter(tokenizer), []
     for number, prompt in enumerate(prompts, 1):
         try:

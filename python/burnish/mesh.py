@@ -19,7 +19,11 @@ from burnish.ranks.launch import Launch, cores_per_rank
 
 @dataclass(frozen=True)
 class Layout:
-    """A rank's number is (pipeline rank * copies + copy) * shards + shard. `options` are the engine's."""
+    """The size of each dimension of the mesh, and the engine's options for it.
+
+    Each pipeline stage has `copies` copies of its weights, and each copy is sharded over `shards` ranks. A
+    rank's number is (pipeline rank * copies + copy) * shards + shard.
+    """
 
     pipeline: int
     copies: int
@@ -28,7 +32,7 @@ class Layout:
 
     @classmethod
     def of(cls, args: ParallelOptions, launch: Launch) -> Self:
-        """Raises, naming the option to change, if the ranks do not divide."""
+        """Computes the layout, or raises an error naming the option that does not divide the ranks."""
         sharding, pipelining = args.sharding(), args.pipeline_options()
         pipeline = pipelining["pipeline_parallel_degree"]
         if launch.size % pipeline:
@@ -53,7 +57,7 @@ class Layout:
         return self.copies * self.shards
 
     def groups(self) -> dict[str, list[range]]:
-        """For each of a mesh's roles, the sets of ranks that act together in it."""
+        """Returns the ranks of every process group, by its role. "ends" joins the first and last stages."""
         replicas, shards, size = self.replicas, self.shards, self.pipeline * self.replicas
         stages = range(0, size, replicas)
         return {
@@ -65,7 +69,7 @@ class Layout:
         }
 
 
-# Scripts put times and ranks into these, and only the first rank's count.
+# These may differ between ranks, since scripts put times and rank numbers in them. Rank 0's values are used.
 _PER_RANK_OPTIONS = (
     "output_dir",
     "run_name",
@@ -87,7 +91,11 @@ class Mesh:
     def open(
         cls, args: TrainingConfig, layout: Layout, config: str, model: Callable[[], dict[str, Any]]
     ) -> Self:
-        """`config` is the policy's. `model` gives its options, which name a device once the rank has one."""
+        """Connects the ranks and creates their process groups.
+
+        `config` is the policy's config as JSON. `model` returns its load options, and is called only after
+        this rank has chosen its device.
+        """
         options = layout.options | {"micro_batches": args.gradient_accumulation_steps}
         is_auto = options.get("pipeline_schedule") == "auto"
         if is_auto:
@@ -101,7 +109,7 @@ class Mesh:
         if is_auto:
             chosen = engine.choose_schedule(config, json.dumps(args.engine_options() | model()))
             engine = _engine.Mesh(ranks.world, groups, json.dumps(options | {"pipeline_schedule": chosen}))
-            notice(f"pipeline_schedule auto takes {chosen}, the fastest in simulation that fits memory")
+            notice(f"pipeline_schedule auto chose {chosen}, the fastest in simulation that fits memory")
         if ranks.launch.size > 1 and (options["offload"] or not ranks.on_gpus):
             _warn_about_threads(ranks)
         if layout.pipeline > 1:
@@ -110,7 +118,7 @@ class Mesh:
 
 
 def check_options_match(ranks: Ranks, args: TrainingConfig, layout: Layout) -> None:
-    """Raises on all ranks if they differ. All take the first rank's output_dir."""
+    """Raises on all ranks if their options differ, and gives them all rank 0's output_dir."""
     shared = {
         name: value
         for name, value in args.honoured_values().items()
@@ -129,11 +137,13 @@ def _warn_about_pipeline(mesh: _engine.Mesh, options: Mapping[str, Any]) -> None
     if options["micro_batches"] < mesh.least_micro_batches:
         notice(
             f"{mesh.schedule} needs {mesh.least_micro_batches} micro-batches, which is more than "
-            "gradient_accumulation_steps, so each batch is cut finer, with empty ones if need be"
+            "gradient_accumulation_steps, so each batch is split further, with empty micro-batches if "
+            "needed"
         )
     if options["forward_backward_overlap_scheduler"] and not mesh.can_overlap:
         notice(
-            f"forward_backward_overlap_scheduler has no effect in {mesh.schedule}, which has no such pairs"
+            f"forward_backward_overlap_scheduler has no effect in {mesh.schedule}, which never pairs a "
+            "forward with a backward pass"
         )
     if options["best_unbalanced_scheduler"] and mesh.schedule != "interleaved":
         notice(f"best_unbalanced_scheduler has no effect in {mesh.schedule}, only in interleaved")

@@ -1,4 +1,4 @@
-"""Things that a user should know about a run, though they do not stop it."""
+"""Warnings about a run that do not stop it."""
 
 import logging
 import unicodedata
@@ -7,7 +7,7 @@ from burnish.ranks import current_launch
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a user's data cannot drive the terminal."""
+    """Escapes control characters, so that text from a dataset cannot control the terminal."""
     return "".join(
         ascii(letter)[1:-1] if unicodedata.category(letter) == "Cc" and letter not in "\n\t" else letter
         for letter in text
@@ -15,6 +15,6 @@ def printable(text: str) -> str:
 
 
 def notice(message: str) -> None:
-    """The first rank logs one line as a warning, which reaches stderr unless logs are sent elsewhere."""
+    """Logs a warning on the main process. It goes to standard error unless logging is configured."""
     if current_launch().rank == 0:
         logging.getLogger("burnish").warning("burnish: %s", printable(message))

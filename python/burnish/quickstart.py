@@ -1,6 +1,6 @@
-"""Teaches SmolLM2-135M-Instruct to answer with strict JSON, by GRPO, on prompts that are made here.
+"""Teaches SmolLM2-135M-Instruct to answer in strict JSON, with GRPO on generated prompts.
 
-Any trainer that learns from rewards can take the task: `make_rows`, `json_reward` and `accuracy`.
+Any RL trainer can use the task through `make_rows`, `json_reward` and `accuracy`.
 """
 
 import itertools
@@ -18,7 +18,7 @@ PROMPTS_PER_STEP = 4
 SAMPLES_PER_PROMPT = 8
 TEST_PROMPTS = 96
 
-# The instruction comes before the sentence, since the engine computes the prompts' shared start only once.
+# The instruction comes before the sentence, since the engine computes the prompts' common prefix only once.
 INSTRUCTION = 'Extract "name" and "city" as a JSON object.\n'
 SENTENCES = (
     "{name} lives in {city}.",
@@ -38,7 +38,10 @@ CITIES = "Paris London Berlin Madrid Tokyo Boston Dublin Vienna Cairo Lima Oslo 
 
 
 def make_rows(count: int, split: str = "train", seed: int = 0) -> list[dict[str, Any]]:
-    """Distinct prompts, each with the `name` and `city` that it mentions. `split` is train or test."""
+    """Returns distinct prompts, each with the `name` and `city` that it mentions.
+
+    `split` is train or test.
+    """
     choices = list(itertools.product(SENTENCES, NAMES[split].split(), CITIES.split()))
     return [
         {
@@ -56,14 +59,14 @@ def is_correct(answer: str, name: str, city: str) -> bool:
 
 
 def json_reward(completions: list[Any], name: list[str], city: list[str], **_: Any) -> list[float]:
-    """1 for a correct answer. Steps towards one earn a part, so that early samples differ in reward."""
+    """Gives 1 for a correct answer and partial credit otherwise, so that early samples differ in reward."""
     return [
         _credit(text_of(each).strip(), *facts) for each, *facts in zip(completions, name, city, strict=True)
     ]
 
 
 def accuracy(trainer: Any, rows: list[dict[str, Any]]) -> float:
-    """The share of rows whose answer, sampled at temperature 1, is correct."""
+    """Returns the fraction of rows whose answer, sampled at temperature 1, is correct."""
     prompts = [row["prompt"] for row in rows]
     answers = trainer.generate(prompts, temperature=1.0, max_new_tokens=MAX_COMPLETION_LENGTH)
     marks = [is_correct(answer, row["name"], row["city"]) for answer, row in zip(answers, rows, strict=True)]
@@ -83,7 +86,7 @@ def run(output_dir: str = "runs/quickstart", *, overwrite: bool = False) -> tupl
         num_generations=SAMPLES_PER_PROMPT,
         max_completion_length=MAX_COMPLETION_LENGTH,
         logging_steps=1,
-        log_completions=True,  # for `burnish report`
+        log_completions=True,  # `burnish report` shows them.
         num_completions_to_print=0,
         save_strategy="no",
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 HIDDEN = "<hidden>"
-# Names such as eos_token are of a tokenizer's tokens, which are no secret.
+# Names such as eos_token refer to a tokenizer's tokens, and are not secrets.
 _SECRET = re.compile(
     r"token|authorization|(.*_)?((hub|hf|auth|access|api|session)_token|(api|access)_key|secret|password)"
 )
@@ -19,7 +19,7 @@ def is_secret(name: object) -> bool:
 
 
 def redacted(value: Any, *, drop: bool = False) -> Any:
-    """A JSON value with the secrets in it, at any depth, replaced by `HIDDEN` or else dropped."""
+    """Returns a JSON value with its secrets, at any depth, replaced by `HIDDEN` or dropped."""
     if isinstance(value, dict):
         secrets = [name for name, each in value.items() if is_secret(name) and each and isinstance(each, str)]
         kept = (name for name in value if not (drop and name in secrets))
@@ -30,7 +30,7 @@ def redacted(value: Any, *, drop: bool = False) -> Any:
 
 
 def without_secrets(words: Sequence[str]) -> list[str]:
-    """A command line without its secret flags, and without the secrets inside other flags' values."""
+    """Returns a command line without its secret flags, and without the secrets inside other flags' values."""
     starts = [at for at, word in enumerate(words) if at == 0 or word.startswith("--")]
     kept: list[str] = []
     for start, end in zip(starts, [*starts[1:], len(words)], strict=True):
@@ -45,7 +45,7 @@ def without_secrets(words: Sequence[str]) -> list[str]:
 
 
 def _values_without_secrets(words: list[str]) -> list[str]:
-    """A mapping is given as JSON, in one word or several, or as `key=value` words."""
+    """Removes the secrets from a mapping that is given as JSON or as `key=value` words."""
     with contextlib.suppress(ValueError, RecursionError):
         value = json.loads(" ".join(words))
         clean = redacted(value, drop=True)

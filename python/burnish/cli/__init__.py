@@ -1,4 +1,4 @@
-"""The `burnish` command. Options are parsed before torch is imported, so help and mistakes come at once."""
+"""The `burnish` command. It parses options before importing torch, so help and errors appear at once."""
 
 import argparse
 import shlex
@@ -19,7 +19,7 @@ COMMANDS = {command.name: command for command in (*TRAINING_COMMANDS, *TOOL_COMM
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs a command. The exit status is 2 for a user's mistake, which is one message and no traceback."""
+    """Runs a command. A user's mistake prints one message, with no traceback, and gives exit status 2."""
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         return _run(_choose(words[:1]), words[1:])
@@ -39,12 +39,12 @@ def _resume_hint(words: list[str], stop: Stopped) -> str:
         return ""
     public = without_secrets(words)
     command = shlex.join(["burnish", *_resuming(public, stop.checkpoint)])
-    remark = "" if public == words else ", with the tokens and passwords that are left out here"
+    remark = "" if public == words else ", add back the tokens and passwords that are left out here"
     return f" To go on{remark}:\n  {command}"
 
 
 def _resuming(words: list[str], checkpoint: Path | None) -> list[str]:
-    """The command, with this checkpoint in place of any that it resumed."""
+    """Returns the command with this checkpoint in place of any that it resumed from."""
     if checkpoint is None:
         return words
     flag, kept, is_ours = "--resume_from_checkpoint", [], False

@@ -1,4 +1,4 @@
-"""What a command is."""
+"""The description of a subcommand."""
 
 from collections.abc import Callable
 from typing import NamedTuple

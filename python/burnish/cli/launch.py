@@ -1,4 +1,4 @@
-"""Hands a command that asks for several processes to torchrun, as TRL's commands do."""
+"""Restarts a command under torchrun if it asks for several processes, as TRL's commands do."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from burnish.ranks.launch import cores_per_rank
 
 
 def parse_with_launch(parser: TrlParser, words: Sequence[str]) -> tuple[Any, ...]:
-    """What `accelerate_config` implies yields to the command's own file and flags."""
+    """Parses the options. The command's own file and flags override what `accelerate_config` implies."""
     options = parser.parse_args_and_config(words)
     launch = _launch_in(options)
     if launch is None or launch.accelerate_config is None:
@@ -28,13 +28,13 @@ def parse_with_launch(parser: TrlParser, words: Sequence[str]) -> tuple[Any, ...
 
 
 def exec_torchrun(words: Sequence[str], options: Sequence[object]) -> None:
-    """Returns only if this process is to do the work: it is the only one asked for, or one of a launch."""
+    """Replaces this process with torchrun, unless only one process is needed or a launcher started it."""
     launch = _launch_in(options)
     if launch is None or {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         return
     if flags := launch.torchrun_flags():
         count = launch.nproc_per_node or (launch.num_processes or 0) // launch.nnodes
-        # Under mpirun or srun, only a torchrun for each machine makes one run.
+        # Under mpirun or srun, the processes form one run only if each machine starts a single torchrun.
         if (started := current_launch().size) > launch.nnodes:
             if isinstance(count, int) and count * launch.nnodes == started:
                 return
@@ -43,7 +43,7 @@ def exec_torchrun(words: Sequence[str], options: Sequence[object]) -> None:
                 "nproc_per_node and num_processes, or start one process on each of nnodes machines."
             )
         if isinstance(count, int) and (count or not launch.multi_gpu):
-            # Or else torchrun gives each rank one thread.
+            # torchrun would otherwise give each rank one thread.
             os.environ.setdefault("OMP_NUM_THREADS", str(cores_per_rank(count or 1)))
         sys.stdout.flush()
         torchrun = [sys.executable, "-m", "torch.distributed.run", *flags]
@@ -60,4 +60,4 @@ def _warn_about_idle_gpus() -> None:
     import torch
 
     if (gpus := torch.cuda.device_count()) > 1 and current_launch().size == 1:
-        notice(f"this run uses one of {gpus} GPUs. For all, and TRL's batch size, add --nproc_per_node gpu")
+        notice(f"this run uses one of {gpus} GPUs. To use them all, as TRL would, add --nproc_per_node gpu")

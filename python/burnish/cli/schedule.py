@@ -1,4 +1,4 @@
-"""The schedule command: what a pipeline would do, with no model and no device."""
+"""The schedule command, which simulates a pipeline schedule without a model or a device."""
 
 import contextlib
 import json
@@ -13,18 +13,18 @@ from burnish.configs.pipelining import SCHEDULES, PipelineOptions
 from burnish.logs.files import prepare_output, write_output
 from burnish.notices import notice
 
-_MAX_PASSES = 100_000  # of one micro-batch through one stage
+_MAX_PASSES = 100_000  # A pass is one micro-batch through one stage.
 
 
 @dataclass
 class ScheduleArguments(PipelineOptions):
     """Options of the schedule command."""
 
-    pipeline_parallel_degree: int = option(4, "Ranks that a pipeline spreads the layers over.")
+    pipeline_parallel_degree: int = option(4, "The number of ranks in the pipeline.")
     micro_batches: int = engine(8, "Micro-batches in a step.", also=["gradient_accumulation_steps"])
     forward_cost: float = engine(1.0, "The time of a forward pass through a rank's even share of the model.")
-    input_gradient_cost: float = engine(1.0, "Likewise of an input-gradient pass.")
-    weight_gradient_cost: float = engine(1.0, "Likewise of a weight-gradient pass.")
+    input_gradient_cost: float = engine(1.0, "The same for an input-gradient pass.")
+    weight_gradient_cost: float = engine(1.0, "The same for a weight-gradient pass.")
     transfer_cost: float = engine(0.0, "The time that a micro-batch takes from one rank to the next.")
     layers: int = engine(0, "Cut the stages from this many layers, as a run would. 0: the stages are even.")
     head_cost: float = engine(0.0, "With layers, the head's cost as a multiple of a layer's.")
@@ -61,7 +61,9 @@ def schedule(arguments: ScheduleArguments) -> None:
         options["pipeline_schedule"] = _engine.choose_schedule(json.dumps(options), most)
     chosen = json.loads(_engine.describe_schedule(json.dumps(options)))
     if chosen["micro_batches"] > arguments.micro_batches:
-        notice(f"{chosen['schedule']} needs {chosen['micro_batches']} micro-batches, so it has that many")
+        notice(
+            f"{chosen['schedule']} needs {chosen['micro_batches']} micro-batches, so that many are simulated"
+        )
     if arguments.svg:
         write_output(prepare_output(arguments.svg), timeline.as_svg(chosen))
     if arguments.json:
@@ -73,13 +75,13 @@ def schedule(arguments: ScheduleArguments) -> None:
 
 
 def _all_schedules(options: dict[str, Any]) -> list[dict[str, Any]]:
-    """Leaves out those with more stages than there are layers."""
+    """Simulates every schedule, except those with more stages than there are layers."""
     from burnish import _engine
 
     found = []
     for name in SCHEDULES:
         chunks = options["virtual_pp_degree"] if name in ("interleaved", "zero_bubble") else 1
-        # Unset, the name leaves Paddle's rules to choose among the variants of one schedule.
+        # Without a schedule name, Paddle's rules choose among the variants of the interleaved schedule.
         is_chosen_by_rule = name == "interleaved" and chunks > 1 and options["pipeline_schedule"] is None
         own = {"pipeline_schedule": None if is_chosen_by_rule else name, "virtual_pp_degree": chunks}
         with contextlib.suppress(_engine.Error):

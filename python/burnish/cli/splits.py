@@ -1,4 +1,4 @@
-"""The training and evaluation rows that a command's options name."""
+"""Loads the training and evaluation splits that a command's options name."""
 
 import glob
 import os
@@ -16,7 +16,7 @@ from burnish.errors import BurnishError
 
 
 def load_splits(script: ScriptArguments, evaluates: bool) -> tuple[Rows, Rows | None]:
-    """The second is None unless the run evaluates or names a dataset for it."""
+    """Returns the training rows, and the evaluation rows if the run evaluates or names a dataset for it."""
     train_rows = _load(script, None, script.dataset_train_split)
     if not evaluates and not script.eval_dataset_name:
         return train_rows, None
@@ -24,7 +24,7 @@ def load_splits(script: ScriptArguments, evaluates: bool) -> tuple[Rows, Rows | 
 
 
 def load_test_split(script: ScriptArguments) -> Rows:
-    """The rows that training would evaluate on or, if dataset_name is a plain file, all of it."""
+    """Returns the rows that training would evaluate on, or all of dataset_name if that is a plain file."""
     alone = None if _is_mixture(script) else script.dataset_name
     return _load_held_out(script, script.eval_dataset_name or alone)
 
@@ -32,7 +32,7 @@ def load_test_split(script: ScriptArguments) -> Rows:
 def _load_held_out(script: ScriptArguments, name: str | None) -> Rows:
     split = script.dataset_test_split
     if name and _names_files(name):
-        split = re.sub(r"(^|\+)\w+", r"\1train", split)  # The one split of plain files.
+        split = re.sub(r"(^|\+)\w+", r"\1train", split)  # Plain files have only a train split.
     return _load(script, name, split)
 
 
@@ -46,7 +46,7 @@ def _names_files(name: str) -> bool:
 
 
 def _load(script: ScriptArguments, name: str | None, split: str) -> Rows:
-    """With no `name`, from the dataset or the mixture that trains."""
+    """Loads a split of the dataset `name`, or of the training dataset or mixture if `name` is None."""
     if not name and _is_mixture(script):
         from burnish.data.mixtures import get_dataset  # This imports `datasets`.
 

@@ -30,7 +30,7 @@ from burnish.ranks import current_launch
 
 
 def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, **inputs: Any) -> None:
-    """`inputs` are the arguments that only some trainers have."""
+    """Runs a training command. `inputs` are the constructor arguments that only some trainers take."""
     from burnish import _engine
     from burnish.mesh import Layout
 
@@ -100,7 +100,7 @@ def _command(config: type[TrainingConfig], summary: str) -> Command:
 
 
 def train_ctr(config: CTRConfig) -> None:
-    """Trains, evaluates and predicts, as far as there is a dataset for each."""
+    """Trains, evaluates and predicts, skipping each stage that has no dataset."""
     if config.model_name_or_path and not (
         config.dataset_name or config.eval_dataset_name or config.predict_dataset_name
     ):

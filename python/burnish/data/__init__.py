@@ -1,4 +1,4 @@
-"""From files and rows to the token ids that the engine trains on."""
+"""Turns files and rows into the token ids that the engine trains on."""
 
 from burnish.data.columns import map_columns
 from burnish.data.pairs import preference_dataset, reward_dataset

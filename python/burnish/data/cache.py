@@ -15,14 +15,14 @@ from burnish.errors import BurnishError
 
 
 class RecordFile:
-    """A list of byte strings in an unnamed file. It takes eight bytes of memory for each record."""
+    """A list of byte strings in an unnamed file. Each record takes only eight bytes of memory."""
 
     def __init__(self) -> None:
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
         except OSError as error:
             raise _cannot_write(error) from error
-        # Closing the buffered file would try again to write to a full disk.
+        # This closes the raw file, because closing the buffered one would retry a write to a full disk.
         weakref.finalize(self, self._file.raw.close)
         self._offsets = array("q", [0])
 
@@ -69,12 +69,12 @@ class Limit(NamedTuple):
 
 
 class GeneratorCache:
-    """A stream of a generator's rows. Those read so far are kept in a temporary file."""
+    """Replays a generator's rows, keeping those read so far in a temporary file."""
 
     def __init__(self, generator: Iterator[Any]) -> None:
         self._generator = generator
         self._file = RecordFile()
-        # Rows with objects of the user's stay in memory, so that reward functions get the same objects.
+        # Rows that hold the user's own objects stay in memory, so that reward functions get the same objects.
         self._in_memory: dict[int, Any] = {}
         self._bytes = 0
 
@@ -88,7 +88,7 @@ class GeneratorCache:
         return self._in_memory[index] if index in self._in_memory else pickle.loads(self._file[index])
 
     def as_list(self, limit: Limit) -> Sequence[Any] | None:
-        """All the rows, or None if the generator does not end within the limit."""
+        """Returns all the rows, or None if the generator does not end within the limit."""
         while self._read_next():
             if len(self._file) > limit.rows or self._bytes > limit.mebibytes << 20:
                 return None

@@ -1,4 +1,4 @@
-"""Values as files spell them: numbers that keep the text that was typed, and chats in a CSV cell."""
+"""Parses the cells of a file: numbers that remember how they were typed, and chats in a CSV cell."""
 
 import ast
 import json
@@ -10,12 +10,12 @@ from burnish.data.files import TOO_DEEP, check_depth, parse_json
 
 TEXT_COLUMNS = ("text", "prompt", "completion", "chosen", "rejected")
 _JSON_COLUMNS = ("messages", "conversations", "tools", "chat_template_kwargs")
-# They tell a header from a title, and a row from an object that holds the rows.
+# These names distinguish a header from a title, and a row from an object that holds the rows.
 USUAL_COLUMNS = frozenset(
     (*TEXT_COLUMNS, *_JSON_COLUMNS, "input_ids", "question", "answer", "instruction", "response", "solution")
 )
 
-# These may also hold prose, so they are parsed only if they are valid.
+# These columns may also hold prose, so they are parsed only if they are valid JSON or Python.
 _NESTED_COLUMNS = ("history", "reward_model", "extra_info")
 
 _DICTS = re.compile(r"""\s*(\[\s*)?\{\s*(["'])""")
@@ -29,7 +29,7 @@ _NUMPY_WORDS = {"nan": None, "np.True_": True, "np.False_": False}
 
 
 class TypedFloat(float):
-    """A number whose `str` is what the file has, such as 1.10, in case it is used as text."""
+    """A float whose `str` is the text in the file, such as 1.10, in case it is used as text."""
 
     text: str
 
@@ -48,7 +48,7 @@ def parse_float(text: str) -> float:
 
 
 def as_text(value: Any) -> Any:
-    """A number as text, and anything else as it is. NaN is an empty cell, not a number."""
+    """Converts a number to text, and returns anything else unchanged. NaN is an empty cell, not a number."""
     is_number = isinstance(value, int | float | Decimal) and not isinstance(value, bool) and value == value
     return str(value) if is_number else value
 
@@ -64,14 +64,14 @@ def is_chat(value: Any) -> bool:
 
 
 def read_cell(column: str, text: str) -> Any:
-    """None for an empty CSV cell, and a list for a chat. Raises `ValueError` for a broken chat."""
+    """Returns None for an empty CSV cell and a list for a chat. Raises `ValueError` for a broken chat."""
     name, is_bracketed = column.lower(), text.lstrip().startswith(("[", "{"))
     if not is_bracketed:
         return text or None
     if name in _JSON_COLUMNS:
         return _parse_literal(text)
     dicts = _DICTS.match(text)
-    # An answer may be a JSON object, so one is taken for a message only where ShareGPT's pairs have one.
+    # An answer may itself be a JSON object, so one counts as a message only in ShareGPT's pair columns.
     may_be_chat = dicts and (dicts[1] or dicts[2] == "'" or name in ("chosen", "rejected"))
     if not may_be_chat and name not in _NESTED_COLUMNS:
         return text
@@ -85,7 +85,7 @@ def read_cell(column: str, text: str) -> Any:
 
 
 def _parse_literal(text: str) -> Any:
-    """JSON, or what pandas writes: the `repr` of Python's and numpy's values."""
+    """Parses JSON, or the `repr` of Python and numpy values that pandas writes."""
     try:
         return parse_json(text)
     except json.JSONDecodeError:
@@ -101,7 +101,7 @@ def _parse_literal(text: str) -> Any:
 
 
 def _value_of(node: ast.expr | None) -> Any:
-    """Nothing is run. pandas' `nan` is a missing value."""
+    """Evaluates a literal without running any code. pandas' `nan` becomes None."""
     match node:
         case ast.Constant(str() | int() | float() | None as value):
             return value

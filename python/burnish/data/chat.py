@@ -1,4 +1,4 @@
-"""Turns text and chats into what the tokenizer encodes, for training, generation and scoring alike."""
+"""Formats text and chats for the tokenizer, in the same way for training, generation and scoring."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -39,10 +39,10 @@ MAX_CHECKED_SHAPES = 4096
 
 
 class ChatFormatter:
-    """Turns a row's text or messages into the pieces that the tokenizer encodes.
+    """Applies the chat template and special tokens to a row's text or messages.
 
-    `warn` is told what is doubtful. By default each such thing is said once. `now` is the time for templates
-    that write the date. Unless `strict`, text that the template loses is only warned of. `from_arrow` is
+    `warn` receives warnings, and by default prints each one once. `now` is the time for templates that write
+    the date. Text that the template drops is an error if `strict`, and otherwise a warning. `from_arrow` says
     whether Arrow has added nulls to the rows.
     """
 
@@ -71,7 +71,7 @@ class ChatFormatter:
         return content
 
     def read_answer(self, row: Row, name: str, prompt: Content | None) -> Content:
-        """JSON text is read as a chat if it fits the prompt. Any other is an answer that is in JSON."""
+        """Reads an answer. JSON text counts as a chat if it fits the prompt, and otherwise stays text."""
         answer = self.read(row, name)
         if isinstance(answer, str) and (given := chat_in(answer, name)):
             with suppress(RowError):
@@ -87,9 +87,9 @@ class ChatFormatter:
     def format_prompt(
         self, content: Content, options: Options, *, may_continue: bool = True, with_mask: bool = False
     ) -> TokenizerInput:
-        """What the model sees before it answers. If it `may_continue`, a last answer is left open.
+        """Formats what the model sees before it answers. With `may_continue`, a final answer is left open.
 
-        With `with_mask`, it is written as `whole` writes a chat whose turns have to be found.
+        With `with_mask`, the chat is rendered as `format_complete` renders one that needs a loss mask.
         """
         if isinstance(content, str):
             prefix, suffix = self._special_ids(content)
@@ -104,9 +104,9 @@ class ChatFormatter:
     def format_complete(
         self, content: Content, options: Options, *, assistant_only: bool = False, with_mask: bool = False
     ) -> TokenizerInput:
-        """A finished text or chat, which ends as the model should end it.
+        """Formats a finished text or chat, ending it with the tokens at which the model should stop.
 
-        With `with_mask`, its tokens are marked by `assistant_only` and by its messages' weights.
+        With `with_mask`, the result has a loss mask that follows `assistant_only` and the messages' weights.
         """
         if isinstance(content, str):
             if assistant_only:
@@ -137,7 +137,7 @@ class ChatFormatter:
         return Text(text, spans=_trained_spans(messages, turns, len(text), assistant_only))
 
     def is_templated(self, text: str) -> bool:
-        """Whether the text begins as the chat template begins a chat."""
+        """Whether the text already begins with the chat template's first token."""
         start_token = self._default.start_token if self._default else ""
         return bool(start_token) and text.lstrip().startswith(start_token)
 
@@ -164,7 +164,7 @@ class ChatFormatter:
 
     @cached_property
     def _added(self) -> tuple[list[int], list[int], str]:
-        """The ids that the tokenizer puts before and after a text, and the former as text."""
+        """The ids that the tokenizer adds before and after a text, and the former as a string."""
         prefix, suffix = special_token_ids(self._tokenizer)
         return prefix, suffix, "".join(self._tokenizer.convert_ids_to_tokens(prefix))
 
@@ -193,7 +193,9 @@ class ChatFormatter:
         return template, messages, adapted
 
     def _special_ids(self, text: str) -> tuple[list[int], list[int]]:
-        """What the tokenizer would add before and after this text, if the text lacks it."""
+        """Returns the ids that the tokenizer would add before and after this text, unless it has them
+        already.
+        """
         prefix, suffix, start = self._added
         return [] if prefix and (
             text.lstrip().startswith(start) or self.is_templated(text)
@@ -209,7 +211,7 @@ class ChatFormatter:
         return Text(text, prefix, [token for token in suffix if token != self._tokenizer.eos_token_id])
 
     def _without_end_token(self, message: Message) -> Message:
-        """The template ends the turn, so an answer that was saved with its end token would have two."""
+        """Strips an end token that was saved with an answer, since the template adds one itself."""
         if message["role"] != "assistant" or not (text := text_of(message).rstrip()).endswith(
             self._end_tokens
         ):
@@ -220,10 +222,12 @@ class ChatFormatter:
     def _render_partial_answer(
         self, template: ChatTemplate, messages: list[Message], options: Options, with_mask: bool
     ) -> str:
-        """The chat up to the end of its last answer's text, with any spaces there that the template keeps."""
+        """Renders the chat up to the end of its last answer, keeping the spaces there that the template
+        keeps.
+        """
         started, end = text_of(messages[-1]), placeholder("cut")
         if "<think>" in started and "</think>" not in started:
-            # Templates know only finished reasoning, and would put an empty block before this.
+            # Templates handle only finished reasoning, and would insert an empty think block before this.
             text, _ = self._render(
                 template, [*messages[:-1], with_text(messages[-1], end)], options, False, with_mask
             )
@@ -240,14 +244,15 @@ class ChatFormatter:
         is_prompt: bool,
         with_mask: bool,
     ) -> Rendered:
-        """Renders the chat, and checks that all of it is there."""
+        """Renders the chat, and checks that the template has dropped none of it."""
         render = render_chat
         if with_mask and template.with_block_markers:
             options = {**options, "chat_template": template.with_block_markers}
         elif with_mask:
             render = render_by_turn
         try:
-            # Chats that differ only in their text are written alike, so one with placeholders stands for all.
+            # Chats that differ only in their text render alike, so each shape is checked once with
+            # placeholders.
             roles = [
                 (each["role"], bool(each["content"].strip()), len(each.get("tool_calls", ())))
                 for each in messages
@@ -292,7 +297,7 @@ def has_untrained_message(content: Content) -> bool:
 def _leaves_reasoning_out(
     template: ChatTemplate, messages: list[Message], options: Options, text: str, turns: list[Span]
 ) -> bool:
-    """Some templates write reasoning outside their {% generation %} blocks unless thinking is turned on."""
+    """Whether reasoning falls outside the {% generation %} blocks, as it can when thinking is turned off."""
     if "enable_thinking" in options or "enable_thinking" not in template.source:
         return False
     answers = (message for message in messages if message["role"] == "assistant")
@@ -305,7 +310,10 @@ def _leaves_reasoning_out(
 def _trained_spans(
     messages: list[Message], turns: list[Span], length: int, assistant_only: bool
 ) -> list[Span]:
-    """A weight of 0 takes out an assistant's turn, or else all that lies between two of its turns."""
+    """Returns the spans to train on.
+
+    A weight of 0 removes an assistant turn, or all that lies between two.
+    """
     if not has_untrained_message(messages):
         return turns
     weights: list[set[int | None]] = [set()]
@@ -319,7 +327,7 @@ def _trained_spans(
     edges = [0, *(edge for turn in turns for edge in turn), length]
     if len(edges) != len(weights) + 1 or (not assistant_only and any({0, 1} <= each for each in weights)):
         raise RowError(
-            "has a message of weight 0 whose tokens cannot be told from its neighbours'. Remove it."
+            "has a message of weight 0 whose tokens cannot be separated from its neighbours'. Remove it."
         )
     return [
         (edges[at], edges[at + 1])

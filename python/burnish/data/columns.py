@@ -1,4 +1,4 @@
-"""Gives a file's own columns the names that trainers read."""
+"""Renames a dataset's columns to the names that trainers read."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -46,7 +46,7 @@ def map_columns(dataset: Any, columns: Mapping[str, str], prompt_format: str | N
 
 
 def map_rows(rows: Rows, change: Callable[[int, Row], Row]) -> Rows:
-    """Each row is changed as it is read. `change` also gets its index."""
+    """Applies `change` to each row, with its index, as the row is read."""
     from_arrow = is_from_arrow(rows)
     if is_stream(rows):
         return Stream(
@@ -63,7 +63,7 @@ def _source(row: Row, name: str) -> str:
 
 
 class _Fields:
-    """A row as `str.format_map` reads it, in which an empty cell is empty text."""
+    """Wraps a row for `str.format_map`, so that an empty cell becomes an empty string."""
 
     def __init__(self, row: Row) -> None:
         self._row = row
@@ -71,9 +71,8 @@ class _Fields:
 
     def __getitem__(self, name: str) -> Any:
         value = self._row[_source(self._row, name)]
-        is_empty = value is None or (
-            isinstance(value, float) and math.isnan(value)
-        )  # as pandas leaves a cell
+        # pandas leaves NaN in an empty cell.
+        is_empty = value is None or (isinstance(value, float) and math.isnan(value))
         self.used.append("" if is_empty else value)
         return self.used[-1]
 

@@ -1,4 +1,4 @@
-"""The columns that go with a prompt or a chat: `system`, `history`, and the chat template's arguments."""
+"""Reads the columns that accompany a prompt or a chat: `system`, `history` and chat template arguments."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -15,10 +15,10 @@ _LINE_END = re.compile(r" *($|[<\[])|(?<=[.!?])\s", re.MULTILINE)
 
 
 def with_context(row: Row, content: Content, unchecked: Collection[str] = ()) -> Content:
-    """A prompt or a whole chat, preceded by the row's `system` and `history` as in LLaMA-Factory.
+    """Prepends the row's `system` and `history` to a prompt or a chat, as LLaMA-Factory does.
 
     What `content` already includes is not added again. Plain text has no place for these columns or for
-    `tools`, so it must include all but the `unchecked` ones.
+    `tools`, so it must already include all of them except the `unchecked` ones.
     """
     if isinstance(content, str):
         for column in ("system", "history", "tools"):
@@ -43,14 +43,14 @@ def with_context(row: Row, content: Content, unchecked: Collection[str] = ()) ->
 
 
 def template_options(row: Row, content: Content) -> dict[str, Any]:
-    """What a row hands to the chat template. `enable_thinking` is a column in verl's files."""
+    """Returns the arguments that a row passes to the chat template. verl has an `enable_thinking` column."""
     if isinstance(content, str):
         return {}
     given = from_json(filled_cell(row, "chat_template_kwargs"), "chat_template_kwargs") or {}
     if not isinstance(given, Mapping):
         raise RowError(f"needs a dict in `chat_template_kwargs`, but has {given!r:.60}.")
     thinking = filled_cell(row, "enable_thinking")
-    if isinstance(thinking, str):  # from a CSV file
+    if isinstance(thinking, str):  # A CSV file gives it as text.
         thinking = from_json(thinking.lower(), "enable_thinking")
     options = {
         "tools": tools_of(row) or None,
@@ -92,7 +92,7 @@ def _with_system(system: list[Message], chat: list[Message], column: str) -> lis
 
 
 def _read_system(row: Row) -> list[Message]:
-    """The column holds a message's content, or a message, or a list of one."""
+    """Reads the `system` column, which holds a message's content, a message, or a list of one message."""
     if (given := filled_cell(row, "system")) is None:
         return []
     first = given[0] if isinstance(given, list) else given
@@ -105,13 +105,13 @@ def _read_system(row: Row) -> list[Message]:
 
 
 def _read_history(row: Row) -> list[Message]:
-    """The column holds messages, or pairs of a question and its answer."""
+    """Reads the `history` column, which holds messages or [question, answer] pairs."""
     if not (given := parsed(filled_cell(row, "history"), "history")):
         return []
     if not isinstance(given, list | tuple):
         raise RowError(
-            f"needs messages or [question, answer] pairs in `history`, but has {given!r:.60}. "
-            "Write it so, or remove or rename the column."
+            f"needs messages or [question, answer] pairs in `history`, but has {given!r:.60}. Write it in "
+            "that form, or remove or rename the column."
         )
     messages: list[Any] = []
     for item in given:

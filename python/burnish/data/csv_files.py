@@ -21,7 +21,7 @@ from burnish.data.files import file_type, line_error, read_lines
 from burnish.errors import BurnishError
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-# A file of one column is read with this, so that its cells may hold any of those.
+# A file with one column is read with this delimiter, so that its cells may contain any of the others.
 _NO_DELIMITER = "\x1f"
 _SAMPLE_RECORDS = 100
 _SAMPLE_COMMENTS = 10
@@ -36,21 +36,21 @@ class Header:
     line: int
     last_line: int
     delimiter: str
-    padding: str  # A pattern for the spaces that follow each delimiter, if the header has them.
-    is_aligned: bool  # Whether the header has a space before each delimiter.
+    padding: str  # This pattern matches the spaces after each delimiter, if the header has any.
+    is_aligned: bool  # The header has a space before each delimiter.
 
 
 @dataclass(frozen=True)
 class _Record:
-    """A line, or several within quotes, that may be the header."""
+    """A candidate for the header: one line, or several if a quoted cell spans them."""
 
     line: int
     last_line: int
     cells: list[str]
     delimiter: str
-    expected: int  # How many of its cells are the names of expected columns.
-    fits: bool  # Whether most rows below it have as many cells.
-    is_spaced: bool  # Whether a space follows a delimiter, as in a sentence.
+    expected: int  # This many of its cells are names of expected columns.
+    fits: bool  # Most rows below it have the same number of cells.
+    is_spaced: bool  # A space follows a delimiter, as in a sentence.
 
     @property
     def names(self) -> list[str]:
@@ -61,7 +61,7 @@ class _Record:
 
 
 def read_records(text: str, delimiter: str, *, padded: bool) -> Iterator[tuple[int, int, list[str]]]:
-    """The records that are not blank, each with its first and last line, counted from 0."""
+    """Yields each record that is not blank, with its first and last line counted from 0."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * files.MAX_ROW_CHARACTERS))
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=padded), 0
     for cells in reader:
@@ -71,7 +71,7 @@ def read_records(text: str, delimiter: str, *, padded: bool) -> Iterator[tuple[i
 
 
 def find_header(path: Path, start: str, expected: Collection[str]) -> Header:
-    """`start` is the start of the file. `expected` has names, in lower case, that the header may have."""
+    """Finds the header in `start`, the file's first block. `expected` has likely names in lower case."""
     usual = "\t" if file_type(path) == ".tsv" else ","
     delimiters = list(dict.fromkeys([usual, *_DELIMITERS]))
     if stated := _SEP_LINE.match(start):
@@ -80,7 +80,7 @@ def find_header(path: Path, start: str, expected: Collection[str]) -> Header:
     if not found:
         raise BurnishError(f"{path} is empty.")
     if len(found[0].names) > 1 and found[0].fits and found[0].matches(_IDENTIFIER):
-        # No row below a clean header is a header under another delimiter.
+        # Once a clean header is found, later rows are not candidates under any other delimiter.
         found = [header for header in found if header.line <= found[0].line]
 
     def score(header: _Record) -> tuple[int, bool, bool]:
@@ -111,24 +111,24 @@ def find_header(path: Path, start: str, expected: Collection[str]) -> Header:
 
 
 def _sample(start: str, delimiter: str) -> list[tuple[int, int, list[str]]]:
-    """The first records. Comments above them, however many, do not count."""
+    """Returns the first records. Leading comments do not count towards the limit."""
     comments = len(list(takewhile(lambda line: line.startswith("#"), io.StringIO(start))))
     records = read_records(start, delimiter, padded=True)
     return list(islice(records, max(comments - _SAMPLE_COMMENTS, 0), comments + _SAMPLE_RECORDS))
 
 
 def _lacks_names(start: str, header: _Record) -> bool:
-    """Whether all rows have the same number of cells, more than one, and not from the commas of sentences."""
+    """Whether a one-cell header is above rows that all have the same, larger number of real cells."""
     widths = {len(cells) for line, _, cells in _sample(start, header.delimiter) if line > header.line}
     return len(widths) == 1 and widths != {1} and bool(re.search(r",(?! )|\t", start))
 
 
 def _header_under(start: str, delimiter: str, usual: str, expected: Collection[str]) -> _Record | None:
-    """The first record, unless that is a title or a comment above a later one."""
+    """Returns the header for this delimiter: the first record that is not a title or a comment."""
     sample = _sample(start, delimiter)
     widths = [len(cells) for *_, cells in sample]
     lines = start.split("\n", sample[-1][0] + 1 if sample else 0)
-    records: list[_Record] = []  # From the header on.
+    records: list[_Record] = []  # These start at the best candidate so far.
     for index, (line, last_line, cells) in enumerate(sample):
         count = len({cell.lower().removeprefix("# ") for cell in cells}.intersection(expected))
         fits = len(cells) == mode(widths[index + 1 :] or widths[index:])
@@ -152,13 +152,13 @@ def _ends_in_header(records: list[_Record], usual: str) -> bool:
         return False
     has_rows = records[1].line == first.last_line + 1
     if all(len(last.names) > len(record.names) for record in (first, *between)):
-        # One word with rows right below it names a single column, perhaps beside an unnamed index.
+        # A single word with rows directly below it names one column, perhaps next to an unnamed index.
         may_be_column = has_rows and not any(first.cells[:-1])
-        # The cells of a single column seldom have the usual delimiter with no space after it.
+        # Text in a single column seldom contains the usual delimiter with no space after it.
         is_table = last.delimiter == usual and not (last.is_spaced or between or len(first.cells) > 1)
         is_title = not may_be_column or is_table or (not is_plain and last.matches(_IDENTIFIER))
         return last.expected > first.expected or (is_title and not first.expected and last.matches(_NAME))
-    # A row may hold a word such as "text" by chance, so it takes more to displace a likely header.
+    # A row may hold a word such as "text" by chance, so displacing a likely header needs more evidence.
     is_clear = (
         not first.fits or not has_rows or (not is_plain and not between and last.expected == len(last.names))
     )
@@ -166,7 +166,7 @@ def _ends_in_header(records: list[_Record], usual: str) -> bool:
 
 
 def _is_title_that_fits(records: list[_Record]) -> bool:
-    """The first record is as wide as the rows, so it is the header unless the last clearly is."""
+    """Whether a first record that is as wide as the rows is still a title, with the last as the header."""
     first, *between, last = records
     is_comment, is_named = first.names[0].startswith("#"), last.expected > first.expected
     if is_comment and not between:
@@ -179,7 +179,7 @@ def _is_title_that_fits(records: list[_Record]) -> bool:
     is_sentence = first.is_spaced and not last.is_spaced
     if not between and (last.expected == len(last.names) or (is_sentence and last.matches(_IDENTIFIER))):
         return True
-    # Export details end in a blank line, or have a value such as a date where a header has a name.
+    # A preamble of export details ends in a blank line, or has a value such as a date in place of a name.
     is_apart = last.line > records[-2].last_line + 1
     has_value = first.cells[-1][:1].isdigit() and last.expected > 1
     is_near = len(between) < _SAMPLE_COMMENTS
@@ -191,14 +191,14 @@ _QUOTED = r'"[^"]*+(?:""[^"]*+)*"'
 
 class CsvFile:
     def __init__(self, path: Path, expected: Collection[str]) -> None:
-        """`expected` has the names of likely columns, which tell the header from a title above it."""
+        """`expected` has likely column names, which help to distinguish the header from a title above it."""
         self._path = path
         start = "".join(text for text, _ in islice(read_lines(path), 1))
         self._header = header = find_header(path, start, {name.lower() for name in expected})
         self.columns, self.delimiter = header.columns, header.delimiter
         delimiter, padding = f"\\x{ord(header.delimiter):02x}", header.padding
         end, closed = rf"(?= *[{delimiter}\n])", r'"[^"\n]*+(?:""[^"\n]*+)*"'
-        # Other programs write tabs without quoting, and people type a space before a quoted cell.
+        # Many programs write TSV without quoting, and people type a space before a quoted cell.
         is_tab = header.delimiter == "\t"
         literal = r'"[^"\t\n]*+(?:""[^"\t\n]*+)*+" *+[^\t\n]+' if is_tab else "(?!)"
         spaced = "(?!)" if is_tab else rf"(?<=[{delimiter} ]) +({closed}){end}"
@@ -206,7 +206,7 @@ class CsvFile:
         # Arrow lets an unclosed quote swallow the rows after it, so it is only given whole records.
         cell = rf"(?>{padding})(?>{literal}|{spaced} *|{_QUOTED} *|{plain}|)"
         self._records = re.compile(rf"(?:(?>{cell}(?:{delimiter}{cell})*\n))*")
-        # Arrow's own regular expressions tell much sooner that all of a block is such, and needs no change.
+        # Arrow's regular expressions check much faster that a whole block is well formed and needs no change.
         self._all_records = (
             rf'^(?:(?:"(?:[^"]|"")*" *| *(?:[^" {delimiter}\n][^{delimiter}\n]*)?)[{delimiter}\n])*$'
         )
@@ -217,7 +217,7 @@ class CsvFile:
         )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """The rows, without blank ones and without the copies of the header that joined files have."""
+        """Yields the rows, except blank ones and the repeated headers of concatenated files."""
         for text, line in self._blocks():
             for batch in self._parse(text, line).to_batches():
                 batch = _without_rows(batch, [""] * len(self.columns))
@@ -225,12 +225,12 @@ class CsvFile:
                     yield batch
 
     def place(self, row: int) -> str:
-        """Where a row of `batches` is, for a message."""
+        """Describes where a row of `batches` is in the file, for an error message."""
         lines = (line for block in self._blocks() for line, _ in self._rows_of(*block))
         return f"{self._path}, line {next(islice(lines, row, None), '?')}"
 
     def _blocks(self) -> Iterator[tuple[str, int]]:
-        """The text below the header in blocks of whole records, each with the number of its first line."""
+        """Yields the text below the header in blocks of whole records, each with its first line number."""
         blocks = read_lines(self._path)
         text, line = next(blocks)
         first = (text.split("\n", self._header.last_line)[-1], line + self._header.last_line)
@@ -253,7 +253,7 @@ class CsvFile:
             )
 
     def _whole_records(self, text: str) -> tuple[str, str]:
-        """Those that the text starts with, as Arrow reads them, and the rest."""
+        """Splits the text into its complete records, normalised for Arrow, and the remainder."""
         padding, is_aligned, has_quotes = self._header.padding, self._header.is_aligned, '"' in text
         if padding == " ?" and not is_aligned and not has_quotes:
             return text.replace(f"{self.delimiter} ", self.delimiter), ""

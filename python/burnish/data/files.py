@@ -19,7 +19,10 @@ TOO_DEEP = f"nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 
 
 def parse_json(text: str) -> Any:
-    """Raises `ValueError`, which for bad syntax is a `json.JSONDecodeError`."""
+    """Parses JSON within the depth limit.
+
+    It raises `json.JSONDecodeError` for bad syntax, else `ValueError`.
+    """
     try:
         value = json.loads(text)
         check_depth(value, text, 0, len(text))
@@ -29,7 +32,7 @@ def parse_json(text: str) -> Any:
 
 
 def check_depth(value: Any, text: str, start: int, end: int) -> None:
-    """`text[start:end]` is the value's JSON, which seldom has enough brackets to need a closer look."""
+    """Checks the nesting of a value whose JSON is `text[start:end]`. Few brackets mean no check is needed."""
     brackets = text.count("[", start, end) + text.count("{", start, end)
     if brackets > MAX_JSON_DEPTH and _depth(value) > MAX_JSON_DEPTH:
         raise ValueError(TOO_DEEP)
@@ -57,7 +60,7 @@ def line_error(path: Path, line: int, problem: str) -> BurnishError:
 
 
 def read_text(path: Path) -> Iterator[tuple[str, int]]:
-    """The file in pieces, each with the number of the line on which it starts. All line ends become `\\n`."""
+    """Yields the file in pieces, each with the number of its first line. All line endings become newlines."""
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     decoder = io.IncrementalNewlineDecoder(webencodings.IncrementalDecoder("utf-8", "strict"), translate=True)
     line, data = 1, b"start"
@@ -79,7 +82,7 @@ def read_text(path: Path) -> Iterator[tuple[str, int]]:
 
 
 def read_lines(path: Path) -> Iterator[tuple[str, int]]:
-    """The file in blocks of whole lines, each with the number of its first."""
+    """Yields the file in blocks of whole lines, each with the number of its first line."""
     rest = ""
     for text, line in read_text(path):
         if len(rest) + (text.index("\n") if "\n" in text else len(text)) > MAX_ROW_CHARACTERS:
@@ -92,5 +95,5 @@ def read_lines(path: Path) -> Iterator[tuple[str, int]]:
 
 
 def _without_bom(lines: str) -> str:
-    """Files that were joined with `cat` each bring their byte-order mark."""
+    """Removes byte-order marks, which concatenated files have at the start of each part."""
     return lines.removeprefix("\ufeff").replace("\n\ufeff", "\n")

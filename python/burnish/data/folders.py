@@ -15,10 +15,10 @@ from burnish.notices import notice
 
 Splits = dict[str, list[Path]]
 
-# Only `datasets` reads these.
+# Only the `datasets` library reads these types.
 OTHER_TYPES = (".arrow", ".xml", ".zip", ".tar", ".zst", ".bz2", ".xz", ".lz4")
 _DATA_TYPES = (*FILE_TYPES, *OTHER_TYPES, ".feather", ".xlsx", ".xls", ".ods")
-# Every other file that is not read is named in a notice.
+# These are skipped silently. Any other file that is not read is named in a warning.
 _NEVER_DATA = re.compile(
     r"(readme|licen[cs]e|copying)(\.(txt|md|rst))?|.*\.(py|sh|ipynb)|dataset_infos?\.json"
     r"|~\$.*|__pycache__|__macosx"
@@ -29,7 +29,7 @@ _DOCUMENT = re.compile(
 )
 _NOTE = re.compile(r"(notes?|notice|requirements|changelog)([-_ ].*)?(\.txt)?|metadata\.\w+")
 _CONFIGS = re.compile(r"^configs *:.*(\n([ \t#].*|- .*|-?$))*", re.MULTILINE)
-# The names that `datasets` knows.
+# These are the split names that `datasets` recognises.
 _KEYWORDS = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "dev", "val"),
@@ -39,12 +39,12 @@ _SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*")
 
 
 def is_document(file: Path) -> bool:
-    """Whether it describes a dataset or makes it, and holds no rows."""
+    """Whether the file is documentation or a script, and so holds no rows."""
     return bool(_NEVER_DATA.fullmatch(file.name.lower()) or _DOCUMENT.fullmatch(file.name.lower()))
 
 
 def without_notes(folder: Path, files: Sequence[Path]) -> list[Path]:
-    """Leaves out notes and metadata beside files that are named for splits or are of other types."""
+    """Drops notes and metadata that lie next to files which are named for splits or have other types."""
     named = {file: names for file, names in split_names(folder, files).items() if names}
     doubtful = {
         file for file in files if file_type(file) == ".json" or _NOTE.fullmatch(file.name.lower())
@@ -64,7 +64,7 @@ def _is_note(file: Path) -> bool:
 
 
 def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
-    """The `configs` of the folder's dataset card, by name. The default one is also under ""."""
+    """Returns the `configs` of the folder's dataset card by name. The default one is also under ""."""
     readme = min(folder.glob("[Rr][Ee][Aa][Dd][Mm][Ee].[Mm][Dd]"), default=folder / "README.md")
     standalone = folder / ".huggingface.yaml"
     has_configs = readme.is_file() and b"configs" in readme.read_bytes().replace(b"\0", b"")
@@ -78,7 +78,7 @@ def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
         text = "".join(text for text, _ in read_text(readme)) if has_configs else ""
         block = REGEX_YAML_BLOCK.search(text)
         card = (block and yaml.safe_load(block[2])) or {}
-        # The hub would miss these, as below a comment or with no closing line.
+        # The hub's parser misses a block that is below a comment or has no closing line.
         if "configs" not in card and (lines := _CONFIGS.search(text)):
             card = yaml.safe_load(lines[0])
         if standalone.is_file():
@@ -113,14 +113,14 @@ def splits_of_config(folder: Path, configs: dict[str, dict[str, Any]], name: str
 
 
 def splits_by_pattern(folder: Path, data_files: Any) -> Splits:
-    """`data_files` is in any form that `datasets` takes."""
+    """Finds each split's files. `data_files` may have any form that `datasets` accepts."""
     from datasets.data_files import sanitize_patterns
 
     def matching(pattern: str) -> list[Path]:
         paths = (folder / name for name in sorted(glob.glob(pattern, root_dir=folder, recursive=True)))
         files = [path for path in paths if path.is_file() and not ("*" in pattern and is_document(path))]
         if not files:
-            raise BurnishError(f"No file in {folder.absolute()} matches {pattern!r}, of data_files.")
+            raise BurnishError(f"No file in {folder.absolute()} matches {pattern!r} in data_files.")
         return files
 
     return {
@@ -130,7 +130,7 @@ def splits_by_pattern(folder: Path, data_files: Any) -> Splits:
 
 
 def splits_of_folder(folder: Path) -> Splits:
-    """Each file of data is in one split, or else the folder is refused."""
+    """Assigns every data file to exactly one split, or refuses the folder."""
     files = list(_files_in(folder))
     data = [file for file in files if file_type(file) in _DATA_TYPES and file.is_file()]
     data = without_notes(folder, [file for file in data if not is_document(file)])
@@ -139,13 +139,16 @@ def splits_of_folder(folder: Path) -> Splits:
     splits = splits_by_name(folder, data)
     for found in splits.values():
         if 0 < len(texts := [file for file in found if file_type(file) == ".txt"]) < len(found):
-            raise _unassigned(texts[0], "may be a note or more rows, since it is text beside other types")
+            raise _unassigned(
+                texts[0],
+                "may be either a note or more rows, since it is a text file among files of other types",
+            )
     warn_unread_files(files, splits)
     return splits
 
 
 def splits_by_name(folder: Path, files: Sequence[Path]) -> Splits:
-    """As in train.csv and test/part-0.csv. With no such names, all the files are `train`."""
+    """Assigns files by names such as train.csv or test/part-0.csv. Without such names, all are `train`."""
     named = split_names(folder, files)
     splits: Splits = {
         split: [] for split in (*_KEYWORDS, *(name for names in named.values() for name in names))
@@ -172,7 +175,11 @@ def splits_by_name(folder: Path, files: Sequence[Path]) -> Splits:
 
 
 def split_names(folder: Path, files: Sequence[Path]) -> dict[Path, list[str]]:
-    """Names such as testset and myTest count only beside a train file, since HumanEval may be the data."""
+    """Returns the splits that each file is named for.
+
+    Loose names such as testset and myTest count only next to a train file, since a file called HumanEval may
+    be the training data.
+    """
     paths = {file: file.relative_to(folder) for file in files}
     exact = {file: _splits_named(path, loosely=False) for file, path in paths.items()}
     loose = {file: exact[file] or _splits_named(path, loosely=True) for file, path in paths.items()}
@@ -181,7 +188,7 @@ def split_names(folder: Path, files: Sequence[Path]) -> dict[Path, list[str]]:
 
 
 def _splits_named(file: Path, *, loosely: bool) -> list[str]:
-    """The splits that a relative path's folders name or, failing that, its file name does."""
+    """Returns the splits that a relative path's folders name or, failing that, that its file name does."""
     if shard := _SHARD.fullmatch(file.as_posix()):
         return [shard[1]]
     for part in (file.parent.as_posix(), file.name):
@@ -202,7 +209,7 @@ def _unassigned(file: Path, problem: str) -> BurnishError:
 
 
 def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """All but hidden and empty files. A folder that is not entered, such as a run's, stands for its files."""
+    """Yields all but hidden and empty files. A folder that is skipped, such as a run's, is yielded itself."""
     above = (*above, folder.resolve())
     for path in sorted(folder.glob("[!.]*")):
         if path.is_file():
@@ -223,7 +230,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def warn_unread_files(files: Iterable[Path], splits: Splits, why: str = "they do not look like data") -> None:
-    """Names the files that are in no split."""
+    """Warns about the files that are in no split."""
     unread = set(files).difference(*splits.values())
     if left := sorted(file for file in unread if not _NEVER_DATA.fullmatch(file.name.lower())):
         more = f" and {len(left) - 5} more" if len(left) > 5 else ""

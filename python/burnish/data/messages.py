@@ -1,4 +1,7 @@
-"""Reads a cell as text or as chat messages, in the spellings of TRL, OpenAI and ShareGPT."""
+"""Reads a cell as text or as chat messages, in the formats of TRL, OpenAI and ShareGPT.
+
+It also finds a prompt that its answers repeat, so that the prompt is used only once.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,13 +18,13 @@ SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assista
 KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 CHAT_COLUMNS = ("messages", "conversations")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# OpenAI's, axolotl's and verl's names for whether a message is trained on. All become `weight`.
+# OpenAI, axolotl and verl use these keys to say whether a message is trained on. All become `weight`.
 WEIGHT_KEYS = ("weight", "train", "training", "loss_mask", "loss")
 UNSUPPORTED_KEYS = ("train_detail", "training_detail", "image", "images", "audio", "video")
 
 
 def read_content(row: Row, name: str, *, tool_calls: bool = True, from_arrow: bool = False) -> Content:
-    """`tool_calls` is whether the chat template writes them. If not, ShareGPT's function calls stay text."""
+    """Reads a column. ShareGPT's function calls stay text unless the template can write `tool_calls`."""
     value = as_text(required_cell(row, name))
     if name in CHAT_COLUMNS:
         value = from_json(parsed(value, name), name)
@@ -47,7 +50,7 @@ def read_content(row: Row, name: str, *, tool_calls: bool = True, from_arrow: bo
 
 
 def parsed(value: Any, name: str) -> Any:
-    """A list or dict that is stored as text is read as it is from a CSV cell."""
+    """Parses a list or dict that is stored as text, in the same way as a CSV cell."""
     try:
         return read_cell("messages", value) if isinstance(value, str) else value
     except ValueError as error:
@@ -55,7 +58,7 @@ def parsed(value: Any, name: str) -> Any:
 
 
 def chat_in(text: str, name: str) -> Any:
-    """The messages that this text spells in JSON, if it does."""
+    """Returns the messages that the text holds as JSON, or None if it holds none."""
     try:
         value = read_cell(name, text)
     except ValueError:
@@ -68,7 +71,7 @@ def is_system(message: Message) -> bool:
 
 
 def roles_and_texts(messages: list[Message]) -> list[tuple[str, str]]:
-    """What two messages are compared by."""
+    """Returns the parts by which messages are compared."""
     return [(message["role"], text_of(message).strip()) for message in messages]
 
 
@@ -82,12 +85,12 @@ def reasoning_of(message: Message) -> str:
 
 
 def with_text(message: Message, text: str) -> Message:
-    """The message with this text, and with no separate reasoning."""
+    """Returns the message with this text and without any separate reasoning."""
     return {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": text}
 
 
 def content_warnings(content: Content, name: str) -> Iterator[str]:
-    """What can be trained on, but is unlikely to be meant."""
+    """Yields a warning for anything that can be trained on but is probably a mistake."""
     if isinstance(content, str):
         if not content.strip():
             yield f"`{name}` is empty."
@@ -100,7 +103,7 @@ def content_warnings(content: Content, name: str) -> Iterator[str]:
 
 
 def continues(prompt: Content, answer: Content) -> bool:
-    """Whether the answer goes on from one that the prompt has started."""
+    """Whether the answer continues an assistant message that the prompt has started."""
     return isinstance(answer, list) and ends_in_answer(prompt) and answer[0]["role"] == "assistant"
 
 
@@ -170,14 +173,15 @@ def _is_text(content: Any) -> bool:
     return isinstance(content, str)
 
 
-# How a prompt calls for its answer, as in "Answer:", "[/INST]" or "<|im_start|>assistant".
+# This matches the end of a prompt that asks for its answer, such as "Answer:", "[/INST]" or
+# "<|im_start|>assistant".
 _ASKS_FOR_ANSWER = re.compile(r"(:|\[/INST\]|[|\uff5c]>\w*|_turn>\w*)\Z")
 _TRAILING_THINK_TAGS = re.compile(r"(\s*</?think>)+\Z")
 _ADVICE = "Leave only the answers there, or remove the prompt."
 
 
 def split_chat(prompt: list[Message], answer: list[Message]) -> tuple[list[Message], list[Message]]:
-    """The prompt and the answer, with any messages that both have only in the prompt.
+    """Returns the prompt and the answer, keeping any messages that both have only in the prompt.
 
     Either may have a system message that the other lacks, and the answer may have earlier turns.
     """
@@ -208,18 +212,19 @@ def split_chat(prompt: list[Message], answer: list[Message]) -> tuple[list[Messa
             if text.startswith(started):
                 rest = [chat[end - 1] | {"content": text[len(started) :]}, *chat[end:]]
                 return [*system, *chat[:start], *asked[:-1], asked[-1] | {"content": started}], rest
-    # After a finished answer, a new question is the chat going on.
+    # A new question after a finished answer continues the chat.
     if prompt[-1]["role"] == "assistant" and not other and questions and questions[0] not in wanted:
         return prompt, answer
     raise RowError(f"has an answer that begins with a prompt of its own, unlike the row's prompt. {_ADVICE}")
 
 
 def split_text(prompt: str, answers: list[str], bos: str) -> tuple[str, list[str]]:
-    """The prompt and the answers, without the prompt if each of them begins with it.
+    """Returns the prompt and the answers, removing the prompt from the answers if they all repeat it.
 
-    The two may differ at the prompt's ends, in spaces, the BOS token and think tags. A completion may rightly
-    echo its prompt, so it is a repeat only if the prompt calls for an answer. Both sides of a pair are also
-    one if they have the prompt exactly, or it has several words.
+    The copies may differ at the prompt's ends in spaces, the BOS token and think tags. A single completion
+    may legitimately echo its prompt, so it counts as a repeat only if the prompt ends by asking for an
+    answer. A pair also counts if both answers begin with the exact prompt, or if the prompt has several
+    words.
     """
     body = prompt.lstrip().removeprefix(bos).strip()
     body = body[:-40] + _TRAILING_THINK_TAGS.sub("", body[-40:])

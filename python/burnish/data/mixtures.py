@@ -1,4 +1,4 @@
-"""Several datasets as one, as TRL's `get_dataset` mixes them."""
+"""Mixes several datasets into one, as TRL's `get_dataset` does."""
 
 import atexit
 import glob
@@ -49,7 +49,7 @@ def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
 
 
 class _ExactJson(datasets.Json):  # type: ignore[misc]
-    """`datasets` decodes with pandas, which makes 0.30000000000000004 of 0.3."""
+    """Decodes JSON exactly. `datasets` uses pandas, which turns 0.3 into 0.30000000000000004."""
 
     def decode_example(self, example_data: Any, token_per_repo_id: Any = None) -> Any:
         return None if example_data is None else json.loads(example_data)
@@ -73,7 +73,7 @@ def _load(entry: DatasetConfig, streaming: bool) -> Any:
 
 
 def _read(entry: DatasetConfig, streaming: bool) -> Rows:
-    """Local files are read as they are for dataset_name, and `datasets` reads the rest."""
+    """Reads local files with Burnish's own readers, and everything else with `datasets`."""
     is_format = entry.path in _FORMATS and bool(entry.data_files or entry.data_dir)
     folder = Path("" if is_format else entry.path, entry.data_dir or "").expanduser()
     if not entry.data_files and (folder.exists() or glob.has_magic(entry.path)):
@@ -87,10 +87,10 @@ def _read(entry: DatasetConfig, streaming: bool) -> Rows:
 
 
 def _as_dataset(rows: Rows, kept: Sequence[str] | None) -> Any:
-    """Through a temporary file. A column of Arrow has one type, so a number among text becomes text."""
+    """Converts rows through a temporary Arrow file. A number in a column of text becomes text."""
     samples = list({_shape(row): row for row in rows}.values())
     names = dict.fromkeys(name for row in samples for name in row)
-    # A name that is absent is left for `select_columns` to report.
+    # A missing column is left for `select_columns` to report.
     chosen = kept if kept and names.keys() >= set(kept) else list(names)
     texts = {name for row in samples for name in row if isinstance(row[name], str)}.union(TEXT_COLUMNS)
 
@@ -110,7 +110,7 @@ def _as_dataset(rows: Rows, kept: Sequence[str] | None) -> Any:
 
 
 def _feature(values: list[Any]) -> Any:
-    """JSON where one Arrow type would change a value, as it gives every tool call the arguments of all."""
+    """Chooses a column's type. It is JSON if Arrow would change a value, as by merging tool arguments."""
     try:
         column = pyarrow.array(values)
     except (pyarrow.ArrowException, OverflowError):
@@ -150,14 +150,14 @@ def _with_same_types(parts: Sequence[Any]) -> list[Any]:
         part = part.map(_encoded, batched=True, fn_kwargs={"names": names}, features=features)
         if isinstance(part, datasets.Dataset):
             return part
-        # A stream does not decode what `map` returns.
+        # A streaming dataset does not decode what `map` returns.
         return datasets.IterableDataset.from_generator(lambda: iter(part), features=features)
 
     return list(map(converted, parts))
 
 
 def _shape(value: Any) -> object:
-    """Equal for values to which Arrow would give the same type."""
+    """Returns a key that is equal for values to which Arrow would give the same type."""
     if isinstance(value, dict):
         return tuple((key, _shape(item)) for key, item in value.items())
     if isinstance(value, list):
@@ -166,7 +166,7 @@ def _shape(value: Any) -> object:
 
 
 def _in_proportion(parts: Sequence[Any], fractions: Sequence[float]) -> list[Any]:
-    """The first rows of each, as many as the scarcest allows."""
+    """Takes the first rows of each dataset in these proportions, as many as the smallest allows."""
     shares = [fraction / sum(fractions) for fraction in fractions]
     size = min(len(part) / share for part, share in zip(parts, shares, strict=True) if share)
     return [part.select(range(round(share * size))) for part, share in zip(parts, shares, strict=True)]
@@ -178,5 +178,5 @@ def _explain_errors(what: str) -> Iterator[None]:
         yield
     except BurnishError:
         raise
-    except Exception as error:  # The errors of `datasets` have no common base.
+    except Exception as error:  # The errors of `datasets` share no type.
         raise BurnishError(f"{what}: {explain_datasets_error(error)}") from error

@@ -1,4 +1,4 @@
-"""Rows of a chosen and a rejected answer, for DPO and for reward models."""
+"""Tokenises pairs of a chosen and a rejected answer, for DPO and for reward models."""
 
 import math
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ def preference_dataset(
     vocab_size: int | None = None,
     now: datetime | None = None,
 ) -> Examples:
-    """Chosen then rejected, each as the prompt followed by its answer, with the answer marked."""
+    """Tokenises DPO pairs: chosen then rejected, each as the prompt and its answer with a loss mask."""
     rows = as_rows(dataset)
     row_warnings, limit = RowWarnings(rows), args.max_length
     formatter = ChatFormatter(tokenizer, row_warnings.add, now, from_arrow=is_from_arrow(rows))
@@ -123,7 +123,7 @@ def reward_dataset(
     vocab_size: int | None = None,
     now: datetime | None = None,
 ) -> Examples:
-    """Chosen then rejected, each ending at the token that is scored, with the row's margin."""
+    """Tokenises reward pairs: chosen then rejected, each ending at the scored token, and the margin."""
     rows = as_rows(dataset)
     row_warnings, limit = RowWarnings(rows), args.max_length
     formatter = ChatFormatter(tokenizer, row_warnings.add, now, from_arrow=is_from_arrow(rows))
@@ -176,7 +176,7 @@ def _check_sides(
 
 
 def _read_pair(row: Row, formatter: ChatFormatter) -> tuple[Content | None, list[Content], bool]:
-    """The explicit prompt if any, each side from start to end, and whether the prompt starts the answers."""
+    """Returns any explicit prompt, both full sequences, and whether the prompt starts the answers."""
     prompt = formatter.read(row, "prompt") if find_column(row, "prompt") else None
     sides = [formatter.read_answer(row, side, prompt) for side in SIDES]
     joined(*sides)
@@ -189,7 +189,7 @@ def _read_pair(row: Row, formatter: ChatFormatter) -> tuple[Content | None, list
         (first, chosen), (second, rejected) = (split_chat(prompt, _as_answer(side)) for side in sides)
         if prompt not in (first, second) and roles_and_texts(first) != roles_and_texts(second):
             raise RowError(
-                "has other turns before the answer in `chosen` than in `rejected`. Make them the same."
+                "has different turns before the answer in `chosen` and in `rejected`. Make them the same."
             )
         prompt, sides = second if first == prompt else first, [chosen, rejected]
     elif isinstance(sides[0], str):
@@ -204,7 +204,7 @@ def _as_answer(side: Content) -> list[Message]:
 
 
 def _chat_as_prompt(row: Row, formatter: ChatFormatter, sides: list[Content]) -> Content | None:
-    """ShareGPT's pairs have their prompt in `conversations`, which may end in a copy of one side."""
+    """Reads the prompt of a ShareGPT pair from `conversations`, which may end in a copy of one answer."""
     name = next((name for name in CHAT_COLUMNS if filled_cell(row, name)), None)
     if not name or all(map(_has_user_turn, sides)):
         return None
@@ -226,7 +226,7 @@ def _chat_as_prompt(row: Row, formatter: ChatFormatter, sides: list[Content]) ->
 def _drop_repeated_prompt(prompt: Content, sides: list[Content]) -> Content | None:
     if not (isinstance(prompt, str) and all(map(_has_user_turn, sides))):
         return prompt
-    # As in UltraFeedback, where the prompt's text only repeats a message of each side.
+    # In UltraFeedback, the prompt's text only repeats a message that both chats have.
     texts = [
         "".join(text_of(message).split()) for side in sides if isinstance(side, list) for message in side
     ]
@@ -244,7 +244,7 @@ def _has_user_turn(side: Content) -> bool:
 
 
 def _shared_start(chosen: Content, rejected: Content) -> Content:
-    # Each side keeps something to answer with, even where one begins with all of the other.
+    # Each side keeps at least one item as its answer, even if it is a prefix of the other.
     length = common_prefix_length(chosen[:-1], rejected[:-1])
     if length and chosen[length - 1] == " ":
         length -= 1

@@ -1,4 +1,4 @@
-"""Prompts for reinforcement learning, and the way back from their completions to the reward functions."""
+"""Tokenises prompts for reinforcement learning, and keeps their columns for the reward functions."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ HASHED_ROWS = 256
 
 
 def _plain(value: Any) -> Any:
-    """An object's `repr` may hold its address, so one that is not data counts only by its type."""
+    """Converts a value for hashing. An arbitrary object counts by its type, since its `repr` may vary."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, bytes | date | Decimal):
@@ -43,7 +43,7 @@ def _plain(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A row as the model and the reward functions see it. `index` is its place in the user's dataset."""
+    """A row as the model and the reward functions see it. `index` is its position in the user's dataset."""
 
     index: int
     row: Row
@@ -86,9 +86,8 @@ class Prompts:
         self._formatter = ChatFormatter(
             tokenizer, self._row_warnings.add, now, from_arrow=is_from_arrow(rows)
         )
-        self._reward_columns = scorer.missing_columns(
-            {}
-        )  # An empty row lacks all that the functions require.
+        # An empty row lacks every column that the functions need.
+        self._reward_columns = scorer.missing_columns({})
         self._columns: dict[str, None] = {}
         self._fetched: dict[int, Prompt] = {}
         if is_stream(rows):
@@ -107,7 +106,7 @@ class Prompts:
         self._source.set_epoch(epoch)
 
     def fingerprint(self) -> str:
-        """A hash of the prompts' tokens and of every column, which is the same in every process."""
+        """Returns a hash of the prompts' tokens and of every column, which is the same in every process."""
         return self._fingerprint
 
     def fetch(self, rows: list[int]) -> list[Example]:
@@ -125,7 +124,7 @@ class Prompts:
         self._scorer.last_batch["advantage"] = list(values)
 
     def _check_rows(self, rows: Iterable[tuple[int, Row]]) -> str:
-        """Finds a bad row now, and not hours into the run. Returns the fingerprint."""
+        """Reads the rows once, so that a bad one fails before training. Returns their fingerprint."""
         digest = hashlib.sha256()
         for at, item in enumerate(self._read(rows)):
             separator = ", " if at % HASHED_ROWS else ("][" if at else "[")
@@ -201,7 +200,7 @@ def prompt_dataset(
     vocab_size: int | None = None,
     now: datetime | None = None,
 ) -> Prompts:
-    """`context_length` is the most tokens that the model can attend to. It defaults to the tokenizer's."""
+    """Builds the RL dataset. `context_length` is the model's, and defaults to the tokenizer's."""
     return Prompts(
         dataset, tokenizer, args, scorer, context_length or tokenizer.model_max_length, vocab_size, now
     )

@@ -16,9 +16,9 @@ from burnish.data.rows import Row
 from burnish.errors import BurnishError
 
 _DECODER = json.JSONDecoder(parse_float=parse_float)
-_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Joined files each bring their byte-order mark.
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")  # Concatenated files have a byte-order mark in each part.
 _LIST_NAMES = ("data", "rows", "records", "examples", "instances", "train")
-# A value or a fault this near the end of the buffer may be a number or a word that goes on in the next piece.
+# A value or an error this close to the end of the buffer may be a token that continues in the next piece.
 _MARGIN = 32
 
 
@@ -27,15 +27,15 @@ class _TooLongError(BurnishError):
 
 
 class _Scanner:
-    """A position in a file, and a buffer of the text from there."""
+    """Reads JSON values from a file through a buffer that starts at the current position."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._pieces = path, read_text(path)
         self._text, self._at, self._line = "", 0, 1
-        self._start = 0  # Of the value or the punctuation that was last looked at.
+        self._start = 0  # The last value or punctuation that was read starts here.
 
     def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
+        """Returns the next character that is not white space, or "" at the end."""
         while not (found := _NOT_SPACE.search(self._text, self._at)):
             self._at = len(self._text)
             if not self._read_more():
@@ -49,7 +49,7 @@ class _Scanner:
         self._at += 1
 
     def items(self, brackets: str) -> Iterator[None]:
-        """Stops before each item of a list or an object, for the caller to read it."""
+        """Yields before each item of a list or an object, so that the caller can read the item."""
         self.skip(brackets[0])
         while self.peek() != brackets[1]:
             yield
@@ -80,7 +80,7 @@ class _Scanner:
         return value
 
     def spans_lines(self) -> bool:
-        """Whether the value that was just read does."""
+        """Whether the value that was just read spans several lines."""
         return self._text.find("\n", self._start, self._at) >= 0
 
     def error(self, problem: str) -> BurnishError:
@@ -95,7 +95,7 @@ class _Scanner:
             raise _TooLongError(*self.error(f"this row is {files.TOO_LONG}").args)
 
     def _read_longer(self) -> bool:
-        """Doubles what there is of a long value, so that it is not parsed again for each piece."""
+        """Doubles the buffered part of a long value, so that it is not parsed again for each piece."""
         self._check_length(len(self._text) - _MARGIN)
         wanted = min(2 * (len(self._text) - self._at), files.MAX_ROW_CHARACTERS)
         has_more = self._read_more()
@@ -112,7 +112,7 @@ class _Scanner:
 
 
 def read_json(path: Path) -> Iterator[Row]:
-    """Objects one after another, a list of them, or one object that holds the list, whatever the suffix."""
+    """Reads JSON Lines, a JSON list, or one object that holds the list, whatever the file's suffix."""
     scanner = _Scanner(path)
     if scanner.peek() == "{":
         yield from _read_first_object(scanner, is_lines=file_type(path) != ".json")
@@ -146,7 +146,7 @@ def _read_first_object(scanner: _Scanner, *, is_lines: bool) -> Iterator[Row]:
 
 
 def _columns(table: Row) -> dict[str, list[Any]]:
-    """The lists of an object such as {"text": ["a", "b"], "label": [0, 1]}, in which each is a column."""
+    """Returns the columns of an object such as {"text": ["a", "b"], "label": [0, 1]}, if it is a table."""
     lists = {name: value for name, value in table.items() if isinstance(value, list)}
     texts = [name for name in table if name.lower() in TEXT_COLUMNS]
     is_listed = all(name in lists and lists[name] and isinstance(lists[name][0], str) for name in texts)
@@ -157,7 +157,7 @@ def _columns(table: Row) -> dict[str, list[Any]]:
 
 
 def _read_long_object(scanner: _Scanner, too_long: BurnishError) -> Iterator[Row]:
-    """An object that is too long to be a row must hold the list of rows."""
+    """Streams the rows of an object that is too long to be a row itself, and so must hold the list."""
     lists: list[str] = []
     lengths: dict[str, int] = {}
     is_text = False
@@ -186,7 +186,7 @@ def _read_long_object(scanner: _Scanner, too_long: BurnishError) -> Iterator[Row
 
 
 def _are_rows(name: str, value: Any, *, alone: bool) -> bool:
-    """Whether a value is a list of rows. `alone` is whether its object has no other."""
+    """Whether a value is a list of rows. `alone` says that it is the only value in its object."""
     if not isinstance(value, list) or not value or is_chat(value):
         return False
     if isinstance(value[0], str):

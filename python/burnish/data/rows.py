@@ -1,4 +1,4 @@
-"""A dataset's rows: walking them, reading their cells, and saying which one is at fault."""
+"""Iterates over a dataset's rows, reads their cells, and reports problems with their row numbers."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -13,17 +13,17 @@ from burnish.errors import BurnishError
 from burnish.notices import notice
 
 Row: TypeAlias = Mapping[str, Any]
-# A sequence of rows or, if it has no length, a stream of them that can be iterated again and again.
+# Rows are a sequence or, if they have no length, a stream that can be iterated repeatedly.
 Rows: TypeAlias = Any
 Item = TypeVar("Item")
 
-# The epoch for which a stream is being read. `RowFetcher` sets it during a fetch, so it reaches the
+# This is the epoch for which a stream is being read. `RowFetcher` sets it during a fetch, so it reaches the
 # shuffle buffer and the user's dataset through any wrappers between them.
 current_epoch = ContextVar("current_epoch", default=0)
 
-# A generator that ends within this limit is a list, and a longer one is a stream.
+# A generator that ends within this limit is treated as a list, and a longer one as a stream.
 READ_AHEAD = Limit(rows=100_000, mebibytes=64)
-# Without max_steps it cannot be a stream, so more of it is read before it is refused.
+# Without max_steps a generator cannot be a stream, so more of it is read before it is refused.
 LONGEST_GENERATOR = Limit(rows=1_000_000, mebibytes=256)
 MAX_EVAL_STREAM_ROWS = 100_000
 # An endless stream might never give a row that is kept.
@@ -66,7 +66,7 @@ def as_rows(dataset: Any) -> Rows:
 
 
 def training_rows(dataset: Any, max_steps: int) -> Rows:
-    """As `as_rows`, but a generator must end unless `max_steps` ends the run."""
+    """Like `as_rows`, but a generator must end unless `max_steps` ends the run."""
     if max_steps > 0 or not isinstance(dataset, Iterator):
         return as_rows(dataset)
     if (rows := GeneratorCache(dataset).as_list(LONGEST_GENERATOR)) is None:
@@ -78,7 +78,7 @@ def training_rows(dataset: Any, max_steps: int) -> Rows:
 
 
 def evaluation_rows(dataset: Any) -> Rows:
-    """As `as_rows`, but a stream must end, because an evaluation reads all of it."""
+    """Like `as_rows`, but a stream must end, because an evaluation reads all of it."""
     if isinstance(dataset, Iterator):
         rows, limit = GeneratorCache(dataset).as_list(READ_AHEAD), str(READ_AHEAD)
     else:
@@ -103,7 +103,7 @@ def is_from_arrow(rows: Rows) -> bool:
 
 
 def enumerate_rows(rows: Rows) -> Iterator[tuple[int, Row]]:
-    """One pass over the rows. A stream that has `set_epoch` is told the epoch first, as in transformers."""
+    """Yields each row with its index. As in transformers, a stream's `set_epoch` is called first."""
     if is_stream(rows) and hasattr(rows, "set_epoch"):
         rows.set_epoch(current_epoch.get())
     length = None if is_stream(rows) else len(rows)
@@ -124,7 +124,7 @@ def batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 
 def find_column(columns: Iterable[str], name: str) -> str | None:
-    """The column called `name`, or else one that differs from it only in letter case and padding."""
+    """Returns the column called `name`, or else one that differs from it only in case and padding."""
     return _find_column(tuple(columns), name)
 
 
@@ -135,14 +135,14 @@ def _find_column(columns: tuple[str, ...], name: str) -> str | None:
 
 
 def cell(row: Row, name: str) -> Any:
-    """A row's value in a column, with arrays and tensors as lists. None if it has none."""
+    """Returns a row's value in a column, with arrays and tensors as lists, or None if there is none."""
     column = name if name in row else find_column(row, name)
     value: Any = None if column is None else row[column]
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def filled_cell(row: Row, name: str) -> Any:
-    """None for a cell that is empty in any way, pandas' NaN included."""
+    """Like `cell`, but returns None for a cell that is empty in any way, including pandas' NaN."""
     value = cell(row, name)
     if isinstance(value, str):
         return value if value.strip() else None
@@ -162,7 +162,7 @@ def required_cell(row: Row, name: str) -> Any:
 def column_advice(row: Row) -> str:
     return (
         f"Its columns are: {', '.join(map(str, row))}. Rename one with --dataset_columns or "
-        "burnish.data.map_columns, or mend the row."
+        "burnish.data.map_columns, or fix the row."
     )
 
 
@@ -174,10 +174,10 @@ def token_ids(row: Row, name: str) -> list[int]:
 
 
 class RowWarnings:
-    """Counts the rows that were cut, dropped or are otherwise doubtful, and says so.
+    """Counts the rows that were truncated, dropped or look wrong, and reports each kind of problem once.
 
-    `row` is the index of the one being read. A stream has no end to wait for, so there each kind is
-    announced at its first row.
+    `row` is the index of the row being read. A stream may never end, so there each kind is reported at its
+    first row.
     """
 
     def __init__(self, rows: Rows) -> None:
@@ -186,7 +186,7 @@ class RowWarnings:
         self._counts: Counter[str] = Counter()
         self._first: dict[str, int] = {}
         self._last: dict[str, int] = {}
-        self._dropped = range(0)  # the latest consecutive rows that were dropped
+        self._dropped = range(0)  # This is the latest run of consecutive dropped rows.
 
     def add(self, what: str) -> None:
         if what not in self._first and self._total is None:

@@ -1,4 +1,4 @@
-"""Rows for supervised fine-tuning: text, chats, prompts with completions, or token ids."""
+"""Tokenises and packs rows for SFT: text, chats, prompts with completions, or token ids."""
 
 from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
@@ -57,7 +57,10 @@ def sft_dataset(
     vocab_size: int | None = None,
     now: datetime | None = None,
 ) -> Examples:
-    """`context_length` and `vocab_size` are the model's. Templates that write the date are given `now`."""
+    """Builds the SFT dataset.
+
+    `context_length` and `vocab_size` are the model's, and `now` is for templates.
+    """
     rows = as_rows(dataset)
     unprepared = bool((args.dataset_kwargs or {}).get("skip_prepare_dataset"))
     packing = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
@@ -89,19 +92,19 @@ def _example(sequences: list[MaskedTokens]) -> Example:
 
 
 class _LazyExamples(Examples):
-    """For skip_prepare_dataset. A row is read each time it is used, so a transform can augment it."""
+    """Reads a row each time it is used, for skip_prepare_dataset, so that a transform can augment it."""
 
     def __init__(self, rows: Rows, reader: "_Reader") -> None:
         checked = DiskList(map(_example, reader.all_rows()))
         super().__init__(checked)
         self._items = LazyList(range(len(rows)), lambda at: _example(next(reader.read([(at, rows[at])]))))
-        # Random rows can be known again only by their number.
+        # Rows that differ on each read can be fingerprinted only by their number.
         if any(_example(again) != checked[at] for at, again in enumerate(reader.read(enumerate_rows(rows)))):
             self._fingerprint = f"{len(rows)} random rows"
 
 
 class _Reader:
-    """Makes each row its marked sequences, cut to the length that the options allow."""
+    """Turns each row into token sequences with loss masks, truncated as the options say."""
 
     def __init__(
         self,
@@ -177,7 +180,7 @@ class _Reader:
         return kept
 
     def _format_row(self, row: Row) -> list[TokenizerInput]:
-        """A tokenised row's sequences, or the whole text and then any prompt that is not trained on."""
+        """Returns a tokenised row's sequences, or the full text and any prompt that is not trained on."""
         args = self._args
         refuse_columns(row, "sft")
         if cell(row, "input_ids") is not None:
@@ -222,7 +225,7 @@ class _Reader:
         return prompt, answer
 
     def _column(self, row: Row) -> str:
-        """The column to train on, or `prompt` for a prompt with its completion."""
+        """Returns the column to train on, or `prompt` for a prompt with its completion."""
         field = self._args.dataset_text_field
         if field not in ("text", "") and not find_column(row, field):
             raise RowError(f"has no `{field}`, which dataset_text_field names. {column_advice(row)}")
@@ -247,8 +250,8 @@ class _Reader:
         chosen = self._args.completion_only_loss
         if find_column(row, "prompt") and find_column(row, "completion") if chosen is None else chosen:
             raise BurnishError(
-                "formatting_func makes one text of a row, so its completion cannot be told from its prompt. "
-                "Set completion_only_loss=False, or leave out formatting_func."
+                "formatting_func makes one text of a row, so its completion cannot be separated from its "
+                "prompt. Set completion_only_loss=False, or leave out formatting_func."
             )
         try:
             text = formatting_func(row)
@@ -275,7 +278,7 @@ def _length(sequences: list[MaskedTokens]) -> int:
 
 
 def _cut(sequences: list[MaskedTokens], limit: int | None, mode: str) -> list[MaskedTokens]:
-    """The first or the last `limit` tokens of a row's sequences."""
+    """Keeps the first or the last `limit` tokens of a row's sequences."""
     if limit is None or _length(sequences) <= limit:
         return sequences
     step, kept = -1 if mode == "keep_end" else 1, []

@@ -16,18 +16,18 @@ from burnish.data.storage import DiskList, LazyList, Stream
 from burnish.errors import BurnishError
 from burnish.notices import notice
 
-# What a README's config may say for our readers to honour it. They find `sep` and `field` for themselves.
+# Burnish's readers handle a README config with only these keys. They detect `sep` and `field` themselves.
 _PLAIN_CONFIG = {"data_files", "data_dir", "default", "description", "version", "sep", "delimiter", "field"}
 SLICED_SPLIT = re.compile(r"(\w+)\[(-?\d+%?)?:(-?\d+%?)?\]")
 
 
 def load_dataset(name: str, config: str | None = None, split: str = "train", streaming: bool = False) -> Rows:
-    """The rows of one split, which may be sliced as in `train[:100]` or `train[90%:]`."""
+    """Returns the rows of one split, which may be sliced as in `train[:100]` or `train[90%:]`."""
     return _select(lambda split: _load(name, config, split, streaming), split)
 
 
 def load_split(splits: Mapping[str, list[Path]], split: str, streaming: bool, name: object) -> Rows:
-    """The same, given the files of each split of the dataset `name`."""
+    """Like `load_dataset`, given the files of each split of the dataset `name`."""
     return _select(lambda split: _load_files(_named(splits, split, name), streaming), split)
 
 
@@ -44,12 +44,12 @@ def _load(name: str, config: str | None, split: str, streaming: bool) -> Rows:
 
 
 def pick_split(splits: Mapping[str, Rows], split: str, name: object) -> Rows:
-    """One of the splits of the dataset `name`, or a slice of one."""
+    """Returns one of the loaded splits of the dataset `name`, or a slice of one."""
     return _select(lambda split: _named(splits, split, name), split)
 
 
 def _select(load: Callable[[str], Rows], split: str) -> Rows:
-    """A split, a slice of one, or several joined as in `train+validation`."""
+    """Loads a split, a slice of one, or several that are joined as in `train+validation`."""
     if "+" in split:
         parts = [_select(load, part.strip()) for part in split.split("+")]
         from_arrow = any(map(is_from_arrow, parts))
@@ -152,15 +152,18 @@ def _load_with_datasets(name: str, config: str | None, split: str, streaming: bo
 
     try:
         return datasets.load_dataset(name, config, split=split, streaming=streaming)
-    except Exception as error:  # Its errors for the network, access and formats have no common base.
+    except Exception as error:  # Its network, access and format errors share no type.
         raise BurnishError(f"Cannot load the dataset {name}: {explain_datasets_error(error)}") from error
 
 
 def explain_datasets_error(error: Exception) -> str:
-    """What to tell a user of an error that `datasets` raised."""
+    """Turns an error from `datasets` into advice for the user."""
     reason = " ".join(str(error.__cause__ if "generating the dataset" in str(error) else error).split())
     if "gated" in reason:
         return "it is gated. Ask for access on its page on the hub, then run `hf auth login`."
     if isinstance(error, ValueError):
         return reason
-    return f"it is no file or folder, and the hub did not give it. Check the name and the network. ({reason})"
+    return (
+        "it is not a file or a folder, and the hub did not provide it. Check the name and the network. "
+        f"({reason})"
+    )

@@ -1,4 +1,4 @@
-"""Where rows and examples wait to be fetched: in a temporary file, or in the stream that makes them."""
+"""Holds rows and tokenised examples, in a temporary file or as a stream, until the engine fetches them."""
 
 import hashlib
 import marshal
@@ -12,16 +12,16 @@ from burnish.data.cache import RecordFile
 from burnish.data.rows import Item, Rows, current_epoch, is_stream
 from burnish.errors import BurnishError
 
-# Token ids, and for each whether the model learns to predict it.
+# These are token ids and their loss mask, in which 1 means that the token is trained on.
 Tokens: TypeAlias = tuple[list[int], list[int] | None]
 MaskedTokens: TypeAlias = tuple[list[int], list[int]]
-# A row's sequences, and a reward model's margin.
+# An example is a row's sequences and, for a reward model, its margin.
 Example: TypeAlias = tuple[list[Tokens], float]
 
 SHUFFLE_BUFFER = 1000
-# A stream is known by this many of its first items.
+# A stream's fingerprint covers this many of its first items.
 FIRST_ITEMS = 100
-# Later versions write equal values differently, by how Python happens to share them.
+# Later versions may serialise equal values differently, depending on which objects Python shares.
 MARSHAL_VERSION = 2
 
 
@@ -47,7 +47,7 @@ class DiskList(Generic[Item]):
 
 
 class LazyList(Generic[Item]):
-    """A list whose items are worked out when they are read: `read(key)` for each key."""
+    """A list whose items are computed when they are read, as `read(key)` for each key."""
 
     def __init__(self, keys: Sequence[int], read: Callable[[int], Item], *, from_arrow: bool = False) -> None:
         self.from_arrow = from_arrow
@@ -65,7 +65,7 @@ class LazyList(Generic[Item]):
 
 
 class Stream(Generic[Item]):
-    """Items of unknown number, which `start` makes afresh for each pass."""
+    """An iterable of unknown length. `start` is called again for each pass."""
 
     def __init__(self, start: Callable[[], Iterable[Item]], *, from_arrow: bool = False) -> None:
         self.from_arrow = from_arrow
@@ -80,7 +80,7 @@ def materialize(start: Callable[[], Iterable[Item]], *, streaming: bool) -> Rows
 
 
 def shuffled(items: Rows, seed: int) -> Rows:
-    """A list in the order that `datasets` gives for this seed, or a stream shuffled anew in each epoch."""
+    """Shuffles a list as `datasets` does for this seed, or a stream through a buffer in each epoch."""
     if is_stream(items):
         return Stream(lambda: _buffered_shuffle(items, np.random.default_rng([seed, current_epoch.get()])))
     order = np.random.default_rng(seed).permutation(len(items))
@@ -98,7 +98,7 @@ def _buffered_shuffle(items: Iterable[Item], random: np.random.Generator) -> Ite
 
 
 class RowFetcher:
-    """Finds items by their place in a list or a stream."""
+    """Fetches items by their index from a list or a stream."""
 
     def __init__(self, items: Rows) -> None:
         self._items = items
@@ -145,5 +145,5 @@ class Examples(RowFetcher):
         super().__init__(examples if seed is None else shuffled(examples, seed))
 
     def fingerprint(self) -> str:
-        """A hash of the tokens and their marks, which is the same in every process."""
+        """Returns a hash of the tokens and their loss masks, which is the same in every process."""
         return self._fingerprint

@@ -1,4 +1,4 @@
-"""One chat template: renders messages with it, and learns its conventions by rendering sample chats."""
+"""Renders messages with one chat template, and learns its conventions by rendering sample chats."""
 
 import json
 import re
@@ -17,11 +17,11 @@ from burnish.data.tools import Tool, function_of, without_nulls
 
 Options: TypeAlias = Mapping[str, Any]
 
-# Stands for a message's text, to show where a template puts it. Letters and digits survive any quoting.
+# This replaces a message's text, to show where a template puts it. Letters and digits survive any quoting.
 PLACEHOLDER = "burnish7f3q"
 BLOCK_START, BLOCK_END = f"{PLACEHOLDER}start", f"{PLACEHOLDER}end"
 GENERATION_TAG = re.compile(r"\{%(-?)\s*(end)?generation\s*(-?)%\}")
-# A special token as templates spell one, such as <|im_end|> or [/INST]. The vocabulary may lack it.
+# This matches a special token such as <|im_end|> or [/INST], even if the vocabulary lacks it.
 MARKUP = re.compile(r"<[^<>\s]+>|\[/?\w+\]")
 
 
@@ -34,7 +34,7 @@ def sample_chat(*roles: str) -> list[Message]:
 
 
 class ChatTemplate:
-    """`now` is the time that the template's `strftime_now` gives."""
+    """A Jinja chat template. `now` is the time that its `strftime_now` returns."""
 
     def __init__(self, tokenizer: Any, source: str, now: datetime) -> None:
         self._tokenizer = tokenizer
@@ -60,7 +60,7 @@ class ChatTemplate:
             raise RowError(f"was refused by the chat template: {error}") from error
 
     def adapted(self, messages: list[Message], options: Options) -> tuple[list[Message], dict[str, Any]]:
-        """The messages and options in the forms that this template reads."""
+        """Converts the messages and options to the forms that this template reads."""
         messages = [self._adapted_message(message) for message in messages]
         options = {name: value for name, value in options.items() if name != "chat_template"}
         has_system = is_system(messages[0])
@@ -80,9 +80,9 @@ class ChatTemplate:
 
     @cached_property
     def with_block_markers(self) -> str | None:
-        """The source with its {% generation %} blocks written between markers, or None if it has none.
+        """The source changed to print markers around its {% generation %} blocks, or None if it has none.
 
-        transformers' own record of the blocks takes time quadratic in the number of turns.
+        transformers' own tracking of these blocks takes time that is quadratic in the number of turns.
         """
 
         def marker(tag: re.Match[str]) -> str:
@@ -95,7 +95,7 @@ class ChatTemplate:
 
     @cached_property
     def argument_form(self) -> type | None:
-        """Whether the template takes a call's arguments as a dict or as JSON text, or writes no calls."""
+        """The type in which the template takes a tool call's arguments, or None if it writes no calls."""
         arguments = {"a": placeholder("argument")}
         for given in (arguments, json.dumps(arguments)):
             call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": given}}
@@ -114,12 +114,12 @@ class ChatTemplate:
 
     @cached_property
     def last_ending(self) -> str:
-        """What follows the assistant's words when they come last."""
+        """The text that follows the assistant's message when it is the last one."""
         return self._probe(sample_chat("user", "assistant")).partition(placeholder(1))[2]
 
     @cached_property
     def history_ending(self) -> str:
-        """What ends the assistant's turn when another message follows."""
+        """The text that ends the assistant's turn when another message follows."""
         following = self._between[1]
         return self.last_ending if following.startswith(self.last_ending) else self._turn_end(following)
 
@@ -132,13 +132,16 @@ class ChatTemplate:
 
     @cached_property
     def trained_ending(self) -> str:
-        """The model learns a trailer that is its EOS token, but not one that opens another turn."""
+        """The part of `last_ending` that is trained on.
+
+        It includes `chat_suffix` only if that is the EOS token.
+        """
         is_eos = self.chat_suffix.strip() == self._tokenizer.eos_token
         return self.last_ending if is_eos else self.last_ending.removesuffix(self.chat_suffix)
 
     @cached_property
     def end_of_turn_tokens(self) -> list[str]:
-        """The added tokens at which the assistant's turn is over."""
+        """The added tokens that end the assistant's turn."""
         added = [token for token in self._tokenizer.get_added_vocab() if token.strip()]
         endings = [self.last_ending.removesuffix(self.chat_suffix)]
         thought = {"reasoning_content": placeholder("thought")}
@@ -159,12 +162,12 @@ class ChatTemplate:
 
     @cached_property
     def _between(self) -> list[str]:
-        """What follows each message of a sample chat, up to the next message's text."""
+        """The text between each message of a sample chat and the next."""
         text = self._probe(sample_chat(*("user", "assistant") * 4))
         return [text.partition(placeholder(at))[2].partition(PLACEHOLDER)[0] for at in range(8)]
 
     def _turn_end(self, following: str) -> str:
-        """The start of `following`, up to the token that ends every turn, or else up to its first token."""
+        """Returns `following` up to the token that ends every turn, or else up to its first special token."""
         shared = following[: common_prefix_length(following, self.last_ending)]
         tokens = MARKUP.findall(shared) or MARKUP.findall(following)
         if not tokens:
@@ -175,7 +178,7 @@ class ChatTemplate:
 
     @cached_property
     def _writes_system_in_last_message(self) -> bool:
-        """Mistral 7B v0.3's template does, and so loses the system message once an answer follows."""
+        """Whether the system message is lost once an answer follows, as with Mistral 7B v0.3's template."""
         chat = sample_chat("system", "user", "assistant")
         whole = self._probe(chat)
         return bool(whole) and placeholder(0) not in whole and placeholder(0) in self._probe(chat[:2])
@@ -202,7 +205,7 @@ class ChatTemplate:
         if not isinstance(message["content"], str):
             message = message | {"content": text_of(message)}
         if message["role"] == "tool" and "<tool_response>" in self.source:
-            # Hermes' data has the tags that the template writes.
+            # Hermes' data already has the tags that the template would add.
             tagged = re.fullmatch(
                 r"<tool_response>(.*)</tool_response>", message["content"].strip(), re.DOTALL
             )
@@ -244,7 +247,7 @@ def _with_system_in_last_question(messages: list[Message]) -> list[Message]:
 
 
 def _with_fixed_time(source: str, now: datetime) -> str:
-    """transformers lets no function be passed to a template, so a macro takes the place of its own."""
+    """Overrides `strftime_now` with a macro, since transformers cannot pass a function to a template."""
     if "strftime_now" not in source:
         return source
     codes = {*re.findall(r"%[-_^]?[a-zA-Z]", source), *(f"%{letter}" for letter in string.ascii_letters)}

@@ -1,4 +1,4 @@
-"""Rows that already hold token ids, with the masks and boundaries that other tools give them."""
+"""Reads rows that already hold token ids, with the masks and boundaries that other tools give them."""
 
 from itertools import accumulate, compress, pairwise
 from typing import Any
@@ -11,7 +11,7 @@ LOSS_MASKS = ("assistant_masks", "loss_mask", "response_mask")
 
 
 def read_ids(row: Row, name: str, vocab_size: int | None, mask: str = "attention_mask") -> list[int]:
-    """One sequence, without its padding."""
+    """Returns one sequence of ids without its padding."""
     ids, kept = _ids_and_attention(row, name, vocab_size, mask)
     if name == "input_ids" and len(_starts(row, kept)) > 1:
         raise RowError(
@@ -21,7 +21,10 @@ def read_ids(row: Row, name: str, vocab_size: int | None, mask: str = "attention
 
 
 def read_sequences(row: Row, vocab_size: int | None, *, completion_mask: bool) -> list[MaskedTokens]:
-    """The sequences in `input_ids`, unpadded. A token is trained on unless a mask or label excludes it."""
+    """Returns the unpadded sequences in `input_ids`.
+
+    A token is trained on unless a mask or label says not.
+    """
     ids, kept = _ids_and_attention(row, "input_ids", vocab_size, "attention_mask")
     names = (*LOSS_MASKS, *["completion_mask"] * completion_mask)
     masks = [mask for name in names if (mask := _mask(row, name, len(ids)))]
@@ -55,7 +58,7 @@ def _ids_and_attention(row: Row, name: str, vocab_size: int | None, mask: str) -
 
 
 def _starts(row: Row, kept: list[int]) -> list[int]:
-    """Where each sequence of a packed row begins."""
+    """Returns the index at which each sequence of a packed row begins."""
     starts = [0]
     if (lengths := cell(row, "seq_lengths")) is not None:
         are_counts = isinstance(lengths, list) and all(type(each) is int and each >= 0 for each in lengths)

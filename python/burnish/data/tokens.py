@@ -9,9 +9,9 @@ from burnish.data.rows import Row, RowError, RowWarnings
 from burnish.data.storage import Tokens
 
 BATCH_ROWS = 256
-# A tokenizer takes a few hundred bytes a character, so it gets about this many at a time.
+# A tokenizer uses a few hundred bytes of memory per character, so a batch has about this many characters.
 BATCH_CHARACTERS = 1 << 18
-# A longer text is tokenised in windows, which overlap by this many tokens.
+# A longer text is tokenised in windows, which overlap by OVERLAP_TOKENS.
 WINDOW_CHARACTERS = 1 << 16
 OVERLAP_TOKENS = 256
 PROMPT_CHANGES = (
@@ -24,9 +24,9 @@ Span: TypeAlias = tuple[int, int]
 
 @dataclass(slots=True)
 class Text:
-    """Text to encode, between the ids `prefix` and `suffix`.
+    """Text to encode between the ids `prefix` and `suffix`.
 
-    If it has `spans` of characters, in order, the tokens that overlap them are marked.
+    If it has `spans`, which are ordered character ranges, the tokens that overlap them get a loss mask of 1.
     """
 
     text: str
@@ -55,7 +55,7 @@ def encode_rows(
     row_warnings: RowWarnings,
     limit: int | None = None,
 ) -> Iterator[tuple[Row, list[Tokens]]]:
-    """Each row, and the tokens of each piece that `write` makes of it. `row_warnings.row` follows along."""
+    """Yields each row with the tokens of each input that `write` returns, and updates `row_warnings.row`."""
     source = iter(rows)
     while batch := _format_batch(source, write, row_warnings):
         encoded = iter(encode([piece for _, _, pieces in batch for piece in pieces], tokenizer, limit))
@@ -84,7 +84,7 @@ def _format_batch(
 
 
 def encode(pieces: Sequence[TokenizerInput], tokenizer: Any, limit: int | None = None) -> list[Tokens]:
-    """A text of more than `limit` tokens may give only its first tokens, though always more than `limit`."""
+    """Tokenises the inputs. A long text may be cut short, but only once it has more than `limit` tokens."""
 
     def is_short(text: Text) -> bool:
         return len(text.text) <= WINDOW_CHARACTERS or not tokenizer.is_fast
@@ -115,8 +115,8 @@ def encode(pieces: Sequence[TokenizerInput], tokenizer: Any, limit: int | None =
 
 def _tokenize(tokenizer: Any, texts: list[str], offsets: bool) -> list[tuple[list[int], list[Span]]]:
     if not offsets and _is_plain_backend(type(tokenizer)):
-        # transformers always asks for offsets, which take time to compute. Its call resets the
-        # backend's truncation and padding.
+        # This bypasses transformers, which always computes offsets. The empty call first resets the backend's
+        # truncation and padding.
         tokenizer("")
         encodings = tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return [(encoding.ids, []) for encoding in encodings]
@@ -140,7 +140,7 @@ def _is_plain_backend(kind: type) -> bool:
 
 
 def _windows(tokenizer: Any, text: str) -> Iterator[tuple[list[int], list[Span]]]:
-    """A long text's ids and their offsets, a part at a time.
+    """Yields a long text's ids and their offsets, one window at a time.
 
     The tokens near a window's edges may be wrong. So two windows are joined in the middle of their overlap,
     and only if they agree there. If they do not, the first is made larger.
@@ -173,7 +173,7 @@ def _windows(tokenizer: Any, text: str) -> Iterator[tuple[list[int], list[Span]]
 
 
 def special_token_ids(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before a text and after it."""
+    """Returns the ids that the tokenizer adds before and after a text."""
     encoded = tokenizer("a", return_special_tokens_mask=True)
     ids, special = encoded["input_ids"], encoded["special_tokens_mask"]
     own = [at for at, is_special in enumerate(special) if not is_special] or [len(ids)]
@@ -195,7 +195,7 @@ def truncated(
 
 
 def mask_first_token(ids: list[int], loss_mask: list[int]) -> Tokens:
-    """Nothing comes before a sequence's first token, so it cannot be predicted."""
+    """Excludes a sequence's first token from the loss, since nothing comes before it."""
     return ids, [0, *loss_mask[1:]]
 
 
@@ -208,7 +208,7 @@ def require_fit(length: int, context_length: int | None, row: int) -> None:
 
 
 def without_padding(ids: list[int], tokenizer: Any) -> list[int]:
-    """transformers scores a sequence at its last token that is not the pad token (often the EOS too)."""
+    """Strips trailing pad tokens (often the EOS too), since transformers scores the token before them."""
     padding = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
     end = len(ids)
     while end > 1 and ids[end - 1] == padding:

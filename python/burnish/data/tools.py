@@ -10,7 +10,7 @@ from burnish.data.files import parse_json
 from burnish.data.rows import Row, RowError, filled_cell
 
 Tool: TypeAlias = dict[str, Any]
-# Given a call's name and arguments, says whether Arrow added the nulls in them.
+# This takes a tool call's name and arguments, and says whether Arrow added the nulls in them.
 NullFilled: TypeAlias = Callable[[str, Any], bool]
 
 
@@ -28,7 +28,7 @@ def read_tools(given: Any, name: str = "tools") -> list[Tool]:
 
 
 def tools_of(row: Row) -> list[Tool]:
-    """From `tools`, and from `functions`, which is OpenAI's older column."""
+    """Returns the tools in the `tools` column and in `functions`, which is OpenAI's older name for it."""
     tools = read_tools(filled_cell(row, "tools"))
     for function in map(function_of, read_tools(filled_cell(row, "functions"), "functions")):
         if all(function_of(tool).get("name") != function.get("name") for tool in tools):
@@ -37,7 +37,7 @@ def tools_of(row: Row) -> list[Tool]:
 
 
 def lists_tools(text: str, tools: list[Tool]) -> bool:
-    """Whether the text has each tool's name and description, or its name in quotes if it has only that."""
+    """Whether the text has each tool's name and description, or its quoted name if it has no description."""
 
     def is_listed(function: Tool) -> bool:
         name, about = str(function.get("name", "")), str(function.get("description") or "").strip()
@@ -50,7 +50,7 @@ def lists_tools(text: str, tools: list[Tool]) -> bool:
 
 
 def has_undeclared_null(row: Row, name: str, arguments: Any) -> bool:
-    """Whether a call has a null for a parameter that its tool lacks, as when it has been through Arrow."""
+    """Whether a call has a null for a parameter that its tool lacks, which shows that Arrow added it."""
     nulls = {key for key in arguments if arguments[key] is None} if isinstance(arguments, Mapping) else set()
     for function in map(function_of, tools_of(row) if nulls else ()):
         if function.get("name") == name and isinstance(schema := function.get("parameters"), Mapping):
@@ -59,19 +59,19 @@ def has_undeclared_null(row: Row, name: str, arguments: Any) -> bool:
 
 
 def function_of(tool: Mapping[str, Any]) -> Tool:
-    """A schema or a call, without OpenAI's `{"type": "function", "function": ...}` around it."""
+    """Unwraps a schema or a call from OpenAI's `{"type": "function", "function": ...}`."""
     return dict(tool["function"] if isinstance(tool.get("function"), Mapping) else tool)
 
 
 def read_calls(given: Any, is_null_filled: NullFilled | None = None) -> list[Tool]:
-    """Calls in OpenAI's form, with parsed arguments."""
+    """Returns tool calls in OpenAI's form, with their arguments parsed."""
     calls = from_json(given, "tool_calls")
     check = None if isinstance(given, str) else is_null_filled
     return [_read_call(call, check) for call in (calls if isinstance(calls, list | tuple) else [calls])]
 
 
 def without_nulls(value: Any) -> Any:
-    """Arrow gives each dict every key that any dict in its column has, and fills the new ones with None."""
+    """Removes the None values that Arrow adds when it gives every dict in a column the same keys."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
@@ -81,7 +81,7 @@ def without_nulls(value: Any) -> Any:
 
 def _read_tool(given: Any, name: str) -> Tool:
     if inspect.isroutine(given):
-        from transformers.utils.chat_template_utils import get_json_schema  # slow to import
+        from transformers.utils.chat_template_utils import get_json_schema  # This is slow to import.
 
         return dict(get_json_schema(given))
     tool = from_json(given, name) if isinstance(given, str) and given.lstrip().startswith("{") else given
@@ -90,7 +90,7 @@ def _read_tool(given: Any, name: str) -> Tool:
             f"has {given!r:.60} in `{name}`, which is not a tool's JSON schema. "
             "Give schemas, or remove or rename the column."
         )
-    # A schema has a null of its own only as a default or a constant. Any other null shows Arrow's filling.
+    # A schema has real nulls only as a default or a constant. Any other null was added by Arrow.
     return dict(without_nulls(tool) if _has_stray_null(tool) else tool)
 
 

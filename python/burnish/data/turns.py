@@ -1,7 +1,7 @@
 """Renders a chat so that each message's text appears exactly once, and finds the assistant's turns in it.
 
-A template may leave out the reasoning of earlier answers, and their text beside tool calls, since it does so
-when the model is served too. Any other loss is repaired or refused.
+A template may drop the reasoning of earlier answers, and their text next to tool calls, since it also does so
+when the model is served. Any other dropped text is restored, or the row is refused.
 """
 
 import json
@@ -21,14 +21,14 @@ from burnish.data.template import (
 )
 from burnish.data.tokens import Span, common_prefix_length
 
-# A chat's text, and the characters that each of the assistant's turns takes up in it.
+# This is a chat's text, and the character range of each of the assistant's turns in it.
 Rendered: TypeAlias = tuple[str, list[Span]]
 
 ANCHOR = placeholder("anchor")
 THINK_TAG = re.compile(r"</?think>")
 EMPTY_THINK_BLOCK = re.compile(r"(<think>\s*)?(</think>\s*)?\Z")
 BLOCK_MARKER = re.compile(f"{BLOCK_START}|{BLOCK_END}")
-# A turn is rendered after this many earlier ones at most, so that the time is linear in a chat's length.
+# Each turn is rendered after at most this many earlier ones, so that the time is linear in a chat's length.
 CONTEXT_TURNS = 3
 ADVICE = "Set chat_template_path to a template that writes it, or remove it from the row."
 
@@ -40,7 +40,10 @@ class LostTextError(RowError):
 def render_chat(
     template: ChatTemplate, messages: list[Message], options: Options, is_prompt: bool
 ) -> Rendered:
-    """The chat as one rendering. The turns are found only if `options` has the source with block markers."""
+    """Renders the chat in one call.
+
+    The turns are found only if `options` has the source with block markers.
+    """
     if is_prompt or messages[-1]["role"] != "assistant":
         text = template.render(messages, options, generation_prompt=is_prompt)
     else:
@@ -56,11 +59,11 @@ def render_chat(
 def render_by_turn(
     template: ChatTemplate, messages: list[Message], options: Options, is_prompt: bool
 ) -> Rendered:
-    """An assistant's turn is what the template adds to the prompt for that turn.
+    """Renders one turn at a time, taking an assistant turn to be what the template adds to its prompt.
 
-    Each is kept as it is written when it comes last, since that is how the model writes it: Qwen3's template
-    strips the reasoning from earlier turns. The turn before it is rendered as a placeholder, which shows
-    where the new text begins.
+    Each turn is kept as it renders when it comes last, since that is how the model generates it. Qwen3's
+    template, for example, strips the reasoning from earlier turns. The previous turn is rendered as a
+    placeholder, the anchor, which shows where the new text begins.
     """
     turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
     is_open = is_prompt or messages[-1]["role"] != "assistant"
@@ -78,7 +81,8 @@ def render_by_turn(
             prompt = template.render(history, options, generation_prompt=True) if history else ""
         if number:
             written, prompt = _after_anchor(written), _after_anchor(prompt)
-            # What closed the chat after the previous turn gives way to what follows that turn here.
+            # The text that closed the chat after the previous turn is replaced by what follows that turn
+            # here.
             shared = common_prefix_length(ending, written)
             previous = parts.pop()
             parts.append(previous.removesuffix(ending[shared:]))
@@ -102,7 +106,7 @@ def render_by_turn(
 def with_placeholders(
     template: ChatTemplate, messages: list[Message]
 ) -> tuple[list[Message], dict[str, str]]:
-    """The chat with a placeholder for each text, and a description of each that must appear exactly once."""
+    """Returns the chat with a placeholder for each text, and those that must appear exactly once."""
     sample, required = [], {}
     for at, message in enumerate(messages):
         role, calls = message["role"], message.get("tool_calls") or []
@@ -131,7 +135,7 @@ def require_once(text: str, required: dict[str, str]) -> None:
 
 
 def require_questions(template: ChatTemplate, messages: list[Message], text: str) -> None:
-    """Finds losses that depend on the text itself, in messages other than the assistant's."""
+    """Checks that the template has not dropped part of a message other than the assistant's."""
     position = 0
     for at, message in enumerate(messages):
         if message["role"] == "assistant":
@@ -147,7 +151,10 @@ def require_questions(template: ChatTemplate, messages: list[Message], text: str
 def _render_answer(
     template: ChatTemplate, messages: list[Message], options: Options, strict: bool = True
 ) -> str:
-    """A chat that ends in an answer, with all of that answer. Unless `strict`, only as far as is possible."""
+    """Renders a chat that ends in an answer, and restores any part of the answer that the template drops.
+
+    If that is not possible, it raises only when `strict`.
+    """
     text, answer = template.render(messages, options), messages[-1]
     content, reasoning = text_of(answer), reasoning_of(answer)
     tail = BLOCK_MARKER.sub("", text[-len(content) - len(template.last_ending) - 100 :])
@@ -166,7 +173,8 @@ def _render_answer(
                 f"is a chat, but the chat template leaves out the {what} of its last answer. {ADVICE}"
             )
         return text
-    # As DeepSeek-R1's does, the template cuts the reasoning out of every answer. The model still writes it.
+    # The template strips the reasoning from every answer, as DeepSeek-R1's does, but the model still
+    # generates it.
     if reasoning:
         content = f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"
     if "</think>" not in content:
@@ -185,7 +193,7 @@ def without_empty_thinking(text: str) -> str:
 def _has_words(template: ChatTemplate, text: str, content: str) -> bool:
     """Whether `text` has the words of `content` in order, perhaps quoted as JSON.
 
-    Think tags are not looked for, nor a switch such as /no_think that the template names in quotes.
+    It ignores think tags, and any switch such as /no_think that the template's source names in quotes.
     """
     words = THINK_TAG.sub(" ", content).split()
     for spell in (
@@ -206,7 +214,7 @@ def _has_words(template: ChatTemplate, text: str, content: str) -> bool:
 
 
 def _divergence(first: str, second: str) -> int:
-    """Where two renderings part, moved back to the start of a special token that they part within."""
+    """Returns where two renderings first differ, or the start of the special token in which they do."""
     shared = common_prefix_length(first, second)
     if shared == len(first):
         return shared
@@ -215,7 +223,7 @@ def _divergence(first: str, second: str) -> int:
 
 
 def _context(template: ChatTemplate, messages: list[Message], turns: list[int], number: int) -> list[Message]:
-    """The chat's opening and its latest turns, up to the one before turn `number`, which holds the anchor."""
+    """Returns the chat's start and its latest turns before turn `number`, with the anchor in the last."""
     first = turns[0 if template.numbers_turns else max(number - CONTEXT_TURNS, 0)]
     previous = messages[turns[number - 1]]
     if calls := previous.get("tool_calls"):
@@ -228,7 +236,7 @@ def _context(template: ChatTemplate, messages: list[Message], turns: list[int], 
 
 
 def _ending(template: ChatTemplate, context: list[Message], options: Options, written: str) -> str:
-    """What follows the anchor when its turn comes last."""
+    """Returns the text that follows the anchor when its turn comes last."""
     if not context[-1].get("tool_calls") and written.endswith(template.last_ending):
         return template.last_ending
     return _after_anchor(template.render(context, options))

@@ -10,7 +10,10 @@ from burnish.errors import BurnishError
 
 
 class Rule(NamedTuple):
-    """`applies` gets the row and a cell that is not empty. No `kinds` means every trainer."""
+    """A reason to refuse some columns.
+
+    `applies` gets the row and the cell. Empty `kinds` means all trainers.
+    """
 
     columns: tuple[str, ...]
     reason: str
@@ -28,7 +31,10 @@ def _is_false(value: Any) -> bool:
 
 
 def _is_undesirable_label(row: Row, label: Any) -> bool:
-    """KTO's rows have a `completion`. One that only spells the label out is a right answer, as in BoolQ."""
+    """Whether this is a KTO row with a false label.
+
+    In BoolQ, a completion that spells the label is correct.
+    """
     if (answer := cell(row, "completion")) is None or not _is_false(label):
         return False
     if isinstance(answer, list) and answer and isinstance(answer[-1], Mapping):
@@ -86,7 +92,7 @@ RULES = (
 
 
 def refuse_columns(row: Row, kind: str) -> None:
-    """`kind` is sft, dpo, reward or prompt."""
+    """Raises if the row has an unsupported column. `kind` is sft, dpo, reward or prompt."""
     for column, rule in _rules_for(tuple(row), kind):
         if (value := filled_cell(row, column)) is not None and rule.applies(row, value):
             raise RowError(
@@ -102,7 +108,7 @@ def _rules_for(columns: tuple[str, ...], kind: str) -> list[tuple[str, Rule]]:
 
 
 def length_column(args: Any) -> str | None:
-    """The column by which transformers would group the rows, if any."""
+    """Returns the column by which transformers would group the rows, if any."""
     groups = args.group_by_length or args.train_sampling_strategy == "group_by_length"
     # TRL removes a column that happens to be called `length` before it would be read.
     is_read = groups and (args.length_column_name != "length" or not args.remove_unused_columns)
@@ -110,7 +116,7 @@ def length_column(args: Any) -> str | None:
 
 
 def require_length(row: Row, column: str, index: int, *lengths: int) -> None:
-    """Burnish groups rows by their number of tokens, so the column must hold one of these `lengths`."""
+    """Checks that the column holds one of these token counts, since Burnish groups rows by those."""
     if (given := cell(row, column)) is not None and given not in lengths:
         raise RowError(
             f"has {given!r:.20} in `{column}`, but Burnish groups rows by their number of tokens, here "
@@ -118,16 +124,16 @@ def require_length(row: Row, column: str, index: int, *lengths: int) -> None:
         ).in_row(index)
 
 
-def refuse_random_transform(rows: Rows, explain_datasets_error: str = "") -> None:
-    """Rows are tokenised once, which would fix one draw of a `with_transform` that augments them."""
+def refuse_random_transform(rows: Rows, advice: str = "") -> None:
+    """Refuses a random `with_transform`, since tokenising once would freeze a single draw of it."""
     form = getattr(rows, "format", None)
     if is_stream(rows) or not isinstance(form, Mapping) or form.get("type") != "custom":
         return
     for (_, first), (_, again) in zip(enumerate_rows(rows), enumerate_rows(rows), strict=True):
         if any(_differ(cell(first, name), cell(again, name)) for name in first):
             raise BurnishError(
-                "The dataset's transform gives other rows each time, but rows are tokenised once. "
-                f"Apply it with Dataset.map{explain_datasets_error}."
+                "The dataset's transform gives different rows each time, but rows are tokenised once. "
+                f"Apply it with Dataset.map{advice}."
             )
 
 

@@ -1,4 +1,4 @@
-"""Scores a model's completions with reward functions, alone or beside another model's."""
+"""Scores a model's completions with reward functions, alone or against a baseline model."""
 
 from burnish.configs.evaluation import EvalConfig
 from burnish.evaluation.results import Evaluation

@@ -1,4 +1,4 @@
-"""Means with their intervals. Each value is one prompt's, since its completions are not independent."""
+"""Means with confidence intervals. The unit is a prompt, since its completions are not independent."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ from scipy import special
 
 @dataclass(frozen=True)
 class Estimate:
-    """A single value has no interval, unless it is a pass or a failure."""
+    """A mean and its interval. A single value has no interval, unless it is 0 or 1."""
 
     mean: float
     low: float | None
@@ -20,7 +20,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Difference(Estimate):
-    """`better` and `worse` count prompts. `p_value` is two-sided."""
+    """A paired difference. `better` and `worse` count prompts, and `p_value` is two-sided."""
 
     better: int
     worse: int
@@ -28,12 +28,12 @@ class Difference(Estimate):
 
 
 def pass_at(k: int, passed: int, samples: int) -> float:
-    """The chance that k of the samples, drawn without replacement, include one that passed."""
+    """Returns the probability that k of the samples, drawn without replacement, include one that passed."""
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
 def estimate(values: Sequence[float], confidence: float, *, is_share: bool = False) -> Estimate:
-    """Wilson's interval for zeros and ones, and else Student's, which a share's bounds cut short."""
+    """Uses Wilson's interval for zeros and ones, and else Student's, clipped to [0, 1] for a fraction."""
     count, mean = len(values), statistics.fmean(values)
     if set(values) <= {0, 1}:
         z = _normal_width(confidence)
@@ -48,7 +48,7 @@ def estimate(values: Sequence[float], confidence: float, *, is_share: bool = Fal
 
 
 def compare(values: Sequence[float], baseline: Sequence[float], confidence: float) -> Difference:
-    """For zeros and ones, Agresti and Min's interval and McNemar's exact test. Else the paired t test."""
+    """Uses Agresti and Min's interval and McNemar's exact test for zeros and ones, else the paired t test."""
     changes = [ours - theirs for ours, theirs in zip(values, baseline, strict=True)]
     count, mean = len(changes), statistics.fmean(changes)
     better, worse = sum(change > 0 for change in changes), sum(change < 0 for change in changes)

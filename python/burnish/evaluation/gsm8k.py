@@ -1,4 +1,4 @@
-"""What GSM8K's rows are given, where the user has not chosen: both scores, and a prompt."""
+"""The defaults for GSM8K: a prompt, and both the strict and the lenient score."""
 
 import re
 from typing import Any
@@ -15,7 +15,7 @@ TITLES = {gsm8k_reward.__name__: "strict accuracy", gsm8k_lenient_reward.__name_
 
 
 def is_gsm8k(row: Row) -> bool:
-    """Whether it is shaped as GSM8K's rows are, or says that it is one, as verl's do."""
+    """Whether the row has GSM8K's answer format, or names GSM8K as its `data_source` as verl's rows do."""
     is_marked = re.search(r"#### -?[\d,.]+\s*$", str(ground_truth(row)))
     return bool(is_marked) or "gsm8k" in str(cell(row, "data_source"))
 
@@ -30,7 +30,7 @@ def with_prompts(rows: Rows, first: Row) -> Rows:
 def with_both_scores(
     reward_funcs: Any, weights: list[float] | None, first: Row
 ) -> tuple[list[Any], list[float] | None]:
-    """The functions and their weights. One of GSM8K's two brings the other, with a weight of 0."""
+    """Returns the functions and their weights. Given one GSM8K reward, it adds the other with weight 0."""
     if not reward_funcs and not is_gsm8k(first):
         raise BurnishError("Give a reward, as reward_funcs. Only GSM8K's rows need none.")
     given = reward_funcs or gsm8k_reward

@@ -1,4 +1,4 @@
-"""What an evaluation found, as estimates, as a table and as JSON."""
+"""The results of an evaluation, as estimates, as a table and as JSON."""
 
 import json
 import math
@@ -18,7 +18,7 @@ _SMALLEST_P = 0.0001
 
 @dataclass(frozen=True)
 class PromptResult:
-    """A prompt's completions. `rewards` has each function's, with NaN where it returned None."""
+    """A prompt's completions. `rewards` has each function's values, with NaN where it returned None."""
 
     prompt: str
     completions: list[str]
@@ -29,7 +29,7 @@ class PromptResult:
 
 @dataclass(frozen=True)
 class Score:
-    """Each is None if no prompt has a reward for it."""
+    """One metric for the model, the baseline and their difference. Each is None if no prompt has a reward."""
 
     model: Estimate | None
     baseline: Estimate | None
@@ -95,14 +95,16 @@ class Evaluation:
         )
 
     def _rewards(self, answers: PromptResult, name: str | None) -> list[float]:
-        """One function's or, for None, the weighted sums; without those of completions that have none."""
+        """Returns one function's rewards, or the weighted sums if `name` is None, without unscored
+        completions.
+        """
         weights = self.weights if name is None else {name: 1.0}
         columns = ([weight * value for value in answers.rewards[each]] for each, weight in weights.items())
         parts = ([part for part in row if not math.isnan(part)] for row in zip(*columns, strict=True))
         return [math.fsum(known) for known in parts if known]
 
     def _score(self, models: Sequence[Sequence[list[float]]], k: int | None) -> Score:
-        """Of the mean reward, or of pass@k. A prompt with too few rewards for that is left out."""
+        """Estimates the mean reward, or pass@k. A prompt with too few rewards for that is left out."""
 
         def value(rewards: list[float]) -> float:
             if k is None:
@@ -124,7 +126,7 @@ class Evaluation:
         return Score(model, baseline, compare(*paired, confidence) if shared else None)
 
     def _titles(self) -> Iterator[tuple[str, str]]:
-        """The rows of the table, which leaves out those that only repeat another."""
+        """Yields the title and key of each row of the table, skipping rows that would repeat another."""
         total = self.scores["reward"]
         is_repeat = any(self.scores[_key(name, None)] == total for name in self.weights)
         for name in self.weights if is_repeat else (None, *self.weights):

@@ -32,7 +32,7 @@ def evaluate(
     *,
     baseline: Any = None,
 ) -> Evaluation:
-    """`model` and `baseline` are hub ids or folders, of models or adapters. The rest is as for a trainer."""
+    """Evaluates a model or adapter, and perhaps a `baseline`. The other arguments are as for a trainer."""
     args = args or EvalConfig()
     args.validate()
     rows = evaluation_rows(dataset)
@@ -43,7 +43,7 @@ def evaluate(
     rows = gsm8k.with_prompts(rows, first)
     config = dataclasses.replace(args.rollout_config(), reward_weights=weights)
 
-    # Whatever can be wrong with the baseline is tried before the model's completions are paid for.
+    # The baseline is checked before any time is spent on the model's completions.
     trust_remote_code = args.trust_remote_code
     candidate = _Candidate(
         ModelSource.of(model, args.model_init_kwargs, trust_remote_code), rows, functions, config
@@ -70,7 +70,7 @@ def evaluate(
 
 
 class _Candidate:
-    """A model with its own tokenizer's reading of the prompts. It holds its weights only while it answers."""
+    """A model and the prompts as its tokenizer encodes them. It holds the weights only while it generates."""
 
     def __init__(self, source: ModelSource, rows: Rows, functions: list[Any], config: GRPOConfig) -> None:
         self.source, self._config = source, config
@@ -98,8 +98,9 @@ class _Candidate:
             trainable=False,
         )
         model = EngineModel(self.source.copied(), load_options, tokens=len(self._tokenizer)).engine
-        set_seed(config.seed)  # for reward functions
-        # The engine keys its noise by a prompt's place in the batch, so each batch needs a seed of its own.
+        set_seed(config.seed)  # This is for reward functions.
+        # The engine's sampling noise depends on a prompt's index in the batch, so each batch needs its own
+        # seed.
         seeds = random.Random(config.seed)
         answers: list[PromptResult] = []
         with prompt_progress(self.source.name, self._prompts.size()) as show:

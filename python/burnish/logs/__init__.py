@@ -1,1 +1,1 @@
-"""What a run shows on the terminal and writes beside its model."""
+"""Progress on the terminal, log files and experiment trackers."""

@@ -16,7 +16,7 @@ from rich.text import Text
 from burnish.notices import notice, printable
 from burnish.ranks import current_launch
 
-# A log has dozens of metrics. Its line shows these, and metrics.jsonl has all.
+# A log has dozens of metrics. The terminal shows only these, and metrics.jsonl has them all.
 _MAIN_METRICS = (
     *("loss", "reward", "accuracy", "mean_token_accuracy", "rewards/accuracies"),
     *("kl", "grad_norm", "learning_rate", "runtime"),
@@ -61,7 +61,7 @@ class Display:
         self._output.advance(step, max_steps, "  ".join(main + self._speed))
 
     def log(self, entry: Mapping[str, Any], max_steps: int) -> None:
-        # An evaluation's names, and those of the run's summary, start alike.
+        # The metrics of an evaluation share a prefix, as do those of the final summary.
         prefix = next((name.removesuffix("runtime") for name in entry if name.endswith("_runtime")), "")
         if f"{prefix}loss" in entry:
             parts = _pairs(entry, [prefix + name for name in _MAIN_METRICS])
@@ -77,7 +77,7 @@ class Display:
 
 @contextmanager
 def prompt_progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Gives a function that shows how many prompts are done."""
+    """Yields a function that shows how many prompts are done."""
     output, started = create_output(wants_bar=True), time.monotonic()
 
     def show(done: int) -> None:
@@ -108,7 +108,7 @@ def _time_left(started: float, done: int, to_do: int) -> str:
     return f"{timedelta(seconds=round((time.monotonic() - started) / done * to_do))} left"
 
 
-_NOTEBOOK_SECONDS = 0.2  # between updates, since a notebook's server drops a flood of them
+_NOTEBOOK_SECONDS = 0.2  # A notebook's server drops updates that come too often.
 
 
 def create_output(*, wants_bar: bool) -> "PlainOutput":
@@ -125,7 +125,7 @@ def format_value(value: Any) -> str:
 
 
 class PlainOutput:
-    """Whole lines, with no escape codes, on standard error, which leaves standard output to the script."""
+    """Prints lines with no escape codes on standard error, leaving standard output to the script."""
 
     def __init__(self, console: Console, has_bar: bool) -> None:
         self._console, self.has_bar = console, has_bar
@@ -155,7 +155,7 @@ class PlainOutput:
 
 
 class TerminalOutput(PlainOutput):
-    """A bar that stays below the lines."""
+    """Draws a progress bar that stays below the printed lines."""
 
     def __init__(self, console: Console, has_bar: bool) -> None:
         super().__init__(console, has_bar)
@@ -164,7 +164,7 @@ class TerminalOutput(PlainOutput):
             MofNCompleteColumn(),
             TextColumn("{task.description}", markup=False),
         )
-        # What a script prints goes above the bar, unless it is bound for a file or a pipe.
+        # The script's own prints appear above the bar, unless standard output is a file or a pipe.
         self._progress = Progress(
             *columns, console=console, disable=not has_bar, redirect_stdout=sys.stdout.isatty()
         )
@@ -184,7 +184,7 @@ class TerminalOutput(PlainOutput):
 
 
 class NotebookOutput(PlainOutput):
-    """A bar that needs no widgets, above lines on standard output, which a notebook does not show in red."""
+    """Draws an HTML bar that needs no widgets. Lines go to standard output, which is not shown in red."""
 
     def __init__(self, console: Console, has_bar: bool) -> None:
         super().__init__(console, has_bar)
@@ -224,7 +224,7 @@ class NotebookOutput(PlainOutput):
 
 
 def _table(step: int, rows: Sequence[Mapping[str, Any]]) -> Table:
-    """The numbers share a column, which leaves room for the text however many rewards there are."""
+    """Builds the completions table. All scores share one column, which leaves room for the text."""
     table = Table(title=f"Step {step}", show_lines=True)
     for name in ("prompt", "completion", "scores"):
         table.add_column(name, overflow="fold")
@@ -237,20 +237,20 @@ def _table(step: int, rows: Sequence[Mapping[str, Any]]) -> Table:
 
 
 _EQUAL_REWARDS = "frac_reward_zero_std"
-# What it means when each of these metrics reaches 1.
+# Each warning is shown when its metric reaches 1.
 _WARNINGS = {
     "completions/clipped_ratio": "every completion was cut off at max_completion_length. "
-    "If that goes on, raise it, or check that the model ends its answers",
+    "If that continues, raise it, or check that the model ends its answers",
     _EQUAL_REWARDS: "every group's rewards were equal, so no completion was better than another. "
-    "If that goes on, check the reward function, or raise temperature or num_generations",
-    "skipped_steps": "the loss or the gradient was not finite, so the update was left out. "
+    "If that continues, check the reward function, or raise temperature or num_generations",
+    "skipped_steps": "the loss or the gradient was not finite, so the update was skipped. "
     "skipped_steps counts such steps",
     "out_of_memory_retries": "memory ran out, so the work was done again in smaller parts",
 }
 
 
 class MetricWarnings:
-    """Tells of each sign once, the first time that it shows."""
+    """Warns about metrics that suggest the run is not learning. Each warning is shown only once."""
 
     def __init__(self, *, has_groups: bool) -> None:
         self._pending = [name for name in _WARNINGS if has_groups or name != _EQUAL_REWARDS]

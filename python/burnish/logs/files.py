@@ -14,21 +14,21 @@ from burnish.errors import BurnishError
 
 @contextlib.contextmanager
 def explain_write_errors(path: Path) -> Iterator[None]:
-    """Turns a failure of the disk into one message."""
+    """Turns a disk error into a `BurnishError` that names the file."""
     try:
         yield
     except Exception as error:
-        # The tokenizers library reports one as a plain Exception.
+        # The tokenizers library reports a disk error as a plain Exception.
         if not isinstance(error, OSError) and "os error" not in str(error):
             raise
         raise BurnishError(
-            f"{path} cannot be written ({getattr(error, 'strerror', None) or error}). "
-            "The earlier checkpoints are whole: make room on the disk, and resume."
+            f"{path} cannot be written ({getattr(error, 'strerror', None) or error}). The earlier "
+            "checkpoints are intact: make room on the disk, and resume."
         ) from error
 
 
 def append_lines(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:
-    """Adds an object a line, all or none. The file is closed at once, so that a live run can be read."""
+    """Appends JSON Lines, either all or none. The file is closed at once, so a live run can be read."""
     size = size_of(path)
     with explain_write_errors(path):
         try:
@@ -44,7 +44,7 @@ def replace_lines(path: Path, entries: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The lines that are objects, if there is such a file. A kill may have left half of one."""
+    """Yields the JSON objects in a file, if it exists. It skips a half-written line from a killed run."""
     if path.is_file():
         with path.open("rb") as file:
             for line in file:
@@ -73,7 +73,7 @@ def replace_text(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def atomic_write(path: Path) -> Iterator[TextIO]:
-    """A failure leaves the file as it was."""
+    """Yields a temporary file that replaces `path` only if the block succeeds."""
     partial = path.with_name(f".{path.name}.partial")
     with explain_write_errors(path):
         try:
@@ -89,7 +89,7 @@ def _as_lines(entries: Iterable[Mapping[str, Any]]) -> str:
 
 
 def _as_json(entry: Mapping[str, Any], indent: int | None = None) -> str:
-    """Numbers that JSON lacks become null, and objects that it lacks become text."""
+    """Serialises an entry. NaN and infinity become null, and objects that JSON lacks become text."""
     return json.dumps({name: _finite(value) for name, value in entry.items()}, indent=indent, default=str)
 
 
@@ -98,7 +98,7 @@ def _finite(value: Any) -> Any:
 
 
 def make_writable(folder: Path) -> None:
-    """Makes the folder, and proves that a file can be written there."""
+    """Creates the folder, and checks that a file can be written in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -109,7 +109,7 @@ def make_writable(folder: Path) -> None:
 
 
 def prepare_output(name: str | Path) -> Path:
-    """Proves, before the work is done, that the file can be written. Its folder is made."""
+    """Creates the folder of a command's output file, and checks before any work that it is writable."""
     path = Path(name).expanduser()
     if path.is_dir():
         raise _write_error(path, "it is a folder")
@@ -122,10 +122,10 @@ def prepare_output(name: str | Path) -> Path:
 
 
 def write_output(path: Path, text: str) -> None:
-    """A failure leaves an earlier file as it was."""
+    """Writes a command's output file. A failure leaves any earlier file unchanged."""
     try:
         replace_text(path, text)
-    except BurnishError as error:  # Its advice is for a run.
+    except BurnishError as error:  # That message's advice applies only to training runs.
         raise _write_error(path, getattr(error.__cause__, "strerror", None)) from error
 
 

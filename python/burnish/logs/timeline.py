@@ -9,7 +9,7 @@ from rich.text import Text
 
 Step: TypeAlias = Mapping[str, Any]
 
-# A letter, and a colour for a rank's even stages and one for its odd ones.
+# Each kind of action has a letter, and colours for a rank's even and odd stages.
 _KINDS = {
     "forward": ("F", "#2f6fd0", "#7fb0f5"),
     "backward": ("B", "#2c8a4b", "#86d19f"),
@@ -84,7 +84,7 @@ def as_svg(step: Step) -> str:
 
 
 def _action_style(step: Step, action: Mapping[str, Any]) -> tuple[str, str, str]:
-    """Its letter, its colour and that of its text."""
+    """Returns the action's letter, fill colour and text colour."""
     letter, dark, light = _KINDS[action["kind"]]
     is_odd = action["stage"] // step["pipeline_parallel_degree"] % 2
     return (letter.lower(), light, "black") if is_odd else (letter, dark, "white")

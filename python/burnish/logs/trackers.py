@@ -1,4 +1,4 @@
-"""transformers' callbacks for trackers, with three of them adjusted where they would fail a run of ours."""
+"""Creates transformers' callbacks for `report_to`, adjusting three that would not work with Burnish."""
 
 import copy
 import tempfile
@@ -20,7 +20,7 @@ def make_trackers(names: Iterable[str]) -> list[Any]:
 
 
 class WandbCallback(integrations.WandbCallback):
-    """For WANDB_LOG_MODEL, the model saves itself. The base would build a transformers Trainer to do it."""
+    """Saves the model directly for WANDB_LOG_MODEL. The base class would build a transformers Trainer."""
 
     def on_train_end(self, args: Any, state: Any, control: Any, *_: Any, **details: Any) -> None:
         model = details["model"]
@@ -37,7 +37,7 @@ class WandbCallback(integrations.WandbCallback):
 
 
 class MLflowCallback(integrations.MLflowCallback):
-    """An evaluation after training goes to the run that has ended, where the base would start another."""
+    """Logs an evaluation after training to the run that just ended, instead of starting a new run."""
 
     _ended: str | None = None
 
@@ -55,7 +55,7 @@ class MLflowCallback(integrations.MLflowCallback):
 
 
 class TrackioCallback(integrations.TrackioCallback):
-    """Likewise: it goes on under the name that Trackio gave to a run that had none."""
+    """Logs an evaluation after training under the name that Trackio generated for the run."""
 
     _name: str | None = None
 

@@ -1,4 +1,4 @@
-"""Hugging Face models into the engine, and out of it again."""
+"""Loads Hugging Face models into the engine, and saves them again."""
 
 from burnish.models.engine_model import EngineModel, LoadOptions, load_classifier
 from burnish.models.source import ModelSource

@@ -1,4 +1,4 @@
-"""Makes sure that an adapter is saved with, and loaded over, the base weights that it trained over."""
+"""Makes sure that an adapter is saved with, and loaded over, the base weights that it was trained on."""
 
 import dataclasses
 import itertools
@@ -29,10 +29,10 @@ _OPERATION = "saving the adapter's base"
 
 
 def ensure_base_saved(model: EngineModel, folder: Path) -> None:
-    """Points an adapter at files that hold its base. If it names none that do, saves the base in `folder`.
+    """Makes an adapter name files that hold its base weights, saving those in `folder` if necessary.
 
-    A base that is saved is never moved or replaced, since adapters name it by its absolute path.
-    If the model is sharded or pipelined, all ranks must call this.
+    A saved base is never moved or replaced, since adapters name it by its absolute path. If the model is
+    sharded or pipelined, all ranks must call this.
     """
     lora, engine, mesh = model.lora, model.engine, model.load_options.mesh
     if lora is None or (mesh and not mesh.ranks.is_main_process and not engine.is_spread):
@@ -50,7 +50,7 @@ def ensure_base_saved(model: EngineModel, folder: Path) -> None:
     name = lora.base_model_name_or_path or ""
     options = {key: value for key, value in model.source.files.options.items() if key != "force_download"}
     files = ModelFiles(name, options | {"local_files_only": True, "revision": lora.revision})
-    # Each folder gets a copy of its own, so that removing one breaks no other.
+    # Each output folder gets its own copy of the base, so that deleting one does not break another.
     is_copy = bool(re.fullmatch(BASE_MODEL, Path(name).name)) and Path(name) != _local_path(
         model.source.files
     )
@@ -79,7 +79,7 @@ def ensure_base_saved(model: EngineModel, folder: Path) -> None:
 
 @contextmanager
 def with_base_saved(model: EngineModel, folder: Path) -> Iterator[None]:
-    """As `ensure_base_saved`, for one save."""
+    """Applies `ensure_base_saved` for the duration of one save."""
     lora = model.lora
     ensure_base_saved(model, folder)
     is_moved = lora and model.lora and model.lora.base_model_name_or_path != lora.base_model_name_or_path
@@ -92,7 +92,7 @@ def with_base_saved(model: EngineModel, folder: Path) -> Iterator[None]:
 
 
 def update_peft_base_name(model: EngineModel) -> None:
-    """For PEFT's own `save_pretrained`."""
+    """Copies the base's name into the PEFT config, where PEFT's own `save_pretrained` reads it."""
     for settings in getattr(model._module, "peft_config", {}).values():
         settings.base_model_name_or_path = model.lora and model.lora.base_model_name_or_path
 
@@ -102,7 +102,7 @@ def _local_path(files: ModelFiles) -> Path | None:
 
 
 def _has_same_weights(files: ModelFiles, samples: dict[str, tuple[int, torch.Tensor]]) -> bool:
-    """Up to the rounding of a model that was loaded, or is held, in a narrower dtype."""
+    """Whether the files hold the sampled weights, allowing for rounding to bfloat16 or float16."""
     try:
         stored = stored_tensors(files.weights())
     except BurnishError:
@@ -120,7 +120,7 @@ def _has_same_weights(files: ModelFiles, samples: dict[str, tuple[int, torch.Ten
 
 
 def _save_base(model: EngineModel, place: Path, ranks: Ranks) -> None:
-    """Modules that the adapter trains whole are saved as they are now, since the adapter replaces them."""
+    """Saves the base model. Its `modules_to_save` are saved as trained, since the adapter replaces them."""
     engine, dtype = model.engine, getattr(torch, model.source.dtype)
     shards: dict[str, list[str]] = {}
     size = 0
@@ -150,7 +150,7 @@ def _save_base(model: EngineModel, place: Path, ranks: Ranks) -> None:
             staged.rename(place)
 
     top = Path(ranks.run_on_main(_OPERATION, stage))
-    staged = top / place.name  # Unlike a temporary folder, it has the usual permissions.
+    staged = top / place.name  # Unlike the temporary folder, this has normal permissions.
     try:
         ranks.run_on_main(_OPERATION, staged.mkdir)
         for file, names in shards.items():

@@ -12,9 +12,9 @@ from burnish.models.patches import MODULE_HOOKS
 
 
 class ModuleSnapshot:
-    """Keeps a shallow copy of every dictionary and list that describes the model, its configs and its code.
+    """Keeps a shallow copy of every dictionary and list that describes a model, its configs and its code.
 
-    `with_edits` counts writing into a parameter as a change.
+    With `with_edits`, an in-place write to a parameter also counts as a change.
     """
 
     def __init__(self, model: Any, *, with_edits: bool) -> None:
@@ -22,7 +22,7 @@ class ModuleSnapshot:
         self._buffers = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
         self._with_edits = with_edits
         containers = list({id(one): one for one in _containers(model)}.values())
-        # Most are a module's unused stores of hooks, for which one pass of `any` is fastest.
+        # Most containers are empty hook dictionaries, which one `any` checks fastest.
         self._empty = [one for one in containers if not one]
         self._containers = [one for one in containers if one]
         self._copies = [one.copy() for one in self._containers]
@@ -35,12 +35,12 @@ class ModuleSnapshot:
         return [parameter.requires_grad for parameter in self._parameters]
 
     def is_current(self) -> bool:
-        """Apart from `requires_grad`, and from whether the modules are in training mode."""
+        """Whether the model is unchanged, ignoring `requires_grad` and training mode."""
         for live, copy in self._modes:
             copy["training"] = live["training"]
         try:
             same = not any(self._empty) and self._containers == self._copies
-        except (RuntimeError, ValueError):  # A tensor was replaced, and `==` has compared its elements.
+        except (RuntimeError, ValueError):  # A tensor was replaced, so `==` compared its elements.
             return False
         return same and self._read_state() == self._state
 
@@ -67,7 +67,8 @@ def _containers(model: Any) -> Iterator[Any]:
         if kind.__module__.startswith("transformers.models."):
             yield vars(sys.modules[kind.__module__])
     for owner in (*model.modules(), model.config, *getattr(model, "peft_config", {}).values()):
-        if type(owner) in (torch.nn.ModuleDict, torch.nn.ParameterDict):  # LoRA has many, and calls none.
+        # LoRA has many of these, and never calls them.
+        if type(owner) in (torch.nn.ModuleDict, torch.nn.ParameterDict):
             yield from (owner._modules, owner._parameters)
             continue
         yield vars(owner)
@@ -78,7 +79,10 @@ _SAMPLES_PER_TENSOR = 256
 
 
 class WeightEdits:
-    """It compares a sample of each tensor, because an edit through `.data` leaves no other trace."""
+    """Copies a script's edits of a loaded model, such as a reference, to the engine's copy of it.
+
+    It compares a sample of each tensor, because an edit through `.data` leaves no other trace.
+    """
 
     def __init__(self, module: Any, engine: _engine.Model) -> None:
         self._module, self._engine = module, engine

@@ -11,8 +11,8 @@ from burnish.models import patches
 from burnish.models.config import architecture
 from burnish.models.modules import base_of, named_parameters, unwrapped
 
-# Attributes that may differ. Sizes are compared as the parameters' shapes, the engine follows `padding_idx`
-# and LoRA's dropout, and a model's own dropout is off. The rest do not change what is computed.
+# These attributes may differ. Sizes are compared through the parameters' shapes, the engine applies
+# `padding_idx` and LoRA's dropout, and a model's own dropout is off. The rest do not affect the result.
 _IGNORED_ATTRIBUTES = frozenset(
     {
         *("vocab_size", "num_embeddings", "in_features", "out_features", "hidden_size", "intermediate_size"),
@@ -24,7 +24,7 @@ _IGNORED_ATTRIBUTES = frozenset(
 )
 _ADAPTER_SWITCHES = ("disable_adapters", "active_adapters")
 _PLAIN = (bool, int, float, str, tuple, list, dict, type(None))
-# Classes that compute what another does.
+# Each of these classes computes the same function as the one that it maps to.
 _EQUIVALENTS: dict[type, type] = {
     torch.nn.SiLU: activations.SiLUActivation,
     activations.GELUTanh: activations.NewGELUActivation,
@@ -33,7 +33,7 @@ _EQUIVALENTS: dict[type, type] = {
 
 
 def differences(model: Any, expected: Any) -> Iterator[str]:
-    """Each way in which `model` may compute something else than `expected`, which needs no weights."""
+    """Yields each reason why `model` may compute something other than `expected`, which has no weights."""
     for name, module in model.named_modules():
         yield from (f"{name or 'the model'} {hook}" for hook in patches.module_hooks(module))
     yield from _wrapper_differences(model)
@@ -61,7 +61,7 @@ def differences(model: Any, expected: Any) -> Iterator[str]:
 
 
 def _wrapper_differences(model: Any) -> Iterator[str]:
-    """PEFT's model and tuner stand between the caller and the base model."""
+    """Checks PEFT's model and tuner, which run between the caller and the base model."""
     wrapper = unwrapped(model)
     while wrapper is not base_of(model):
         base = patches.library_class(wrapper)
@@ -71,7 +71,7 @@ def _wrapper_differences(model: Any) -> Iterator[str]:
 
 
 def _pairs(name: str, module: Any, counterpart: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Each module with its twin in the expected model."""
+    """Yields each module with its name and its counterpart in the expected model."""
     inner = unwrapped(module)
     yield name, inner, counterpart
     for key, expected in counterpart._modules.items():
@@ -107,7 +107,10 @@ def _module_differences(module: Any, counterpart: Any, base: type) -> Iterator[s
 
 
 def _loss_of(model: Any) -> Any:
-    """As the property `loss_function`, without its warning. No trainer uses a classifier's default loss."""
+    """Returns the model's `loss_function` without its warning.
+
+    No trainer uses a classifier's default loss.
+    """
     from transformers.loss.loss_utils import LOSS_MAPPING
 
     default = LOSS_MAPPING["ForCausalLM"]
@@ -117,7 +120,7 @@ def _loss_of(model: Any) -> Any:
 
 
 def _is_rounding_of(values: torch.Tensor, exact: torch.Tensor) -> bool:
-    """Casting a model casts its buffers too."""
+    """Whether a buffer equals `exact` after rounding, since casting a model casts its buffers too."""
     if values.is_meta or values.shape != exact.shape:
         return False
     roundings = (exact.to(dtype).float() for dtype in (torch.float32, torch.bfloat16, torch.float16))

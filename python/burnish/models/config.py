@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from burnish.errors import BurnishError
 
-# The keys that say what the engine computes.
+# These config keys determine what the engine computes.
 ARCHITECTURE_KEYS = (
     *("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("num_key_value_heads", "head_dim", "hidden_act", "rms_norm_eps", "attention_bias", "mlp_bias"),
@@ -34,13 +34,13 @@ def parse_config(values: Mapping[str, Any], where: object) -> PreTrainedConfig:
         raise BurnishError(f"{where} has model_type {values.get('model_type')!r}, which is not supported.")
     try:
         config: PreTrainedConfig = CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(dict(values)))
-    except Exception as error:  # transformers' checks of a config share no narrower type
+    except Exception as error:  # transformers' config checks raise many unrelated types.
         raise BurnishError(f"{where} is not a valid config: {error}") from error
     return config
 
 
 def overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
-    """A copy with these values. None clears a key, where the model can be without it."""
+    """Returns a copy of the config with these values. None removes a key that is optional."""
     config = copy.deepcopy(config)
     changes = dict(overrides)
     if getattr(config, "rope_parameters", None) and (
@@ -57,7 +57,7 @@ def overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTra
         elif value is not None or key in ARCHITECTURE_KEYS:
             try:
                 setattr(config, key, value)
-            except Exception as error:  # as in `parse_config`
+            except Exception as error:  # transformers' config checks raise many unrelated types.
                 raise BurnishError(f"model_init_kwargs has an invalid {key}: {error}") from error
     if getattr(config, "rope_parameters", None):
         config.standardize_rope_params()
@@ -65,7 +65,10 @@ def overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTra
 
 
 def _merged_rope(current: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A new type of scaling keeps the model's `rope_theta`. Any other change keeps all that it leaves out."""
+    """Merges RoPE overrides.
+
+    A new `rope_type` keeps only `rope_theta`, and other changes keep all the rest.
+    """
     theta = {"rope_theta": given["rope_theta"]} if given.get("rope_theta") is not None else {}
     for key in ("rope_parameters", "rope_scaling"):
         change = (given[key] or {"rope_type": "default"}) if key in given else {}

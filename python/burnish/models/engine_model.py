@@ -30,7 +30,7 @@ from burnish.models.tensors import Tensors, find_tensor, with_vocabulary
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """Where and how a model runs. `bf16` of None leaves the precision to the hardware."""
+    """The device, precision and mesh that a model is loaded with. `bf16=None` lets the hardware decide."""
 
     use_cpu: bool = False
     bf16: bool | None = None
@@ -39,7 +39,7 @@ class LoadOptions:
     trainable: bool = True
     lora_dropout: bool = True
     mesh: Mesh | None = None
-    loads_on_all_ranks: bool = True  # whether the others are loading it now too
+    loads_on_all_ranks: bool = True  # This is False if only some ranks are loading the model.
 
     def engine_options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("bf16", "use_fused_kernels", "seed", "trainable")}
@@ -47,12 +47,12 @@ class LoadOptions:
 
 
 class EngineModel:
-    """`engine` holds the one copy of the weights, and `module` is a transformers or PEFT model over them.
+    """A model in the engine. `engine` owns the weights, and `module` is a transformers or PEFT view of them.
 
-    `tokens` is the tokenizer's size, to which the embedding grows if it is smaller. `labels` is the number
-    of scores that a "scores" head must give, or None for as many as it has.
+    `tokens` is the tokenizer's size, and a smaller embedding grows to it. `labels` is the number of outputs
+    that a "scores" head must have, or None for any number.
 
-    If the model is spread over ranks, `module` has a copy of the weights after `gather`, and else none.
+    If the model is sharded or pipelined, `module` has no weights until `gather` copies them in.
     """
 
     def __init__(
@@ -68,10 +68,10 @@ class EngineModel:
         self.source, self.load_options, self.head = source, load_options, head
         self.config = source.config
         self._module: Any = None
-        self.frozen: set[str] = set()  # parameters that the engine can train, and a script has since frozen
+        self.frozen: set[str] = set()  # A script has frozen these trainable parameters.
         self._synced_flags: list[bool] = []
         self._fingerprint: object = None
-        self._snapshot: ModuleSnapshot | None = None  # of `module`, when it last agreed with the engine
+        self._snapshot: ModuleSnapshot | None = None  # This is `module` when it last matched the engine.
         self._unblock_module: Callable[[], None] | None = None
         adapter = source.adapter()
         weights = source.weights()
@@ -94,7 +94,7 @@ class EngineModel:
 
     @property
     def module(self) -> Any:
-        """Made at first use, since most runs never ask for it."""
+        """The transformers or PEFT model. It is built on first use, since most runs never need it."""
         if self._module is None:
             if self.engine.is_spread:
                 self._bind_placeholders()
@@ -103,11 +103,11 @@ class EngineModel:
         return self._module
 
     def gather(self) -> Any:
-        """`module`, with the weights as they are now. If they are spread, all ranks must call this."""
+        """Returns `module` with the current weights. All ranks call this for a sharded or pipelined model."""
         module, mesh = self.module, self.load_options.mesh
         if self._unblock_module and mesh:
             mesh.ranks.barrier("gathering the model")
-            # A host that could hold the model as it was loaded may have no room for it in float32.
+            # The copy uses the model's original dtype, since the host may have no room for it in float32.
             narrow = {} if self.source.dtype == "float32" else {"dtype": getattr(torch, self.source.dtype)}
             views = {name: self.engine.gather(name).to(**narrow) for name in self.engine.shapes()}
             self._unblock_module()
@@ -116,24 +116,24 @@ class EngineModel:
         return module
 
     def drop_gathered_weights(self) -> None:
-        """The weights are about to change, so a copy of them must go."""
+        """Discards the copy that `gather` made, because the weights are about to change."""
         if self.engine.is_spread and self._module is not None and not self._unblock_module:
             self._bind_placeholders()
 
     def share_weights(self) -> None:
-        """Points a model that the user loaded at the engine's weights, so that it receives the training."""
+        """Points a model that the user loaded at the engine's weights, so that training updates it."""
         if self.source.module is not None:
             _ = self.module
 
     def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """As `ModelSource.sampling`, with what a script has done to `module` since."""
+        """Like `ModelSource.sampling`, but includes a script's later changes to `module`."""
         if self._module is None:
             return self.source.sampling(options)
         self._sync_generation_config()
         return dataclasses.replace(self.source, module=self._module).sampling(options)
 
     def sync_frozen(self) -> None:
-        """Takes `frozen` from the module's `requires_grad` flags."""
+        """Updates `frozen` from the module's `requires_grad` flags."""
         if self._snapshot and (flags := self._snapshot.read_requires_grad()) != self._synced_flags:
             self._synced_flags = flags
             self.frozen = (self._trained() | self.frozen) - modules.trained_names(self._module)
@@ -148,7 +148,7 @@ class EngineModel:
     def is_outdated(self) -> bool:
         """Whether a script has changed `module` so that it must be loaded again.
 
-        Raises if the engine cannot compute what it has become.
+        Raises if the engine cannot compute the changed model.
         """
         if (snapshot := self._snapshot) is None:
             return False
@@ -165,13 +165,13 @@ class EngineModel:
             return False
         if self._unblock_module:
             raise BurnishError(
-                "trainer.model was changed, but its weights are spread over the ranks. Call "
-                "trainer.gather_model() on all of them first, or change the model before the trainer gets it."
+                "trainer.model was changed, but it is sharded or pipelined. Call trainer.gather_model() on "
+                "all ranks first, or change the model before the trainer gets it."
             )
         return True
 
     def _trained(self) -> set[str]:
-        """The value head is not part of `module`."""
+        """The names of the parameters of `module` that train. The value head is not part of `module`."""
         names = self.engine.shapes(only_trained=True)
         return {name for name in names if not name.startswith("value_head.")} - self.frozen
 
@@ -216,7 +216,7 @@ class EngineModel:
         )
 
     def _added_modules(self) -> list[str]:
-        """Those that train whole here, and did not in the adapter that the model came with."""
+        """The `modules_to_save` that were added to the adapter that the model came with."""
         before, now = (
             set(lora.modules_to_save or ()) if lora else set() for lora in (self.source.lora, self.lora)
         )
@@ -257,7 +257,7 @@ class EngineModel:
         return module
 
     def _read_originals(self, originals: dict[str, torch.nn.Parameter], prefix: str) -> None:
-        """Fills what PEFT runs when an adapter is switched off, and the engine does not list."""
+        """Loads PEFT's `original_module` weights, which it runs when the adapter is disabled."""
         for name, parameter in originals.items():
             parameter.data.zero_()
             stored = find_tensor(self.source.weights(), name, name.removeprefix(f"{prefix}."))
@@ -274,7 +274,7 @@ def load_classifier(
     mesh: Mesh | None = None,
     trust_remote_code: bool = False,
 ) -> _engine.Model:
-    """A sequence classifier that only scores, from a hub id, a folder, an adapter or a loaded model."""
+    """Loads a frozen sequence classifier from a hub id, a folder, an adapter or a loaded model."""
     load_options = LoadOptions(
         use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False, mesh=mesh
     )

@@ -22,7 +22,7 @@ _UNREACHABLE = (
 )
 _UNAVAILABLE = "cannot be fetched from the hub just now: try again later, or give a local folder"
 _DENIED = "may not be read with this token: run `hf auth login` or set HF_TOKEN"
-# In order: a gated repository is a kind of missing one.
+# The order matters, because GatedRepoError is a subclass of RepositoryNotFoundError.
 _HUB_FAILURES: dict[type[Exception], str] = {
     hub.GatedRepoError: "is gated: accept its terms on the hub, then run `hf auth login` or set HF_TOKEN",
     hub.RepositoryNotFoundError: "is neither a folder nor a model on the hub: check the name, "
@@ -46,21 +46,21 @@ class ModelFiles:
         return bool(self.name) and Path(self.name).is_dir()
 
     def find(self, filename: str) -> Path | None:
-        """The file on this disk, downloaded if need be, or None if the model has none."""
+        """Returns the file's local path, downloading it if needed, or None if the model has no such file."""
         if self.is_local:
             path = Path(self.name, self.options.get("subfolder") or "", filename)
             return path if path.is_file() else None
         return self._download(filename, is_required=False)
 
     def require(self, filename: str, advice: str) -> Path:
-        # Unlike `find`, this tells a hub that is out of reach from a file that is not there.
+        # Unlike `find`, this distinguishes an unreachable hub from a missing file.
         path = self.find(filename) if self.is_local else self._download(filename, is_required=True)
         if path is None:
             raise BurnishError(f"The model {self.name!r} has no {filename}: {advice}.")
         return path
 
     def weights(self) -> list[str]:
-        """The safetensors files of the whole model."""
+        """Returns the paths of all the model's safetensors files."""
         if whole := self.find("model.safetensors"):
             return [str(whole)]
         if index := self.find("model.safetensors.index.json"):
@@ -85,7 +85,7 @@ class ModelFiles:
             raise self._explain_hub_error(error) from error
 
     def _cache_suffices(self, filename: str, failure: BaseException | None) -> bool:
-        """Whether a file that the hub could not be asked about may be taken not to exist."""
+        """Whether the cache justifies treating a file as absent when the hub cannot be reached."""
         if failure is None or isinstance(failure, hub.OfflineModeIsEnabled):
             return True
         place = {name: self.options.get(name) for name in ("cache_dir", "revision")}
@@ -113,7 +113,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except (ValueError, TypeError, RecursionError) as error:
         reason = TOO_DEEP if isinstance(error, RecursionError) else error
         raise BurnishError(
-            f"{path} is not a JSON object that can be read ({reason}): mend it or fetch it again."
+            f"{path} is not a JSON object that can be read ({reason}): fix it or fetch it again."
         ) from error
     return values
 
@@ -125,7 +125,7 @@ def _members(value: Any) -> Iterable[Any]:
 def _shard_names(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise BurnishError(f"{index} has no weight_map: mend it or fetch it again.")
+        raise BurnishError(f"{index} has no weight_map: fix it or fetch it again.")
     names = sorted(set(map(str, weight_map.values())))
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts or not name.endswith(".safetensors"):

@@ -13,13 +13,13 @@ from burnish.models.files import ModelFiles, read_json
 FIELDS = tuple(name for name in vars(GenerationConfig()) if not name.startswith("_"))
 _ACCEPTED = frozenset(
     {
-        # Our own options take their place, or we follow them.
+        # Burnish's own options replace these, or the sampler applies them.
         *("max_length", "max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p"),
         *("repetition_penalty", "num_return_sequences", "pad_token_id", "bos_token_id", "eos_token_id"),
-        # They apply only to beam search, contrastive search or encoder-decoder models.
+        # These apply only to beam search, contrastive search or encoder-decoder models.
         *("early_stopping", "length_penalty", "diversity_penalty", "num_beam_groups", "penalty_alpha"),
         *("low_memory", "decoder_start_token_id"),
-        # They change how tokens are computed or returned, and not their distribution.
+        # These change how tokens are computed or returned, but not their distribution.
         *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
         *("compile_config", "disable_compile", "continuous_batching_config", "transformers_version"),
         *("renormalize_logits", "remove_invalid_values", "return_dict_in_generate", "output_scores"),
@@ -29,7 +29,7 @@ _ACCEPTED = frozenset(
         *("assistant_lookbehind", "target_lookbehind"),
     }
 )
-# The numbers at which a field has no effect. None, False and an empty list have none in any field.
+# A field has no effect at these values. None, False and an empty list have no effect in any field.
 _NEUTRAL = {
     **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
     **dict.fromkeys(("min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"), 0),
@@ -38,7 +38,7 @@ _NEUTRAL = {
 
 
 def read_generation_config(files: ModelFiles, config_values: Mapping[str, Any]) -> GenerationConfig:
-    """As transformers does, from the model's config.json if it has no file of its own."""
+    """Reads generation_config.json. As in transformers, config.json is used if that file is missing."""
     path = files.find("generation_config.json")
     values = read_json(path) if path else {**config_values, "_from_model_config": True}
     try:
@@ -48,7 +48,7 @@ def read_generation_config(files: ModelFiles, config_values: Mapping[str, Any]) 
 
 
 def sampling_with(config: GenerationConfig, module: Any, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The sampler's options, with the model's `min_p` if they have none, as in TRL."""
+    """Checks the generation config, and returns the options with its `min_p` as a default, as in TRL."""
     refused = [
         name for name in FIELDS if name not in _ACCEPTED and _has_effect(name, getattr(config, name, None))
     ]

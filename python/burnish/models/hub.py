@@ -18,7 +18,7 @@ from burnish.notices import notice
 from burnish.redaction import redacted
 from burnish.runs.contents import ADAPTER_FILES, AUXILIARY_MODELS, CARD_MARK, MODEL_FILES, PREVIOUS_RUNS
 
-# Checkpoints, earlier runs, work in progress, and files that hold the dataset's text or this machine's paths.
+# These stay local: checkpoints, earlier runs, temporary files, and files with dataset text or local paths.
 _NOT_UPLOADED = [
     *("checkpoint-*", "last-checkpoint/*", ".*", "_*", "*.old", f"{PREVIOUS_RUNS}/*", f"*/{PREVIOUS_RUNS}/*"),
     *("completions.jsonl", "report.html", "run.json", "trace.json"),
@@ -26,17 +26,17 @@ _NOT_UPLOADED = [
 
 
 class Repository:
-    """Is made, with its branch, if it does not exist. `name` is then its full id."""
+    """A hub repository, which is created with its branch if it does not exist. `name` is its full id."""
 
     def __init__(self, name: str, *, token: str | None, private: bool | None, revision: str | None) -> None:
         self._api, self._revision = HfApi(token=token), revision
-        with _explain_hub_error(f"The repository {name!r} cannot be made on the hub"):
+        with _explain_hub_error(f"The repository {name!r} cannot be created on the hub"):
             self.name = self._api.create_repo(name, private=private, exist_ok=True).repo_id
             if revision not in (None, "main") and not str(revision).startswith("refs/"):
                 self._api.create_branch(self.name, branch=str(revision), exist_ok=True)
 
     def upload_model(self, folder: Path, message: str | None, *, base: str) -> CommitInfo:
-        """Removes the files of an earlier model, which would be loaded with this one's or ahead of them."""
+        """Uploads a model, and deletes an earlier model's files, which loaders would otherwise pick up."""
         holds_base = base.lower() == self.name.lower() and (folder / "adapter_config.json").exists()
         replaced = [
             *(ADAPTER_FILES if holds_base else MODEL_FILES),
@@ -55,7 +55,7 @@ class Repository:
         ignored: list[str] | None,
         replaced: list[str] | None,
     ) -> CommitInfo:
-        with _explain_hub_error(f"The upload to {self.name!r} failed, and what was saved here is whole"):
+        with _explain_hub_error(f"The upload to {self.name!r} failed, and the local copy is intact"):
             return self._api.upload_folder(
                 repo_id=self.name,
                 folder_path=folder,
@@ -71,7 +71,7 @@ class Repository:
 def _explain_hub_error(what: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # Those of the client, its HTTP library and its uploader have no common base.
+    except Exception as error:  # The client, its HTTP library and its uploader share no error type.
         if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403):
             reason = (
                 "access was denied. Run `hf auth login` or set hub_token, with a token that may write there."
@@ -94,13 +94,13 @@ _METHODS = {
 
 @dataclass(frozen=True)
 class ModelCard:
-    """`base` and `datasets` are hub ids or paths. Of a path, the card shows only the last part."""
+    """A model's README.md. `base` and `datasets` are hub ids, or paths whose last part is shown."""
 
     name: str
     repository: str | None
     kind: str
     base: str
-    base_version: Mapping[str, str]  # its revision and subfolder on the hub, where they were given
+    base_version: Mapping[str, str]  # This has the base's revision and subfolder, if they were given.
     is_adapter: bool
     datasets: Sequence[str]
     tags: Sequence[str]
@@ -110,7 +110,7 @@ class ModelCard:
     def write(self, folder: Path) -> None:
         path = folder / "README.md"
         if path.exists() and CARD_MARK.encode() not in path.read_bytes():
-            notice(f"{path} is not a card of Burnish's, and is left as it is")
+            notice(f"{path} was not written by Burnish, so it is left unchanged")
         else:
             replace_text(path, self._text())
 
@@ -158,7 +158,7 @@ def _named(name: str, section: str) -> str:
 
 
 def _plain(value: Any) -> str:
-    """One line that Markdown shows as it is."""
+    """Formats a value as one line with Markdown's special characters escaped."""
     text = (
         value if isinstance(value, str) else f"{value:.6g}" if isinstance(value, float) else json.dumps(value)
     )

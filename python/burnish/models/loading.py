@@ -25,9 +25,9 @@ _EMBEDDINGS = {"gpt2": "wte"}
 def choose_adapter(
     source: ModelSource, peft_config: Any, *, scores: bool, tokens: int
 ) -> LoraSettings | None:
-    """The adapter that the model came with, or the new one that `peft_config` asks for.
+    """Returns the adapter that the model came with, or the new one that `peft_config` asks for.
 
-    `tokens` is the size of the tokenizer that it trains with, or 0 if it does not train.
+    `tokens` is the size of the tokenizer, or 0 if the model does not train.
     """
     if peft_config is not None and source.lora is not None:
         raise BurnishError(
@@ -60,21 +60,21 @@ def choose_adapter(
 
 
 def _require_same_base(source: ModelSource, lora: LoraSettings) -> None:
-    """A user who has named another base in the adapter's config gets that one."""
+    """Checks the base's fingerprint, unless the user has named another base in the adapter's config."""
     record, name = lora.auto_mapping, lora.base_model_name_or_path
     if source.adapter_files is None or source.module is not None or not isinstance(record, dict):
         return
     expected = record.get("base_model_fingerprint") if record.get("base_model_name_or_path") == name else None
     if expected and expected != fingerprint(source.files.weights()):
         raise BurnishError(
-            f"The adapter {source.name!r} was trained over other weights than {name!r} has now. In its "
-            "adapter_config.json, set base_model_name_or_path (or revision) to where those are, such as a "
-            "folder in previous-runs, or remove auto_mapping to use it with the new weights."
+            f"The adapter {source.name!r} was trained on weights that differ from those now in {name!r}. In "
+            "its adapter_config.json, set base_model_name_or_path (or revision) to where those are, such "
+            "as a folder in previous-runs, or remove auto_mapping to use it with the new weights."
         )
 
 
 def _with_added_tokens(lora: LoraSettings, source: ModelSource, *, scores: bool, tokens: int) -> LoraSettings:
-    """With the embedding and the head trained whole, if the tokenizer has tokens that the base never saw."""
+    """Adds the embedding and head to `modules_to_save` if the tokenizer has tokens that the base lacks."""
     config, is_new = source.config, source.lora is None
     tables = [_EMBEDDINGS.get(config.model_type, "embed_tokens"), *([] if scores else ["lm_head"])]
     saved = {name.rpartition(".")[2] for name in lora.modules_to_save or ()}
@@ -90,17 +90,18 @@ def _with_added_tokens(lora: LoraSettings, source: ModelSource, *, scores: bool,
         unused = {config.pad_token_id} if config.pad_token_id != config.eos_token_id else set()
         if not tokens or not set(range(_base_tokens(source, tokens), tokens)) - unused:
             return lora
-    notice("the tokenizer has new tokens, so the embedding and head train beside the adapter")
-    # A PEFT model that exists cannot be given a tied pair, and a trained half of one must stay as it is.
+    notice("the tokenizer has new tokens, so the embedding and head are trained along with the adapter")
+    # An existing PEFT model cannot have the two tied afterwards, and one that is already trained must be
+    # kept.
     may_tie = is_new or (source.module is None and missing == tables)
     tied = config.tie_word_embeddings and may_tie and not scores
     return dataclasses.replace(lora.with_modules_to_save(*missing), ensure_weight_tying=tied)
 
 
 def _base_tokens(source: ModelSource, tokens: int) -> int:
-    """How many tokens the base model was saved with, or at least `tokens` if it has all of those.
+    """Returns the size of the base model's own tokenizer, or at least `tokens` if it has all of those.
 
-    The embedding's height does not tell: it may have spare rows, or have been resized since it was loaded.
+    The embedding's size is no guide, since it may have spare rows or have been resized after loading.
     """
     files, rows = source.files, int(source.config.vocab_size)
     if source.module is not None:
@@ -127,7 +128,7 @@ def _stored_tokens(tokenizer: dict[str, Any]) -> int:
 
 
 def require_saved_modules(source: ModelSource, adapter: Tensors | None, *, scores: bool) -> None:
-    """An adapter's file must have each module that its config says it trained whole."""
+    """Checks that an adapter's file has the weights of every module in its `modules_to_save`."""
     if source.lora is None or source.module is not None or not source.lora.modules_to_save:
         return
     with torch.device("meta"):
@@ -141,20 +142,20 @@ def require_saved_modules(source: ModelSource, adapter: Tensors | None, *, score
 
 
 def stored_rows(adapter: Tensors | None, *modules: str) -> int | None:
-    """The height of the first of these modules that an adapter holds whole."""
+    """Returns the number of rows of the first of these modules that the adapter stores in full."""
     shapes = shapes_of(adapter or {})
     names = (disk_name(f"{module}.weight") for module in modules)
     return next((shapes[name][0] for name in names if name in shapes), None)
 
 
 def resolve_adapter(lora: LoraSettings, config: PreTrainedConfig, *, scores: bool) -> dict[str, Any]:
-    """The engine's `lora` option."""
+    """Returns the engine's `lora` option for this model."""
     with torch.device("meta"):
         return lora.engine_options(empty_module(config, classifier=scores))
 
 
 Head: TypeAlias = Literal["language", "scores", "language_and_value"]
-# The engine refuses a checkpoint with any other weights that it has no place for.
+# The weights of these heads are ignored. The engine refuses any other weight that it does not expect.
 _UNUSED_HEADS = {
     "language": ("score.", "v_head.", "value_head."),
     "scores": ("lm_head.", "v_head.", "value_head."),
@@ -185,14 +186,14 @@ def check_head(
         )
     stored = (stored_rows(adapter, "score") or source.config.num_labels) if source.is_classifier else labels
     if stored is None:
-        raise BurnishError(f"{source.name!r} has no head that scores: train one with `burnish reward`.")
+        raise BurnishError(f"{source.name!r} has no score head: train one with `burnish reward`.")
     if labels not in (None, stored):
         raise BurnishError(f"{source.name!r} has {stored} labels: give a model with num_labels={labels}.")
     source.config.num_labels = stored
 
 
 def with_value_head(source: ModelSource, weights: Tensors) -> Tensors:
-    """Adds the one that an earlier PPO run saved beside the model, if there is one."""
+    """Adds the value head that an earlier PPO run saved with the model, if there is one."""
     files = source.adapter_files or source.files
     path = files.find(VALUE_HEAD) if source.module is None or files.is_local else None
     return weights if path is None else with_file(weights, str(path))

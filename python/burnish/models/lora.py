@@ -1,4 +1,4 @@
-"""Reads PEFT's LoRA settings, and finds the modules of a model that they mean."""
+"""Reads PEFT's LoRA settings, and finds the modules of a model that they select."""
 
 import dataclasses
 import re
@@ -10,14 +10,15 @@ import torch
 
 from burnish.errors import BurnishError
 
-# Settings that describe an adapter, or that matter only beside a setting that is refused.
+# These settings only describe an adapter, or matter only together with a setting that is refused.
 _IGNORED = frozenset(
     {
         *("peft_type", "peft_version", "inference_mode", "fan_in_fan_out", "runtime_config"),
         *("megatron_core", "qalora_group_size", "modules_to_tie", "target_modules_to_tie"),
     }
 )
-# Ways to start an adapter that leave the base as it was, and so say nothing about one that has its weights.
+# These initialisations leave the base unchanged, so they do not matter for an adapter that is already
+# trained.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 _HEADS = ("lm_head", "score")
 _PREFIX = "base_model.model."
@@ -40,14 +41,14 @@ class LoraSettings:
     task_type: str | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
-    # Holds the base's name and fingerprint. PEFT warns of new keys, and keeps this one as it is.
+    # This holds the base's name and fingerprint. PEFT warns about unknown keys, but passes this one through.
     auto_mapping: dict[str, Any] | None = None
-    # Not one of PEFT's: the base's subfolder on the hub, and the changes to its config that it trained with.
+    # This field is not PEFT's. It holds the base's hub subfolder and the config overrides used in training.
     base_model_init_kwargs: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, config: Any, *, has_weights: bool) -> Self:
-        """From a PEFT config or its dictionary. Refuses every setting that is switched on and not built."""
+        """Reads a PEFT config or its dictionary, and refuses any enabled setting that is not implemented."""
         settings = _settings_of(config)
         kind = settings.get("peft_type") or "LORA"
         if kind != "LORA":
@@ -67,16 +68,15 @@ class LoraSettings:
         return cls(**{name: value for name, value in settings.items() if name in built})
 
     def with_modules_to_save(self, *names: str) -> Self:
-        """With more modules trained whole."""
         return dataclasses.replace(self, modules_to_save=sorted({*(self.modules_to_save or ()), *names}))
 
     def with_default_targets(self, family: str) -> Self:
-        """With the family's usual targets, where none are named."""
+        """Returns a copy with the family's default `target_modules`, if none are named."""
         usual = ["c_attn"] if family == "gpt2" else ["q_proj", "v_proj"]
         return dataclasses.replace(self, target_modules=self.target_modules or usual)
 
     def peft_settings(self, family: str) -> dict[str, Any]:
-        """The arguments of a `LoraConfig`, which are also the content of `adapter_config.json`."""
+        """Returns the arguments of a `LoraConfig`, which are also the content of `adapter_config.json`."""
         settings = {"peft_type": "LORA", "fan_in_fan_out": family == "gpt2", **dataclasses.asdict(self)}
         for name in ("base_model_init_kwargs", "auto_mapping"):
             if not settings[name]:
@@ -84,7 +84,7 @@ class LoraSettings:
         return settings
 
     def engine_options(self, model: torch.nn.Module) -> dict[str, Any]:
-        """The engine's `lora` option, with each module of `model` by its full name."""
+        """Returns the engine's `lora` option, which lists the modules of `model` by their full names."""
         plain = ("r", "lora_alpha", "lora_dropout", "use_rslora", "ensure_weight_tying")
         modules = {"target_modules": self._targets(model), "modules_to_save": self.saved_modules(model)}
         return {name: getattr(self, name) for name in plain} | modules
@@ -107,13 +107,14 @@ class LoraSettings:
         choices = ", ".join(sorted({name.rpartition(".")[2] for name in projections}))
         if not targets:
             raise BurnishError(
-                f"target_modules={self.target_modules!r} matches no module of this model: "
-                f"choose from {choices}, or use 'all-linear'. A trained adapter is for another base model."
+                f"target_modules={self.target_modules!r} matches no module of this model: choose from "
+                f"{choices}, or use 'all-linear'. If the adapter is already trained, it is for another base "
+                "model."
             )
         if others := [name for name in targets if name not in projections]:
             raise BurnishError(
-                f"target_modules includes {', '.join(others)}, but LoRA adapts only {choices}: "
-                "train the others whole, through modules_to_save."
+                f"target_modules includes {', '.join(others)}, but LoRA adapts only {choices}: train the "
+                "others in full through modules_to_save."
             )
         return targets
 
@@ -125,7 +126,7 @@ class LoraSettings:
 
 
 def disk_name(name: str) -> str:
-    """What PEFT calls a parameter in `adapter_model.safetensors`."""
+    """Returns PEFT's name for a parameter in `adapter_model.safetensors`."""
     return _PREFIX + name
 
 
@@ -150,7 +151,7 @@ def _is_projection(name: str, module: torch.nn.Module) -> bool:
 
 
 def _matches(wanted: str | Collection[str] | None, name: str) -> bool:
-    """PEFT's rule: a string is a regular expression for the whole name, and a list holds endings."""
+    """Matches a name as PEFT does: a string is a regular expression, and a list holds suffixes."""
     if not isinstance(wanted, str):
         return any(f".{name}".endswith(f".{ending}") for ending in wanted or ())
     try:

@@ -1,4 +1,4 @@
-"""Keeps a checkpoint whole after `on_save` callbacks have written into it."""
+"""Updates a checkpoint's manifest of checksums after `on_save` callbacks have written into it."""
 
 import json
 import zlib
@@ -19,7 +19,7 @@ _ONLY_BURNISH_WRITES = ("state-*.safetensors", "run.json", "process.json")
 
 
 def update_manifest(checkpoint: Path, policy: EngineModel) -> None:
-    """Accepts new tokenizer and config files, and the same weights written again. Raises at anything else."""
+    """Accepts new tokenizer and config files, and the same weights saved again. Any other change raises."""
     if not checkpoint.exists():  # A callback may upload it and remove it.
         return
     try:
@@ -46,7 +46,7 @@ def update_manifest(checkpoint: Path, policy: EngineModel) -> None:
 
 
 def _has_changed(file: Path, entry: dict[str, int], since: int) -> bool:
-    """The manifest was written last, so older files need not be read."""
+    """Compares a file with its entry. Files older than the manifest cannot have changed, and are not read."""
     return not file.is_file() or (file.stat().st_ctime_ns >= since and _describe(file) != entry)
 
 
@@ -59,7 +59,7 @@ def _describe(file: Path) -> dict[str, int]:
 
 
 def _same_weights(checkpoint: Path, policy: EngineModel) -> list[str]:
-    """The files that now hold the policy. Raises unless they have the weights that it has in memory."""
+    """Returns the policy's weight files, after checking that they equal the weights in memory."""
     engine, is_adapter = policy.engine, policy.lora is not None
     if engine.is_spread:
         raise ValueError("it rewrote the weights of a sharded or pipelined model")
@@ -69,6 +69,6 @@ def _same_weights(checkpoint: Path, policy: EngineModel) -> list[str]:
     for name in engine.shapes(only_trained=is_adapter):
         found = stored.get(disk_name(name) if is_adapter else name)
         is_same = found is not None and torch.equal(found.float(), weights[name].to("cpu", torch.float32))
-        if not is_same and not name.startswith("value_head."):  # That is among the state's tensors.
+        if not is_same and not name.startswith("value_head."):  # The value head is in the state files.
             raise ValueError(f"its {name} is no longer the model's")
     return [path.name for path in paths]

@@ -15,16 +15,16 @@ from transformers import PreTrainedConfig
 from burnish.errors import BurnishError
 from burnish.models.lora import LoraSettings, disk_name
 
-# What PEFT puts into a parameter's name: its wrappers, and the name of the adapter.
+# PEFT inserts these into a parameter's name: its wrappers, and the name of the adapter.
 _WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)|(?<=\.lora_[AB])\.[^.]+")
-# Where the wrappers of torch.compile and of activation checkpointing keep their module.
+# The wrappers of torch.compile and of activation checkpointing keep their module under these names.
 _INNER_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
 _INNER_NAME = re.compile(rf"\b({'|'.join(_INNER_MODULES)})\.")
 _NEED_WEIGHTS = ("forward", "generate", "state_dict", "save_pretrained", "push_to_hub", "merge_and_unload")
 
 
 def empty_module(config: PreTrainedConfig, *, classifier: bool) -> Any:
-    """A transformers model whose parameters are never written, and so take no memory."""
+    """Builds a transformers model whose parameters are never initialised, and so take no memory."""
     from transformers.initialization import no_init_weights
 
     kind = (
@@ -80,7 +80,7 @@ def is_classifier(module: Any) -> bool:
 
 
 def split_adapter(module: Any) -> tuple[Any, LoraSettings | None]:
-    """The model and its adapter's settings. A PEFT model that was unloaded counts as its base."""
+    """Returns the model and its adapter's settings. A PEFT model that was unloaded counts as its base."""
     configs = list(getattr(module, "peft_config", {}).values())
     has_lora = any(".lora_" in name for name, _ in module.named_parameters())
     if not configs or (not has_lora and configs[0].peft_type == "LORA"):
@@ -102,7 +102,7 @@ def is_merged(module: Any) -> bool:
 
 
 def base_tensors(module: Any) -> dict[str, torch.Tensor]:
-    """The weights without the adapter, a tied head left out."""
+    """Returns the weights without the adapter and without a tied head."""
     named = base_of(module).named_parameters()
     return {_plain(name): parameter.detach() for name, parameter in named if not _is_adapter(name)}
 
@@ -112,7 +112,7 @@ def by_engine_name(module: Any) -> dict[str, torch.nn.Parameter]:
 
 
 def has_tied_head(module: Any) -> bool:
-    """Whether the head is the embedding in this model, whatever its config says."""
+    """Whether the head shares the embedding's memory, whatever the config says."""
     tensors = base_tensors(module)
     embedding = next(iter(tensors.values()))
     return tensors.get("lm_head.weight", embedding).data_ptr() == embedding.data_ptr()
@@ -127,45 +127,47 @@ def adapter_tensors(module: Any) -> dict[str, torch.Tensor]:
 
 
 def frozen_names(module: Any, *, adapted: bool) -> list[str]:
-    """The parameters that would train and have `requires_grad` off."""
+    """Returns the names of the trainable parameters that have `requires_grad` off."""
     named = list(base_of(module).named_parameters())
     unfrozen = [_plain(name) for name, value in named if value.requires_grad and not _is_adapter(name)]
     if adapted and unfrozen:
-        raise BurnishError(f"{unfrozen[0]} cannot train beside an adapter: name it in modules_to_save.")
+        raise BurnishError(
+            f"{unfrozen[0]} cannot train together with an adapter: name it in modules_to_save."
+        )
     return [_plain(name) for name, value in named if not value.requires_grad and not _is_original(name)]
 
 
 def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str, torch.nn.Parameter]:
-    """Makes each parameter an alias of its view.
+    """Makes each parameter an alias of the engine's view of it.
 
-    Returns those that have none: the originals that PEFT keeps beside the modules that it trains whole.
+    Returns the parameters that have no view, which are the originals that PEFT keeps for `modules_to_save`.
     """
     pointed = set()
     for name, parameter in list(_parameters(module)):
         if _plain(name) in views and not _is_original(name):
-            if parameter in pointed:  # the config ties two weights that differ in the files
+            if parameter in pointed:  # The config ties two weights that differ in the files.
                 parameter = torch.nn.Parameter(parameter.detach())
                 base_of(module).get_submodule(name.removesuffix(".weight")).weight = parameter
-            # Views share their block's storage, which transformers would take for tied weights when it
-            # saves. DLPack gives the same memory under a storage of its own.
+            # Views share their block's storage, so transformers would treat them as tied weights when it
+            # saves. DLPack gives each view the same memory under a separate storage.
             parameter.data = from_dlpack(views[_plain(name)])
             pointed.add(parameter)
     return {_plain(name): value for name, value in base_of(module).named_parameters() if value not in pointed}
 
 
 def run_in_bfloat16(module: Any, device: torch.device) -> None:
-    """Lets a model run whose trained weights are float32 and whose frozen ones are bfloat16."""
+    """Runs the model under autocast, since its trained weights are float32 and its frozen ones bfloat16."""
     base = base_of(module)
     base.forward = types.MethodType(torch.autocast(device.type, torch.bfloat16)(type(base).forward), base)
 
 
 def placeholder_tensors(shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:
-    """Tensors that take no memory, and cannot be mistaken for weights."""
+    """Returns NaN tensors of these shapes, which take no memory and cannot be mistaken for weights."""
     return {name: torch.full((), math.nan).expand(shape) for name, shape in shapes.items()}
 
 
 def block_weight_access(module: Any) -> Callable[[], None]:
-    """Makes the methods that need the weights raise. Returns the function that undoes this."""
+    """Makes the methods that need the weights raise an error. Returns a function that undoes this."""
     owners = [vars(owner) for owner in {module, base_of(module)}]
     earlier = [{name: owner[name] for name in _NEED_WEIGHTS if name in owner} for owner in owners]
     for owner in owners:
@@ -187,20 +189,20 @@ def require_weights(module: Any) -> None:
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise BurnishError(
-        "The model is spread over the ranks, so trainer.model does not have its weights. On all ranks, "
-        "call trainer.generate, trainer.save_model, or trainer.gather_model for a whole copy."
+        "The model is sharded or pipelined, so trainer.model does not have its weights. On all ranks, call "
+        "trainer.generate, trainer.save_model, or trainer.gather_model for a full copy."
     )
 
 
 def fingerprint(module: Any, *, with_edits: bool) -> object:
-    """Changes when a script replaces, merges or resizes parameters, and perhaps if it edits them."""
+    """Returns a value that changes when parameters are replaced, merged, resized or (`with_edits`) edited."""
     return [
         (_plain(name), value.data_ptr(), with_edits and value._version) for name, value in _parameters(module)
     ]
 
 
 def trained_names(module: Any) -> set[str]:
-    """The parameters that have `requires_grad` on, by the engine's names."""
+    """Returns the engine's names of the parameters that have `requires_grad` on."""
     return {_plain(name) for name, value in base_of(module).named_parameters() if value.requires_grad}
 
 
@@ -210,7 +212,7 @@ def set_trained(module: Any, trained: Collection[str]) -> None:
 
 
 def named_parameters(module: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
-    """Under each of their names, as those would be without the wrappers that `unwrapped` removes."""
+    """Yields each parameter under all of its names, without the wrappers that `unwrapped` removes."""
     return ((_INNER_NAME.sub("", name), value) for name, value in _parameters(module))
 
 

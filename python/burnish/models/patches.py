@@ -11,9 +11,9 @@ import torch
 
 _LIBRARIES = (
     *("torch", "transformers", "peft", "accelerate", "trl", "kernels", "huggingface_hub", "burnish"),
-    "contextlib",  # wraps their context managers
+    "contextlib",  # It wraps those libraries' context managers.
 )
-# Wrappers from these modules leave what `forward` computes as it is, apart from rounding.
+# Wrappers from these modules do not change the result of `forward`, apart from rounding.
 _FORWARD_WRAPPERS = (
     *("transformers.", "kernels.", "peft.", "accelerate.hooks", "accelerate.utils.operations"),
     *("torch.amp.", "torch._dynamo.", "trl.trainer.utils"),
@@ -61,12 +61,12 @@ def is_from_library(value: Any) -> bool:
 
 
 def library_class(module: torch.nn.Module) -> type:
-    """The module's class, or the nearest base class that a library defines."""
+    """Returns the module's class, or its nearest base class that a library defines."""
     return next(kind for kind in type(module).__mro__ if is_from_library(kind))
 
 
 def class_patches(kind: type, base: type) -> Iterator[str]:
-    """What replaces the code that the library class `base` runs, in itself or in its subclass `kind`."""
+    """Yields the methods that were patched in the library class `base`, or overridden in its subclass."""
     owners = {"__init__": base} | dict.fromkeys(called_methods(base), kind)
     for name, owner in owners.items():
         method = inspect.getattr_static(owner, name)
@@ -85,7 +85,7 @@ def instance_patches(module: Any, base: type, methods: Iterable[str]) -> Iterato
 
 
 def function_patches(kind: type) -> Iterator[str]:
-    """The functions and classes that were replaced in the file that defines this class."""
+    """Yields the functions and classes that were replaced in the file that defines this class."""
     packages = {*_LIBRARIES, "typing", "typing_extensions", "collections", "dataclasses"}
     for name, value in vars(sys.modules[kind.__module__]).items():
         if callable(value) and any(
@@ -95,7 +95,7 @@ def function_patches(kind: type) -> Iterator[str]:
 
 
 def called_methods(kind: type) -> list[str]:
-    """`forward`, what leads to it, and the class's own methods that it calls."""
+    """Returns `forward`, the methods that call it, and the class's own methods that it calls."""
     *_, forward = _wrapper_chain(inspect.getattr_static(kind, "forward"))
     mentioned = forward.__code__.co_names if isinstance(forward, types.FunctionType) else ()
     own = [name for name in mentioned if not hasattr(torch.nn.Module, name)]
@@ -109,9 +109,9 @@ def _is_harmless_forward(forward: Any, module: Any, base: type) -> bool:
         return False
     *_, inner = _wrapper_chain(forward)
     if _origin(inner) in ("trl.trainer.grpo_trainer", "burnish.models.modules"):
-        return True  # TRL's float32 head, or our own refusal to run without weights
+        return True  # This is TRL's float32 head, or the stub from `block_weight_access`.
     if "_kernel_repo" in vars(module) and _name(inner).endswith(".forward"):
-        return True  # transformers chose a kernel from the hub for this layer
+        return True  # transformers chose a hub kernel for this layer.
     return _is_own_forward(forward, base)
 
 
@@ -143,7 +143,7 @@ def _instructions(function: Any) -> object:
 
 
 def _wrapper_chain(value: Any) -> list[Any]:
-    """A callable's wrappers from the outside in, and then the callable itself."""
+    """Returns a callable's wrappers from the outside in, followed by the callable itself."""
     layers: list[Any] = []
     while value is not None and not any(value is layer for layer in layers):
         if isinstance(value, types.MethodType | staticmethod | classmethod):
@@ -161,13 +161,13 @@ def _wrapper_chain(value: Any) -> list[Any]:
 
 def _wrapped(wrapper: Any) -> Any:
     if isinstance(wrapper, types.FunctionType) and _origin(wrapper) == "trl.trainer.utils":
-        # TRL's fused head names the class's forward as the one that it wraps, but calls the instance's.
+        # TRL's fused head claims to wrap the class's forward, but it calls the instance's.
         return inspect.getclosurevars(wrapper).nonlocals.get("original_forward")
     return None if isinstance(wrapper, type) else getattr(wrapper, "__wrapped__", None)
 
 
 def _origin(value: Any) -> str:
-    """The Python module whose code this is. A function's `__module__` may be copied from what it wraps."""
+    """Returns the module that defines this code. `functools.wraps` makes `__module__` unreliable for that."""
     if isinstance(value, types.FunctionType):
         return str(value.__globals__.get("__name__"))
     return str((value if isinstance(value, type) else type(value)).__module__)

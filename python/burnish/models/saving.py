@@ -1,4 +1,4 @@
-"""Writes folders that transformers or PEFT load."""
+"""Writes folders that transformers or PEFT can load, including transformers 4, which many servers use."""
 
 import copy
 import json
@@ -28,10 +28,10 @@ def save_models(
     *,
     merged: bool,
 ) -> None:
-    """Writes each model, or its adapter alone unless `merged`, in the subfolder that its key names.
+    """Writes each model in the subfolder that its key names. Unless `merged`, LoRA saves only the adapter.
 
-    `staging` gives an empty folder, and moves its files into `folder` unless the block fails. If a model is
-    sharded or pipelined, all ranks must call this. Otherwise the first one writes, and needs no other.
+    `staging` yields an empty folder, and moves its files into `folder` if the block succeeds. If a model is
+    sharded or pipelined, all ranks must call this. Otherwise the main process saves without the others.
     """
     mesh = models[""].load_options.mesh
     is_spread = any(model.engine.is_spread for model in models.values())
@@ -84,16 +84,17 @@ def _explain_save_errors(folder: Path) -> Iterator[None]:
 
 
 def write_configs(model: EngineModel, folder: Path, dtype: Dtype, *, merged: bool = False) -> None:
-    """Writes the configs that make a model, or an adapter, of the weights in the folder."""
+    """Writes the config files that a model's or an adapter's weights need."""
     if not model.is_classifier:
-        # Its `save_pretrained` refuses sampling values beside do_sample=False, which many hub models have.
+        # `save_pretrained` would refuse sampling values together with do_sample=False, which many hub models
+        # have.
         model.source.generation_config.to_json_file(folder / "generation_config.json")
     if model.lora is not None and not merged:
         settings = model.lora.peft_settings(model.config.model_type) | {"inference_mode": True}
         (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         return
     config = copy.deepcopy(model.config)
-    for key in ("transformers_weights", "auto_map"):  # They name files that are not saved.
+    for key in ("transformers_weights", "auto_map"):  # These name files that are not saved.
         vars(config).pop(key, None)
     config.dtype = getattr(torch, dtype)
     config.architectures = [_architecture(config.model_type, model.is_classifier)]
@@ -109,12 +110,13 @@ def _architecture(family: str, is_classifier: bool) -> str:
     return str((scoring if is_classifier else auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[family])
 
 
-# transformers 4 loads these from tokenizer.json as it is. Others it lacks, or rebuilds with its own defaults.
+# transformers 4 loads these classes unchanged from tokenizer.json. It lacks the others, or rebuilds them with
+# its own defaults.
 _SAME_IN_BOTH = ("GPT2Tokenizer", "Qwen2Tokenizer")
 
 
 def save_config(config: Any, folder: Path) -> None:
-    """Given only `rope_parameters`, transformers 4 silently takes a base of 10,000 and no scaling."""
+    """Adds the older RoPE keys to the config, since transformers 4 silently ignores `rope_parameters`."""
     config.save_pretrained(folder)
     values = read_json(folder / "config.json")
     if rope := dict(values.get("rope_parameters") or {}):
@@ -130,7 +132,7 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def _for_both_versions(values: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
-    if isinstance(values.get("extra_special_tokens"), list):  # In transformers 4 this name is a dictionary's.
+    if isinstance(values.get("extra_special_tokens"), list):  # transformers 4 expects a dictionary here.
         values["additional_special_tokens"] = values.pop("extra_special_tokens")
     has_own_code = "auto_map" in values
     if tokenizer.is_fast and not has_own_code and values["tokenizer_class"] not in _SAME_IN_BOTH:

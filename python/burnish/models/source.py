@@ -1,4 +1,4 @@
-"""What a model is made of before the engine holds it: a config, weights, and perhaps an adapter."""
+"""Describes a model before it is loaded into the engine: its config, its weights and any adapter."""
 
 import copy
 import dataclasses
@@ -24,7 +24,7 @@ from burnish.runs.contents import BASE_MODEL
 _DTYPES = ("float32", "bfloat16", "float16")
 _DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop", "p")
 _QUANTISATION = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
-# These choose how transformers would load or run a model, not what it computes.
+# These arguments affect how transformers would load or run a model, but not its result.
 _IGNORED = (
     *("device_map", "max_memory", "offload_folder", "offload_buffers", "offload_state_dict", "disable_mmap"),
     *("low_cpu_mem_usage", "use_safetensors", "weights_only", "use_kernels"),
@@ -38,7 +38,7 @@ class ModelSource:
     files: ModelFiles
     config: PreTrainedConfig
     generation_config: GenerationConfig
-    dtype: str = "float32"  # of the weights that are saved
+    dtype: str = "float32"  # The weights are saved in this dtype.
     # transformers gives no gradient to this row of the embedding. It is the pad token that the model was
     # built with, whatever its config says later.
     padding_idx: int | None = None
@@ -46,14 +46,14 @@ class ModelSource:
     lora: LoraSettings | None = None
     adapter_files: ModelFiles | None = None
     trust_remote_code: bool = False
-    has_custom_generate: bool = False  # in `files`, and trusted
-    config_changes: Mapping[str, Any] = field(default_factory=dict)  # to the architecture in `files`
+    has_custom_generate: bool = False  # This is set only with trust_remote_code.
+    config_changes: Mapping[str, Any] = field(default_factory=dict)  # These override the config in `files`.
 
     @classmethod
     def of(
         cls, model: Any, init_kwargs: Mapping[str, Any] | None = None, trust_remote_code: bool = False
     ) -> Self:
-        """From a hub id, a model's or an adapter's folder, or a loaded transformers or PEFT model."""
+        """Accepts a hub id, a model's or an adapter's folder, or a loaded transformers or PEFT model."""
         kwargs = {name: value for name, value in (init_kwargs or {}).items() if name not in _IGNORED}
         if quantised := [option for option in _QUANTISATION if kwargs.pop(option, None)]:
             raise BurnishError(f"Quantisation is not supported: remove {', '.join(quantised)}.")
@@ -101,7 +101,7 @@ class ModelSource:
         config = _with_kwargs(stored, kwargs)
         config.name_or_path = files.name
         require_supported(config, trust_remote_code=trust_remote_code)
-        config._attn_implementation = None  # `trainer.model` must run without the packages that others need.
+        config._attn_implementation = None  # `trainer.model` must run without optional attention packages.
         generation = generation_config.read_generation_config(files, values)
         padding_idx = None if config.model_type == "gpt2" else config.pad_token_id
         return cls(
@@ -128,7 +128,7 @@ class ModelSource:
             lora.base_model_name_or_path, access
         )
         if base.find("adapter_config.json"):
-            raise BurnishError(f"The base model that {path} names is an adapter: name a whole model there.")
+            raise BurnishError(f"The base model that {path} names is an adapter: name a full model there.")
         changes = {key: value for key, value in changes.items() if key != "subfolder"}
         source = cls._of_files(base, {**changes, **kwargs}, trust_remote_code)
         if files.find("generation_config.json"):
@@ -149,7 +149,7 @@ class ModelSource:
 
     @property
     def has_dropout(self) -> bool:
-        """Apart from LoRA's. A script may have set it in a loaded model's layers."""
+        """Whether the config, or a layer of a loaded model, has dropout other than LoRA's."""
         layers = self.module.named_modules() if self.module is not None else ()
         owners = [self.config, *(layer for name, layer in layers if ".lora_" not in name)]
         return any(vars(owner).get(name) for owner in owners for name in _DROPOUTS)
@@ -163,13 +163,13 @@ class ModelSource:
 
     @property
     def context_length(self) -> int:
-        """The most tokens in a sequence. Linear RoPE scaling stretches the positions that a config counts."""
+        """The maximum sequence length. Linear RoPE scaling multiplies the config's number of positions."""
         rope = getattr(self.config, "rope_parameters", None) or {}
         factor = rope["factor"] if rope.get("rope_type") == "linear" else 1
         return int(self.config.max_position_embeddings * factor)
 
     def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """The sampler's options for this model. Refuses a model that transformers would sample otherwise."""
+        """Returns the sampler's options, or refuses a model that transformers would sample differently."""
         if self.has_custom_generate:
             raise BurnishError(
                 "trust_remote_code would run the model's custom_generate/generate.py, which Burnish's "
@@ -183,13 +183,13 @@ class ModelSource:
         return modules.adapter_tensors(self.module) if self.module and self.lora else None
 
     def copied(self) -> Self:
-        """With configs of its own, for a second model made from the same weights."""
+        """Returns a copy with its own configs, for loading another model from the same weights."""
         configs = {name: copy.deepcopy(getattr(self, name)) for name in ("config", "generation_config")}
         return dataclasses.replace(self, **configs)
 
 
 def _files(name: str, options: Mapping[str, Any]) -> ModelFiles:
-    """A subfolder on this disk becomes part of the name, which is all that other tools read."""
+    """Makes a local subfolder part of the name, since other tools read only the name."""
     files = ModelFiles(name, options)
     if files.is_local and options.get("subfolder") and (folder := Path(name, options["subfolder"])).is_dir():
         return ModelFiles(str(folder), {key: value for key, value in options.items() if key != "subfolder"})
@@ -197,11 +197,11 @@ def _files(name: str, options: Mapping[str, Any]) -> ModelFiles:
 
 
 def _moved_base(adapter: ModelFiles, name: str) -> ModelFiles | None:
-    """A base that was saved with the adapter, if both have since been moved or uploaded."""
+    """Finds the base that was saved with an adapter, if the two have since been moved or uploaded."""
     base = Path(name)
     if not re.fullmatch(BASE_MODEL, base.name) or not base.is_absolute() or base.is_dir():
         return None
-    if adapter.is_local:  # A checkpoint's is in the run's folder.
+    if adapter.is_local:  # The base of a checkpoint is in the run's folder.
         folder = Path(adapter.name).resolve()
         places = [ModelFiles(str(root / base.name)) for root in (folder, *folder.parents[:3])]
         return next((place for place in places if place.is_local), None)
@@ -210,7 +210,7 @@ def _moved_base(adapter: ModelFiles, name: str) -> ModelFiles | None:
 
 
 def _with_kwargs(config: PreTrainedConfig, kwargs: Mapping[str, Any]) -> PreTrainedConfig:
-    """`kwargs` may also have fields that only the generation config has."""
+    """Applies `kwargs` to the config, skipping the fields that only the generation config has."""
     own = {
         key: value
         for key, value in kwargs.items()

@@ -1,4 +1,4 @@
-"""Says why the engine does not compute exactly a given model."""
+"""Checks that the engine computes exactly what transformers would for a model, or explains why not."""
 
 import copy
 import dataclasses
@@ -17,18 +17,18 @@ from burnish.errors import BurnishError
 from burnish.models import modules, patches
 from burnish.models.config import ARCHITECTURE_KEYS, config_json
 
-# A config's own fields that do not change the result of training, or that the trainers follow.
+# These config fields do not change the result of training, or the trainers apply them.
 _ACCEPTED_FIELDS = re.compile(
     r"\w+_token_id|\w+_pdrop|attention_dropout|summary_\w+|use_cache|initializer_range|pretraining_tp"
     r"|reorder_and_upcast_attn|transformers_version|architectures|output_hidden_states|return_dict|dtype"
     r"|chunk_size_feed_forward|id2label|label2id|problem_type"
 )
-# Keys that these families do not declare, but that transformers' shared code reads in any config.
+# The supported families do not declare these keys, but transformers' shared code reads them in any config.
 UNSUPPORTED_KEYS = (
     *("attention_chunk_size", "per_layer_config", "kv_sharing_modes", "fusion_config"),
     *("text_config", "text_encoder", "decoder", "generator"),
 )
-# These choose other files to load, and so say nothing about a model that is loaded.
+# These choose other files to load, so they do not matter for a model that is already loaded.
 UNSUPPORTED_FILE_KEYS = ("transformers_weights", "configuration_files")
 _STANDARD_ATTENTION = re.compile(
     r"(paged\|)?(eager|sdpa|flex_attention|flash_attention_\d|kernels-community/(vllm-)?flash-attn.*)"
@@ -37,11 +37,11 @@ _REASONS_SHOWN = 4
 
 
 class UnsupportedModelError(BurnishError):
-    """transformers can run the model, and the engine would compute something else."""
+    """transformers can run the model, but the engine would compute something different."""
 
 
 def require_supported(model: Any, *, trust_remote_code: bool = False) -> None:
-    """`model` is a loaded model, or the config of one that is in files."""
+    """Raises `UnsupportedModelError`. `model` is a loaded model, or the config of one that is in files."""
     is_config = isinstance(model, PreTrainedConfig)
     config = model if is_config else model.config
     try:
@@ -118,9 +118,9 @@ def _code_reasons(config: Any, model: Any) -> Iterator[str]:
 
 
 def _expected_model(config: Any, model: Any) -> Any:
-    """What transformers and PEFT build from the configs, without weights or PEFT's outer wrappers."""
+    """Builds the model that the configs describe, without weights or PEFT's outer wrappers."""
     config = copy.deepcopy(config)
-    config._attn_implementation = "eager"  # The others may need a package or a GPU.
+    config._attn_implementation = "eager"  # Other implementations may need a package or a GPU.
     if model is None:
         classifier, lora = modules.names_classifier(config.architectures), None
     else:

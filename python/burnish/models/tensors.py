@@ -21,7 +21,7 @@ def shapes_of(tensors: Tensors) -> dict[str, tuple[int, ...]]:
 
 
 def find_tensor(tensors: Tensors, *names: str) -> torch.Tensor | None:
-    """The tensor under the first of these names that is there."""
+    """Returns the tensor under the first of these names that exists."""
     stored = tensors if isinstance(tensors, dict) else dict(_slices(tensors))
     return next((stored[name][:] for name in names if name in stored), None)
 
@@ -33,7 +33,7 @@ def with_file(tensors: Tensors, path: str) -> Tensors:
 
 
 def without_layers(paths: list[str], kept: int) -> Tensors:
-    """The tensors, but for those of the layers after the first `kept`."""
+    """Returns the tensors, except those of the layers after the first `kept`."""
     layers = {name: re.search(r"\.(\d+)\.", name) for name in shapes_of(paths)}
     return {
         name: stored[...] for name, stored in _slices(paths) if not (at := layers[name]) or int(at[1]) < kept
@@ -41,7 +41,7 @@ def without_layers(paths: list[str], kept: int) -> Tensors:
 
 
 def with_vocabulary(tensors: Tensors, rows: int) -> Tensors:
-    """With the embedding and the head cut to this many rows."""
+    """Returns the tensors with the embedding and the head cut to this many rows."""
     stored = tensors if isinstance(tensors, dict) else dict(_slices(tensors))
     tables = ("embed_tokens.weight", "wte.weight", "lm_head.weight")
     return {name: one[...][:rows] if name.endswith(tables) else one[...] for name, one in stored.items()}
@@ -60,19 +60,19 @@ _SAMPLES_PER_TENSOR = 64
 
 
 def sample_step(shape: Sequence[int]) -> int:
-    """Every so many elements are sampled."""
+    """Returns the stride at which a tensor of this shape is sampled."""
     return math.prod(shape) // _SAMPLES_PER_TENSOR + 1
 
 
 def stored_tensors(paths: list[str]) -> dict[str, torch.Tensor]:
-    """They are mapped into memory, so only the elements that are used are read."""
-    shapes_of(paths)  # It names a file that is damaged.
+    """Memory-maps the tensors, so that only the elements that are used are read."""
+    shapes_of(paths)  # This raises a clear error for a damaged file.
     files = [safe_open(path, framework="pt") for path in paths]
     return {name: file.get_tensor(name) for file in files for name in file.offset_keys()}
 
 
 def fingerprint(paths: list[str]) -> str:
-    """The same in float32 and bfloat16, in any number of shards, and with any head."""
+    """Hashes a sample of the weights. It does not depend on float32 or bfloat16, the shards or the head."""
     tensors = {
         name.removeprefix("model.").removeprefix("transformer."): tensor
         for name, tensor in stored_tensors(paths).items()

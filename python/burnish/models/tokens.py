@@ -13,14 +13,14 @@ from burnish.models.source import ModelSource
 
 
 def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Any:
-    """An adapter's own tokenizer if it was saved with one, and else the model's."""
+    """Loads an adapter's own tokenizer if it was saved with one, and otherwise the base model's."""
     adapter = source.adapter_files
     files = adapter if adapter and adapter.find("tokenizer_config.json") else source.files
     return _read_tokenizer(files, trust_remote_code)
 
 
 def set_chat_template(tokenizer: Any, path: str) -> None:
-    """Takes the template in a Jinja file, or another tokenizer's with its added and end tokens."""
+    """Uses the template in a Jinja file, or copies another tokenizer's with its added tokens and EOS."""
     if path.endswith((".jinja", ".j2")):
         try:
             tokenizer.chat_template = Path(path).read_text(encoding="utf-8")
@@ -48,9 +48,9 @@ def token_id(tokenizer: Any, token: str, option: str) -> int:
 
 
 def stop_token_ids(tokenizer: Any, source: ModelSource) -> list[int]:
-    """The tokenizer's end token, the generation config's, and the one that ends a turn of the chat template.
+    """Returns the EOS tokens of the tokenizer and the generation config, and the end-of-turn token.
 
-    A base model often has a template whose turns end in a token that is not its end token.
+    A base model often has a chat template whose turns end in a token other than its EOS token.
     """
     configured = source.generation_config.eos_token_id
     ids = [tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])]
@@ -75,19 +75,19 @@ def _read_tokenizer(files: ModelFiles, trust_remote_code: bool = False) -> Any:
     advice = "save one there, or pass it as processing_class"
     if not files.name:
         raise BurnishError("The model was not loaded from a folder or the hub: pass processing_class.")
-    # Given no vocabulary, transformers makes an empty tokenizer and says nothing.
+    # Without a vocabulary file, transformers silently creates an empty tokenizer.
     if not any(map(files.find, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
         files.require("tokenizer.json", advice)
     try:
         return transformers.AutoTokenizer.from_pretrained(
             files.name, trust_remote_code=trust_remote_code, **files.options
         )
-    except Exception as error:  # the tokenizers library raises plain Exceptions
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise BurnishError(f"The tokenizer of {files.name!r} cannot be read ({error}): {advice}.") from error
 
 
 def extra_stop_ids(tokenizer: Any, args: OnlineConfig) -> list[int]:
-    """Those that the options add to the model's own."""
+    """Returns the stop tokens that the options add to the model's own."""
     stops = [] if args.stop_token_id is None else [args.stop_token_id]
     if args.stop_token not in (None, "eos"):
         stops.append(token_id(tokenizer, str(args.stop_token), "stop_token"))

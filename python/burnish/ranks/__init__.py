@@ -1,4 +1,4 @@
-"""Runs of several processes. `launch` only reads the environment; `joining` imports torch and connects."""
+"""Distributed runs. `launch` only reads the environment, and `collectives` imports torch and connects."""
 
 from burnish.ranks.launch import Launch, current_launch
 

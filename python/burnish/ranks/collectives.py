@@ -1,4 +1,4 @@
-"""Opens torch.distributed's process groups, hands them to the engine, and acts on all ranks as one."""
+"""Initialises torch.distributed, hands its process groups to the engine, and runs collectives."""
 
 import atexit
 import functools
@@ -24,7 +24,10 @@ T = TypeVar("T")
 
 
 class Ranks:
-    """Every rank must make the same calls. An `operation` completes "while ...", for messages."""
+    """The processes of a run. Every rank must make the same calls in the same order.
+
+    `operation` names a call in error messages, where it follows the word "while".
+    """
 
     def __init__(self, launch: Launch, *, on_gpus: bool, timeout: float) -> None:
         self.launch, self.on_gpus = launch, on_gpus
@@ -41,7 +44,10 @@ class Ranks:
         return self.launch.rank == 0
 
     def open_group(self, partition: Sequence[Sequence[int]]) -> str:
-        """Opens a process group for each list of ranks, and names this rank's. It is "" if there is none."""
+        """Creates a process group for each list of ranks.
+
+        Returns the name of this rank's, or "" if it has none.
+        """
         key = json.dumps([list(members) for members in partition])
         if key not in self._groups:
             self._groups[key] = ""
@@ -53,7 +59,7 @@ class Ranks:
         return self._groups[key]
 
     def run_on_all(self, operation: str, work: Callable[[], T]) -> T:
-        """Waits for the slowest rank. If the work raises on any, this raises on all."""
+        """Runs `work` on every rank and waits for all. If it raises on any rank, this raises on all."""
         if self.launch.size == 1:
             return work()
         results: list[T] = []
@@ -64,12 +70,12 @@ class Ranks:
         self.run_on_all(operation, lambda: None)
 
     def run_on_main(self, operation: str, work: Callable[[], Any]) -> Any:
-        """Rank 0 does the work, and all get its result, a JSON value, or raise."""
+        """Runs `work` on rank 0. All ranks get its result, which must be a JSON value, or its error."""
         result = self.run_on_all(operation, lambda: work() if self.is_main_process else None)
         return self.all_gather(result, operation)[0]
 
     def all_gather(self, value: Any, operation: str) -> list[Any]:
-        """Each rank's JSON value."""
+        """Returns every rank's JSON value, in rank order."""
         if self.launch.size == 1:
             return [value]
         return [json.loads(text) for text in self.world.gather(json.dumps(value, default=str), operation)]
@@ -79,7 +85,7 @@ class Ranks:
             self.world.require_same(json.dumps(values, default=str))
 
     def broadcast_from_main(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Overwrites those that are not as on the first rank, like a head that each has made at random."""
+        """Overwrites the tensors that differ from rank 0's, such as a randomly initialised head."""
         if self.launch.size == 1:
             return
         operation = "comparing the ranks' models"
@@ -96,7 +102,9 @@ class Ranks:
 
     @contextmanager
     def propagate_errors(self) -> Iterator[None]:
-        """If an exception takes this rank alone out of the block, the others are told and stop."""
+        """If the block raises on this rank only, notifies the other ranks so that they stop instead of
+        hanging.
+        """
         try:
             yield
         except Exception as error:
@@ -105,12 +113,12 @@ class Ranks:
 
 
 def single_process() -> Ranks:
-    """This process, as if there were no other."""
+    """Returns a `Ranks` for this process alone, whatever the launch."""
     return Ranks(Launch(), on_gpus=False, timeout=0)
 
 
 def init_distributed(*, use_cpu: bool, timeout: float) -> Ranks:
-    """This launch's ranks, connected. Each takes its own GPU, or its share of the machine's cores."""
+    """Connects the ranks of this launch. Each takes its own GPU, or its share of the machine's cores."""
     launch = current_launch()
     return _init_distributed(launch, launch.size > 1 and not use_cpu and torch.cuda.is_available(), timeout)
 
@@ -133,9 +141,9 @@ def _init_distributed(launch: Launch, on_gpus: bool, timeout: float) -> Ranks:
     except (RuntimeError, TimeoutError) as error:
         place = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         raise BurnishError(
-            f"Rank {launch.rank} could not meet all {launch.size} ranks at {place} within ddp_timeout "
-            f"({str(error).splitlines()[0]}). Check that each has started and can reach that address, "
-            "and that no other run uses that MASTER_PORT."
+            f"Rank {launch.rank} could not connect to all {launch.size} ranks at {place} within ddp_timeout "
+            f"({str(error).splitlines()[0]}). Check that each has started and can reach that address, and "
+            "that no other run uses that MASTER_PORT."
         ) from error
     atexit.register(_destroy_process_group, ranks)
     return ranks
@@ -150,7 +158,7 @@ def _connect(launch: Launch, on_gpus: bool, timeout: timedelta) -> None:
 
 
 def _attempt_id(store: Store, launch: Launch, timeout: timedelta) -> str:
-    """A name that only this attempt's ranks share: torchrun's store keeps the addresses of earlier ones."""
+    """Agrees on a store prefix for this attempt, since torchrun's store keeps earlier attempts' keys."""
     own = uuid.uuid4().hex
     if launch.rank > 0:
         store.set(f"burnish/hello/{launch.rank}", own)
@@ -160,7 +168,7 @@ def _attempt_id(store: Store, launch: Launch, timeout: timedelta) -> str:
     deadline = time.monotonic() + timeout.total_seconds()
     while missing := [rank for rank in range(1, launch.size) if not store.check([f"{own}/{rank}"])]:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"rank {missing[0]} did not come")
+            raise TimeoutError(f"rank {missing[0]} did not connect")
         for hello in (f"burnish/hello/{rank}" for rank in missing):
             if store.check([hello]):
                 store.set(f"burnish/welcome/{store.get(hello).decode()}", own)

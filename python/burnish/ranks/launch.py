@@ -1,4 +1,4 @@
-"""This process's place in a launch, from what torchrun, accelerate, srun or mpirun put in its environment."""
+"""Reads this process's rank from the variables that torchrun, accelerate, srun or mpirun set."""
 
 import os
 import re
@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from burnish.errors import BurnishError
 
 _JOB_NAMES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PALS_APID")
-_PORTS = range(20000, 30000)  # below those that Linux gives to outgoing connections
+_PORTS = range(20000, 30000)  # These are below Linux's ephemeral ports.
 
-# Each launcher's variables for the rank, the number of ranks, and those two within one machine.
+# These are each launcher's variables for the rank, world size, local rank and local world size.
 _OPEN_MPI, _MVAPICH = (
     tuple(f"{prefix}_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
     for prefix in ("OMPI", "MV2")
@@ -22,7 +22,7 @@ _HYDRA = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")  # MPICH
 _OTHER_LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_RANK", "PMI_LOCAL_SIZE"),
     tuple(f"JSM_NAMESPACE_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")),
-    # These do not give the number of ranks, so the user must.
+    # These launchers do not set the world size, so the user must.
     ("PALS_RANKID", "WORLD_SIZE", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
     ("PMI_ID", "WORLD_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     *((rank, "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE") for rank in ("PMIX_RANK", "ALPS_APP_PE")),
@@ -38,7 +38,7 @@ class Launch:
 
 
 def current_launch() -> Launch:
-    """A script may have opened torch.distributed by itself, with no launcher."""
+    """Returns this process's ranks, even if a script initialised torch.distributed without a launcher."""
     launch = read_launch(os.environ)
     distributed = sys.modules.get("torch.distributed")
     if launch.size == 1 and distributed and distributed.is_initialized():
@@ -48,20 +48,20 @@ def current_launch() -> Launch:
 
 
 def read_launch(environment: Mapping[str, str]) -> Launch:
-    """torchrun's variables come first, since it often runs inside srun, and likewise mpirun's."""
+    """Checks torchrun's variables first, then mpirun's, since both often run inside srun."""
     if "RANK" in environment and "WORLD_SIZE" in environment:
         return _read(environment, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     for names in (_OPEN_MPI, _MVAPICH):
         if names[0] in environment:
             return _read(environment, *names)
-    # srun may set PMI_RANK too, and then Slurm's own variables say more.
+    # srun may set PMI_RANK too, but then Slurm's own variables are more complete.
     if "PMI_RANK" in environment and "MPI_LOCALRANKID" in environment:
         return _read(environment, *_HYDRA)
     if "SLURM_STEP_NUM_TASKS" in environment:
         return _read(
             environment, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"
         )
-    # A batch script's own shell has the job's count of tasks, and is not one of them.
+    # A batch script's own shell sees the job's task count, but is not one of the tasks.
     if "SLURM_PROCID" in environment and environment.get("ENVIRONMENT") != "BATCH":
         return _read(environment, "SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_TASKS_PER_NODE")
     for names in _OTHER_LAUNCHERS:
@@ -99,7 +99,7 @@ def cores_per_rank(ranks_on_machine: int) -> int:
 
 
 def rendezvous_address(launch: Launch, environment: Mapping[str, str]) -> dict[str, str]:
-    """MASTER_ADDR and MASTER_PORT, which srun and mpirun do not set."""
+    """Returns MASTER_ADDR and MASTER_PORT, which srun and mpirun do not set."""
     job = "".join(environment.get(name, "") for name in _JOB_NAMES)
     port = _PORTS[zlib.crc32(job.encode()) % len(_PORTS)]
     return {
@@ -114,7 +114,7 @@ def _first_machine(launch: Launch, environment: Mapping[str, str]) -> str:
     advice = "Set MASTER_ADDR to the name of rank 0's machine, as in `mpirun -x MASTER_ADDR=$(hostname)`."
     nodes = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST")
     if not nodes:
-        raise BurnishError(f"The ranks are on several machines, and do not know where to meet. {advice}")
+        raise BurnishError(f"The ranks are on several machines, and no rendezvous address is set. {advice}")
     try:
         return subprocess.check_output(["scontrol", "show", "hostnames", nodes], text=True).split()[0]
     except (OSError, subprocess.CalledProcessError) as error:

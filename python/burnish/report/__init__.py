@@ -1,4 +1,4 @@
-"""One self-contained page about training runs, finished or not."""
+"""Writes one self-contained HTML page about training runs, finished or not."""
 
 from burnish.report.page import write_report
 

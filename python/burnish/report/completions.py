@@ -1,4 +1,4 @@
-"""As much of a run's completions.jsonl as a page can hold: whole groups, of evenly spaced steps."""
+"""Samples a run's completions.jsonl for the page, keeping whole groups from evenly spaced steps."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +11,8 @@ from burnish.data.rows import batches
 from burnish.logs.files import read_lines
 from burnish.report.runs import Run, is_number, rounded
 
-MAX_STEPS = 64  # of training, and as many of evaluation
-MAX_CHARACTERS = 200_000  # in a step, whose first group is kept whatever its size
+MAX_STEPS = 64  # This applies to training and to evaluation separately.
+MAX_CHARACTERS = 200_000  # This is per step. A step's first group is always kept.
 _OWN_COLUMNS = ("step", "split", "prompt", "completion", "advantage")
 Item = TypeVar("Item")
 
@@ -48,7 +48,7 @@ class Sample:
 
 
 class EvenSample(Generic[Item]):
-    """Of any number of items, keeps at most `most`: the first, the last, and evenly spaced ones between."""
+    """Keeps at most `most` of any number of items: the first, the last, and evenly spaced ones between."""
 
     def __init__(self, most: int) -> None:
         self._most, self._stride = most, 1
@@ -88,7 +88,7 @@ def _weights(run: Run) -> dict[str, float]:
 
 
 def _grouped(rows: Sequence[dict[str, Any]], size: int | None) -> Iterator[list[dict[str, Any]]]:
-    """Two groups in a row may have the same prompt, which only their size tells apart."""
+    """Splits rows into groups by prompt and by size, since consecutive groups may have the same prompt."""
     for _, alike in groupby(rows, lambda row: row.get("prompt")):
         yield from batches(alike, size or len(rows))
 

@@ -34,7 +34,7 @@ def write_report(
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
-    """The shortest ends of their paths that tell them apart."""
+    """Names each run by its folder, or by a longer path if two folders have the same name."""
     paths = [folder.resolve() for folder in folders]
     shared = os.path.commonpath([path.parent for path in paths])
     own = [path.name for path in paths]

@@ -1,4 +1,4 @@
-"""What a run's folder tells of its options and its metrics."""
+"""Reads a run's options and metrics from its folder."""
 
 import contextlib
 import json
@@ -19,12 +19,12 @@ _TOTALS = ("train_loss", "train_runtime", "train_samples_per_second", "train_ste
 @dataclass
 class Curve:
     steps: list[int] = field(default_factory=list)
-    values: list[float | None] = field(default_factory=list)  # None where it was not finite
+    values: list[float | None] = field(default_factory=list)  # None stands for a value that was not finite.
 
 
 @dataclass(frozen=True)
 class Run:
-    """`seconds` is the time that training took, or None if it has not ended."""
+    """One run's data for the page. `seconds` is the training time, or None if the run has not ended."""
 
     options: dict[str, Any]
     memory_plan: dict[str, Any]
@@ -52,7 +52,7 @@ def is_number(value: Any) -> bool:
 
 
 def rounded(value: Any) -> float | None:
-    """To more digits than a page shows, and a third of those that a log holds."""
+    """Rounds to six digits, which is more than the page shows and makes it much smaller."""
     return float(f"{value:.6g}") if is_number(value) else None
 
 
@@ -68,7 +68,7 @@ def _curves(entries: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
-    """The run's run.json, or else the newest checkpoint's. A live run may remove that at any time."""
+    """Reads the run's run.json, or else the newest checkpoint's, which a live run may delete at any time."""
     saved = sorted(folder.glob("checkpoint-*/run.json"), key=lambda path: (len(str(path)), path))
     for path in (folder / "run.json", *reversed(saved)):
         with contextlib.suppress(FileNotFoundError):
@@ -76,7 +76,7 @@ def _read_record(folder: Path) -> dict[str, Any]:
                 record = dict(json.loads(path.read_bytes()))
                 return record | {name: dict(record.get(name) or {}) for name in ("options", "lora")}
             except (ValueError, TypeError, RecursionError) as error:
-                raise BurnishError(f"{path} is not a run's record ({error}): mend or remove it.") from error
+                raise BurnishError(f"{path} is not a run's record ({error}): fix or remove it.") from error
     return {}
 
 

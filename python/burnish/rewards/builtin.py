@@ -10,14 +10,14 @@ from burnish.data.messages import Content
 from burnish.errors import BurnishError
 from burnish.rewards.functions import RewardFunction, ground_truth, text_of
 
-# verl looks no further back than this for the answer.
+# verl looks for the answer only in this many final characters.
 TAIL_CHARACTERS = 300
 MARKED_NUMBER = re.compile(r"#### (-?[0-9.,]+)")
 ANY_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
 
 
 def gsm8k_reward(completions: list[Content], **columns: Any) -> list[float]:
-    """1 if the last number after `#### ` is spelled as the answer is, commas aside, and else 0."""
+    """Gives 1 if the last number after `#### ` is written as the answer is, ignoring commas, and else 0."""
     found = (MARKED_NUMBER.findall(text_of(completion)[-TAIL_CHARACTERS:]) for completion in completions)
     return [
         float(bool(numbers) and numbers[-1].replace(",", "") == answer)
@@ -26,7 +26,7 @@ def gsm8k_reward(completions: list[Content], **columns: Any) -> list[float]:
 
 
 def gsm8k_lenient_reward(completions: list[Content], **columns: Any) -> list[float]:
-    """1 if the last number anywhere has the answer's value, and else 0."""
+    """Gives 1 if the last number anywhere in the completion equals the answer, and else 0."""
     found = (ANY_NUMBER.findall(text_of(completion)) for completion in completions)
     return [
         float(bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(answer))
@@ -64,7 +64,7 @@ class _Grade(NamedTuple):
 def accuracy_reward(
     completions: list[Content], solution: list[str], log_extra: LogExtra | None = None, **_: Any
 ) -> list[float | None]:
-    """1 for a right answer and 0 for a wrong one. None where the solution cannot be parsed."""
+    """Gives 1 for a right answer, 0 for a wrong one, and None if the solution cannot be parsed."""
     grades = [
         _grade(text_of(completion), gold) for completion, gold in zip(completions, solution, strict=True)
     ]
@@ -100,7 +100,7 @@ def get_cosine_scaled_reward(
     min_value_correct: float = 0.5,
     max_value_correct: float = 1.0,
 ) -> RewardFunction:
-    """Accuracy scaled by length: a right answer is best when short, and a wrong one least bad when long."""
+    """Scales accuracy by length: short right answers score highest, and long wrong ones lose least."""
 
     def scaled(correct: float, length: int) -> float:
         shortest, longest = (
@@ -148,7 +148,7 @@ def _logged(grades: list[_Grade], solution: list[str], log_extra: LogExtra | Non
 
 
 def think_format_reward(completions: list[Content], **_: Any) -> list[float]:
-    """1 if the completion opens with its only `<think>` and closes it, and else 0."""
+    """Gives 1 if the completion starts with its only `<think>` and closes it, and else 0."""
     texts = map(text_of, completions)
     return [
         float(text.startswith("<think>") and text.count("<think>") == 1 and "</think>" in text)
@@ -157,7 +157,7 @@ def think_format_reward(completions: list[Content], **_: Any) -> list[float]:
 
 
 def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> RewardFunction:
-    """`max_penalty` times the share of a completion's token n-grams that repeat an earlier one."""
+    """Gives `max_penalty` times the fraction of a completion's token n-grams that repeat an earlier one."""
     if max_penalty > 0:
         raise BurnishError(f"max_penalty must be zero or negative, but is {max_penalty}")
 
@@ -173,7 +173,7 @@ def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0
 
 
 def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> RewardFunction:
-    """DAPO's length penalty: falls from 0 to -1 over the last `soft_punish_cache` tokens that are allowed."""
+    """DAPO's length penalty, which falls from 0 to -1 over the last `soft_punish_cache` allowed tokens."""
 
     def penalty(length: int) -> float:
         if length > max_completion_len:

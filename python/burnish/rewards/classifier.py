@@ -27,8 +27,8 @@ BATCH_SEQUENCES = 32
 class RewardModel:
     """Rewards a prompt and its completion with the logit of one label.
 
-    `source` is a hub id, a folder or a loaded model. The engine runs its own families, and transformers
-    runs the rest. If it `is_sharded`, all of them must call it with the same batch.
+    `source` is a hub id, a folder or a loaded model. The engine runs the families that it supports, and
+    transformers runs the rest. If the model `is_sharded`, all ranks must call it with the same batch.
     """
 
     def __init__(self, source: Any, tokenizer: Any, args: Any, mesh: Mesh | None = None) -> None:
@@ -51,7 +51,7 @@ class RewardModel:
             self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 1 << 30)
         )
         self.is_sharded = False
-        self.device_bytes = 0  # for the memory plan
+        self.device_bytes = 0  # The memory plan counts this.
         self._logits = self._load_model(source, config, args, mesh)
 
     def __call__(self, prompts: list[Content], completions: list[Content], **columns: Any) -> list[float]:
@@ -66,7 +66,7 @@ class RewardModel:
         return rewards
 
     def _format_row(self, prompt: Content, completion: Content, row: Row) -> TokenizerInput:
-        """As `RewardTrainer` writes a side of a pair, special tokens included."""
+        """Formats a text as `RewardTrainer` formats one side of a pair, special tokens included."""
         content = joined(prompt, completion)
         if isinstance(content, list) and not self._tokenizer.chat_template:
             content = "\n".join(map(text_of, content))
@@ -81,7 +81,7 @@ class RewardModel:
     def _load_model(
         self, source: Any, config: Any, args: Any, mesh: Mesh | None
     ) -> Callable[[list[list[int]]], Any]:
-        """A function from sequences to their logits, [sequences, labels]."""
+        """Returns a function from sequences to their logits, [sequences, labels]."""
         if models.is_supported(config if isinstance(source, str) else source):
             engine = models.load_classifier(
                 source,

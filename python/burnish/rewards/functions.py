@@ -29,15 +29,18 @@ RewardFunction: TypeAlias = Callable[..., Any]
 
 @dataclass(frozen=True)
 class RewardBatch:
-    """Lists with an item a completion (`prompts`, `completions`, `completion_ids` and the dataset's columns),
-    each completion's index in the dataset, and the arguments that all of them share."""
+    """The completions that the reward functions score together.
+
+    `columns` has `prompts`, `completions`, `completion_ids` and the dataset's columns, with one item for each
+    completion. `rows` has each completion's index in the dataset, and `shared` has the remaining arguments.
+    """
 
     columns: dict[str, list[Any]]
     rows: list[int]
     shared: dict[str, Any]
 
     def of_row(self, row: int) -> "RewardBatch":
-        """One row's completions, with loggers that record nothing."""
+        """Returns the batch of one row's completions, with loggers that record nothing."""
         kept = [at for at, each in enumerate(self.rows) if each == row]
         columns = {name: [values[at] for at in kept] for name, values in self.columns.items()}
         silent = dict.fromkeys(("log_metric", "log_extra"), lambda *_, **__: None)
@@ -62,7 +65,10 @@ def adapt(function: RewardFunction, timeout: float | None) -> "BatchFunction":
 
 
 class BatchFunction:
-    """TRL's convention: one call a batch, by keyword, which returns a number or None for each completion."""
+    """A TRL reward function.
+
+    It takes a batch by keyword, and returns a number or None for each completion.
+    """
 
     def __init__(self, function: RewardFunction, timeout: float | None) -> None:
         self._function = function
@@ -82,11 +88,11 @@ class BatchFunction:
         self._check_parameters([*ALWAYS_GIVEN, *columns], columns)
 
     def missing_columns(self, row: Row) -> list[str]:
-        """The columns that the function needs and in which this row is empty."""
+        """Returns the columns that the function needs and in which this row is empty."""
         return [name for name in self._required_columns if cell(row, name) in (None, "")]
 
     def start(self, batch: RewardBatch) -> Any:
-        """What the function returns, which has to be awaited if it is async."""
+        """Calls the function. The caller must await the result if the function is async."""
         try:
             result = self._call(batch)
         except REWARD_ERRORS as error:
@@ -94,7 +100,7 @@ class BatchFunction:
         return self._awaited(result, batch.rows) if inspect.isawaitable(result) else result
 
     def finish(self, result: Any, batch: RewardBatch) -> list[float]:
-        """The rewards in a result, with NaN for None."""
+        """Checks the function's result and returns its rewards, with NaN for None."""
         result = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(result, Iterable) or isinstance(result, str | Mapping):
             raise BurnishError(
@@ -121,7 +127,7 @@ class BatchFunction:
         return call_with_timeout(self._timeout, call)
 
     def _accepted(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that the function takes. A column is found in any letter case."""
+        """Selects the arguments that the function takes. Column names match in any letter case."""
         named = {name: arguments[key] for name in self._parameters if (key := find_column(arguments, name))}
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         folded = {name.strip().lower(): value for name, value in arguments.items()}
@@ -156,7 +162,7 @@ class BatchFunction:
             raise self._failure(error, rows) from error
 
     def _failing_rows(self, error: BaseException, batch: RewardBatch) -> list[int]:
-        """The first row that fails in the same way when it is scored alone, or else all of the batch."""
+        """Returns the first row that fails in the same way when scored alone, or else all the rows."""
         deadline = time.monotonic() + (self._timeout or math.inf)
         rows = dict.fromkeys(batch.rows)
         for row in rows:
@@ -178,7 +184,7 @@ class BatchFunction:
 
 
 class VerlFunction(BatchFunction):
-    """verl's convention: one call a completion, which returns a number, or a dict of `score` and extras."""
+    """A verl reward function. It takes one completion, and returns a number or a dict with `score`."""
 
     def check_columns(self, columns: list[str]) -> None:
         given = ["data_source", "solution_str", "extra_info"]
@@ -225,7 +231,7 @@ class VerlFunction(BatchFunction):
 
 
 def ground_truth(row: Mapping[str, Any]) -> Any:
-    """A row's right answer, where verl's files keep it or in a column of its own."""
+    """Returns a row's correct answer, from verl's `reward_model` column or from a column of its own."""
     judge = cell(row, "reward_model")
     candidates = (
         judge.get("ground_truth") if isinstance(judge, Mapping) else None,
@@ -237,13 +243,13 @@ def ground_truth(row: Mapping[str, Any]) -> Any:
 
 def timeout_error(name: str, timeout: float | None, rows: list[int], error: RewardTimeout) -> BurnishError:
     return BurnishError(
-        f"The reward function {name} passed reward_timeout={timeout} seconds on {describe_rows(rows)}. "
-        f"Mend it, or raise the limit.{user_traceback(error)}"
+        f"The reward function {name} exceeded reward_timeout={timeout} seconds on {describe_rows(rows)}. "
+        f"Fix it, or raise the limit.{user_traceback(error)}"
     )
 
 
 async def gather_or_cancel(pending: list[Awaitable[Any]]) -> list[Any]:
-    """Awaits them all at once. The first to fail has its error raised, once the others are cancelled."""
+    """Awaits them all concurrently. If one fails, this cancels the others and raises its error."""
     tasks = [asyncio.ensure_future(each) for each in pending]
     try:
         return await asyncio.gather(*tasks)

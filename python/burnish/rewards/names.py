@@ -28,12 +28,12 @@ BUILT_IN: dict[str, RewardFunction] = {
         builtin.get_soft_overlong_punishment,
     )
 }
-# What TRL's command line means by the bare name.
+# TRL's command line uses these arguments for the bare name.
 DEFAULT_ARGUMENTS = {"get_soft_overlong_punishment": "(max_completion_len=1280, soft_punish_cache=256)"}
 
 
 def resolve(spec: str) -> RewardFunction | str:
-    """The function that `spec` names, or `spec` itself if it names a model."""
+    """Returns the function that `spec` names, or `spec` itself if it names a model."""
     call = re.fullmatch(r"(?:(?:trl|burnish)\.rewards\.)?(\w+)(\(.*\))?", spec)
     if call and call[1] in BUILT_IN:
         return _built_in(call[1], call[2])
@@ -56,7 +56,7 @@ def resolve(spec: str) -> RewardFunction | str:
 
 
 def _built_in(name: str, arguments: str | None) -> RewardFunction:
-    """A name that starts with `get_` makes the function, from any arguments written after it."""
+    """Returns a built-in reward. A `get_` name is a factory, which is called with the given arguments."""
     if not name.startswith("get_"):
         if arguments:
             raise BurnishError(f"The reward {name} takes no arguments. Name it alone.")

@@ -35,7 +35,7 @@ from burnish.rewards.timeouts import RewardTimeout, call_with_timeout
 
 @dataclass
 class RewardResults:
-    """What the functions gave for some completions: rewards by the function's place, and what they logged."""
+    """The rewards of some completions, by the function's index, and what the functions logged."""
 
     count: int
     rewards: dict[str, list[float]] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class RewardResults:
 
     @classmethod
     def joined(cls, shares: Sequence[Self]) -> Self:
-        """A metric becomes the mean of the shares', each weighted by its size."""
+        """Concatenates the ranks' results. Each metric becomes their mean, weighted by their sizes."""
         whole = cls(sum(share.count for share in shares))
         for share in shares:
             for place, rewards in share.rewards.items():
@@ -62,7 +62,7 @@ class RewardResults:
 
 
 def local_slice(rows: Sequence[int], launch: Launch) -> slice:
-    """Of completions that come from these rows. A row's are never parted, since a function may rank them."""
+    """Returns this rank's part of a batch. A row's completions stay together, as a function may rank them."""
     ends = [0, *itertools.accumulate(len(list(group)) for _, group in itertools.groupby(rows))]
     groups = len(ends) - 1
     return slice(*(ends[-(-groups * rank // launch.size)] for rank in (launch.rank, launch.rank + 1)))
@@ -71,17 +71,18 @@ def local_slice(rows: Sequence[int], launch: Launch) -> slice:
 if TYPE_CHECKING:
     from burnish.mesh import Mesh
 
-# Async functions are cancelled at their limit. One that blocks the loop is interrupted this much later.
+# Async functions are cancelled at their timeout. One that blocks the event loop is interrupted this much
+# later.
 GRACE_SECONDS = 1
 
 
 class Scorer:
-    """`reward_funcs` is one or a list of: a function, a sequence classifier, or a name that `resolve` knows.
+    """Runs `reward_funcs`: one or a list of functions, sequence classifiers or names that `resolve` knows.
 
-    `names` has a distinct name for each. `latest` is the last scored batch as columns: `prompt`,
+    `names` has a distinct name for each. `last_batch` has the last scored batch as columns: `prompt`,
     `completion`, each reward under its name, `advantage`, and whatever the functions gave to `log_extra`.
 
-    On a `mesh`, every rank scores a share of each batch, and all get the whole result.
+    On a `mesh`, every rank scores a part of each batch, and all ranks get the whole result.
     """
 
     def __init__(
@@ -103,7 +104,7 @@ class Scorer:
         self.set_functions(reward_funcs, reward_processing_classes, args)
 
     def has_functions(self, reward_funcs: Any, reward_processing_classes: Any) -> bool:
-        """Whether these are the ones that it was last given."""
+        """Whether these are the functions and tokenizers that it was last given."""
         return self._given == (as_list(reward_funcs), as_list(reward_processing_classes))
 
     def set_functions(self, reward_funcs: Any, reward_processing_classes: Any, args: Any) -> None:
@@ -135,13 +136,13 @@ class Scorer:
             function.check_columns(columns)
 
     def missing_columns(self, row: Row) -> list[str]:
-        """The columns that a function needs and in which this row is empty."""
+        """Returns the columns that any function needs and in which this row is empty."""
         return [name for function in self._functions for name in function.missing_columns(row)]
 
     def score(
         self, prompts: Sequence[Prompt], completions: list[list[int]], columns: Sequence[str]
     ) -> list[list[float]]:
-        """[completions, functions], with NaN where a function returned None."""
+        """Returns the rewards as [completions, functions], with NaN where a function returned None."""
         rows = [prompt.index for prompt in prompts]
 
         def score_part(indices: Sequence[int], part: slice) -> RewardResults:
@@ -164,7 +165,7 @@ class Scorer:
         return by_completion
 
     def take_metrics(self) -> dict[str, float]:
-        """The mean of each value given to `log_metric` since the last call."""
+        """Returns the mean of each value given to `log_metric` since the last call."""
         means = {name: statistics.fmean(values) for name, values in self._metrics.items()}
         self._metrics.clear()
         return means
@@ -224,7 +225,7 @@ class Scorer:
         if isinstance(prompt.content, str):
             return text
         if getattr(self._tokenizer, "response_template", None) is not None:
-            # The tokenizer can tell reasoning and tool calls from the reply, if they are well formed.
+            # The tokenizer can separate reasoning and tool calls from the reply, if they are well formed.
             with contextlib.suppress(ValueError, TypeError):
                 message = dict(self._tokenizer.parse_response(ids, prefix=prompt.ids))
                 return [
@@ -239,14 +240,14 @@ class Scorer:
             for at in indices:
                 results[at] = self._functions[at].start(batch)
         finally:
-            # Even after a failure, so that no coroutine is left never awaited.
+            # This runs even after a failure, so that every coroutine is awaited.
             pending = {at: result for at, result in results.items() if inspect.isawaitable(result)}
             awaited = dict(zip(pending, self._wait(pending, batch), strict=True)) if pending else {}
         return results | awaited
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for the whole run, since clients and semaphores stay bound to the loop that first used them."""
+        """One loop per run, since clients and semaphores stay bound to the loop that first used them."""
         loop = asyncio.new_event_loop()
         weakref.finalize(self, loop.close)
         return loop
@@ -293,7 +294,7 @@ def _load(source: Any, tokenizer: Any, args: Any, mesh: "Mesh | None") -> Reward
     if isinstance(source, str | os.PathLike):
         source = resolve(os.fspath(source))
     if isinstance(source, str) or (hasattr(source, "config") and hasattr(source, "state_dict")):
-        from burnish.rewards.classifier import RewardModel  # torch and transformers take seconds to import
+        from burnish.rewards.classifier import RewardModel  # This import is slow.
 
         return RewardModel(source, tokenizer, args, mesh)
     if not callable(source):

@@ -1,4 +1,4 @@
-"""Stops a user's function that passes its time limit, and says where in their code a fault was."""
+"""Interrupts a user's function that exceeds its timeout, and shows where in their code an error was."""
 
 import asyncio
 import os
@@ -19,15 +19,15 @@ REPEAT_SECONDS = 0.5
 
 
 class RewardTimeout(BaseException):
-    """Raised inside a function that passed its limit. It is no `Exception`, since graders catch those."""
+    """Raised inside a function that timed out. It is not an `Exception`, since graders catch those."""
 
 
-# A grader that runs the model's code may be told to exit by it.
+# SystemExit is included because a grader may run model-written code that calls `exit`.
 REWARD_ERRORS = (Exception, SystemExit, RewardTimeout)
 
 
 def call_with_timeout(seconds: float | None, call: Callable[[], Any]) -> Any:
-    """Calls it on this thread. SIGALRM is left to graders such as math-verify, which use it themselves."""
+    """Runs `call` on this thread. It avoids SIGALRM, which graders such as math-verify use themselves."""
     if seconds is None:
         return call()
     if threading.current_thread() is not threading.main_thread():
@@ -47,13 +47,13 @@ def call_with_timeout(seconds: float | None, call: Callable[[], Any]) -> Any:
     finally:
         running = False
         stop_alarms()
-        # Whatever the function made of the interruption, the first one shows where it was.
+        # The function may have caught the interruption. The first one shows where it was at the timeout.
         if raised:
             raise raised[0]
 
 
 def _start_alarms(seconds: float, handler: Callable[..., None]) -> Callable[[], None]:
-    """A thread wakes a function that waits, and a CPU timer one that holds the GIL, as `9**9**9` does."""
+    """Starts a thread to interrupt a function that blocks, and a CPU timer for one that holds the GIL."""
     stopped, caller = threading.Event(), threading.get_ident()
 
     def wake() -> None:
@@ -66,7 +66,7 @@ def _start_alarms(seconds: float, handler: Callable[..., None]) -> Callable[[], 
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         stopped.set()
         waker.join()
-        # Ignoring the signal discards one that is still on its way, which would end the process.
+        # Ignoring the signal discards one that is still pending, which would otherwise end the process.
         signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
         signal.signal(signal.SIGVTALRM, previous)
 
@@ -84,12 +84,12 @@ async def await_with_timeout(seconds: float | None, pending: Awaitable[Any]) -> 
     except TimeoutError as error:
         if not limit.expired():
             raise
-        # The cancellation passed through the line at which the function was waiting.
+        # The cancellation's traceback shows the line at which the function was waiting.
         raise RewardTimeout().with_traceback((error.__cause__ or error).__traceback__) from None
 
 
 def describe_error(error: BaseException) -> str:
-    """An error on one line, and then the frames of the user's own code that it passed through."""
+    """Returns the error on one line, followed by the traceback frames that are in the user's own code."""
     return f"{type(error).__name__}: {error}{user_traceback(error)}"
 
 

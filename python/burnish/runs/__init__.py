@@ -1,1 +1,1 @@
-"""What the runs of language models and of click models share. Nothing here imports transformers."""
+"""What the language-model trainers and `CTRTrainer` share. Nothing here imports transformers."""

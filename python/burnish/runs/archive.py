@@ -12,17 +12,17 @@ from burnish.notices import notice
 from burnish.runs import contents
 from burnish.runs.contents import PREVIOUS_RUNS
 
-# Lists the moves while they are under way, so that the next process can finish them after a kill.
+# This file lists the moves in progress, so that the next process can finish them if this one is killed.
 _JOURNAL = ".moving.json"
 
 
 def archive_run(
     folder: Path, resumed: Path | None = None, *, also: Sequence[Path] = (), keep_model: bool = False
 ) -> Path | None:
-    """Makes room for a run that starts afresh or from `resumed`. Returns the new folder, if one was needed.
+    """Makes room for a run that starts afresh or from `resumed`. Returns the archive, if one was needed.
 
-    For a checkpoint of the folder's own run, only what came after it goes, with a copy of the logs.
-    `also` is more of the replaced run's files.
+    When the folder's own run is resumed, only what came after that checkpoint moves, with a copy of the logs.
+    `also` lists more files of the run that is replaced.
     """
     checkpoints, logs = contents.checkpoints_in(folder), contents.matching(folder, contents.LOGS)
     logs = [path for path in logs if path.name != "completions.jsonl" or not contents.is_user_file(path)]
@@ -43,7 +43,7 @@ def archive_run(
 def archive_files(
     folder: Path, paths: Sequence[Path], what: str, *, copied: Sequence[Path] = (), into: Path | None = None
 ) -> Path:
-    """`into` is the folder of an earlier call, where these belong with what that one moved."""
+    """Moves `paths`, and copies `copied`, into a new archive, or into the existing archive `into`."""
     names = [str(path.relative_to(folder)) for path in paths]
     if into is None or any((into / name).exists() for name in names):
         found = (re.fullmatch(r"run-(\d+)", path.name) for path in folder.glob(f"{PREVIOUS_RUNS}/*"))
@@ -77,7 +77,7 @@ def remove(path: Path) -> None:
 
 def _move(path: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_symlink() and path.readlink().parts[0] == "..":  # It would point elsewhere from its new place.
+    if path.is_symlink() and path.readlink().parts[0] == "..":  # A relative link would break when moved.
         target.symlink_to(path.resolve())
         path.unlink()
     else:
@@ -93,7 +93,7 @@ def _prune(folder: Path) -> None:
 
 
 def _update_best_checkpoint_path(run: Path) -> None:
-    """The copies of this file inside checkpoints have checksums, and stay as they are."""
+    """Fixes the archived trainer_state.json. The copies inside checkpoints have checksums, so they stay."""
     path = run / "trainer_state.json"
     try:
         state = json.loads(path.read_bytes())

@@ -1,4 +1,4 @@
-"""The names in a folder that belong to a run or to a saved model. Any other file is the user's."""
+"""The file names that belong to a run or to a saved model. Any other file in a folder is the user's."""
 
 import json
 import re
@@ -9,9 +9,9 @@ from burnish.logs.files import read_lines
 
 PREVIOUS_RUNS = "previous-runs"
 MANIFEST = "checkpoint.json"
-BASE_MODEL = r"base_model(-\d+)?"  # the name of a base that was saved beside its adapter
+BASE_MODEL = r"base_model(-\d+)?"  # This is the folder of a base that was saved with its adapter.
 VALUE_MODEL, PRM_MODEL = "value_model", "prm_model"
-# It is in a subfolder because servers load every safetensors file that lies beside a model.
+# The value head is in a subfolder, because servers load every safetensors file next to a model.
 VALUE_HEAD = f"{VALUE_MODEL}/value_head.safetensors"
 CARD_MARK = "<!-- Burnish writes this card again at each save. Remove this line to keep your own changes. -->"
 
@@ -21,7 +21,7 @@ _FULL_WEIGHTS = (
 )
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_FILES = (*_ADAPTER_WEIGHTS, "adapter_config.json")
-# All that transformers, PEFT or a later run would read as a part of the model.
+# These are all the files that transformers, PEFT or a later run would read as part of the model.
 MODEL_FILES = (
     *(*_FULL_WEIGHTS, "config.json", "generation_config.json", *ADAPTER_FILES),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -41,7 +41,7 @@ def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
 
 
 def is_user_file(log: Path) -> bool:
-    """Whether a file has the name of one of `LOGS`, but does not begin as Burnish's do."""
+    """Whether a file has the name of one of `LOGS`, but was not written by Burnish."""
     if not log.is_file() or not log.stat().st_size:
         return False
     keys = {"metrics.jsonl": {"step", "epoch"}, "completions.jsonl": {"step", "split"}}
@@ -54,14 +54,14 @@ def is_user_file(log: Path) -> bool:
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, the earliest first. They may be damaged."""
+    """Returns the folder's checkpoints by step, the earliest first. They may be damaged."""
     named = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in folder.glob("checkpoint-*"))
     paths = sorted((int(found[1]), folder / found[0]) for found in named if found)
     return {step: path for step, path in paths if any(path.glob("*"))}
 
 
 def is_inside(checkpoint: Path, folder: Path) -> bool:
-    """Also where the folder's checkpoint is a link to another disk."""
+    """Whether the checkpoint is one of the folder's, even if the folder only has a link to it."""
     return checkpoint.resolve() in (path.resolve() for path in folder.glob("checkpoint-*"))
 
 
@@ -70,13 +70,13 @@ def weights_in(folder: Path) -> list[Path]:
 
 
 def model_files_in(folder: Path) -> list[Path]:
-    """With those of a critic or a process reward model that was saved beside it."""
+    """Returns the model's files, including those of a critic or a process reward model."""
     beside = [f"{name}/{pattern}" for name in AUXILIARY_MODELS for pattern in MODEL_FILES]
     return matching(folder, (*MODEL_FILES, VALUE_HEAD, *beside))
 
 
 def card_in(folder: Path) -> list[Path]:
-    """The README, if Burnish wrote it."""
+    """Returns a list with the README if Burnish wrote it, and otherwise an empty list."""
     return [path for path in folder.glob("README.md") if CARD_MARK.encode() in path.read_bytes()]
 
 
@@ -86,7 +86,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def final_step(folder: Path) -> int | None:
-    """The step at which the folder's run ended, if it did."""
+    """Returns the step at which the folder's run ended, or None if it has not ended."""
     ends = [
         entry.get("step", 0) for entry in read_lines(folder / "metrics.jsonl") if "train_runtime" in entry
     ]

@@ -27,19 +27,22 @@ def staging_dir(checkpoint: Path) -> Path:
 
 
 def checkpoint_problem(checkpoint: Path) -> str | None:
-    """Why a run cannot go on from it, if it cannot."""
+    """Returns the reason why a checkpoint cannot be resumed, or None if it can."""
     try:
         _engine.verify_checkpoint(str(checkpoint))
     except _engine.Error as error:
         return str(error)
     if not any(checkpoint.glob("state-*.safetensors")):
-        return f"{checkpoint} was saved with save_only_model, so it can be a model but cannot be resumed."
+        return (
+            f"{checkpoint} was saved with save_only_model, so it can be loaded as a model but cannot be "
+            "resumed."
+        )
     return None
 
 
 @contextlib.contextmanager
 def claim_output_dir(folder: Path, resume: Resume, *, overwrite: bool) -> Iterator[None]:
-    """Holds the folder. Raises if that would replace a run which is neither resumed nor to be overwritten."""
+    """Locks the folder. Raises if it holds a run that is neither being resumed nor to be overwritten."""
     named = _named_checkpoint(resume)
     with lock_folder(folder):
         if not overwrite and not (named and is_inside(named, folder)):
@@ -49,11 +52,11 @@ def claim_output_dir(folder: Path, resume: Resume, *, overwrite: bool) -> Iterat
 
 @contextlib.contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
-    """Keeps other runs out, and tidies up after one that was killed. The lock ends with the process."""
+    """Keeps other runs out, and cleans up after one that was killed. The lock ends with the process."""
     with contextlib.ExitStack() as held:
         descriptor = os.open(folder, os.O_RDONLY)
         held.callback(os.close, descriptor)
-        # A reward function's worker processes may outlive a run that is killed.
+        # Forked workers of a reward function must not inherit the lock, since they may outlive the run.
         os.register_at_fork(after_in_child=held.close)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -72,10 +75,13 @@ def _check_free(folder: Path, *, resumes_newest: bool) -> None:
     if checkpoints_in(folder):
         if resumes_newest:
             return
-        advice = "set resume_from_checkpoint to true to go on with it, overwrite_output_dir to set it aside"
+        advice = (
+            "set resume_from_checkpoint to true to continue it, set overwrite_output_dir to move it to "
+            "previous-runs"
+        )
     # A run that was killed before its first checkpoint can only start again.
     elif final_step(folder) is not None if resumes_newest else holds_run(folder):
-        advice = "it has no checkpoint to go on from, so use overwrite_output_dir to set it aside"
+        advice = "it has no checkpoint to resume, so use overwrite_output_dir to move it to previous-runs"
     else:
         return
     raise BurnishError(f"{folder} holds another run: {advice}, or choose another output_dir.")
@@ -85,7 +91,7 @@ def _clear_leftovers(folder: Path) -> None:
     """Removes what a killed run was writing or removing."""
     for replaced in folder.glob(".checkpoint-*.removing"):
         checkpoint = replaced.with_name(replaced.stem.removeprefix("."))
-        # The kill fell between the two renames that replace a checkpoint with another of its step.
+        # The run was killed between the two renames that replace a checkpoint with another of the same step.
         if staging_dir(checkpoint).exists() and not checkpoint.exists():
             replaced.rename(checkpoint)
     for pattern in (".checkpoint-*.partial", ".checkpoint-*.removing", ".saving-*"):
@@ -94,12 +100,12 @@ def _clear_leftovers(folder: Path) -> None:
 
 
 def _choose_checkpoint(folder: Path, resume: Resume) -> Path | None:
-    """The whole checkpoint that `resume` names or, for True, the newest. None starts a new run."""
+    """Returns the checkpoint that `resume` names, the newest valid one for True, or None for a new run."""
     if resume is True:
         return _newest_valid(folder)
     checkpoint = _named_checkpoint(resume)
     if checkpoint and (problem := checkpoint_problem(checkpoint)):
-        raise BurnishError(f"{problem} Set resume_from_checkpoint to true for the newest whole one.")
+        raise BurnishError(f"{problem} Set resume_from_checkpoint to true for the newest valid one.")
     return checkpoint
 
 
@@ -120,7 +126,7 @@ def _newest_valid(folder: Path) -> Path | None:
     for checkpoint in reversed(checkpoints.values()):
         if not (problem := checkpoint_problem(checkpoint)):
             return checkpoint
-        notice(f"{problem} It is passed over.")
+        notice(f"{problem} It is skipped.")
     if checkpoints:
         raise BurnishError(
             f"No checkpoint in {folder} can be resumed. To start afresh, leave out resume_from_checkpoint "
@@ -132,7 +138,7 @@ def _newest_valid(folder: Path) -> Path | None:
 
 @contextlib.contextmanager
 def open_output_dir(folder: Path, ranks: Ranks, resume: Resume, *, overwrite: bool) -> Iterator[Path | None]:
-    """Gives the checkpoint to go on from, if any."""
+    """Creates and locks output_dir on the main process. Yields the checkpoint to resume on all ranks."""
     operation = "opening output_dir"
     ranks.barrier(operation)
     agents = sorted(set(ranks.all_gather(elastic_agent_id(), operation)) - {None})
@@ -152,7 +158,7 @@ def open_output_dir(folder: Path, ranks: Ranks, resume: Resume, *, overwrite: bo
 
 
 def require_shared(folder: Path, ranks: Ranks) -> None:
-    """Raises unless every rank sees the first one's folder. Otherwise the first save would be the test."""
+    """Checks that every rank sees rank 0's folder, so that the first save does not fail."""
     operation = "looking for output_dir"
     probe = folder / ranks.run_on_main(operation, lambda: f".probe-{uuid.uuid4().hex}")
 
@@ -163,8 +169,8 @@ def require_shared(folder: Path, ranks: Ranks) -> None:
     def look() -> None:
         if not probe.exists():
             raise BurnishError(
-                f"Each rank saves its share of the model, but rank {ranks.launch.rank} does not see rank 0's "
-                f"{folder}. Put output_dir on a file system that all the machines share."
+                f"Each rank saves its shard of the model, but rank {ranks.launch.rank} does not see rank "
+                f"0's {folder}. Put output_dir on a file system that all the machines share."
             )
 
     ranks.run_on_main(operation, touch)
@@ -176,9 +182,9 @@ def require_shared(folder: Path, ranks: Ranks) -> None:
 
 
 def elastic_agent_id() -> str | None:
-    """Names the torchrun that started this process, if it would do so again.
+    """Identifies the torchrun agent that started this process, or returns None if it never restarts.
 
-    Its count of restarts will not do, as that stays at 0 on a machine whose own ranks did not fail.
+    torchrun's restart count is not usable, since it stays at 0 on a machine whose own ranks did not fail.
     """
     if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
         return None
@@ -189,14 +195,14 @@ def elastic_agent_id() -> str | None:
 def _adjust_for_restart(
     folder: Path, agents: Sequence[str], resume: Resume, overwrite: bool
 ) -> tuple[Resume, bool]:
-    """`resume` and `overwrite`, changed if an earlier process of these agents trained in the folder."""
+    """Adjusts `resume` and `overwrite` so that a restarted launch resumes its own last checkpoint."""
     record = _read_launch_record(folder, agents)
     if not record or record["process"] == os.getpid():
         return resume, overwrite
     if record["calls"] > 1:
         raise BurnishError(
-            f"torchrun has restarted a script that trained more than once in {folder}, whose checkpoints are "
-            "now of a later run than this. Give each run its own output_dir."
+            f"torchrun has restarted a script that trained more than once in {folder}, whose checkpoints "
+            "now belong to a later call of train. Give each run its own output_dir."
         )
     stamps = _stamps(folder)
     own = [path for path in stamps if record["found"].get(path.name) != stamps[path]]
@@ -204,7 +210,7 @@ def _adjust_for_restart(
 
 
 def _record_launch(folder: Path, agents: Sequence[str]) -> None:
-    """Notes which checkpoints were there before this launch, and how often this process has trained there."""
+    """Records the checkpoints that predate this launch, and how often this process has trained here."""
     record = _read_launch_record(folder, agents)
     found = record["found"] if record else {path.name: stamp for path, stamp in _stamps(folder).items()}
     calls = record["calls"] + 1 if record and record["process"] == os.getpid() else 1

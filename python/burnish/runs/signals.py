@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, which are put off until a whole step, or a model, is saved."""
+"""Defers Ctrl-C and SIGTERM until the current step, or the model, has been saved."""
 
 import os
 import signal
@@ -24,10 +24,10 @@ class Terminated(KeyboardInterrupt):
 
 
 class StopSignals:
-    """`asked` is the signal that has come, if one has. A second Ctrl-C raises `KeyboardInterrupt`.
+    """Handles stop signals. `received` is the first one, and a second Ctrl-C raises `KeyboardInterrupt`.
 
-    Launchers often deliver one SIGTERM twice, so a second one never cuts short the engine or a save.
-    It interrupts only the user's own code, and only within `interruptible`.
+    Launchers often deliver one SIGTERM twice, so a second SIGTERM never interrupts the engine or a save. It
+    interrupts only the user's own code, and only within `interruptible`.
     """
 
     def __init__(self, doing: str = "this step is done and saved") -> None:
@@ -39,7 +39,10 @@ class StopSignals:
 
     @contextmanager
     def handling(self, *, may_hang: bool = True) -> Iterator[None]:
-        """Does nothing off the main thread, where Python takes no signals. The user's code `may_hang`."""
+        """Installs the handlers on the main thread.
+
+        `may_hang` adds a watchdog in case the user's code hangs.
+        """
         with ExitStack() as undo:
             if threading.current_thread() is threading.main_thread():
                 self._install_handlers(undo, may_kill=may_hang and not _is_interactive())
@@ -65,7 +68,7 @@ class StopSignals:
         undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
         for number in (signal.SIGINT, signal.SIGTERM):
             undo.callback(signal.signal, number, signal.signal(number, self._handle) or signal.SIG_DFL)
-        # A reward function's worker processes must still end when they are told to.
+        # Forked workers of a reward function must get the default handlers, so that they can be terminated.
         os.register_at_fork(after_in_child=undo.close)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
@@ -77,12 +80,15 @@ class StopSignals:
         self.received = number
 
     def _can_interrupt(self, frame: FrameType | None) -> bool:
-        """While the engine computes, the innermost Python frame is one of this package's."""
+        """Whether the user's code is running. While the engine computes, the innermost frame is Burnish's."""
         package = frame and str(frame.f_globals.get("__name__")).partition(".")[0]
         return self._may_interrupt and package != "burnish"
 
     def _watch(self, signals: AbstractContextManager[IO[bytes]]) -> None:
-        """Python runs a handler only when the engine next calls back, but writes to this pipe at once."""
+        """Reads the wakeup pipe, which gets a signal at once.
+
+        The handler runs only when the engine calls back.
+        """
         is_repeated = False
         with signals as pipe:
             numbers = (byte[0] for byte in iter(lambda: pipe.read(1), b""))
@@ -97,7 +103,7 @@ class StopSignals:
                     threading.Thread(target=self._end_hung_code, daemon=True).start()
 
     def _end_hung_code(self) -> None:
-        """For code that began after the signal, caught the interruption, or waits inside a C library."""
+        """Interrupts, and finally exits from, user code that is still running after a second SIGTERM."""
         main, seconds = threading.main_thread().ident or 0, 0.0
         while not self._finished.wait(_POLL_SECONDS):
             seconds = seconds + _POLL_SECONDS if self._can_interrupt(sys._current_frames().get(main)) else 0
@@ -109,7 +115,7 @@ class StopSignals:
 
 
 def _through_watchdog(reader: int) -> AbstractContextManager[IO[bytes]]:
-    """Starts the watchdog at once. It ends when the pipe's other end is closed."""
+    """Starts the watchdog process, which relays the signals. It exits when the pipe is closed."""
     script = Path(__file__).with_name("watchdog.py")
     command = [sys.executable, "-I", "-S", str(script), str(os.getpid()), str(2 * _SECONDS_HUNG)]
     with open(reader, "rb") as pipe:
@@ -124,7 +130,7 @@ def _through_watchdog(reader: int) -> AbstractContextManager[IO[bytes]]:
 
 
 def _is_interactive() -> bool:
-    """A notebook or a prompt holds more than this run, so its process is left alive."""
+    """Whether this is a notebook or a REPL, whose process must not be killed."""
     return hasattr(sys, "ps1")
 
 
@@ -135,7 +141,7 @@ def _exit(number: int) -> None:
 
 @contextmanager
 def defer_signals(folder: Path) -> Iterator[None]:
-    """Finishes the block whatever signal comes, and then raises `Stopped`. During a run, the run does."""
+    """Lets a save finish despite any signal, and then raises `Stopped`. During a run, the run raises it."""
     if isinstance(stops := getattr(signal.getsignal(signal.SIGTERM), "__self__", None), StopSignals):
         with stops.interruptible(False):
             yield

@@ -1,7 +1,7 @@
-"""A process that kills a run whose interpreter stays locked after a second signal to stop.
+"""A process that kills a run whose GIL stays locked after a second stop signal.
 
-Code that hangs in C while it holds the GIL lets no thread of the run act. This script is run by its path,
-with the run's process id and the seconds to wait. Signal numbers come in on stdin and go back on stdout.
+Code that hangs in C while holding the GIL blocks every thread of the run. This script is started by its path,
+with the run's process id and the seconds to wait. It copies signal numbers from stdin to stdout.
 """
 
 import array

@@ -1,4 +1,4 @@
-"""Tells a column of decimals, which are numbers, from one of categories, which may be whole numbers."""
+"""Infers whether a column is numeric, because it has decimals, or categorical, as whole numbers are."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +11,7 @@ from burnish.errors import BurnishError
 from burnish.sparse.columns import is_text, trimmed, without_missing
 
 INSPECTED_ROWS = 65536
-# Enough of a batch that has no decimal to tell whether it is text.
+# If a batch has no decimal, this many rows are enough to tell whether it is text.
 _SAMPLED_ROWS = 64
 _NUMBER = r"^[-+]?(\d[\d.,\pZ']*|[.,]\d+)([eE][-+]?\d{1,3})?$"
 # pandas writes ids as 17.0, a spreadsheet writes long ones as 1.2E+15, and 12e345 is a hash.
@@ -19,13 +19,13 @@ _WHOLE = r"^[-+]?\d+([.,]0*|([.,]\d{1,5})?E\+?[1-9]\d|[eE]\d+)?$"
 _EXPONENT = r"^[-+]?\d\.(?P<digits>\d+)[eE]\+?(?P<power>\d{1,2})$"
 # With this many digits, a number in exponent form was written in full, not rounded.
 _FULL_DIGITS = 12
-# Dates, versions, addresses and lists, unless their marks separate thousands.
+# This matches dates, versions, addresses and lists, unless the separators mark thousands.
 _PARTS = r"^\d+((\.\d+){2,}|(,\d+){2,})$"
 _THOUSANDS = r"^\d{1,3}([.,]\d{2,3})+[.,]\d{3}$"
-# One such cell among more decimals than this is a mistake in a column of numbers.
+# A version-like cell among more decimals than this is treated as a mistake in a numeric column.
 _DECIMALS_PER_VERSION = 100
 _TELEPHONE = r"^[^.,eE]*[\pZ'][^.,eE]*$"
-# Two ids, or a decimal. A list of ids seldom has the zeros of 0,5 or 3,05.
+# This may be two ids or a decimal. A list of ids seldom has the zeros of 0,5 or 3,05.
 _PAIR = r"^[1-9]\d*,[1-9]\d*$"
 # -$1.50, 1.5% and 1.5 kg count as decimals, so that they are refused and not hashed.
 _UNIT = (
@@ -41,7 +41,8 @@ class ColumnTypes:
         """With `decimal_comma`, 3,17 is known to be a number."""
         self._decimal_comma = decimal_comma
         self._counts: dict[str, Counter[str]] = defaultdict(Counter)
-        self._distinct: dict[str, Counter[str]] = defaultdict(Counter)  # Within each batch.
+        # These count the distinct values within each batch.
+        self._distinct: dict[str, Counter[str]] = defaultdict(Counter)
         left = INSPECTED_ROWS
         for batch in batches if columns else ():
             for name in set(columns).intersection(batch.schema.names):
@@ -58,7 +59,7 @@ class ColumnTypes:
         return [name for name in self._counts if self._is_decimal(name)]
 
     def _is_decimal(self, name: str) -> bool:
-        """Whether it has a decimal, and more numbers than other text, by cells or by distinct values."""
+        """Whether the column has a decimal, and more numbers than other text by cells or distinct values."""
         counts, distinct = self._counts[name], self._distinct[name]
         if distinct["decimal"] <= distinct["version"] * _DECIMALS_PER_VERSION:
             return False
@@ -74,7 +75,7 @@ class ColumnTypes:
     def checked(
         self, batches: Iterable[pa.RecordBatch], categories: Iterable[str], place: Callable[[int], str]
     ) -> Iterator[pa.RecordBatch]:
-        """Raises at a decimal in a column that became a category for having only whole numbers."""
+        """Yields the batches, but raises at a decimal in a column that was inferred to hold ids."""
         ambiguous = [
             name for name in categories if name in self._counts and self._counts[name].keys() <= {"whole"}
         ]
@@ -93,7 +94,7 @@ class ColumnTypes:
 
 
 def _may_have_fraction(cells: pa.Array) -> bool:
-    """A quick test, which a column of ids fails."""
+    """A quick test that rules out most columns of ids."""
     if cells.type != pa.string():
         return not pa.types.is_integer(cells.type)
     text = bytes(cells.buffers()[2] or b"")
@@ -101,7 +102,7 @@ def _may_have_fraction(cells: pa.Array) -> bool:
 
 
 def _count(cells: pa.Array) -> Counter[str]:
-    """Missing values are not counted. A version is also text, and a pair is also a decimal."""
+    """Counts cells by kind, ignoring missing ones. A version also counts as text, and a pair as a decimal."""
     if hasattr(cells.type, "value_field") and pa.types.is_floating(cells.type.value_type):
         cells = cells.flatten()
     if pa.types.is_floating(cells.type) or pa.types.is_decimal(cells.type):
@@ -132,15 +133,15 @@ def _count(cells: pa.Array) -> Counter[str]:
 
 
 def _split(text: pa.Array, pattern: str) -> tuple[pa.Array, pa.Array]:
-    """The cells that match, and the others."""
+    """Returns the cells that match the pattern, and the others."""
     if not len(text):
-        return text, text  # Arrow would compile the pattern all the same.
+        return text, text  # This saves Arrow from compiling the pattern.
     matches = pc.match_substring_regex(text, pattern)
     return text.filter(matches), text.filter(pc.invert(matches))
 
 
 def _whole_exponents(text: pa.Array) -> int:
-    """How many are whole and not rounded, as are the ids that `numpy.savetxt` writes."""
+    """Counts the whole numbers in exponent form that were not rounded, such as ids from `numpy.savetxt`."""
     digits, powers = pc.extract_regex(text, _EXPONENT).flatten()
     values = np.asarray(text.cast(pa.float64()))
     is_full = np.asarray(pc.utf8_length(digits)) >= np.minimum(powers.cast(pa.int64()), _FULL_DIGITS)

@@ -1,4 +1,4 @@
-"""From Arrow's columns to the engine's examples."""
+"""Converts Arrow columns to the engine's examples."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ _MAY_BE_THOUSANDS = r"^[-+]?[1-9]\d{0,2},\d{3}$"
 
 
 class _CellError(Exception):
-    """A row's number within its batch, and what is wrong there."""
+    """Its arguments are a row's index within its batch and the problem with that row."""
 
 
 def read_columns(
@@ -29,7 +29,7 @@ def read_columns(
     labelled: bool,
     decimal_comma: bool,
 ) -> Iterator[_sparse.Examples]:
-    """`place` says where a row is, for a message. With `decimal_comma`, 1,234 is known to be below 2."""
+    """Converts batches. `place` locates a row for errors. With `decimal_comma`, 1,234 means 1.234."""
     first = 0
     for batch in batches:
         try:
@@ -54,7 +54,8 @@ def _convert(
         labels = _floats(_booleans_as_digits(batch[schema.label]), "the label", "0 or 1", decimal_comma)
         is_bad = (labels != 0) & (labels != 1)
         if is_bad.any():
-            # pandas keeps a spreadsheet's empty row, and a database writes it as NULL in every cell.
+            # Blank rows are dropped: pandas keeps a spreadsheet's empty row, and a database writes it as
+            # NULLs.
             _refuse(is_bad & ~_is_blank(batch), batch[schema.label], "the label", "0 or 1")
             batch, labels, numbers = batch.filter(~is_bad), labels[~is_bad], numbers[~is_bad]
     if not len(batch):
@@ -63,10 +64,10 @@ def _convert(
 
 
 def trimmed(cells: pa.Array, null_values: Sequence[str] = ()) -> pa.Array:
-    """With no spaces around a cell, and null for an empty one or one of `null_values`."""
+    """Strips the spaces around each cell, and makes a cell null if it is empty or one of `null_values`."""
     text = pc.ascii_trim_whitespace(cells.cast(pa.large_string()))
     is_empty = pc.equal(text, "")
-    # Looking each cell up is slow, and most columns have no null value's last letter.
+    # Looking up each cell is slow, so it is skipped if the column lacks the last letter of every null value.
     letters = bytes(text.buffers()[2] or b"") if null_values else b""
     if any(value[-1].encode() in letters for value in null_values):
         is_empty = pc.or_(is_empty, pc.is_in(text, pa.array(null_values, text.type)))
@@ -97,7 +98,7 @@ def _is_blank(batch: pa.RecordBatch) -> NDArray[np.bool_]:
 
 
 def _floats(cells: pa.Array, name: str, expected: str, decimal_comma: bool) -> NDArray[np.float64]:
-    """NaN for a missing value."""
+    """Converts cells to floats, with NaN for a missing value."""
 
     def convert(some: pa.Array) -> NDArray[np.float64] | None:
         try:
@@ -116,12 +117,12 @@ def _floats(cells: pa.Array, name: str, expected: str, decimal_comma: bool) -> N
 
 
 def _with_decimal_points(text: pa.Array, decimal_comma: bool) -> pa.Array:
-    """12,5 becomes 12.5, unless the comma may separate thousands or more cells have a point."""
+    """Rewrites 12,5 as 12.5, unless the comma may separate thousands or more cells have a point."""
     with_comma, has_point = text.filter(pc.match_substring(text, ",")), pc.match_substring(text, ".")
     is_clear = decimal_comma or pc.match_substring_regex(with_comma, _MAY_BE_THOUSANDS).false_count
     if not is_clear or has_point.true_count >= len(with_comma):
         return text
-    # Beside decimal commas, a point may separate thousands, so that cell is no number.
+    # Among decimal commas, a point may separate thousands, so such a cell is made invalid.
     return pc.if_else(has_point, "?", pc.replace_substring(text, ",", "."))
 
 
@@ -135,7 +136,10 @@ def _wrong_cell(row: int, cells: pa.Array, name: str, expected: str) -> _CellErr
 
 
 def _bags(batch: pa.RecordBatch, name: str, schema: Schema) -> tuple[NDArray[Any], NDArray[Any]]:
-    """The keys, and where each row's start. An empty cell or item has none."""
+    """Returns a slot's keys, and the offset at which each row's keys start.
+
+    An empty cell or item has none.
+    """
     if name == BIAS_SLOT:
         return np.ones(len(batch), np.int64), _NO_OFFSETS
     cells = batch[name]
@@ -160,7 +164,7 @@ def _bags(batch: pa.RecordBatch, name: str, schema: Schema) -> tuple[NDArray[Any
 
 
 def _floats_as_text(items: pa.Array) -> pa.Array:
-    """pandas keeps ids as floats when one is missing, so a whole one is written as an integer."""
+    """Writes whole floats as integers, since pandas stores ids as floats when one is missing."""
     wide = items.cast(pa.float64())
     is_whole = pc.and_(pc.equal(wide, pc.floor(wide)), pc.less(pc.abs(wide), 2.0**63))
     text = pc.if_else(is_whole, trimmed(wide.cast(pa.int64(), safe=False)), trimmed(items))

@@ -1,4 +1,4 @@
-"""Made-up clicks, for trying things with no data at hand."""
+"""Synthetic click data, for trying things out without a dataset."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,13 +13,13 @@ _LATENT_DIM = 4
 
 
 def zipf_ranks(random: np.random.Generator, keys: int, count: int) -> NDArray[Any]:
-    """Numbers below `keys`, of which the kth comes in proportion to k to the power of -1.05."""
+    """Draws numbers below `keys` from a Zipf distribution with exponent 1.05."""
     shares = np.cumsum(np.arange(1, keys + 1) ** -1.05)
     return np.asarray(np.searchsorted(shares, random.random(count) * shares[-1]))
 
 
 def generated_clicks(examples: int, seed: int) -> Iterator[pa.RecordBatch]:
-    """Each key has an appeal of its own, and users have tastes in items. Every seed shares those."""
+    """Yields clicks from a model with a bias for each key and user-item factors, the same for every seed."""
     world, random = np.random.default_rng(0), np.random.default_rng([1, seed])
     names = {column: world.integers(2**64, size=keys, dtype=np.uint64) for column, keys in _KEYS.items()}
     biases = {column: world.normal(0, 0.6, keys) for column, keys in _KEYS.items()}

@@ -1,4 +1,4 @@
-"""What a saved click model says of itself, in ctr.json: its columns, and its run's options and data."""
+"""ctr.json, which records a saved click model's columns, and its run's options and data."""
 
 import dataclasses
 import json
@@ -15,9 +15,9 @@ from burnish.sparse.training_data import Fingerprint, TrainingData
 
 VERSION = 2
 FILE = "ctr.json"
-# The weights mean nothing under other values of these.
+# These options define the model's architecture, so saved weights are valid only under the same values.
 ARCHITECTURE = ("model", "hidden_sizes", "cross_layers", "pooling", "sparse_optimizer")
-# A checkpoint's place in the data is counted in the order that these give.
+# These determine the order of the data, in which a checkpoint's position is counted.
 _ORDER = ("seed", "shuffle_rows")
 _CAPACITY = ("pass_steps", "device_memory", "host_memory", "disk_path", "prefetch", "use_fused_kernels")
 _UNRECORDED = (
@@ -34,7 +34,7 @@ class ModelRecord:
     schema: Schema
     text_format: str | None
     options: dict[str, Any]
-    fingerprint: Fingerprint | None = None  # Of the training data.
+    fingerprint: Fingerprint | None = None  # This identifies the training data.
 
     @classmethod
     def of(cls, schema: Schema, text_format: str | None, config: CTRConfig) -> Self:
@@ -47,7 +47,7 @@ class ModelRecord:
         try:
             values = json.loads(file.read_bytes())
             if (version := values["version"]) == 1:
-                # Its table has a row for NULL, as for any other text.
+                # Version 1 treated NULL as an ordinary key.
                 values["schema"]["null_values"], values["fingerprint"] = [], None
             if version in (1, VERSION):
                 fingerprint = values["fingerprint"] and Fingerprint(**values["fingerprint"])
@@ -58,15 +58,13 @@ class ModelRecord:
             ) from None
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise BurnishError(f"{file} is damaged ({error!r}).") from None
-        raise BurnishError(
-            f"{file} is of version {version}, and this Burnish reads versions up to {VERSION}."
-        )
+        raise BurnishError(f"{file} has version {version}, and this Burnish reads versions up to {VERSION}.")
 
     def texts(self) -> dict[str, str]:
         return {FILE: json.dumps({"version": VERSION} | dataclasses.asdict(self), indent=2) + "\n"}
 
     def with_saved_architecture(self, config: CTRConfig, folder: Path) -> CTRConfig:
-        """The config with this model's shape. It may leave that at the defaults, but not ask for another."""
+        """Returns the config with the saved model's architecture, and refuses one that asks for another."""
         defaults, saved = CTRConfig(), self.options
         fixed = (
             *ARCHITECTURE,
@@ -90,7 +88,7 @@ class ModelRecord:
         return dataclasses.replace(config, **{name: saved[name] for name in fixed}, **kept)
 
     def warn_about_table_options(self, config: CTRConfig) -> None:
-        """A new run takes its table's rules from its own options."""
+        """Warns about table options that differ from the saved model's, since a new run uses its own."""
         names = (field.name for field in dataclasses.fields(TableConfig) if field.name not in _CAPACITY)
         if changes := changes_between(self.options, {name: getattr(config, name) for name in names}):
             notice(f"these options differ from the saved model's: {'; '.join(changes.values())}")
@@ -103,9 +101,9 @@ class ModelRecord:
         return not (name and dataset_name) or Path(name).name == Path(dataset_name).name
 
     def check_resuming(self, earlier: "ModelRecord", checkpoint: Path) -> None:
-        """Raises, saying what changed, if the checkpoint is of another run."""
+        """Raises an error that says what changed, if the checkpoint belongs to another run."""
         changes = changes_between(earlier.options, self.options)
         refused = [changes.pop(name) for name in (*ARCHITECTURE, *_ORDER) if name in changes]
         if repr(earlier.schema) != repr(self.schema):
-            refused.append("its columns, their order or their widths were others")
+            refused.append("its columns, their order or their widths were different")
         check_same_run(checkpoint, refused, changes)

@@ -1,4 +1,4 @@
-"""Which columns of a dataset a click model reads, and as what."""
+"""Decides which columns of a dataset a click model reads, and in which role."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -8,23 +8,25 @@ from burnish.configs.ctr import CTRConfig
 from burnish.errors import BurnishError
 
 USUAL_LABELS = ("label", "click")
-# Databases export a missing value so. NA stays a category, since it is also a country.
+# Databases export a missing value as one of these. NA stays a category, since it is also a country code.
 NULL_VALUES = ("NULL", "null", "Null", "\\N")
-# A table needs a slot, so a model whose columns are all numbers has this one, with the same key in every row.
+# A table needs at least one slot. A model with only numeric columns gets this one, with the same key in every
+# row.
 BIAS_SLOT = ""
 _MAX_NAMES_SHOWN = 50
 
 
 @dataclass(frozen=True)
 class DataSummary:
-    """What the start of a dataset shows."""
+    """The columns that were found at the start of a dataset."""
 
     name: str
     columns: list[str]
-    values: dict[str, int] = field(default_factory=dict)  # of a slot on a line, should it be numeric
-    label: str | None = None  # where the format has a place for it
-    numeric: list[str] = field(default_factory=list)  # likewise
-    decimals: list[str] = field(default_factory=list)  # numbers, unless an option says otherwise
+    # This is the number of values that each slot has on a line.
+    values: dict[str, int] = field(default_factory=dict)
+    label: str | None = None  # Some formats fix the label column.
+    numeric: list[str] = field(default_factory=list)  # Some formats fix the numeric columns.
+    decimals: list[str] = field(default_factory=list)  # These are numeric unless an option says otherwise.
 
     def require(self, names: list[str], why: str) -> None:
         for name in names:
@@ -36,11 +38,12 @@ class DataSummary:
 @dataclass(frozen=True)
 class Schema:
     label: str
-    widths: dict[str, int]  # of each category, in the order of the table's slots
+    widths: dict[str, int]  # The categories are in the order of the table's slots.
     lists: list[str]
     list_separator: str
-    numeric: dict[str, int]  # how many numbers each has
-    null_values: list[str] = field(default_factory=lambda: list(NULL_VALUES))  # read as an empty cell
+    numeric: dict[str, int]  # This is the number of values in each numeric column.
+    # These are read as an empty cell.
+    null_values: list[str] = field(default_factory=lambda: list(NULL_VALUES))
 
     @classmethod
     def of(cls, summary: DataSummary, config: CTRConfig) -> Self:
@@ -56,7 +59,7 @@ class Schema:
             "ignored_columns": ignored,
         }
         for role, names in roles.items():
-            # A rare slot may first come on any line.
+            # In slot text, a rare slot may first appear on any line.
             if role != "category_columns" or not summary.values:
                 summary.require(names, f"which {role} names")
         named = Counter(name for names in roles.values() for name in names)
@@ -91,7 +94,7 @@ class Schema:
 
 
 def named_columns(config: CTRConfig) -> list[str]:
-    """The columns that the options name."""
+    """Returns the columns that the options name."""
     lists = (config.numeric_columns, config.list_columns, config.category_columns, config.ignored_columns)
     named = [name for names in (*lists, config.slot_widths) for name in names or ()]
     return [*filter(None, [config.label_column]), *map(str, named)]

@@ -1,4 +1,4 @@
-"""Click datasets of every kind, as streams of the engine's examples."""
+"""Reads click datasets in every supported format as streams of the engine's examples."""
 
 import dataclasses
 import os
@@ -61,7 +61,7 @@ class Parquet:
 
 
 class InMemory:
-    """Of `datasets`, what `pyarrow.table` takes, a list of dicts, or a function that gives Arrow batches."""
+    """Rows from `datasets`, a list of dicts, what `pyarrow.table` takes, or a function of batches."""
 
     def __init__(self, rows: Any) -> None:
         self.batches: Callable[[], Iterable[pa.RecordBatch]] = rows
@@ -89,7 +89,7 @@ class InMemory:
 
 
 class ClickDataset:
-    """A dataset. `text_format` is that of a saved model's training data, if it was text with no header."""
+    """A click dataset. `text_format` is the headerless format that a saved model was trained on, if any."""
 
     def __init__(
         self, data: Any, purpose: Purpose, config: CTRConfig, text_format: str | None = None
@@ -117,7 +117,7 @@ class ClickDataset:
 
     @property
     def can_be_shuffled_whole(self) -> bool:
-        """Made-up clicks are in no order, and a stream that max_steps cuts short may have no end."""
+        """False for synthetic clicks, which are already random, and for a stream that may never end."""
         return not self._is_generated and not (self._is_stream and self._config.max_steps > 0)
 
     @property
@@ -125,9 +125,9 @@ class ClickDataset:
         return len({day_of(file, self._path) for file in self._files}) <= 1
 
     def summarize(self, spellings: Sequence[str] = (), decimals: list[str] | None = None) -> DataSummary:
-        """A column takes the letter case that it has in `spellings` or in the options.
+        """Inspects the start of the dataset. A column takes its letter case from `spellings` or the options.
 
-        `decimals` are the columns of numbers, if a checkpoint has settled that.
+        `decimals` are the numeric columns, if a checkpoint has already fixed them.
         """
         if self.text_format:
             return summarize_text(self._files, self.text_format, self._config.column_names)
@@ -151,7 +151,7 @@ class ClickDataset:
         return dataclasses.replace(summary, decimals=self._column_types.decimals)
 
     def check(self, schema: Schema) -> None:
-        """Raises now, not after training, if the dataset does not start as the model needs."""
+        """Reads the first block, so that a dataset that does not fit the model fails before training."""
         next(self.blocks(schema), None)
 
     def reader(self, schema: Schema) -> Callable[[], Callable[[], _sparse.Examples | None]]:
@@ -182,7 +182,10 @@ class ClickDataset:
             summary = self.summarize()
             if form == "slot_counts":
                 needed = [*schema.needed(labelled=True), *(self._config.ignored_columns or ())]
-                why += ". Slots go by position, so a line to predict keeps its label's, with any value"
+                why += (
+                    ". Slots are matched by position, so a line to predict still needs a label, with any "
+                    "value"
+                )
             summary.require(needed, why)
             columns = summary.columns
         strict = self._purpose == "train" and not self._config.category_columns
@@ -204,7 +207,7 @@ def _has_decimal_comma(part: Columnar) -> bool:
 
 
 def _summarize_columns(file: Path | None, columns: list[str]) -> DataSummary:
-    """Leaves out a column with no name, or one that pandas names for its index."""
+    """Lists the columns, except one with no name or one that pandas wrote for its index."""
     name = str(file or "The dataset")
     columns = [column for column in columns if column and not column.startswith("__index_level_")]
     if twice := [column for column in columns if columns.count(column) > 1]:
@@ -213,7 +216,7 @@ def _summarize_columns(file: Path | None, columns: list[str]) -> DataSummary:
 
 
 def _match_case(columns: list[str], spellings: Sequence[str]) -> list[str]:
-    """A column that differs from one of `spellings` only in letter case or padding takes that spelling."""
+    """Respells each column that differs from one of `spellings` only in letter case or padding."""
     renamed = {find_column(columns, name): name for name in reversed(spellings) if name not in columns}
     return [column if column in spellings else renamed.get(column, column) for column in columns]
 
@@ -247,9 +250,9 @@ def _find_format(file: Path, text_format: str | None) -> str:
 
 
 def list_files(path: Path, done_file: str | None, wanted: Sequence[str]) -> list[Path]:
-    """A folder's come by name, and so by day and hour. Hidden and empty ones are left out.
+    """Lists a dataset's files by name, and so by day and hour, without hidden and empty ones.
 
-    Of a folder with several splits, they are those of the first of `wanted` that it has.
+    If the folder has several splits, it lists the first of `wanted` that exists.
     """
     if path.is_file():
         return [path]
@@ -268,7 +271,7 @@ def list_files(path: Path, done_file: str | None, wanted: Sequence[str]) -> list
     elif any(names not in ([], ["train"]) for names in folders.split_names(path, files).values()):
         files = _of_split(folders.splits_by_name(path, files), wanted, path, files)
     if not files:
-        raise BurnishError(f"{path} has no files of data.")
+        raise BurnishError(f"{path} has no data files.")
     return files
 
 
@@ -283,7 +286,7 @@ def _of_split(splits: folders.Splits, wanted: Sequence[str], folder: Path, files
 
 
 def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Links are followed, but not round a loop."""
+    """Yields the files recursively. It follows links, except those that form a loop."""
     above = (*above, folder.resolve())
     for path in sorted(folder.glob("[!._]*")):
         if path.is_file():
@@ -293,6 +296,6 @@ def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def day_of(file: Path, dataset: Path) -> int:
-    """YYYYMMDD, if the dataset's folder or one inside it is so named, or else 0."""
+    """Returns YYYYMMDD if the dataset's folder, or one inside it, has such a name, and otherwise 0."""
     folders = [dataset.name, *file.relative_to(dataset).parts][:-1]
     return next((int(name) for name in folders if re.fullmatch(r"(19|20)[0-9]{6}", name)), 0)

@@ -23,7 +23,7 @@ _TIMEOUT_SECONDS = 1800
 
 
 class PreparedKeys(NamedTuple):
-    """What `SparseTable.prefetch` gives in place of a batch's keys."""
+    """A batch's keys after `SparseTable.prefetch`, which `forward` takes in place of the tensor."""
 
     request: _sparse.Request
     table: _sparse.Table
@@ -31,10 +31,11 @@ class PreparedKeys(NamedTuple):
 
 
 class SparseTable(torch.nn.Module):
-    """Bags of embeddings under 64-bit keys, with no vocabulary. The backward pass updates the rows.
+    """Embedding bags under 64-bit keys, with no vocabulary. The backward pass updates the rows.
 
-    `widths` has one for each slot. `options` are those of `TableConfig`. Under torchrun the rows are
-    `sharded` among the ranks, which must all make the same calls, and gradients are averaged as DDP's are.
+    `widths` has the embedding size of each slot. `options` are those of `TableConfig`. Under torchrun the
+    rows are `sharded` among the ranks, which must all make the same calls, and gradients are averaged as in
+    DDP.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class SparseTable(torch.nn.Module):
 
     @classmethod
     def from_engine(cls, engine: _sparse.Table) -> Self:
-        """For a table that a trainer owns."""
+        """Wraps a table that a trainer owns."""
         table = cls.__new__(cls)
         torch.nn.Module.__init__(table)
         table._attach(engine)
@@ -72,7 +73,8 @@ class SparseTable(torch.nn.Module):
         self._options = json.loads(engine.options)
         self.widths: list[int] = self._options["widths"]
         self.columns = engine.columns
-        # Autograd visits only what has an input that needs a gradient. DDP and optimizers must not see this.
+        # Autograd calls `backward` only if an input needs a gradient. This is not a Parameter, so DDP and
+        # optimizers ignore it.
         self._anchor = torch.empty(0, device="cpu", requires_grad=True)
 
     def forward(
@@ -81,11 +83,12 @@ class SparseTable(torch.nn.Module):
         offsets: torch.Tensor | None = None,
         clicks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """[examples, columns] on the keys' device: the slots' pooled vectors, side by side.
+        """Returns the slots' pooled vectors, concatenated as [examples, columns] on the keys' device.
 
-        `keys` is [examples, slots], or [examples, slots, bag]; a table of one slot needs no such dimension.
-        With `offsets` [slots * examples + 1] it is flat, slot by slot. `clicks` [examples] feeds the rows'
-        scores. After `eval()`, an unknown key reads as zeros and nothing changes.
+        `keys` is [examples, slots] or [examples, slots, bag], and a table with one slot may omit that
+        dimension. With `offsets` [slots * examples + 1], `keys` is flat and ordered by slot. `clicks`
+        [examples] updates the rows' scores. After `eval()`, an unknown key reads as zeros and nothing
+        changes.
         """
         batch = keys if isinstance(keys, PreparedKeys) else self._prepare([(keys, offsets)])[0]
         if batch.table is not self._engine:
@@ -100,9 +103,9 @@ class SparseTable(torch.nn.Module):
         return pooled.to(batch.device)
 
     def prefetch(self, batches: Iterable[T], keys_of: Callable[[T], Any]) -> Iterator[tuple[T, PreparedKeys]]:
-        """Each batch with its keys, whose rows are fetched `pass_steps` batches at a time and a pass ahead.
+        """Yields each batch with its keys, fetching the rows for the next `pass_steps` batches in advance.
 
-        `keys_of` gives a batch's keys, or a pair of keys and offsets.
+        `keys_of` returns a batch's keys, or a pair of keys and offsets.
         """
         source = iter(batches)
 
@@ -126,7 +129,7 @@ class SparseTable(torch.nn.Module):
                 engine.forget()
 
     def rows(self, slot: int = 0) -> dict[str, torch.Tensor]:
-        """This rank's sorted `keys` of a slot, and their `values`, `shows`, `clicks` and `admitted`."""
+        """Returns a slot's sorted `keys` on this rank, with `values`, `shows`, `clicks` and `admitted`."""
         with self._locked_engine() as engine:
             return engine.rows(slot)
 
@@ -136,27 +139,30 @@ class SparseTable(torch.nn.Module):
             engine.assign(slot, _as_int64(keys), values)
 
     def shrink(self) -> int:
-        """Ends a day: decays shows and clicks, and deletes cold rows. Gives their number."""
+        """Ends a day: decays shows and clicks, and deletes cold rows. Returns how many it deleted."""
         with self._locked_engine() as engine:
             return engine.shrink()
 
     def statistics(self) -> dict[str, float]:
-        """Rows and hit rates of each tier, over all ranks."""
+        """Returns the rows and hit rates of each tier, over all ranks."""
         with self._locked_engine() as engine:
             return engine.report()
 
     def save(self, folder: Folder) -> None:
-        """Every row of every rank, with its optimizer state."""
+        """Saves every row of every rank, with its optimizer state."""
         with self._locked_engine() as engine:
             engine.save(Path(folder).expanduser())
 
     def export(self, folder: Folder, kind: Literal["base", "delta", "cache"] = "base") -> int:
-        """The rows worth serving, those changed since the last export, or the hottest. Gives their number."""
+        """Exports the rows worth serving, those changed since the last export, or the hottest.
+
+        Returns how many.
+        """
         with self._locked_engine() as engine:
             return engine.export(kind, Path(folder).expanduser())
 
     def load(self, *folders: Folder) -> None:
-        """Takes what `save` or `export` wrote in place of its rows. A delta applies to its parent's."""
+        """Replaces the rows with what `save` or `export` wrote. A delta is applied on top of its parent."""
         with self._locked_engine() as engine:
             for folder in folders:
                 engine.load(Path(folder).expanduser())
@@ -221,7 +227,7 @@ def _as_int64(keys: torch.Tensor) -> torch.Tensor:
 def _flatten(
     keys: torch.Tensor, offsets: torch.Tensor | None, slots: int
 ) -> tuple[int, torch.Tensor, torch.Tensor | None]:
-    """The examples, and their keys and offsets slot by slot."""
+    """Returns the number of examples, and their keys and offsets ordered by slot."""
     keys = _as_int64(keys)
     if offsets is not None:
         return max(offsets.numel() - 1, 0) // slots, keys, offsets

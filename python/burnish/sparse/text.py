@@ -1,4 +1,4 @@
-"""Criteo's TSV and Paddle's slot text, whose lines the engine parses."""
+"""Detects and reads Criteo's TSV and Paddle's slot text. The engine parses the lines."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -23,14 +23,14 @@ def _first_lines(files: list[Path], least_bytes: int = 1) -> Iterator[str]:
 
 
 def is_criteo(file: Path) -> bool:
-    """With or without its labels."""
+    """Whether the file is in Criteo's format, with or without its labels."""
     line = next(_first_lines([file]), "")
     cells = line.split("\t")
     return len(CRITEO_COLUMNS) - len(cells) in (0, 1) and _is_number(cells[0] or "0") and ":" not in line
 
 
 def find_format(file: Path) -> str | None:
-    """None if the first line is in none of these formats."""
+    """Detects the format from the first line, or returns None if it is in none of these formats."""
     if is_criteo(file):
         return "criteo"
     words = next(_first_lines([file]), "").split()
@@ -80,13 +80,13 @@ def summarize_text(files: list[Path], form: str, column_names: list[str] | None)
                 values.setdefault(slot, count)
     if not values:
         raise BurnishError(f"{name} does not start with a line of {form} text.")
-    # In an order that does not depend on the lines'.
+    # Named slots are sorted, so that their order does not depend on the order of the lines.
     columns = list(values) if form == "slot_counts" else sorted(values, key=lambda slot: (len(slot), slot))
     return DataSummary(name, columns, values, label=next(iter(values)))
 
 
 def _counts(words: list[str]) -> list[int]:
-    """Of the slots on a line. The parser says what is wrong with a bad one."""
+    """Returns the number of values of each slot on a line. The engine's parser reports a bad line."""
     counts, at = [], 0
     while at < len(words):
         counts.append(int(words[at]) if words[at].isdecimal() and len(words[at]) < 10 else len(words))

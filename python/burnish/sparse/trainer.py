@@ -1,4 +1,4 @@
-"""The trainer of click models. It opens the data and names the folders, and the engine does the rest."""
+"""The trainer of click models. It opens the data and manages output_dir, and the engine trains."""
 
 import dataclasses
 import itertools
@@ -69,7 +69,7 @@ class CTRTrainer:
         elif model is not None:
             args.model_name_or_path = [os.fspath(model)]
         self._unloaded = [_saved_model(Path(name).expanduser()) for name in args.model_name_or_path or ()]
-        self._bases = [folder.resolve() for folder in self._unloaded]  # never deleted
+        self._bases = [folder.resolve() for folder in self._unloaded]  # These are never deleted.
         saved = ModelRecord.read(self._unloaded[-1]) if self._unloaded else None
         self.args = saved.with_saved_architecture(args, self._unloaded[-1]) if saved else args
         self._folder = Path(self.args.output_dir).expanduser()
@@ -109,7 +109,7 @@ class CTRTrainer:
             return self._loaded().parameters()
 
     def train(self, resume_from_checkpoint: Resume = None) -> TrainOutput:
-        """`resume_from_checkpoint` is a checkpoint, or True for the newest. None takes the config's."""
+        """Trains. `resume_from_checkpoint` is a checkpoint, True for the newest, or None for the config's."""
         if self._train is None:
             raise BurnishError("There is nothing to train on. Give a dataset_name.")
         resume = (
@@ -138,7 +138,7 @@ class CTRTrainer:
             return TrainOutput(step, metrics["train_loss"], self._log(metrics))
 
     def evaluate(self, eval_dataset: Any = None) -> dict[str, float]:
-        """`eval_auc` and `eval_logloss`, beside the table's figures. It creates no rows."""
+        """Returns `eval_auc`, `eval_logloss` and the table's statistics. It creates no rows in the table."""
         with self._ranks.propagate_errors():
             source = self._eval if eval_dataset is None else self._source(eval_dataset, "evaluate")
             if source is None:
@@ -148,7 +148,7 @@ class CTRTrainer:
             return self._log(metrics)
 
     def predict(self, dataset: Any) -> torch.Tensor:
-        """Each row's probability of a click, in their order. The rows need no label."""
+        """Returns each row's probability of a click, in order. The rows need no label."""
         pieces: list[torch.Tensor] = []
         with self._ranks.propagate_errors():
             self._loaded().predict(
@@ -157,7 +157,7 @@ class CTRTrainer:
         return torch.cat(pieces)
 
     def write_predictions(self, dataset: Any, file: Folder) -> None:
-        """The same as a CSV file, for any number of rows."""
+        """Writes the predictions to a CSV file, without holding them in memory."""
         with self._ranks.propagate_errors(), ExitStack() as held:
             output, rows = None, itertools.count(1)
             if self._ranks.is_main_process:
@@ -171,7 +171,10 @@ class CTRTrainer:
             self._loaded().predict(self._source(dataset, "predict").reader(self._record.schema), add)
 
     def save_model(self, output_dir: Folder | None = None) -> Path:
-        """Writes a checkpoint in the folder, which is then a `model_name_or_path`. Gives the checkpoint."""
+        """Writes a checkpoint in the folder, which can then be a `model_name_or_path`.
+
+        Returns the checkpoint.
+        """
         folder = self._folder if output_dir is None else Path(output_dir).expanduser()
         with self._ranks.propagate_errors(), defer_signals(folder):
             checkpoint = folder / f"checkpoint-{self._loaded().step}"
@@ -223,14 +226,14 @@ class CTRTrainer:
         return _sparse.ClickTrainer(json.dumps(options), device, self._ranks.world)
 
     def _loaded(self) -> _sparse.ClickTrainer:
-        """A saved model is loaded when it is first needed, so that resuming does not load two."""
+        """Returns the engine, loading a saved model on first use so that resuming does not load two."""
         for folder in self._unloaded:
             self._engine.load(folder, resumes=False)
         self._unloaded = []
         return self._engine
 
     def _start(self, source: ClickDataset, checkpoint: Path | None) -> TrainingData:
-        """Nothing in output_dir moves until the data and the model have been read."""
+        """Begins a run. Nothing in output_dir is moved until the data and the model have been read."""
         record, data = self._ranks.run_on_all("reading the data", lambda: self._read(source, checkpoint))
         before, self._record = self._record.schema, record
         if (list(before.widths), before.numeric) != (list(record.schema.widths), record.schema.numeric):
@@ -246,10 +249,10 @@ class CTRTrainer:
         return data
 
     def _read(self, source: ClickDataset, checkpoint: Path | None) -> tuple[ModelRecord, TrainingData]:
-        """Raises if the checkpoint is of another run, or of other data."""
+        """Opens the training data. Raises if the checkpoint belongs to another run or to other data."""
         schema, shuffle_rows = self._record.schema, self.args.shuffle_rows
         earlier = ModelRecord.read(checkpoint) if checkpoint else None
-        if earlier:  # What the options leave open stays as it was: the columns' kinds, and the order.
+        if earlier:  # The checkpoint fixes the column types and the order, unless the options set them.
             if not self._bases:
                 summary = source.summarize(earlier.schema.needed(labelled=True), [*earlier.schema.numeric])
                 schema = Schema.of(summary, self.args)
@@ -271,9 +274,9 @@ class CTRTrainer:
             and not self.args.allow_dataset_change
         ):
             raise BurnishError(
-                f"{checkpoint} was trained on other rows than the dataset now has. Give it the same data, or "
-                "set allow_dataset_change to go on at the same position in this data. To train on all of "
-                "this data, give the checkpoint as model_name_or_path instead."
+                f"{checkpoint} was trained on different rows than the dataset now has. Give it the same "
+                "data, or set allow_dataset_change to continue at the same position in this data. To train "
+                "on all of this data, give the checkpoint as model_name_or_path instead."
             )
         return record, data
 
@@ -342,7 +345,7 @@ class CTRTrainer:
         return dataclasses.replace(self._record, fingerprint=fingerprint)
 
     def _close_data(self) -> None:
-        """Frees its temporary file."""
+        """Releases the training data, which frees its temporary file."""
         self._record, self._data = self._current_record(), None
 
     def _export(self, kind: str) -> None:
@@ -351,13 +354,13 @@ class CTRTrainer:
 
 
 def _saved_model(folder: Path) -> Path:
-    """A run's folder stands for the checkpoint at which it ended, or else its newest."""
+    """Resolves a run's folder to the checkpoint at which the run ended, or else to its newest."""
     if not folder.is_dir():
         raise BurnishError(
-            f"There is no folder {folder}. A model is a saved one's folder, or lr, fm, dnn, deepfm or dcnv2."
+            f"There is no folder {folder}. Give a saved model's folder, or lr, fm, dnn, deepfm or dcnv2."
         )
     checkpoints, logs = checkpoints_in(folder), list(read_lines(folder / "metrics.jsonl"))
-    # A run that went on from an earlier checkpoint may have ended before the abandoned ones.
+    # A run that resumed an earlier checkpoint may have ended at a lower step than the abandoned ones.
     last = max((entry.get("step", 0) for entry in logs), default=0)
     if last in checkpoints and any(entry.get("step") == last and "train_runtime" in entry for entry in logs):
         return checkpoints[last]

@@ -1,4 +1,4 @@
-"""A run's examples: in an order that mixes the whole dataset, and with a fingerprint of those read."""
+"""Shuffles a run's examples across the whole dataset, and fingerprints those that have been read."""
 
 import math
 import random
@@ -17,35 +17,35 @@ from burnish.data.cache import RecordFile
 from burnish.sparse.schema import Schema
 from burnish.sparse.sources import ClickDataset
 
-# A checkpoint's place in the data depends on these.
+# A checkpoint's position in the data depends on these.
 _CHUNK_ROWS = 256
 _GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 
-# A block of examples, its bytes, and where each example starts in those.
+# This is a block of examples, its serialised bytes, and the offset of each example in those.
 _Block = tuple[_sparse.Examples, bytes, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Of a dataset's first examples, whatever their file is called and however it is written."""
+    """A checksum of a dataset's first examples, which does not depend on the file's name or format."""
 
     rows: int = 0
     crc32: int = 0
-    is_whole: bool = False  # Whether the dataset ends there.
+    is_whole: bool = False  # The dataset ends after these rows.
 
     def extended(self, data: bytes, rows: int) -> "Fingerprint":
         return Fingerprint(self.rows + rows, zlib.crc32(data, self.crc32))
 
 
 class TrainingData:
-    """With a seed, each day's rows wait in a temporary file, and come back in chunks from all over it.
+    """With a seed, writes each day's rows to a temporary file and reads them back in scattered chunks.
 
-    The engine then shuffles a buffer of those chunks, so rows that were sorted are evenly mixed.
+    The engine then shuffles a buffer of those chunks, so even sorted rows are evenly mixed.
     """
 
     def __init__(self, source: ClickDataset, schema: Schema, seed: int | None) -> None:
         self._source, self._schema, self._seed = source, schema, seed
-        self.fingerprint = Fingerprint()  # Of all that has been read.
+        self.fingerprint = Fingerprint()  # This covers all the rows read so far.
         self._only_day: list[tuple[int, RecordFile]] = []
         self._first_epoch: Iterator[_sparse.Examples] | None = None
         # The first day is read now, on the main thread, where Ctrl-C can interrupt it.
@@ -103,7 +103,7 @@ class TrainingData:
 
 
 def _in_chunks(blocks: Iterable[_Block]) -> RecordFile:
-    """The chunks are the same wherever the blocks end."""
+    """Stores the examples in chunks of a fixed number of rows, regardless of where the blocks end."""
     chunks, rest, rows = RecordFile(), b"", 0
     for _, data, offsets in blocks:
         start = 0
@@ -117,7 +117,7 @@ def _in_chunks(blocks: Iterable[_Block]) -> RecordFile:
 
 
 def _strided_order(size: int, seed: int | None) -> Iterable[int]:
-    """Each number below `size` once, so that any stretch of them covers the whole range evenly."""
+    """Permutes `range(size)` so that any consecutive part of the result covers the range evenly."""
     if size * _CHUNK_ROWS <= SHUFFLE_BUFFER_ROWS:
         return range(size)
     stride = next(each for each in count(round(size * _GOLDEN_SECTION)) if math.gcd(each, size) == 1)

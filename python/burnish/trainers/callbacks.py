@@ -26,7 +26,7 @@ class _ReadOnlyGroup(dict[str, Any]):
 
 
 class OptimizerView:
-    """A callback's `optimizer` and `lr_scheduler`. They give the latest step's learning rate."""
+    """The `optimizer` and `lr_scheduler` that callbacks receive. Both report the latest learning rate."""
 
     learning_rate = 0.0
 
@@ -55,7 +55,7 @@ _STATE_OF_PROGRESS = {
 
 
 class Callbacks(CallbackHandler):
-    """transformers' handler, which here asks for the model only when a callback is there to receive it."""
+    """transformers' `CallbackHandler`, changed to build the model only if a callback will receive it."""
 
     def __init__(self, args: TrainingConfig, model: Callable[[], Any], tokenizer: Any) -> None:
         super().__init__([DefaultFlowCallback], None, tokenizer, view := OptimizerView(), view)
@@ -69,7 +69,7 @@ class Callbacks(CallbackHandler):
         self.model = self._get_model() if self.callbacks else None
         returned = super().call_event(event, args, state, control, **kwargs)
         self.model = None
-        # A callback may answer with a new object, and everyone else holds this one.
+        # A callback may return a new control object, but the trainer and the loop hold this one.
         vars(control).update(vars(returned))
         return control
 
@@ -78,7 +78,7 @@ class Callbacks(CallbackHandler):
         return any(getattr(each, "__func__", each) is not getattr(TrainerCallback, event) for each in methods)
 
     def has_user_callbacks(self) -> bool:
-        """Whether any is the script's, and so may change the weights."""
+        """Whether any callback comes from the user's script, and so may change the weights."""
         kinds = [type(callback) for callback in self.callbacks]
         is_ours = (kind.__module__.startswith(("transformers.", "burnish.")) for kind in kinds)
         return TrainerCallback in kinds or not all(is_ours)
@@ -92,11 +92,11 @@ class Callbacks(CallbackHandler):
         )
 
     def states(self) -> Any:
-        """Of the callbacks that have one, as transformers keeps them in trainer_state.json."""
+        """Returns the callbacks' states in the form that transformers keeps in trainer_state.json."""
         return TrainerState(stateful_callbacks=self._stateful()).stateful_callbacks
 
     def restore(self, states: Any) -> None:
-        """Gives the script's own objects their attributes back. Their arguments stay as it chose them."""
+        """Restores the attributes of the script's callbacks. Their constructor arguments are not changed."""
         waiting = {name: list(each) if isinstance(each, list) else [each] for name, each in states.items()}
         for callback in self._stateful():
             if saved := waiting.get(type(callback).__name__):
@@ -134,7 +134,7 @@ def call_event(trainer: TrainerAPI, event: str, **details: Any) -> None:
 def exposing_progress(
     progress: _engine.Progress, state: TrainerState, control: TrainerControl
 ) -> Iterator[None]:
-    """Shows the engine's progress in `state` and `control`, and afterwards hands it the flags."""
+    """Copies the engine's progress into `state` and `control`, and afterwards copies the flags back."""
     for ours, theirs in _STATE_OF_PROGRESS.items():
         setattr(state, ours, getattr(progress, theirs))
     for flag in _FLAGS:
@@ -143,7 +143,7 @@ def exposing_progress(
     for name in ("max_steps", "logging_steps", "eval_steps", "save_steps"):
         if getattr(state, name) != getattr(progress, name):
             advice = "set control.should_training_stop" if name == "max_steps" else f"change args.{name}"
-            raise BurnishError(f"A callback changed state.{name}, which only reports: {advice} instead.")
+            raise BurnishError(f"A callback changed state.{name}, which is read-only: {advice} instead.")
     for flag in _FLAGS:
         setattr(progress, flag, bool(getattr(control, flag)))
 
@@ -158,7 +158,7 @@ def set_best_metric_defaults(args: TrainingConfig) -> None:
 def update_best_metric(
     args: TrainingConfig, state: TrainerState, metrics: Mapping[str, float]
 ) -> float | None:
-    """The evaluation's `metric_for_best_model`, whose best value so far `state` keeps."""
+    """Returns the evaluation's `metric_for_best_model`, and records it in `state` if it is a new best."""
     name = "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
     if name not in metrics:
         if args.metric_for_best_model is None and args.lr_scheduler_type != "reduce_lr_on_plateau":
@@ -172,7 +172,7 @@ def update_best_metric(
 
 
 _TIMINGS = ("runtime", "samples_per_second")
-# The other trainers' reward functions may log any metric.
+# These are the metrics of the offline trainers. In RL, reward functions may log any metric.
 EVAL_METRICS: dict[str, tuple[str, ...]] = {
     "sft": ("loss", "entropy", "mean_token_accuracy"),
     "reward": ("loss", "accuracy", "margin", "min_reward", "mean_reward", "max_reward"),
@@ -184,7 +184,10 @@ EVAL_METRICS: dict[str, tuple[str, ...]] = {
 
 
 def check_best_metric(trainer: TrainerAPI, datasets: Collection[str]) -> None:
-    """`datasets` are the names of the evaluation datasets, or "" for the only one."""
+    """Refuses, before training, a `metric_for_best_model` that no evaluation will produce.
+
+    `datasets` are the names of the evaluation datasets, or "" if there is only one.
+    """
     args = trainer.args
     is_watched = args.metric_for_best_model or args.lr_scheduler_type == "reduce_lr_on_plateau"
     if not is_watched or (args.eval_strategy == "no" and not args.eval_on_start) or _may_add_metrics(trainer):
@@ -202,7 +205,7 @@ def check_best_metric(trainer: TrainerAPI, datasets: Collection[str]) -> None:
 
 
 def _may_add_metrics(trainer: TrainerAPI) -> bool:
-    """Whether any code of the script's gets hold of an evaluation's metrics."""
+    """Whether any of the user's code receives an evaluation's metrics, and so could add to them."""
     methods = [trainer.evaluate, trainer.log, *(c.on_evaluate for c in trainer.callback_handler.callbacks)]
     packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods}
     is_wrapped = any(hasattr(method, "__wrapped__") for method in methods)
@@ -212,6 +215,6 @@ def _may_add_metrics(trainer: TrainerAPI) -> bool:
 def _trackers(names: Iterable[str]) -> list[Any]:
     if not names:
         return []
-    from burnish.logs.trackers import make_trackers  # transformers' integrations take a second to import
+    from burnish.logs.trackers import make_trackers  # This takes a second to import.
 
     return make_trackers(names)

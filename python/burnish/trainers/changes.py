@@ -1,4 +1,4 @@
-"""Finds the options that a script or a callback has changed, and refuses those that cannot take effect."""
+"""Applies the changes that a script or a callback makes to a trainer, or refuses them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from burnish.trainers.models import ModelSet
 from burnish.trainers.outputs import OutputDir
 from burnish.trainers.rewards import RewardManager
 
-# Of the options that Python reads, these are read each time that they are used, or only label the run.
+# Python reads these options each time that they are used, or they only label the run.
 _READ_WHEN_USED = """
     warmup_ratio rpo_alpha optim generation_kwargs stop_token stop_token_id reward_label reward_timeout
     log_completions num_completions_to_print do_eval metric_for_best_model greater_is_better
@@ -32,13 +32,14 @@ _READ_BY_TRAIN = """
     output_dir resume_from_checkpoint overwrite_output_dir allow_dataset_change dry_run save_total_limit
     profile group_by_length accelerator_config
 """.split()  # noqa: SIM905
-# A change to one of these makes the rows be tokenised again.
+# Changing one of these tokenises the rows again.
 _DATA_OPTIONS = """
     max_length max_prompt_length max_completion_length truncation_mode dataset_text_field
     completion_only_loss assistant_only_loss shuffle_dataset seed packing packing_strategy eval_packing
     chat_template_kwargs dataset_kwargs length_column_name
 """.split()  # noqa: SIM905
-# The engine takes any change to its options between runs. These lay out a run, so they stay as it began.
+# Any engine option may change between runs. These define a run's batches and memory, so they are fixed during
+# it.
 _FIXED_IN_A_RUN = """
     num_train_epochs max_steps total_episodes per_device_train_batch_size gradient_accumulation_steps
     dataloader_drop_last train_sampling_strategy seed data_seed shuffle_dataset num_generations
@@ -156,7 +157,9 @@ class OptionChanges:
         self._values_at_start, self._changed_in_run = self._values, set()
 
     def since_run_began(self, args: TrainingConfig) -> dict[str, list[Any]]:
-        """The first and the present value of each option that changed. Hub options may be secrets."""
+        """Returns the first and current value of each changed option, except hub options, which may be
+        secret.
+        """
         now = self._values if self._as_text(args) == self._text else args.honoured_values()
         first = now | self._values_at_start
         return {
@@ -167,7 +170,7 @@ class OptionChanges:
         }
 
     def restore(self, args: TrainingConfig, changes: Mapping[str, list[Any]]) -> None:
-        """Repeats a checkpoint's changes, but not to an option that the user has given another value."""
+        """Reapplies a checkpoint's changes, except to an option that the user has since changed."""
         for name, (first, latest) in changes.items():
             if self._values_at_start.get(name) in (first, latest):
                 setattr(args, name, latest)
@@ -175,7 +178,7 @@ class OptionChanges:
                 self._changed_in_run.add(name)
 
     def take(self, args: TrainingConfig, *, in_run: bool) -> set[str]:
-        """The names of those that differ from the last time. It is quick if none does."""
+        """Returns the names of the options that changed since the last call. It is fast if none did."""
         self._sync_from_trl_config(args)
         if self._as_text(args) == self._text:
             return set()
@@ -192,7 +195,7 @@ class OptionChanges:
         return changed
 
     def _sync_from_trl_config(self, args: TrainingConfig) -> None:
-        """The trainer has a copy of a config of TRL's, and the script may still change its own."""
+        """Copies later changes from a TRL config object, of which the trainer holds only a converted copy."""
         earlier, self._original = self._original, _attributes_of_original(args)
         for name, text in self._original.items():
             if earlier and earlier.get(name) != text:

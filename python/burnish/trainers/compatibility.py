@@ -15,7 +15,7 @@ from burnish.ranks.collectives import Ranks
 class CommonArguments(TypedDict, total=False):
     callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None
     peft_config: Any
-    tokenizer: Any  # the older name of processing_class
+    tokenizer: Any  # This is the older name of processing_class.
 
 
 _ENGINE_LOSS = "losses are computed in the engine; see loss_type"
@@ -40,7 +40,7 @@ UNSUPPORTED_ARGUMENTS = {
 
 
 def refuse_arguments(arguments: Mapping[str, Any], where: str) -> None:
-    """Names each argument that is unknown, or that asks for something that is not built."""
+    """Raises one error that names every argument that is unknown or not supported."""
     known = [*CommonArguments.__annotations__, "args", "train_dataset", "eval_dataset", "processing_class"]
     problems = [unknown_option(name, known, where) for name in arguments if name not in UNSUPPORTED_ARGUMENTS]
     problems += [
@@ -52,8 +52,9 @@ def refuse_arguments(arguments: Mapping[str, Any], where: str) -> None:
         raise OptionsError(*problems)
 
 
-# The members of TRL's and transformers' trainers, older ones included, that nothing here uses, by reason.
-# A test checks that every other member of the installed TRL's is honoured, or cannot change the result.
+# These members of TRL's and transformers' trainers, older ones included, are never used here. They are
+# grouped by the reason. A test checks that every other member of the installed TRL is honoured or cannot
+# change the result.
 _UNUSED_BY_REASON = {
     _ENGINE_LOSS: """
         compute_loss _compute_loss compute_liger_loss training_step prediction_step dpo_loss
@@ -95,7 +96,7 @@ UNUSED = UNSUPPORTED_ARGUMENTS | {
     name: why for why, names in _UNUSED_BY_REASON.items() for name in names.split()
 }
 
-# Attributes in which TRL's trainers keep a copy of an option. Here they read and write the option itself.
+# TRL's trainers copy these options to attributes. Here the attributes read and write the option itself.
 _SAME_NAME = """
     beta temperature top_k top_p min_p repetition_penalty max_completion_length max_prompt_length
     max_length num_generations num_generations_eval num_iterations epsilon epsilon_high loss_type
@@ -110,7 +111,7 @@ OPTION_ATTRIBUTES = {name: name for name in _SAME_NAME.split()} | {
     "precompute_ref_logps": "precompute_ref_log_probs",
 }
 
-# The constructor has loaded these, or built on them.
+# These cannot be replaced once the constructor has used them.
 FIXED = ("processing_class", "_tokenizer", "ref_model", "reward_model", "accelerator")
 
 
@@ -119,7 +120,7 @@ class CheckedAttributes:
 
     _is_constructed = False
 
-    # Hidden from type checkers, which would otherwise accept any attribute.
+    # These methods are hidden from type checkers, which would otherwise accept any attribute.
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
@@ -205,9 +206,10 @@ class AcceleratorView:
 
 
 def refuse_overrides(trainer: type) -> None:
-    """A class that replaces a member which nothing here calls would otherwise train as if it did not."""
+    """Refuses a subclass that overrides a member which Burnish never uses, since it would have no effect."""
     reasons = {name: why for name, why in UNUSED.items() if getattr(trainer, name, None) is not None}
-    # A method of any other release of TRL shows that it is an override by calling the one that it replaces.
+    # An override from another TRL release is recognised by its call to a `super()` method that does not
+    # exist.
     for position, owner in enumerate(trainer.__mro__):
         for name, member in vars(owner).items():
             names = getattr(getattr(member, "__code__", None), "co_names", ())

@@ -22,18 +22,18 @@ from burnish.models.tensors import sample_step
 from burnish.notices import notice
 
 _CHANGED_IN_RUN = (
-    "{} was changed in a way that needs it to be loaded again, which cannot be done in mid-run. A callback "
-    "may edit weights in place, and freeze or unfreeze parameters that were trainable when training began. "
-    "To unfreeze one later, leave it trainable and freeze it in on_train_begin."
+    "{} was changed in a way that needs it to be loaded again, which cannot be done during training. A "
+    "callback may edit weights in place, and freeze or unfreeze parameters that were trainable when "
+    "training began. To unfreeze one later, leave it trainable and freeze it in on_train_begin."
 )
 
 
 class ModelSet:
-    """The policy, and perhaps a reference and a `second` model: PPO's critic or PRIME's reward model.
+    """The policy and, where the algorithm needs them, a reference, a critic and a reward model.
 
-    The engine lays out its buffers by what trains. So when a script freezes, resizes or merges parameters
-    through `trainer.model`, the policy is loaded again from that object before the engine next runs. The
-    optimizer's state and the reference outlive that, and any change of options.
+    The layout of the engine's buffers depends on which parameters train. So when a script freezes, resizes or
+    merges parameters through `trainer.model`, the policy is reloaded from that object before the engine next
+    runs. The optimizer's state and the reference survive both that and any change of options.
     """
 
     policy: EngineModel
@@ -50,17 +50,18 @@ class ModelSet:
             mesh=mesh,
         )
         self.reference: EngineModel | None = None
-        self.critic: EngineModel | None = None  # PPO's, unless it is a head on the policy
-        self.reward_model: EngineModel | None = None  # PRIME's
+        self.critic: EngineModel | None = None  # PPO has one, unless the critic is a head on the policy.
+        self.reward_model: EngineModel | None = None  # This is PRIME's process reward model.
         self._trained_policy: Callable[[], EngineModel | None] = lambda: None
         self._engine: _engine.Trainer | None = None
         self._options: Mapping[str, Any] = {}
         self._state = _engine.TrainingState()
         self._initial_weights: InitialWeights | None = None
         self._reference_edits: WeightEdits | None = None
-        self._ever_frozen: list[set[str]] = [set(), set()]  # in this run, of the policy and the second model
+        # For each model that trains, these are the parameters that were frozen at any time in this run.
+        self._ever_frozen: list[set[str]] = [set(), set()]
         self.is_training = False
-        self._trained_before_reset = False  # under an earlier state
+        self._trained_before_reset = False  # The policy trained before `_state` was replaced.
 
     @property
     def loaded(self) -> list[EngineModel]:
@@ -122,7 +123,7 @@ class ModelSet:
             raise BurnishError("trainer.model cannot be replaced during training.")
         before, earlier = self.policy, self.policy.source
         is_same_model = modules.base_of(module) is modules.base_of(before.module)
-        # The module's own dtype is now that of the engine's weights, not the one that the user chose.
+        # The module now has the dtype of the engine's weights, so the user's original dtype is carried over.
         source = dataclasses.replace(ModelSource.of(module), dtype=earlier.dtype)
         if source.name == earlier.files.name:
             source = dataclasses.replace(
@@ -133,11 +134,11 @@ class ModelSet:
             )
         self._engine = None
         initial = InitialWeights(source)
-        # A rank that has the whole model may be the only one to change it, as for saving it merged.
+        # If every rank has the full model, one rank may change it alone, for example to save it merged.
         self.policy = self._load(source, self.policy.head, loads_on_all_ranks=self.policy.engine.is_spread)
         self.policy.share_weights()
         for name in before.engine.shapes() if is_same_model else ():
-            if name.startswith("value_head."):  # The module has no place for it.
+            if name.startswith("value_head."):  # The value head is not part of the module.
                 self.policy.engine.assign(name, before.engine.gather(name))
         has_trained = self._state.has_trained or self._trained_before_reset
         is_continued = (
@@ -146,7 +147,8 @@ class ModelSet:
         if is_continued and (before.lora is None or self.policy.lora is not None):
             self._state.move_optimizer(before.engine, self.policy.engine)
             return
-        # Merging an adapter has changed the frozen weights that its reference shares.
+        # The state is reset for another model, and also after merging an adapter, which changes the frozen
+        # weights that the reference shares.
         self._state, self._trained_before_reset = _engine.TrainingState(), is_continued
         if not is_continued:
             if has_trained:
@@ -164,7 +166,7 @@ class ModelSet:
         return self.policy
 
     def frozen(self) -> list[dict[str, bool]]:
-        """For each model that trains, the parameters frozen in this run, and whether each still is."""
+        """For each model that trains, maps the parameters frozen in this run to whether they still are."""
         for model in self._trained():
             model.sync_frozen()
         pairs = zip(self._trained(), self._ever_frozen, strict=False)
@@ -175,17 +177,17 @@ class ModelSet:
             model.set_frozen(its)
             ever.update(its)
         if self._initial_weights and self._initial_weights.is_checkpoint:
-            self._initial_weights = None  # The run began before that checkpoint.
+            self._initial_weights = None  # That checkpoint does not hold the run's initial weights.
 
     def sync_weight_edits(self) -> None:
-        """Takes up the weights that a callback may have edited, in the bfloat16 copies and the reference."""
+        """Copies the weights that a callback may have edited to the bfloat16 copies and the reference."""
         for model in self._trained():
             model.engine.refresh()
         if self._reference_edits:
             self._reference_edits.sync()
 
     def engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
-        """The engine's trainer, under these options and over the models as a script has left them."""
+        """Returns the engine's trainer for these options, rebuilding it if they or the models changed."""
         policy = self.current_policy()
         if "reward_names" in options:
             options = policy.sampling(options)
@@ -253,7 +255,9 @@ class ModelSet:
         )
 
     def _load_reference_late(self, options: Mapping[str, Any]) -> None:
-        """For options that need a reference only after some training, as when beta rises from 0."""
+        """Loads the initial weights as the reference if one is first needed after training, as when beta
+        rises.
+        """
         state, weight = self._state, options.get("beta") or options.get("kl_coef")
         is_needed = weight and not (options.get("precompute_ref_log_probs") and state.has_trained)
         if (
@@ -286,12 +290,15 @@ class ModelSet:
                 model.gather()
 
     def drop_gathered_weights(self) -> None:
-        """Copies of spread weights are about to be out of date."""
+        """Discards gathered copies of sharded or pipelined weights, which are about to be out of date."""
         for model in self._trained():
             model.drop_gathered_weights()
 
     def _trained(self) -> list[EngineModel]:
-        """PRIME's copy of the policy came from the same object, which is not its own."""
+        """The models whose modules a script can change.
+
+        PRIME's copy of the policy has no module of its own.
+        """
         auxiliary = self.critic or self.reward_model
         if auxiliary and auxiliary.source.module is not self.policy.source.module:
             return [self.policy, auxiliary]
@@ -305,10 +312,13 @@ class ModelSet:
 
 
 class InitialWeights:
-    """Keeps no copy of them. It reads the model's files again, if those still hold the same weights."""
+    """Reloads the weights that a model had before training, for a reference that is needed only later.
+
+    It keeps no copy. It reads the model's files again, and checks that they still hold the same weights.
+    """
 
     def __init__(self, source: ModelSource) -> None:
-        # The weights of a loaded model's adapter are in no file.
+        # The adapter of a loaded PEFT model may not be in any file.
         has_files = source.files.name and not (source.module is not None and source.lora)
         self._source = dataclasses.replace(source.copied(), module=None) if has_files else None
         self._samples: dict[str, list[float]] = {}
@@ -333,7 +343,7 @@ class InitialWeights:
 
 
 def _samples_of(model: EngineModel) -> dict[str, list[float]]:
-    """In bfloat16, which is how a model that does not train may hold them."""
+    """Samples each tensor in bfloat16, since a frozen model may hold its weights in that dtype."""
     engine = model.engine
     return {
         name: engine.sample(name, sample_step(shape)).to(torch.bfloat16).tolist()

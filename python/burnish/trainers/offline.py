@@ -1,4 +1,4 @@
-"""The trainers that learn from given text: SFT, reward models and DPO."""
+"""The trainers that learn from a fixed dataset: SFT, reward models and DPO."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class RewardTrainer(OfflineTrainer[RewardConfig]):
 
 
 class DPOTrainer(OfflineTrainer[DPOConfig]):
-    """Direct preference optimization. Without `ref_model`, the reference is the model as it starts."""
+    """Direct preference optimization. Without `ref_model`, the reference is the initial model."""
 
     config_class = DPOConfig
 

@@ -99,7 +99,7 @@ class PPOTrainer(OnlineTrainer[PPOConfig]):
 
     @property
     def value_model(self) -> Any:
-        """The separate critic, as a sequence classifier over the weights that train, or None."""
+        """The separate critic, as a sequence classifier that shares the trained weights, or None."""
         return self._models.critic and self._models.critic.module
 
     def _load_models(self, source: ModelSource, peft_config: Any) -> None:
@@ -123,7 +123,8 @@ class PRIMETrainer(OnlineTrainer[PRIMEConfig]):
 
     def _load_models(self, source: ModelSource, peft_config: Any) -> None:
         given = _first(self._given_prm, self.args.prm_model_path)
-        # Its rewards are differences between nearly equal log-probabilities, which bfloat16 would round away.
+        # PRIME's rewards are differences between nearly equal log-probabilities, which bfloat16 would round
+        # away.
         load_options = {"use_fused_kernels": self.args.prm_use_fused_kernels, "bf16": False}
         self._models.load_reward_model(given, source, peft_config, **load_options)
         super()._load_models(source, peft_config)

@@ -1,4 +1,4 @@
-"""Decides what a trainer may replace in the folders that it writes to, and sets aside the rest."""
+"""Decides which files a trainer may replace when it saves, and moves the others to previous-runs."""
 
 import filecmp
 import os
@@ -20,27 +20,24 @@ from burnish.runs.folder import lock_folder
 from burnish.trainers.callbacks import TrainerAPI
 
 Stamp = tuple[int, int] | None
-# The runs that this process has begun, by its id and their folder, with the stamp of each one's run.json.
+# The stamp of run.json for each run that this process has begun, by process id and folder.
 _runs_of_process: dict[tuple[int, Path], Stamp] = {}
 
 
 class OutputDir:
-    """What one trainer has written. Only the first rank calls the methods that change a folder."""
+    """Tracks what one trainer has written. Only the main process calls the methods that change a folder."""
 
     def __init__(self, trainer: TrainerAPI) -> None:
         self._trainer = trainer
-        self._pinned: dict[str, Path] = {}  # output_dir as an absolute path, from when `train` was called
+        self._pinned: dict[str, Path] = {}  # `train` fixes output_dir's absolute path here.
         self._locked_folder: Path | None = None
-        self._was_refused = False  # whether `train` was called and no run began
-        self._trained_in: dict[Path, Stamp] = {}  # with the stamp of run.json
+        self._was_refused = False  # `train` was called, but no run began.
+        self._trained_in: dict[Path, Stamp] = {}  # This has the stamp of run.json in each folder.
         self._resumed_in: Path | None = None
         self._written: dict[Path, Stamp] = {}
-        self._saved_during_training: set[Path] = (
-            set()
-        )  # files that were saved during the latest call of `train`
-        self._archives_awaiting_model: dict[
-            Path, Path
-        ] = {}  # a run that was set aside while its model was in use
+        self._saved_during_training: set[Path] = set()
+        # These archives belong to runs whose model stayed in place because it was in use.
+        self._archives_awaiting_model: dict[Path, Path] = {}
 
     @property
     def path(self) -> Path:
@@ -54,7 +51,7 @@ class OutputDir:
         return is_of_process or self.has_trained(folder)
 
     def has_trained(self, folder: Path | None = None) -> bool:
-        """With a folder, whether the run that is there now is this trainer's."""
+        """Whether this trainer has trained. Given a folder, whether the run that is now there is its own."""
         if folder is None:
             return bool(self._trained_in)
         if (folder := folder.resolve()) not in self._trained_in:
@@ -87,9 +84,10 @@ class OutputDir:
         self._was_refused = False
 
     def make_room(self, resumed: Path | None, logs: Iterable[str], *, keep_model: bool) -> Path | None:
-        """A model that the run started from stays until a save replaces it, so that a restart finds it.
+        """Archives the run that is in output_dir, and any user's files with the names in `logs`.
 
-        `logs` are the names of the files that the run will write.
+        With `keep_model`, the model that this run starts from stays until a save replaces it, so that a
+        restart can find it.
         """
         folder = self.path
         previous = archive_run(folder, resumed, keep_model=keep_model)
@@ -100,7 +98,7 @@ class OutputDir:
         return previous
 
     def may_log(self) -> bool:
-        """A trainer that only evaluates adds no line to another run's metrics.jsonl, or to the user's."""
+        """Whether metrics.jsonl may be extended. It may not if it is another run's or the user's own file."""
         if self.has_trained(folder := self.path):
             return True
         return not contents.holds_run(folder) and not contents.is_user_file(folder / "metrics.jsonl")
@@ -122,7 +120,7 @@ class OutputDir:
 
     @contextmanager
     def _replacing_results(self, *names: str) -> Iterator[None]:
-        """Keeps a copy of each of these files, unless this trainer or the run that it resumed wrote it."""
+        """Archives a copy of each of these files, unless this trainer or the run that it resumed wrote it."""
         self.check_not_refused(self.path)
         folder = self.path.resolve()
         paths = [folder / name for name in names]
@@ -144,10 +142,10 @@ class OutputDir:
     def staging(
         self, folder: Path, inputs: Collection[Path], *, overwrite: bool, is_trained_model: bool
     ) -> Iterator[Path]:
-        """Gives an empty folder, whose files replace the model in `folder` unless the block fails.
+        """Yields an empty folder, whose files replace the model in `folder` if the block succeeds.
 
-        `inputs` are the folders that the trainer's models were read from. The model that was last trained
-        replaces what was saved of it during training. Any other weights are set aside.
+        `inputs` are the folders that the trainer's models were read from. The trained model overwrites what
+        was saved of it during training. Any other weights are archived.
         """
         make_writable(folder)
         folder = folder.resolve()
@@ -213,7 +211,10 @@ class OutputDir:
 
 @contextmanager
 def staging_in_checkpoint(checkpoint: Path) -> Iterator[Path]:
-    """The checkpoint has the policy already, so only a critic or a reward model is added to it."""
+    """Stages a save into a checkpoint.
+
+    It already has the policy, so only a critic or reward model is added.
+    """
     with tempfile.TemporaryDirectory(dir=checkpoint.parent, prefix=".saving-") as staged:
         yield Path(staged)
         for path in contents.matching(Path(staged), contents.AUXILIARY_MODELS):

@@ -1,4 +1,4 @@
-"""What makes a run the run that it is. Each checkpoint has this as run.json."""
+"""run.json, which identifies a run by its model, data and options. Every checkpoint has a copy."""
 
 import dataclasses
 import hashlib
@@ -26,14 +26,14 @@ from burnish.trainers.rewards import RewardManager
 VERSION = 2
 _FILE = "run.json"
 _SAMPLES_PER_TENSOR = 256
-# A checkpoint's place in the data, and in its rollout, is counted in batches of this shape.
+# A checkpoint's position in the data and in its rollout is counted in batches, which these options define.
 _BATCH_SHAPE = ("dataloader_drop_last", "num_generations", "num_iterations")
-# These may change along with the number of replicas, which changes the batch unless they make up for it.
+# These may change only together with the number of replicas, so that the total batch size can stay the same.
 _BATCH_SIZE = (
     *("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size"),
     "steps_per_generation",
 )
-# These say how a run was started. model_init_kwargs may also hold a hub token.
+# These only describe how a run was started. model_init_kwargs may also hold a hub token.
 _UNRECORDED = (
     *("output_dir", "overwrite_output_dir", "resume_from_checkpoint", "allow_dataset_change"),
     "model_init_kwargs",
@@ -42,10 +42,11 @@ _UNRECORDED = (
 
 @dataclass(frozen=True)
 class RunRecord:
-    """`model`, `reference` and `dataset` are fingerprints, so their files may move.
+    """The content of run.json. `model`, `reference` and `dataset` are fingerprints, so their files may move.
 
     `template_time` is the time that chat templates were given, in ISO format. Version 1 has none.
-    `loaded_model` is the model before a trainer's earlier calls of `train`, with which the run resumes too.
+    `loaded_model` is the fingerprint from before a trainer's earlier calls of `train`, and is also accepted
+    when resuming.
     """
 
     trainer: str
@@ -63,7 +64,7 @@ class RunRecord:
         values = read_json(checkpoint / _FILE)
         if (version := values.pop("version", None)) not in range(1, VERSION + 1):
             raise BurnishError(
-                f"{checkpoint / _FILE} is of version {version}, and this Burnish reads up to {VERSION}: "
+                f"{checkpoint / _FILE} has version {version}, and this Burnish reads up to {VERSION}: "
                 "resume it with the release that wrote it."
             )
         return cls(**values)
@@ -72,7 +73,9 @@ class RunRecord:
         write_results(folder / _FILE, {"version": VERSION} | dataclasses.asdict(self) | more)
 
     def resuming(self, checkpoint: Path, *, allow_dataset_change: bool) -> Self:
-        """This, as the rest of the checkpoint's run. Raises, saying what changed, if it is another run."""
+        """Returns this record as a continuation of the checkpoint's run, or raises an error saying what
+        differs.
+        """
         earlier = self.read(checkpoint)
         changes = changes_between({"replicas": 1} | earlier.options, self.options)
         fixed = _BATCH_SHAPE if "replicas" in changes else (*_BATCH_SIZE, *_BATCH_SHAPE)
@@ -81,7 +84,7 @@ class RunRecord:
             if not refused and not allow_dataset_change:
                 raise BurnishError(
                     f"{checkpoint} cannot be resumed as it was trained: {earlier._why_data_differs()}. Set "
-                    "allow_dataset_change to go on from the same position in the data as it is now."
+                    "allow_dataset_change to continue from the same position in the new data."
                 )
             if not refused:
                 notice("the dataset differs from the checkpoint's, and is read from the same position")
@@ -117,11 +120,13 @@ class RunRecord:
                 lora = lora | {"modules": [name for name in lora["modules"] if name not in left_out]}
             found += [f"LoRA's {change}" for change in changes_between(earlier.lora, lora).values()]
         elif self.lora or earlier.lora:
-            found.append("it trained the whole model, not LoRA" if self.lora else "it trained with LoRA")
+            found.append("it trained the full model, not LoRA" if self.lora else "it trained with LoRA")
         return found
 
     def _model_behind_checkpoint(self) -> str | None:
-        """Where the model is itself a checkpoint, the one that its run started from."""
+        """If the model is itself a checkpoint, returns the fingerprint of the model that its run started
+        from.
+        """
         folder = Path(self.model_name)
         return self.read(folder).model if (folder / "checkpoint.json").is_file() else None
 
@@ -190,7 +195,7 @@ class RunRecorder:
 
 
 def _fingerprint(model: EngineModel) -> str:
-    """Of a sample of the layers' weights, as bfloat16, so that it is the same in any precision."""
+    """Hashes a sample of the layers' weights in bfloat16, so that the hash is the same in any precision."""
     digest = hashlib.sha256()
     for name, shape in sorted(model.engine.shapes().items()):
         if re.search(r"\.\d+\.", name) and ".lora_" not in name:

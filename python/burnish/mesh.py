@@ -16,6 +16,17 @@ from burnish.notices import notice
 from burnish.ranks.collectives import Ranks, init_distributed
 from burnish.ranks.launch import Launch, cores_per_rank
 
+# These may differ between ranks, since scripts put times and rank numbers in them. Rank 0's values are used.
+_PER_RANK_OPTIONS = (
+    "output_dir",
+    "run_name",
+    "model_init_kwargs",
+    "disable_tqdm",
+    "report_to",
+    "hub_",
+    "trackio_",
+)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -67,18 +78,6 @@ class Layout:
             "pipeline": [range(replica, size, replicas) for replica in range(replicas)],
             "ends": [range(replica, size, max(size - replicas, replicas)) for replica in range(replicas)],
         }
-
-
-# These may differ between ranks, since scripts put times and rank numbers in them. Rank 0's values are used.
-_PER_RANK_OPTIONS = (
-    "output_dir",
-    "run_name",
-    "model_init_kwargs",
-    "disable_tqdm",
-    "report_to",
-    "hub_",
-    "trackio_",
-)
 
 
 @dataclass(frozen=True)

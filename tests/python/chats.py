@@ -60,7 +60,7 @@ def sft_text(row, tokenizer, **options):
 
 def prompts(rows, tokenizer, limits=None, **options):
     scorer = SimpleNamespace(gaps=lambda row: [], check_columns=lambda columns: None)
-    return data.prompt_dataset(rows, tokenizer, GRPOConfig(**options), scorer, **limits or {})
+    return data.PromptDataset(rows, tokenizer, GRPOConfig(**options), scorer, **limits or {})
 
 
 def prompt_ids(row, tokenizer, **options):

@@ -129,7 +129,7 @@ def test_a_damaged_checkpoint_is_named_and_passed_over(name, damage, sft, tmp_pa
     with pytest.raises(BurnishError, match=f"checkpoint-3 .*{name}"):
         run.train(tmp_path / "checkpoint-3")
     run.train(True)
-    assert "passed over" in caplog.text and "checkpoint-2, after step 2" in caplog.text
+    assert "It is skipped" in caplog.text and "checkpoint-2, after step 2" in caplog.text
     assert not runs.changed(runs.weights(whole), runs.weights(run))
     _engine.verify_checkpoint(str(tmp_path / "checkpoint-3"))
 

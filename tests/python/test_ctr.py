@@ -244,7 +244,7 @@ def test_a_resume_needs_the_same_rows_and_not_the_same_file(shuffle_rows, tmp_pa
     run(as_csv(rows), max_steps=3)
     flipped = rows | {"label": [1 - rows["label"][0], *rows["label"][1:]]}
     for other in (flipped, clicks.rows(seed=1), {name: cells[:-1] for name, cells in rows.items()}):
-        with pytest.raises(BurnishError, match=r"trained on other rows.*allow_dataset_change"):
+        with pytest.raises(BurnishError, match=r"trained on different rows.*allow_dataset_change"):
             run(as_csv(other))
     assert run(as_csv(rows, ";").replace("user", "User"), "b.csv", max_steps=5).global_step == 5
     assert run(as_csv(flipped), max_steps=7, allow_dataset_change=True).global_step == 7
@@ -352,7 +352,7 @@ def train_on_a_small_disk(pipe, folder, options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "earlier checkpoints are whole"),
+        ({}, "earlier checkpoints are intact"),
         pytest.param({"host_memory": 0}, "cannot be written or read", marks=needs_disk),
     ],
     ids=["a checkpoint", "the disk tier"],

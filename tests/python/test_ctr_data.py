@@ -400,5 +400,5 @@ def test_splits_and_slots_out_of_place_are_refused(tmp_path):
     schema = Schema.of(
         ClickDataset(written(tmp_path / "a", "1 0 1 5 1 7\n"), "train", config).summarize(), config
     )
-    with pytest.raises(BurnishError, match="keeps its label's"):
+    with pytest.raises(BurnishError, match="still needs a label"):
         read(written(tmp_path / "b", "1 5 1 7\n"), "predict", schema, ignored_columns=["2"])

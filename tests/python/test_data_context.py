@@ -161,7 +161,7 @@ def test_a_pair_keeps_its_question(row, prepare, qwen):
         (
             dpo,
             pair(CHAT[2:3], CHAT, [user("Q0"), *CHAT[1:]]),
-            "other turns before the answer",
+            "different turns before the answer",
         ),
         (reward, {"messages": CHAT, "chosen": "Yes.", "rejected": "No."}, "neither chosen nor rejected"),
         *(
@@ -302,7 +302,7 @@ def test_an_adapter_is_saved_with_its_stop_tokens(tmp_path):
     ],
 )
 def test_an_endless_stream_of_dropped_rows_is_refused(prepare, config, tokenizer, monkeypatch):
-    monkeypatch.setattr("burnish.data.rows.MAX_CONSECUTIVE_DROPS", 5)
+    monkeypatch.setattr("burnish.data.encoder.MAX_CONSECUTIVE_DROPS", 5)
     long, short = ({"completion": "B", **pair(prompt, "B", "C")} for prompt in ("The sky is blue. " * 4, "A"))
     some = Stream(lambda: itertools.cycle([long] * 4 + [short]))
     assert len(prepare(some, tokenizer, config(max_length=4)).fetch(list(range(8)))) == 8

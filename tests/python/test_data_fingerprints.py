@@ -13,7 +13,7 @@ ROW = {"prompt": "The sky is", "completion": " blue.", "chosen": " blue.", "reje
 
 
 def prompt_dataset(rows, tokenizer, args):
-    return data.prompt_dataset(rows, tokenizer, args, Scorer(think_format_reward, tokenizer, args))
+    return data.PromptDataset(rows, tokenizer, args, Scorer(think_format_reward, tokenizer, args))
 
 
 @pytest.mark.parametrize("form", [list, lambda rows: Stream(lambda: rows)], ids=["list", "stream"])

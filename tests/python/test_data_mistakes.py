@@ -18,7 +18,7 @@ LONG = "The sky is blue. " * 10
 def prompts(rows, tokenizer, context_length=None, reward=think_format_reward, **options):
     args = GRPOConfig(**options)
     scorer = Scorer(reward, tokenizer, args)
-    return data.prompt_dataset(rows, tokenizer, args, scorer, context_length=context_length)
+    return data.PromptDataset(rows, tokenizer, args, scorer, context_length=context_length)
 
 
 @pytest.mark.parametrize(

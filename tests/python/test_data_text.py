@@ -24,7 +24,7 @@ from tokenizers import processors
 from transformers import GenerationConfig
 
 from burnish import BurnishError, DPOConfig, RewardConfig, SFTConfig, data, generation
-from burnish.data import tokens
+from burnish.data import encoder, tokens
 from burnish.models import ModelSource
 from burnish.models.tokens import stop_token_ids
 
@@ -361,7 +361,7 @@ def test_long_rows_reach_the_tokenizer_a_little_at_a_time(tokenizer, monkeypatch
     )
     rows = [{"text": LONG * 20_000}] + [{"text": LONG * 200}] * 12
     assert sft(rows, tokenizer, max_length=8) == sft([{"text": LONG}] * 13, tokenizer, max_length=8)
-    assert max(sizes) < 2 * tokens.BATCH_CHARACTERS
+    assert max(sizes) < 2 * encoder.BATCH_CHARACTERS
     assert sum(sizes) < len(rows[0]["text"]) / 4
 
 

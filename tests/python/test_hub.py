@@ -201,7 +201,7 @@ def test_a_failed_upload_loses_no_training(hub, model_folder, tmp_path, caplog):
     hub.is_full = True
     run = runs.trained("SFT", model_folder(), tmp_path, PUSHING | SAVING)
     assert "checkpoint-3 is not on the hub" in caplog.text
-    with pytest.raises(BurnishError, match=r"saved here is whole.*storage limit"):
+    with pytest.raises(BurnishError, match=r"local copy is intact.*storage limit"):
         run.save_model()
     runs.assert_computes_as(AutoModelForCausalLM.from_pretrained(tmp_path), run)
 
@@ -258,7 +258,7 @@ def test_a_readme_that_someone_wrote_is_kept(model_folder, tmp_path, caplog):
     (tmp_path / "README.md").write_bytes(mine := "Mine, café.".encode("cp1252"))
     runs.trainer("SFT", model_folder(), tmp_path).save_model()
     assert (tmp_path / "README.md").read_bytes() == mine
-    assert "left as it is" in caplog.text
+    assert "left unchanged" in caplog.text
     assert torch.equal(
         AutoModelForCausalLM.from_pretrained(tmp_path).lm_head.weight, tiny.model().lm_head.weight
     )

@@ -73,7 +73,7 @@ def test_an_adapter_is_refused_once_its_base_is_saved_over(model_folder, tmp_pat
     first.train()
     first.save_model()
     for folder in (out, out / "checkpoint-2"):
-        with pytest.raises(BurnishError, match=r"trained over other weights.*base_model_name_or_path"):
+        with pytest.raises(BurnishError, match=r"trained on weights that differ.*base_model_name_or_path"):
             runs.trainer("SFT", folder, tmp_path / "unused")
     config = json.loads((out / "adapter_config.json").read_text())
     config["base_model_name_or_path"] = str(base / "previous-runs/run-1")

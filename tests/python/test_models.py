@@ -124,7 +124,7 @@ def test_a_classifier_scores_as_in_transformers(family, loaded, classifier_folde
 
 
 def test_a_language_model_is_no_reward_model_and_the_reverse(model_folder, classifier_folder):
-    with pytest.raises(BurnishError, match="no head that scores"):
+    with pytest.raises(BurnishError, match="no score head"):
         load_classifier(model_folder(), use_cpu=True, bf16=False)
     with pytest.raises(BurnishError, match="is a sequence classifier"):
         load(classifier_folder())

@@ -25,7 +25,7 @@ def start(tokenizer):
     def start(functions, rows=ROWS, **options):
         args = GRPOConfig(**options)
         scorer = Scorer(functions, tokenizer, args, trainer_state="state")
-        dataset = data.prompt_dataset(rows, tokenizer, args, scorer)
+        dataset = data.PromptDataset(rows, tokenizer, args, scorer)
         completions = tokenizer([" is", " is blue<|end|>", "#### 7", "?"])["input_ids"]
 
         def score(advantages=None):

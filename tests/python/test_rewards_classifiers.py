@@ -18,7 +18,7 @@ ANSWERS = [" wonderful.", " a dull and tedious mess."]
 def score(source, prompt="The film is", reward_tokenizer=None, answers=ANSWERS, **options):
     tokenizer, args = tiny.tokenizer(), GRPOConfig(use_cpu=True, bf16=False, **options)
     scorer = Scorer(source, tokenizer, args, reward_tokenizer)
-    dataset = data.prompt_dataset([{"prompt": prompt}], tokenizer, args, scorer)
+    dataset = data.PromptDataset([{"prompt": prompt}], tokenizer, args, scorer)
     dataset.fetch([0])
     return torch.tensor(dataset.rewards([0, 0], tokenizer(answers)["input_ids"]))[:, 0]
 
@@ -63,7 +63,7 @@ def test_a_reward_model_scores_the_tokens_that_it_was_trained_on(row, pad_token,
     pair = row | {"chosen": ANSWERS[0], "rejected": ANSWERS[1]}
     [(sides, _)] = data.reward_dataset([pair], tokenizer, RewardConfig()).fetch([0])
     expected = torch.cat([tiny.logits(model, ids) for ids, _ in sides])
-    dataset = data.prompt_dataset([row], tokenizer, args, Scorer(model, tokenizer, args, tokenizer))
+    dataset = data.PromptDataset([row], tokenizer, args, Scorer(model, tokenizer, args, tokenizer))
     dataset.fetch([0])
     torch.testing.assert_close(torch.tensor(dataset.rewards([0, 0], answers))[:, 0], expected)
 

@@ -22,7 +22,7 @@ SHORT, AMPLE = 0.3, 600
 def score(tokenizer):
     def score(functions, timeout=None):
         args = GRPOConfig(reward_timeout=timeout)
-        dataset = data.prompt_dataset(ROWS, tokenizer, args, Scorer(functions, tokenizer, args))
+        dataset = data.PromptDataset(ROWS, tokenizer, args, Scorer(functions, tokenizer, args))
         dataset.fetch([0, 1])
         return dataset.rewards([0, 1], [[5], [6]])
 
@@ -73,7 +73,7 @@ def test_an_error_shows_all_of_the_users_frames_and_no_others(fault, score):
 @pytest.mark.parametrize("fault", [waits, holds_the_gil, catches_everything])
 def test_a_function_that_hangs_is_stopped_where_it_was(fault, score):
     with pytest.raises(
-        BurnishError, match=f"grade passed reward_timeout={SHORT} seconds on row 2 "
+        BurnishError, match=f"grade exceeded reward_timeout={SHORT} seconds on row 2 "
     ) as caught:
         score(grader(fault), SHORT)
     assert fault.__name__ in frames(caught)
@@ -110,7 +110,7 @@ def waits_for_verl(solution_str, ground_truth):
 )
 def test_every_kind_of_function_is_limited(functions, rows, score):
     name = functions[-1].__name__
-    with pytest.raises(BurnishError, match=f"function {name} passed reward_timeout.* on {rows} ") as caught:
+    with pytest.raises(BurnishError, match=f"function {name} exceeded reward_timeout.* on {rows} ") as caught:
         score(functions, SHORT)
     assert frames(caught)[0] == name
 

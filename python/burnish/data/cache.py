@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from burnish.errors import BurnishError
 
+_PLAIN_TYPES = {str, bytes, int, float, bool, type(None), list, tuple, dict}
+
 
 class RecordFile:
     """A list of byte strings in an unnamed file. Each record takes only eight bytes of memory."""
@@ -55,9 +57,6 @@ def _cannot_write(error: OSError) -> BurnishError:
         f"Cannot write the dataset's temporary file in {folder}: {error.strerror or error}. "
         "Free some space there, or set TMPDIR to a folder with more room."
     )
-
-
-_PLAIN_TYPES = {str, bytes, int, float, bool, type(None), list, tuple, dict}
 
 
 class Limit(NamedTuple):

@@ -28,6 +28,7 @@ _SAMPLE_COMMENTS = 10
 _SEP_LINE = re.compile(r'\s*"?sep=([ -~\t])"?[,;\t ]*\n', re.IGNORECASE)
 _IDENTIFIER = re.compile(r"#|#?[^\W\d]\w*")
 _NAME = re.compile(r"[^\W\d][\w ()/%$.:?#&'\uff08\uff09\uff1f-]{0,60}")
+_QUOTED = r'"[^"]*+(?:""[^"]*+)*"'
 
 
 @dataclass(frozen=True)
@@ -184,9 +185,6 @@ def _is_title_that_fits(records: list[_Record]) -> bool:
     has_value = first.cells[-1][:1].isdigit() and last.expected > 1
     is_near = len(between) < _SAMPLE_COMMENTS
     return is_named and is_near and (is_apart or has_value or (is_sentence and not between))
-
-
-_QUOTED = r'"[^"]*+(?:""[^"]*+)*"'
 
 
 class CsvFile:

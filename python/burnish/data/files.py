@@ -16,6 +16,11 @@ MAX_ROW_CHARACTERS = 1 << 24
 MAX_JSON_DEPTH = 100
 TOO_LONG = f"longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows."
 TOO_DEEP = f"nested deeper than the limit of {MAX_JSON_DEPTH} levels"
+BLOCK_BYTES = 1 << 20
+_NOT_TEXT = (
+    "this is not UTF-8 text, and the file does not say which encoding it has. "
+    "Save it as UTF-8 (in Excel, 'CSV UTF-8')."
+)
 
 
 def parse_json(text: str) -> Any:
@@ -42,13 +47,6 @@ def _depth(value: Any) -> int:
     if isinstance(value, dict):
         value = list(value.values())
     return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
-
-
-BLOCK_BYTES = 1 << 20
-_NOT_TEXT = (
-    "this is not UTF-8 text, and the file does not say which encoding it has. "
-    "Save it as UTF-8 (in Excel, 'CSV UTF-8')."
-)
 
 
 def file_type(path: Path) -> str:

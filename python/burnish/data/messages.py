@@ -21,6 +21,11 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # OpenAI, axolotl and verl use these keys to say whether a message is trained on. All become `weight`.
 WEIGHT_KEYS = ("weight", "train", "training", "loss_mask", "loss")
 UNSUPPORTED_KEYS = ("train_detail", "training_detail", "image", "images", "audio", "video")
+# This matches the end of a prompt that asks for its answer, such as "Answer:", "[/INST]" or
+# "<|im_start|>assistant".
+_ASKS_FOR_ANSWER = re.compile(r"(:|\[/INST\]|[|\uff5c]>\w*|_turn>\w*)\Z")
+_TRAILING_THINK_TAGS = re.compile(r"(\s*</?think>)+\Z")
+_ADVICE = "Leave only the answers there, or remove the prompt."
 
 
 def read_content(row: Row, name: str, *, tool_calls: bool = True, from_arrow: bool = False) -> Content:
@@ -171,13 +176,6 @@ def _is_text(content: Any) -> bool:
             for part in content
         )
     return isinstance(content, str)
-
-
-# This matches the end of a prompt that asks for its answer, such as "Answer:", "[/INST]" or
-# "<|im_start|>assistant".
-_ASKS_FOR_ANSWER = re.compile(r"(:|\[/INST\]|[|\uff5c]>\w*|_turn>\w*)\Z")
-_TRAILING_THINK_TAGS = re.compile(r"(\s*</?think>)+\Z")
-_ADVICE = "Leave only the answers there, or remove the prompt."
 
 
 def split_chat(prompt: list[Message], answer: list[Message]) -> tuple[list[Message], list[Message]]:

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from datetime import datetime
 from typing import Any
 
 from burnish.data.chat import ChatFormatter, has_untrained_message
 from burnish.data.context import has_lines, template_options, with_context
+from burnish.data.encoder import RowEncoder
 from burnish.data.messages import (
     CHAT_COLUMNS,
     Content,
@@ -22,13 +22,10 @@ from burnish.data.messages import (
 from burnish.data.rows import (
     Row,
     RowError,
-    RowWarnings,
-    as_rows,
     cell,
     enumerate_rows,
     filled_cell,
     find_column,
-    is_from_arrow,
     is_stream,
     locate_row_errors,
 )
@@ -38,141 +35,115 @@ from burnish.data.tokens import (
     PROMPT_CHANGES,
     TokenizerInput,
     common_prefix_length,
-    encode_rows,
     mask_first_token,
-    require_fit,
     truncated,
     without_padding,
 )
-from burnish.data.unsupported import length_column, refuse_columns, refuse_random_transform, require_length
+from burnish.data.unsupported import refuse_random_transform
 
 SIDES = ("chosen", "rejected")
-SAME_SIDES = "nothing to learn, since the tokens of chosen and rejected are the same."
 
 
-def preference_dataset(
-    dataset: Any,
-    tokenizer: Any,
-    args: Any,
-    *,
-    context_length: int | None = None,
-    vocab_size: int | None = None,
-    now: datetime | None = None,
-) -> Examples:
+def preference_dataset(dataset: Any, tokenizer: Any, args: Any, **options: Any) -> Examples:
     """Tokenises DPO pairs: chosen then rejected, each as the prompt and its answer with a loss mask."""
-    rows = as_rows(dataset)
-    row_warnings, limit = RowWarnings(rows), args.max_length
-    formatter = ChatFormatter(tokenizer, row_warnings.add, now, from_arrow=is_from_arrow(rows))
-    refuse_random_transform(rows)
+    return _DPOEncoder(dataset, tokenizer, args, **options).build()
 
-    def write(row: Row) -> list[TokenizerInput]:
-        refuse_columns(row, "dpo")
-        prompt, wholes, continues_answer = _read_pair(row, formatter)
+
+def reward_dataset(dataset: Any, tokenizer: Any, args: Any, **options: Any) -> Examples:
+    """Tokenises reward pairs: chosen then rejected, each ending at the scored token, and the margin."""
+    return _RewardEncoder(dataset, tokenizer, args, **options).build()
+
+
+class _PairEncoder(RowEncoder):
+    def build(self) -> Examples:
+        refuse_random_transform(self.rows)
+        return Examples(materialize(self.examples, streaming=is_stream(self.rows)))
+
+    def examples(self) -> Iterator[Example]:
+        raise NotImplementedError
+
+    def check_pair(self, row: Row, sides: list[Tokens]) -> None:
+        lengths = [len(ids) for ids, _ in sides]
+        self.check_fits(max(lengths))
+        self.check_length_column(row, sum(lengths))
+        if sides[0] == sides[1]:
+            self.warnings.add("nothing to learn, since the tokens of chosen and rejected are the same.")
+
+
+class _DPOEncoder(_PairEncoder):
+    kind = "dpo"
+
+    def format_row(self, row: Row) -> list[TokenizerInput]:
+        prompt, sequences, continues_answer = _read_pair(row, self.formatter)
         if prompt is None:
-            prompt = _shared_start(*wholes)
+            prompt = _shared_start(*sequences)
             if not prompt:
-                row_warnings.add("there is no `prompt`, and chosen and rejected do not begin alike.")
-        if any(has_untrained_message(whole[len(prompt) - continues_answer :]) for whole in wholes):
+                self.warnings.add("there is no `prompt`, and chosen and rejected do not begin alike.")
+        if any(has_untrained_message(each[len(prompt) - continues_answer :]) for each in sequences):
             raise RowError(
                 "has a message of weight 0 in an answer, but DPO scores whole answers. Remove the weight."
             )
         options = template_options(row, prompt)
-        first = formatter.format_prompt(prompt, options, may_continue=continues_answer)
-        return [first, *(formatter.format_complete(whole, options) for whole in wholes)]
+        first = self.formatter.format_prompt(prompt, options, may_continue=continues_answer)
+        return [first, *(self.formatter.format_complete(each, options) for each in sequences)]
 
-    def examples() -> Iterator[Example]:
-        needs_end = args.max_prompt_length or (limit is not None and args.truncation_mode == "keep_end")
-        needed = None if needs_end else limit or context_length
-        for row, pieces in encode_rows(enumerate_rows(rows), tokenizer, write, row_warnings, needed):
-            prompt, *wholes = (ids for ids, _ in pieces)
-            length = min(common_prefix_length(prompt, whole) for whole in wholes)
+    def examples(self) -> Iterator[Example]:
+        warn, limit, mode = self.warnings.add, self.args.max_length, self.args.truncation_mode
+        max_prompt, max_answer = self.args.max_prompt_length, self.args.max_completion_length
+        needs_end = max_prompt or (limit is not None and mode == "keep_end")
+        needed = None if needs_end else limit or self.context_length
+        for row, encoded in self.encode(enumerate_rows(self.rows), needed):
+            prompt, *sequences = (ids for ids, _ in encoded)
+            length = min(common_prefix_length(prompt, ids) for ids in sequences)
             if length < min(len(prompt), needed or len(prompt)) and find_column(row, "prompt"):
-                row_warnings.add(PROMPT_CHANGES)
-            if (excess := length - (args.max_prompt_length or length)) > 0:
-                row_warnings.add(f"the prompt is cut to max_prompt_length={args.max_prompt_length} tokens.")
-                length, wholes = length - excess, [ids[excess:] for ids in wholes]
-            if args.max_completion_length and max(map(len, wholes)) > length + args.max_completion_length:
-                row_warnings.add(
-                    f"an answer is cut to max_completion_length={args.max_completion_length} tokens."
-                )
-                wholes = [ids[: length + args.max_completion_length] for ids in wholes]
-            if limit is not None and length >= limit and args.truncation_mode == "keep_start":
-                row_warnings.drop(f"since the prompt alone fills max_length={limit} tokens")
+                warn(PROMPT_CHANGES)
+            if (excess := length - (max_prompt or length)) > 0:
+                warn(f"the prompt is cut to max_prompt_length={max_prompt} tokens.")
+                length, sequences = length - excess, [ids[excess:] for ids in sequences]
+            if max_answer and max(map(len, sequences)) > length + max_answer:
+                warn(f"an answer is cut to max_completion_length={max_answer} tokens.")
+                sequences = [ids[: length + max_answer] for ids in sequences]
+            if limit is not None and length >= limit and mode == "keep_start":
+                self.warnings.drop(f"since the prompt alone fills max_length={limit} tokens")
                 continue
-            if limit is not None and max(map(len, wholes)) > limit:
-                row_warnings.add(f"cut to max_length={limit} tokens.")
-            sides = [
-                mask_first_token(
-                    *truncated(ids, [0] * length + [1] * (len(ids) - length), limit, args.truncation_mode)
-                )
-                for ids in wholes
-            ]
-            _check_sides(row, sides, args, context_length, row_warnings)
+            if limit is not None and max(map(len, sequences)) > limit:
+                warn(f"cut to max_length={limit} tokens.")
+            masked = [(ids, [0] * length + [1] * (len(ids) - length)) for ids in sequences]
+            sides = [mask_first_token(*truncated(*each, limit, mode)) for each in masked]
+            self.check_pair(row, sides)
             yield sides, 0.0
-        row_warnings.report()
-
-    return Examples(materialize(examples, streaming=is_stream(rows)))
+        self.warnings.report()
 
 
-def reward_dataset(
-    dataset: Any,
-    tokenizer: Any,
-    args: Any,
-    *,
-    context_length: int | None = None,
-    vocab_size: int | None = None,
-    now: datetime | None = None,
-) -> Examples:
-    """Tokenises reward pairs: chosen then rejected, each ending at the scored token, and the margin."""
-    rows = as_rows(dataset)
-    row_warnings, limit = RowWarnings(rows), args.max_length
-    formatter = ChatFormatter(tokenizer, row_warnings.add, now, from_arrow=is_from_arrow(rows))
-    refuse_random_transform(rows)
+class _RewardEncoder(_PairEncoder):
+    kind = "reward"
 
-    def write(row: Row) -> list[TokenizerInput]:
-        refuse_columns(row, "reward")
+    def format_row(self, row: Row) -> list[TokenizerInput]:
         for suffix in ("_ids", "_input_ids"):
             if find_column(row, "chosen" + suffix):
-                has_prompt = cell(row, "prompt" + suffix) is not None
-                prompt = (
-                    read_ids(row, "prompt" + suffix, vocab_size, "prompt_attention_mask")
-                    if has_prompt
-                    else []
-                )
-                sides = [read_ids(row, side + suffix, vocab_size, f"{side}_attention_mask") for side in SIDES]
-                start = [] if all(ids[: len(prompt)] == prompt for ids in sides) else prompt
-                return [(start + ids, None) for ids in sides]
-        return [
-            formatter.format_complete(whole, template_options(row, whole))
-            for whole in _read_pair(row, formatter)[1]
-        ]
+                names = ("prompt", *SIDES) if cell(row, "prompt" + suffix) is not None else SIDES
+                ids = {
+                    name: read_ids(row, name + suffix, self.vocab_size, f"{name}_attention_mask")
+                    for name in names
+                }
+                prompt = ids.pop("prompt", [])
+                start = [] if all(each[: len(prompt)] == prompt for each in ids.values()) else prompt
+                return [(start + each, None) for each in ids.values()]
+        _, sequences, _ = _read_pair(row, self.formatter)
+        return [self.formatter.format_complete(each, template_options(row, each)) for each in sequences]
 
-    def examples() -> Iterator[Example]:
-        for row, sides in encode_rows(
-            enumerate_rows(rows), tokenizer, write, row_warnings, limit or context_length
-        ):
+    def examples(self) -> Iterator[Example]:
+        limit = self.args.max_length
+        for row, sides in self.encode(enumerate_rows(self.rows), limit or self.context_length):
             if limit is not None and any(len(ids) > limit for ids, _ in sides):
-                row_warnings.drop(f"being longer than max_length={limit} tokens")
+                self.warnings.drop(f"being longer than max_length={limit} tokens")
                 continue
-            scored: list[Tokens] = [(without_padding(ids, tokenizer), None) for ids, _ in sides]
-            _check_sides(row, scored, args, context_length, row_warnings)
-            with locate_row_errors(row_warnings.row):
+            scored: list[Tokens] = [(without_padding(ids, self.tokenizer), None) for ids, _ in sides]
+            self.check_pair(row, scored)
+            with locate_row_errors(self.warnings.row):
                 margin = _margin(row)
             yield scored, margin
-        row_warnings.report()
-
-    return Examples(materialize(examples, streaming=is_stream(rows)))
-
-
-def _check_sides(
-    row: Row, sides: list[Tokens], args: Any, context_length: int | None, row_warnings: RowWarnings
-) -> None:
-    lengths = [len(ids) for ids, _ in sides]
-    require_fit(max(lengths), context_length, row_warnings.row)
-    if column := length_column(args):
-        require_length(row, column, row_warnings.row, sum(lengths))
-    if sides[0] == sides[1]:
-        row_warnings.add(SAME_SIDES)
+        self.warnings.report()
 
 
 def _read_pair(row: Row, formatter: ChatFormatter) -> tuple[Content | None, list[Content], bool]:

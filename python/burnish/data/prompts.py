@@ -4,28 +4,18 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import date
 from decimal import Decimal
 from itertools import islice
 from typing import Any, Protocol
 
-from burnish.data.chat import ChatFormatter
 from burnish.data.context import template_options, with_context
+from burnish.data.encoder import RowEncoder
 from burnish.data.messages import Content
-from burnish.data.rows import (
-    Row,
-    RowError,
-    RowWarnings,
-    as_rows,
-    cell,
-    enumerate_rows,
-    is_from_arrow,
-    is_stream,
-)
+from burnish.data.rows import Row, cell, enumerate_rows, is_stream
 from burnish.data.storage import FIRST_ITEMS, Example, LazyList, RowFetcher, Stream, shuffled
 from burnish.data.tokenized import read_ids
-from burnish.data.tokens import TokenizerInput, encode_rows
-from burnish.data.unsupported import refuse_columns
+from burnish.data.tokens import TokenizerInput
 from burnish.errors import BurnishError
 
 # The fingerprint hashes the rows as JSON lists of this length. Stored checkpoints depend on it.
@@ -63,29 +53,15 @@ class PromptScorer(Protocol):
     ) -> list[list[float]]: ...
 
 
-class Prompts:
-    """The engine's `PromptDataset`. Rows are tokenised as they are fetched, so nothing is stored."""
+class PromptDataset(RowEncoder):
+    """The engine's dataset for RL. Rows are tokenised as they are fetched, so nothing is stored."""
 
-    def __init__(
-        self,
-        dataset: Any,
-        tokenizer: Any,
-        args: Any,
-        scorer: PromptScorer,
-        context_length: int,
-        vocab_size: int | None,
-        now: datetime | None,
-    ) -> None:
-        rows = as_rows(dataset)
-        self._tokenizer = tokenizer
-        self._args = args
-        self._scorer = scorer
-        self._context_length = context_length
-        self._vocab_size = vocab_size
-        self._row_warnings = RowWarnings(rows)
-        self._formatter = ChatFormatter(
-            tokenizer, self._row_warnings.add, now, from_arrow=is_from_arrow(rows)
-        )
+    kind = "prompt"
+
+    def __init__(self, dataset: Any, tokenizer: Any, args: Any, scorer: PromptScorer, **options: Any) -> None:
+        super().__init__(dataset, tokenizer, args, **options)
+        rows, self._scorer = self.rows, scorer
+        self._max_tokens: int = self.context_length or tokenizer.model_max_length
         # An empty row lacks every column that the functions need.
         self._reward_columns = scorer.missing_columns({})
         self._columns: dict[str, None] = {}
@@ -133,54 +109,47 @@ class Prompts:
         if not self._columns:
             raise BurnishError("The dataset has no rows.")
         self._scorer.check_columns(list(self._columns))
-        self._row_warnings.report()
+        self.warnings.report()
         return digest.hexdigest()
 
     def _read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[Row, list[int]]]:
-        needed = None if self._args.max_prompt_length else self._context_length
-        for row, [(ids, _)] in encode_rows(
-            rows, self._tokenizer, self._format_row, self._row_warnings, needed
-        ):
+        needed = None if self.args.max_prompt_length else self._max_tokens
+        for row, [(ids, _)] in self.encode(rows, needed):
             self._columns.update(dict.fromkeys(row))
             for name in self._scorer.missing_columns(row):
-                self._row_warnings.add(f"`{name}` is empty, though a reward function needs it.")
+                self.warnings.add(f"`{name}` is empty, though a reward function needs it.")
             yield row, self._truncate(ids)
 
     def _prompt(self, row: Row, ids: list[int]) -> Prompt:
         if _is_tokenised(row):
-            return Prompt(
-                self._row_warnings.row, row, self._tokenizer.decode(ids, skip_special_tokens=True), ids
-            )
-        return Prompt(self._row_warnings.row, row, self._content(row), ids)
+            return Prompt(self.warnings.row, row, self.tokenizer.decode(ids, skip_special_tokens=True), ids)
+        return Prompt(self.warnings.row, row, self._content(row), ids)
 
     def _content(self, row: Row) -> Content:
-        return with_context(row, self._formatter.read(row, "prompt"), self._reward_columns)
+        return with_context(row, self.formatter.read(row, "prompt"), self._reward_columns)
 
-    def _format_row(self, row: Row) -> list[TokenizerInput]:
-        refuse_columns(row, "prompt")
+    def format_row(self, row: Row) -> list[TokenizerInput]:
         if _is_tokenised(row):
-            return [(read_ids(row, "input_ids", self._vocab_size), None)]
+            return [(read_ids(row, "input_ids", self.vocab_size), None)]
         content = self._content(row)
-        options = (self._args.chat_template_kwargs or {}) | template_options(row, content)
-        return [self._formatter.format_prompt(content, options)]
+        options = (self.args.chat_template_kwargs or {}) | template_options(row, content)
+        return [self.formatter.format_prompt(content, options)]
 
     def _truncate(self, ids: list[int]) -> list[int]:
         if not ids:
-            raise RowError("has an empty `prompt`. Fill it in or remove the row.").in_row(
-                self._row_warnings.row
-            )
-        limit = self._args.max_prompt_length
+            raise self.error("has an empty `prompt`. Fill it in or remove the row.")
+        limit = self.args.max_prompt_length
         if limit is not None and len(ids) > limit:
-            self._row_warnings.add(f"the prompt is cut to its last max_prompt_length={limit} tokens.")
+            self.warnings.add(f"the prompt is cut to its last max_prompt_length={limit} tokens.")
             ids = ids[-limit:]
-        if len(ids) >= self._context_length:
-            raise RowError(
-                f"has a prompt that fills the model's {self._context_length:,} positions, so there is no "
+        if len(ids) >= self._max_tokens:
+            raise self.error(
+                f"has a prompt that fills the model's {self._max_tokens:,} positions, so there is no "
                 "room to answer. Set max_prompt_length, or remove the row."
-            ).in_row(self._row_warnings.row)
-        if len(ids) + (self._args.max_completion_length or 1) > self._context_length:
-            self._row_warnings.add(
-                f"the prompt leaves no room for a full answer in the model's {self._context_length} tokens. "
+            )
+        if len(ids) + (self.args.max_completion_length or 1) > self._max_tokens:
+            self.warnings.add(
+                f"the prompt leaves no room for a full answer in the model's {self._max_tokens} tokens. "
                 "Lower max_prompt_length or max_completion_length.",
             )
         return ids
@@ -188,19 +157,3 @@ class Prompts:
 
 def _is_tokenised(row: Row) -> bool:
     return cell(row, "prompt") is None and cell(row, "input_ids") is not None
-
-
-def prompt_dataset(
-    dataset: Any,
-    tokenizer: Any,
-    args: Any,
-    scorer: PromptScorer,
-    *,
-    context_length: int | None = None,
-    vocab_size: int | None = None,
-    now: datetime | None = None,
-) -> Prompts:
-    """Builds the RL dataset. `context_length` is the model's, and defaults to the tokenizer's."""
-    return Prompts(
-        dataset, tokenizer, args, scorer, context_length or tokenizer.model_max_length, vocab_size, now
-    )

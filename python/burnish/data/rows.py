@@ -1,6 +1,5 @@
 """Iterates over a dataset's rows, reads their cells, and reports problems with their row numbers."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -26,8 +25,6 @@ READ_AHEAD = Limit(rows=100_000, mebibytes=64)
 # Without max_steps a generator cannot be a stream, so more of it is read before it is refused.
 LONGEST_GENERATOR = Limit(rows=1_000_000, mebibytes=256)
 MAX_EVAL_STREAM_ROWS = 100_000
-# An endless stream might never give a row that is kept.
-MAX_CONSECUTIVE_DROPS = 10_000
 
 
 class RowError(Exception):
@@ -171,43 +168,3 @@ def token_ids(row: Row, name: str) -> list[int]:
     if not (isinstance(ids, list) and ids and all(type(token) is int and token >= 0 for token in ids)):
         raise RowError(f"needs a list of token ids in `{name}`, but has {ids!r:.60}.")
     return ids
-
-
-class RowWarnings:
-    """Counts the rows that were truncated, dropped or look wrong, and reports each kind of problem once.
-
-    `row` is the index of the row being read. A stream may never end, so there each kind is reported at its
-    first row.
-    """
-
-    def __init__(self, rows: Rows) -> None:
-        self.row = 0
-        self._total = None if is_stream(rows) else len(rows)
-        self._counts: Counter[str] = Counter()
-        self._first: dict[str, int] = {}
-        self._last: dict[str, int] = {}
-        self._dropped = range(0)  # This is the latest run of consecutive dropped rows.
-
-    def add(self, what: str) -> None:
-        if what not in self._first and self._total is None:
-            notice(f"Row {self.row + 1} of the stream, and any like it: {what}")
-        self._counts[what] += self._last.get(what) != self.row
-        self._first.setdefault(what, self.row)
-        self._last[what] = self.row
-
-    def drop(self, why: str) -> None:
-        self.add(f"dropped, {why}.")
-        self._dropped = range(
-            self._dropped.start if self.row == self._dropped.stop else self.row, self.row + 1
-        )
-        if self._total is None and len(self._dropped) >= MAX_CONSECUTIVE_DROPS:
-            raise BurnishError(
-                f"{MAX_CONSECUTIVE_DROPS:,} consecutive rows of the stream were dropped, {why}. "
-                "Raise max_length, or filter such rows out."
-            )
-
-    def report(self) -> None:
-        if self._total is None:
-            return
-        for what, count in self._counts.items():
-            notice(f"{count:,} of {self._total:,} rows (the first is row {self._first[what] + 1}): {what}")

@@ -1,25 +1,22 @@
 """Tokenises and packs rows for SFT: text, chats, prompts with completions, or token ids."""
 
 from collections.abc import Callable, Iterable, Iterator
-from datetime import datetime
+from functools import partial
 from itertools import chain
 from typing import Any
 
-from burnish.data.chat import ChatFormatter, has_untrained_message
+from burnish.data.chat import has_untrained_message
 from burnish.data.context import template_options, with_context
+from burnish.data.encoder import RowEncoder
 from burnish.data.messages import CHAT_COLUMNS, Content, continues, joined, split_chat, split_text
 from burnish.data.rows import (
     Row,
     RowError,
-    Rows,
-    RowWarnings,
-    as_rows,
     batches,
     cell,
     column_advice,
     enumerate_rows,
     find_column,
-    is_from_arrow,
     is_stream,
 )
 from burnish.data.storage import (
@@ -37,13 +34,14 @@ from burnish.data.tokens import (
     PROMPT_CHANGES,
     TokenizerInput,
     common_prefix_length,
-    encode_rows,
     mask_first_token,
-    require_fit,
     truncated,
 )
-from burnish.data.unsupported import length_column, refuse_columns, refuse_random_transform, require_length
+from burnish.data.unsupported import refuse_random_transform
 from burnish.errors import BurnishError
+
+# TRL packs this many rows at a time, and the rows that share a bin depend on it.
+PACKING_ROWS = 1000
 
 
 def sft_dataset(
@@ -53,38 +51,23 @@ def sft_dataset(
     formatting_func: Callable[[Any], str] | None = None,
     *,
     evaluation: bool = False,
-    context_length: int | None = None,
-    vocab_size: int | None = None,
-    now: datetime | None = None,
+    **options: Any,
 ) -> Examples:
-    """Builds the SFT dataset.
-
-    `context_length` and `vocab_size` are the model's, and `now` is for templates.
-    """
-    rows = as_rows(dataset)
-    unprepared = bool((args.dataset_kwargs or {}).get("skip_prepare_dataset"))
-    packing = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
-    packing = packing and not unprepared
-    if packing and args.max_length is None:
-        raise BurnishError("packing fills rows of max_length tokens, so max_length cannot be None.")
-    reader = _Reader(
-        rows, tokenizer, args, formatting_func, packing, unprepared, context_length, vocab_size, now
-    )
-    streaming = is_stream(rows)
-    if unprepared and not streaming:
-        return _LazyExamples(rows, reader)
-    refuse_random_transform(rows, ', or set dataset_kwargs={"skip_prepare_dataset": True}')
-    if packing:
-        sequences = materialize(lambda: chain.from_iterable(reader.all_rows()), streaming=streaming)
+    """Builds the SFT dataset. `options` are those of `RowEncoder`."""
+    encoder = _SFTEncoder(dataset, tokenizer, args, formatting_func, evaluation, options)
+    streaming = is_stream(encoder.rows)
+    if encoder.unprepared and not streaming:
+        return _LazyExamples(encoder)
+    refuse_random_transform(encoder.rows, ', or set dataset_kwargs={"skip_prepare_dataset": True}')
+    if encoder.packing:
+        sequences = materialize(lambda: chain.from_iterable(encoder.all_rows()), streaming=streaming)
         if args.shuffle_dataset:
             sequences = shuffled(sequences, args.seed)
-        examples = materialize(
-            lambda: packed(sequences, args.max_length, args.packing_strategy, context_length),
-            streaming=streaming,
-        )
+        pack = partial(_packed, sequences, args.max_length, args.packing_strategy, encoder.context_length)
+        examples = materialize(pack, streaming=streaming)
     else:
-        examples = materialize(lambda: map(_example, reader.all_rows()), streaming=streaming)
-    return Examples(examples, args.seed if args.shuffle_dataset and not unprepared else None)
+        examples = materialize(lambda: map(_example, encoder.all_rows()), streaming=streaming)
+    return Examples(examples, args.seed if args.shuffle_dataset and not encoder.unprepared else None)
 
 
 def _example(sequences: list[MaskedTokens]) -> Example:
@@ -94,102 +77,83 @@ def _example(sequences: list[MaskedTokens]) -> Example:
 class _LazyExamples(Examples):
     """Reads a row each time it is used, for skip_prepare_dataset, so that a transform can augment it."""
 
-    def __init__(self, rows: Rows, reader: "_Reader") -> None:
-        checked = DiskList(map(_example, reader.all_rows()))
+    def __init__(self, encoder: "_SFTEncoder") -> None:
+        rows, checked = encoder.rows, DiskList(map(_example, encoder.all_rows()))
         super().__init__(checked)
-        self._items = LazyList(range(len(rows)), lambda at: _example(next(reader.read([(at, rows[at])]))))
+        self._items = LazyList(range(len(rows)), lambda at: _example(next(encoder.read([(at, rows[at])]))))
         # Rows that differ on each read can be fingerprinted only by their number.
-        if any(_example(again) != checked[at] for at, again in enumerate(reader.read(enumerate_rows(rows)))):
+        if any(_example(again) != checked[at] for at, again in enumerate(encoder.read(enumerate_rows(rows)))):
             self._fingerprint = f"{len(rows)} random rows"
 
 
-class _Reader:
+class _SFTEncoder(RowEncoder):
     """Turns each row into token sequences with loss masks, truncated as the options say."""
 
+    kind = "sft"
+
     def __init__(
-        self,
-        rows: Rows,
-        tokenizer: Any,
-        args: Any,
-        formatting_func: Callable[[Any], str] | None,
-        packing: bool,
-        unprepared: bool,
-        context_length: int | None,
-        vocab_size: int | None,
-        now: datetime | None,
+        self, dataset: Any, tokenizer: Any, args: Any, formatting_func: Any, evaluation: bool, options: Any
     ) -> None:
-        self._rows = rows
-        self._tokenizer = tokenizer
-        self._args = args
+        super().__init__(dataset, tokenizer, args, **options)
+        self.unprepared = bool((args.dataset_kwargs or {}).get("skip_prepare_dataset"))
+        packing = args.eval_packing if evaluation and args.eval_packing is not None else args.packing
+        self.packing = packing and not self.unprepared
+        if self.packing and args.max_length is None:
+            raise BurnishError("packing fills rows of max_length tokens, so max_length cannot be None.")
         self._format = formatting_func
-        self._packing = packing
-        self._unprepared = unprepared
-        self._context_length = context_length
-        self._vocab_size = vocab_size
-        self._cuts = not packing or args.packing_strategy == "bfd"
-        self._mode = "keep_start" if packing else args.truncation_mode
-        self._length_column = length_column(args)
-        self._row_warnings = RowWarnings(rows)
-        self._formatter = ChatFormatter(
-            tokenizer, self._row_warnings.add, now, from_arrow=is_from_arrow(rows)
-        )
+        self._cuts = not self.packing or args.packing_strategy == "bfd"
+        self._mode = "keep_start" if self.packing else args.truncation_mode
 
     def all_rows(self) -> Iterator[list[MaskedTokens]]:
-        yield from self.read(enumerate_rows(self._rows))
-        self._row_warnings.report()
+        yield from self.read(enumerate_rows(self.rows))
+        self.warnings.report()
 
     def read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[list[MaskedTokens]]:
-        limit = self._args.max_length
+        limit = self.args.max_length
         needs_end = not self._cuts or (limit is not None and self._mode == "keep_end")
-        needed = None if needs_end else limit or self._context_length
-        for row, pieces in encode_rows(rows, self._tokenizer, self._format_row, self._row_warnings, needed):
+        needed = None if needs_end else limit or self.context_length
+        for row, pieces in self.encode(rows, needed):
             is_tokenized = cell(row, "input_ids") is not None
-            whole = [
-                (ids, loss_mask or [1] * len(ids))
-                for ids, loss_mask in (pieces if is_tokenized else pieces[:1])
-            ]
+            texts = pieces if is_tokenized else pieces[:1]
+            whole = [(ids, loss_mask or [1] * len(ids)) for ids, loss_mask in texts]
             for prompt, _ in pieces[len(whole) :]:
                 ids, loss_mask = whole[0]
                 length = common_prefix_length(prompt, ids)
                 if length < min(len(prompt), needed or len(prompt)):
-                    self._row_warnings.add(PROMPT_CHANGES)
+                    self.warnings.add(PROMPT_CHANGES)
                 loss_mask[:length] = [0] * length
-            sequences = self._truncate(whole, None if self._unprepared and is_tokenized else limit)
+            sequences = self._truncate(whole, None if self.unprepared and is_tokenized else limit)
             if sequences:
-                if self._length_column:
-                    require_length(
-                        row, self._length_column, self._row_warnings.row, _length(sequences), _length(whole)
-                    )
+                self.check_length_column(row, _length(sequences), _length(whole))
                 yield sequences
 
     def _truncate(self, sequences: list[MaskedTokens], limit: int | None) -> list[MaskedTokens]:
-        if self._packing:
+        if self.packing:
             kept = [truncated(*each, limit, self._mode) for each in sequences] if self._cuts else sequences
         else:
             kept = _cut(sequences, limit, self._mode)
-        may_drop = limit is not None and not self._packing and not self._unprepared
+        may_drop = limit is not None and not self.packing and not self.unprepared
         if may_drop and not any(any(loss_mask) for _, loss_mask in kept):
-            self._row_warnings.drop(f"with nothing to learn within max_length={limit} tokens")
+            self.warnings.drop(f"with nothing to learn within max_length={limit} tokens")
             return []
         if kept != sequences:
-            self._row_warnings.add(f"cut to max_length={limit} tokens.")
+            self.warnings.add(f"cut to max_length={limit} tokens.")
         if not any(any(loss_mask[1:]) for _, loss_mask in kept):
-            self._row_warnings.add("nothing to learn, since no token is trained on.")
+            self.warnings.add("nothing to learn, since no token is trained on.")
         if self._cuts:
-            require_fit(max(len(ids) for ids, _ in kept), self._context_length, self._row_warnings.row)
+            self.check_fits(max(len(ids) for ids, _ in kept))
         return kept
 
-    def _format_row(self, row: Row) -> list[TokenizerInput]:
+    def format_row(self, row: Row) -> list[TokenizerInput]:
         """Returns a tokenised row's sequences, or the full text and any prompt that is not trained on."""
-        args = self._args
-        refuse_columns(row, "sft")
+        args = self.args
         if cell(row, "input_ids") is not None:
             return list(self._tokenized(row))
         if self._format is not None:
             text = self._formatted(row, self._format)
-            return [self._formatter.format_complete(text, {}, assistant_only=args.assistant_only_loss)]
+            return [self.formatter.format_complete(text, {}, assistant_only=args.assistant_only_loss)]
         name = self._column(row)
-        content = self._formatter.read(row, name)
+        content = self.formatter.read(row, name)
         if name == "prompt" != args.dataset_text_field:
             content, answer = self._with_completion(row, content)
             content = with_context(row, content)
@@ -198,35 +162,32 @@ class _Reader:
             answer, whole = None, with_context(row, content)
         options = template_options(row, whole)
         with_mask = args.assistant_only_loss or has_untrained_message(whole)
-        pieces = [
-            self._formatter.format_complete(
-                whole, options, assistant_only=args.assistant_only_loss, with_mask=with_mask
-            )
+        assistant_only = args.assistant_only_loss
+        full = self.formatter.format_complete(
+            whole, options, assistant_only=assistant_only, with_mask=with_mask
+        )
+        if answer is None or args.completion_only_loss is False:
+            return [full]
+        is_open = continues(content, answer)
+        return [
+            full,
+            self.formatter.format_prompt(content, options, may_continue=is_open, with_mask=with_mask),
         ]
-        if answer is not None and args.completion_only_loss is not False:
-            pieces.append(
-                self._formatter.format_prompt(
-                    content, options, may_continue=continues(content, answer), with_mask=with_mask
-                )
-            )
-        return pieces
 
     def _with_completion(self, row: Row, prompt: Content) -> tuple[Content, Content]:
         if isinstance(prompt, list):
-            answer = self._formatter.read_answer(row, "completion", prompt)
+            answer = self.formatter.read_answer(row, "completion", prompt)
             return split_chat(prompt, answer) if isinstance(answer, list) else (prompt, answer)
-        answer = self._formatter.read(row, "completion")
+        answer = self.formatter.read(row, "completion")
         if isinstance(answer, str):
-            prompt, [answer] = split_text(prompt, [answer], self._formatter.bos_token)
+            prompt, [answer] = split_text(prompt, [answer], self.formatter.bos_token)
             if prompt.strip() and answer.startswith(prompt):
-                self._row_warnings.add(
-                    "the completion begins with its prompt, so the model learns to repeat it."
-                )
+                self.warnings.add("the completion begins with its prompt, so the model learns to repeat it.")
         return prompt, answer
 
     def _column(self, row: Row) -> str:
         """Returns the column to train on, or `prompt` for a prompt with its completion."""
-        field = self._args.dataset_text_field
+        field = self.args.dataset_text_field
         if field not in ("text", "") and not find_column(row, field):
             raise RowError(f"has no `{field}`, which dataset_text_field names. {column_advice(row)}")
         if field != "text" and cell(row, field) is not None:
@@ -234,7 +195,7 @@ class _Reader:
         if cell(row, "prompt") is not None and find_column(row, "completion"):
             return "prompt"
         order = (
-            (*CHAT_COLUMNS, field) if self._args.assistant_only_loss else ("messages", field, "conversations")
+            (*CHAT_COLUMNS, field) if self.args.assistant_only_loss else ("messages", field, "conversations")
         )
         for name in order:
             if cell(row, name) is not None:
@@ -247,7 +208,7 @@ class _Reader:
         )
 
     def _formatted(self, row: Row, formatting_func: Callable[[Any], str]) -> str:
-        chosen = self._args.completion_only_loss
+        chosen = self.args.completion_only_loss
         if find_column(row, "prompt") and find_column(row, "completion") if chosen is None else chosen:
             raise BurnishError(
                 "formatting_func makes one text of a row, so its completion cannot be separated from its "
@@ -264,12 +225,12 @@ class _Reader:
     def _tokenized(self, row: Row) -> list[MaskedTokens]:
         if self._format is not None:
             raise RowError("has `input_ids`, so formatting_func would not be used. Remove one of them.")
-        if self._args.assistant_only_loss and not has_loss_mask(row):
+        if self.args.assistant_only_loss and not has_loss_mask(row):
             raise RowError(
                 "has `input_ids` but no `assistant_masks` or `labels`, which assistant_only_loss needs."
             )
         return read_sequences(
-            row, self._vocab_size, completion_mask=self._args.completion_only_loss is not False
+            row, self.vocab_size, completion_mask=self.args.completion_only_loss is not False
         )
 
 
@@ -289,11 +250,7 @@ def _cut(sequences: list[MaskedTokens], limit: int | None, mode: str) -> list[Ma
     return kept[::step]
 
 
-# TRL packs this many rows at a time, and the rows that share a bin depend on it.
-PACKING_ROWS = 1000
-
-
-def packed(
+def _packed(
     sequences: Iterable[MaskedTokens], capacity: int, strategy: str, context_length: int | None
 ) -> Iterator[Example]:
     for batch in batches(sequences, PACKING_ROWS):
@@ -307,11 +264,8 @@ def packed(
 
 
 def _split(ids: list[int], loss_mask: list[int], capacity: int) -> list[Tokens]:
-    starts = range(0, len(ids), capacity)
-    return [
-        mask_first_token(ids[start : start + capacity], loss_mask[start : start + capacity])
-        for start in starts
-    ]
+    parts = (slice(start, start + capacity) for start in range(0, len(ids), capacity))
+    return [mask_first_token(ids[part], loss_mask[part]) for part in parts]
 
 
 def _wrapped(batch: list[MaskedTokens], capacity: int) -> list[list[Tokens]]:

@@ -1,16 +1,13 @@
 """Tokenises rows in batches, and cuts sequences to length."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from burnish.data.files import MAX_ROW_CHARACTERS, TOO_LONG
-from burnish.data.rows import Row, RowError, RowWarnings
+from burnish.data.rows import RowError
 from burnish.data.storage import Tokens
 
-BATCH_ROWS = 256
-# A tokenizer uses a few hundred bytes of memory per character, so a batch has about this many characters.
-BATCH_CHARACTERS = 1 << 18
 # A longer text is tokenised in windows, which overlap by OVERLAP_TOKENS.
 WINDOW_CHARACTERS = 1 << 16
 OVERLAP_TOKENS = 256
@@ -46,41 +43,6 @@ class Text:
 
 
 TokenizerInput: TypeAlias = Text | Tokens
-
-
-def encode_rows(
-    rows: Iterable[tuple[int, Row]],
-    tokenizer: Any,
-    write: Callable[[Row], Sequence[TokenizerInput]],
-    row_warnings: RowWarnings,
-    limit: int | None = None,
-) -> Iterator[tuple[Row, list[Tokens]]]:
-    """Yields each row with the tokens of each input that `write` returns, and updates `row_warnings.row`."""
-    source = iter(rows)
-    while batch := _format_batch(source, write, row_warnings):
-        encoded = iter(encode([piece for _, _, pieces in batch for piece in pieces], tokenizer, limit))
-        for index, row, pieces in batch:
-            row_warnings.row = index
-            yield row, [next(encoded) for _ in pieces]
-
-
-def _format_batch(
-    rows: Iterator[tuple[int, Row]],
-    write: Callable[[Row], Sequence[TokenizerInput]],
-    row_warnings: RowWarnings,
-) -> list[tuple[int, Row, Sequence[TokenizerInput]]]:
-    batch, size = [], 0
-    for index, row in rows:
-        row_warnings.row = index
-        try:
-            pieces = write(row)
-        except RowError as error:
-            raise error.in_row(index) from error.__cause__
-        batch.append((index, row, pieces))
-        size += sum(len(piece.text if isinstance(piece, Text) else piece[0]) for piece in pieces)
-        if len(batch) == BATCH_ROWS or size >= BATCH_CHARACTERS:
-            break
-    return batch
 
 
 def encode(pieces: Sequence[TokenizerInput], tokenizer: Any, limit: int | None = None) -> list[Tokens]:
@@ -197,14 +159,6 @@ def truncated(
 def mask_first_token(ids: list[int], loss_mask: list[int]) -> Tokens:
     """Excludes a sequence's first token from the loss, since nothing comes before it."""
     return ids, [0, *loss_mask[1:]]
-
-
-def require_fit(length: int, context_length: int | None, row: int) -> None:
-    if context_length is not None and length > context_length:
-        raise RowError(
-            f"is longer than the model's {context_length:,} positions. "
-            f"Set max_length to {context_length} or less."
-        ).in_row(row)
 
 
 def without_padding(ids: list[int], tokenizer: Any) -> list[int]:

@@ -107,23 +107,6 @@ def _rules_for(columns: tuple[str, ...], kind: str) -> list[tuple[str, Rule]]:
     return [(name, rule) for name in columns for rule in rules if str(name).strip().lower() in rule.columns]
 
 
-def length_column(args: Any) -> str | None:
-    """Returns the column by which transformers would group the rows, if any."""
-    groups = args.group_by_length or args.train_sampling_strategy == "group_by_length"
-    # TRL removes a column that happens to be called `length` before it would be read.
-    is_read = groups and (args.length_column_name != "length" or not args.remove_unused_columns)
-    return str(args.length_column_name) if is_read else None
-
-
-def require_length(row: Row, column: str, index: int, *lengths: int) -> None:
-    """Checks that the column holds one of these token counts, since Burnish groups rows by those."""
-    if (given := cell(row, column)) is not None and given not in lengths:
-        raise RowError(
-            f"has {given!r:.20} in `{column}`, but Burnish groups rows by their number of tokens, here "
-            f"{lengths[0]}. Leave out length_column_name, or remove the column."
-        ).in_row(index)
-
-
 def refuse_random_transform(rows: Rows, advice: str = "") -> None:
     """Refuses a random `with_transform`, since tokenising once would freeze a single draw of it."""
     form = getattr(rows, "format", None)

@@ -80,7 +80,7 @@ class _Candidate:
             config.engine_options() | {"stop_token_ids": self._stops}
         )
         self.scorer = Scorer(functions, tokenizer, config, trainer_state=TrainerState())
-        self._prompts = data.prompt_dataset(
+        self._prompts = data.PromptDataset(
             rows,
             tokenizer,
             config,

@@ -31,6 +31,18 @@ MEMORY_PURPOSES = {
     "most_cache_bytes": "KV cache up to",
     "most_tape_bytes": "kept rollout up to",
 }
+_NOTEBOOK_SECONDS = 0.2  # A notebook's server drops updates that come too often.
+_EQUAL_REWARDS = "frac_reward_zero_std"
+# Each warning is shown when its metric reaches 1.
+_WARNINGS = {
+    "completions/clipped_ratio": "every completion was cut off at max_completion_length. "
+    "If that continues, raise it, or check that the model ends its answers",
+    _EQUAL_REWARDS: "every group's rewards were equal, so no completion was better than another. "
+    "If that continues, check the reward function, or raise temperature or num_generations",
+    "skipped_steps": "the loss or the gradient was not finite, so the update was skipped. "
+    "skipped_steps counts such steps",
+    "out_of_memory_retries": "memory ran out, so the work was done again in smaller parts",
+}
 
 
 class Display:
@@ -106,9 +118,6 @@ def _pairs(metrics: Mapping[str, Any], names: Sequence[str]) -> list[str]:
 
 def _time_left(started: float, done: int, to_do: int) -> str:
     return f"{timedelta(seconds=round((time.monotonic() - started) / done * to_do))} left"
-
-
-_NOTEBOOK_SECONDS = 0.2  # A notebook's server drops updates that come too often.
 
 
 def create_output(*, wants_bar: bool) -> "PlainOutput":
@@ -234,19 +243,6 @@ def _table(step: int, rows: Sequence[Mapping[str, Any]]) -> Table:
         )
         table.add_row(*(Text(format_value(text)) for text in (row["prompt"], row["completion"], scores)))
     return table
-
-
-_EQUAL_REWARDS = "frac_reward_zero_std"
-# Each warning is shown when its metric reaches 1.
-_WARNINGS = {
-    "completions/clipped_ratio": "every completion was cut off at max_completion_length. "
-    "If that continues, raise it, or check that the model ends its answers",
-    _EQUAL_REWARDS: "every group's rewards were equal, so no completion was better than another. "
-    "If that continues, check the reward function, or raise temperature or num_generations",
-    "skipped_steps": "the loss or the gradient was not finite, so the update was skipped. "
-    "skipped_steps counts such steps",
-    "out_of_memory_retries": "memory ran out, so the work was done again in smaller parts",
-}
 
 
 class MetricWarnings:

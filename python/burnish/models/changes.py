@@ -10,6 +10,8 @@ from burnish import _engine
 from burnish.models import modules
 from burnish.models.patches import MODULE_HOOKS
 
+_SAMPLES_PER_TENSOR = 256
+
 
 class ModuleSnapshot:
     """Keeps a shallow copy of every dictionary and list that describes a model, its configs and its code.
@@ -73,9 +75,6 @@ def _containers(model: Any) -> Iterator[Any]:
             continue
         yield vars(owner)
         yield from (value for value in vars(owner).values() if isinstance(value, dict | list | set))
-
-
-_SAMPLES_PER_TENSOR = 256
 
 
 class WeightEdits:

@@ -23,6 +23,15 @@ _NOT_UPLOADED = [
     *("checkpoint-*", "last-checkpoint/*", ".*", "_*", "*.old", f"{PREVIOUS_RUNS}/*", f"*/{PREVIOUS_RUNS}/*"),
     *("completions.jsonl", "report.html", "run.json", "trace.json"),
 ]
+_METHODS = {
+    "sft": "supervised fine-tuning",
+    "reward": "preference pairs, as a reward model",
+    "dpo": "direct preference optimization (DPO)",
+    "grpo": "group relative policy optimization (GRPO)",
+    "rloo": "REINFORCE with a leave-one-out baseline (RLOO)",
+    "ppo": "proximal policy optimization (PPO)",
+    "prime": "process reinforcement through implicit rewards (PRIME)",
+}
 
 
 class Repository:
@@ -79,17 +88,6 @@ def _explain_hub_error(what: str) -> Iterator[None]:
         else:
             reason = " ".join(str(error).split())
         raise BurnishError(f"{what}: {reason}") from error
-
-
-_METHODS = {
-    "sft": "supervised fine-tuning",
-    "reward": "preference pairs, as a reward model",
-    "dpo": "direct preference optimization (DPO)",
-    "grpo": "group relative policy optimization (GRPO)",
-    "rloo": "REINFORCE with a leave-one-out baseline (RLOO)",
-    "ppo": "proximal policy optimization (PPO)",
-    "prime": "process reinforcement through implicit rewards (PRIME)",
-}
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,13 @@ from burnish.notices import notice
 from burnish.runs.contents import VALUE_HEAD
 
 _EMBEDDINGS = {"gpt2": "wte"}
+Head: TypeAlias = Literal["language", "scores", "language_and_value"]
+# The weights of these heads are ignored. The engine refuses any other weight that it does not expect.
+_UNUSED_HEADS = {
+    "language": ("score.", "v_head.", "value_head."),
+    "scores": ("lm_head.", "v_head.", "value_head."),
+    "language_and_value": ("score.", "v_head."),
+}
 
 
 def choose_adapter(
@@ -152,15 +159,6 @@ def resolve_adapter(lora: LoraSettings, config: PreTrainedConfig, *, scores: boo
     """Returns the engine's `lora` option for this model."""
     with torch.device("meta"):
         return lora.engine_options(empty_module(config, classifier=scores))
-
-
-Head: TypeAlias = Literal["language", "scores", "language_and_value"]
-# The weights of these heads are ignored. The engine refuses any other weight that it does not expect.
-_UNUSED_HEADS = {
-    "language": ("score.", "v_head.", "value_head."),
-    "scores": ("lm_head.", "v_head.", "value_head."),
-    "language_and_value": ("score.", "v_head."),
-}
 
 
 def check_head(

@@ -18,6 +18,9 @@ from burnish.runs.contents import VALUE_HEAD
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 SHARD_BYTES = 5 * 10**9
+# transformers 4 loads these classes unchanged from tokenizer.json. It lacks the others, or rebuilds them with
+# its own defaults.
+_SAME_IN_BOTH = ("GPT2Tokenizer", "Qwen2Tokenizer")
 
 
 def save_models(
@@ -108,11 +111,6 @@ def _architecture(family: str, is_classifier: bool) -> str:
 
     scoring = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
     return str((scoring if is_classifier else auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[family])
-
-
-# transformers 4 loads these classes unchanged from tokenizer.json. It lacks the others, or rebuilds them with
-# its own defaults.
-_SAME_IN_BOTH = ("GPT2Tokenizer", "Qwen2Tokenizer")
 
 
 def save_config(config: Any, folder: Path) -> None:

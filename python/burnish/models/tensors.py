@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from burnish.errors import BurnishError
 
 Tensors: TypeAlias = list[str] | dict[str, torch.Tensor]
+_SAMPLES_PER_TENSOR = 64
 
 
 def shapes_of(tensors: Tensors) -> dict[str, tuple[int, ...]]:
@@ -54,9 +55,6 @@ def _slices(paths: list[str]) -> Iterator[tuple[str, Any]]:
         except SafetensorError as error:
             raise BurnishError(f"{path} is damaged ({error}): fetch or save it again.") from error
         yield from ((name, file.get_slice(name)) for name in file.offset_keys())
-
-
-_SAMPLES_PER_TENSOR = 64
 
 
 def sample_step(shape: Sequence[int]) -> int:

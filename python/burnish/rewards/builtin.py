@@ -14,6 +14,7 @@ from burnish.rewards.functions import RewardFunction, ground_truth, text_of
 TAIL_CHARACTERS = 300
 MARKED_NUMBER = re.compile(r"#### (-?[0-9.,]+)")
 ANY_NUMBER = re.compile(r"(?:(?<!\w)-)?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)")
+LogExtra = Callable[[str, list[Any]], None]
 
 
 def gsm8k_reward(completions: list[Content], **columns: Any) -> list[float]:
@@ -50,9 +51,6 @@ def _final_number(answer: Any) -> str:
             f"but has {answer!r:.60}"
         )
     return number
-
-
-LogExtra = Callable[[str, list[Any]], None]
 
 
 class _Grade(NamedTuple):

@@ -25,6 +25,8 @@ from burnish.rewards.timeouts import (
 )
 
 RewardFunction: TypeAlias = Callable[..., Any]
+FLOAT32_MAX = 3.4028234e38
+ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,6 @@ def describe_rows(rows: Sequence[int]) -> str:
 
 def text_of(completion: Content) -> str:
     return completion if isinstance(completion, str) else str(completion[0]["content"])
-
-
-FLOAT32_MAX = 3.4028234e38
-ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 
 
 def adapt(function: RewardFunction, timeout: float | None) -> "BatchFunction":

@@ -32,6 +32,10 @@ from burnish.rewards.functions import (
 from burnish.rewards.names import resolve
 from burnish.rewards.timeouts import RewardTimeout, call_with_timeout
 
+# Async functions are cancelled at their timeout. One that blocks the event loop is interrupted this much
+# later.
+GRACE_SECONDS = 1
+
 
 @dataclass
 class RewardResults:
@@ -70,10 +74,6 @@ def local_slice(rows: Sequence[int], launch: Launch) -> slice:
 
 if TYPE_CHECKING:
     from burnish.mesh import Mesh
-
-# Async functions are cancelled at their timeout. One that blocks the event loop is interrupted this much
-# later.
-GRACE_SECONDS = 1
 
 
 class Scorer:

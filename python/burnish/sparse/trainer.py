@@ -19,13 +19,7 @@ import torch
 from burnish import _engine, _sparse
 from burnish.configs.ctr import SHUFFLE_BUFFER_ROWS, CTRConfig
 from burnish.errors import BurnishError, Stopped
-from burnish.logs.files import (
-    append_lines,
-    atomic_write,
-    prepare_output,
-    read_lines,
-    replace_lines,
-)
+from burnish.logs.files import append_lines, atomic_write, prepare_output, read_lines, replace_lines
 from burnish.notices import notice
 from burnish.ranks.collectives import init_distributed
 from burnish.runs.archive import archive_run

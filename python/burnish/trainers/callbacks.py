@@ -19,6 +19,28 @@ from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.errors import BurnishError
 
+_FLAGS = ("should_log", "should_evaluate", "should_save", "should_epoch_stop", "should_training_stop")
+_STATE_OF_PROGRESS = {
+    "global_step": "step",
+    "max_steps": "max_steps",
+    "epoch": "epoch",
+    "num_train_epochs": "epochs",
+    "num_input_tokens_seen": "tokens",
+    "logging_steps": "logging_steps",
+    "eval_steps": "eval_steps",
+    "save_steps": "save_steps",
+}
+_TIMINGS = ("runtime", "samples_per_second")
+# These are the metrics of the offline trainers. In RL, reward functions may log any metric.
+EVAL_METRICS: dict[str, tuple[str, ...]] = {
+    "sft": ("loss", "entropy", "mean_token_accuracy"),
+    "reward": ("loss", "accuracy", "margin", "min_reward", "mean_reward", "max_reward"),
+    "dpo": (
+        *("loss", "entropy", "mean_token_accuracy", "logps/chosen", "logps/rejected"),
+        *("rewards/accuracies", "rewards/margins", "rewards/chosen", "rewards/rejected"),
+    ),
+}
+
 
 class _ReadOnlyGroup(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> NoReturn:
@@ -39,19 +61,6 @@ class OptimizerView:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"The engine runs the optimizer and the schedule, so they have no {name} here.")
-
-
-_FLAGS = ("should_log", "should_evaluate", "should_save", "should_epoch_stop", "should_training_stop")
-_STATE_OF_PROGRESS = {
-    "global_step": "step",
-    "max_steps": "max_steps",
-    "epoch": "epoch",
-    "num_train_epochs": "epochs",
-    "num_input_tokens_seen": "tokens",
-    "logging_steps": "logging_steps",
-    "eval_steps": "eval_steps",
-    "save_steps": "save_steps",
-}
 
 
 class Callbacks(CallbackHandler):
@@ -169,18 +178,6 @@ def update_best_metric(
     if is_better and state.global_step > 0 and not math.isnan(value):
         state.best_metric, state.best_global_step = value, state.global_step
     return value
-
-
-_TIMINGS = ("runtime", "samples_per_second")
-# These are the metrics of the offline trainers. In RL, reward functions may log any metric.
-EVAL_METRICS: dict[str, tuple[str, ...]] = {
-    "sft": ("loss", "entropy", "mean_token_accuracy"),
-    "reward": ("loss", "accuracy", "margin", "min_reward", "mean_reward", "max_reward"),
-    "dpo": (
-        *("loss", "entropy", "mean_token_accuracy", "logps/chosen", "logps/rejected"),
-        *("rewards/accuracies", "rewards/margins", "rewards/chosen", "rewards/rejected"),
-    ),
-}
 
 
 def check_best_metric(trainer: TrainerAPI, datasets: Collection[str]) -> None:

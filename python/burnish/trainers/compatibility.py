@@ -11,13 +11,6 @@ from burnish.configs.base import OptionsError, unknown_option
 from burnish.errors import BurnishError
 from burnish.ranks.collectives import Ranks
 
-
-class CommonArguments(TypedDict, total=False):
-    callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None
-    peft_config: Any
-    tokenizer: Any  # This is the older name of processing_class.
-
-
 _ENGINE_LOSS = "losses are computed in the engine; see loss_type"
 _ENGINE_BATCHES = "the engine orders and packs the rows; see train_sampling_strategy"
 _ENGINE_OPTIMIZER = "the engine runs AdamW and the schedule, which the config's options set"
@@ -37,21 +30,6 @@ UNSUPPORTED_ARGUMENTS = {
     "trial": "there is no hyperparameter search",
     "model_init": "there is no hyperparameter search",
 }
-
-
-def refuse_arguments(arguments: Mapping[str, Any], where: str) -> None:
-    """Raises one error that names every argument that is unknown or not supported."""
-    known = [*CommonArguments.__annotations__, "args", "train_dataset", "eval_dataset", "processing_class"]
-    problems = [unknown_option(name, known, where) for name in arguments if name not in UNSUPPORTED_ARGUMENTS]
-    problems += [
-        f"{name} is not supported: {UNSUPPORTED_ARGUMENTS[name]}."
-        for name, value in arguments.items()
-        if name in UNSUPPORTED_ARGUMENTS and value not in (None, False, (None, None), [])
-    ]
-    if problems:
-        raise OptionsError(*problems)
-
-
 # These members of TRL's and transformers' trainers, older ones included, are never used here. They are
 # grouped by the reason. A test checks that every other member of the installed TRL is honoured or cannot
 # change the result.
@@ -95,7 +73,6 @@ _UNUSED_BY_REASON = {
 UNUSED = UNSUPPORTED_ARGUMENTS | {
     name: why for why, names in _UNUSED_BY_REASON.items() for name in names.split()
 }
-
 # TRL's trainers copy these options to attributes. Here the attributes read and write the option itself.
 _SAME_NAME = """
     beta temperature top_k top_p min_p repetition_penalty max_completion_length max_prompt_length
@@ -110,9 +87,30 @@ OPTION_ATTRIBUTES = {name: name for name in _SAME_NAME.split()} | {
     "loss_types": "loss_type",
     "precompute_ref_logps": "precompute_ref_log_probs",
 }
-
 # These cannot be replaced once the constructor has used them.
 FIXED = ("processing_class", "_tokenizer", "ref_model", "reward_model", "accelerator")
+_GENERATION_OPTIONS = {"max_new_tokens": "max_completion_length"} | {
+    name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+}
+
+
+class CommonArguments(TypedDict, total=False):
+    callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None
+    peft_config: Any
+    tokenizer: Any  # This is the older name of processing_class.
+
+
+def refuse_arguments(arguments: Mapping[str, Any], where: str) -> None:
+    """Raises one error that names every argument that is unknown or not supported."""
+    known = [*CommonArguments.__annotations__, "args", "train_dataset", "eval_dataset", "processing_class"]
+    problems = [unknown_option(name, known, where) for name in arguments if name not in UNSUPPORTED_ARGUMENTS]
+    problems += [
+        f"{name} is not supported: {UNSUPPORTED_ARGUMENTS[name]}."
+        for name, value in arguments.items()
+        if name in UNSUPPORTED_ARGUMENTS and value not in (None, False, (None, None), [])
+    ]
+    if problems:
+        raise OptionsError(*problems)
 
 
 class CheckedAttributes:
@@ -165,11 +163,6 @@ class GenerationConfigView:
         if name not in _GENERATION_OPTIONS:
             raise BurnishError(f"generation_config has only {', '.join(_GENERATION_OPTIONS)}, not {name}.")
         setattr(self._args, _GENERATION_OPTIONS[name], value)
-
-
-_GENERATION_OPTIONS = {"max_new_tokens": "max_completion_length"} | {
-    name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-}
 
 
 @dataclass

@@ -238,7 +238,7 @@ def test_max_prompt_length_keeps_the_end_of_a_pairs_prompt(tokenizer):
 
 
 def prompts(rows, tokenizer, **options):
-    scorer = SimpleNamespace(gaps=lambda row: [], check_columns=lambda columns: None)
+    scorer = SimpleNamespace(missing_columns=lambda row: [], check_columns=lambda columns: None)
     return data.PromptDataset(rows, tokenizer, burnish.GRPOConfig(**options), scorer)
 
 

@@ -59,7 +59,7 @@ def sft_text(row, tokenizer, **options):
 
 
 def prompts(rows, tokenizer, limits=None, **options):
-    scorer = SimpleNamespace(gaps=lambda row: [], check_columns=lambda columns: None)
+    scorer = SimpleNamespace(missing_columns=lambda row: [], check_columns=lambda columns: None)
     return data.PromptDataset(rows, tokenizer, GRPOConfig(**options), scorer, **limits or {})
 
 

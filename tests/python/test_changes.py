@@ -75,7 +75,7 @@ def test_rewards_and_rows_that_are_added_in_place_count(make):
     assert_train_alike(grown, make("GRPO", {"reward_weights": [1, 3]}, **given))
 
 
-def test_an_assigned_eval_dataset_is_evaluated_even_in_mid_run(make):
+def test_an_assigned_eval_dataset_is_evaluated_even_during_training(make):
     options = {"eval_strategy": "steps", "eval_steps": 1, "learning_rate": 0.0}
     run = make("SFT", options, eval_dataset=runs.TEXTS)
     run.add_callback(runs.at("step_end", 2, lambda: setattr(run, "eval_dataset", OTHER_TEXTS)))
@@ -102,7 +102,7 @@ def test_an_option_that_is_set_after_construction_counts(make, kind, name, value
     assert_train_alike(later, make(kind, {name: value}))
 
 
-def test_an_assigned_config_and_a_changed_one_of_trls_count(make, model_folder, tmp_path):
+def test_an_assigned_config_and_a_changed_trl_config_take_effect(make, model_folder, tmp_path):
     given = make("SFT", {"learning_rate": 0.05})
     assigned = make("SFT")
     assigned.args = copy.copy(given.args)
@@ -241,7 +241,7 @@ def test_a_callback_freezes_and_unfreezes_a_layer_as_in_trl(model_folder, tmp_pa
 
 
 @pytest.mark.parametrize("bf16", [False, True])
-def test_a_frozen_layer_keeps_its_bits(make, bf16):
+def test_a_frozen_layer_is_bit_identical(make, bf16):
     run, seen = freezing(make("GRPO", {"max_steps": 4, "weight_decay": 0.5, "bf16": bf16}), 1), []
     run.add_callback(runs.at("step_end", 1, lambda: seen.append(runs.weights(run))))
     run.train()
@@ -291,7 +291,7 @@ def test_a_resume_undoes_what_on_train_begin_did_if_the_run_had(model_folder, tm
     assert not runs.changed(runs.weights(unbroken), runs.weights(resumed))
 
 
-def test_an_option_that_is_given_for_a_resume_beats_a_callbacks(model_folder, tmp_path):
+def test_an_option_that_is_given_for_a_resume_overrides_a_callbacks_change(model_folder, tmp_path):
     change = ("step_end", 1, lambda run: setattr(run.args, "learning_rate", 0.5))
     checkpointed(model_folder, tmp_path / "a", "SFT", CONSTANT, change).train()
     resumed = checkpointed(model_folder, tmp_path / "b", "SFT", CONSTANT | {"learning_rate": 1e-4})
@@ -399,7 +399,7 @@ def test_a_callback_edits_weights_that_compute_in_bfloat16(make):
         (lambda run: run.model.lm_head.register_forward_hook(print), "hook"),
     ],
 )
-def test_a_change_that_cannot_take_effect_in_mid_run_is_refused(make, change, message):
+def test_a_change_that_cannot_take_effect_during_training_is_refused(make, change, message):
     run = make("SFT")
     set_trainable(run.model, LAYER, False)
     run.add_callback(runs.at("step_end", 1, lambda: change(run)))

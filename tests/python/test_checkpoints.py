@@ -96,7 +96,7 @@ def test_a_checkpoint_of_the_model_alone(sft, tmp_path):
         sft().train(tmp_path / "checkpoint-3")
 
 
-def test_on_save_finds_the_checkpoint_whole(sft, tmp_path):
+def test_on_save_finds_the_checkpoint_complete(sft, tmp_path):
     verified = []
     verify = runs.at(
         "save", 1, lambda: verified.append(_engine.verify_checkpoint(f"{tmp_path}/checkpoint-1"))
@@ -122,7 +122,7 @@ def flip_a_bit(path):
         ("checkpoint.json", os.remove),
     ],
 )
-def test_a_damaged_checkpoint_is_named_and_passed_over(name, damage, sft, tmp_path, caplog):
+def test_a_damaged_checkpoint_is_named_and_skipped(name, damage, sft, tmp_path, caplog):
     whole, run = sft(), sft()
     whole.train()
     damage(tmp_path / "checkpoint-3" / name)
@@ -142,13 +142,13 @@ def test_a_run_with_only_damaged_checkpoints_does_not_start_afresh(sft, tmp_path
 
 
 @pytest.mark.parametrize("name", ["absent", "."])
-def test_a_folder_that_is_no_checkpoint(name, sft, tmp_path):
+def test_a_folder_that_is_not_a_checkpoint_is_refused(name, sft, tmp_path):
     sft(max_steps=1).train()
     with pytest.raises(BurnishError, match="not a checkpoint"):
         sft().train(tmp_path / name)
 
 
-def test_a_checkpoint_that_a_kill_caught_being_replaced_comes_back(sft, tmp_path, caplog):
+def test_a_checkpoint_survives_a_kill_during_its_replacement(sft, tmp_path, caplog):
     sft(max_steps=1).train()
     (tmp_path / "checkpoint-1").rename(tmp_path / ".checkpoint-1.removing")
     (tmp_path / ".checkpoint-1.partial").mkdir()
@@ -157,7 +157,7 @@ def test_a_checkpoint_that_a_kill_caught_being_replaced_comes_back(sft, tmp_path
     assert not list(tmp_path.glob(".*"))
 
 
-def test_true_starts_afresh_unless_a_finished_run_would_be_lost(sft, tmp_path, caplog):
+def test_resume_true_starts_afresh_unless_a_finished_run_would_be_lost(sft, tmp_path, caplog):
     with pytest.raises(ZeroDivisionError):
         sft([runs.at("step_begin", 0, lambda: 1 / 0)]).train()
     (tmp_path / "metrics.jsonl").write_text('{"loss": 1.0, "step": 1}\n{"lo')
@@ -170,7 +170,7 @@ def test_true_starts_afresh_unless_a_finished_run_would_be_lost(sft, tmp_path, c
 
 
 @pytest.mark.parametrize("strategy", ["no", "steps"])
-def test_another_run_is_set_aside_only_when_asked(strategy, sft, tmp_path):
+def test_another_run_is_archived_only_when_asked(strategy, sft, tmp_path):
     sft(save_strategy=strategy).train()
     logs = runs.results(tmp_path)
     runs.as_if_by_another_process(tmp_path)

@@ -102,7 +102,7 @@ def test_one_error_covers_flags_file_and_dataclasses(config_flags):
         assert part in str(raised.value)
 
 
-def test_unknown_words_can_be_returned_or_ignored(config_flags):
+def test_unknown_arguments_can_be_returned_or_ignored(config_flags):
     parser, file = TrlParser(ScriptArguments), config_flags("num_processes: 2\n")
     _, rest = parser.parse_args_and_config([*file, "--other", "x"], return_remaining_strings=True)
     assert rest == ["--num_processes", "2", "--other", "x"]

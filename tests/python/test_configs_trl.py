@@ -1,4 +1,4 @@
-"""The configs beside the installed TRL's."""
+"""Compares the configs with those of the installed TRL."""
 
 import dataclasses
 
@@ -26,7 +26,7 @@ def test_every_field_is_declared_with_trls_default(name):
 
 
 @pytest.mark.parametrize("name", [*TRAINERS, "ModelConfig", "ScriptArguments"])
-def test_no_option_is_dropped_in_silence(name, caplog):
+def test_no_option_is_silently_dropped(name, caplog):
     cls = getattr(burnish, name)
     for option, declared in declarations(cls).items():
         if declared.help.condition:  # test_configs_effects.py tries both sides of each.

@@ -160,7 +160,7 @@ def test_each_epoch_shows_every_row_once_in_an_order_that_the_seed_gives(tmp_pat
 
 
 @pytest.mark.parametrize("step", [7, 19, 21], ids=["within an epoch", "at its end", "in the next"])
-def test_a_resumed_run_equals_an_unbroken_one(step, tmp_path):
+def test_a_resumed_run_equals_an_uninterrupted_one(step, tmp_path):
     options = {
         "num_train_epochs": 2,
         "shuffle_rows": 250,
@@ -210,7 +210,7 @@ def saved_in(folder, run="run-1"):
     return sorted(str(path.relative_to(folder)) for path in paths)
 
 
-def test_a_second_run_sets_the_first_aside_whole(tmp_path):
+def test_a_second_run_archives_all_of_the_first(tmp_path):
     trainer = trainer_in(tmp_path, max_steps=3, export_steps=3)
     trainer.train()
     first = trainer.predict(clicks.rows())
@@ -316,7 +316,7 @@ def train_until_killed(pipe, folder):
 
 
 @needs_disk
-def test_a_kill_loses_nothing_that_was_saved_and_leaves_no_scratch(tmp_path):
+def test_a_kill_loses_nothing_that_was_saved_and_leaves_no_temporary_files(tmp_path):
     with children.started(train_until_killed, tmp_path / "run") as (_, pipe):
         children.receive(pipe)
     assert list((tmp_path / "run").glob("burnish-rows-*"))
@@ -425,7 +425,7 @@ def test_days_end_in_a_shrink_and_a_base_from_which_deltas_serve(tmp_path):
     assert stored_rows(resumed.table) == stored_rows(trainer.table)
 
 
-def test_a_saved_model_trains_on_from_its_weights(tmp_path):
+def test_a_saved_model_continues_from_its_weights(tmp_path):
     first = trainer_in(tmp_path / "first", model="dcnv2")
     first.train()
     first.save_model(tmp_path / "model")
@@ -522,7 +522,7 @@ def test_what_the_first_release_saved_still_opens(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["ctr-1-categories", "ctr-2"])
-def test_a_stored_run_keeps_its_columns_kinds(name, tmp_path):
+def test_a_stored_run_keeps_its_column_types(name, tmp_path):
     """Both were trained on decimals and NULL. Version 1 took those for categories."""
     folder = FIXTURE.with_name(name)
     expected = {
@@ -545,7 +545,7 @@ def test_a_stored_run_keeps_its_columns_kinds(name, tmp_path):
     assert_same(resumed(folder / "rows.csv").predict(folder / "rows.csv"), expected["finished"], 1e-6)
 
 
-def test_a_fault_in_the_evaluation_data_saves_the_run(tmp_path):
+def test_an_error_in_the_evaluation_data_saves_the_run(tmp_path):
     (held := tmp_path / "held").mkdir()
     (held / "1.csv").write_text(as_csv(clicks.rows(40)))
     (held / "2.csv").write_text(as_csv(clicks.rows(1) | {"label": [7]}))
@@ -554,7 +554,7 @@ def test_a_fault_in_the_evaluation_data_saves_the_run(tmp_path):
     assert [path.name for path in tmp_path.glob("run/checkpoint-*")] == ["checkpoint-9"]
 
 
-def test_a_folder_stands_for_the_run_that_last_ended_there(tmp_path):
+def test_a_run_folder_resolves_to_its_final_checkpoint(tmp_path):
     options = {"save_steps": 5, "save_total_limit": None, "export_steps": 5}
     trainer_in(tmp_path, max_steps=10, **options).train()
     shorter = trainer_in(tmp_path, max_steps=7, **options)
@@ -564,7 +564,7 @@ def test_a_folder_stands_for_the_run_that_last_ended_there(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("exports/*")) == ["base-2", "delta-4"]
 
 
-def test_going_on_from_a_saved_model_says_what_differs(tmp_path, caplog):
+def test_continuing_from_a_saved_model_says_what_differs(tmp_path, caplog):
     trainer_in(tmp_path / "run", max_steps=2, admission_threshold=3.0).train()
     trainer_in(tmp_path / "run", max_steps=2, resume_from_checkpoint="true").train()
     assert "had already ended at step 2" in caplog.text

@@ -1,4 +1,4 @@
-"""Click data in every format reads as the same examples, and a fault in it names its file and line."""
+"""Click data in every format reads as the same examples, and an error in it names its file and line."""
 
 import gzip
 import random
@@ -147,7 +147,7 @@ def test_decimals_are_numbers_and_all_else_is_a_category(cells, numbers, tmp_pat
 
 
 @pytest.mark.parametrize("cell", ["#DIV/0!", "1,234.5", "1,234", "2,5", "2.5%"])
-def test_a_doubtful_cell_among_decimals_is_refused(cell, tmp_path):
+def test_an_ambiguous_cell_among_decimals_is_refused(cell, tmp_path):
     with pytest.raises(BurnishError, match=f"line 4: x is '{cell}'.*category_columns"):
         read(written(tmp_path / "a.tsv", as_csv({"label": [1] * 3, "x": [1.5, 2, cell]}, "\t")))
 
@@ -183,7 +183,7 @@ def test_a_row_of_nulls_is_blank(tmp_path):
     assert read(file, **COLUMNS) == read(ROWS, **COLUMNS)
 
 
-def test_a_decimal_after_the_surveyed_rows_is_not_hashed(tmp_path, monkeypatch):
+def test_a_decimal_after_the_inspected_rows_is_not_hashed(tmp_path, monkeypatch):
     monkeypatch.setattr(column_types, "INSPECTED_ROWS", 3)
     file = written(tmp_path / "a.csv", as_csv({"label": [1] * 5, "id": "abcde", "x": [0, 0, 0, 0, 0.5]}))
     with pytest.raises(BurnishError, match=r"line 6: x is '0\.5'.*numeric_columns"):
@@ -248,12 +248,12 @@ def test_a_folder_is_read_in_order_without_its_markers(tmp_path):
     ],
     ids=lambda value: None if len(value) < 100 else "long",
 )
-def test_a_fault_in_csv_is_named(content, message, tmp_path):
+def test_an_error_in_csv_is_named(content, message, tmp_path):
     with pytest.raises(BurnishError, match=rf"bad\.csv,? {message}"):
         read(written(tmp_path / "bad.csv", content), numeric_columns=["price"])
 
 
-def test_a_fault_in_parquet_or_gzip_is_named(tmp_path):
+def test_an_error_in_parquet_or_gzip_is_named(tmp_path):
     pyarrow.parquet.write_table(pa.table({"label": [0, 1, 5], "id": [1, 2, 3]}), tmp_path / "a.parquet")
     with pytest.raises(BurnishError, match=r"a\.parquet, row 3: the label is 5"):
         read(tmp_path / "a.parquet")
@@ -263,7 +263,7 @@ def test_a_fault_in_parquet_or_gzip_is_named(tmp_path):
             read(tmp_path / name)
 
 
-def spelled(form, label, numbers, bags):
+def as_slot_text(form, label, numbers, bags):
     slots = {"1": [int(label)], "2": numbers, **bags}
     if form == "slot_counts":
         # Producers pad an empty slot with the key 0.
@@ -278,7 +278,7 @@ def spelled(form, label, numbers, bags):
 @pytest.mark.parametrize(
     ("name", "start", "end"), [("part-0", "", "\n"), ("part-0.gz", "\ufeff", " \r\n\r\n")]
 )
-def test_paddles_three_spellings_give_what_was_written(form, name, start, end, tmp_path, monkeypatch):
+def test_paddles_three_slot_formats_give_what_was_written(form, name, start, end, tmp_path, monkeypatch):
     monkeypatch.setattr(files, "BLOCK_BYTES", 100)
     draw = random.Random(0)
 
@@ -289,15 +289,17 @@ def test_paddles_three_spellings_give_what_was_written(form, name, start, end, t
         }
 
     examples = [(draw.randrange(2), [draw.randrange(99) / 4, -1.5], bags(row == 0)) for row in range(60)]
-    file = written(tmp_path / name, start + "".join(spelled(form, *example) + end for example in examples))
+    file = written(
+        tmp_path / name, start + "".join(as_slot_text(form, *example) + end for example in examples)
+    )
     names = {"column_names": ["1", "2", "3", "29", "300"]} if form == "slot_counts" else {}
     assert read(file, numeric_columns=["2"], **names) == examples
-    written(file, start + "".join(spelled(form, *example) + end for example in examples) + "?")
+    written(file, start + "".join(as_slot_text(form, *example) + end for example in examples) + "?")
     with pytest.raises(BurnishError, match=f"line {60 * end.count(chr(10)) + 1}: "):
         read(file, numeric_columns=["2"], **names)
 
 
-def test_slots_may_have_names_or_only_places_and_may_be_left_out(tmp_path):
+def test_slots_may_be_named_or_positional_and_may_be_left_out(tmp_path):
     assert read(written(tmp_path / "a", "1 0 2 17 42 1 9\n")) == [(0, [], {"1": [17, 42], "2": [9]})]
     named = written(tmp_path / "b", "id:5 click:1 dense:0.5 dense:2 1:737395\nclick:0 2:4\n")
     options = {"numeric_columns": ["dense"], "ignored_columns": ["id"]}
@@ -355,7 +357,7 @@ def test_criteos_tsv_reads_like_the_same_cells_under_a_header(name, tmp_path):
     ],
     ids=lambda value: None if len(value) < 100 else "long",
 )
-def test_a_fault_in_slot_text_is_named(form, line, message, tmp_path):
+def test_an_error_in_slot_text_is_named(form, line, message, tmp_path):
     good = {
         "slot_counts": "1 0 1 5",
         "slot_key": "0:1 1:5",

@@ -221,7 +221,7 @@ def test_a_reward_pair_ends_at_the_token_that_transformers_scores(tokenizer):
     assert sides == [([5, 2, 6], None), ([5, 7], None)]
 
 
-def test_a_text_prompt_beside_whole_chats_is_implicit(tokenizer):
+def test_a_text_prompt_next_to_whole_chats_is_implicit(tokenizer):
     row = PAIR_ROWS["implicit_chat"](1)
     with_prompt, without = everything(
         data.preference_dataset([row | {"prompt": words(1)}, row], tokenizer, burnish.DPOConfig())

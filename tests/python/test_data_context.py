@@ -124,7 +124,7 @@ def test_a_completion_may_echo_its_prompt_or_be_json(prompt, completion, qwen):
     assert sft_text({"prompt": prompt, "completion": completion}, qwen)[0] == prompt + completion + tiny.END
 
 
-def test_an_answer_may_be_a_chat_in_json_or_go_on_with_a_new_question(qwen):
+def test_an_answer_may_be_a_chat_in_json_or_continue_with_a_new_question(qwen):
     answer = json.dumps(CHAT[2:])
     assert dpo([pair(CHAT[:1], answer, "No.")], qwen) == dpo([PAIR | {"chosen": [assistant(answer)]}], qwen)
     whole = qwen.apply_chat_template(CHAT, tokenize=False)
@@ -243,7 +243,7 @@ def test_documents_go_to_a_template_that_reads_them(spell, tokenizer):
     assert sft_text({"messages": CHAT, "documents": spell(documents)}, tokenizer)[0] == expected
 
 
-def test_a_reward_function_may_take_tools_beside_a_plain_prompt(model_folder, tmp_path):
+def test_a_reward_function_may_take_tools_next_to_a_plain_prompt(model_folder, tmp_path):
     seen = []
 
     def uses_tools(completions, tools):

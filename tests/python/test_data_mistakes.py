@@ -1,4 +1,4 @@
-"""A bad row is named with its mend, and rows that are cut or dropped are counted aloud."""
+"""An error names the bad row and how to fix it, and a warning counts truncated or dropped rows."""
 
 import json
 
@@ -69,7 +69,7 @@ def test_a_bad_prompt_is_named_before_training(row, tokenizer):
 @pytest.mark.parametrize(
     ("dataset", "message"), [([], "no rows"), ({"train": [CHAT]}, "Pass one split"), ("a.jsonl", "is a str")]
 )
-def test_what_is_no_dataset_is_refused(dataset, message, tokenizer):
+def test_what_is_not_a_dataset_is_refused(dataset, message, tokenizer):
     with pytest.raises(BurnishError, match=message):
         data.sft_dataset(dataset, tokenizer, SFTConfig())
 
@@ -89,7 +89,7 @@ def test_what_is_no_dataset_is_refused(dataset, message, tokenizer):
         ),
     ],
 )
-def test_a_template_that_cannot_serve_is_refused(template, message, tokenizer):
+def test_an_unusable_template_is_refused(template, message, tokenizer):
     tokenizer.chat_template = template
     with pytest.raises(BurnishError, match=message):
         data.sft_dataset([CHAT], tokenizer, SFTConfig(assistant_only_loss=True))
@@ -107,13 +107,13 @@ def test_a_formatting_func_that_fails_is_named(tokenizer):
     assert isinstance(caught.value.__cause__, KeyError)
 
 
-def test_a_template_with_no_end_token_is_said_once(tokenizer, caplog):
+def test_a_template_with_no_end_token_warns_once(tokenizer, caplog):
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}\n{% endfor %}"
     data.sft_dataset([CHAT, CHAT], tokenizer, SFTConfig())
     assert caplog.text.count("cannot learn to stop") == 1
 
 
-def test_a_turn_that_ends_outside_the_trained_block_is_said(tokenizer, caplog):
+def test_a_turn_that_ends_outside_the_trained_block_warns(tokenizer, caplog):
     template = (
         "{% for m in messages %}{% generation %}{{ m.content }}INSIDE{% endgeneration %}AFTER{% endfor %}"
     )
@@ -147,7 +147,7 @@ def test_a_row_past_the_limit_is_refused_before_it_is_tokenised(tokenizer):
         (data.preference_dataset, {"chosen": "Yes.", "rejected": "No."}, "there is no `prompt`"),
     ],
 )
-def test_doubtful_rows_are_counted(prepare, row, message, tokenizer, caplog):
+def test_suspicious_rows_are_counted(prepare, row, message, tokenizer, caplog):
     prepare([CHAT | PAIR, row, row], tokenizer, SFTConfig() if prepare is data.sft_dataset else DPOConfig())
     assert f"2 of 3 rows (the first is row 2): {message}" in caplog.text
 
@@ -196,7 +196,7 @@ def test_long_prompts_are_counted_once(tokenizer, caplog):
     assert caplog.text.count("leaves no room") == 1
 
 
-def test_clean_rows_pass_in_silence(tokenizer, caplog):
+def test_clean_rows_give_no_warning(tokenizer, caplog):
     data.sft_dataset([CHAT, {"text": LONG}], tokenizer, SFTConfig())
     data.preference_dataset([PAIR], tokenizer, DPOConfig())
     prompts([{"prompt": [USER]}], tokenizer)

@@ -187,7 +187,7 @@ def test_r1_learns_its_reasoning_after_the_prompt_that_it_is_served(answer):
     ],
 )
 @pytest.mark.parametrize("assistant_only", [False, True])
-def test_other_losses_are_refused(body, message, assistant_only, tokenizer):
+def test_other_dropped_text_is_refused(body, message, assistant_only, tokenizer):
     tokenizer.chat_template = "{% for m in messages %}" + body + "<|end|>{% endfor %}"
     answer = assistant("Four.", **{"thinking": "Hm."} if "reasoning" in message else {})
     row = {"messages": [system("Be brief."), user("What do two and two make together?"), answer]}

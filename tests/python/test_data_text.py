@@ -281,7 +281,7 @@ def test_the_end_of_a_turn_is_a_stop_token(name, stops, others, model_folder):
     assert tokenizer.convert_ids_to_tokens(found) == [tiny.END, *stops]
 
 
-def test_the_token_that_ends_gpt_oss_reasoning_is_no_stop_token(model_folder):
+def test_the_token_that_ends_gpt_oss_reasoning_is_not_a_stop_token(model_folder):
     tokenizer = with_template("gptoss", "<|return|>", "<|channel|>", "<|message|>")
     tokenizer.eos_token = tiny.PAD
     source = ModelSource.of(model_folder())

@@ -66,7 +66,7 @@ def test_another_plan_gives_the_same_run(kind, dropout, usual, tmp_path, subtest
                 assert_same_run(train(tmp_path, kind, dropout, plan), expected)
 
 
-def test_dropout_acts(usual):
+def test_dropout_changes_the_loss(usual):
     with_it, without = (traces.flat(usual("GRPO", dropout).gradients[0]) for dropout in (0.3, 0.0))
     assert (with_it - without).norm() > 0.1 * without.norm()
 

@@ -1,4 +1,4 @@
-"""`burnish eval`: its completions beside transformers', and its estimates beside known values."""
+"""`burnish eval`: its completions against transformers', and its estimates against known values."""
 
 import itertools
 import json

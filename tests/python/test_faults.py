@@ -1,4 +1,4 @@
-"""A run that cannot go on saves what it has and says why, and one that learns nothing says so."""
+"""A run that cannot continue saves what it has and says why, and one that learns nothing says so."""
 
 import math
 import resource
@@ -50,7 +50,7 @@ def test_a_failure_to_save_does_not_hide_the_first_error(model_folder, tmp_path)
         runs.trained("SFT", model_folder(), tmp_path, callbacks=[runs.at("step_end", 1, fail)])
 
 
-def test_nor_does_a_save_that_fails_in_the_background(model_folder, tmp_path, monkeypatch):
+def test_a_failed_background_save_does_not_hide_the_first_error(model_folder, tmp_path, monkeypatch):
     def fail():
         raise ZeroDivisionError("the first error")
 
@@ -63,7 +63,7 @@ def test_nor_does_a_save_that_fails_in_the_background(model_folder, tmp_path, mo
         run.train()
 
 
-def spoiling(run, steps):
+def corrupting_gradients(run, steps):
     """Makes the gradient of each of these steps not finite."""
     gradient = run.engine_model.gradients()["model.norm.weight"]
     for step in steps:
@@ -72,17 +72,17 @@ def spoiling(run, steps):
 
 
 def test_a_step_that_is_not_finite_is_skipped_and_counted(model_folder, tmp_path, caplog):
-    run = spoiling(runs.trainer("SFT", model_folder(), tmp_path, {"max_steps": 5}), [2, 4])
+    run = corrupting_gradients(runs.trainer("SFT", model_folder(), tmp_path, {"max_steps": 5}), [2, 4])
     run.train()
     assert [entry.get("skipped_steps") for entry in runs.results(tmp_path)[:5]] == [None, 1, 1, 2, 2]
     assert all(weight.isfinite().all() for weight in runs.weights(run).values())
     assert caplog.text.count("not finite") == 1
 
 
-def test_several_in_a_row_stop_the_run_with_its_last_good_weights(model_folder, tmp_path):
+def test_several_non_finite_steps_in_a_row_stop_the_run_with_its_last_good_weights(model_folder, tmp_path):
     options = {"max_steps": 9, "lr_scheduler_type": "constant"}
     with pytest.raises(ValueError, match=r"(?s)5 steps in a row.*Step 7 is saved"):
-        spoiling(runs.trainer("SFT", model_folder(), tmp_path, options), range(3, 10)).train()
+        corrupting_gradients(runs.trainer("SFT", model_folder(), tmp_path, options), range(3, 10)).train()
     good = runs.trained("SFT", model_folder(), tmp_path / "good", options | {"max_steps": 2})
     assert not runs.changed(
         runs.weights(good), runs.weights(runs.trainer("SFT", tmp_path / "checkpoint-7", tmp_path))
@@ -107,7 +107,7 @@ def _fill_the_disk(pipe, model, folder, room):
 @pytest.mark.parametrize(
     ("room", "file"), [(1000, "metrics.jsonl"), (4000, "checkpoint-3"), (50_000, "model.safetensors")]
 )
-def test_a_full_disk_is_one_message_and_leaves_the_last_checkpoint_whole(room, file, model_folder, tmp_path):
+def test_a_full_disk_is_one_message_and_leaves_the_last_checkpoint_intact(room, file, model_folder, tmp_path):
     message = children.answer(_fill_the_disk, model_folder(), tmp_path, room)
     assert file in message and "earlier checkpoints are intact" in message
     assert message.count("File too large") == 1
@@ -123,7 +123,7 @@ def test_a_model_that_cannot_fit_is_refused_at_the_start(model_folder, tmp_path)
 
 
 @pytest.mark.parametrize(("kind", "options", "equal"), [("GRPO", {}, 1), ("PPO", {"num_generations": 1}, 0)])
-def test_completions_all_cut_off_and_rewards_all_equal_are_told_once(
+def test_completions_all_cut_off_and_rewards_all_equal_warn_once(
     kind, options, equal, model_folder, tmp_path, caplog
 ):
     def same(completions, **_):

@@ -171,7 +171,7 @@ def test_joined_files_and_long_comments(save):
     assert read(save("rows.csv", "# A licence\n" * 300 + CSV + CSV)) == ROWS * 2
 
 
-def test_a_row_that_holds_a_columns_name_is_no_header(save):
+def test_a_row_that_holds_a_columns_name_is_not_a_header(save):
     rows = [{"user question": "Hello", "answer type": "text"}, {"user question": "Hi", "answer type": "code"}]
     assert read(save("rows.csv", table(rows))) == rows
 
@@ -272,7 +272,7 @@ def test_a_title_directly_above_any_header(title, names, save):
         ),
     ],
 )
-def test_marks_spaces_and_quotes_around_cells(name, content, cells, save):
+def test_byte_order_marks_spaces_and_quotes_around_cells(name, content, cells, save):
     assert read(save(name, content)) == [{"a": a, "b": b} for a, b in cells]
 
 
@@ -302,7 +302,7 @@ def test_a_folders_files_are_read_or_named(used, named, silent, save, tmp_path, 
 
 
 @pytest.mark.parametrize("form", ["{}set", "{}Data", "data({})", "{}Set/a", "my{title}"])
-def test_held_out_files_are_known_by_looser_names_beside_a_train_file(form, save, tmp_path):
+def test_held_out_files_are_known_by_looser_names_next_to_a_train_file(form, save, tmp_path):
     for split in ("train", "test"):
         save(f"set/{form.format(split, title=split.title())}.txt", split)
     assert [read(tmp_path / "set", split) for split in ("train", "test")] == [
@@ -545,7 +545,7 @@ def test_a_folder_that_datasets_saved(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "data/rows.csv", "./data", "data/*.parquet"])
-def test_a_missing_file_is_not_sought_on_the_hub(name, tmp_path, monkeypatch):
+def test_a_missing_file_is_not_looked_up_on_the_hub(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(BurnishError, match="There is no file or folder"):
         read(name)

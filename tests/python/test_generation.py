@@ -35,7 +35,7 @@ def test_the_streamed_reply_is_transformers_greedy_one(family, model_folder):
     assert "".join(pieces) == greedy_text(tiny.model(family), CHAT).rstrip("\N{REPLACEMENT CHARACTER}")
 
 
-def test_a_character_of_several_tokens_comes_whole(tokenizer, tmp_path):
+def test_a_character_of_several_tokens_is_streamed_in_one_piece(tokenizer, tmp_path):
     # With its layers silenced, the model maps each token to the one that follows it here.
     tokenizer.chat_template = None
     tokens = tokenizer(f"a語é{tiny.END}b")["input_ids"]

@@ -111,7 +111,7 @@ def test_each_strategy_uploads_its_part_of_a_checkpoint(
         assert not runs.changed(runs.weights(run), runs.weights(resumed))
 
 
-def test_a_slow_upload_passes_over_checkpoints_but_never_the_last(hub, model_folder, tmp_path):
+def test_a_slow_upload_skips_checkpoints_but_never_the_last(hub, model_folder, tmp_path):
     hub.open.clear()
     runs.trained(
         "SFT", model_folder(), tmp_path, PUSHING | SAVING, callbacks=[runs.at("save", 3, hub.open.set)]

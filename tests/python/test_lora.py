@@ -54,7 +54,7 @@ def test_our_adapter_loads_in_peft(family, model_folder, tmp_path):
 
 
 @pytest.mark.parametrize("loaded", [False, True])
-def test_pefts_adapter_loads_here_and_trains_on(family, loaded, model_folder, tmp_path):
+def test_pefts_adapter_loads_here_and_keeps_training(family, loaded, model_folder, tmp_path):
     theirs = peft_model(model_folder(family), use_rslora=True)
     theirs.save_pretrained(tmp_path / "adapter")
     model = peft_model(model_folder(family), use_rslora=True) if loaded else tmp_path / "adapter"

@@ -123,7 +123,7 @@ def test_a_classifier_scores_as_in_transformers(family, loaded, classifier_folde
     torch.testing.assert_close(engine.scores(sequences), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_language_model_is_no_reward_model_and_the_reverse(model_folder, classifier_folder):
+def test_a_language_model_is_not_a_reward_model_and_the_reverse(model_folder, classifier_folder):
     with pytest.raises(BurnishError, match="no score head"):
         load_classifier(model_folder(), use_cpu=True, bf16=False)
     with pytest.raises(BurnishError, match="is a sequence classifier"):

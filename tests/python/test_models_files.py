@@ -149,7 +149,7 @@ def test_model_init_kwargs_that_we_cannot_follow_are_refused(kwargs, model_folde
         load(model_folder("qwen2"), kwargs)
 
 
-def test_model_init_kwargs_beside_a_loaded_model():
+def test_model_init_kwargs_next_to_a_loaded_model():
     harmless = {"attn_implementation": "sdpa", "use_cache": False, "rms_norm_eps": 1e-6, "dtype": "bfloat16"}
     assert ModelSource.of(tiny.model(), harmless).dtype == "bfloat16"
     for kwargs in ({"rms_norm_eps": 0.1}, {"load_in_4bit": True}):

@@ -46,7 +46,7 @@ def names_read():
 
 
 @pytest.mark.parametrize("config", moving.CONFIGS)
-def test_each_field_meets_the_fate_that_the_docs_give_it(config, caplog):
+def test_each_field_is_treated_as_the_docs_say(config, caplog):
     cls, fates = getattr(burnish, config), moving.field_fates(config)
     assert fates.keys() == {field.name for field in dataclasses.fields(getattr(trl, config))}
     for name, fate in fates.items():
@@ -68,7 +68,7 @@ def test_each_field_meets_the_fate_that_the_docs_give_it(config, caplog):
 
 
 @pytest.mark.parametrize("kind", moving.KINDS)
-def test_each_word_is_taken_or_refused_by_name(kind):
+def test_each_option_value_is_accepted_or_refused_by_name(kind):
     found = moving.choices(kind)
     assert {"optim", "lr_scheduler_type", "train_sampling_strategy"} <= found.keys()
     assert len(found.get("loss_type", ())) >= {"SFT": 3, "DPO": 15, "GRPO": 8}.get(kind, 0)
@@ -80,7 +80,7 @@ def test_each_word_is_taken_or_refused_by_name(kind):
 
 
 @pytest.mark.parametrize("kind", moving.KINDS)
-def test_each_argument_of_a_trainer_is_taken_or_refused_by_name(kind, model_folder, tmp_path):
+def test_each_argument_of_a_trainer_is_accepted_or_refused_by_name(kind, model_folder, tmp_path):
     theirs = inspect.signature(getattr(trl, f"{kind}Trainer")).parameters
     ours = inspect.signature(getattr(burnish, f"{kind}Trainer")).parameters
     placed = [name for name, each in ours.items() if each.kind is each.POSITIONAL_OR_KEYWORD]

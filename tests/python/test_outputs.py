@@ -108,7 +108,7 @@ def test_a_trainer_that_only_evaluates_leaves_a_run_as_it_is(make, out):
 
 
 @pytest.mark.parametrize("change", ["train", "replace", "edit"])
-def test_a_second_save_sets_the_first_model_aside(change, make, out):
+def test_a_second_save_archives_the_first_model(change, make, out):
     run = make({"save_strategy": "no"})
     run.train()
     run.save_model(out / "final")
@@ -141,7 +141,7 @@ def test_the_users_files_with_the_names_of_logs_are_kept(kind, make, out):
     assert (kept["completions.jsonl"].parent == out) == (kind == "SFT")
 
 
-def test_a_run_of_this_process_is_set_aside_and_anothers_is_refused(make, out):
+def test_a_run_of_this_process_is_archived_and_anothers_is_refused(make, out):
     first = make()
     first.train()
     make({"max_steps": 1}).train()

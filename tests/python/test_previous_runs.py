@@ -1,4 +1,4 @@
-"""Nothing that was trained or stored is deleted: what would be replaced is set aside in output_dir."""
+"""Nothing that was trained or stored is deleted: what would be replaced moves to previous-runs."""
 
 import json
 import random
@@ -46,7 +46,7 @@ def files(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
 
 
-def test_each_train_of_a_loop_keeps_the_one_before_whole(sft, out):
+def test_each_train_call_in_a_loop_archives_the_one_before(sft, out):
     run, saved = sft({"max_steps": 2, "save_total_limit": 1}), []
     (out / "notes.txt").write_text("mine")
     for _ in range(11):
@@ -62,7 +62,7 @@ def test_each_train_of_a_loop_keeps_the_one_before_whole(sft, out):
     )
 
 
-def test_a_run_that_was_set_aside_resumes_with_its_own_best(sft, out):
+def test_a_run_that_was_archived_resumes_with_its_own_best(sft, out):
     options = BEST | {"greater_is_better": True}
     first = finish(sft(options))
     first.save_state()
@@ -79,7 +79,7 @@ def test_a_run_that_was_set_aside_resumes_with_its_own_best(sft, out):
     assert runs.checkpoints(out / "previous-runs/run-2") == [1, 2, 3, 4]
 
 
-def test_going_back_sets_the_later_checkpoints_and_the_final_model_aside(sft, out, caplog):
+def test_resuming_an_earlier_checkpoint_archives_the_later_ones_and_the_final_model(sft, out, caplog):
     options = BEST | {"greater_is_better": True, "max_steps": 5}
     finish(sft(options))
     before, aside = files(out), out / "previous-runs/run-1"
@@ -126,7 +126,7 @@ def test_a_refused_resume_moves_nothing(sft, out):
 
 
 @pytest.mark.parametrize("lora", [None, runs.LORA], ids=["whole", "lora"])
-def test_the_model_may_be_a_checkpoint_of_the_run_that_is_set_aside(lora, sft, out):
+def test_the_model_may_be_a_checkpoint_of_the_run_that_is_archived(lora, sft, out):
     finish(sft())
     run = finish(sft(OVERWRITE, model=out / "checkpoint-2", peft_config=lora))
     assert runs.checkpoints(out / "previous-runs/run-1") == [1, 2, 3, 4]
@@ -149,7 +149,7 @@ def test_an_untrained_model_never_replaces_a_trained_one(trains, sft, out):
     assert files(out) == before
 
 
-def test_a_save_into_another_runs_folder_sets_that_run_aside(sft, out, tmp_path):
+def test_a_save_into_another_runs_folder_archives_that_run(sft, out, tmp_path):
     finish(sft())
     before, run = files(out), finish(sft({"max_steps": 1}, folder=tmp_path / "other"))
     with claim_output_dir(out, None, overwrite=True), pytest.raises(BurnishError, match="still training"):
@@ -208,7 +208,7 @@ def test_a_model_made_of_relative_links_still_loads(sft, out, model_folder, tmp_
     assert files(out / "previous-runs/run-1") == files(tmp_path / "blobs") == files(model_folder())
 
 
-def test_no_file_of_an_earlier_model_stays_beside_a_new_one(sft, out, tokenizer):
+def test_no_file_of_an_earlier_model_stays_next_to_a_new_one(sft, out, tokenizer):
     tokenizer.chat_template = None
     run = sft(processing_class=tokenizer)
     stale = ["chat_template.jinja", "special_tokens_map.json", "adapter_config.json"]

@@ -151,7 +151,7 @@ def train_in_a_folder_of_its_own(case, folder):
         spread.trainer(case, "run", {"fsdp": True}).train()
 
 
-def test_a_spread_run_needs_a_shared_folder(launch, deep_folder, tmp_path):
+def test_a_sharded_run_needs_a_shared_folder(launch, deep_folder, tmp_path):
     results = launch(2).attempt(
         train_in_a_folder_of_its_own, Case("SFT", deep_folder("qwen2")), str(tmp_path)
     )

@@ -196,7 +196,7 @@ def test_a_layouts_groups_vary_one_coordinate_each():
         ]
 
 
-def test_reward_shares_cover_a_batch_and_part_no_group():
+def test_reward_slices_cover_a_batch_and_split_no_group():
     draw = random.Random(0)
     for _ in range(200):
         rows = [row for row in range(draw.randint(0, 9)) for _ in range(draw.randint(1, 4))]

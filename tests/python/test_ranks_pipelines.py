@@ -1,4 +1,4 @@
-"""A pipeline changes a run only by rounding, and each of Paddle's words does what it says."""
+"""A pipeline changes a run only by rounding, and each flag of pipeline_parallel_config does what it says."""
 
 import itertools
 import json
@@ -45,7 +45,7 @@ def test_every_schedule(mesh, launch, deep_folder, tmp_path, subtests):
 
 
 @pytest.mark.parametrize("mesh", MESHES)
-def test_every_word(mesh, launch, deep_folder, share_of, tmp_path, subtests):
+def test_every_pipeline_parallel_config_flag(mesh, launch, deep_folder, share_of, tmp_path, subtests):
     assert {*" ".join(WORDED).split()} == {"use_dualpipev", *ENGINE_WORDS, *INERT_WORDS}
     size, degree = MESHES[mesh]
     for words, (options, count) in share_of(WORDED.items(), 2, first=list(MESHES).index(mesh)):
@@ -78,7 +78,7 @@ def test_each_trainer(kind, mesh, schedule, lora, launch, deep_folder, tmp_path)
 
 
 @pytest.mark.parametrize("options", [{"pipeline_parallel_degree": 2, "fsdp": "offload"}, {"fsdp": "offload"}])
-def test_a_reference_a_critic_and_a_reward_model_are_spread_too(options, launch, deep_folder, tmp_path):
+def test_a_reference_a_critic_and_a_reward_model_are_pipelined_too(options, launch, deep_folder, tmp_path):
     scores = deep_folder("llama", scores=True)
     others = {"ref_model": deep_folder("qwen3"), "value_model": scores, "reward_model": scores}
     case = Case("PPO", deep_folder("qwen2"), others=tuple(others.items()))
@@ -86,7 +86,7 @@ def test_a_reference_a_critic_and_a_reward_model_are_spread_too(options, launch,
     assert found.last("state_bytes") < 0.4 * spread.alone(case).last("state_bytes")
 
 
-def test_drawn_layouts(launch, deep_folder, share_of, tmp_path, subtests):
+def test_random_layouts(launch, deep_folder, share_of, tmp_path, subtests):
     for seed in share_of(range(60), 12):
         draw = random.Random(seed)
         size, degree = draw.choice([(2, 2), (3, 3), (4, 4), (4, 2), (4, 2)])
@@ -160,7 +160,7 @@ def trace(launch, deep_folder, tmp_path):
 @pytest.mark.parametrize(
     "schedule, is_split", [("1f1b", False), ("zero_bubble", True), ("zbv", True), ("dualpipev", True)]
 )
-def test_a_split_backward_puts_weight_gradients_off(schedule, is_split, trace):
+def test_a_split_backward_defers_weight_gradients(schedule, is_split, trace):
     order = trace(4, pipeline_schedule=schedule).order(1, "input_gradient", "weight_gradient")
     waits = [
         order.index(("weight_gradient", *rest)) - at
@@ -193,20 +193,20 @@ def test_best_unbalanced_scheduler_in_both_its_meanings(trace):
     assert sorted(plain) == sorted(reordered)
 
 
-def test_the_offload_queue_parks_what_waits(trace):
+def test_the_offload_queue_moves_waiting_activations_to_the_host(trace):
     words = ("best_unbalanced_scheduler", "best_unbalanced_scheduler enable_offload_queue")
     plain, parked = (trace(3, virtual_pp_degree=2, pipeline_parallel_config=each) for each in words)
     assert parked.transfers(0, "offload")
     assert not plain.transfers(0, "offload")
 
 
-def test_no_word_is_ignored_in_silence(trace):
+def test_no_pipeline_flag_is_silently_ignored(trace):
     words = [*INERT_WORDS, OVERLAP, "best_unbalanced_scheduler"]
     said = " ".join(trace(1, pipeline_schedule="zbv", pipeline_parallel_config=words).outcome.notices)
     assert [word for word in words if word not in said] == []
 
 
-def test_too_few_micro_batches_are_made_up_with_a_notice(trace):
+def test_too_few_micro_batches_are_padded_with_a_notice(trace):
     found = trace(1, pipeline_parallel_config="use_dualpipev enable_timer").outcome
     assert found.last("pipeline/micro_batches") == 4
     assert any("dualpipev needs 4 micro-batches" in notice for notice in found.notices)

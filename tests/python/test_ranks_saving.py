@@ -1,4 +1,4 @@
-"""What a spread run saves is an ordinary model, and resumes under any other layout."""
+"""What a sharded or pipelined run saves is an ordinary model, and resumes under any other layout."""
 
 import json
 
@@ -57,7 +57,7 @@ def test_the_same_layout_resumes_to_the_same_bits(launch, deep_folder, tmp_path)
     torch.testing.assert_close(resumed.changes, whole.changes, rtol=0, atol=0)
 
 
-def test_fewer_ranks_with_a_smaller_batch_take_up_the_rows_that_are_left(launch, deep_folder, tmp_path):
+def test_fewer_ranks_with_a_smaller_batch_continue_with_the_remaining_rows(launch, deep_folder, tmp_path):
     case = Case("SFT", deep_folder("llama"), options=(("max_steps", -1), ("num_train_epochs", 1)))
     whole = train_on(launch, 3, case, str(tmp_path), SHARDED | EVERY_STEP)
     smaller = SHARDED | {"per_device_train_batch_size": 4}
@@ -108,7 +108,7 @@ def train_twice(case, folder, layout):
 
 
 @pytest.mark.parametrize(("layout", "is_separate"), [(SHARDED, True), (PIPELINE, False), ({}, True)])
-def test_ranks_set_a_run_aside_and_save_the_critic(layout, is_separate, launch, deep_folder, tmp_path):
+def test_ranks_archive_a_run_and_save_the_critic(layout, is_separate, launch, deep_folder, tmp_path):
     case = Case("PPO", deep_folder("qwen2"))
     critic = {"value_model_path": deep_folder("qwen2", scores=True)} if is_separate else {}
     (weights, now), (_, others_now) = launch(2).run(train_twice, case, str(tmp_path), layout | critic)
@@ -164,7 +164,7 @@ def gather_and_merge(case, folder, layout):
     return replies, tiny.logits(run.gather_model().merge_and_unload(), runs.PROBE)
 
 
-def test_a_spread_model_is_used_through_the_trainer_or_gathered(launch, deep_folder, tmp_path):
+def test_a_sharded_model_is_used_through_the_trainer_or_gathered(launch, deep_folder, tmp_path):
     case = Case("SFT", deep_folder("qwen2"), lora=True)
     replies, logits = gather_and_merge(case, str(tmp_path), {})
     for found in launch(4).run(gather_and_merge, case, str(tmp_path), BOTH):

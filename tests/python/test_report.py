@@ -236,7 +236,7 @@ def test_files_that_an_editor_saved_read_the_same(trained, tmp_path):
     assert (Run.read(tmp_path), read_sample(tmp_path, run)) == (run, read_sample(trained[0], run))
 
 
-def test_a_large_log_is_thinned_to_whole_groups_and_the_page_says_so(show, tmp_path, monkeypatch):
+def test_a_large_log_is_sampled_in_whole_groups_and_the_page_says_so(show, tmp_path, monkeypatch):
     monkeypatch.setattr(completions, "MAX_CHARACTERS", 500)
     logged = [
         {"step": step, "prompt": "same", "completion": "x" * 100} for step in range(1, 201) for _ in range(6)
@@ -248,7 +248,7 @@ def test_a_large_log_is_thinned_to_whole_groups_and_the_page_says_so(show, tmp_p
     assert "2 of this step's 3 groups. The page holds 51 of the 200 logged steps." in late.text_content()
 
 
-def test_spacing_keeps_both_ends_and_even_steps_within_its_limit():
+def test_even_sampling_keeps_both_ends_and_even_steps_within_its_limit():
     draw = random.Random(0)
     for _ in range(300):
         most, count = draw.randrange(3, 40), draw.randrange(1, 500)

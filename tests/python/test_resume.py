@@ -1,4 +1,4 @@
-"""A resumed run equals an unbroken one, bit for bit, and only the same run can be resumed."""
+"""A resumed run equals an uninterrupted one, bit for bit, and only the same run can be resumed."""
 
 import json
 import random
@@ -55,7 +55,7 @@ def assert_resumes(kind, model, folder, options=None, steps=(1, 2, 3, 4), **argu
 
 @pytest.mark.parametrize("lora", [None, runs.LORA], ids=["whole", "lora"])
 @pytest.mark.parametrize("kind", runs.KINDS)
-def test_a_resumed_run_equals_an_unbroken_one(kind, lora, model_folder, tmp_path):
+def test_a_resumed_run_equals_an_uninterrupted_one(kind, lora, model_folder, tmp_path):
     whole = assert_resumes(kind, model_folder(), tmp_path, peft_config=lora)
     logs = whole.state.log_history[:-1]
     assert [entry["step"] for entry in logs] == [1, 2, 3, 4, 5]
@@ -171,7 +171,7 @@ def test_another_run_is_refused_with_what_changed(change, message, model_folder,
     assert (tmp_path / "metrics.jsonl").read_text() == logs
 
 
-def test_a_finished_run_goes_on_with_other_options_and_a_notice(model_folder, tmp_path, caplog):
+def test_a_finished_run_continues_with_other_options_and_a_notice(model_folder, tmp_path, caplog):
     runs.trained("SFT", model_folder(), tmp_path, SAVING | {"max_steps": 1})
     runs.trained("SFT", model_folder(), tmp_path, SAVING | {"max_steps": 3, "resume_from_checkpoint": True})
     assert "differ from the checkpoint's: max_steps was 1, and is now 3\n" in caplog.text
@@ -223,7 +223,7 @@ def test_a_finished_run_is_not_trained_again(kind, options, patience, model_fold
     assert found == expected and not (tmp_path / "previous-runs").exists()
 
 
-def test_a_run_that_a_callback_stopped_goes_on_from_that_step(model_folder, tmp_path):
+def test_a_run_that_a_callback_stopped_resumes_from_that_step(model_folder, tmp_path):
     for steps in (Steps(stop_at=3), Steps()):
         runs.trainer("SFT", model_folder(), tmp_path, SAVING | {"save_steps": 2}, callbacks=[steps]).train(
             True

@@ -101,6 +101,6 @@ def test_several_labels_need_a_choice(label, problem, classifier_folder):
         score(classifier_folder(num_labels=2), reward_label=label)
 
 
-def test_a_language_model_is_no_reward_model(model_folder):
+def test_a_language_model_is_not_a_reward_model(model_folder):
     with pytest.raises(BurnishError, match="no trained score head"):
         score(model_folder())

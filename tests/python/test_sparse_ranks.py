@@ -18,7 +18,7 @@ from clicks import COLUMNS, assert_same, contents, ragged_batches, trained_state
 from burnish import BurnishError, CTRConfig, CTRTrainer, SparseTable, _sparse
 
 
-def be_rank(pipe, environment, function, *arguments):
+def run_as_rank(pipe, environment, function, *arguments):
     os.environ.update(environment)
     try:
         answer = function(int(environment["RANK"]), int(environment["WORLD_SIZE"]), *arguments)
@@ -41,7 +41,8 @@ def on_ranks(size, folder, function, *arguments):
     with contextlib.ExitStack() as stack:
         environments = [shared | {"RANK": str(rank), "ANSWER": str(file)} for rank, file in enumerate(files)]
         ranks = [
-            stack.enter_context(children.started(be_rank, one, function, *arguments)) for one in environments
+            stack.enter_context(children.started(run_as_rank, one, function, *arguments))
+            for one in environments
         ]
         for _, pipe in ranks:
             children.receive(pipe)
@@ -92,7 +93,7 @@ def test_ranks_agree_with_one(size, alone, tmp_path):
     assert_agree(answers, alone)
 
 
-def test_what_three_ranks_save_goes_on_with_two_and_serves_from_one(alone, tmp_path):
+def test_what_three_ranks_save_resumes_on_two_and_serves_from_one(alone, tmp_path):
     assert_agree(on_ranks(3, tmp_path, train, tmp_path / "three"), alone)
     assert_agree(on_ranks(2, tmp_path, train, tmp_path / "two", tmp_path / "three" / "checkpoint-14"), alone)
     # The first delta after the change of ranks follows the base from before it.
@@ -139,7 +140,7 @@ def stall(rank, size, folder):
     trainer.train()
 
 
-def test_a_rank_that_does_not_come_is_a_timeout_that_names_the_collective(tmp_path):
+def test_an_absent_rank_is_a_timeout_that_names_the_collective(tmp_path):
     assert "while exchanging a table's rows" in on_ranks(2, tmp_path, stall, tmp_path / "run")[0]
 
 
@@ -156,7 +157,7 @@ def disagree(rank, size):
     return messages
 
 
-def test_ranks_that_disagree_are_all_told(tmp_path):
+def test_ranks_that_disagree_all_get_an_error(tmp_path):
     for batches, state, widths in on_ranks(2, tmp_path, disagree):
         assert "as many batches" in batches and "only the rows of rank" in state and "widths is [2]" in widths
 
@@ -167,7 +168,7 @@ def train_on_own_rows(folder):
         CTRTrainer(None, config, clicks.rows(64, seed=launches.rank())).train()
 
 
-def test_ranks_that_read_different_rows_are_all_told(launch, tmp_path):
+def test_ranks_that_read_different_rows_all_get_an_error(launch, tmp_path):
     assert launch(2).run(train_on_own_rows, tmp_path) == [None, None]
 
 

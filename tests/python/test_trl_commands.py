@@ -92,7 +92,7 @@ def test_trls_script_on_our_import_does_what_our_command_does(command, words, tm
 
 
 @pytest.mark.parametrize("command", COMMANDS[:3])
-def test_the_same_words_log_the_same_losses_as_in_trl(command, words, tmp_path, monkeypatch):
+def test_the_same_flags_log_the_same_losses_as_in_trl(command, words, tmp_path, monkeypatch):
     assert main([command, *words(command, "ours")]) == 0
     run_script(command, "trl", [*words(command, "theirs"), "--save_strategy", "epoch"], monkeypatch)
     theirs = json.loads((tmp_path / "theirs/checkpoint-3/trainer_state.json").read_text())["log_history"]
@@ -152,13 +152,13 @@ def test_a_bad_mixture_is_named(mixture, message, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def handed(monkeypatch):
+def torchrun_call(monkeypatch):
     """Gives what torchrun would make of the command line that it is handed."""
 
     def execv(_program, words):
         raise SystemExit(get_args_parser().parse_args(words[3:]))
 
-    def handed(line):
+    def torchrun_call(line):
         with pytest.raises(SystemExit) as raised:
             main(line.split())
         given = raised.value.code
@@ -168,7 +168,7 @@ def handed(monkeypatch):
 
     monkeypatch.delenv("RANK", raising=False)
     monkeypatch.setattr(os, "execv", execv)
-    return handed
+    return torchrun_call
 
 
 @pytest.mark.parametrize(
@@ -185,8 +185,8 @@ def handed(monkeypatch):
         ("--accelerate_config multi_gpu --nproc_per_node 3", {"nproc_per_node": "3"}),
     ],
 )
-def test_several_processes_are_started_by_torchrun(flags, expected, handed):
-    assert handed(f"sft --model_name_or_path m {flags}").items() >= expected.items()
+def test_several_processes_are_started_by_torchrun(flags, expected, torchrun_call):
+    assert torchrun_call(f"sft --model_name_or_path m {flags}").items() >= expected.items()
 
 
 def test_trls_names_for_launch_files_mean_what_its_files_do():

@@ -39,8 +39,8 @@ def _resume_hint(words: list[str], stop: Stopped) -> str:
         return ""
     public = without_secrets(words)
     command = shlex.join(["burnish", *_resuming(public, stop.checkpoint)])
-    remark = "" if public == words else ", add back the tokens and passwords that are left out here"
-    return f" To go on{remark}:\n  {command}"
+    hint = "" if public == words else ", add back the tokens and passwords that are left out here"
+    return f" To go on{hint}:\n  {command}"
 
 
 def _resuming(words: list[str], checkpoint: Path | None) -> list[str]:

@@ -48,8 +48,8 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
     from burnish.runs.folder import claim_output_dir, elastic_agent_id
 
     # `train` checks this too, but only after the data and the weights have loaded.
-    is_alone = config.world_size == 1 and elastic_agent_id() is None
-    if (folder := Path(config.output_dir)).is_dir() and is_alone and not config.dry_run:
+    is_single_process = config.world_size == 1 and elastic_agent_id() is None
+    if (folder := Path(config.output_dir)).is_dir() and is_single_process and not config.dry_run:
         with claim_output_dir(folder, config.resume_from_checkpoint, overwrite=config.overwrite_output_dir):
             pass
 

@@ -28,7 +28,7 @@ from burnish.data.turns import (
     render_by_turn,
     render_chat,
     require_once,
-    require_questions,
+    require_other_messages,
     with_placeholders,
     without_empty_thinking,
 )
@@ -193,9 +193,7 @@ class ChatFormatter:
         return template, messages, adapted
 
     def _special_ids(self, text: str) -> tuple[list[int], list[int]]:
-        """Returns the ids that the tokenizer would add before and after this text, unless it has them
-        already.
-        """
+        """Returns the ids that the tokenizer would add around this text, unless it has them already."""
         prefix, suffix, start = self._added
         return [] if prefix and (
             text.lstrip().startswith(start) or self.is_templated(text)
@@ -222,9 +220,7 @@ class ChatFormatter:
     def _render_partial_answer(
         self, template: ChatTemplate, messages: list[Message], options: Options, with_mask: bool
     ) -> str:
-        """Renders the chat up to the end of its last answer, keeping the spaces there that the template
-        keeps.
-        """
+        """Renders the chat up to the end of its last answer, with any spaces that the template keeps."""
         started, end = text_of(messages[-1]), placeholder("cut")
         if "<think>" in started and "</think>" not in started:
             # Templates handle only finished reasoning, and would insert an empty think block before this.
@@ -271,7 +267,7 @@ class ChatFormatter:
                 if len(self._checked_shapes) < MAX_CHECKED_SHAPES:
                     self._checked_shapes.add(shape)
             text, turns = render(template, messages, options, is_prompt)
-            require_questions(template, messages, text)
+            require_other_messages(template, messages, text)
         except LostTextError as error:
             if self._strict:
                 raise

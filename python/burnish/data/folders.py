@@ -46,12 +46,12 @@ def is_document(file: Path) -> bool:
 def without_notes(folder: Path, files: Sequence[Path]) -> list[Path]:
     """Drops notes and metadata that lie next to files which are named for splits or have other types."""
     named = {file: names for file, names in split_names(folder, files).items() if names}
-    doubtful = {
+    candidates = {
         file for file in files if file_type(file) == ".json" or _NOTE.fullmatch(file.name.lower())
     }.difference(named)
-    types = {file_type(file) for file in files if file not in doubtful}
+    types = {file_type(file) for file in files if file not in candidates}
     notes = {
-        file for file in doubtful if types and (named or file_type(file) not in types) and _is_note(file)
+        file for file in candidates if types and (named or file_type(file) not in types) and _is_note(file)
     }
     return [file for file in files if file not in notes]
 

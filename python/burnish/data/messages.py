@@ -25,7 +25,7 @@ UNSUPPORTED_KEYS = ("train_detail", "training_detail", "image", "images", "audio
 # "<|im_start|>assistant".
 _ASKS_FOR_ANSWER = re.compile(r"(:|\[/INST\]|[|\uff5c]>\w*|_turn>\w*)\Z")
 _TRAILING_THINK_TAGS = re.compile(r"(\s*</?think>)+\Z")
-_ADVICE = "Leave only the answers there, or remove the prompt."
+_REPEAT_ADVICE = "Leave only the answers there, or remove the prompt."
 
 
 def read_content(row: Row, name: str, *, tool_calls: bool = True, from_arrow: bool = False) -> Content:
@@ -191,7 +191,7 @@ def split_chat(prompt: list[Message], answer: list[Message]) -> tuple[list[Messa
     if not (other or questions):
         started = text_of(prompt[-1]).strip() if continues_answer and not lead else ""
         if started and re.match(rf"\s*{re.escape(started)}(?!(?<=\w)\w)\s*\S", text_of(chat[0])):
-            raise RowError(f"has an answer that repeats the prompt's started answer. {_ADVICE}")
+            raise RowError(f"has an answer that repeats the prompt's started answer. {_REPEAT_ADVICE}")
         if not (asked and roles_and_texts(chat[:-1][: len(asked)]) == roles_and_texts(asked)):
             return prompt, answer
     if own and other and roles_and_texts(prompt[:1]) != roles_and_texts(answer[:1]):
@@ -213,7 +213,9 @@ def split_chat(prompt: list[Message], answer: list[Message]) -> tuple[list[Messa
     # A new question after a finished answer continues the chat.
     if prompt[-1]["role"] == "assistant" and not other and questions and questions[0] not in wanted:
         return prompt, answer
-    raise RowError(f"has an answer that begins with a prompt of its own, unlike the row's prompt. {_ADVICE}")
+    raise RowError(
+        f"has an answer that begins with a prompt of its own, unlike the row's prompt. {_REPEAT_ADVICE}"
+    )
 
 
 def split_text(prompt: str, answers: list[str], bos: str) -> tuple[str, list[str]]:

@@ -201,8 +201,8 @@ def _drop_repeated_prompt(prompt: Content, sides: list[Content]) -> Content | No
     texts = [
         "".join(text_of(message).split()) for side in sides if isinstance(side, list) for message in side
     ]
-    squeezed = "".join(prompt.split())
-    if not any(squeezed in text or (text and text in squeezed) for text in texts):
+    compact = "".join(prompt.split())
+    if not any(compact in text or (text and text in compact) for text in texts):
         raise RowError(
             "has a `prompt` that is not part of its chosen and rejected chats. "
             "Give it as a list of messages, or remove the column."

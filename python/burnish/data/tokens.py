@@ -118,15 +118,15 @@ def _windows(tokenizer: Any, text: str) -> Iterator[tuple[list[int], list[Span]]
     start, size, done = 0, WINDOW_CHARACTERS, 0
     ids, places = window(start, size)
     while start + size < len(text):
-        joint, compared = len(ids) - 2 * OVERLAP_TOKENS, OVERLAP_TOKENS
-        if joint - OVERLAP_TOKENS > done:
+        join_at, compared = len(ids) - 2 * OVERLAP_TOKENS, OVERLAP_TOKENS
+        if join_at - OVERLAP_TOKENS > done:
             # The bytes of one character may be several tokens with the same offsets.
-            joint = places.index(places[joint], done)
-            next_start = places[max(joint - OVERLAP_TOKENS, 0)][0]
+            join_at = places.index(places[join_at], done)
+            next_start = places[max(join_at - OVERLAP_TOKENS, 0)][0]
             next_ids, next_places = window(next_start, WINDOW_CHARACTERS)
-            at = next_places.index(places[joint]) if places[joint] in next_places else len(next_ids)
-            if next_ids[at : at + compared] == ids[joint : joint + compared]:
-                yield ids[done:joint], places[done:joint]
+            at = next_places.index(places[join_at]) if places[join_at] in next_places else len(next_ids)
+            if next_ids[at : at + compared] == ids[join_at : join_at + compared]:
+                yield ids[done:join_at], places[done:join_at]
                 start, size, done, ids, places = next_start, WINDOW_CHARACTERS, at, next_ids, next_places
                 continue
         size *= 2

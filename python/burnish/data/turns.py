@@ -134,7 +134,7 @@ def require_once(text: str, required: dict[str, str]) -> None:
             raise LostTextError(f"is a chat, but the chat template {verb} {what}. {ADVICE}")
 
 
-def require_questions(template: ChatTemplate, messages: list[Message], text: str) -> None:
+def require_other_messages(template: ChatTemplate, messages: list[Message], text: str) -> None:
     """Checks that the template has not dropped part of a message other than the assistant's."""
     position = 0
     for at, message in enumerate(messages):
@@ -196,16 +196,16 @@ def _has_words(template: ChatTemplate, text: str, content: str) -> bool:
     It ignores think tags, and any switch such as /no_think that the template's source names in quotes.
     """
     words = THINK_TAG.sub(" ", content).split()
-    for spell in (
+    for escape in (
         str,
         lambda word: json.dumps(word, ensure_ascii=False)[1:-1],
         lambda word: json.dumps(word)[1:-1],
     ):
         position = 0
         for word in words:
-            found = text.find(spell(word), position)
+            found = text.find(escape(word), position)
             if found >= 0:
-                position = found + len(spell(word))
+                position = found + len(escape(word))
             elif word.isalnum() or not re.search(f"['\"]{re.escape(word)}['\"]", template.source):
                 break
         else:

@@ -95,9 +95,7 @@ class Evaluation:
         )
 
     def _rewards(self, answers: PromptResult, name: str | None) -> list[float]:
-        """Returns one function's rewards, or the weighted sums if `name` is None, without unscored
-        completions.
-        """
+        """Returns one function's rewards, or the weighted sums for None, without unscored completions."""
         weights = self.weights if name is None else {name: 1.0}
         columns = ([weight * value for value in answers.rewards[each]] for each, weight in weights.items())
         parts = ([part for part in row if not math.isnan(part)] for row in zip(*columns, strict=True))

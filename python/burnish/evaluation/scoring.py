@@ -63,9 +63,9 @@ def evaluate(
         temperature=candidate.options["temperature"],
         weights=dict(zip(candidate.scorer.names, weights or itertools.repeat(1.0), strict=False)),
         model=candidate.source.name,
-        answers=candidate.answer_all(),
+        answers=candidate.generate_and_score(),
         baseline=other.source.name if other else None,
-        baseline_answers=other.answer_all() if other else None,
+        baseline_answers=other.generate_and_score() if other else None,
     )
 
 
@@ -89,7 +89,7 @@ class _Candidate:
             vocab_size=max(source.config.vocab_size, len(tokenizer)),
         )
 
-    def answer_all(self) -> list[PromptResult]:
+    def generate_and_score(self) -> list[PromptResult]:
         config = self._config
         load_options = LoadOptions(
             use_cpu=config.use_cpu,
@@ -105,7 +105,7 @@ class _Candidate:
         answers: list[PromptResult] = []
         with prompt_progress(self.source.name, self._prompts.size()) as show:
             for rows, prompts in self._batches():
-                answers += self._answer(model, rows, prompts, seeds.getrandbits(31))
+                answers += self._run_batch(model, rows, prompts, seeds.getrandbits(31))
                 show(len(answers))
         return answers
 
@@ -120,7 +120,7 @@ class _Candidate:
             if len(prompts) < size:
                 return
 
-    def _answer(
+    def _run_batch(
         self, model: _engine.Model, rows: list[int], prompts: list[Any], seed: int
     ) -> list[PromptResult]:
         completions = model.generate(prompts, json.dumps(self.options | {"seed": seed}))

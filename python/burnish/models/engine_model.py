@@ -232,7 +232,7 @@ class EngineModel:
         originals = modules.alias_parameters(module, views)
         modules.set_trained(module, self._trained())
         if is_new and self.source.module is None:
-            self._read_originals(originals, module.base_model_prefix)
+            self._load_original_modules(originals, module.base_model_prefix)
         device = next(iter(views.values())).device
         if len({view.dtype for view in views.values()}) > 1:
             modules.run_in_bfloat16(module, device)
@@ -256,7 +256,7 @@ class EngineModel:
             modules.add_modules_to_save(module, added)
         return module
 
-    def _read_originals(self, originals: dict[str, torch.nn.Parameter], prefix: str) -> None:
+    def _load_original_modules(self, originals: dict[str, torch.nn.Parameter], prefix: str) -> None:
         """Loads PEFT's `original_module` weights, which it runs when the adapter is disabled."""
         for name, parameter in originals.items():
             parameter.data.zero_()

@@ -90,10 +90,10 @@ class LoraSettings:
         return {name: getattr(self, name) for name in plain} | modules
 
     def saved_modules(self, model: torch.nn.Module) -> list[str]:
-        wholes = tuple(
+        prefixes = tuple(
             f"{name}." for name, _ in model.named_modules() if _matches(self.modules_to_save, name)
         )
-        return [name for name in _weighted_modules(model) if f"{name}.".startswith(wholes)]
+        return [name for name in _weighted_modules(model) if f"{name}.".startswith(prefixes)]
 
     def _targets(self, model: torch.nn.Module) -> list[str]:
         weighted = _weighted_modules(model)

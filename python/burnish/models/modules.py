@@ -174,10 +174,10 @@ def block_weight_access(module: Any) -> Callable[[], None]:
         owner.update(dict.fromkeys(_NEED_WEIGHTS, _refuse))
 
     def undo() -> None:
-        for owner, its in zip(owners, earlier, strict=True):
+        for owner, methods in zip(owners, earlier, strict=True):
             for name in _NEED_WEIGHTS:
                 del owner[name]
-            owner.update(its)
+            owner.update(methods)
 
     return undo
 

@@ -36,8 +36,8 @@ class Ranks:
         self.world = _engine.World()
         if launch.size > 1:
             control_group = dist.new_group(timeout=self._timeout, backend="gloo")
-            everyone = self.open_group([range(launch.size)])
-            self.world = _engine.World(everyone, control_group.group_name, launch.local_size, timeout)
+            world_group = self.open_group([range(launch.size)])
+            self.world = _engine.World(world_group, control_group.group_name, launch.local_size, timeout)
 
     @property
     def is_main_process(self) -> bool:
@@ -102,9 +102,7 @@ class Ranks:
 
     @contextmanager
     def propagate_errors(self) -> Iterator[None]:
-        """If the block raises on this rank only, notifies the other ranks so that they stop instead of
-        hanging.
-        """
+        """If the block raises on this rank only, tells the others so that they stop instead of hanging."""
         try:
             yield
         except Exception as error:
@@ -169,9 +167,9 @@ def _attempt_id(store: Store, launch: Launch, timeout: timedelta) -> str:
     while missing := [rank for rank in range(1, launch.size) if not store.check([f"{own}/{rank}"])]:
         if time.monotonic() > deadline:
             raise TimeoutError(f"rank {missing[0]} did not connect")
-        for hello in (f"burnish/hello/{rank}" for rank in missing):
-            if store.check([hello]):
-                store.set(f"burnish/welcome/{store.get(hello).decode()}", own)
+        for request_key in (f"burnish/hello/{rank}" for rank in missing):
+            if store.check([request_key]):
+                store.set(f"burnish/welcome/{store.get(request_key).decode()}", own)
         time.sleep(0.01)
     return own
 

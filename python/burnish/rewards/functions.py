@@ -58,7 +58,7 @@ def text_of(completion: Content) -> str:
     return completion if isinstance(completion, str) else str(completion[0]["content"])
 
 
-def adapt(function: RewardFunction, timeout: float | None) -> "BatchFunction":
+def wrap_function(function: RewardFunction, timeout: float | None) -> "BatchFunction":
     return (VerlFunction if "solution_str" in _parameters(function) else BatchFunction)(function, timeout)
 
 
@@ -230,9 +230,9 @@ class VerlFunction(BatchFunction):
 
 def ground_truth(row: Mapping[str, Any]) -> Any:
     """Returns a row's correct answer, from verl's `reward_model` column or from a column of its own."""
-    judge = cell(row, "reward_model")
+    verl_settings = cell(row, "reward_model")
     candidates = (
-        judge.get("ground_truth") if isinstance(judge, Mapping) else None,
+        verl_settings.get("ground_truth") if isinstance(verl_settings, Mapping) else None,
         cell(row, "ground_truth"),
         cell(row, "answer"),
     )

@@ -24,10 +24,10 @@ from burnish.ranks import Launch
 from burnish.rewards.functions import (
     RewardBatch,
     RewardFunction,
-    adapt,
     describe_rows,
     gather_or_cancel,
     timeout_error,
+    wrap_function,
 )
 from burnish.rewards.names import resolve
 from burnish.rewards.timeouts import RewardTimeout, call_with_timeout
@@ -122,9 +122,10 @@ class Scorer:
         if self._timeout is not None and not 0 < self._timeout < math.inf:
             raise BurnishError(f"reward_timeout is {self._timeout}. Give seconds above 0, or leave it unset.")
         loaded = [
-            _load(source, its, args, self._mesh) for source, its in zip(sources, tokenizers, strict=True)
+            _load(source, tokenizer, args, self._mesh)
+            for source, tokenizer in zip(sources, tokenizers, strict=True)
         ]
-        self._functions = [adapt(function, self._timeout) for function in loaded]
+        self._functions = [wrap_function(function, self._timeout) for function in loaded]
         self._sharded = [at for at, function in enumerate(loaded) if getattr(function, "is_sharded", False)]
         self.model_bytes = sum(getattr(function, "device_bytes", 0) for function in loaded)
         self.names = _distinct([function.name for function in self._functions])

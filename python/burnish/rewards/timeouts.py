@@ -65,15 +65,15 @@ def _start_alarms(seconds: float, handler: Callable[..., None]) -> Callable[[], 
     def stop() -> None:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         stopped.set()
-        waker.join()
+        alarm_thread.join()
         # Ignoring the signal discards one that is still pending, which would otherwise end the process.
         signal.signal(signal.SIGVTALRM, signal.SIG_IGN)
         signal.signal(signal.SIGVTALRM, previous)
 
     previous = signal.signal(signal.SIGVTALRM, handler)
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds + REPEAT_SECONDS, REPEAT_SECONDS)
-    waker = threading.Thread(target=wake, daemon=True)
-    waker.start()
+    alarm_thread = threading.Thread(target=wake, daemon=True)
+    alarm_thread.start()
     return stop
 
 

@@ -71,8 +71,8 @@ def weights_in(folder: Path) -> list[Path]:
 
 def model_files_in(folder: Path) -> list[Path]:
     """Returns the model's files, including those of a critic or a process reward model."""
-    beside = [f"{name}/{pattern}" for name in AUXILIARY_MODELS for pattern in MODEL_FILES]
-    return matching(folder, (*MODEL_FILES, VALUE_HEAD, *beside))
+    auxiliary = [f"{name}/{pattern}" for name in AUXILIARY_MODELS for pattern in MODEL_FILES]
+    return matching(folder, (*MODEL_FILES, VALUE_HEAD, *auxiliary))
 
 
 def card_in(folder: Path) -> list[Path]:

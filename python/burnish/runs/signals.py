@@ -30,10 +30,10 @@ class StopSignals:
     interrupts only the user's own code, and only within `interruptible`.
     """
 
-    def __init__(self, doing: str = "this step is done and saved") -> None:
+    def __init__(self, waits_for: str = "this step is done and saved") -> None:
         self.received: int | None = None
         self.is_urgent = False
-        self._doing = doing
+        self._waits_for = waits_for
         self._may_interrupt = False
         self._finished = threading.Event()
 
@@ -94,7 +94,7 @@ class StopSignals:
             numbers = (byte[0] for byte in iter(lambda: pipe.read(1), b""))
             for count, number in enumerate(n for n in numbers if n in (signal.SIGINT, signal.SIGTERM)):
                 if count == 0:
-                    notice(f"stopping when {self._doing}; Ctrl-C again stops without saving")
+                    notice(f"stopping when {self._waits_for}; Ctrl-C again stops without saving")
                 elif number == signal.SIGINT:
                     if not self._finished.wait(_SECONDS_TO_UNWIND):
                         _exit(signal.SIGINT)

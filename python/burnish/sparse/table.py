@@ -121,9 +121,9 @@ class SparseTable(torch.nn.Module):
         try:
             present = read_pass()
             while present:
-                coming = read_pass()
+                upcoming = read_pass()
                 yield from present
-                present = coming
+                present = upcoming
         finally:
             with self._locked_engine() as engine:
                 engine.forget()

@@ -14,6 +14,7 @@ from burnish.errors import BurnishError
 from burnish.models.tokens import extra_stop_ids
 from burnish.ranks.collectives import Ranks
 from burnish.trainers.callbacks import TrainerAPI
+from burnish.trainers.compatibility import GENERATION_OPTIONS
 from burnish.trainers.datasets import PreparedData, dataset_version
 from burnish.trainers.models import ModelSet
 from burnish.trainers.outputs import OutputDir
@@ -157,9 +158,7 @@ class OptionChanges:
         self._values_at_start, self._changed_in_run = self._values, set()
 
     def since_run_began(self, args: TrainingConfig) -> dict[str, list[Any]]:
-        """Returns the first and current value of each changed option, except hub options, which may be
-        secret.
-        """
+        """Returns the first and current value of each changed option, except the hub's, for secrecy."""
         now = self._values if self._as_text(args) == self._text else args.honoured_values()
         first = now | self._values_at_start
         return {
@@ -230,6 +229,6 @@ def _overridden(args: TrainingConfig, changed: Collection[str]) -> list[str]:
     sent = args.engine_options()
     return [
         f"{name} was changed, but generation_kwargs overrides it: change it there."
-        for name in ("max_completion_length", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        for name in GENERATION_OPTIONS.values()
         if name in changed and sent[name] != getattr(args, name)
     ]

@@ -89,7 +89,7 @@ OPTION_ATTRIBUTES = {name: name for name in _SAME_NAME.split()} | {
 }
 # These cannot be replaced once the constructor has used them.
 FIXED = ("processing_class", "_tokenizer", "ref_model", "reward_model", "accelerator")
-_GENERATION_OPTIONS = {"max_new_tokens": "max_completion_length"} | {
+GENERATION_OPTIONS = {"max_new_tokens": "max_completion_length"} | {
     name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 }
 
@@ -155,14 +155,14 @@ class GenerationConfigView:
         vars(self)["_args"] = args
 
     def __getattr__(self, name: str) -> Any:
-        if name not in _GENERATION_OPTIONS:
-            raise AttributeError(f"generation_config has only {', '.join(_GENERATION_OPTIONS)}, not {name}.")
-        return self._args.engine_options()[_GENERATION_OPTIONS[name]]
+        if name not in GENERATION_OPTIONS:
+            raise AttributeError(f"generation_config has only {', '.join(GENERATION_OPTIONS)}, not {name}.")
+        return self._args.engine_options()[GENERATION_OPTIONS[name]]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _GENERATION_OPTIONS:
-            raise BurnishError(f"generation_config has only {', '.join(_GENERATION_OPTIONS)}, not {name}.")
-        setattr(self._args, _GENERATION_OPTIONS[name], value)
+        if name not in GENERATION_OPTIONS:
+            raise BurnishError(f"generation_config has only {', '.join(GENERATION_OPTIONS)}, not {name}.")
+        setattr(self._args, GENERATION_OPTIONS[name], value)
 
 
 @dataclass

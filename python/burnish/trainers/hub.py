@@ -17,6 +17,7 @@ from burnish.models.hub import ModelCard, Repository
 from burnish.models.manifest import update_manifest
 from burnish.notices import notice
 from burnish.ranks.collectives import Ranks
+from burnish.rewards.scorer import as_list
 from burnish.trainers.callbacks import TrainerAPI
 from burnish.trainers.models import ModelSet
 from burnish.trainers.outputs import OutputDir
@@ -108,8 +109,8 @@ class HubUploader:
         tags: str | Sequence[str] | None = None,
     ) -> None:
         self._card_name = model_name or self._card_name
-        self._card_datasets = _as_list(dataset_name) or self._card_datasets
-        self._card_tags = _as_list(tags) or self._card_tags
+        self._card_datasets = as_list(dataset_name) or self._card_datasets
+        self._card_tags = as_list(tags) or self._card_tags
 
     def write_card(self, folder: Path, *, of_checkpoint: bool = False) -> None:
         if not self._ranks.is_main_process:
@@ -170,10 +171,6 @@ class CheckpointUploads(TrainerCallback):
 
     def on_train_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._hub.wait()
-
-
-def _as_list(names: str | Sequence[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else list(names or ())
 
 
 def _card_options(args: TrainingConfig) -> dict[str, Any]:

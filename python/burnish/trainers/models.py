@@ -173,9 +173,9 @@ class ModelSet:
         return [{name: name in model.frozen for name in sorted(ever | model.frozen)} for model, ever in pairs]
 
     def resume(self, frozen: list[dict[str, bool]]) -> None:
-        for model, ever, its in zip(self._trained(), self._ever_frozen, frozen, strict=False):
-            model.set_frozen(its)
-            ever.update(its)
+        for model, ever, flags in zip(self._trained(), self._ever_frozen, frozen, strict=False):
+            model.set_frozen(flags)
+            ever.update(flags)
         if self._initial_weights and self._initial_weights.is_checkpoint:
             self._initial_weights = None  # That checkpoint does not hold the run's initial weights.
 
@@ -255,17 +255,11 @@ class ModelSet:
         )
 
     def _load_reference_late(self, options: Mapping[str, Any]) -> None:
-        """Loads the initial weights as the reference if one is first needed after training, as when beta
-        rises.
-        """
+        """Loads the initial weights as the reference when beta rises from 0 after some training."""
         state, weight = self._state, options.get("beta") or options.get("kl_coef")
         is_needed = weight and not (options.get("precompute_ref_log_probs") and state.has_trained)
-        if (
-            not is_needed
-            or self.reference
-            or state.has_reference
-            or not (state.has_trained or self._trained_before_reset)
-        ):
+        has_trained = state.has_trained or self._trained_before_reset
+        if not is_needed or not has_trained or self.reference or state.has_reference:
             return
         load = partial(self._load, head="language", trainable=False)
         initial = self._initial_weights.load(load) if self._initial_weights else None

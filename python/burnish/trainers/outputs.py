@@ -56,10 +56,8 @@ class OutputDir:
             return bool(self._trained_in)
         if (folder := folder.resolve()) not in self._trained_in:
             return False
-        return folder == self._locked_folder or _stamp(folder / "run.json") in (
-            self._trained_in[folder],
-            None,
-        )
+        stamp = _stamp(folder / "run.json")
+        return folder == self._locked_folder or stamp in (self._trained_in[folder], None)
 
     def request_run(self) -> None:
         """Called when `train` starts. The run counts as refused until `begin_run`."""
@@ -90,12 +88,12 @@ class OutputDir:
         restart can find it.
         """
         folder = self.path
-        previous = archive_run(folder, resumed, keep_model=keep_model)
-        if previous and keep_model:
-            self._archives_awaiting_model.setdefault(folder.resolve(), previous)
-        if users := [folder / name for name in logs if contents.is_user_file(folder / name)]:
-            _archive(folder, users)
-        return previous
+        archive = archive_run(folder, resumed, keep_model=keep_model)
+        if archive and keep_model:
+            self._archives_awaiting_model.setdefault(folder.resolve(), archive)
+        if user_files := [folder / name for name in logs if contents.is_user_file(folder / name)]:
+            _archive(folder, user_files)
+        return archive
 
     def may_log(self) -> bool:
         """Whether metrics.jsonl may be extended. It may not if it is another run's or the user's own file."""

@@ -73,9 +73,7 @@ class RunRecord:
         write_results(folder / _FILE, {"version": VERSION} | dataclasses.asdict(self) | more)
 
     def resuming(self, checkpoint: Path, *, allow_dataset_change: bool) -> Self:
-        """Returns this record as a continuation of the checkpoint's run, or raises an error saying what
-        differs.
-        """
+        """Returns this record as a continuation of the checkpoint's run, or raises if it is not one."""
         earlier = self.read(checkpoint)
         changes = changes_between({"replicas": 1} | earlier.options, self.options)
         fixed = _BATCH_SHAPE if "replicas" in changes else (*_BATCH_SIZE, *_BATCH_SHAPE)
@@ -124,9 +122,7 @@ class RunRecord:
         return found
 
     def _model_behind_checkpoint(self) -> str | None:
-        """If the model is itself a checkpoint, returns the fingerprint of the model that its run started
-        from.
-        """
+        """If the model is itself a checkpoint, returns the fingerprint of its run's initial model."""
         folder = Path(self.model_name)
         return self.read(folder).model if (folder / "checkpoint.json").is_file() else None
 

@@ -14,42 +14,42 @@ Tensor activate(Activation activation, const Tensor& input) {
 
 Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input) {
   const Tensor values = input.to(at::kFloat);
-  const Tensor incoming = output_gradient.to(at::kFloat);
+  const Tensor grad_output = output_gradient.to(at::kFloat);
   if (activation == Activation::gelu_tanh) {
-    return at::gelu_backward(incoming, values, "tanh").to(input.scalar_type());
+    return at::gelu_backward(grad_output, values, "tanh").to(input.scalar_type());
   }
   const auto halves = values.chunk(2, 1);
   const Tensor sigmoid = halves[0].sigmoid();
   const Tensor silu = halves[0] * sigmoid;
   const Tensor slope = sigmoid + silu * (1 - sigmoid);
-  return at::cat({incoming * halves[1] * slope, incoming * silu}, 1).to(input.scalar_type());
+  return at::cat({grad_output * halves[1] * slope, grad_output * silu}, 1).to(input.scalar_type());
 }
 
 }  // namespace plain
 
 namespace {
 
-/// Returns the output's width.
-int64_t expect_activation(Activation activation, const Tensor& input) {
+/// Checks the input, and returns the output's width.
+int64_t check_activation(Activation activation, const Tensor& input) {
   const int64_t parts = activation == Activation::swiglu ? 2 : 1;
   const int64_t width = input.size(1) / parts;
-  expect("An activation's input", input, {input.size(0), parts * width},
-         compute_dtype("An activation's input", input));
+  check_tensor("An activation's input", input, {input.size(0), parts * width},
+               compute_dtype("An activation's input", input));
   return width;
 }
 
 }  // namespace
 
 Tensor activate(Backend backend, Activation activation, const Tensor& input) {
-  expect_activation(activation, input);
-  return pick(backend, plain::activate, cpu::activate, cuda::activate)(activation, input);
+  check_activation(activation, input);
+  return dispatch(backend, plain::activate, cpu::activate, cuda::activate)(activation, input);
 }
 
 Tensor activate_backward(Backend backend, Activation activation, const Tensor& output_gradient,
                          const Tensor& input) {
-  expect("An activation's output gradient", output_gradient,
-         {input.size(0), expect_activation(activation, input)}, input.scalar_type());
-  return pick(backend, plain::activate_backward, cpu::activate_backward, cuda::activate_backward)(
+  check_tensor("An activation's output gradient", output_gradient,
+               {input.size(0), check_activation(activation, input)}, input.scalar_type());
+  return dispatch(backend, plain::activate_backward, cpu::activate_backward, cuda::activate_backward)(
       activation, output_gradient, input);
 }
 

@@ -6,14 +6,14 @@
 namespace burnish::ops {
 
 enum class Activation {
-  swiglu,     ///< [tokens, 2 * width], gate then up, to silu(gate) * up [tokens, width].
-  gelu_tanh,  ///< [tokens, width] to [tokens, width].
+  swiglu,     ///< Maps [tokens, 2 * width], gate then up, to silu(gate) * up [tokens, width].
+  gelu_tanh,  ///< Maps [tokens, width] to [tokens, width].
 };
 
-/// All tensors are in the compute dtype.
+/// Applies the MLP's activation function. All tensors are in the compute dtype.
 Tensor activate(Backend backend, Activation activation, const Tensor& input);
 
-/// The gradient of `input`, in a new tensor of its shape.
+/// Returns the gradient with respect to `input`, in a new tensor of the same shape.
 Tensor activate_backward(Backend backend, Activation activation, const Tensor& output_gradient,
                          const Tensor& input);
 

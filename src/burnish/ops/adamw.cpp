@@ -17,29 +17,29 @@ void adamw(const AdamBuffers& buffers, const AdamStep& step) {
   buffers.second_moment.mul_(step.beta2).addcmul_(gradient, gradient, 1 - step.beta2);
   gradient.zero_();
 
-  const Tensor spread =
+  const Tensor denominator =
       buffers.second_moment.sqrt().div_(std::sqrt(step.correction(step.beta2))).add_(step.epsilon);
   buffers.master.mul_(1 - step.learning_rate * step.weight_decay)
-      .addcdiv_(buffers.first_moment, spread, -step.learning_rate / step.correction(step.beta1));
+      .addcdiv_(buffers.first_moment, denominator, -step.learning_rate / step.correction(step.beta1));
   if (buffers.compute.defined()) buffers.compute.copy_(buffers.master);
 }
 
 }  // namespace plain
 
 Tensor sum_of_squares(Backend backend, const Tensor& values) {
-  expect("The vector to square", values, {values.numel()}, at::kFloat);
-  return pick(backend, plain::sum_of_squares, cpu::sum_of_squares, cuda::sum_of_squares)(values);
+  check_tensor("The input of sum_of_squares", values, {values.numel()}, at::kFloat);
+  return dispatch(backend, plain::sum_of_squares, cpu::sum_of_squares, cuda::sum_of_squares)(values);
 }
 
 void adamw(Backend backend, const AdamBuffers& buffers, const AdamStep& step) {
   const int64_t length = buffers.master.numel();
-  expect("The master weights", buffers.master, {length}, at::kFloat);
-  expect_optional("The compute weights", buffers.compute, {length}, at::kBFloat16);
-  expect("The gradient", buffers.gradient, {length}, at::kFloat);
-  expect("The first moment", buffers.first_moment, {length}, at::kFloat);
-  expect("The second moment", buffers.second_moment, {length}, at::kFloat);
+  check_tensor("The master weights", buffers.master, {length}, at::kFloat);
+  check_optional_tensor("The compute weights", buffers.compute, {length}, at::kBFloat16);
+  check_tensor("The gradient", buffers.gradient, {length}, at::kFloat);
+  check_tensor("The first moment", buffers.first_moment, {length}, at::kFloat);
+  check_tensor("The second moment", buffers.second_moment, {length}, at::kFloat);
   require(step.number >= 1, "AdamW counts steps from 1, but was given {}.", step.number);
-  pick(backend, plain::adamw, cpu::adamw, cuda::adamw)(buffers, step);
+  dispatch(backend, plain::adamw, cpu::adamw, cuda::adamw)(buffers, step);
 }
 
 }  // namespace burnish::ops

@@ -10,7 +10,7 @@ namespace burnish::ops {
 /// The sum of the squares of a float32 vector, as a float32 scalar on its device.
 Tensor sum_of_squares(Backend backend, const Tensor& values);
 
-/// Vectors of one length, float32 but for `compute`.
+/// Flat buffers of equal length. All except `compute` are float32.
 struct AdamBuffers {
   Tensor master;
   Tensor compute;  ///< The bfloat16 copy of `master`, if there is one.
@@ -25,13 +25,13 @@ struct AdamStep {
   double beta2 = 0.999;
   double epsilon = 1e-8;
   double weight_decay = 0;
-  double gradient_scale = 1;  ///< From clipping.
-  int64_t number = 1;         ///< Of this step, from 1.
+  double gradient_scale = 1;  ///< The factor that gradient clipping applies.
+  int64_t number = 1;         ///< The step count, starting at 1.
 
   double correction(double beta) const { return 1 - std::pow(beta, number); }
 };
 
-/// One step of torch.optim.AdamW on the scaled gradient. The same pass refreshes `compute` and zeroes
+/// Takes one step of torch.optim.AdamW on the scaled gradient. The same kernel refreshes `compute` and zeroes
 /// `gradient`.
 void adamw(Backend backend, const AdamBuffers& buffers, const AdamStep& step);
 

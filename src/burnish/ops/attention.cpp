@@ -9,12 +9,12 @@ namespace burnish::ops {
 namespace plain {
 namespace {
 
-/// A segment's tokens in a tensor that has the heads first.
+/// Returns a segment's tokens from a tensor that has the heads first.
 Tensor tokens_of(const Tensor& tensor, const Segment& segment) {
   return tensor.narrow(2, segment.start, segment.length);
 }
 
-/// The tokens of a segment's whole sequence, in the order of their positions.
+/// Returns the tokens of a segment and of all its prefixes, in order of position.
 Tensor sequence_of(const Tensor& tensor, const Layout& layout, const Segment& segment) {
   Tensor own = tokens_of(tensor, segment);
   if (segment.prefix < 0) return own;
@@ -28,12 +28,13 @@ void add_to_sequence(const Tensor& tensor, const Layout& layout, const Segment& 
   if (segment.prefix >= 0) add_to_sequence(tensor, layout, layout.segments[segment.prefix], addend);
 }
 
-/// [heads.keys, group, segment's tokens, sequence's tokens], scaled, and -inf where a key is out of sight.
+/// Returns the scaled scores [heads.keys, group, segment's tokens, sequence's tokens], with -inf for masked
+/// keys.
 Tensor masked_scores(const Tensor& queries, const Tensor& keys, int64_t window) {
   const Tensor positions = at::arange(keys.size(2), keys.options().dtype(at::kLong));
   const Tensor distance = positions.slice(0, -queries.size(2)).unsqueeze(1) - positions;
-  const Tensor hidden = window > 0 ? (distance < 0) | (distance >= window) : distance < 0;
-  return (queries.matmul(keys.mT()) / std::sqrt(keys.size(3))).masked_fill_(hidden, -INFINITY);
+  const Tensor masked = window > 0 ? (distance < 0) | (distance >= window) : distance < 0;
+  return (queries.matmul(keys.mT()) / std::sqrt(keys.size(3))).masked_fill_(masked, -INFINITY);
 }
 
 }  // namespace
@@ -55,19 +56,20 @@ Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& /*attended*/,
                           Heads heads, const Layout& layout, int64_t window) {
   const SplitHeads inputs = split_heads(qkv.to(at::kFloat), heads);
-  const Tensor all_incoming = by_head(output_gradient.to(at::kFloat), heads, heads.width);
+  const Tensor all_grad_output = by_head(output_gradient.to(at::kFloat), heads, heads.width);
   const Tensor result = at::zeros_like(qkv, at::kFloat);
   const SplitHeads gradients = split_heads(result, heads);
   for (const Segment& segment : layout.segments) {
     const Tensor queries = tokens_of(inputs.queries, segment);
     const Tensor keys = sequence_of(inputs.keys, layout, segment);
-    const Tensor incoming = tokens_of(all_incoming, segment);
-    const Tensor shares = masked_scores(queries, keys, window).softmax(3);
-    const Tensor by_share = incoming.matmul(sequence_of(inputs.values, layout, segment).mT());
-    const Tensor by_score = shares * (by_share - (shares * by_share).sum(3, true)) / std::sqrt(heads.width);
-    tokens_of(gradients.queries, segment).copy_(by_score.matmul(keys));
-    add_to_sequence(gradients.keys, layout, segment, by_score.mT().matmul(queries).sum(1, true));
-    add_to_sequence(gradients.values, layout, segment, shares.mT().matmul(incoming).sum(1, true));
+    const Tensor grad_output = tokens_of(all_grad_output, segment);
+    const Tensor probs = masked_scores(queries, keys, window).softmax(3);
+    const Tensor grad_probs = grad_output.matmul(sequence_of(inputs.values, layout, segment).mT());
+    const Tensor grad_scores =
+        probs * (grad_probs - (probs * grad_probs).sum(3, true)) / std::sqrt(heads.width);
+    tokens_of(gradients.queries, segment).copy_(grad_scores.matmul(keys));
+    add_to_sequence(gradients.keys, layout, segment, grad_scores.mT().matmul(queries).sum(1, true));
+    add_to_sequence(gradients.values, layout, segment, probs.mT().matmul(grad_output).sum(1, true));
   }
   return result.to(qkv.scalar_type());
 }
@@ -76,8 +78,9 @@ Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, cons
 
 namespace {
 
-void expect_depth_first(const std::vector<Segment>& segments) {
-  std::vector<int64_t> chain;  // The last segment and its prefixes: all that the next one may continue.
+void check_depth_first(const std::vector<Segment>& segments) {
+  // The previous segment and its prefixes, which are the only valid prefixes for the next segment.
+  std::vector<int64_t> chain;
   int64_t start = 0;
   for (int64_t index = 0; index < std::ssize(segments); ++index) {
     const Segment& segment = segments[index];
@@ -96,8 +99,8 @@ void expect_depth_first(const std::vector<Segment>& segments) {
   }
 }
 
-void expect_packed(const Tensor& qkv, Heads heads, const Layout& layout) {
-  expect_qkv(qkv, heads);
+void check_packed(const Tensor& qkv, Heads heads, const Layout& layout) {
+  check_qkv(qkv, heads);
   const int64_t tokens =
       layout.segments.empty() ? 0 : layout.segments.back().start + layout.segments.back().length;
   require(qkv.size(0) == tokens, "The layout has {} tokens, but qkv has {}.", tokens, qkv.size(0));
@@ -106,23 +109,23 @@ void expect_packed(const Tensor& qkv, Heads heads, const Layout& layout) {
 }  // namespace
 
 Layout make_layout(Backend backend, std::vector<Segment> segments, at::Device device) {
-  expect_depth_first(segments);
+  check_depth_first(segments);
   auto index = backend == Backend::cuda ? cuda::index_layout(segments, device) : nullptr;
   return {std::move(segments), std::move(index)};
 }
 
 Attended attention(Backend backend, const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
-  expect_packed(qkv, heads, layout);
-  return pick(backend, plain::attention, cpu::attention, cuda::attention)(qkv, heads, layout, window);
+  check_packed(qkv, heads, layout);
+  return dispatch(backend, plain::attention, cpu::attention, cuda::attention)(qkv, heads, layout, window);
 }
 
 Tensor attention_backward(Backend backend, const Tensor& output_gradient, const Tensor& qkv,
                           const Attended& attended, Heads heads, const Layout& layout, int64_t window) {
-  expect_packed(qkv, heads, layout);
-  expect("Attention's output", attended.output, {qkv.size(0), heads.query_width()}, qkv.scalar_type());
-  expect("Attention's output gradient", output_gradient, attended.output.sizes(), qkv.scalar_type());
-  expect("Attention's log-sum-exp", attended.log_sum_exp, {qkv.size(0), heads.queries}, at::kFloat);
-  return pick(backend, plain::attention_backward, cpu::attention_backward, cuda::attention_backward)(
+  check_packed(qkv, heads, layout);
+  check_tensor("Attention's output", attended.output, {qkv.size(0), heads.query_width()}, qkv.scalar_type());
+  check_tensor("Attention's output gradient", output_gradient, attended.output.sizes(), qkv.scalar_type());
+  check_tensor("Attention's log-sum-exp", attended.log_sum_exp, {qkv.size(0), heads.queries}, at::kFloat);
+  return dispatch(backend, plain::attention_backward, cpu::attention_backward, cuda::attention_backward)(
       output_gradient, qkv, attended, heads, layout, window);
 }
 

@@ -9,17 +9,19 @@
 
 namespace burnish::ops {
 
-/// A run of one or more tokens in a packed batch. It sees its own earlier tokens and all of its prefix, which
-/// may have a prefix in turn. Segments tile the batch in depth-first order, so those that continue a segment
-/// directly follow it.
+/// One or more consecutive tokens in a packed batch. They attend to the segment's earlier tokens and to all
+/// of its prefix, which may have a prefix of its own. Segments cover the batch in depth-first order, so the
+/// segments that continue a prefix come directly after it.
 struct Segment {
   int64_t start = 0;
   int64_t length = 0;
-  int64_t prefix = -1;   ///< Index of the segment that this one continues, or -1.
-  int64_t position = 0;  ///< Of its first token: the summed length of its prefixes.
+  int64_t prefix = -1;  ///< Index of the segment that this one continues, or -1.
+  /// The position of the first token, which is the total length of the prefixes.
+  int64_t position = 0;
 };
 
-/// What a back end works out once from the segments, for all layers.
+/// Index tensors, such as cu_seqlens, that a back end computes once from the segments and uses in every
+/// layer.
 struct LayoutIndex;
 
 /// The segments of a packed batch.
@@ -39,7 +41,8 @@ struct Attended {
 /// sees only positions above p - window. The fused back ends need memory linear in the tokens.
 Attended attention(Backend backend, const Tensor& qkv, Heads heads, const Layout& layout, int64_t window);
 
-/// The gradient of `qkv`. `attended` may come from `attention` or, row by row, from `paged_attention`.
+/// Returns the gradient with respect to `qkv`. `attended` may come from `attention` or, row by row, from
+/// `paged_attention`.
 Tensor attention_backward(Backend backend, const Tensor& output_gradient, const Tensor& qkv,
                           const Attended& attended, Heads heads, const Layout& layout, int64_t window);
 

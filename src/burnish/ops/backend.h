@@ -6,16 +6,17 @@ namespace burnish::ops {
 
 /// Which implementation of an operator runs. Every operator takes one, so each model chooses for itself.
 ///
-/// Throughout ops/, the compute dtype is float32 or bfloat16, sums are formed in float32, tensors are
-/// contiguous unless said otherwise, any number of rows (zero too) is allowed, and no operator reads a
-/// device's values on the host.
+/// These rules hold throughout ops/. The compute dtype is float32 or bfloat16, and sums accumulate in
+/// float32. Tensors are contiguous unless a comment says otherwise, and may have zero rows. No operator
+/// synchronises the host with the device.
 enum class Backend {
-  plain,  ///< The definition in ATen, for any device.
+  plain,  ///< The reference implementation in ATen, which runs on any device.
   cpu,
   cuda,
 };
 
-/// The device's fused kernels if they are wanted and were built, else the plain definitions.
+/// Selects the device's fused kernels, or the plain definitions if `use_fused_kernels` is false or the device
+/// type has no kernels. Throws for a GPU that this build has no kernels for.
 Backend choose_backend(c10::Device device, bool use_fused_kernels);
 
 }  // namespace burnish::ops

@@ -9,29 +9,30 @@ at::ScalarType compute_dtype(std::string_view name, const Tensor& tensor) {
   return dtype;
 }
 
-void expect(std::string_view name, const Tensor& tensor, at::IntArrayRef shape, at::ScalarType dtype) {
+void check_tensor(std::string_view name, const Tensor& tensor, at::IntArrayRef shape, at::ScalarType dtype) {
   require(tensor.defined(), "{} is missing.", name);
   require(tensor.sizes() == shape && tensor.scalar_type() == dtype, "{} must be {} {}, but is {} {}.", name,
           c10::toString(dtype), shape, c10::toString(tensor.scalar_type()), tensor.sizes());
   require(tensor.is_contiguous(), "{} must be contiguous, but has strides {}.", name, tensor.strides());
 }
 
-void expect_optional(std::string_view name, const Tensor& tensor, at::IntArrayRef shape,
-                     at::ScalarType dtype) {
-  if (tensor.defined()) expect(name, tensor, shape, dtype);
+void check_optional_tensor(std::string_view name, const Tensor& tensor, at::IntArrayRef shape,
+                           at::ScalarType dtype) {
+  if (tensor.defined()) check_tensor(name, tensor, shape, dtype);
 }
 
-void expect_qkv(const Tensor& qkv, Heads heads) {
+void check_qkv(const Tensor& qkv, Heads heads) {
   require(heads.keys > 0 && heads.queries % heads.keys == 0 && heads.width % 2 == 0,
           "Attention needs an even head width and key heads that divide the query heads, but has {} query "
           "heads and {} key heads of width {}.",
           heads.queries, heads.keys, heads.width);
-  expect("qkv", qkv, {qkv.size(0), heads.qkv_width()}, compute_dtype("qkv", qkv));
+  check_tensor("qkv", qkv, {qkv.size(0), heads.qkv_width()}, compute_dtype("qkv", qkv));
 }
 
-void expect_cache(const LayerCache& cache, Heads heads, at::ScalarType dtype) {
-  expect("The key cache", cache.keys, {cache.keys.size(0), heads.keys, page_tokens, heads.width}, dtype);
-  expect("The value cache", cache.values, cache.keys.sizes(), dtype);
+void check_cache(const LayerCache& cache, Heads heads, at::ScalarType dtype) {
+  check_tensor("The key cache", cache.keys, {cache.keys.size(0), heads.keys, page_tokens, heads.width},
+               dtype);
+  check_tensor("The value cache", cache.values, cache.keys.sizes(), dtype);
 }
 
 }  // namespace burnish::ops

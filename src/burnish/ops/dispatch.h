@@ -1,6 +1,6 @@
 #pragma once
 
-// What each operator's source file uses to check its arguments and to reach a back end.
+// Helpers with which each operator checks its arguments and dispatches to a back end.
 
 #include <string_view>
 
@@ -13,24 +13,24 @@
 namespace burnish::ops {
 
 template <typename Function>
-Function* pick(Backend backend, Function* on_plain, Function* on_cpu, Function* on_cuda) {
+Function* dispatch(Backend backend, Function* on_plain, Function* on_cpu, Function* on_cuda) {
   if (backend == Backend::cpu) return on_cpu;
   return backend == Backend::cuda ? on_cuda : on_plain;
 }
 
-/// The tensor's dtype, which must be float32 or bfloat16.
+/// Returns the tensor's dtype, and throws unless it is float32 or bfloat16.
 at::ScalarType compute_dtype(std::string_view name, const Tensor& tensor);
 
-/// Kernels trust their pointers, so this throws unless the tensor is contiguous, with this shape and dtype.
-void expect(std::string_view name, const Tensor& tensor, at::IntArrayRef shape, at::ScalarType dtype);
+/// Throws unless the tensor is contiguous and has this shape and dtype. Kernels do no checks of their own.
+void check_tensor(std::string_view name, const Tensor& tensor, at::IntArrayRef shape, at::ScalarType dtype);
 
-/// `expect`, unless the tensor is absent.
-void expect_optional(std::string_view name, const Tensor& tensor, at::IntArrayRef shape,
-                     at::ScalarType dtype);
+/// Like `check_tensor`, but also accepts an undefined tensor.
+void check_optional_tensor(std::string_view name, const Tensor& tensor, at::IntArrayRef shape,
+                           at::ScalarType dtype);
 
-/// Checks a [tokens, heads.qkv_width()] tensor, and the heads themselves.
-void expect_qkv(const Tensor& qkv, Heads heads);
+/// Checks that the head counts are valid and that `qkv` is [tokens, heads.qkv_width()].
+void check_qkv(const Tensor& qkv, Heads heads);
 
-void expect_cache(const LayerCache& cache, Heads heads, at::ScalarType dtype);
+void check_cache(const LayerCache& cache, Heads heads, at::ScalarType dtype);
 
 }  // namespace burnish::ops

@@ -19,9 +19,10 @@ Tensor dropout(const Tensor& input, const Tensor& keys, int64_t site, float prob
 Tensor dropout(Backend backend, const Tensor& input, const Tensor& keys, int64_t site, float probability) {
   require(probability >= 0 && probability < 1,
           "A dropout probability must be at least 0 and below 1, but is {}.", probability);
-  expect("Dropout's input", input, {input.size(0), input.size(1)}, compute_dtype("Dropout's input", input));
-  expect("Dropout's keys", keys, {input.size(0)}, at::kLong);
-  return pick(backend, plain::dropout, cpu::dropout, cuda::dropout)(input, keys, site, probability);
+  check_tensor("Dropout's input", input, {input.size(0), input.size(1)},
+               compute_dtype("Dropout's input", input));
+  check_tensor("Dropout's keys", keys, {input.size(0)}, at::kLong);
+  return dispatch(backend, plain::dropout, cpu::dropout, cuda::dropout)(input, keys, site, probability);
 }
 
 }  // namespace burnish::ops

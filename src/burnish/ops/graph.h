@@ -6,9 +6,9 @@
 
 namespace burnish::ops {
 
-/// A function that does what `work` does, once a call. On CUDA the first call runs it, the second captures it
-/// as a graph, and later ones replay that. So `work` must not read the device from the host, and must take
-/// its inputs from, and leave its results in, tensors that outlive the returned function.
+/// Wraps `work` in a CUDA graph. The first call of the result runs `work` as a warm-up, the second captures
+/// it, and later calls replay the graph. So `work` must not synchronise with the host, and its input and
+/// output tensors must outlive the returned function. On other devices the result is `work` itself.
 std::function<void()> replayable(c10::Device device, std::function<void()> work);
 
 }  // namespace burnish::ops

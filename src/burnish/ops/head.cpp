@@ -1,7 +1,6 @@
 #include "burnish/ops/head.h"
 
 #include "burnish/ops/dispatch.h"
-#include "burnish/ops/head_rows.h"
 #include "burnish/ops/matmul.h"
 
 namespace burnish::ops {
@@ -20,19 +19,20 @@ RowScores score_logits(const Tensor& logits, const Tensor& targets, float temper
 void logit_gradients(const Tensor& logits, const Tensor& targets, float temperature, const RowScores& rows,
                      const ScoreGradients& gradients, const Tensor& out) {
   const Tensor log_probs = (logits / temperature).log_softmax(1);
-  const Tensor by_target = gradients.log_probs.unsqueeze(1);
-  Tensor factor = by_target;
+  const Tensor grad_log_probs = gradients.log_probs.unsqueeze(1);
+  Tensor factor = grad_log_probs;
   if (gradients.entropy.defined()) {
     factor = factor + gradients.entropy.unsqueeze(1) * (log_probs + rows.scores.entropy.unsqueeze(1));
   }
-  out.copy_((-factor * log_probs.exp()).scatter_add_(1, targets.unsqueeze(1), by_target).div_(temperature));
+  out.copy_(
+      (-factor * log_probs.exp()).scatter_add_(1, targets.unsqueeze(1), grad_log_probs).div_(temperature));
 }
 
 }  // namespace plain
 
 namespace {
 
-/// The tokens whose logits are held at one time.
+/// A chunk of tokens whose logits are in memory at the same time.
 struct Chunk {
   int64_t first = 0;
   Tensor hidden;
@@ -41,14 +41,14 @@ struct Chunk {
   RowScores rows;
 };
 
-void expect_head(const HeadInputs& inputs) {
+void check_head(const HeadInputs& inputs) {
   const at::ScalarType dtype = compute_dtype("The head's weight", inputs.weight);
   require(inputs.weight.dim() == 2, "The head needs its whole weight matrix, but has {}.",
           inputs.weight.sizes());
-  expect("The head's input", inputs.hidden, {inputs.hidden.size(0), inputs.weight.size(1)}, dtype);
-  expect("The head's targets", inputs.targets, {inputs.hidden.size(0)}, at::kLong);
+  check_tensor("The head's input", inputs.hidden, {inputs.hidden.size(0), inputs.weight.size(1)}, dtype);
+  check_tensor("The head's targets", inputs.targets, {inputs.hidden.size(0)}, at::kLong);
   require(inputs.temperature > 0 && inputs.chunk_tokens > 0,
-          "The head needs a positive temperature and chunk, but has {} and {}.", inputs.temperature,
+          "The head needs a positive temperature and chunk size, but has {} and {}.", inputs.temperature,
           inputs.chunk_tokens);
 }
 
@@ -64,7 +64,7 @@ TokenScores score_chunks(Backend backend, const HeadInputs& inputs,
     Chunk chunk{first, inputs.hidden.narrow(0, first, count), inputs.targets.narrow(0, first, count),
                 buffer.narrow(0, 0, count)};
     linear(backend, chunk.hidden, inputs.weight, {}, chunk.logits);
-    chunk.rows = pick(backend, plain::score_logits, cpu::score_logits, cuda::score_logits)(
+    chunk.rows = dispatch(backend, plain::score_logits, cpu::score_logits, cuda::score_logits)(
         chunk.logits, chunk.targets, inputs.temperature);
     all.log_probs.narrow(0, first, count).copy_(chunk.rows.scores.log_probs);
     all.entropy.narrow(0, first, count).copy_(chunk.rows.scores.entropy);
@@ -74,17 +74,19 @@ TokenScores score_chunks(Backend backend, const HeadInputs& inputs,
   return all;
 }
 
-/// The gradient by a chunk's logits, in the compute dtype. In float32 it takes the logits' place.
-Tensor gradient_by_logits(Backend backend, const Chunk& chunk, float temperature, ScoreGradients gradients) {
-  // Autograd hands out expanded tensors, such as the gradient of a sum.
+/// Returns the gradient with respect to a chunk's logits, in the compute dtype. In float32 it overwrites the
+/// logits.
+Tensor logits_backward(Backend backend, const Chunk& chunk, float temperature, ScoreGradients gradients) {
+  // Autograd may return expanded tensors, such as the gradient of a sum.
   gradients.log_probs = gradients.log_probs.contiguous();
   if (gradients.entropy.defined()) gradients.entropy = gradients.entropy.contiguous();
-  expect("The gradient by log-probabilities", gradients.log_probs, chunk.targets.sizes(), at::kFloat);
-  expect_optional("The gradient by entropy", gradients.entropy, chunk.targets.sizes(), at::kFloat);
+  check_tensor("The gradient of the log-probabilities", gradients.log_probs, chunk.targets.sizes(),
+               at::kFloat);
+  check_optional_tensor("The gradient of the entropy", gradients.entropy, chunk.targets.sizes(), at::kFloat);
 
   Tensor out =
       chunk.hidden.scalar_type() == at::kFloat ? chunk.logits : chunk.hidden.new_empty(chunk.logits.sizes());
-  pick(backend, plain::logit_gradients, cpu::logit_gradients, cuda::logit_gradients)(
+  dispatch(backend, plain::logit_gradients, cpu::logit_gradients, cuda::logit_gradients)(
       chunk.logits, chunk.targets, temperature, chunk.rows, gradients, out);
   return out;
 }
@@ -92,21 +94,22 @@ Tensor gradient_by_logits(Backend backend, const Chunk& chunk, float temperature
 }  // namespace
 
 TokenScores head_scores(Backend backend, const HeadInputs& inputs) {
-  expect_head(inputs);
+  check_head(inputs);
   return score_chunks(backend, inputs, [](const Chunk&) {});
 }
 
 HeadBackward head_backward(Backend backend, const HeadInputs& inputs, const ChunkGradients& gradients,
                            const Tensor& weight_gradient) {
-  expect_head(inputs);
-  expect_optional("The head's weight gradient", weight_gradient, inputs.weight.sizes(), at::kFloat);
+  check_head(inputs);
+  check_optional_tensor("The head's weight gradient", weight_gradient, inputs.weight.sizes(), at::kFloat);
   const Tensor hidden_gradient = at::empty_like(inputs.hidden);
   const TokenScores scores = score_chunks(backend, inputs, [&](const Chunk& chunk) {
-    const Tensor by_logits =
-        gradient_by_logits(backend, chunk, inputs.temperature, gradients(chunk.first, chunk.rows.scores));
-    matmul(backend, by_logits, inputs.weight, hidden_gradient.narrow(0, chunk.first, by_logits.size(0)),
+    const Tensor grad_logits =
+        logits_backward(backend, chunk, inputs.temperature, gradients(chunk.first, chunk.rows.scores));
+    matmul(backend, grad_logits, inputs.weight, hidden_gradient.narrow(0, chunk.first, grad_logits.size(0)),
            Write::replace);
-    if (weight_gradient.defined()) matmul(backend, by_logits.t(), chunk.hidden, weight_gradient, Write::add);
+    if (weight_gradient.defined())
+      matmul(backend, grad_logits.t(), chunk.hidden, weight_gradient, Write::add);
   });
   return {scores, hidden_gradient};
 }

@@ -14,20 +14,26 @@ struct HeadInputs {
   Tensor weight;   ///< [vocabulary, width] in the compute dtype.
   Tensor targets;  ///< [tokens] int64.
   float temperature = 1;
-  int64_t chunk_tokens = 512;  ///< The most in a chunk.
+  int64_t chunk_tokens = 512;  ///< The maximum number of tokens in a chunk.
 };
 
-/// Each is [tokens] float32.
+/// The head's per-token outputs, each [tokens] float32.
 struct TokenScores {
-  Tensor log_probs;  ///< Of the targets.
+  Tensor log_probs;  ///< The log-probabilities of the targets.
   Tensor entropy;
   Tensor is_top;  ///< 1 where no logit is above the target's, else 0.
 };
 
-/// A loss's gradients by `TokenScores`, each [tokens] float32. That by entropy is optional.
+/// The loss's gradients with respect to `TokenScores`, each [tokens] float32. `entropy` is optional.
 struct ScoreGradients {
   Tensor log_probs;
   Tensor entropy;
+};
+
+/// The scores of one chunk of logits, with what a back end saves for the backward pass.
+struct RowScores {
+  TokenScores scores;
+  Tensor log_sum_exp;  ///< [chunk] float32: the log-sum-exp of logits / temperature.
 };
 
 TokenScores head_scores(Backend backend, const HeadInputs& inputs);
@@ -40,9 +46,9 @@ struct HeadBackward {
   Tensor hidden_gradient;  ///< [tokens, width] in the compute dtype.
 };
 
-/// Scores and gradients in one pass, adding into the optional weight_gradient [vocabulary, width] float32.
-/// A per-token loss is differentiated inside `gradients`. Any other loss calls `head_scores` first and hands
-/// back slices of its gradients here, so its logits are computed twice.
+/// Computes scores and gradients in one pass, and accumulates into the optional `weight_gradient`
+/// [vocabulary, width] float32. A per-token loss is differentiated inside `gradients`. Any other loss calls
+/// `head_scores` first and returns slices of its gradients here, so its logits are computed twice.
 HeadBackward head_backward(Backend backend, const HeadInputs& inputs, const ChunkGradients& gradients,
                            const Tensor& weight_gradient);
 

@@ -9,14 +9,14 @@ namespace burnish::ops {
 struct Heads {
   int64_t queries = 0;
   int64_t keys = 0;
-  int64_t width = 0;  ///< Of one head; even.
+  int64_t width = 0;  ///< The head dimension, which must be even.
 
   int64_t query_width() const { return queries * width; }
   int64_t key_width() const { return keys * width; }
   int64_t qkv_width() const { return query_width() + 2 * key_width(); }
 };
 
-/// Tokens in a page of the key-value cache.
+/// The number of tokens in a page of the KV cache (vLLM's block size).
 inline constexpr int64_t page_tokens = 16;
 
 }  // namespace burnish::ops

@@ -20,7 +20,7 @@ void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const
 
 namespace {
 
-void expect_product(const Tensor& left, const Tensor& right, const Tensor& out) {
+void check_product(const Tensor& left, const Tensor& right, const Tensor& out) {
   require(left.dim() == 2 && right.dim() == 2 && left.size(1) == right.size(0) &&
               out.sizes() == at::IntArrayRef{left.size(0), right.size(1)},
           "Cannot multiply {} by {} into {}.", left.sizes(), right.sizes(), out.sizes());
@@ -40,16 +40,16 @@ Tensor with_valid_strides(const Tensor& matrix) {
 }  // namespace
 
 void matmul(Backend backend, const Tensor& left, const Tensor& right, const Tensor& out, Write write) {
-  expect_product(left, right, out);
-  pick(backend, plain::matmul, cpu::matmul, cuda::matmul)(with_valid_strides(left), with_valid_strides(right),
-                                                          with_valid_strides(out), write);
+  check_product(left, right, out);
+  dispatch(backend, plain::matmul, cpu::matmul, cuda::matmul)(
+      with_valid_strides(left), with_valid_strides(right), with_valid_strides(out), write);
 }
 
 void linear(Backend backend, const Tensor& input, const Tensor& weight, const Tensor& bias,
             const Tensor& out) {
-  expect_product(input, weight.t(), out);
-  expect_optional("The bias", bias, {weight.size(0)}, weight.scalar_type());
-  pick(backend, plain::linear, cpu::linear, cuda::linear)(
+  check_product(input, weight.t(), out);
+  check_optional_tensor("The bias", bias, {weight.size(0)}, weight.scalar_type());
+  dispatch(backend, plain::linear, cpu::linear, cuda::linear)(
       with_valid_strides(input), with_valid_strides(weight), bias, with_valid_strides(out));
 }
 

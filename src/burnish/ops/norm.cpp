@@ -29,11 +29,11 @@ Normed add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
 Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradient, const Tensor& sum,
                          const Norm& norm, const NormGradients& gradients) {
   const auto [values, scale] = standardise(sum, norm);
-  const Tensor incoming = normed_gradient.to(at::kFloat);
-  if (gradients.weight.defined()) gradients.weight.add_((incoming * values).sum(0));
-  if (gradients.bias.defined()) gradients.bias.add_(incoming.sum(0));
+  const Tensor grad_output = normed_gradient.to(at::kFloat);
+  if (gradients.weight.defined()) gradients.weight.add_((grad_output * values).sum(0));
+  if (gradients.bias.defined()) gradients.bias.add_(grad_output.sum(0));
 
-  const Tensor weighted = incoming * norm.weight;
+  const Tensor weighted = grad_output * norm.weight;
   const Tensor result = weighted - values * (weighted * values).mean(1, true);
   if (norm.bias.defined()) result.sub_(weighted.mean(1, true));
   return sum_gradient.defined() ? result * scale + sum_gradient : result * scale;
@@ -43,30 +43,30 @@ Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradie
 
 namespace {
 
-/// Returns the compute dtype.
-at::ScalarType expect_norm(const Tensor& residual, const Norm& norm) {
+/// Checks the arguments, and returns the compute dtype.
+at::ScalarType check_norm(const Tensor& residual, const Norm& norm) {
   const at::ScalarType dtype = compute_dtype("A norm's weight", norm.weight);
   const int64_t width = norm.weight.numel();
-  expect("A norm's weight", norm.weight, {width}, dtype);
-  expect_optional("A norm's bias", norm.bias, {width}, dtype);
-  expect("The residual", residual, {residual.size(0), width}, at::kFloat);
+  check_tensor("A norm's weight", norm.weight, {width}, dtype);
+  check_optional_tensor("A norm's bias", norm.bias, {width}, dtype);
+  check_tensor("The residual", residual, {residual.size(0), width}, at::kFloat);
   return dtype;
 }
 
 }  // namespace
 
 Normed add_norm(Backend backend, const Tensor& residual, const Tensor& delta, const Norm& norm) {
-  expect_optional("The residual's delta", delta, residual.sizes(), expect_norm(residual, norm));
-  return pick(backend, plain::add_norm, cpu::add_norm, cuda::add_norm)(residual, delta, norm);
+  check_optional_tensor("The residual's delta", delta, residual.sizes(), check_norm(residual, norm));
+  return dispatch(backend, plain::add_norm, cpu::add_norm, cuda::add_norm)(residual, delta, norm);
 }
 
 Tensor add_norm_backward(Backend backend, const Tensor& normed_gradient, const Tensor& sum_gradient,
                          const Tensor& sum, const Norm& norm, const NormGradients& gradients) {
-  expect("A norm's output gradient", normed_gradient, sum.sizes(), expect_norm(sum, norm));
-  expect_optional("The residual's gradient", sum_gradient, sum.sizes(), at::kFloat);
-  expect_optional("A norm's weight gradient", gradients.weight, norm.weight.sizes(), at::kFloat);
-  expect_optional("A norm's bias gradient", gradients.bias, norm.weight.sizes(), at::kFloat);
-  return pick(backend, plain::add_norm_backward, cpu::add_norm_backward, cuda::add_norm_backward)(
+  check_tensor("A norm's output gradient", normed_gradient, sum.sizes(), check_norm(sum, norm));
+  check_optional_tensor("The residual's gradient", sum_gradient, sum.sizes(), at::kFloat);
+  check_optional_tensor("A norm's weight gradient", gradients.weight, norm.weight.sizes(), at::kFloat);
+  check_optional_tensor("A norm's bias gradient", gradients.bias, norm.weight.sizes(), at::kFloat);
+  return dispatch(backend, plain::add_norm_backward, cpu::add_norm_backward, cuda::add_norm_backward)(
       normed_gradient, sum_gradient, sum, norm, gradients);
 }
 

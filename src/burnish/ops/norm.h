@@ -5,7 +5,7 @@
 
 namespace burnish::ops {
 
-/// RMSNorm's weight [width] in the compute dtype. With a bias [width] it is LayerNorm.
+/// The parameters of RMSNorm, or of LayerNorm if there is a bias. Both are [width] in the compute dtype.
 struct Norm {
   Tensor weight;
   Tensor bias;
@@ -21,14 +21,15 @@ struct Normed {
 /// normalises the sum. Neither input changes.
 Normed add_norm(Backend backend, const Tensor& residual, const Tensor& delta, const Norm& norm);
 
-/// Optional float32 accumulators [width].
+/// Optional float32 buffers [width], into which the parameters' gradients accumulate.
 struct NormGradients {
   Tensor weight;
   Tensor bias;
 };
 
-/// Returns the gradient of `sum` [tokens, width] (float32): what comes through `normed_gradient` (compute
-/// dtype) plus the optional `sum_gradient` (float32). Adds into `gradients`; the inputs do not change.
+/// Returns the gradient with respect to `sum` [tokens, width] (float32). It is `normed_gradient` (compute
+/// dtype) propagated back through the norm, plus the optional `sum_gradient` (float32). Accumulates into
+/// `gradients`, and does not change the inputs.
 Tensor add_norm_backward(Backend backend, const Tensor& normed_gradient, const Tensor& sum_gradient,
                          const Tensor& sum, const Norm& norm, const NormGradients& gradients);
 

@@ -5,19 +5,22 @@
 
 namespace burnish::ops {
 
-/// Where each decoding sequence's keys lie. All three are int64.
+/// Locates each decoding sequence's keys and values in the KV cache, like vLLM's block table. All three
+/// tensors are int64.
 ///
-/// A row of `pages` lists the pages of the prompt, which the samples of a group share, then the sequence's
-/// own. Its own tokens start on a fresh page, so position p is entry p of the listed pages if
-/// p < prompt_length, and entry p - prompt_length + round_up(prompt_length, page_tokens) otherwise. Unused
-/// entries name a valid page. Rows that share a prompt are adjacent.
+/// A row of `pages` lists the prompt's pages, which the samples of a group share, and then the sequence's own
+/// pages. Its own tokens start on a new page. So position p is entry p of the listed pages if p <
+/// prompt_length, and entry p - prompt_length + round_up(prompt_length, page_tokens) otherwise. Unused
+/// elements of a row must hold a valid page number. Rows that share a prompt are adjacent.
 struct PageTable {
-  Tensor pages;           ///< [sequences, most pages]
+  Tensor pages;           ///< [sequences, max pages]
   Tensor prompt_lengths;  ///< [sequences]
-  Tensor positions;  ///< [sequences]: of the token being decoded, whose key and value are already stored.
+  /// [sequences]: the position of the token being decoded, whose key and value are already in the cache.
+  Tensor positions;
 };
 
-/// `attention` for one new token a sequence. Only the queries of qkv [sequences, heads.qkv_width()] are read.
+/// Computes attention for one new token per sequence. It reads only the queries of `qkv` [sequences,
+/// heads.qkv_width()].
 Attended paged_attention(Backend backend, const Tensor& qkv, Heads heads, const LayerCache& cache,
                          const PageTable& table, int64_t window);
 

@@ -1,18 +1,18 @@
 #pragma once
 
-// core/random.h for int64 tensors on any device. ATen has no unsigned arithmetic, so shifts mask the sign
-// away.
+// The functions of core/random.h, for int64 tensors on any device. ATen has no unsigned arithmetic, so a
+// right shift must mask out the sign extension.
 
 #include "burnish/core/tensor.h"
 
 namespace burnish::ops::plain {
 
-/// bits ^ (bits >> places), with the shift of an unsigned number.
-inline Tensor fold(const Tensor& bits, int places) {
+/// Returns bits ^ (bits >> places), using a logical shift.
+inline Tensor xor_shift(const Tensor& bits, int places) {
   return bits ^ (at::bitwise_right_shift(bits, places) & static_cast<int64_t>(UINT64_MAX >> places));
 }
 
-inline Tensor times(const Tensor& bits, uint64_t factor) {
+inline Tensor multiply_bits(const Tensor& bits, uint64_t factor) {
   return bits * static_cast<int64_t>(factor);
 }
 
@@ -21,16 +21,18 @@ inline Tensor low_half(const Tensor& bits) {
 }
 
 inline Tensor derive_keys(const Tensor& keys, const Tensor& indices) {
-  const Tensor bits = keys + times(indices + 1, 0x9e3779b97f4a7c15ULL);
-  return fold(times(fold(times(fold(bits, 30), 0xbf58476d1ce4e5b9ULL), 27), 0x94d049bb133111ebULL), 31);
+  const Tensor bits = keys + multiply_bits(indices + 1, 0x9e3779b97f4a7c15ULL);
+  return xor_shift(multiply_bits(xor_shift(multiply_bits(xor_shift(bits, 30), 0xbf58476d1ce4e5b9ULL), 27),
+                                 0x94d049bb133111ebULL),
+                   31);
 }
 
 inline Tensor scramble_low_half(const Tensor& bits) {
-  const Tensor once = low_half(times(fold(low_half(bits), 16), 0x85ebca6bU));
-  return fold(low_half(times(fold(once, 13), 0xc2b2ae35U)), 16);
+  const Tensor once = low_half(multiply_bits(xor_shift(low_half(bits), 16), 0x85ebca6bU));
+  return xor_shift(low_half(multiply_bits(xor_shift(once, 13), 0xc2b2ae35U)), 16);
 }
 
-/// [rows, count]: the first `count` draws of 32 bits from the stream of each of keys [rows].
+/// Returns [rows, count]: the first `count` 32-bit random numbers for each of `keys` [rows].
 inline Tensor random_rows(const Tensor& keys, int64_t count) {
   const Tensor column = keys.unsqueeze(1);
   const Tensor once = scramble_low_half(at::arange(count, keys.options()) ^ column);

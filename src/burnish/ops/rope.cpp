@@ -6,15 +6,15 @@ namespace burnish::ops {
 namespace plain {
 namespace {
 
-/// Turns the queries and keys forward (direction 1) or back (-1).
-void turn(const Tensor& qkv, Heads heads, const Tensor& rotation, float direction) {
-  const Tensor turned = qkv.narrow(1, 0, heads.query_width() + heads.key_width())
-                            .view({qkv.size(0), heads.queries + heads.keys, heads.width});
-  const auto halves = turned.to(at::kFloat).chunk(2, 2);
+/// Rotates the queries and keys. `direction` is 1 for the forward pass and -1 for the inverse rotation.
+void apply_rope(const Tensor& qkv, Heads heads, const Tensor& rotation, float direction) {
+  const Tensor rotated = qkv.narrow(1, 0, heads.query_width() + heads.key_width())
+                             .view({qkv.size(0), heads.queries + heads.keys, heads.width});
+  const auto halves = rotated.to(at::kFloat).chunk(2, 2);
   const auto angles = rotation.unsqueeze(1).chunk(2, 2);
   const Tensor& cosines = angles[0];
   const Tensor sines = angles[1] * direction;
-  turned.copy_(
+  rotated.copy_(
       at::cat({halves[0] * cosines - halves[1] * sines, halves[1] * cosines + halves[0] * sines}, 2));
 }
 
@@ -27,7 +27,7 @@ void store_in_pages(const Tensor& pages, const Tensor& slots, const Tensor& rows
 
 void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, const LayerCache& cache,
                     const Tensor& slots) {
-  if (rotation.defined()) turn(qkv, heads, rotation, 1);
+  if (rotation.defined()) apply_rope(qkv, heads, rotation, 1);
   if (!slots.defined()) return;
   const auto keys_and_values = qkv.slice(1, heads.query_width()).chunk(2, 1);
   store_in_pages(cache.keys, slots, keys_and_values[0]);
@@ -35,27 +35,28 @@ void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, cons
 }
 
 void rope_backward(const Tensor& qkv_gradient, Heads heads, const Tensor& rotation) {
-  turn(qkv_gradient, heads, rotation, -1);
+  apply_rope(qkv_gradient, heads, rotation, -1);
 }
 
 }  // namespace plain
 
 void rope_and_store(Backend backend, const Tensor& qkv, Heads heads, const Tensor& rotation,
                     const LayerCache& cache, const Tensor& slots) {
-  expect_qkv(qkv, heads);
-  expect_optional("The rotation", rotation, {qkv.size(0), heads.width}, at::kFloat);
-  expect_optional("The cache slots", slots, {qkv.size(0)}, at::kLong);
-  if (slots.defined()) expect_cache(cache, heads, qkv.scalar_type());
+  check_qkv(qkv, heads);
+  check_optional_tensor("The rotation", rotation, {qkv.size(0), heads.width}, at::kFloat);
+  check_optional_tensor("The cache slots", slots, {qkv.size(0)}, at::kLong);
+  if (slots.defined()) check_cache(cache, heads, qkv.scalar_type());
   if (!rotation.defined() && !slots.defined()) return;
-  pick(backend, plain::rope_and_store, cpu::rope_and_store, cuda::rope_and_store)(qkv, heads, rotation, cache,
-                                                                                  slots);
+  dispatch(backend, plain::rope_and_store, cpu::rope_and_store, cuda::rope_and_store)(qkv, heads, rotation,
+                                                                                      cache, slots);
 }
 
 void rope_backward(Backend backend, const Tensor& qkv_gradient, Heads heads, const Tensor& rotation) {
   if (!rotation.defined()) return;
-  expect_qkv(qkv_gradient, heads);
-  expect("The rotation", rotation, {qkv_gradient.size(0), heads.width}, at::kFloat);
-  pick(backend, plain::rope_backward, cpu::rope_backward, cuda::rope_backward)(qkv_gradient, heads, rotation);
+  check_qkv(qkv_gradient, heads);
+  check_tensor("The rotation", rotation, {qkv_gradient.size(0), heads.width}, at::kFloat);
+  dispatch(backend, plain::rope_backward, cpu::rope_backward, cuda::rope_backward)(qkv_gradient, heads,
+                                                                                   rotation);
 }
 
 }  // namespace burnish::ops

@@ -13,15 +13,15 @@ struct LayerCache {
   Tensor values;
 };
 
-/// Turns the queries and keys of `qkv` in place, then stores the keys and values.
+/// Applies RoPE to the queries and keys of `qkv` in place, then writes the keys and values to the KV cache.
 ///
-/// rotation [tokens, heads.width] float32 holds each token's width / 2 cosines, then its sines; element i of
-/// a head pairs with element i + width / 2. Without it nothing turns. slots [tokens] int64 holds
-/// page * page_tokens + offset; without it nothing is stored.
+/// `rotation` [tokens, heads.width] float32 holds each token's width / 2 cosines, then its sines. Element i
+/// of a head pairs with element i + width / 2. If it is undefined, RoPE is skipped. `slots` [tokens] int64
+/// holds page * page_tokens + offset, like vLLM's slot mapping. If it is undefined, the cache is not written.
 void rope_and_store(Backend backend, const Tensor& qkv, Heads heads, const Tensor& rotation,
                     const LayerCache& cache = {}, const Tensor& slots = {});
 
-/// Turns the gradient of the turned `qkv` back, in place.
+/// Applies the inverse rotation to `qkv_gradient` in place, which is RoPE's backward pass.
 void rope_backward(Backend backend, const Tensor& qkv_gradient, Heads heads, const Tensor& rotation);
 
 }  // namespace burnish::ops

@@ -7,7 +7,7 @@
 namespace burnish::ops {
 
 void add_rows(const Tensor& destination, const Tensor& rows, const Tensor& source) {
-  // Each of ATen's two forms adds atomically, so in no fixed order, on one kind of device.
+  // index_add_ is nondeterministic on CUDA, and an accumulating index_put_ is nondeterministic on the CPU.
   if (!destination.is_cuda()) {
     destination.index_add_(0, rows, source);
     return;

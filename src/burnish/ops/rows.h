@@ -6,8 +6,7 @@
 
 namespace burnish::ops {
 
-/// destination[rows[i]] += source[i], in an order that is the same on every run. `rows` is int64 and may
-/// repeat.
+/// Computes destination[rows[i]] += source[i] deterministically. `rows` is int64 and may contain duplicates.
 void add_rows(const Tensor& destination, const Tensor& rows, const Tensor& source);
 
 /// destination[s][rows[i]] = sources[s][i], for destination [sources, capacity, width].

@@ -24,7 +24,7 @@ inline SplitHeads split_heads(const Tensor& qkv, Heads heads) {
           by_head(parts[2], heads, heads.width)};
 }
 
-/// An `Attended` of new tensors with a row for each of `qkv`'s.
+/// Allocates attention's outputs, with one row for each row of `qkv`.
 inline Attended empty_attended(const Tensor& qkv, Heads heads) {
   return {qkv.new_empty({qkv.size(0), heads.query_width()}),
           qkv.new_empty({qkv.size(0), heads.queries}, at::kFloat)};

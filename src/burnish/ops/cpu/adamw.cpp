@@ -24,13 +24,13 @@ void adamw(const AdamBuffers& buffers, const AdamStep& step) {
       .second_moment = pointer(buffers.second_moment),
       .compute = array(buffers.compute),
       .gradient_scale = static_cast<float>(step.gradient_scale),
-      .first_rate = static_cast<float>(1 - step.beta1),
+      .one_minus_beta1 = static_cast<float>(1 - step.beta1),
       .beta2 = static_cast<float>(step.beta2),
-      .second_rate = static_cast<float>(1 - step.beta2),
+      .one_minus_beta2 = static_cast<float>(1 - step.beta2),
       .epsilon = static_cast<float>(step.epsilon),
       .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
       .step_size = static_cast<float>(step.learning_rate / step.correction(step.beta1)),
-      .spread_scale = static_cast<float>(1 / std::sqrt(step.correction(step.beta2))),
+      .inverse_sqrt_correction = static_cast<float>(1 / std::sqrt(step.correction(step.beta2))),
   };
   launch(kernels().adamw, task, buffers.master.numel(), 1);
 }

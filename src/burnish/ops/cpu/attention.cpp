@@ -1,6 +1,6 @@
-// Attention over a packed batch. A thread takes one query head through one tree of segments. It goes depth
-// first, and keeps the keys and values of the current sequence in a stack by position, so a prefix is never
-// repeated.
+// Attention over a packed batch. A task is one query head and one prefix tree of segments. It walks the tree
+// depth first, and keeps the current sequence's keys and values in a stack indexed by position, so a shared
+// prefix is processed only once.
 
 #include <atomic>
 
@@ -11,7 +11,7 @@
 namespace burnish::ops::cpu {
 namespace {
 
-/// The ranges of segments that descend from one first segment.
+/// Returns the range of segments in each prefix tree.
 std::vector<Range> trees_of(const std::vector<Segment>& segments) {
   std::vector<Range> trees;
   for (int64_t index = 0; index < std::ssize(segments); ++index) {
@@ -21,7 +21,7 @@ std::vector<Range> trees_of(const std::vector<Segment>& segments) {
   return trees;
 }
 
-/// Moves a segment's key and value gradients off their stacks, once nothing more continues it.
+/// Pops a segment's key and value gradients off their stacks, after all segments that continue it are done.
 void pop_gradients(const SegmentArguments& task, const Segment& segment) {
   const Heads heads = task.heads;
   for (int64_t offset = 0; offset < segment.length; ++offset) {
@@ -61,8 +61,7 @@ void attend_tree(SegmentArguments task, const std::vector<Segment>& segments, Ra
   }
 }
 
-/// Trees differ in size, so each thread takes the next piece of work when it is free. No two write one
-/// element.
+/// Trees differ in size, so tasks are scheduled dynamically. No two tasks write to the same element.
 void attend_trees(const SegmentArguments& shared, const Layout& layout) {
   const std::vector<Range> trees = trees_of(layout.segments);
   const int64_t pieces = std::ssize(trees) * shared.heads.queries;
@@ -92,12 +91,12 @@ Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& attended,
                           Heads heads, const Layout& layout, int64_t window) {
   const Tensor wide = qkv.to(at::kFloat);
-  const Tensor incoming = output_gradient.to(at::kFloat);
+  const Tensor grad_output = output_gradient.to(at::kFloat);
   const Attended wide_attended{attended.output.to(at::kFloat), attended.log_sum_exp};
   const int64_t tokens = qkv.size(0);
   const Tensor by_query_head = wide.new_empty({tokens, 3 * heads.query_width()});
   SegmentArguments task = arguments_of(wide, wide_attended, heads, window);
-  task.output_gradient = pointer(incoming);
+  task.output_gradient = pointer(grad_output);
   task.gradient = pointer(by_query_head);
   attend_trees(task, layout);
 

@@ -1,8 +1,9 @@
 #pragma once
 
-// The CPU kernels' arguments. kernels/ is compiled once for each instruction set, so it sees pointers and
-// sizes but no ATen: the linker keeps one copy of an inline function, which might be one that the processor
-// cannot run. A null pointer is an absent tensor. Arguments named after a public operator's have its meaning.
+// The arguments of the CPU kernels. kernels/ is compiled once for each instruction set, so it must not
+// include ATen: the linker keeps only one copy of an inline function, and might keep one that this processor
+// cannot run. A null pointer stands for an undefined tensor. An argument means the same as the public
+// operator's argument of that name.
 
 #include <cstdint>
 
@@ -17,8 +18,9 @@ struct Array {
   bool is_bfloat16 = false;
 };
 
-/// A factor of a matrix product. Its lines are the left factor's rows or the right one's columns.
-struct Factor {
+/// An operand of a matrix product. Its lines are the rows of the left operand or the columns of the right
+/// one.
+struct Operand {
   Array values;
   int64_t lines = 0;
   int64_t inner = 0;
@@ -32,15 +34,15 @@ struct FloatMatrix {
   int64_t column_stride = 0;
 };
 
-/// Products advance along the inner dimension by words of 32 bits: one float32, or a pair of bfloat16.
+/// GEMM kernels step along the inner dimension in 32-bit words, each one float32 or a pair of bfloat16.
 using Word = uint32_t;
 
 inline constexpr int64_t cache_line_words = 16;
 
-/// Rows of a left panel.
+/// The number of rows in a packed panel of the left operand (MR in BLIS).
 inline constexpr int64_t panel_rows = 6;
 
-/// out [rows, columns] = addend + left · right, in panels.
+/// Computes out [rows, columns] = addend + left · right, from operands that are packed into panels.
 ///
 /// Word w of row r in left panel p is left[p * panel_stride + r * row_stride + w * word_stride]. In right
 /// panel p, the columns' words w lie together from right[p * right_panel_stride + w * right_word_stride], and
@@ -52,7 +54,7 @@ struct PanelProduct {
   int64_t right_panel_stride, right_word_stride;
   int64_t rows, columns, words;
   bool is_bfloat16;
-  bool streams;  ///< Whether `left` and `out` are too large to be in the cache, and so worth prefetching.
+  bool prefetches;  ///< Whether `left` and `out` are too large to be in the cache, and so worth prefetching.
   FloatMatrix addend, out;
 };
 
@@ -78,9 +80,9 @@ struct NormBackward {
   float* result;
 };
 
-/// With an `output_gradient`, `result` is the input's gradient, and otherwise the output.
+/// If `output_gradient` is given, `result` receives the input's gradient. Otherwise it receives the output.
 struct ActivationArguments {
-  int64_t width;  ///< Of the output.
+  int64_t width;  ///< The width of the output.
   Array input, output_gradient, result;
 };
 
@@ -88,7 +90,7 @@ struct RopeArguments {
   Heads heads;
   Array qkv;
   const float* rotation;
-  float direction;  ///< 1 turns forward and -1 back.
+  float direction;  ///< 1 for the forward pass, and -1 for the inverse rotation.
   Array keys, values;
   const int64_t* slots;
 };
@@ -104,7 +106,8 @@ struct DropoutArguments {
 struct AdamArguments {
   float *master, *gradient, *first_moment, *second_moment;
   Array compute;
-  float gradient_scale, first_rate, beta2, second_rate, epsilon, decay, step_size, spread_scale;
+  float gradient_scale, one_minus_beta1, beta2, one_minus_beta2, epsilon, decay, step_size,
+      inverse_sqrt_correction;
 };
 
 struct HeadArguments {
@@ -113,8 +116,8 @@ struct HeadArguments {
   const float* logits;
   const int64_t* targets;
   float *log_probs, *entropy, *is_top, *log_sum_exp;
-  const float *by_log_prob, *by_entropy;
-  Array by_logit;
+  const float *grad_log_prob, *grad_entropy;
+  Array grad_logits;
 };
 
 struct SamplerArguments {
@@ -129,33 +132,36 @@ struct SamplerArguments {
   float* log_probs;
 };
 
-/// Attention takes this many queries, and this many keys, at a time.
+/// The tile sizes of attention: how many queries and how many keys it processes at a time.
 inline constexpr int64_t tile_queries = 32;
 inline constexpr int64_t block_keys = 48;
 
-/// One segment and one query head, in float32. With a `gradient` it is the backward pass.
+/// The attention of one segment and one query head, in float32. If `gradient` is given, the kernel runs the
+/// backward pass.
 struct SegmentArguments {
   Heads heads;
   int64_t window;
   const float* qkv;
   float *output, *log_sum_exp;
   const float* output_gradient;
-  float* gradient;  ///< [tokens, 3, heads.query_width()]: `qkv` with a key and value a query head.
+  /// [tokens, 3, heads.query_width()]: like `qkv`, but with a key and a value for each query head.
+  float* gradient;
   int64_t head, start, length, position;
-  /// [positions, heads.width]. The prefixes' scaled keys and values are there, and the segment's go on top.
+  /// Stacks of shape [positions, heads.width]. They already hold the prefixes' scaled keys and values, and
+  /// the kernel appends the segment's.
   float *keys, *values, *key_gradients, *value_gradients;
 };
 
 struct PagedArguments {
   Heads heads;
-  int64_t window, most_pages;
+  int64_t window, max_pages;
   Array qkv, keys, values;
   const int64_t *pages, *prompt_lengths, *positions;
   Array output;
   float* log_sum_exp;
 };
 
-/// The rows (or elements) from `first` up to `last`: one thread's share.
+/// One thread's rows or elements, [first, last).
 struct Range {
   int64_t first = 0;
   int64_t last = 0;
@@ -163,15 +169,15 @@ struct Range {
 
 /// The kernels of one instruction set. Each runs on the calling thread.
 struct Kernels {
-  int64_t panel_columns;  ///< Of a right panel.
+  int64_t panel_columns;  ///< The number of columns in a panel of the right operand (NR in BLIS).
 
-  /// Write [panels, words, lines of a panel], filled out with zeros.
-  void (*pack_left)(const Factor&, Word* out);
-  void (*pack_right)(const Factor&, Word* out);
+  /// These write [panels, words, lines per panel], padded with zeros.
+  void (*pack_left)(const Operand&, Word* out);
+  void (*pack_right)(const Operand&, Word* out);
   void (*multiply)(const PanelProduct&);
 
   void (*add_norm)(const NormForward&, Range);
-  /// Adds the rows' gradients of weight and bias into the optional `totals` [2, width].
+  /// Accumulates the weight and bias gradients into the optional `totals` [2, width].
   void (*add_norm_backward)(const NormBackward&, Range, float* totals);
   void (*swiglu)(const ActivationArguments&, Range);
   void (*gelu)(const ActivationArguments&, Range);
@@ -194,7 +200,8 @@ struct Kernels {
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bfloat16_kernels;
 
-/// Those of the instruction set that ATen uses, which the environment's ATEN_CPU_CAPABILITY can lower.
+/// Returns the kernels for the instruction set that ATen uses. The environment variable ATEN_CPU_CAPABILITY
+/// can select a lower one.
 const Kernels& kernels();
 
 }  // namespace burnish::ops::cpu

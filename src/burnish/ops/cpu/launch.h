@@ -1,6 +1,6 @@
 #pragma once
 
-// How operators hand tensors and threads to the kernels.
+// Helpers that pass tensors to the CPU kernels and run them on ATen's threads.
 
 #include <ATen/Parallel.h>
 
@@ -10,7 +10,7 @@
 
 namespace burnish::ops::cpu {
 
-/// Null for an absent tensor. It throws for a tensor on another device.
+/// Returns null for an undefined tensor, and throws for a tensor that is not on the CPU.
 void* address_of(const Tensor& tensor);
 
 template <typename T = float>
@@ -22,18 +22,19 @@ inline Array array(const Tensor& tensor) {
   return {address_of(tensor), tensor.defined() && tensor.scalar_type() == at::kBFloat16};
 }
 
-/// Throws unless all of the int64 `indices` are from 0 up to `limit`.
+/// Throws unless all of the int64 `indices` are in [0, limit).
 void require_within(std::string_view name, const Tensor& indices, int64_t limit);
 
-/// Room for `count` floats or words, aligned to a cache line, until the thread's next call. Each thread keeps
-/// its own, so a steady step neither allocates nor faults here.
+/// Returns a thread-local buffer of `count` floats or words, aligned to a cache line and valid until the
+/// thread's next call. The buffer is reused, so in the steady state a step causes no allocation or page fault
+/// here.
 void* scratch(int64_t count);
 
-/// Shares rows of about `width` elements among the threads, unless there is too little work to pay for that.
+/// Splits rows of about `width` elements among the threads. Small inputs run on one thread.
 template <typename Work>
 void for_rows(int64_t rows, int64_t width, const Work& work) {
-  constexpr int64_t least_elements = 16384;
-  at::parallel_for(0, rows, divide_up(least_elements, std::max<int64_t>(width, 1)),
+  constexpr int64_t min_elements = 16384;
+  at::parallel_for(0, rows, divide_up(min_elements, std::max<int64_t>(width, 1)),
                    [&](int64_t first, int64_t last) {
                      work(Range{first, last});
                    });
@@ -45,8 +46,8 @@ void launch(void (*kernel)(const Arguments&, Range), const Arguments& arguments,
   for_rows(rows, width, [&](Range range) { kernel(arguments, range); });
 }
 
-/// Calls `work(block, range)` for blocks of `size` rows. Sums by block do not depend on the number of
-/// threads.
+/// Calls `work(block, range)` for blocks of `size` rows. The blocks are fixed, so a sum that is formed per
+/// block does not depend on the number of threads.
 template <typename Work>
 void for_blocks(int64_t rows, int64_t size, int64_t width, const Work& work) {
   for_rows(divide_up(rows, size), size * width, [&](Range blocks) {

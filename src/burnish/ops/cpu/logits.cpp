@@ -1,4 +1,4 @@
-// The operators over rows of logits: the head's and the sampler.
+// The operators that work on rows of logits: the language-model head and the sampler.
 
 #include "burnish/ops/cpu/launch.h"
 #include "burnish/ops/cpu/operators.h"
@@ -32,9 +32,9 @@ RowScores score_logits(const Tensor& logits, const Tensor& targets, float temper
 void logit_gradients(const Tensor& logits, const Tensor& targets, float temperature, const RowScores& scores,
                      const ScoreGradients& gradients, const Tensor& out) {
   HeadArguments task = arguments_of(logits, targets, temperature, scores);
-  task.by_log_prob = pointer(gradients.log_probs);
-  task.by_entropy = pointer(gradients.entropy);
-  task.by_logit = array(out);
+  task.grad_log_prob = pointer(gradients.log_probs);
+  task.grad_entropy = pointer(gradients.entropy);
+  task.grad_logits = array(out);
   launch(kernels().logit_gradients, task, logits.size(0), logits.size(1));
 }
 

@@ -1,5 +1,5 @@
-// Matrix products, cut to fit the caches. A block of the right factor is packed and stays in the second-level
-// cache, while panels of the left one stream past it, straight from their rows where those are contiguous.
+// Cache-blocked GEMM. A block of the right operand is packed and stays in the L2 cache, while panels of the
+// left operand stream past it. The left operand is read in place when its rows are contiguous.
 
 #include "burnish/core/device.h"
 #include "burnish/ops/cpu/launch.h"
@@ -10,20 +10,20 @@ namespace {
 
 constexpr int64_t right_block_words = 73728;
 constexpr int64_t left_block_words = 1 << 19;
-constexpr int64_t least_block_columns = 128;
+constexpr int64_t min_block_columns = 128;
 constexpr int64_t few_rows = 192;
 
 /// out = addend + left · right
 struct Product {
-  Factor left;
-  Factor right;
+  Operand left;
+  Operand right;
   FloatMatrix addend;
   FloatMatrix out;
 
   int64_t per_word() const { return left.values.is_bfloat16 ? 2 : 1; }
 };
 
-Factor factor(const Tensor& matrix, int64_t line_dimension) {
+Operand operand(const Tensor& matrix, int64_t line_dimension) {
   const int64_t inner = 1 - line_dimension;
   return {array(matrix), matrix.size(line_dimension), matrix.size(inner), matrix.stride(line_dimension),
           matrix.stride(inner)};
@@ -33,8 +33,8 @@ FloatMatrix float_matrix(const Tensor& matrix) {
   return matrix.defined() ? FloatMatrix{pointer(matrix), matrix.stride(0), matrix.stride(1)} : FloatMatrix{};
 }
 
-/// At most `lines` lines from `line`, and `inner` elements of each from `first`.
-Factor part_of(Factor whole, int64_t line, int64_t lines, int64_t first, int64_t inner) {
+/// Returns a slice of at most `lines` lines starting at `line`, and `inner` elements starting at `first`.
+Operand slice_of(Operand whole, int64_t line, int64_t lines, int64_t first, int64_t inner) {
   const int64_t offset = line * whole.line_stride + first * whole.inner_stride;
   whole.values.data = static_cast<char*>(whole.values.data) + offset * (whole.values.is_bfloat16 ? 2 : 4);
   whole.lines = std::min(lines, whole.lines - line);
@@ -42,15 +42,15 @@ Factor part_of(Factor whole, int64_t line, int64_t lines, int64_t first, int64_t
   return whole;
 }
 
-FloatMatrix part_of(FloatMatrix whole, int64_t row, int64_t column) {
+FloatMatrix slice_of(FloatMatrix whole, int64_t row, int64_t column) {
   if (whole.data) whole.data += row * whole.row_stride + column * whole.column_stride;
   return whole;
 }
 
-Product part_of(const Product& whole, int64_t row, int64_t rows, int64_t column, int64_t columns) {
-  return {part_of(whole.left, row, rows, 0, whole.left.inner),
-          part_of(whole.right, column, columns, 0, whole.left.inner), part_of(whole.addend, row, column),
-          part_of(whole.out, row, column)};
+Product slice_of(const Product& whole, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+  return {slice_of(whole.left, row, rows, 0, whole.left.inner),
+          slice_of(whole.right, column, columns, 0, whole.left.inner), slice_of(whole.addend, row, column),
+          slice_of(whole.out, row, column)};
 }
 
 Product transposed(const Product& product) {
@@ -60,29 +60,32 @@ Product transposed(const Product& product) {
   return {product.right, product.left, flip(product.addend), flip(product.out)};
 }
 
-/// Whether the factor's lines are runs of whole words, which a left panel can read with no packing.
-bool is_in_words(const Factor& factor) {
-  if (factor.inner_stride != 1) return false;
-  return !factor.values.is_bfloat16 || (factor.inner % 2 == 0 && factor.line_stride % 2 == 0 &&
-                                        reinterpret_cast<uintptr_t>(factor.values.data) % sizeof(Word) == 0);
+/// Whether each line of the operand is a contiguous array of whole words, so that it needs no packing as a
+/// left panel.
+bool is_in_words(const Operand& operand) {
+  if (operand.inner_stride != 1) return false;
+  return !operand.values.is_bfloat16 ||
+         (operand.inner % 2 == 0 && operand.line_stride % 2 == 0 &&
+          reinterpret_cast<uintptr_t>(operand.values.data) % sizeof(Word) == 0);
 }
 
-/// The size, a multiple of `unit`, that cuts `length` into even pieces of at most about `most`.
-int64_t even_piece(int64_t length, int64_t most, int64_t unit) {
-  return round_up(divide_up(length, divide_up(length, most)), unit);
+/// Returns a block size, a multiple of `unit`, that splits `length` evenly into blocks of at most about
+/// `limit`.
+int64_t balanced_block_size(int64_t length, int64_t limit, int64_t unit) {
+  return round_up(divide_up(length, divide_up(length, limit)), unit);
 }
 
-/// Goes through the right factor's blocks. `panels` describes the whole left factor.
+/// Loops over the blocks of the right operand. `panels` describes the whole left operand.
 void multiply_blocks(const Product& product, const PanelProduct& panels, Word* packed) {
   const int64_t unit = kernels().panel_columns;
   const int64_t per_word = product.per_word();
   const int64_t all_columns = product.right.lines;
-  const int64_t narrowest = std::min(round_up(all_columns, unit), least_block_columns);
-  const int64_t words = even_piece(panels.words, right_block_words / narrowest, cache_line_words);
-  const int64_t columns = even_piece(all_columns, right_block_words / words / unit * unit, unit);
+  const int64_t narrowest = std::min(round_up(all_columns, unit), min_block_columns);
+  const int64_t words = balanced_block_size(panels.words, right_block_words / narrowest, cache_line_words);
+  const int64_t columns = balanced_block_size(all_columns, right_block_words / words / unit * unit, unit);
   for (int64_t column = 0; column < all_columns; column += columns) {
     for (int64_t word = 0; word < panels.words; word += words) {
-      const Factor right = part_of(product.right, column, columns, word * per_word, words * per_word);
+      const Operand right = slice_of(product.right, column, columns, word * per_word, words * per_word);
       kernels().pack_right(right, packed);
       PanelProduct block = panels;
       block.left += word * panels.word_stride;
@@ -91,18 +94,18 @@ void multiply_blocks(const Product& product, const PanelProduct& panels, Word* p
       block.words = divide_up(right.inner, per_word);
       block.right_panel_stride = unit * block.words;
       block.right_word_stride = unit;
-      block.out = part_of(product.out, 0, column);
-      block.addend = word == 0 ? part_of(product.addend, 0, column) : block.out;
+      block.out = slice_of(product.out, 0, column);
+      block.addend = word == 0 ? slice_of(product.addend, 0, column) : block.out;
       kernels().multiply(block);
     }
   }
 }
 
 void multiply_on_this_thread(const Product& product) {
-  const Factor& left = product.left;
+  const Operand& left = product.left;
   const int64_t words = divide_up(left.inner, product.per_word());
   PanelProduct panels{
-      .rows = left.lines, .words = words, .is_bfloat16 = left.values.is_bfloat16, .streams = true};
+      .rows = left.lines, .words = words, .is_bfloat16 = left.values.is_bfloat16, .prefetches = true};
   if (is_in_words(left)) {
     panels.left = static_cast<const Word*>(left.values.data);
     panels.row_stride = left.line_stride / product.per_word();
@@ -110,7 +113,8 @@ void multiply_on_this_thread(const Product& product) {
     panels.word_stride = 1;
     return multiply_blocks(product, panels, static_cast<Word*>(scratch(right_block_words)));
   }
-  const int64_t rows = even_piece(left.lines, std::max<int64_t>(left_block_words / words, 384), panel_rows);
+  const int64_t rows =
+      balanced_block_size(left.lines, std::max<int64_t>(left_block_words / words, 384), panel_rows);
   auto* packed_right = static_cast<Word*>(scratch(right_block_words + rows * words));
   Word* packed_left = packed_right + right_block_words;
   panels.left = packed_left;
@@ -118,14 +122,14 @@ void multiply_on_this_thread(const Product& product) {
   panels.panel_stride = panel_rows * words;
   panels.word_stride = panel_rows;
   for (int64_t row = 0; row < left.lines; row += rows) {
-    const Product band = part_of(product, row, rows, 0, product.right.lines);
+    const Product band = slice_of(product, row, rows, 0, product.right.lines);
     kernels().pack_left(band.left, packed_left);
     panels.rows = band.left.lines;
     multiply_blocks(band, panels, packed_right);
   }
 }
 
-/// Into how many bands of rows to cut the product, so that each thread's rectangle has the least to read and
+/// Chooses how many row blocks to split the output into, so that each thread has the least data to read and
 /// pack.
 int64_t row_bands(const Product& product, int64_t threads) {
   const auto edges = [&](int64_t bands) {
@@ -139,9 +143,9 @@ int64_t row_bands(const Product& product, int64_t threads) {
 }
 
 void multiply_in_parallel(const Product& product) {
-  constexpr int64_t least_work = 1 << 17;
+  constexpr int64_t min_work = 1 << 17;
   const int64_t work = product.left.lines * product.left.inner * round_up(product.right.lines, 8);
-  const int64_t threads = std::clamp<int64_t>(work / least_work, 1, at::get_num_threads());
+  const int64_t threads = std::clamp<int64_t>(work / min_work, 1, at::get_num_threads());
   const int64_t bands = row_bands(product, threads);
   const int64_t rows = round_up(divide_up(product.left.lines, bands), panel_rows);
   const int64_t columns = round_up(divide_up(product.right.lines, threads / bands), kernels().panel_columns);
@@ -150,33 +154,35 @@ void multiply_in_parallel(const Product& product) {
       const int64_t row = index % bands * rows;
       const int64_t column = index / bands * columns;
       if (row >= product.left.lines || column >= product.right.lines) continue;
-      multiply_on_this_thread(part_of(product, row, rows, column, columns));
+      multiply_on_this_thread(slice_of(product, row, rows, column, columns));
     }
   });
 }
 
-/// `add_product` by LibTorch, in the dtype of `out`.
+/// Does the same as `add_product` through LibTorch, in the dtype of `out`.
 void add_library_product(const Tensor& addend, const Tensor& left, const Tensor& right, Tensor out) {
   const at::ScalarType dtype = out.scalar_type();
   at::addmm_out(out, addend.defined() ? addend.to(dtype) : out, left.to(dtype), right.to(dtype),
                 /*beta=*/addend.defined() ? 1 : 0);
 }
 
-/// out = addend + left · right, where the optional `addend` has the shape of `out` and may be it.
+/// Computes out = addend + left · right. The optional `addend` has the shape of `out` and may alias it.
 void add_product(const Tensor& addend, const Tensor& left, const Tensor& right, const Tensor& out) {
-  const bool is_narrow = out.scalar_type() == at::kBFloat16;
-  // LibTorch can use AMX, but gives no float32 result of bfloat16 factors.
-  if (left.numel() == 0 || right.numel() == 0 || (is_narrow && has_bfloat16(at::kCPU))) {
+  const bool is_bfloat16 = out.scalar_type() == at::kBFloat16;
+  // LibTorch can use AMX, but cannot produce a float32 result from bfloat16 operands.
+  if (left.numel() == 0 || right.numel() == 0 || (is_bfloat16 && has_bfloat16(at::kCPU))) {
     return add_library_product(addend, left, right, out);
   }
   const Tensor wide_addend = addend.defined() ? addend.to(at::kFloat) : addend;
-  const Tensor wide_out = is_narrow ? out.new_empty(out.sizes(), at::kFloat) : out;
-  const Product product{factor(left, 0), factor(right, 1), float_matrix(wide_addend), float_matrix(wide_out)};
-  // With few rows, packing the weights would cost as much as using them. As the left factor they need none.
-  const bool flips = product.left.lines <= few_rows && product.left.lines < product.right.lines &&
-                     is_in_words(product.right);
-  multiply_in_parallel(flips ? transposed(product) : product);
-  if (is_narrow) out.copy_(wide_out);
+  const Tensor wide_out = is_bfloat16 ? out.new_empty(out.sizes(), at::kFloat) : out;
+  const Product product{operand(left, 0), operand(right, 1), float_matrix(wide_addend),
+                        float_matrix(wide_out)};
+  // With few rows, packing the weights would cost as much as the product itself. So compute the transposed
+  // product, in which the weights are the left operand and need no packing.
+  const bool transposes = product.left.lines <= few_rows && product.left.lines < product.right.lines &&
+                          is_in_words(product.right);
+  multiply_in_parallel(transposes ? transposed(product) : product);
+  if (is_bfloat16) out.copy_(wide_out);
 }
 
 }  // namespace

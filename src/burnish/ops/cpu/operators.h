@@ -1,11 +1,11 @@
 #pragma once
 
-// The CPU back end. A function with the name of a public operator has its contract. None gives a result that
-// depends on how its threads are scheduled.
+// The CPU back end. Each function has the same contract as the public operator of its name. No result depends
+// on thread scheduling.
 
 #include "burnish/ops/activation.h"
 #include "burnish/ops/adamw.h"
-#include "burnish/ops/head_rows.h"
+#include "burnish/ops/head.h"
 #include "burnish/ops/matmul.h"
 #include "burnish/ops/norm.h"
 #include "burnish/ops/paged_attention.h"

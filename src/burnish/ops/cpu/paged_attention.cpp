@@ -6,14 +6,14 @@
 namespace burnish::ops::cpu {
 namespace {
 
-void require_listed(const PagedArguments& task, int64_t rows) {
+void require_within_page_table(const PagedArguments& task, int64_t rows) {
   for (int64_t row = 0; row < rows; ++row) {
     const int64_t position = task.positions[row];
     const int64_t prompt = task.prompt_lengths[row];
     const int64_t entry = position < prompt ? position : position - prompt + round_up(prompt, page_tokens);
-    require(position >= 0 && prompt >= 0 && entry < task.most_pages * page_tokens,
+    require(position >= 0 && prompt >= 0 && entry < task.max_pages * page_tokens,
             "Position {}, after a prompt of {} tokens, is not within the {} listed pages.", position, prompt,
-            task.most_pages);
+            task.max_pages);
   }
 }
 
@@ -24,7 +24,7 @@ Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache
   Attended attended = empty_attended(qkv, heads);
   const PagedArguments task{.heads = heads,
                             .window = window,
-                            .most_pages = table.pages.size(1),
+                            .max_pages = table.pages.size(1),
                             .qkv = array(qkv),
                             .keys = array(cache.keys),
                             .values = array(cache.values),
@@ -35,17 +35,17 @@ Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache
                             .log_sum_exp = pointer(attended.log_sum_exp)};
   const int64_t rows = qkv.size(0);
   require_within("A page", table.pages, cache.keys.size(0));
-  require_listed(task, rows);
+  require_within_page_table(task, rows);
 
-  // A thread takes a run of (key head, row) pairs, and goes through it a few rows at a time.
-  constexpr int64_t together = 8;
-  const int64_t per_row = heads.queries / heads.keys * (2 * heads.width + task.most_pages * page_tokens);
+  // Each thread gets a range of (key head, row) pairs, and processes it a few rows at a time.
+  constexpr int64_t rows_per_call = 8;
+  const int64_t per_row = heads.queries / heads.keys * (2 * heads.width + task.max_pages * page_tokens);
   for_rows(heads.keys * rows, per_row * heads.width, [&](Range pairs) {
-    auto* room = static_cast<float*>(scratch(page_tokens * heads.width + together * per_row));
+    auto* buffer = static_cast<float*>(scratch(page_tokens * heads.width + rows_per_call * per_row));
     for (int64_t pair = pairs.first; pair < pairs.last;) {
       const int64_t row = pair % rows;
-      const int64_t count = std::min({together - row % together, rows - row, pairs.last - pair});
-      kernels().paged_attention(task, {row, row + count}, pair / rows, room);
+      const int64_t count = std::min({rows_per_call - row % rows_per_call, rows - row, pairs.last - pair});
+      kernels().paged_attention(task, {row, row + count}, pair / rows, buffer);
       pair += count;
     }
   });

@@ -1,4 +1,4 @@
-// The operators of a block that treat each token by itself.
+// The decoder operators that process each token independently.
 
 #include "burnish/ops/cpu/launch.h"
 #include "burnish/ops/cpu/operators.h"

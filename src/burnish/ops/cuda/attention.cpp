@@ -1,4 +1,5 @@
-// Each segment becomes one sequence: its own queries, over a copy of its prefixes' keys followed by its own.
+// Each segment becomes one sequence for varlen attention. Its queries are the segment's own, and its keys are
+// a copy of the prefixes' keys followed by its own.
 
 #include <cmath>
 #include <numeric>
@@ -10,17 +11,19 @@
 namespace burnish::ops {
 
 struct LayoutIndex {
-  cuda::Extents queries;
-  cuda::Extents keys;
-  Tensor key_tokens;  ///< [all sequences' keys] int64: what each copies. Absent with no prefixes.
-  Tensor copies;      ///< [tokens, 3] int32, as CollectQkvGradient takes it.
+  cuda::SequenceBounds queries;
+  cuda::SequenceBounds keys;
+  /// [all sequences' keys] int64: the token that each key is copied from. Undefined if no segment has a
+  /// prefix.
+  Tensor key_tokens;
+  Tensor copies;  ///< [tokens, 3] int32, as CollectQkvGradient takes it.
 };
 
 namespace cuda {
 namespace {
 
 template <typename Length>
-Extents extents_of(const std::vector<Segment>& segments, at::Device device, Length length_of) {
+SequenceBounds bounds_of(const std::vector<Segment>& segments, at::Device device, Length length_of) {
   std::vector<int32_t> starts = {0};
   int64_t longest = 0;
   for (const Segment& segment : segments) {
@@ -45,7 +48,8 @@ std::vector<int64_t> list_key_tokens(const std::vector<Segment>& segments) {
 }
 
 std::vector<int32_t> list_copies(const std::vector<Segment>& segments) {
-  // In depth-first order, the sequences that hold a segment are its own and a run after it.
+  // In depth-first order, the sequences that contain a segment form a contiguous range, starting with its
+  // own.
   std::vector<int32_t> ends(segments.size());
   for (auto index = static_cast<int32_t>(segments.size()) - 1; index >= 0; --index) {
     ends[index] = std::max(ends[index], index + 1);
@@ -62,7 +66,7 @@ std::vector<int32_t> list_copies(const std::vector<Segment>& segments) {
   return copies;
 }
 
-/// [rows, heads * width] to [rows, heads, width padded with zeros to a multiple of 8].
+/// Reshapes [rows, heads * width] to [rows, heads, width], and pads the width with zeros to a multiple of 8.
 Tensor split_heads(const Tensor& rows, int64_t width) {
   const Tensor heads = rows.unflatten(1, {-1, width});
   return width % 8 == 0 ? heads : at::constant_pad_nd(heads, {0, round_up(width, 8) - width});
@@ -83,9 +87,10 @@ PackedAttention pack_sequences(const Tensor& qkv, Heads heads, const LayoutIndex
           .scale = 1 / std::sqrt(heads.width)};
 }
 
-/// Gives each sequence its prefixes' queries too. Their outputs get no gradient there, so they add nothing.
-Qkv differentiate_with_all_queries(PackedAttention packed, const Attended& attended,
-                                   const Tensor& output_gradient, const LayoutIndex& index) {
+/// Adds the prefixes' queries to each sequence, so that it has as many queries as keys. The added queries get
+/// a zero output gradient, so they do not change the result.
+Qkv backward_with_all_queries(PackedAttention packed, const Attended& attended, const Tensor& output_gradient,
+                              const LayoutIndex& index) {
   const auto copied = [&](const Tensor& rows) { return rows.index_select(0, index.key_tokens); };
   const Tensor own_rows =
       (index.keys.starts.index_select(0, index.copies.select(1, 0)) + index.copies.select(1, 2))
@@ -93,8 +98,8 @@ Qkv differentiate_with_all_queries(PackedAttention packed, const Attended& atten
   packed.qkv.queries = copied(packed.qkv.queries);
   packed.queries = packed.keys;
   Qkv gradients =
-      differentiate_packed(packed, {copied(attended.output), copied(attended.log_sum_exp)},
-                           at::zeros_like(packed.qkv.queries).index_copy_(0, own_rows, output_gradient));
+      packed_attention_backward(packed, {copied(attended.output), copied(attended.log_sum_exp)},
+                                at::zeros_like(packed.qkv.queries).index_copy_(0, own_rows, output_gradient));
   gradients.queries = gradients.queries.index_select(0, own_rows);
   return gradients;
 }
@@ -105,9 +110,9 @@ std::shared_ptr<const LayoutIndex> index_layout(const std::vector<Segment>& segm
   const bool has_prefix = std::any_of(segments.begin(), segments.end(),
                                       [](const Segment& segment) { return segment.prefix >= 0; });
   return std::make_shared<const LayoutIndex>(LayoutIndex{
-      .queries = extents_of(segments, device, [](const Segment& segment) { return segment.length; }),
-      .keys = extents_of(segments, device,
-                         [](const Segment& segment) { return segment.position + segment.length; }),
+      .queries = bounds_of(segments, device, [](const Segment& segment) { return segment.length; }),
+      .keys = bounds_of(segments, device,
+                        [](const Segment& segment) { return segment.position + segment.length; }),
       .key_tokens = has_prefix ? to_tensor(list_key_tokens(segments), device) : Tensor(),
       .copies = to_tensor(list_copies(segments), device).view({-1, 3})});
 }
@@ -116,7 +121,7 @@ Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t
   if (qkv.size(0) == 0) {
     return {at::empty({0, heads.query_width()}, qkv.options()), empty_floats({0, heads.queries}, qkv)};
   }
-  const Attended attended = attend_packed(pack_sequences(qkv, heads, *layout.index, window));
+  const Attended attended = packed_attention_forward(pack_sequences(qkv, heads, *layout.index, window));
   return {join_heads(attended.output, heads.width), attended.log_sum_exp};
 }
 
@@ -131,13 +136,13 @@ Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, cons
   const bool needs_all_queries =
       qkv.scalar_type() == at::kFloat && packed.window > 0 && index.key_tokens.defined();
   const Qkv gradients = needs_all_queries
-                            ? differentiate_with_all_queries(packed, by_head, gradient_by_head, index)
-                            : differentiate_packed(packed, by_head, gradient_by_head);
+                            ? backward_with_all_queries(packed, by_head, gradient_by_head, index)
+                            : packed_attention_backward(packed, by_head, gradient_by_head);
 
   const Launcher on(qkv);
   const Qkv joined = {join_heads(gradients.queries, heads.width), join_heads(gradients.keys, heads.width),
                       join_heads(gradients.values, heads.width)};
-  with_element_of(qkv, [&]<typename T>(T) {
+  dispatch_dtype(qkv, [&]<typename T>(T) {
     on.launch(CollectQkvGradient<T>{.queries = on(joined.queries),
                                     .keys = on(joined.keys),
                                     .values = on(joined.values),

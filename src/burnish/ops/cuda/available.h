@@ -2,7 +2,7 @@
 
 namespace burnish::ops::cuda {
 
-/// Whether the kernels were built, and not only for GPUs newer than this one.
+/// Whether this build has CUDA kernels that can run on the current GPU.
 bool available();
 
 }  // namespace burnish::ops::cuda

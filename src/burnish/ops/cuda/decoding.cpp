@@ -11,7 +11,7 @@ namespace burnish::ops {
 
 std::function<void()> replayable(c10::Device device, std::function<void()> work) {
   if (!device.is_cuda()) return work;
-  // The first run loads kernels and creates cuBLAS's handles, which a capture forbids.
+  // The warm-up run loads kernels and creates cuBLAS handles, which is not allowed during capture.
   return [device, work = std::move(work), has_run = false, replay = std::function<void()>()]() mutable {
     if (has_run && !replay) replay = cuda::capture(device, work);
     (replay ? replay : work)();
@@ -22,18 +22,19 @@ std::function<void()> replayable(c10::Device device, std::function<void()> work)
 namespace cuda {
 namespace {
 
-/// Whole sequences if they fit, since a sequence in two tiles has its pages read twice.
+/// A tile holds whole sequences if they fit, because a sequence that spans two tiles has its pages read
+/// twice.
 int64_t queries_per_tile(int64_t group) {
   return group > attention_tile_queries ? attention_tile_queries : attention_tile_queries / group * group;
 }
 
-/// More than one only where multiprocessors would be idle, and each split has enough pages to repay the
-/// merge.
-int64_t count_splits(int64_t blocks, int64_t most_pages) {
-  constexpr int64_t least_pages = 16;
-  constexpr int64_t most_splits = 16;
-  const int64_t wanted = std::min(multiprocessors / std::max<int64_t>(blocks, 1), most_pages / least_pages);
-  return std::clamp<int64_t>(wanted, 1, most_splits);
+/// Splits the KV cache across blocks, as in flash-decoding, but only if SMs would be idle and each split has
+/// enough pages to outweigh the cost of merging.
+int64_t count_splits(int64_t blocks, int64_t max_pages) {
+  constexpr int64_t min_pages = 16;
+  constexpr int64_t max_splits = 16;
+  const int64_t wanted = std::min(multiprocessors / std::max<int64_t>(blocks, 1), max_pages / min_pages);
+  return std::clamp<int64_t>(wanted, 1, max_splits);
 }
 
 }  // namespace
@@ -53,7 +54,7 @@ Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache
   const Attended splits = is_split ? Attended{empty_floats({grid.z, sequences, heads.query_width()}, qkv),
                                               empty_floats({grid.z, sequences, heads.queries}, qkv)}
                                    : Attended{{}, whole.log_sum_exp};
-  with_element_of(qkv, [&]<typename T>(T) {
+  dispatch_dtype(qkv, [&]<typename T>(T) {
     on.launch(PagedAttention<T>{.qkv = on(qkv),
                                 .cached_keys = on(cache.keys),
                                 .cached_values = on(cache.values),
@@ -65,7 +66,7 @@ Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache
                                 .log_sum_exp = on(splits.log_sum_exp),
                                 .heads = heads,
                                 .sequences = sequences,
-                                .most_pages = table.pages.size(1),
+                                .max_pages = table.pages.size(1),
                                 .window = window,
                                 .tile_queries = static_cast<int>(queries_per_tile(group)),
                                 .scale = static_cast<float>(1 / std::sqrt(heads.width))},

@@ -1,6 +1,7 @@
 #pragma once
 
-// All that needs CUDA itself. A program links one definition of these: device/, no_device/, or the tests'.
+// The functions that need the CUDA runtime. A program links exactly one implementation: device/, no_device/,
+// or the tests' emulator.
 
 #include <c10/core/Device.h>
 
@@ -11,11 +12,11 @@
 
 namespace burnish::ops::cuda {
 
-/// Queues a kernel on the device's current stream. The grid is not empty.
+/// Launches a kernel on the device's current stream. The grid must not be empty.
 void launch(c10::Device device, const Kernel& kernel, Grid grid);
 
-/// Records `work` as a graph without running it. The result queues that graph on the current stream.
-/// If there is no memory for a graph, the result is `work` itself.
+/// Captures `work` as a CUDA graph without running it, and returns a function that replays the graph on the
+/// current stream. If there is not enough memory for a graph, it returns `work` itself.
 std::function<void()> capture(c10::Device device, const std::function<void()>& work);
 
 }  // namespace burnish::ops::cuda

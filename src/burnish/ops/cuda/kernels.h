@@ -1,7 +1,8 @@
 #pragma once
 
-// Every kernel's arguments and launch shape, with no ATen and no CUDA. The bodies are in kernels/. `T` is the
-// compute type, all arrays are contiguous, and an optional one is null when absent.
+// The arguments and launch configuration of every kernel. This file includes neither ATen nor CUDA, and the
+// kernel bodies are in kernels/. `T` is the compute type. All arrays are contiguous, and an optional array
+// may be null.
 
 #include <cstdint>
 #include <variant>
@@ -20,17 +21,17 @@ struct Grid {
   int64_t z = 1;
 };
 
-/// The elements that a thread moves at once.
+/// The number of elements in one thread's vectorised load or store.
 inline constexpr int pack_size = 4;
 inline constexpr int block_threads = 256;
-/// The elements that a block moves at once.
+/// The number of elements that a block loads or stores at once.
 inline constexpr int tile_size = block_threads * pack_size;
 
-/// A block a token.
+/// Grid: one block per token.
 template <typename T>
 struct AddNorm {
   const float* residual;
-  const T* delta;  ///< Optional, and `sum` with it.
+  const T* delta;  ///< Optional. `sum` is null when this is.
   const T* weight;
   const T* bias;  ///< Optional.
   float* sum;
@@ -39,16 +40,16 @@ struct AddNorm {
   float epsilon;
 };
 
-/// Any number of blocks, which take the tokens in turn.
+/// Grid: any number of blocks, in a grid-stride loop over the tokens.
 template <typename T>
 struct AddNormBackward {
   const T* normed_gradient;
-  const float* later_gradient;  ///< Optional.
+  const float* residual_gradient;  ///< Optional.
   const float* sum;
   const T* weight;
   float* sum_gradient;
-  float* weight_shares;  ///< Optional [blocks, width], added to.
-  float* bias_shares;    ///< Likewise.
+  float* weight_partials;  ///< Optional [blocks, width]: each block accumulates its partial sum here.
+  float* bias_partials;    ///< Optional [blocks, width].
   int64_t tokens;
   int64_t width;
   float epsilon;
@@ -73,37 +74,38 @@ struct Dropout {
   T* output;
   int64_t width;
   int64_t site;
-  uint64_t threshold;  ///< Random bits below it drop an element.
-  float kept_share;
+  uint64_t threshold;  ///< An element is dropped if its random bits are below this.
+  float keep_probability;
 };
 
-/// A block a token.
+/// Grid: one block per token.
 template <typename T>
 struct Rope {
   T* qkv;
   const float* rotation;  ///< Optional.
-  const int64_t* slots;   ///< Optional, and the cache with it.
+  const int64_t* slots;   ///< Optional. The cache is written only if this is given.
   T* cached_keys;
   T* cached_values;
   Heads heads;
-  float direction;  ///< 1 turns, -1 turns back.
+  float direction;  ///< 1 for the forward pass, and -1 for the inverse rotation.
 };
 
-/// Forms the gradient of `qkv` from those of sequences that each have a copy of their prefix. A block a
-/// token.
+/// Builds the gradient of `qkv` by summing over the sequences that each hold a copy of a prefix. Grid: one
+/// block per token.
 template <typename T>
 struct CollectQkvGradient {
   const T* queries;           ///< [tokens, query_width]
   const T* keys;              ///< [all sequences' keys, key_width]
-  const T* values;            ///< Likewise.
+  const T* values;            ///< [all sequences' keys, key_width]
   const int32_t* key_starts;  ///< [sequences + 1]
-  const int32_t* copies;  ///< [tokens, 3]: first sequence with the token, one past the last, its position.
+  /// [tokens, 3]: the first sequence that holds the token, one past the last, and the token's position.
+  const int32_t* copies;
   T* qkv;
   int64_t query_width;
   int64_t key_width;
 };
 
-/// The query heads, and the columns of their outputs, that a block of `PagedAttention` has room for.
+/// The maximum number of query heads, and of output columns, that one block of `PagedAttention` computes.
 inline constexpr int attention_tile_queries = 16;
 inline constexpr int attention_tile_columns = 64;
 
@@ -116,18 +118,19 @@ struct PagedAttention {
   const int64_t* pages;
   const int64_t* prompt_lengths;
   const int64_t* positions;
-  T* output;             ///< With one split.
-  float* split_outputs;  ///< With more: [splits, sequences * heads.queries, heads.width].
-  float* log_sum_exp;    ///< [splits, sequences * heads.queries]
+  T* output;  ///< Written if there is one split.
+  /// Written if there are several: [splits, sequences * heads.queries, heads.width].
+  float* split_outputs;
+  float* log_sum_exp;  ///< [splits, sequences * heads.queries]
   Heads heads;
   int64_t sequences;
-  int64_t most_pages;
+  int64_t max_pages;
   int64_t window;
   int tile_queries;
   float scale;
 };
 
-/// A block a sequence and query head.
+/// Grid: one block per sequence and query head.
 template <typename T>
 struct MergeSplits {
   const float* split_outputs;
@@ -138,7 +141,7 @@ struct MergeSplits {
   int64_t width;
 };
 
-/// A block a token.
+/// Grid: one block per token.
 struct ScoreLogits {
   const float* logits;
   const int64_t* targets;
@@ -164,7 +167,7 @@ struct LogitGradients {
   float temperature;
 };
 
-/// A block a row.
+/// Grid: one block per row.
 struct Sample {
   const float* logits;
   const int64_t* keys;
@@ -181,14 +184,14 @@ struct Sample {
   float repetition_penalty;
 };
 
-/// Any number of blocks, which take the tiles in turn.
+/// Grid: any number of blocks, in a grid-stride loop over the tiles.
 struct SumOfSquares {
   const float* values;
-  float* shares;  ///< [blocks]
+  float* partials;  ///< [blocks]
   int64_t size;
 };
 
-/// A block a tile.
+/// Grid: one block per tile.
 struct AdamW {
   float* master;
   Bfloat16* compute;  ///< Optional.
@@ -197,11 +200,11 @@ struct AdamW {
   float* second_moment;
   int64_t size;
   float gradient_scale;
-  float decay;       ///< 1 - learning rate * weight decay
-  float first_rate;  ///< 1 - beta1
+  float decay;            ///< 1 - learning rate * weight decay
+  float one_minus_beta1;  ///< 1 - beta1
   float beta2;
-  float second_rate;  ///< 1 - beta2
-  float step_size;    ///< The learning rate over the first moment's bias correction.
+  float one_minus_beta2;  ///< 1 - beta2
+  float step_size;        ///< The learning rate divided by the first moment's bias correction.
   float second_correction_root;
   float epsilon;
 };
@@ -213,7 +216,7 @@ using KernelsWith =
 using Kernel = KernelsWith<AddNorm, AddNormBackward, Activate, Dropout, Rope, CollectQkvGradient,
                            PagedAttention, MergeSplits, LogitGradients>;
 
-/// The threads in a kernel's block. Those that walk a whole vocabulary need more loads in flight.
+/// The number of threads per block. Kernels that scan a whole vocabulary need more loads in flight.
 template <typename Arguments>
 inline constexpr int threads_of = block_threads;
 template <>

@@ -8,12 +8,12 @@
 
 namespace burnish::ops::cuda {
 
-/// Hands tensors to kernels on one device:
-/// `const Launcher on(x);` then `on.launch(Some{.input = on(x)}, grid);`.
+/// Passes tensors to kernels on one device. Use it as `const Launcher on(x);` and then `on.launch(Some{.input
+/// = on(x)}, grid);`.
 class Launcher {
  public:
-  /// Becomes a kernel's pointer, null for an undefined tensor. A kernel cannot check what it is given, so a
-  /// wrong dtype, device or layout throws here.
+  /// Converts to a kernel's pointer argument, which is null for an undefined tensor. A kernel cannot check
+  /// its arguments, so this throws on a wrong dtype, device or layout.
   struct Argument {
     const Tensor& tensor;
     at::Device device;
@@ -41,9 +41,9 @@ class Launcher {
   at::Device device_;
 };
 
-/// Calls `body` with a float or a Bfloat16, whichever the tensor holds.
+/// Dispatches on the tensor's dtype, by calling `body` with a float or a Bfloat16.
 template <typename Body>
-void with_element_of(const Tensor& tensor, Body body) {
+void dispatch_dtype(const Tensor& tensor, Body body) {
   if (tensor.scalar_type() == at::kBFloat16) {
     body(Bfloat16());
   } else {
@@ -51,16 +51,16 @@ void with_element_of(const Tensor& tensor, Body body) {
   }
 }
 
-inline Tensor empty_floats(at::IntArrayRef sizes, const Tensor& beside) {
-  return at::empty(sizes, beside.options().dtype(at::kFloat));
+inline Tensor empty_floats(at::IntArrayRef sizes, const Tensor& like) {
+  return at::empty(sizes, like.options().dtype(at::kFloat));
 }
 
-/// A block for each tile of each row.
+/// Returns a grid with one block for each tile of each row.
 inline Grid tiles_of(const Tensor& matrix) {
   return {matrix.size(0), divide_up(matrix.size(1), tile_size)};
 }
 
-/// An H100's. It is not asked of the device, so that the order of a sum does not depend on the GPU.
+/// The number of SMs in an H100. It is a constant, so that the order of a sum does not depend on the GPU.
 inline constexpr int64_t multiprocessors = 132;
 
 }  // namespace burnish::ops::cuda

@@ -1,4 +1,4 @@
-// The operators of a decoder block, but for attention.
+// The operators of a decoder layer, except attention.
 
 #include <cmath>
 
@@ -12,7 +12,7 @@ void launch_activation(Activation activation, const Tensor& input, const Tensor&
                        const Tensor& result) {
   const Launcher on(input);
   const Tensor& output = output_gradient.defined() ? output_gradient : result;
-  with_element_of(input, [&]<typename T>(T) {
+  dispatch_dtype(input, [&]<typename T>(T) {
     on.launch(Activate<T>{.input = on(input),
                           .output_gradient = on(output_gradient),
                           .result = on(result),
@@ -25,7 +25,7 @@ void launch_activation(Activation activation, const Tensor& input, const Tensor&
 void launch_rope(const Tensor& qkv, Heads heads, const Tensor& rotation, float direction,
                  const LayerCache& cache, const Tensor& slots) {
   const Launcher on(qkv);
-  with_element_of(qkv, [&]<typename T>(T) {
+  dispatch_dtype(qkv, [&]<typename T>(T) {
     on.launch(Rope<T>{.qkv = on(qkv),
                       .rotation = on(rotation),
                       .slots = on(slots),
@@ -64,7 +64,7 @@ Normed add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
   const Launcher on(residual);
   const Tensor sum = delta.defined() ? at::empty_like(residual) : Tensor();
   const Tensor normed = at::empty(residual.sizes(), norm.weight.options());
-  with_element_of(normed, [&]<typename T>(T) {
+  dispatch_dtype(normed, [&]<typename T>(T) {
     on.launch(AddNorm<T>{.residual = on(residual),
                          .delta = on(delta),
                          .weight = on(norm.weight),
@@ -81,30 +81,30 @@ Normed add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
 Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradient, const Tensor& sum,
                          const Norm& norm, const NormGradients& gradients) {
   const Launcher on(sum);
-  // As many as are resident at once, given the kernel's registers.
+  // Launch as many blocks as can be resident at once, given the kernel's register use.
   const int64_t blocks = std::min(sum.size(0), 5 * multiprocessors);
-  const auto shares_of = [&](const Tensor& gradient) {
+  const auto partials_for = [&](const Tensor& gradient) {
     return gradient.defined() ? at::zeros({blocks, sum.size(1)}, sum.options()) : Tensor();
   };
-  const Tensor weight_shares = shares_of(gradients.weight);
-  const Tensor bias_shares = shares_of(gradients.bias);
+  const Tensor weight_partials = partials_for(gradients.weight);
+  const Tensor bias_partials = partials_for(gradients.bias);
   Tensor result = at::empty_like(sum);
-  with_element_of(normed_gradient, [&]<typename T>(T) {
+  dispatch_dtype(normed_gradient, [&]<typename T>(T) {
     on.launch(AddNormBackward<T>{.normed_gradient = on(normed_gradient),
-                                 .later_gradient = on(sum_gradient),
+                                 .residual_gradient = on(sum_gradient),
                                  .sum = on(sum),
                                  .weight = on(norm.weight),
                                  .sum_gradient = on(result),
-                                 .weight_shares = on(weight_shares),
-                                 .bias_shares = on(bias_shares),
+                                 .weight_partials = on(weight_partials),
+                                 .bias_partials = on(bias_partials),
                                  .tokens = sum.size(0),
                                  .width = sum.size(1),
                                  .epsilon = norm.epsilon,
                                  .is_centred = norm.bias.defined()},
               {blocks});
   });
-  if (weight_shares.defined()) gradients.weight.add_(weight_shares.sum(0));
-  if (bias_shares.defined()) gradients.bias.add_(bias_shares.sum(0));
+  if (weight_partials.defined()) gradients.weight.add_(weight_partials.sum(0));
+  if (bias_partials.defined()) gradients.bias.add_(bias_partials.sum(0));
   return result;
 }
 
@@ -134,14 +134,14 @@ Tensor dropout(const Tensor& input, const Tensor& keys, int64_t site, float prob
   const Launcher on(input);
   const auto threshold = static_cast<uint64_t>(std::ceil(probability * 0x1p32));
   Tensor output = at::empty_like(input);
-  with_element_of(input, [&]<typename T>(T) {
+  dispatch_dtype(input, [&]<typename T>(T) {
     on.launch(Dropout<T>{.input = on(input),
                          .keys = on(keys),
                          .output = on(output),
                          .width = input.size(1),
                          .site = site,
                          .threshold = threshold,
-                         .kept_share = 1 - probability},
+                         .keep_probability = 1 - probability},
               tiles_of(input));
   });
   return output;

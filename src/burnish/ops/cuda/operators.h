@@ -1,6 +1,6 @@
 #pragma once
 
-// The CUDA back end. A function with the name of a public operator has its contract.
+// The CUDA back end. Each function has the same contract as the public operator of its name.
 
 #include <memory>
 #include <vector>
@@ -8,7 +8,7 @@
 #include "burnish/ops/activation.h"
 #include "burnish/ops/adamw.h"
 #include "burnish/ops/cuda/available.h"
-#include "burnish/ops/head_rows.h"
+#include "burnish/ops/head.h"
 #include "burnish/ops/matmul.h"
 #include "burnish/ops/norm.h"
 #include "burnish/ops/paged_attention.h"
@@ -40,7 +40,8 @@ Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache
 /// logits [chunk, vocabulary] are float32, and not yet divided by the temperature.
 RowScores score_logits(const Tensor& logits, const Tensor& targets, float temperature);
 
-/// Writes the gradient by those raw logits into `out`, which is in the compute dtype and may be `logits`.
+/// Writes the gradient with respect to the unscaled logits into `out`, which is in the compute dtype and may
+/// alias `logits`.
 void logit_gradients(const Tensor& logits, const Tensor& targets, float temperature, const RowScores& scores,
                      const ScoreGradients& gradients, const Tensor& out);
 

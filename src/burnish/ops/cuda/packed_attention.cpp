@@ -7,21 +7,21 @@
 namespace burnish::ops::cuda {
 namespace {
 
-/// Told that every sequence has one query, flash attention regroups the heads and its log-sum-exp with them.
-int64_t flash_longest(const Extents& queries) {
+/// If max_seqlen_q is 1, flash attention rearranges the heads and the log-sum-exp, so pass at least 2.
+int64_t flash_max_seqlen(const SequenceBounds& queries) {
   return std::max<int64_t>(queries.longest, 2);
 }
 
-/// How far before a query's own key it sees. -1 is without limit.
-int64_t flash_reach(const PackedAttention& packed) {
+/// Returns flash attention's window_size_left, where -1 means no limit.
+int64_t flash_window_left(const PackedAttention& packed) {
   return packed.window - 1;
 }
 
 Attended flash_forward(const PackedAttention& packed) {
   const auto result = at::_flash_attention_forward(
       packed.qkv.queries, packed.qkv.keys, packed.qkv.values, packed.queries.starts, packed.keys.starts,
-      flash_longest(packed.queries), packed.keys.longest, /*dropout_p=*/0, /*is_causal=*/true,
-      /*return_debug_mask=*/false, packed.scale, flash_reach(packed), /*window_size_right=*/0);
+      flash_max_seqlen(packed.queries), packed.keys.longest, /*dropout_p=*/0, /*is_causal=*/true,
+      /*return_debug_mask=*/false, packed.scale, flash_window_left(packed), /*window_size_right=*/0);
   return {std::get<0>(result), std::get<1>(result).t().contiguous()};
 }
 
@@ -30,8 +30,8 @@ Qkv flash_backward(const PackedAttention& packed, const Attended& attended, cons
   const auto [queries, keys, values] = at::_flash_attention_backward(
       output_gradient, packed.qkv.queries, packed.qkv.keys, packed.qkv.values, attended.output,
       attended.log_sum_exp.t().contiguous(), packed.queries.starts, packed.keys.starts,
-      flash_longest(packed.queries), packed.keys.longest, /*dropout_p=*/0, /*is_causal=*/true, no_dropout,
-      no_dropout, packed.scale, flash_reach(packed), /*window_size_right=*/0);
+      flash_max_seqlen(packed.queries), packed.keys.longest, /*dropout_p=*/0, /*is_causal=*/true, no_dropout,
+      no_dropout, packed.scale, flash_window_left(packed), /*window_size_right=*/0);
   return {queries, keys, values};
 }
 
@@ -50,8 +50,9 @@ std::optional<int64_t> efficient_window(const PackedAttention& packed) {
   return packed.window > 0 ? std::optional(packed.window) : std::nullopt;
 }
 
-/// Its log-sum-exp is [sequences, heads, padded length]. These are each query's sequence and place in it.
-c10::List<std::optional<Tensor>> efficient_places(const PackedAttention& packed) {
+/// The efficient kernel's log-sum-exp is [sequences, heads, padded length]. Returns each query's sequence and
+/// offset, as indices into it.
+c10::List<std::optional<Tensor>> log_sum_exp_indices(const PackedAttention& packed) {
   const Tensor starts = packed.queries.starts.to(at::kLong);
   const Tensor rows = at::arange(packed.qkv.queries.size(0), starts.options());
   const Tensor sequences = at::searchsorted(starts, rows, /*out_int32=*/false, /*right=*/true) - 1;
@@ -65,20 +66,20 @@ Attended efficient_forward(const PackedAttention& packed) {
       packed.queries.longest, packed.keys.longest, /*dropout_p=*/0, causal_from_bottom_right,
       /*compute_log_sumexp=*/true, packed.scale, /*seqlen_k=*/{}, efficient_window(packed));
   return {std::get<0>(result).squeeze(0),
-          std::get<1>(result).transpose(1, 2).index(efficient_places(packed)).contiguous()};
+          std::get<1>(result).transpose(1, 2).index(log_sum_exp_indices(packed)).contiguous()};
 }
 
 Qkv efficient_backward(const PackedAttention& packed, const Attended& attended,
                        const Tensor& output_gradient) {
-  // The padding is what the forward kernel leaves there, and gives a weight of zero.
+  // The padding matches what the forward kernel writes, and gives an attention weight of zero.
   const Tensor log_sum_exp = at::full(
       {packed.queries.starts.size(0) - 1, packed.qkv.queries.size(1), round_up(packed.queries.longest, 32)},
       std::numeric_limits<float>::infinity(), attended.log_sum_exp.options());
-  log_sum_exp.transpose(1, 2).index_put_(efficient_places(packed), attended.log_sum_exp);
+  log_sum_exp.transpose(1, 2).index_put_(log_sum_exp_indices(packed), attended.log_sum_exp);
 
   const Qkv qkv = efficient_inputs(packed.qkv);
   const Tensor no_dropout = at::empty({}, output_gradient.options().dtype(at::kLong));
-  // With the keys unsplit, the sums have a fixed order.
+  // Setting num_splits_key to 1 makes the result deterministic.
   const auto result = at::_efficient_attention_backward(
       output_gradient.unsqueeze(0), qkv.queries, qkv.keys, qkv.values, /*bias=*/{},
       attended.output.unsqueeze(0), packed.queries.starts, packed.keys.starts, packed.queries.longest,
@@ -93,12 +94,12 @@ Qkv efficient_backward(const PackedAttention& packed, const Attended& attended,
 
 }  // namespace
 
-Attended attend_packed(const PackedAttention& packed) {
+Attended packed_attention_forward(const PackedAttention& packed) {
   return packed.qkv.queries.scalar_type() == at::kFloat ? efficient_forward(packed) : flash_forward(packed);
 }
 
-Qkv differentiate_packed(const PackedAttention& packed, const Attended& attended,
-                         const Tensor& output_gradient) {
+Qkv packed_attention_backward(const PackedAttention& packed, const Attended& attended,
+                              const Tensor& output_gradient) {
   return packed.qkv.queries.scalar_type() == at::kFloat
              ? efficient_backward(packed, attended, output_gradient)
              : flash_backward(packed, attended, output_gradient);

@@ -1,14 +1,14 @@
 #pragma once
 
-// LibTorch's attention over sequences that lie end to end: flash attention for bfloat16, and the
-// memory-efficient kernel for float32, behind one interface.
+// One interface to LibTorch's variable-length attention: flash attention for bfloat16, and the
+// memory-efficient kernel for float32.
 
 #include "burnish/ops/attention.h"
 
 namespace burnish::ops::cuda {
 
-/// How rows divide into sequences.
-struct Extents {
+/// The sequence boundaries in a packed tensor, which flash attention calls cu_seqlens and max_seqlen.
+struct SequenceBounds {
   Tensor starts;  ///< [sequences + 1] int32.
   int64_t longest = 0;
 };
@@ -20,21 +20,21 @@ struct Qkv {
   Tensor values;
 };
 
-/// Causal attention in which a sequence's queries belong to the last of its keys.
+/// Causal attention with a bottom-right aligned mask: a sequence's queries correspond to its last keys.
 struct PackedAttention {
   Qkv qkv;
-  Extents queries;
-  Extents keys;
+  SequenceBounds queries;
+  SequenceBounds keys;
   int64_t window = 0;
   double scale = 1;
 };
 
-/// Here an output, like its gradient, has the shape of the queries.
-Attended attend_packed(const PackedAttention& packed);
+/// The output and its gradient have the same shape as the queries.
+Attended packed_attention_forward(const PackedAttention& packed);
 
-/// In float32 with a window, every sequence must have as many queries as keys: LibTorch's backward kernel
-/// places the window as if it had, and otherwise gives wrong gradients.
-Qkv differentiate_packed(const PackedAttention& packed, const Attended& attended,
-                         const Tensor& output_gradient);
+/// In float32 with a sliding window, every sequence must have as many queries as keys. LibTorch's backward
+/// kernel assumes this when it places the window, and otherwise gives wrong gradients.
+Qkv packed_attention_backward(const PackedAttention& packed, const Attended& attended,
+                              const Tensor& output_gradient);
 
 }  // namespace burnish::ops::cuda

@@ -1,4 +1,4 @@
-// The head's rows and the optimizer.
+// The operators of the language-model head and the optimizer.
 
 #include <cmath>
 
@@ -26,7 +26,7 @@ RowScores score_logits(const Tensor& logits, const Tensor& targets, float temper
 void logit_gradients(const Tensor& logits, const Tensor& targets, float temperature, const RowScores& scores,
                      const ScoreGradients& gradients, const Tensor& out) {
   const Launcher on(logits);
-  with_element_of(out, [&]<typename T>(T) {
+  dispatch_dtype(out, [&]<typename T>(T) {
     on.launch(LogitGradients<T>{.logits = on(logits),
                                 .targets = on(targets),
                                 .log_sum_exp = on(scores.log_sum_exp),
@@ -43,9 +43,9 @@ void logit_gradients(const Tensor& logits, const Tensor& targets, float temperat
 Tensor sum_of_squares(const Tensor& values) {
   const Launcher on(values);
   const int64_t blocks = std::min(divide_up(values.numel(), tile_size), 32 * multiprocessors);
-  const Tensor shares = empty_floats({blocks}, values);
-  on.launch(SumOfSquares{.values = on(values), .shares = on(shares), .size = values.numel()}, {blocks});
-  return shares.sum();
+  const Tensor partials = empty_floats({blocks}, values);
+  on.launch(SumOfSquares{.values = on(values), .partials = on(partials), .size = values.numel()}, {blocks});
+  return partials.sum();
 }
 
 void adamw(const AdamBuffers& buffers, const AdamStep& step) {
@@ -58,9 +58,9 @@ void adamw(const AdamBuffers& buffers, const AdamStep& step) {
                   .size = buffers.master.numel(),
                   .gradient_scale = static_cast<float>(step.gradient_scale),
                   .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
-                  .first_rate = static_cast<float>(1 - step.beta1),
+                  .one_minus_beta1 = static_cast<float>(1 - step.beta1),
                   .beta2 = static_cast<float>(step.beta2),
-                  .second_rate = static_cast<float>(1 - step.beta2),
+                  .one_minus_beta2 = static_cast<float>(1 - step.beta2),
                   .step_size = static_cast<float>(step.learning_rate / step.correction(step.beta1)),
                   .second_correction_root = static_cast<float>(std::sqrt(step.correction(step.beta2))),
                   .epsilon = static_cast<float>(step.epsilon)},

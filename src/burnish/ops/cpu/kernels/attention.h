@@ -1,15 +1,15 @@
 #pragma once
 
-// Causal attention of one segment through one head, for a tile of queries at a time. Scores are held
-// transposed, [keys, queries], so that each query has a lane of its own and keys and values enter the
-// products unpacked.
+// Causal attention for one segment and one head, computed a tile of queries at a time. Scores are stored
+// transposed, [keys, queries], so that each query has its own SIMD lane and the keys and values need no
+// packing.
 
 #include "burnish/ops/cpu/kernels/product.h"
 #include "burnish/ops/cpu/kernels/transpose.h"
 
 namespace burnish::ops::cpu::BURNISH_LEVEL {
 
-/// out [rows, columns] = left [rows, inner] · right [inner, columns], or that added to `out`.
+/// Computes left [rows, inner] · right [inner, columns], and writes or adds it to `out`.
 inline void multiply_small(FloatMatrix left, FloatMatrix right, FloatMatrix out, int64_t rows, int64_t inner,
                            int64_t columns, bool adds) {
   multiply_panels<false>({.left = reinterpret_cast<const Word*>(left.data),
@@ -37,7 +37,7 @@ inline void copy_rows(const float* source, int64_t stride, int64_t rows, int64_t
 
 class QueryTile {
  public:
-  /// The queries from `offset` in the segment.
+  /// Creates the tile of queries that starts at `offset` in the segment.
   QueryTile(const SegmentArguments& task, int64_t offset, float* scratch)
       : task_(task),
         width_(task.heads.width),
@@ -49,87 +49,89 @@ class QueryTile {
         scratch_(scratch) {}
 
   void forward() {
-    float* queries = take_transposed(own_part(task_.qkv, task_.heads.qkv_width()), task_.heads.qkv_width());
-    float* sums = take(width_);
-    float* scores = take(keys_.last - keys_.first);
-    against_queries(task_.keys, keys_, queries, scores);
-    float* scales = take(1);
+    float* queries = load_transposed(tile_start(task_.qkv, task_.heads.qkv_width()), task_.heads.qkv_width());
+    float* sums = allocate(width_);
+    float* scores = allocate(keys_.last - keys_.first);
+    multiply_by_queries(task_.keys, keys_, queries, scores);
+    float* scales = allocate(1);
     for (int64_t column = 0; column < columns_; column += lanes)
       store(scales + column, 1 / exponentiate(scores, column));
     for_each_key_block([&](Range keys) {
       sum_over_keys(task_.values, keys, scores + (keys.first - keys_.first) * tile_queries, sums);
     });
-    for_each_place(width_, [&](int64_t, int64_t column, int64_t place) {
+    for_each_offset(width_, [&](int64_t, int64_t column, int64_t place) {
       store(sums + place, load(sums + place) * load(scales + column));
     });
-    put_transposed(sums, own_part(task_.output, task_.heads.query_width()), task_.heads.query_width());
+    store_transposed(sums, tile_start(task_.output, task_.heads.query_width()), task_.heads.query_width());
   }
 
   void backward() {
     const Heads heads = task_.heads;
-    const float* own_queries = own_part(task_.qkv, heads.qkv_width());
-    const float* own_incoming = own_part(task_.output_gradient, heads.query_width());
-    float* query_rows = take(width_);
-    float* incoming_rows = take(width_);
+    const float* own_queries = tile_start(task_.qkv, heads.qkv_width());
+    const float* own_grad_output = tile_start(task_.output_gradient, heads.query_width());
+    float* query_rows = allocate(width_);
+    float* grad_output_rows = allocate(width_);
     copy_rows(own_queries, heads.qkv_width(), queries_, width_, 1 / __builtin_sqrtf(width_), query_rows);
-    copy_rows(own_incoming, heads.query_width(), queries_, width_, 1, incoming_rows);
-    float* queries = take_transposed(own_queries, heads.qkv_width());
-    float* incoming = take_transposed(incoming_rows, width_);
-    const float* log_sum_exp = take_for_each_query([&](int64_t query) { return *log_sum_exp_of(query); });
-    const float* mean_by_share = take_for_each_query([&](int64_t query) {
-      const float* output = own_part(task_.output, heads.query_width()) + query * heads.query_width();
+    copy_rows(own_grad_output, heads.query_width(), queries_, width_, 1, grad_output_rows);
+    float* queries = load_transposed(own_queries, heads.qkv_width());
+    float* grad_output = load_transposed(grad_output_rows, width_);
+    const float* log_sum_exp = allocate_per_query([&](int64_t query) { return *log_sum_exp_of(query); });
+    const float* delta = allocate_per_query([&](int64_t query) {
+      const float* output = tile_start(task_.output, heads.query_width()) + query * heads.query_width();
       return sum_over(width_, [&](int64_t index, auto count) {
-        return load(output + index, count) * load(incoming_rows + query * width_ + index, count);
+        return load(output + index, count) * load(grad_output_rows + query * width_ + index, count);
       });
     });
 
-    float* by_query = take(width_);
-    float* shares = take(block_keys);
-    float* by_score = take(block_keys);
+    float* grad_queries = allocate(width_);
+    float* probs = allocate(block_keys);
+    float* grad_scores = allocate(block_keys);
     for_each_key_block([&](Range keys) {
-      against_queries(task_.keys, keys, queries, shares);
-      against_queries(task_.values, keys, incoming, by_score);
-      for_each_place(keys.last - keys.first, [&](int64_t key, int64_t column, int64_t place) {
-        const Floats share =
-            exp(masked(load(shares + place), keys.first + key, column) - load(log_sum_exp + column));
-        store(shares + place, share);
-        store(by_score + place, share * (load(by_score + place) - load(mean_by_share + column)));
+      multiply_by_queries(task_.keys, keys, queries, probs);
+      multiply_by_queries(task_.values, keys, grad_output, grad_scores);
+      for_each_offset(keys.last - keys.first, [&](int64_t key, int64_t column, int64_t place) {
+        const Floats prob =
+            exp(masked(load(probs + place), keys.first + key, column) - load(log_sum_exp + column));
+        store(probs + place, prob);
+        store(grad_scores + place, prob * (load(grad_scores + place) - load(delta + column)));
       });
-      sum_over_queries(shares, incoming_rows, keys, task_.value_gradients);
-      sum_over_queries(by_score, query_rows, keys, task_.key_gradients);
-      sum_over_keys(task_.keys, keys, by_score, by_query);
+      sum_over_queries(probs, grad_output_rows, keys, task_.value_gradients);
+      sum_over_queries(grad_scores, query_rows, keys, task_.key_gradients);
+      sum_over_keys(task_.keys, keys, grad_scores, grad_queries);
     });
-    put_transposed(by_query, own_part(task_.gradient, 3 * heads.query_width()), 3 * heads.query_width());
+    store_transposed(grad_queries, tile_start(task_.gradient, 3 * heads.query_width()),
+                     3 * heads.query_width());
   }
 
  private:
-  /// Scratch of [rows, tile_queries].
-  float* take(int64_t rows) {
+  /// Allocates [rows, tile_queries] floats from the scratch buffer.
+  float* allocate(int64_t rows) {
     scratch_ += rows * tile_queries;
     return scratch_ - rows * tile_queries;
   }
 
-  float* take_transposed(const float* rows, int64_t stride) {
-    float* result = take(width_);
+  float* load_transposed(const float* rows, int64_t stride) {
+    float* result = allocate(width_);
     if (queries_ < columns_) std::memset(result, 0, width_ * tile_queries * sizeof(float));
     transpose(rows, stride, queries_, width_, result, tile_queries);
     return result;
   }
 
   template <typename Value>
-  const float* take_for_each_query(Value value) {
-    float* result = take(1);
+  const float* allocate_per_query(Value value) {
+    float* result = allocate(1);
     for (int64_t query = 0; query < columns_; ++query) result[query] = query < queries_ ? value(query) : 0;
     return result;
   }
 
-  void put_transposed(const float* source, float* rows, int64_t stride) const {
+  void store_transposed(const float* source, float* rows, int64_t stride) const {
     transpose(source, tile_queries, width_, queries_, rows, stride);
   }
 
-  /// This tile's first token and this head, in a tensor of `stride` floats a token.
+  /// Returns the address of this tile's first token and this head, in a tensor with `stride` floats per
+  /// token.
   template <typename Float>
-  Float* own_part(Float* tensor, int64_t stride) const {
+  Float* tile_start(Float* tensor, int64_t stride) const {
     return tensor + token_ * stride + task_.head * width_;
   }
 
@@ -145,7 +147,7 @@ class QueryTile {
   }
 
   template <typename Visit>
-  void for_each_place(int64_t rows, Visit visit) const {
+  void for_each_offset(int64_t rows, Visit visit) const {
     for (int64_t row = 0; row < rows; ++row) {
       for (int64_t column = 0; column < columns_; column += lanes)
         visit(row, column, row * tile_queries + column);
@@ -153,7 +155,7 @@ class QueryTile {
   }
 
   /// out [keys, queries] = stack [keys, width] · transposed [width, queries]
-  void against_queries(float* stack, Range keys, float* transposed, float* out) const {
+  void multiply_by_queries(float* stack, Range keys, float* transposed, float* out) const {
     multiply_small({stack + keys.first * width_, width_, 1}, {transposed, tile_queries, 1},
                    {out, tile_queries, 1}, keys.last - keys.first, width_, columns_, /*adds=*/false);
   }
@@ -171,15 +173,16 @@ class QueryTile {
                    keys.last - keys.first, queries_, width_, /*adds=*/true);
   }
 
-  /// -inf for the queries that do not see the key. Behind a query, the distance wraps to a huge number.
+  /// Sets the score to -inf for queries that do not attend to the key. For a key after the query, the
+  /// unsigned distance wraps around to a huge number.
   Floats masked(Floats scores, int64_t key, int64_t column) const {
     const auto reach =
         static_cast<uint32_t>(task_.window > 0 ? smaller<int64_t>(task_.window, INT32_MAX) : INT32_MAX);
-    return counting_from(position_ + column - key) < reach ? scores : splat(-infinity);
+    return lane_indices(position_ + column - key) < reach ? scores : splat(-infinity);
   }
 
-  /// Turns a vector of queries' scores into exp(score - largest), records their log-sum-exp, and returns the
-  /// sums.
+  /// Replaces the scores of one vector of queries by exp(score - max), records their log-sum-exp, and returns
+  /// the sums.
   Floats exponentiate(float* scores, int64_t column) const {
     float* const first = scores + column;
     const int64_t keys = keys_.last - keys_.first;
@@ -191,9 +194,9 @@ class QueryTile {
     }
     Floats total{};
     for (int64_t key = 0; key < keys; ++key) {
-      const Floats share = exp(load(first + key * tile_queries) - top);
-      store(first + key * tile_queries, share);
-      total += share;
+      const Floats prob = exp(load(first + key * tile_queries) - top);
+      store(first + key * tile_queries, prob);
+      total += prob;
     }
     for (int64_t lane = 0; lane < smaller(lanes, queries_ - column); ++lane) {
       *log_sum_exp_of(column + lane) = top[lane] + __builtin_logf(total[lane]);
@@ -206,8 +209,8 @@ class QueryTile {
   int64_t token_;
   int64_t position_;
   int64_t queries_;
-  int64_t columns_;  ///< The queries, rounded up to whole vectors.
-  Range keys_;       ///< The positions that some query sees.
+  int64_t columns_;  ///< The number of queries, rounded up to whole vectors.
+  Range keys_;       ///< The key positions that at least one query attends to.
   float* scratch_;
 };
 

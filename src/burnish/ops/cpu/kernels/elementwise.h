@@ -1,14 +1,14 @@
 #pragma once
 
-// Kernels in which each result depends on one or two elements. Each works on a copy of its arguments, which
-// can stay in registers because no store may change it.
+// Elementwise kernels. Each copies its arguments into a local variable, which no store can alias, so they
+// stay in registers.
 
 #include "burnish/ops/cpu/kernels/vector.h"
 
 namespace burnish::ops::cpu::BURNISH_LEVEL {
 
 inline Floats sigmoid(Floats x) {
-  // The bound keeps the result clear of subnormal numbers, which slow the products that read it.
+  // The clamp prevents subnormal results, which would slow down the matrix products that read them.
   return 1 / (1 + exp(smaller(splat(60), -x)));
 }
 
@@ -19,12 +19,12 @@ inline Floats sigmoid(Floats x) {
       const int64_t place = 2 * start + index;
       const Floats gate = load(task.input + place, count);
       const Floats up = load(task.input + place + task.width, count);
-      const Floats opening = sigmoid(gate);
-      const Floats silu = gate * opening;
+      const Floats sigmoid_value = sigmoid(gate);
+      const Floats silu = gate * sigmoid_value;
       if (!task.output_gradient.data) return store(task.result + start + index, silu * up, count);
-      const Floats incoming = load(task.output_gradient + start + index, count);
-      store(task.result + place, incoming * up * (opening + silu * (1 - opening)), count);
-      store(task.result + place + task.width, incoming * silu, count);
+      const Floats grad_output = load(task.output_gradient + start + index, count);
+      store(task.result + place, grad_output * up * (sigmoid_value + silu * (1 - sigmoid_value)), count);
+      store(task.result + place + task.width, grad_output * silu, count);
     });
   }
 }
@@ -37,15 +37,16 @@ inline Floats sigmoid(Floats x) {
   for (int64_t start = rows.first * task.width; start < rows.last * task.width; start += task.width) {
     for_each_vector(task.width, [&](int64_t index, auto count) {
       const Floats x = load(task.input + start + index, count);
-      const Floats opening = sigmoid(x * (linear + cubic * x * x));
-      if (!task.output_gradient.data) return store(task.result + start + index, x * opening, count);
-      const Floats slope = opening + x * opening * (1 - opening) * (linear + 3 * cubic * x * x);
+      const Floats sigmoid_value = sigmoid(x * (linear + cubic * x * x));
+      if (!task.output_gradient.data) return store(task.result + start + index, x * sigmoid_value, count);
+      const Floats slope =
+          sigmoid_value + x * sigmoid_value * (1 - sigmoid_value) * (linear + 3 * cubic * x * x);
       store(task.result + start + index, load(task.output_gradient + start + index, count) * slope, count);
     });
   }
 }
 
-inline void turn_head(Array head, int64_t half, const float* rotation, float direction) {
+inline void rotate_head(Array head, int64_t half, const float* rotation, float direction) {
   for_each_vector(half, [&](int64_t index, auto count) {
     const Floats cosine = load(rotation + index, count);
     const Floats sine = load(rotation + half + index, count) * direction;
@@ -69,8 +70,8 @@ inline void store_heads(Array cache, int64_t slot, Array source, Heads heads) {
   for (int64_t row = rows.first; row < rows.last; ++row) {
     const Array token = task.qkv + row * heads.qkv_width();
     for (int64_t head = 0; task.rotation && head < heads.queries + heads.keys; ++head) {
-      turn_head(token + head * heads.width, heads.width / 2, task.rotation + row * heads.width,
-                task.direction);
+      rotate_head(token + head * heads.width, heads.width / 2, task.rotation + row * heads.width,
+                  task.direction);
     }
     if (!task.slots) continue;
     store_heads(task.keys, task.slots[row], token + heads.query_width(), heads);
@@ -86,7 +87,7 @@ inline void store_heads(Array cache, int64_t slot, Array source, Heads heads) {
     for_each_vector(task.width, [&](int64_t index, auto count) {
       const int64_t place = row * task.width + index;
       const Floats kept = load(task.input + place, count) / (1 - task.probability);
-      store(task.output + place, random_bits(key, counting_from(index)) < threshold ? Floats{} : kept, count);
+      store(task.output + place, random_bits(key, lane_indices(index)) < threshold ? Floats{} : kept, count);
     });
   }
 }
@@ -104,10 +105,11 @@ inline void store_heads(Array cache, int64_t slot, Array source, Heads heads) {
     const int64_t place = range.first + index;
     const Floats gradient = load(task.gradient + place, count) * task.gradient_scale;
     Floats first = load(task.first_moment + place, count);
-    first += (gradient - first) * task.first_rate;
+    first += (gradient - first) * task.one_minus_beta1;
     const Floats second =
-        load(task.second_moment + place, count) * task.beta2 + task.second_rate * gradient * gradient;
-    const Floats change = task.step_size * first / (square_root(second) * task.spread_scale + task.epsilon);
+        load(task.second_moment + place, count) * task.beta2 + task.one_minus_beta2 * gradient * gradient;
+    const Floats change =
+        task.step_size * first / (square_root(second) * task.inverse_sqrt_correction + task.epsilon);
     const Floats weight = load(task.master + place, count) * task.decay - change;
     store(task.gradient + place, Floats{}, count);
     store(task.first_moment + place, first, count);

@@ -4,13 +4,13 @@
 
 namespace burnish::ops::cpu::BURNISH_LEVEL {
 
-/// A row's values less their mean (for LayerNorm), over their root mean square.
-struct StandardRow {
+/// Reads a normalised row: it subtracts the mean (for LayerNorm only) and divides by the root mean square.
+struct NormalisedRow {
   const float* values;
   float mean = 0;
   float scale = 1;
 
-  StandardRow(const float* row, const NormArguments& norm) : values(row) {
+  NormalisedRow(const float* row, const NormArguments& norm) : values(row) {
     if (norm.bias.data) {
       mean = sum_over(norm.width, [&](int64_t index, auto count) { return at(index, count); }) / norm.width;
     }
@@ -32,7 +32,7 @@ struct StandardRow {
         store(task.sum + place, load(task.residual + place, count) + load(task.delta + place, count), count);
       });
     }
-    const StandardRow row(task.sum + start, norm);
+    const NormalisedRow row(task.sum + start, norm);
     for_each_vector(norm.width, [&](int64_t index, auto count) {
       const Floats weighted = row.at(index, count) * load(norm.weight + index, count);
       store(task.normed + start + index,
@@ -45,27 +45,27 @@ struct StandardRow {
   const NormBackward task = arguments;
   const int64_t width = task.norm.width;
   for (int64_t start = rows.first * width; start < rows.last * width; start += width) {
-    const StandardRow row(task.sum + start, task.norm);
-    const auto incoming = [&](int64_t index, int64_t count) {
+    const NormalisedRow row(task.sum + start, task.norm);
+    const auto grad_output = [&](int64_t index, int64_t count) {
       return load(task.normed_gradient + start + index, count);
     };
     const auto weighted = [&](int64_t index, int64_t count) {
-      return incoming(index, count) * load(task.norm.weight + index, count);
+      return grad_output(index, count) * load(task.norm.weight + index, count);
     };
     const float mean = task.norm.bias.data ? sum_over(width, weighted) / width : 0;
-    const float along_row =
+    const float projection =
         sum_over(width,
                  [&](int64_t index, auto count) { return weighted(index, count) * row.at(index, count); }) /
         width;
 
     for_each_vector(width, [&](int64_t index, auto count) {
       const Floats values = row.at(index, count);
-      Floats result = (weighted(index, count) - values * along_row - mean) * row.scale;
+      Floats result = (weighted(index, count) - values * projection - mean) * row.scale;
       if (task.sum_gradient) result += load(task.sum_gradient + start + index, count);
       store(task.result + start + index, result, count);
       if (!totals) return;
-      store(totals + index, load(totals + index, count) + incoming(index, count) * values, count);
-      store(totals + width + index, load(totals + width + index, count) + incoming(index, count), count);
+      store(totals + index, load(totals + index, count) + grad_output(index, count) * values, count);
+      store(totals + width + index, load(totals + width + index, count) + grad_output(index, count), count);
     });
   }
 }

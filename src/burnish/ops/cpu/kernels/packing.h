@@ -1,34 +1,35 @@
 #pragma once
 
-// Copies a factor of a product into panels of `width` lines, in the order in which the product reads them.
+// Packs an operand of a matrix product into panels of `width` lines, in the order in which the GEMM kernel
+// reads them.
 
 #include "burnish/ops/cpu/kernels/transpose.h"
 
 namespace burnish::ops::cpu::BURNISH_LEVEL {
 
-/// A factor's words, for an Element of uint32_t (float32) or uint16_t (bfloat16).
+/// `Element` is uint32_t for float32, or uint16_t for bfloat16.
 template <typename Element, int64_t width>
 class Packer {
  public:
-  Packer(const Factor& factor, Word* out)
-      : factor_(factor), words_((factor.inner + per_word - 1) / per_word), out_(out) {}
+  Packer(const Operand& operand, Word* out)
+      : operand_(operand), words_((operand.inner + per_word - 1) / per_word), out_(out) {}
 
   void pack() const {
     int64_t lines = 0;
     int64_t words = 0;
-    if (factor_.line_stride == 1) {
-      lines = factor_.lines / width * width;
-      words = factor_.inner / per_word;
+    if (operand_.line_stride == 1) {
+      lines = operand_.lines / width * width;
+      words = operand_.inner / per_word;
       copy_panels(lines, words);
-    } else if (factor_.inner_stride == 1 && width % 4 == 0) {
-      lines = factor_.lines / 4 * 4;
-      words = factor_.inner / per_word / 4 * 4;
+    } else if (operand_.inner_stride == 1 && width % 4 == 0) {
+      lines = operand_.lines / 4 * 4;
+      words = operand_.inner / per_word / 4 * 4;
       transpose_panels(lines, words);
     }
-    // What is left is the edges.
-    for (int64_t line = 0; line < (factor_.lines + width - 1) / width * width; ++line) {
+    // Copy the remaining edges, and pad them with zeros.
+    for (int64_t line = 0; line < (operand_.lines + width - 1) / width * width; ++line) {
       for (int64_t word = line < lines ? words : 0; word < words_; ++word) {
-        *target(line, word) = line < factor_.lines ? word_at(line, word) : 0;
+        *target(line, word) = line < operand_.lines ? word_at(line, word) : 0;
       }
     }
   }
@@ -37,8 +38,8 @@ class Packer {
   static constexpr int64_t per_word = elements_in<Word, Element>;
 
   const Element* source(int64_t line, int64_t word) const {
-    return static_cast<const Element*>(factor_.values.data) + line * factor_.line_stride +
-           word * per_word * factor_.inner_stride;
+    return static_cast<const Element*>(operand_.values.data) + line * operand_.line_stride +
+           word * per_word * operand_.inner_stride;
   }
 
   Word* target(int64_t line, int64_t word) const {
@@ -48,11 +49,11 @@ class Packer {
 
   Word word_at(int64_t line, int64_t word) const {
     const Element* first = source(line, word);
-    const bool is_pair = per_word == 2 && 2 * word + 1 < factor_.inner;
-    return read<Element>(first) | (is_pair ? Word{first[factor_.inner_stride]} << 16 : 0);
+    const bool is_pair = per_word == 2 && 2 * word + 1 < operand_.inner;
+    return read<Element>(first) | (is_pair ? Word{first[operand_.inner_stride]} << 16 : 0);
   }
 
-  /// Reads a few rows of memory at a time, from end to end, and asks for the next few meanwhile.
+  /// Reads a few rows of memory at a time from end to end, and prefetches the next few.
   void copy_panels(int64_t lines, int64_t words) const {
     constexpr int64_t band = 8;
     for (int64_t first = 0; first < words; first += band) {
@@ -70,7 +71,7 @@ class Packer {
       std::memcpy(to, from, width * sizeof(Word));
     } else {
       for (int64_t line = 0; line < width; ++line)
-        to[line] = from[line] | Word{from[line + factor_.inner_stride]} << 16;
+        to[line] = from[line] | Word{from[line + operand_.inner_stride]} << 16;
     }
   }
 
@@ -79,21 +80,21 @@ class Packer {
       Word* to = target(line, 0);
       for (int64_t word = 0; word < words; word += 4) {
         __builtin_prefetch(source(line + 4 + word / 4 % 4, word), 0, 2);
-        transpose_quads(source(line, word), factor_.line_stride * sizeof(Element), to + word * width,
+        transpose_quads(source(line, word), operand_.line_stride * sizeof(Element), to + word * width,
                         width * sizeof(Word));
       }
     }
   }
 
-  Factor factor_;
+  Operand operand_;
   int64_t words_;
   Word* out_;
 };
 
 template <int64_t width>
-[[gnu::flatten]] void pack(const Factor& factor, Word* out) {
-  if (factor.values.is_bfloat16) return Packer<uint16_t, width>(factor, out).pack();
-  Packer<uint32_t, width>(factor, out).pack();
+[[gnu::flatten]] void pack(const Operand& operand, Word* out) {
+  if (operand.values.is_bfloat16) return Packer<uint16_t, width>(operand, out).pack();
+  Packer<uint32_t, width>(operand, out).pack();
 }
 
 }  // namespace burnish::ops::cpu::BURNISH_LEVEL

@@ -4,7 +4,7 @@
 
 namespace burnish::ops::cpu::BURNISH_LEVEL {
 
-/// The vector whose lane i is the sum of the lanes of vectors[i]. It overwrites them.
+/// Returns the vector whose lane i is the horizontal sum of vectors[i]. It overwrites `vectors`.
 template <int64_t distance = lanes / 2>
 Floats sum_each(Floats (&vectors)[lanes]) {
 #pragma GCC unroll 8
@@ -32,33 +32,33 @@ inline void score_page(const float* keys, const float* query, int64_t width, Ran
         products[key] += load(keys + (first + key) * width + index, count) * part;
     });
     const auto is_visible =
-        counting_from(first - visible.first) < static_cast<uint32_t>(visible.last - visible.first);
+        lane_indices(first - visible.first) < static_cast<uint32_t>(visible.last - visible.first);
     store(scores + first, is_visible ? sum_each(products) : splat(-infinity));
   }
 }
 
-/// sum [width] += shares [page_tokens] · values [page_tokens, width], over the `visible` entries.
-inline void add_page(const float* values, const float* shares, int64_t width, Range visible, float* sum) {
-  constexpr int64_t together = 4;
+/// sum [width] += probs [page_tokens] · values [page_tokens, width], over the `visible` entries.
+inline void add_page(const float* values, const float* probs, int64_t width, Range visible, float* sum) {
+  constexpr int64_t unroll = 4;
   int64_t start = 0;
-  for (; start + together * lanes <= width; start += together * lanes) {
-    Floats parts[together];
-    for (int64_t part = 0; part < together; ++part) parts[part] = load(sum + start + part * lanes);
+  for (; start + unroll * lanes <= width; start += unroll * lanes) {
+    Floats parts[unroll];
+    for (int64_t part = 0; part < unroll; ++part) parts[part] = load(sum + start + part * lanes);
     for (int64_t entry = visible.first; entry < visible.last; ++entry) {
-      for (int64_t part = 0; part < together; ++part) {
-        parts[part] += load(values + entry * width + start + part * lanes) * shares[entry];
+      for (int64_t part = 0; part < unroll; ++part) {
+        parts[part] += load(values + entry * width + start + part * lanes) * probs[entry];
       }
     }
-    for (int64_t part = 0; part < together; ++part) store(sum + start + part * lanes, parts[part]);
+    for (int64_t part = 0; part < unroll; ++part) store(sum + start + part * lanes, parts[part]);
   }
   for (int64_t entry = visible.first; start < width && entry < visible.last; ++entry) {
     for (int64_t index = start; index < width; ++index)
-      sum[index] += values[entry * width + index] * shares[entry];
+      sum[index] += values[entry * width + index] * probs[entry];
   }
 }
 
-/// Attention of a few adjacent sequences through one key head. It goes through their pages in step, so a page
-/// of a shared prompt comes from memory once, for all of the sequences and all of the head's queries.
+/// Computes attention for a few adjacent sequences and one key head. It walks their pages in lockstep, so a
+/// page of a shared prompt is read from memory once for all the sequences and query heads.
 class PagedRows {
  public:
   PagedRows(const PagedArguments& task, Range rows, int64_t key_head, float* scratch)
@@ -91,11 +91,11 @@ class PagedRows {
   struct Query {
     float* values;  ///< [width], scaled.
     float* sum;     ///< [width]
-    float* scores;  ///< One for each entry of the listed pages; later their softmax.
+    float* scores;  ///< One score for each cache entry, later replaced by its probability.
   };
 
   Query query_at(int64_t row, int64_t member) const {
-    const int64_t size = 2 * width_ + task_.most_pages * page_tokens;
+    const int64_t size = 2 * width_ + task_.max_pages * page_tokens;
     float* values = scratch_ + page_tokens * width_ + ((row - rows_.first) * group_ + member) * size;
     return {values, values + width_, values + 2 * width_};
   }
@@ -105,8 +105,8 @@ class PagedRows {
     return position < prompt ? position : position + (-prompt & (page_tokens - 1));
   }
 
-  /// From the first entry that a row sees to its last. The unused end of the prompt's last page may lie
-  /// between.
+  /// Returns the range of entries that a row attends to. It may include the unused end of the prompt's last
+  /// page.
   Range entries_of(int64_t row) const {
     const int64_t position = task_.positions[row];
     const int64_t oldest = task_.window > 0 ? larger<int64_t>(position + 1 - task_.window, 0) : 0;
@@ -121,7 +121,7 @@ class PagedRows {
     }
   }
 
-  /// The entries that a row sees in its listed page that starts at entry `first`.
+  /// Returns the entries that a row attends to within the page that starts at entry `first`.
   Range visible_in(int64_t row, int64_t first) const {
     const Range entries = entries_of(row);
     const int64_t prompt = task_.prompt_lengths[row];
@@ -129,28 +129,29 @@ class PagedRows {
     return {larger<int64_t>(entries.first - first, 0), smaller(end - first, page_tokens)};
   }
 
-  /// Pages lie anywhere in memory, so the next one is fetched, a part for each query, while this one is in
+  /// Pages are scattered in memory, so each query prefetches a part of the next page while this one is in
   /// use.
   template <typename Visit>
   void for_each_page(Array cache, Visit visit) const {
     const int64_t size = page_tokens * width_;
-    const auto page_at = [&](int64_t row, int64_t listed) {
-      const int64_t page = task_.pages[row * task_.most_pages + smaller(listed, task_.most_pages - 1)];
+    const auto page_at = [&](int64_t row, int64_t page_index) {
+      const int64_t page = task_.pages[row * task_.max_pages + smaller(page_index, task_.max_pages - 1)];
       return cache + (page * task_.heads.keys + key_head_) * size;
     };
-    for (int64_t listed = 0; listed < task_.most_pages; ++listed) {
+    for (int64_t page_index = 0; page_index < task_.max_pages; ++page_index) {
       for (int64_t row = rows_.first; row < rows_.last; ++row) {
-        const Range visible = visible_in(row, listed * page_tokens);
+        const Range visible = visible_in(row, page_index * page_tokens);
         if (visible.first >= visible.last) continue;
-        const Array page = page_at(row, listed);
-        const Array next = row + 1 < rows_.last ? page_at(row + 1, listed) : page_at(rows_.first, listed + 1);
+        const Array page = page_at(row, page_index);
+        const Array next =
+            row + 1 < rows_.last ? page_at(row + 1, page_index) : page_at(rows_.first, page_index + 1);
         const float* values = as_floats(page);
         for (int64_t member = 0; member < group_; ++member) {
           for (int64_t index = member * cache_line_words; next.data != page.data && index < size;
                index += group_ * cache_line_words) {
             __builtin_prefetch((next + index).data, 0, 2);
           }
-          visit(values, listed * page_tokens, visible, query_at(row, member));
+          visit(values, page_index * page_tokens, visible, query_at(row, member));
         }
       }
     }
@@ -179,9 +180,9 @@ class PagedRows {
     float* scores = query.scores + first;
     const float top = largest(scores, length);
     const float total = sum_over(length, [&](int64_t index, auto count) {
-      const Floats share = exp(load(scores + index, count) - top);
-      store(scores + index, share, count);
-      return share;
+      const Floats prob = exp(load(scores + index, count) - top);
+      store(scores + index, prob, count);
+      return prob;
     });
     for (int64_t index = 0; index < length; index += lanes)
       store(scores + index, load(scores + index) * (1 / total));

@@ -1,7 +1,7 @@
 #pragma once
 
-// The inner loops of a matrix product. A tile of 6 rows stays in registers, while each word of the left panel
-// is broadcast against its vectors of the right one.
+// The GEMM micro-kernel. An output tile of 6 rows stays in registers, while each word of the left panel is
+// broadcast and multiplied by vectors of the right panel.
 
 #ifdef __AVX512BF16__
 #include <immintrin.h>
@@ -17,8 +17,8 @@ inline constexpr int64_t panel_columns = 2 * lanes;
 inline constexpr int64_t tile_vectors = lanes == 16 ? 4 : 2;
 inline constexpr int64_t tile_columns = tile_vectors * lanes;
 
-/// How many words ahead a tile asks for its right panels, which come from the second-level cache.
-inline constexpr int64_t words_ahead = 8;
+/// The prefetch distance, in words, for the right panels, which come from the L2 cache.
+inline constexpr int64_t prefetch_words = 8;
 
 template <bool is_bfloat16>
 Floats multiply_add(Words left, Words right, Floats sum) {
@@ -42,12 +42,13 @@ struct Tile {
   const float* addend;
   float* out;
   int64_t rows, columns;
-  /// What it asks for while it works: its share of the next left panel, as runs of the product's `words`.
-  const Word* ahead;
+  /// This tile's part of the next left panel, which it prefetches while it computes. It consists of `runs`
+  /// arrays of the product's `words`.
+  const Word* prefetch;
   int64_t runs, run_stride;
 };
 
-/// For the last columns, and for a transposed `out`. `sums` is [panel_rows, tile_columns].
+/// The slow path, for the last columns and for a transposed `out`. `sums` is [panel_rows, tile_columns].
 [[gnu::noinline]] inline void write_scattered(const PanelProduct& product, const Tile& tile, float* sums) {
   const FloatMatrix addend = product.addend;
   const FloatMatrix out = product.out;
@@ -114,7 +115,7 @@ template <bool is_bfloat16, int64_t vectors>
     }
     // A wide tile has no registers to spare for this, and gains little.
     for (int64_t index = 0; vectors <= 2 && index < vectors; index += cache_line_words / lanes) {
-      __builtin_prefetch(vector(index) + words_ahead * panel_columns);
+      __builtin_prefetch(vector(index) + prefetch_words * panel_columns);
     }
     offset += product.word_stride;
     right += product.right_word_stride;
@@ -122,8 +123,8 @@ template <bool is_bfloat16, int64_t vectors>
   int64_t word = 0;
   for (; word + cache_line_words <= product.words; word += cache_line_words) {
     for (int64_t run = 0; run < tile.runs; ++run)
-      __builtin_prefetch(tile.ahead + run * tile.run_stride + word, 0, 2);
-      // Unrolled, it is no faster, and GCC spills sums.
+      __builtin_prefetch(tile.prefetch + run * tile.run_stride + word, 0, 2);
+      // Unrolling is no faster here, and makes GCC spill the accumulators.
 #pragma GCC unroll 1
     for (int64_t within = 0; within < cache_line_words; ++within) step();
   }
@@ -134,7 +135,7 @@ template <bool is_bfloat16, int64_t vectors>
 template <bool is_bfloat16>
 [[gnu::noinline]] void multiply_panels(const PanelProduct& product) {
   const int64_t tiles = (product.columns + tile_columns - 1) / tile_columns;
-  const int64_t share = product.streams ? (panel_rows + tiles - 1) / tiles : 0;
+  const int64_t runs_per_tile = product.prefetches ? (panel_rows + tiles - 1) / tiles : 0;
   Tile tile{.left = product.left,
             .run_stride = product.word_stride == 1 ? product.row_stride : product.words};
   for (int64_t row = 0; row < product.rows; row += panel_rows, tile.left += product.panel_stride) {
@@ -145,9 +146,9 @@ template <bool is_bfloat16>
       tile.addend = product.addend.data ? element(product.addend, row, column) : nullptr;
       tile.out = element(product.out, row, column);
       tile.columns = smaller(rest > tile_columns - lanes ? tile_columns : panel_columns, rest);
-      tile.ahead = tile.left + product.panel_stride + index * share * tile.run_stride;
-      tile.runs = smaller(share, panel_rows - index * share);
-      for (int64_t line = 0; product.streams && line < panel_rows; ++line) {
+      tile.prefetch = tile.left + product.panel_stride + index * runs_per_tile * tile.run_stride;
+      tile.runs = smaller(runs_per_tile, panel_rows - index * runs_per_tile);
+      for (int64_t line = 0; product.prefetches && line < panel_rows; ++line) {
         for (int64_t last = tile.columns - 1; last >= 0; last -= 2 * cache_line_words) {
           __builtin_prefetch(element(product.out, row + line, column + last), 1);
         }

@@ -1,8 +1,8 @@
 #pragma once
 
-// Vectors as wide as the instruction set's, and the arithmetic that the kernels share.
-// Everything in this folder is in a namespace named for the instruction set, so that its builds share no
-// symbol.
+// SIMD vector types of the instruction set's width, and the arithmetic that the kernels share. Everything in
+// this folder is in a namespace named after the instruction set, so that the builds for different sets share
+// no symbol.
 
 #include <cstring>
 #include <limits>
@@ -27,8 +27,9 @@ using Words = uint32_t __attribute__((vector_size(4 * lanes)));
 using Integers = int32_t __attribute__((vector_size(4 * lanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * lanes)));
 
-/// The count of a whole vector, as a type, so that only a row's last vector pays for being partial.
-using Whole = std::integral_constant<int64_t, lanes>;
+/// The lane count of a full vector, as a compile-time constant, so that only a row's last vector needs code
+/// for partial loads.
+using FullVector = std::integral_constant<int64_t, lanes>;
 
 template <typename To, typename From>
 To as(From from) {
@@ -49,7 +50,7 @@ inline Floats splat(float value) {
   return value - Floats{};
 }
 
-/// The vector whose lane i is `lane_value(i)`. The compiler makes shuffles of those that pick other lanes.
+/// Returns the vector whose lane i is `lane_value(i)`. The compiler turns lane permutations into shuffles.
 template <typename Vector, typename Function>
 Vector from_lanes(Function lane_value) {
   return [&]<size_t... lane>(std::index_sequence<lane...>) {
@@ -58,20 +59,20 @@ Vector from_lanes(Function lane_value) {
   (std::make_index_sequence<sizeof(Vector) / 4>());
 }
 
-inline Words counting_from(int64_t first) {
+inline Words lane_indices(int64_t first) {
   return from_lanes<Words>([](uint32_t lane) { return lane; }) + static_cast<uint32_t>(first);
 }
 
-/// `values` in the first `count` lanes, and `fill` in the others.
+/// Returns `values` in the first `count` lanes, and `fill` in the others.
 inline Floats first_lanes(Floats values, int64_t count, float fill = 0) {
-  return count == lanes ? values : (counting_from(0) < static_cast<uint32_t>(count) ? values : splat(fill));
+  return count == lanes ? values : (lane_indices(0) < static_cast<uint32_t>(count) ? values : splat(fill));
 }
 
 /// Calls `visit(index, count)` for each vector of a row.
 template <typename Visit>
 void for_each_vector(int64_t length, Visit visit) {
   int64_t index = 0;
-  for (; index + lanes <= length; index += lanes) visit(index, Whole{});
+  for (; index + lanes <= length; index += lanes) visit(index, FullVector{});
   if (index < length) visit(index, length - index);
 }
 
@@ -114,16 +115,16 @@ inline void store(Array target, Floats values, int64_t count = lanes) {
   std::memcpy(target.data, &halves, count * sizeof(uint16_t));
 }
 
-/// Folds a vector's lanes into one by `combine`.
+/// Reduces a vector's lanes to one value with `combine`.
 template <int64_t distance = lanes / 2, typename Combine>
-float fold_lanes(Floats values, Combine combine) {
+float reduce_lanes(Floats values, Combine combine) {
   values = combine(values, from_lanes<Floats>([&](size_t lane) { return values[lane ^ distance]; }));
-  if constexpr (distance > 1) return fold_lanes<distance / 2>(values, combine);
+  if constexpr (distance > 1) return reduce_lanes<distance / 2>(values, combine);
   return values[0];
 }
 
 inline float sum_of_lanes(Floats values) {
-  return fold_lanes(values, [](Floats left, Floats right) { return left + right; });
+  return reduce_lanes(values, [](Floats left, Floats right) { return left + right; });
 }
 
 /// The sum of `term(index, count)` over the vectors of a row.
@@ -135,22 +136,23 @@ float sum_over(int64_t length, Term term) {
   return sum_of_lanes(total);
 }
 
-/// It passes over NaN.
+/// Returns the maximum, ignoring NaN.
 inline float largest(const float* values, int64_t length) {
   Floats top = splat(-infinity);
   for_each_vector(length, [&](int64_t index, auto count) {
     top = larger(first_lanes(load(values + index, count), count, -infinity), top);
   });
-  return fold_lanes(top, [](Floats left, Floats right) { return larger(left, right); });
+  return reduce_lanes(top, [](Floats left, Floats right) { return larger(left, right); });
 }
 
 inline Floats square_root(Floats values) {
   return from_lanes<Floats>([&](size_t lane) { return __builtin_sqrtf(values[lane]); });
 }
 
-/// e^x to about 2e-7 of itself. It is 0 below -87, stops growing at 88, and keeps NaN.
+/// Computes e^x with a relative error of about 2e-7. It returns 0 below -87, saturates at 88, and propagates
+/// NaN.
 inline Floats exp(Floats x) {
-  // Adding 1.5 * 2^23 rounds to a whole number, which it leaves in the low bits.
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
   constexpr float rounder = 0x1.8p23F;
   const Floats bounded = smaller(splat(88), x);
   const Floats shifted = bounded * 1.44269504F + rounder;

@@ -3,12 +3,12 @@
 
 namespace burnish::ops::cuda {
 
-/// Unless told that one block a multiprocessor will do, ptxas spills registers to fit two of the sampler's.
+/// Without a minimum of one block per SM, ptxas spills the sampler's registers to fit two blocks.
 template <typename Arguments>
-constexpr int least_blocks = std::is_same_v<Arguments, Sample> ? 1 : 0;
+constexpr int min_blocks = std::is_same_v<Arguments, Sample> ? 1 : 0;
 
 template <typename Arguments>
-__global__ void __launch_bounds__(threads_of<Arguments>, least_blocks<Arguments>)
+__global__ void __launch_bounds__(threads_of<Arguments>, min_blocks<Arguments>)
     entry(const Arguments arguments) {
   run(arguments);
 }

@@ -13,13 +13,14 @@
 namespace burnish::ops::cuda {
 namespace {
 
-/// Each graph has a memory pool of its own, which the allocator would keep after it and never use again.
+/// Each graph has its own memory pool. Release it with the graph, or the allocator would keep it and never
+/// use it again.
 void delete_with_pool(at::cuda::CUDAGraph* graph) noexcept {
   try {
     const auto pool = std::unique_ptr<at::cuda::CUDAGraph>(graph)->pool();
     c10::cuda::CUDACachingAllocator::emptyCache(pool);
   } catch (const c10::Error&) {
-    // The capture or the device has failed, and that error is already on its way.
+    // The capture or the device has failed, and that error is already propagating.
   }
 }
 
@@ -38,7 +39,7 @@ std::function<void()> capture_graph(c10::Device device, const std::function<void
     failure = std::current_exception();
   }
   graph->capture_end();
-  // cuBLAS's workspace now lies in this graph's memory, which it would keep from ever being freed.
+  // cuBLAS's workspace is now in this graph's memory pool, and would prevent the pool from being freed.
   at::cuda::clearCublasWorkspaces();
   if (failure) std::rethrow_exception(failure);
   return [graph] { graph->replay(); };

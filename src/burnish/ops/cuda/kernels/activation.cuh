@@ -9,7 +9,8 @@ struct ValueAndSlope {
   float slope;
 };
 
-/// x * sigmoid(inner), where `inner` is a function of x with the given slope.
+/// Returns x * sigmoid(inner) and its derivative, where `inner` is a function of x with derivative
+/// `inner_slope`.
 __device__ __forceinline__ ValueAndSlope self_gated(float x, float inner, float inner_slope) {
   const float gate = __fdividef(1.0F, 1.0F + __expf(-inner));
   return {x * gate, gate * (1.0F + x * (1.0F - gate) * inner_slope)};

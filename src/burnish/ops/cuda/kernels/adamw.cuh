@@ -12,7 +12,7 @@ __device__ __forceinline__ void run(const SumOfSquares& in) {
     sum += (values[0] * values[0] + values[1] * values[1]) + (values[2] * values[2] + values[3] * values[3]);
   }
   sum = block_reduce<block_threads>(sum, Plus());
-  if (threadIdx.x == 0) in.shares[blockIdx.x] = sum;
+  if (threadIdx.x == 0) in.partials[blockIdx.x] = sum;
 }
 
 __device__ __forceinline__ void run(const AdamW& in) {
@@ -29,8 +29,8 @@ __device__ __forceinline__ void run(const AdamW& in) {
 #pragma unroll
   for (int i = 0; i < pack_size; ++i) {
     const float gradient = gradients[i] * in.gradient_scale;
-    first[i] = old_first[i] + in.first_rate * (gradient - old_first[i]);
-    second[i] = in.beta2 * old_second[i] + in.second_rate * gradient * gradient;
+    first[i] = old_first[i] + in.one_minus_beta1 * (gradient - old_first[i]);
+    second[i] = in.beta2 * old_second[i] + in.one_minus_beta2 * gradient * gradient;
     const float denominator = sqrtf(second[i]) / in.second_correction_root + in.epsilon;
     master[i] = old_master[i] * in.decay - in.step_size * (first[i] / denominator);
   }

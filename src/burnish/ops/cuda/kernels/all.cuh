@@ -1,6 +1,6 @@
 #pragma once
 
-// `run(arguments)` for every kind of Kernel: what one thread does.
+// Defines `run(arguments)`, the code of one thread, for every type in `Kernel`.
 
 #include "burnish/ops/cuda/kernels/activation.cuh"
 #include "burnish/ops/cuda/kernels/adamw.cuh"

@@ -12,8 +12,9 @@ __device__ __forceinline__ void run(const Dropout<T>& in) {
   const auto input = row_of(in.input, token, in.width).load(column);
   const RandomKey key = derive_key(in.keys[token], in.site);
   row_of(in.output, token, in.width).store(column, [&](int i) {
-    return random_bits(key, static_cast<uint32_t>(column + i)) < in.threshold ? 0.0F
-                                                                              : input[i] / in.kept_share;
+    return random_bits(key, static_cast<uint32_t>(column + i)) < in.threshold
+               ? 0.0F
+               : input[i] / in.keep_probability;
   });
 }
 

@@ -11,7 +11,7 @@ __device__ __forceinline__ void run(const ScoreLogits& in) {
   const float scale = 1.0F / in.temperature;
 
   SoftmaxSums sums = SoftmaxSums::none();
-  for_each_run<threads>(row, [&](const Logits& logits) { sums.add(logits, scale); });
+  for_each_chunk<threads>(row, [&](const Logits& logits) { sums.add(logits, scale); });
   sums = sums.over_block<threads>(scale);
   if (threadIdx.x != 0) return;
 
@@ -31,13 +31,13 @@ __device__ __forceinline__ void run(const LogitGradients<T>& in) {
   const int64_t target = in.targets[token] - column;
   const float log_sum_exp = in.log_sum_exp[token];
   const float entropy = in.entropy[token];
-  const float by_log_prob = in.log_prob_gradients[token] * scale;
-  const float by_entropy = in.entropy_gradients == nullptr ? 0.0F : in.entropy_gradients[token] * scale;
+  const float grad_log_prob = in.log_prob_gradients[token] * scale;
+  const float grad_entropy = in.entropy_gradients == nullptr ? 0.0F : in.entropy_gradients[token] * scale;
 
   row_of(in.out, token, in.vocabulary).store(column, [&](int i) {
     const float log_prob = finite_exponent(logits[i] * scale - log_sum_exp);
     const float prob = __expf(log_prob);
-    return by_log_prob * ((i == target ? 1.0F : 0.0F) - prob) - by_entropy * prob * (log_prob + entropy);
+    return grad_log_prob * ((i == target ? 1.0F : 0.0F) - prob) - grad_entropy * prob * (log_prob + entropy);
   });
 }
 

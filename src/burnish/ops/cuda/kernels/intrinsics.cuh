@@ -1,6 +1,7 @@
 #pragma once
 
-// The kernels use these and CUDA's built-ins, and nothing else of a GPU. The tests define both for the host.
+// These functions and CUDA's built-ins are the only GPU features that the kernels use. The tests emulate both
+// on the host.
 
 #include <cfloat>
 #include <cmath>
@@ -10,21 +11,22 @@
 
 namespace burnish::ops::cuda {
 
-/// The block's one uninitialised `T` in shared memory.
+/// Returns the block's uninitialised `T` in shared memory. There is one for each type.
 template <typename T>
 __device__ __forceinline__ T& shared() {
   __shared__ T value;
   return value;
 }
 
-/// Two floats as the nearest bfloat16s, the first in the low half.
+/// Rounds two floats to the nearest bfloat16 values, and packs the first into the low half.
 __device__ __forceinline__ uint32_t round_pair(float low, float high) {
   uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   return pair;
 }
 
-/// The warp's sum [16, 8] += left [16, 16] · right [16, 8], from pairs of bfloat16, in PTX's fragment layout.
+/// A warp-level MMA: sum [16, 8] += left [16, 16] · right [16, 8]. The operands are pairs of bfloat16 in
+/// PTX's fragment layout.
 __device__ __forceinline__ void multiply_fragments(float (&sum)[4], const uint32_t (&left)[4],
                                                    const uint32_t (&right)[2]) {
   asm volatile(

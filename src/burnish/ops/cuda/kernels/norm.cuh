@@ -1,14 +1,14 @@
 #pragma once
 
-// A row is read once a pass. After the first, it comes from the first-level cache.
+// These kernels make several passes over a row. After the first pass, it comes from the L1 cache.
 
 #include "burnish/ops/cuda/kernels/reduce.cuh"
 #include "burnish/ops/cuda/kernels/row.cuh"
 
 namespace burnish::ops::cuda {
 
-/// The block's sum over a row. `terms_at(column)` loads a pack and returns a function from an index in it to
-/// a term.
+/// Sums over a row with the whole block. `terms_at(column)` loads a pack, and returns a function that maps an
+/// index in the pack to a term.
 template <typename Terms>
 __device__ __forceinline__ auto sum_over_row(int64_t width, Terms terms_at) {
   decltype(terms_at(0)(0)) sum = {};
@@ -60,7 +60,7 @@ struct NormSums {
 };
 
 template <typename T>
-__device__ __forceinline__ void differentiate_norm(const AddNormBackward<T>& in, int64_t token) {
+__device__ __forceinline__ void norm_backward_row(const AddNormBackward<T>& in, int64_t token) {
   const Row<const float> sums = row_of(in.sum, token, in.width);
   const Row<const T> gradients = row_of(in.normed_gradient, token, in.width);
   const Row<const T> weights = row_of(in.weight, 0, in.width);
@@ -76,30 +76,30 @@ __device__ __forceinline__ void differentiate_norm(const AddNormBackward<T>& in,
     };
   });
   const float scale = rsqrtf(total.squares / in.width + in.epsilon);
-  const float along_normed = total.products * scale / in.width;
-  const float along_mean = in.is_centred ? total.gradients / in.width : 0.0F;
+  const float projection = total.products * scale / in.width;
+  const float mean_gradient = in.is_centred ? total.gradients / in.width : 0.0F;
 
-  const Row<float> weight_shares = row_of(in.weight_shares, blockIdx.x, in.width);
-  const Row<float> bias_shares = row_of(in.bias_shares, blockIdx.x, in.width);
+  const Row<float> weight_partials = row_of(in.weight_partials, blockIdx.x, in.width);
+  const Row<float> bias_partials = row_of(in.bias_partials, blockIdx.x, in.width);
   for_each_pack(in.width, [&](int64_t column) {
-    const auto later = row_of(in.later_gradient, token, in.width).load(column);
-    const auto weight_share = weight_shares.load(column);
-    const auto bias_share = bias_shares.load(column);
+    const auto later = row_of(in.residual_gradient, token, in.width).load(column);
+    const auto weight_partial = weight_partials.load(column);
+    const auto bias_partial = bias_partials.load(column);
     const auto sum = sums.load(column);
     const auto gradient = gradients.load(column);
     const auto weight = weights.load(column);
     const auto normed = [&](int i) { return (sum[i] - mean) * scale; };
     row_of(in.sum_gradient, token, in.width).store(column, [&](int i) {
-      return later[i] + scale * (gradient[i] * weight[i] - along_mean - normed(i) * along_normed);
+      return later[i] + scale * (gradient[i] * weight[i] - mean_gradient - normed(i) * projection);
     });
-    weight_shares.store(column, [&](int i) { return weight_share[i] + gradient[i] * normed(i); });
-    bias_shares.store(column, [&](int i) { return bias_share[i] + gradient[i]; });
+    weight_partials.store(column, [&](int i) { return weight_partial[i] + gradient[i] * normed(i); });
+    bias_partials.store(column, [&](int i) { return bias_partial[i] + gradient[i]; });
   });
 }
 
 template <typename T>
 __device__ __forceinline__ void run(const AddNormBackward<T>& in) {
-  for (int64_t token = blockIdx.x; token < in.tokens; token += gridDim.x) differentiate_norm(in, token);
+  for (int64_t token = blockIdx.x; token < in.tokens; token += gridDim.x) norm_backward_row(in, token);
 }
 
 }  // namespace burnish::ops::cuda

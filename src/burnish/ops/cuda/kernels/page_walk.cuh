@@ -1,7 +1,8 @@
 #pragma once
 
-// A warp attends with a tile of 16 queries, which may belong to several sequences, a page at a time on the
-// tensor cores. A page that several of the queries list, as a group lists its prompt's, is read once for all.
+// A warp computes attention on the tensor cores for a tile of 16 queries, which may belong to several
+// sequences, one page at a time. A page that several queries share, such as a page of a group's prompt, is
+// read only once.
 
 #include "burnish/ops/cuda/kernels/reduce.cuh"
 #include "burnish/ops/cuda/kernels/tile_product.cuh"
@@ -9,7 +10,7 @@
 namespace burnish::ops::cuda {
 
 static_assert(page_tokens == 16 && attention_tile_queries == 16 && attention_tile_columns == 64,
-              "The lanes' shares below follow from the shape of multiply_tiles.");
+              "The division of work among lanes below depends on the shape of multiply_tiles.");
 
 /// The slots [first, end) of a page.
 struct SlotRange {
@@ -17,8 +18,9 @@ struct SlotRange {
   int end;
 };
 
-/// One query head of one sequence. The listed pages are taken as one array of entries, in which it sees
-/// [first_entry, end_entry) but for the unwritten rest of the prompt's last page. The default sees nothing.
+/// One query head of one sequence. Its pages are treated as one array of entries. It attends to [first_entry,
+/// end_entry), except for the unused end of the prompt's last page. A default-constructed query attends to
+/// nothing.
 template <typename T>
 struct PagedQuery {
   Row<const T> vector = {nullptr, 0};
@@ -27,45 +29,45 @@ struct PagedQuery {
   int first_entry = 0;
   int end_entry = 0;
 
-  __device__ __forceinline__ SlotRange slots_in(int listed) const {
+  __device__ __forceinline__ SlotRange slots_in(int page_index) const {
     constexpr int slots = page_tokens;
-    const int start = listed * slots;
+    const int start = page_index * slots;
     const int end = start < prompt_length ? min(end_entry, prompt_length) : end_entry;
     return {max(first_entry - start, 0), min(end - start, slots)};
   }
 };
 
-/// A lane's share of a query's running softmax.
-struct Running {
+/// One lane's part of a query's online softmax.
+struct OnlineSoftmax {
   float largest = -FLT_MAX;
   float total = 0;        ///< Over this lane's keys only.
   float output[16] = {};  ///< The tile's columns from 16 * quarter.
 };
 
-/// A lane has the queries `line` and `line + 8` of the tile. The whole warp makes each call.
+/// Each lane holds the queries `line` and `line + 8` of the tile. The whole warp must make each call.
 template <typename T>
 struct PageWalk {
   PagedQuery<T> queries[2];
-  const T* keys;    ///< Of the key head, in page 0.
-  const T* values;  ///< Likewise.
+  const T* keys;    ///< The key head's keys in page 0.
+  const T* values;  ///< The key head's values in page 0.
   int64_t page_stride;
   int width;
   int first_column;
   float scale;
-  Running running[2] = {};
+  OnlineSoftmax running[2] = {};
   int line = static_cast<int>(threadIdx.x) % warp_lanes / 4;
   int quarter = static_cast<int>(threadIdx.x) % 4;
 
-  /// Attends to the pages that the queries list at `first`, `first + step` and so on.
+  /// Attends to the pages at indices `first`, `first + step` and so on in the queries' page tables.
   __device__ __forceinline__ void walk(int first, int step) {
     const int end_entry = __reduce_max_sync(whole_warp, max(queries[0].end_entry, queries[1].end_entry));
-    for (int listed = first; listed * page_tokens < end_entry; listed += step) {
+    for (int page_index = first; page_index * page_tokens < end_entry; page_index += step) {
       SlotRange slots[2];
       int wanted[2];
 #pragma unroll
       for (int q = 0; q < 2; ++q) {
-        slots[q] = queries[q].slots_in(listed);
-        wanted[q] = slots[q].first < slots[q].end ? static_cast<int>(queries[q].pages[listed]) : -1;
+        slots[q] = queries[q].slots_in(page_index);
+        wanted[q] = slots[q].first < slots[q].end ? static_cast<int>(queries[q].pages[page_index]) : -1;
       }
       while (true) {
         const int page = __reduce_max_sync(whole_warp, max(wanted[0], wanted[1]));
@@ -81,13 +83,14 @@ struct PageWalk {
     }
   }
 
-  /// Where multiply_tiles leaves this lane's four scores for a query.
+  /// Returns the page slot of each of the four scores that `multiply_tiles` gives this lane for a query.
   __device__ __forceinline__ int slot_of(int index) const {
     return index / 2 * 8 + 2 * quarter + index % 2;
   }
 
   __device__ __forceinline__ void attend(int page, const SlotRange (&seen)[2]) {
-    // A slot that no query sees may hold NaN, which a weight of zero would not stop, so it is not loaded.
+    // A slot that no query attends to may hold NaN. Multiplying by zero would not remove that, so the slot is
+    // not loaded.
     const int first = -__reduce_max_sync(whole_warp, -min(seen[0].first, seen[1].first));
     const int end = __reduce_max_sync(whole_warp, max(seen[0].end, seen[1].end));
     const auto row_in = [&](const T* cache, int slot) {
@@ -106,12 +109,12 @@ struct PageWalk {
     for (int column = 0; column < width; column += 64) add_scores(scores, page_keys, column);
 
     Operand<T> weights[2];
-    float shrink[2];
+    float rescale[2];
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
       const int at = 2 * q;
       const float own[4] = {scores[0][at], scores[0][at + 1], scores[1][at], scores[1][at + 1]};
-      weights[q] = weigh(own, seen[q], running[q], shrink[q]);
+      weights[q] = update_softmax(own, seen[q], running[q], rescale[q]);
     }
 
 #pragma unroll
@@ -122,8 +125,8 @@ struct PageWalk {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float& output = running[i / 2].output[i % 2 * 8 + column];
-        // The test keeps one sequence's infinities from its neighbours.
-        if (seen[i / 2].end > 0) output = output * shrink[i / 2] + sum[i];
+        // This condition stops one sequence's infinities from reaching the other sequences in the tile.
+        if (seen[i / 2].end > 0) output = output * rescale[i / 2] + sum[i];
       }
     }
   }
@@ -151,9 +154,10 @@ struct PageWalk {
     }
   }
 
-  /// Takes a query's scores into its softmax. Returns their weights, and sets the factor for the older ones.
-  __device__ __forceinline__ Operand<T> weigh(const float (&scores)[4], SlotRange seen, Running& softmax,
-                                              float& shrink) const {
+  /// Updates a query's online softmax with new scores. Returns their weights, and sets `rescale` to the
+  /// factor for the earlier output.
+  __device__ __forceinline__ Operand<T> update_softmax(const float (&scores)[4], SlotRange seen,
+                                                       OnlineSoftmax& softmax, float& rescale) const {
     float weights[4];
     float largest = softmax.largest;
 #pragma unroll
@@ -161,10 +165,10 @@ struct PageWalk {
       weights[i] = slot_of(i) >= seen.first && slot_of(i) < seen.end ? scores[i] * scale : -INFINITY;
       largest = fmaxf(largest, weights[i]);
     }
-    largest = warp_reduce<4>(largest, Larger());
-    shrink = __expf(softmax.largest - largest);
+    largest = warp_reduce<4>(largest, Max());
+    rescale = __expf(softmax.largest - largest);
     softmax.largest = largest;
-    softmax.total *= shrink;
+    softmax.total *= rescale;
 #pragma unroll
     for (float& weight : weights) {
       weight = __expf(weight - largest);

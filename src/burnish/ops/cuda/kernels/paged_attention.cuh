@@ -1,6 +1,6 @@
 #pragma once
 
-// The warps of a block, and of the other splits, take a tile's pages in turn. Their softmaxes are then
+// A tile's pages are dealt round-robin to the warps of all its splits. Their partial softmax results are then
 // merged.
 
 #include "burnish/ops/cuda/kernels/page_walk.cuh"
@@ -9,12 +9,12 @@ namespace burnish::ops::cuda {
 
 inline constexpr int attention_warps = block_threads / warp_lanes;
 
-/// What each warp found for each query of the tile.
+/// Each warp's partial result for each query of the tile.
 struct WarpResults {
   float largest[attention_warps][attention_tile_queries];
   float total[attention_warps][attention_tile_queries];
   float output[attention_warps][attention_tile_queries]
-              [attention_tile_columns + 1];  ///< Padded over the banks.
+              [attention_tile_columns + 1];  ///< Padded to avoid bank conflicts.
 };
 
 /// The work of this block.
@@ -25,27 +25,27 @@ struct AttentionTile {
   int key_head = static_cast<int>(blockIdx.y) % static_cast<int>(in.heads.keys);
   int first_column = static_cast<int>(blockIdx.y) / static_cast<int>(in.heads.keys) * attention_tile_columns;
 
-  struct Place {
+  struct QueryIndex {
     bool exists;
     int64_t sequence;
     int64_t head;
   };
 
-  __device__ __forceinline__ Place place_of(int query) const {
+  __device__ __forceinline__ QueryIndex index_of(int query) const {
     const int index = static_cast<int>(blockIdx.x) * in.tile_queries + query;
     return {query < in.tile_queries && index / group < in.sequences, index / group,
             key_head * group + index % group};
   }
 
   __device__ __forceinline__ PagedQuery<T> query_at(int query) const {
-    const Place place = place_of(query);
+    const QueryIndex place = index_of(query);
     if (!place.exists) return {};
     const int64_t prompt_length = in.prompt_lengths[place.sequence];
     const int64_t position = in.positions[place.sequence];
     const int64_t gap = (page_tokens - prompt_length % page_tokens) % page_tokens;
     const auto entry = [&](int64_t at) { return static_cast<int>(at < prompt_length ? at : at + gap); };
     const int64_t row = place.sequence * (in.heads.queries + 2 * in.heads.keys) + place.head;
-    return {row_of(in.qkv, row, in.heads.width), in.pages + place.sequence * in.most_pages,
+    return {row_of(in.qkv, row, in.heads.width), in.pages + place.sequence * in.max_pages,
             static_cast<int>(prompt_length),
             entry(in.window > 0 && position >= in.window ? position - in.window + 1 : 0),
             entry(position) + 1};
@@ -66,7 +66,7 @@ struct AttentionTile {
 
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
-      const Running& running = walk.running[q];
+      const OnlineSoftmax& running = walk.running[q];
       const int query = line + 8 * q;
       const float total = warp_reduce<4>(running.total, Plus());
       if (walk.quarter == 0) {
@@ -78,12 +78,12 @@ struct AttentionTile {
     }
   }
 
-  /// A thread has one pack of one query.
+  /// Each thread merges one pack of one query.
   __device__ __forceinline__ void merge(const WarpResults& results) const {
     static_assert(attention_tile_queries * attention_tile_columns == tile_size);
     const int query = static_cast<int>(threadIdx.x) * pack_size / attention_tile_columns;
     const int column = static_cast<int>(threadIdx.x) * pack_size % attention_tile_columns;
-    const Place place = place_of(query);
+    const QueryIndex place = index_of(query);
     if (!place.exists) return;
 
     float largest = -FLT_MAX;
@@ -97,9 +97,9 @@ struct AttentionTile {
       for (int i = 0; i < pack_size; ++i) sum[i] += weight * results.output[warp][query][column + i];
     }
 
-    // A split may have had no page of this query's.
-    const float share = total == 0 ? 0.0F : 1.0F / total;
-    const auto output = [&](int i) { return sum[i] * share; };
+    // The total is 0 if this split had none of the query's pages.
+    const float inverse_total = total == 0 ? 0.0F : 1.0F / total;
+    const auto output = [&](int i) { return sum[i] * inverse_total; };
     const int64_t row = (blockIdx.z * in.sequences + place.sequence) * in.heads.queries + place.head;
     row_of(in.output, row, in.heads.width).store(first_column + column, output);
     row_of(in.split_outputs, row, in.heads.width).store(first_column + column, output);

@@ -1,20 +1,20 @@
 #pragma once
 
-// The kernels on either side of attention, which work on a token's row of `qkv` or of its gradient.
+// The kernels that run before and after attention, on one token's row of `qkv` or of its gradient.
 
 #include "burnish/ops/cuda/kernels/row.cuh"
 
 namespace burnish::ops::cuda {
 
-/// Turns and stores one pack from each half of a head. Heads are numbered along `qkv`.
+/// Rotates and stores one pack from each half of a head. `head` indexes all the heads of `qkv`.
 template <typename T>
-__device__ __forceinline__ void turn_and_store(const Rope<T>& in, int64_t token, int head, int column) {
+__device__ __forceinline__ void rotate_and_store(const Rope<T>& in, int64_t token, int head, int column) {
   const Heads heads = in.heads;
   const int64_t half = heads.width / 2;
   const bool is_value = head >= heads.queries + heads.keys;
-  const bool turns = in.rotation != nullptr && !is_value;
+  const bool rotates = in.rotation != nullptr && !is_value;
   const bool is_stored = in.slots != nullptr && head >= heads.queries;
-  if (!turns && !is_stored) return;
+  if (!rotates && !is_stored) return;
 
   T* const vector = in.qkv + (token * (heads.queries + 2 * heads.keys) + head) * heads.width;
   const auto first = row_of(vector, 0, half).load(column);
@@ -24,14 +24,14 @@ __device__ __forceinline__ void turn_and_store(const Rope<T>& in, int64_t token,
   const int64_t slot = is_stored ? in.slots[token] : 0;
   const auto write_to = [&](T* target) {
     row_of(target, 0, half).store(column, [&](int i) {
-      return turns ? first[i] * cosine[i] - second[i] * sine[i] * in.direction : first[i];
+      return rotates ? first[i] * cosine[i] - second[i] * sine[i] * in.direction : first[i];
     });
     row_of(target, 1, half).store(column, [&](int i) {
-      return turns ? second[i] * cosine[i] + first[i] * sine[i] * in.direction : second[i];
+      return rotates ? second[i] * cosine[i] + first[i] * sine[i] * in.direction : second[i];
     });
   };
 
-  if (turns) write_to(vector);
+  if (rotates) write_to(vector);
   if (is_stored) {
     const int64_t key_head = head - heads.queries - (is_value ? heads.keys : 0);
     const int64_t row = (slot / page_tokens * heads.keys + key_head) * page_tokens + slot % page_tokens;
@@ -44,7 +44,7 @@ __device__ __forceinline__ void run(const Rope<T>& in) {
   const int head_packs = static_cast<int>(in.heads.width / 2 + pack_size - 1) / pack_size;
   const int packs = static_cast<int>(in.heads.queries + 2 * in.heads.keys) * head_packs;
   for (int pack = threadIdx.x; pack < packs; pack += block_threads) {
-    turn_and_store(in, blockIdx.x, pack / head_packs, pack % head_packs * pack_size);
+    rotate_and_store(in, blockIdx.x, pack / head_packs, pack % head_packs * pack_size);
   }
 }
 

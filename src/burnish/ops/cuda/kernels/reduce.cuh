@@ -9,7 +9,7 @@ namespace burnish::ops::cuda {
 inline constexpr int warp_lanes = 32;
 inline constexpr uint32_t whole_warp = 0xffffffffU;
 
-/// Combines the values of each run of `lanes` lanes. The whole warp must call it.
+/// Reduces the values within each group of `lanes` lanes. The whole warp must call it.
 template <int lanes = warp_lanes, typename Value, typename Combine>
 __device__ __forceinline__ Value warp_reduce(Value value, Combine combine) {
 #pragma unroll
@@ -47,7 +47,7 @@ struct Plus {
   }
 };
 
-struct Larger {
+struct Max {
   __device__ __forceinline__ float operator()(float left, float right) const { return fmaxf(left, right); }
 };
 

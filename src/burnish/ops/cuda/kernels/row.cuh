@@ -24,8 +24,8 @@ struct alignas(size * sizeof(T) < 16 ? size * sizeof(T) : 16) Pack {
   }
 };
 
-/// An array that is read and written a pack at a time: as one vector where that is aligned and whole, else by
-/// element. Past its end, loads give zero and stores do nothing.
+/// An array that is accessed one pack at a time. An aligned, complete pack uses one vector instruction, and
+/// any other is accessed by element. Out-of-bounds loads return zero, and out-of-bounds stores do nothing.
 template <typename T>
 struct Row {
   T* data;
@@ -81,7 +81,7 @@ struct Row {
   }
 };
 
-/// A row of a matrix [any, width]. That of an absent matrix is empty.
+/// Returns a row of a matrix [any, width]. A null matrix gives an empty row.
 template <typename T>
 __device__ __forceinline__ Row<T> row_of(T* matrix, int64_t row, int64_t width) {
   return matrix == nullptr ? Row<T>{nullptr, 0} : Row<T>{matrix + row * width, width};
@@ -92,7 +92,7 @@ __device__ __forceinline__ int64_t column_in_tile(int64_t tile) {
   return tile * tile_size + int64_t{threadIdx.x} * pack_size;
 }
 
-/// Calls `visit` with the start of each pack that this thread has when its block shares out a row.
+/// Splits a row among the block's threads, and calls `visit` with the start of each of this thread's packs.
 template <typename Visit>
 __device__ __forceinline__ void for_each_pack(int64_t width, Visit visit) {
 #pragma unroll 1

@@ -1,14 +1,14 @@
 #pragma once
 
-// Every filter keeps the tokens whose penalised logit reaches some floor, so nothing is sorted. With no
-// filter the row is read once.
+// Each filter keeps the tokens whose penalised logit reaches some threshold, so no sort is needed. Without a
+// filter the row is read only once.
 
 #include "burnish/core/random.h"
 #include "burnish/ops/cuda/kernels/softmax.cuh"
 
 namespace burnish::ops::cuda {
 
-/// Bits that order as the floats do.
+/// Maps a float to an unsigned integer that sorts in the same order.
 __device__ __forceinline__ uint32_t to_ordered(float value) {
   const uint32_t bits = __float_as_uint(value);
   return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
@@ -18,7 +18,7 @@ __device__ __forceinline__ float from_ordered(uint32_t bits) {
   return __uint_as_float(bits >> 31 != 0 ? bits & 0x7fffffffU : ~bits);
 }
 
-/// The block's view of one row. All threads make each call together.
+/// Samples a token from one row. All threads of the block must make each call together.
 class RowSampler {
  public:
   __device__ __forceinline__ explicit RowSampler(const Sample& in)
@@ -28,33 +28,35 @@ class RowSampler {
         key_(derive_key(in.keys[blockIdx.x], in.positions[blockIdx.x])),
         scale_(1.0F / in.temperature) {}
 
-  struct Drawn {
+  struct SampledToken {
     int token;
     float log_prob;
   };
 
-  __device__ __forceinline__ Drawn sample() const {
+  __device__ __forceinline__ SampledToken sample() const {
     const bool filters = !in_.is_greedy;
-    float floor = -INFINITY;
-    if (filters && in_.top_k > 0 && in_.top_k < in_.vocabulary) floor = fmaxf(floor, kth_largest(in_.top_k));
+    float threshold = -INFINITY;
+    if (filters && in_.top_k > 0 && in_.top_k < in_.vocabulary)
+      threshold = fmaxf(threshold, kth_largest(in_.top_k));
 
     SoftmaxSums top_k = SoftmaxSums::none();
     if (filters && (in_.top_p < 1 || in_.min_p > 0)) {
-      top_k = sums_from(floor);
-      floor = fmaxf(floor, top_k.largest + logf(in_.min_p) * in_.temperature);
+      top_k = sums_above(threshold);
+      threshold = fmaxf(threshold, top_k.largest + logf(in_.min_p) * in_.temperature);
     }
 
-    // A winner inside the nucleus is also the nucleus's winner. One outside rules out all that are no
-    // likelier, and the draw is held again with the same noise.
+    // Top-p uses rejection sampling. If the sampled token is in the nucleus, it is also the Gumbel-max of the
+    // nucleus. Otherwise it and all tokens that are no more likely are excluded, and sampling repeats with
+    // the same noise.
     while (true) {
-      const Drawn drawn = draw_from(floor);
-      if (!filters || in_.top_p >= 1) return drawn;
-      const float above = nextafterf(penalised(drawn.token, row_.data[drawn.token]), INFINITY);
-      const float likelier = sums_from(above).total;
+      const SampledToken sampled = sample_above(threshold);
+      if (!filters || in_.top_p >= 1) return sampled;
+      const float above = nextafterf(penalised(sampled.token, row_.data[sampled.token]), INFINITY);
+      const float likelier = sums_above(above).total;
       const bool is_outside = likelier > 0 && likelier >= in_.top_p * top_k.total;
-      // The floor must rise, so that the loop ends whatever the logits hold.
-      if (!(is_outside && above > floor)) return drawn;
-      floor = above;
+      // The threshold must increase, so that the loop ends for any logits.
+      if (!(is_outside && above > threshold)) return sampled;
+      threshold = above;
     }
   }
 
@@ -71,19 +73,19 @@ class RowSampler {
     return logit < 0 ? logit * in_.repetition_penalty : logit / in_.repetition_penalty;
   }
 
-  /// Penalises the logits, and makes those under `floor`, or NaN, minus infinity.
-  __device__ __forceinline__ Logits kept(Logits logits, float floor) const {
+  /// Applies the repetition penalty, and replaces NaN and logits below `threshold` by -inf.
+  __device__ __forceinline__ Logits kept(Logits logits, float threshold) const {
     if (seen_.size > 0) {
 #pragma unroll
-      for (int i = 0; i < logit_run; ++i)
+      for (int i = 0; i < logits_per_thread; ++i)
         logits.values[i] = penalised(logits.first_token + i, logits.values[i]);
     }
 #pragma unroll
-    for (float& logit : logits.values) logit = logit >= floor ? logit : -INFINITY;
+    for (float& logit : logits.values) logit = logit >= threshold ? logit : -INFINITY;
     return logits;
   }
 
-  /// Radix selection, a byte a pass from the highest.
+  /// Radix selection, with one pass per byte, starting from the most significant.
   __device__ __forceinline__ float kth_largest(uint32_t rank) const {
     constexpr int digits = 256;
     auto& counts = shared<uint32_t[digits]>();
@@ -93,7 +95,7 @@ class RowSampler {
     for (int shift = 24; shift >= 0; shift -= 8) {
       if (threadIdx.x < digits) counts[threadIdx.x] = 0;
       __syncthreads();
-      for_each_run<threads>(row_, [&](const Logits& raw) {
+      for_each_chunk<threads>(row_, [&](const Logits& raw) {
         const Logits logits = kept(raw, -INFINITY);
 #pragma unroll
         for (const float logit : logits.values) {
@@ -111,33 +113,34 @@ class RowSampler {
     return from_ordered(found);
   }
 
-  /// Whenever a token reaches `floor`, the likeliest does, so the totals of different floors compare.
-  __device__ __forceinline__ SoftmaxSums sums_from(float floor) const {
+  /// The maximum logit passes any threshold that another logit passes, so the totals for different thresholds
+  /// have the same scale and can be compared.
+  __device__ __forceinline__ SoftmaxSums sums_above(float threshold) const {
     SoftmaxSums sums = SoftmaxSums::none();
-    for_each_run<threads>(row_, [&](const Logits& raw) { sums.add(kept(raw, floor), scale_); });
+    for_each_chunk<threads>(row_, [&](const Logits& raw) { sums.add(kept(raw, threshold), scale_); });
     return sums.over_block<threads>(scale_);
   }
 
-  /// The token's logit with its noise, or minus infinity if that is surely under `to_beat`.
+  /// Returns the token's logit plus its Gumbel noise, or -inf if that is certainly below `to_beat`.
   __device__ __forceinline__ float score(int token, float logit, float to_beat) const {
     if (in_.is_greedy) return logit;
     const float bits = static_cast<float>(random_bits(key_, static_cast<uint32_t>(token)));
     const float uniform = fminf((bits + 0.5F) * 0x1p-32F, 1.0F - 0x1p-24F);
-    // The noise is under -log(uniform), which spares nearly every token two exact logarithms.
+    // The noise is below -log(uniform). This bound avoids two exact logarithms for nearly every token.
     if (logit * scale_ + (0.01F - __logf(uniform)) < to_beat) return -INFINITY;
     return logit * scale_ - logf(-log1pf(-uniform));
   }
 
-  __device__ __forceinline__ Drawn draw_from(float floor) const {
+  __device__ __forceinline__ SampledToken sample_above(float threshold) const {
     SoftmaxSums sums = SoftmaxSums::none();
     Candidate best = {-INFINITY, 0};
-    for_each_run<threads>(row_, [&](const Logits& raw) {
+    for_each_chunk<threads>(row_, [&](const Logits& raw) {
       sums.add(raw, scale_);
-      const Logits logits = kept(raw, floor);
-      // Starting from the lowest finite score passes over the tokens that were filtered out.
-      const float to_beat = fmaxf(warp_reduce(best.score, Larger()), -FLT_MAX);
+      const Logits logits = kept(raw, threshold);
+      // Starting from the lowest finite score skips the tokens that were filtered out.
+      const float to_beat = fmaxf(warp_reduce(best.score, Max()), -FLT_MAX);
 #pragma unroll
-      for (int i = 0; i < logit_run; ++i) {
+      for (int i = 0; i < logits_per_thread; ++i) {
         const int token = logits.first_token + i;
         const Candidate candidate = {score(token, logits.values[i], to_beat), token};
         if (candidate.score > best.score) best = candidate;
@@ -158,10 +161,10 @@ class RowSampler {
 };
 
 __device__ __forceinline__ void run(const Sample& in) {
-  const RowSampler::Drawn drawn = RowSampler(in).sample();
+  const RowSampler::SampledToken sampled = RowSampler(in).sample();
   if (threadIdx.x != 0) return;
-  in.tokens[blockIdx.x] = drawn.token;
-  in.log_probs[blockIdx.x] = drawn.log_prob;
+  in.tokens[blockIdx.x] = sampled.token;
+  in.log_probs[blockIdx.x] = sampled.log_prob;
 }
 
 }  // namespace burnish::ops::cuda

@@ -1,36 +1,37 @@
 #pragma once
 
-// One pass of a block over a row of logits.
+// An online softmax, computed by one block in one pass over a row of logits.
 
 #include "burnish/ops/cuda/kernels/reduce.cuh"
 #include "burnish/ops/cuda/kernels/row.cuh"
 
 namespace burnish::ops::cuda {
 
-inline constexpr int logit_run = 8;
+inline constexpr int logits_per_thread = 8;
 
 /// The logits of adjacent tokens. Past the vocabulary they are minus infinity.
 struct Logits {
   int first_token;
-  float values[logit_run];
+  float values[logits_per_thread];
 };
 
-/// Shares out a row. All threads call `visit` equally often, so it may shuffle.
+/// Splits a row among the block's threads. All threads call `visit` equally often, so it may use warp
+/// shuffles.
 template <int threads, typename Visit>
-__device__ __forceinline__ void for_each_run(Row<const float> row, Visit visit) {
+__device__ __forceinline__ void for_each_chunk(Row<const float> row, Visit visit) {
   const int size = static_cast<int>(row.size);
-  for (int start = 0; start < size; start += threads * logit_run) {
+  for (int start = 0; start < size; start += threads * logits_per_thread) {
     Logits logits;
-    logits.first_token = start + static_cast<int>(threadIdx.x) * logit_run;
-    const auto pack = row.load<logit_run>(logits.first_token);
+    logits.first_token = start + static_cast<int>(threadIdx.x) * logits_per_thread;
+    const auto pack = row.load<logits_per_thread>(logits.first_token);
 #pragma unroll
-    for (int i = 0; i < logit_run; ++i)
+    for (int i = 0; i < logits_per_thread; ++i)
       logits.values[i] = logits.first_token + i < size ? pack[i] : -INFINITY;
     visit(logits);
   }
 }
 
-/// Keeps an exponent finite, so that its product with its exponential is 0 where that underflows. NaN stays.
+/// Clamps an exponent x to a finite value, so that x * exp(x) is 0 when exp(x) underflows. NaN is preserved.
 __device__ __forceinline__ float finite_exponent(float exponent) {
   return exponent < -1e4F ? -1e4F : exponent;
 }
@@ -38,8 +39,8 @@ __device__ __forceinline__ float finite_exponent(float exponent) {
 /// Running sums over the exponents d = (logit - largest) * scale.
 struct SoftmaxSums {
   float largest;
-  float total;     ///< Of exp(d).
-  float weighted;  ///< Of d * exp(d).
+  float total;     ///< The sum of exp(d).
+  float weighted;  ///< The sum of d * exp(d).
 
   __device__ __forceinline__ static SoftmaxSums none() { return {-FLT_MAX, 0, 0}; }
 
@@ -67,7 +68,7 @@ struct SoftmaxSums {
   template <int threads>
   __device__ __forceinline__ SoftmaxSums over_block(float scale) const {
     SoftmaxSums sums = *this;
-    sums.raise_to(block_reduce<threads>(largest, Larger()), scale);
+    sums.raise_to(block_reduce<threads>(largest, Max()), scale);
     return block_reduce<threads>(sums, [](SoftmaxSums left, SoftmaxSums right) {
       return SoftmaxSums{left.largest, left.total + right.total, left.weighted + right.weighted};
     });

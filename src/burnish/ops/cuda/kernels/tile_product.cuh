@@ -4,14 +4,14 @@
 
 namespace burnish::ops::cuda {
 
-/// The four values that a lane has along the inner dimension of a product, as sums of bfloat16 terms. Three
-/// terms hold a float exactly, so float32 runs on the tensor cores as well.
+/// A lane's four values along the inner dimension of a product, each split into a sum of bfloat16 terms.
+/// Three terms represent a float32 exactly, so float32 can also run on the tensor cores.
 template <typename T>
 struct Operand {
   static constexpr int terms = is_float<T> ? 3 : 1;
   uint32_t pairs[terms][2];
 
-  /// From value(0) to value(3), which `T` must hold exactly.
+  /// Builds an operand from value(0) to value(3), which must be exactly representable in `T`.
   template <typename Value>
   __device__ __forceinline__ static Operand of(Value value) {
     constexpr uint32_t high_half = 0xffff0000U;
@@ -31,22 +31,23 @@ struct Operand {
   }
 };
 
-/// The nearest value that `T` holds.
+/// Rounds to the nearest value of type `T`.
 template <typename T>
 __device__ __forceinline__ float rounded(float value) {
   return is_float<T> ? value : __uint_as_float(round_pair(0.0F, value));
 }
 
-/// The warp's sum [16, 8] += left [16, 16] · right [16, 8].
+/// A warp-level product: sum [16, 8] += left [16, 16] · right [16, 8].
 ///
-/// Lane 4 * line + quarter gives a quarter of the inner dimension (any four indices, the same in each
-/// operand) of the rows `line` and `line + 8` of left, and of the column `line` of right. It gets the columns
-/// 2 * quarter and 2 * quarter + 1 of those rows: sum[0] and sum[1] of the upper, sum[2] and sum[3] of the
-/// lower.
+/// Lane 4 * line + quarter supplies a quarter of the inner dimension (any four indices, the same in each
+/// operand) for the rows `line` and `line + 8` of left, and for the column `line` of right. It receives the
+/// columns 2 * quarter and 2 * quarter + 1 of those rows: sum[0] and sum[1] for the upper row, and sum[2] and
+/// sum[3] for the lower.
 template <typename T>
 __device__ __forceinline__ void multiply_tiles(float (&sum)[4], const Operand<T>& upper,
                                                const Operand<T>& lower, const Operand<T>& right) {
-  // Smallest products first. Those of a higher order are below float32's precision.
+  // The smallest products are added first. Higher-order products are below float32's precision, and are
+  // omitted.
 #pragma unroll
   for (int order = Operand<T>::terms - 1; order >= 0; --order) {
 #pragma unroll

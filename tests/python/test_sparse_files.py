@@ -114,7 +114,7 @@ def test_the_cache_model_has_the_most_shown_rows_and_leaves_the_deltas_alone(mak
 def test_a_folder_that_does_not_fit_is_refused(make, tmp_path):
     table, folder = train(make(), 0), tmp_path / "saved"
     table.save(folder)
-    with pytest.raises(BurnishError, match=r"saved with widths \[3,6\], and here that is \[3,7\]"):
+    with pytest.raises(BurnishError, match=r"saved with widths \[3,6\], but this table has \[3,7\]"):
         make([3, 7]).load(folder)
     with pytest.raises(BurnishError, match='saved with sparse_optimizer "adam"'):
         make(sparse_optimizer="sgd").load(folder)

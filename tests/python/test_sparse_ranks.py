@@ -159,7 +159,8 @@ def disagree(rank, size):
 
 def test_ranks_that_disagree_all_get_an_error(tmp_path):
     for batches, state, widths in on_ranks(2, tmp_path, disagree):
-        assert "as many batches" in batches and "only the rows of rank" in state and "widths is [2]" in widths
+        assert "same number of batches" in batches
+        assert "only the rows of rank" in state and "widths is [2]" in widths
 
 
 def train_on_own_rows(folder):

@@ -9,8 +9,6 @@
 #include "../options.h"
 #include "burnish/sparse/clicks/text.h"
 #include "burnish/sparse/clicks/trainer.h"
-#include "burnish/sparse/contents.h"
-#include "burnish/sparse/exports.h"
 
 namespace burnish::sparse {
 namespace {
@@ -19,7 +17,7 @@ namespace py = pybind11;
 using namespace py::literals;
 
 using Path = std::filesystem::path;
-using SharedRequest = std::shared_ptr<Request>;
+using SharedRequest = std::shared_ptr<LookupRequest>;
 
 template <typename T>
 using Array = py::array_t<T, py::array::c_style | py::array::forcecast>;
@@ -30,7 +28,8 @@ std::span<const T> span_of(const Array<T>& array) {
 }
 
 void bind_table(py::module_& module) {
-  py::class_<Request, SharedRequest>(module, "Request").def_readonly("examples", &Request::examples);
+  py::class_<LookupRequest, SharedRequest>(module, "LookupRequest")
+      .def_readonly("examples", &LookupRequest::examples);
   const auto make = [](const std::string& options, const std::string& device, const World& world) {
     return std::make_unique<Table>(parse_options<TableOptions>(options), at::Device(device), world);
   };
@@ -38,12 +37,12 @@ void bind_table(py::module_& module) {
                           const std::optional<Tensor>& offsets) {
     return table.prepare({examples, keys, offsets.value_or(Tensor())});
   };
-  const auto learn = [](Table& table, const SharedRequest& request, const Tensor& gradient,
-                        const std::optional<Tensor>& clicks, float scale) {
-    table.learn(request, {gradient, clicks.value_or(Tensor()), scale});
+  const auto backward_and_update = [](Table& table, const SharedRequest& request, const Tensor& gradient,
+                                      const std::optional<Tensor>& clicks, float scale) {
+    table.backward_and_update(request, {gradient, clicks.value_or(Tensor()), scale});
   };
   const auto report = [](Table& table) {
-    table.tiers().settle();
+    table.cache().flush_and_trim();
     return table.report();
   };
   const auto dump = [](Table& table) {
@@ -67,11 +66,12 @@ void bind_table(py::module_& module) {
       .def("prepare", prepare, "examples"_a, "keys"_a, "offsets"_a, WithoutGil())
       .def("route", &Table::route, "requests"_a, WithoutGil())
       .def(
-          "announce", [](Table& table, const Requests& all) { table.tiers().announce(all); }, "requests"_a,
-          WithoutGil())
-      .def("forget", [](Table& table) { table.tiers().forget(); })
+          "enqueue", [](Table& table, const LookupRequests& all) { table.cache().enqueue(all); },
+          "requests"_a, WithoutGil())
+      .def("clear_queue", [](Table& table) { table.cache().clear_queue(); })
       .def("look_up", &Table::look_up, "request"_a, "training"_a, WithoutGil())
-      .def("learn", learn, "request"_a, "gradient"_a, "clicks"_a, "scale"_a, WithoutGil())
+      .def("backward_and_update", backward_and_update, "request"_a, "gradient"_a, "clicks"_a, "scale"_a,
+           WithoutGil())
       .def("shrink", &Table::shrink, WithoutGil())
       .def("report", report, WithoutGil())
       .def("rows", &read_rows, "slot"_a, WithoutGil())
@@ -187,7 +187,7 @@ void bind_trainer(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_sparse, module) {
-  // It has the types of errors and of worlds.
+  // That module registers the Error and World types, which this one uses.
   py::module_::import("burnish._engine");
   module.def("has_disk_tier", &has_disk_tier);
   module.def("default_options", [] { return OptionVisitor::write(ClickOptions()).dump(); });

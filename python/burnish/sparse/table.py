@@ -25,7 +25,7 @@ _TIMEOUT_SECONDS = 1800
 class PreparedKeys(NamedTuple):
     """A batch's keys after `SparseTable.prefetch`, which `forward` takes in place of the tensor."""
 
-    request: _sparse.Request
+    request: _sparse.LookupRequest
     table: _sparse.Table
     device: torch.device
 
@@ -115,7 +115,7 @@ class SparseTable(torch.nn.Module):
             prepared = self._prepare([(one, None) if isinstance(one, torch.Tensor) else one for one in found])
             if self.training:
                 with self._locked_engine() as engine:
-                    engine.announce([one.request for one in prepared])
+                    engine.enqueue([one.request for one in prepared])
             return list(zip(taken, prepared, strict=True))
 
         try:
@@ -126,7 +126,7 @@ class SparseTable(torch.nn.Module):
                 present = upcoming
         finally:
             with self._locked_engine() as engine:
-                engine.forget()
+                engine.clear_queue()
 
     def rows(self, slot: int = 0) -> dict[str, torch.Tensor]:
         """Returns a slot's sorted `keys` on this rank, with `values`, `shows`, `clicks` and `admitted`."""
@@ -202,7 +202,7 @@ class SparseTable(torch.nn.Module):
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, anchor: torch.Tensor, table: SparseTable, request: _sparse.Request, clicks: Any
+        context: Any, anchor: torch.Tensor, table: SparseTable, request: _sparse.LookupRequest, clicks: Any
     ) -> torch.Tensor:
         context.step = table, request, None if clicks is None else clicks.detach().clone()
         with table._locked_engine() as engine:
@@ -212,7 +212,7 @@ class _Lookup(torch.autograd.Function):
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[None, ...]:
         table, request, clicks = context.step
         with table._locked_engine() as engine:
-            engine.learn(request, gradients[0].detach(), clicks, 1 / engine.ranks)
+            engine.backward_and_update(request, gradients[0].detach(), clicks, 1 / engine.ranks)
         return None, None, None, None
 
 

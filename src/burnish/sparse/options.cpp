@@ -8,8 +8,8 @@ namespace {
 // In the order of `Optimizer`.
 constexpr std::array<std::string_view, 6> optimizer_names{"sgd",  "adagrad",     "std_adagrad",
                                                           "adam", "shared_adam", "rowwise_adagrad"};
-constexpr int most_width = 1 << 14;  // So that the columns of all slots fit an int32.
-constexpr int most_unseen_days = 254;
+constexpr int max_width = 1 << 14;  // This limit keeps the total columns of all slots within an int32.
+constexpr int max_unseen_days = 254;
 
 Optimizer optimizer_named(std::string_view name) {
   const auto* found = std::find(optimizer_names.begin(), optimizer_names.end(), name);
@@ -55,8 +55,8 @@ void TableOptions::visit(OptionVisitor& option) {
 }
 
 void TableOptions::check() const {
-  require_between("The number of slots", static_cast<double>(slots()), 1, most_slots);
-  for (const int width : widths) require_between("A slot's width", width, first_order ? 0 : 1, most_width);
+  require_between("The number of slots", static_cast<double>(slots()), 1, max_slots);
+  for (const int width : widths) require_between("A slot's width", width, first_order ? 0 : 1, max_width);
   require_one_of("pooling", pooling, {"sum", "mean"});
   require_one_of("gradient_reduction", gradient_reduction, {"sum", "mean"});
   optimizer_named(sparse_optimizer);
@@ -72,15 +72,15 @@ void TableOptions::check() const {
   require_at_least("nonclick_weight", nonclick_weight, 0);
   require_at_least("click_weight", click_weight, 0);
   require_between("show_click_decay", show_click_decay, 0, 1);
-  require_between("delete_after_unseen_days", delete_after_unseen_days, 0, most_unseen_days);
-  require_between("export_unseen_days", export_unseen_days, 0, most_unseen_days);
+  require_between("delete_after_unseen_days", delete_after_unseen_days, 0, max_unseen_days);
+  require_between("export_unseen_days", export_unseen_days, 0, max_unseen_days);
   require_between("cache_rate", cache_rate, 0, 1);
   require_at_least("pass_steps", static_cast<double>(pass_steps), 1);
   require_at_least("host_memory", static_cast<double>(host_memory.value_or(0)), 0);
   require_positive("device_memory", static_cast<double>(device_memory.value_or(1)));
 }
 
-Rule TableOptions::rule() const {
+OptimizerArgs TableOptions::optimizer_args() const {
   return {.optimizer = optimizer_named(sparse_optimizer),
           .learning_rate = sparse_learning_rate,
           .first_order_learning_rate = first_order_learning_rate.value_or(sparse_learning_rate),
@@ -90,7 +90,7 @@ Rule TableOptions::rule() const {
           .epsilon = sparse_epsilon,
           .weight_decay = sparse_weight_decay,
           .weight_bound = weight_bound.value_or(INFINITY),
-          .divides_by_shows = gradient_reduction == "mean",
+          .mean_reduction = gradient_reduction == "mean",
           .initial_range = initial_range,
           .admission_threshold = admission_threshold,
           .nonclick_weight = nonclick_weight,

@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "burnish/core/options.h"
-#include "burnish/sparse/rule.h"
+#include "burnish/sparse/optimizer.h"
 
 namespace burnish::sparse {
 
-/// docs/options.md says what each means.
+/// docs/options.md describes each option.
 struct TableOptions {
-  std::vector<int> widths;  ///< Of each slot's vectors.
+  std::vector<int> widths;  ///< The embedding width of each slot.
   bool first_order = false;
   std::string pooling = "sum";
   int64_t seed = 42;
@@ -50,7 +50,7 @@ struct TableOptions {
   void check() const;
 
   int64_t slots() const { return std::ssize(widths); }
-  Rule rule() const;
+  OptimizerArgs optimizer_args() const;
   std::vector<Layout> layouts() const;
 };
 

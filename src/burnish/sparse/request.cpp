@@ -5,15 +5,16 @@
 namespace burnish::sparse {
 namespace {
 
-/// The offsets as int32 on the host. Kernels trust them.
-Tensor checked_offsets(const Keys& batch, int64_t slots) {
+/// Validates the offsets, since the kernels do not, and returns them as int32 on the host.
+Tensor checked_offsets(const SparseFeatures& batch, int64_t slots) {
   const int64_t count = batch.keys.numel();
   const int64_t bags = slots * batch.examples;
   require(batch.keys.dim() == 1 && batch.keys.scalar_type() == at::kLong,
           "Keys must be a vector of int64, but are {} {}.", c10::toString(batch.keys.scalar_type()),
           batch.keys.sizes());
-  require(std::max(count, bags) < INT32_MAX, "A batch may have {} keys and bags, but has {} and {}.",
-          INT32_MAX - 1, count, bags);
+  require(std::max(count, bags) < INT32_MAX,
+          "A batch may have at most {} keys and as many bags, but has {} keys and {} bags.", INT32_MAX - 1,
+          count, bags);
   if (!batch.offsets.defined()) {
     require(count == bags, "{} examples of {} slots have {} keys, but there are {}.", batch.examples, slots,
             bags, count);
@@ -30,8 +31,9 @@ Tensor checked_offsets(const Keys& batch, int64_t slots) {
   return offsets.to(at::kInt);
 }
 
-/// The bags of some slots alone.
-Keys select_slots(const Keys& batch, const std::vector<int64_t>& slots, const std::vector<int64_t>& bounds) {
+/// Returns the bags of the given slots only.
+SparseFeatures select_slots(const SparseFeatures& batch, const std::vector<int64_t>& slots,
+                            const std::vector<int64_t>& bounds) {
   if (slots.size() + 1 == bounds.size()) return batch;
   std::vector<Tensor> keys;
   std::vector<Tensor> offsets{at::zeros({1}, at::kInt)};
@@ -48,7 +50,7 @@ Keys select_slots(const Keys& batch, const std::vector<int64_t>& slots, const st
 }
 
 /// [slots + 1]: where each slot's keys start.
-std::vector<int64_t> slot_bounds(const Keys& batch, int64_t slots) {
+std::vector<int64_t> slot_bounds(const SparseFeatures& batch, int64_t slots) {
   std::vector<int64_t> bounds(slots + 1);
   const int32_t* const offsets = data_of<int32_t>(batch.offsets);
   for (int64_t slot = 0; slot <= slots; ++slot) {
@@ -77,24 +79,24 @@ std::vector<SlotGroup> group_slots(const TableOptions& options, at::Device devic
   return groups;
 }
 
-Request make_request(const Keys& batch, const std::vector<SlotGroup>& groups, const TableOptions& options,
-                     at::Device device) {
+LookupRequest make_request(const SparseFeatures& batch, const std::vector<SlotGroup>& groups,
+                           const TableOptions& options, at::Device device) {
   const Operators& operators = operators_of(ops::choose_backend(device, options.use_fused_kernels));
   const Tensor offsets = checked_offsets(batch, options.slots());
-  const Keys all{batch.examples, batch.keys.to(device).contiguous(), offsets};
+  const SparseFeatures all{batch.examples, batch.keys.to(device).contiguous(), offsets};
   const std::vector<int64_t> bounds = slot_bounds(all, options.slots());
-  Request request{.examples = batch.examples};
+  LookupRequest request{.examples = batch.examples};
   for (const SlotGroup& group : groups) {
-    const Keys own = select_slots(all, group.slots, bounds);
-    const Distinct distinct = operators.deduplicate(own.keys, slot_bounds(own, group.size()), group.size());
+    const SparseFeatures own = select_slots(all, group.slots, bounds);
+    const UniqueKeys unique = operators.deduplicate(own.keys, slot_bounds(own, group.size()), group.size());
     Bags bags{.examples = batch.examples,
               .values = group.layout.values(),
-              .takes_mean = options.pooling == "mean",
+              .mean_pooling = options.pooling == "mean",
               .columns = group.columns,
               .offsets = offsets.defined() ? own.offsets.to(device) : offsets,
-              .index = distinct.index,
-              .starts = distinct.starts};
-    request.parts.push_back({std::move(bags), distinct.keys.cpu(), distinct.starts});
+              .index = unique.index,
+              .starts = unique.starts};
+    request.parts.push_back({std::move(bags), unique.keys.cpu(), unique.starts});
   }
   return request;
 }

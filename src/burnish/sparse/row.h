@@ -1,10 +1,10 @@
 #pragma once
 
-// A row is the same run of 32-bit words on a device, in RAM, on disk and in a checkpoint:
+// A row has the same layout of 32-bit words on a device, in RAM, on disk and in a checkpoint:
 //
 //   header | the first-order weight's optimizer state | first-order weight | vector | the vector's state
 //
-// No ATen here: CUDA kernels include this file.
+// This file must not include ATen, because CUDA kernels include it.
 
 #include <cstdint>
 
@@ -14,11 +14,12 @@ namespace burnish::sparse {
 
 struct [[gnu::may_alias]] RowHeader {
   enum Flag : uint8_t {
-    admitted = 1,  ///< It has its vector. Until then that reads as zeros, and is not kept.
-    changed = 2,   ///< Updated since the store last had it.
-    stored = 4,    ///< The store has counted it.
-    exported = 8,  ///< Whoever has followed the exports holds it.
-    deleted = 16,  ///< In a file: only a header, which says that the row is gone.
+    /// The row has a vector. Before admission the vector reads as zeros and is not stored.
+    admitted = 1,
+    changed = 2,   ///< The row is dirty: it was updated after the store last saw it.
+    stored = 4,    ///< The store's row count includes this row.
+    exported = 8,  ///< A reader that has applied all the exports holds this row.
+    deleted = 16,  ///< A tombstone, which is only a header and marks the row as deleted.
   };
 
   uint32_t key_low;
@@ -26,7 +27,7 @@ struct [[gnu::may_alias]] RowHeader {
   float show;
   float click;
   float delta_score;   ///< The score gained since it was last exported.
-  uint32_t last_step;  ///< Modulo 2^32. It only orders rows for spilling.
+  uint32_t last_step;  ///< The step of the last update, modulo 2^32. Only eviction uses it.
   uint16_t slot;
   uint8_t unseen_days;
   uint8_t flags;
@@ -36,7 +37,7 @@ struct [[gnu::may_alias]] RowHeader {
 };
 
 inline constexpr int header_words = sizeof(RowHeader) / sizeof(float);
-inline constexpr int64_t most_slots = 1 << 16;
+inline constexpr int64_t max_slots = 1 << 16;
 
 BURNISH_ANYWHERE RowHeader& header_of(float* row) {
   return *reinterpret_cast<RowHeader*>(row);
@@ -66,7 +67,7 @@ inline RowHeader tombstone_of(const RowHeader& row) {
 
 enum class Optimizer { sgd, adagrad, std_adagrad, adam, shared_adam, rowwise_adagrad };
 
-/// The floats that an optimizer keeps for `weights` weights. All start at 0.
+/// The number of floats of optimizer state for `weights` weights. The state starts at 0.
 constexpr int state_words(Optimizer optimizer, int weights) {
   if (weights == 0 || optimizer == Optimizer::sgd) return 0;
   if (optimizer == Optimizer::std_adagrad) return weights;
@@ -74,9 +75,9 @@ constexpr int state_words(Optimizer optimizer, int weights) {
   return optimizer == Optimizer::shared_adam ? 4 : 1;
 }
 
-/// Where the parts of a slot's rows start, in words.
+/// The offsets of a row's parts, in words. All rows of a slot have the same layout.
 struct Layout {
-  int values_at = 0;  ///< Of what a model reads: the first-order weight, if there is one, and the vector.
+  int values_at = 0;  ///< What a model reads: the optional first-order weight, then the vector.
   int vector_at = 0;
   int state_at = 0;
   int size = 0;
@@ -91,9 +92,11 @@ struct Layout {
   BURNISH_ANYWHERE int values() const { return state_at - values_at; }
   BURNISH_ANYWHERE int width() const { return state_at - vector_at; }
 
-  /// The words that are kept off the device. The rest are zeros.
-  int kept(const RowHeader& header) const { return header.is(RowHeader::admitted) ? size : vector_at; }
-  int values_kept(const RowHeader& header) const {
+  /// The number of words that RAM, the disk and files store. The remaining words are zeros.
+  int stored_words(const RowHeader& header) const {
+    return header.is(RowHeader::admitted) ? size : vector_at;
+  }
+  int stored_values(const RowHeader& header) const {
     return (header.is(RowHeader::admitted) ? state_at : vector_at) - values_at;
   }
   int64_t bytes() const { return size * int64_t{sizeof(float)}; }

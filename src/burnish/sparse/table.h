@@ -2,19 +2,20 @@
 
 #include "burnish/core/metrics.h"
 #include "burnish/parallel/world.h"
-#include "burnish/sparse/tiers.h"
+#include "burnish/sparse/embedding_cache.h"
 
 namespace burnish::sparse {
 
-/// What a table carries from one export to the next.
-struct Lineage {
-  std::string written;             ///< The id of the last base or delta that this table wrote, and
-  std::string followed;            ///< that of the last one it loaded, unless it has learned since.
-  std::vector<RowHeader> deleted;  ///< Exported rows that have been deleted since.
+/// The state that links one export to the next.
+struct ExportState {
+  std::string written_id;          ///< The id of the last base or delta that this table wrote.
+  std::string loaded_id;           ///< The id of the last export it loaded. Empty once the rows have changed.
+  std::vector<RowHeader> deleted;  ///< Tombstones of rows that were deleted after they were exported.
 };
 
-/// Embedding rows under 64-bit keys, in slots, with their optimizer. Each rank holds the rows that it owns.
-/// Where there are several, all make the same calls in one order, but for `prepare`.
+/// An embedding table with 64-bit keys, divided into slots (sparse features), with a fused optimizer. Rows
+/// are sharded across ranks by key. All ranks must make the same calls in the same order, except for
+/// `prepare`.
 class Table {
  public:
   Table(const TableOptions& options, at::Device device, World world = {});
@@ -23,29 +24,32 @@ class Table {
   const World& world() const { return world_; }
   at::Device device() const { return device_; }
 
-  /// The floats that an example's bags pool to: for each slot, any first-order weight and then the vector.
+  /// The width of the pooled output. Each slot contributes its optional first-order weight, then its vector.
   int64_t columns() const { return columns_; }
 
-  /// Any thread may call it, at any time.
-  std::shared_ptr<Request> prepare(const Keys& batch) const;
+  /// Deduplicates a batch's keys. Any thread may call this at any time.
+  std::shared_ptr<LookupRequest> prepare(const SparseFeatures& batch) const;
 
-  /// Each request is routed once, before it is announced or looked up.
-  void route(const Requests& requests) const;
+  /// Sends the keys to their owners. Call it once for each request, before the request is enqueued or looked
+  /// up.
+  void route(const LookupRequests& requests) const;
 
-  /// [examples, columns]. Unless it is `training`, an unknown key reads as zeros. It changes no row.
-  Tensor look_up(const std::shared_ptr<Request>& request, bool training);
+  /// Returns the pooled embeddings, [examples, columns], and changes no row. Unless `training` is true, an
+  /// unknown key reads as zeros.
+  Tensor look_up(const std::shared_ptr<LookupRequest>& request, bool training);
 
-  /// Counts the batch's keys, creates their rows, and updates each once.
-  void learn(const std::shared_ptr<Request>& request, const Feedback& feedback);
+  /// Adds the batch's shows and clicks, creates missing rows, and takes one optimizer step on each row.
+  void backward_and_update(const std::shared_ptr<LookupRequest>& request, const PooledGradient& grad_output);
 
-  /// Ends a day: decays the counts, and deletes the rows that are cold or long unseen. Gives their number.
+  /// Paddle's end-of-day shrink. It decays the counts, deletes rows with a low score or no recent use, and
+  /// returns how many it deleted.
   int64_t shrink();
 
-  /// Rows and hit rates of each tier, over all ranks.
+  /// Returns the row count and hit rate of each tier, over all ranks.
   Metrics report() const;
 
-  Tiers& tiers() { return tiers_; }
-  Lineage& lineage() { return lineage_; }
+  EmbeddingCache& cache() { return cache_; }
+  ExportState& export_state() { return export_state_; }
   int64_t steps() const { return steps_; }
   void set_steps(int64_t steps) { steps_ = steps; }
 
@@ -55,10 +59,18 @@ class Table {
   World world_;
   const Operators& operators_;
   std::vector<SlotGroup> groups_;
-  Tiers tiers_;
-  Lineage lineage_;
+  EmbeddingCache cache_;
+  ExportState export_state_;
   int64_t columns_ = 0;
   int64_t steps_ = 0;
 };
+
+/// Returns a copy of this rank's rows of a slot, on the host and sorted by key as int64. The tensors are
+/// `keys`, `values` [rows, layout.values()], `shows`, `clicks` and `admitted`.
+NamedTensors read_rows(Table& table, int64_t slot);
+
+/// Sets `values` [keys, layout.values()] for those `keys` that this rank owns. Missing rows are created, and
+/// all are admitted. Show and click counts and optimizer state do not change.
+void assign_rows(Table& table, int64_t slot, const Tensor& keys, const Tensor& values);
 
 }  // namespace burnish::sparse

@@ -1,4 +1,4 @@
-// The tables' device library for CPU tensors: the very source of the kernels, run on the host.
+// Implements launch.h for CPU tensors, by running the CUDA kernels' source on the host.
 
 #include <stdexcept>
 
@@ -27,7 +27,7 @@ inline void atomicMin(int32_t* word, int32_t value) {
 
 }  // namespace burnish::sparse::cuda
 
-// After the built-ins.
+// This must come after the emulated built-ins.
 #include "burnish/sparse/cuda/kernels.cuh"
 
 namespace burnish::sparse::cuda {
@@ -38,7 +38,7 @@ void launch(c10::Device device, const Kernel& kernel, int64_t blocks) {
   }
   std::visit(
       [&](const auto& arguments) {
-        // Backwards, since nothing may depend on the order of blocks.
+        // Run the blocks in reverse, since no result may depend on their order.
         for (int64_t block = blocks - 1; block >= 0; --block) {
           blockIdx = {static_cast<unsigned>(block), 0, 0};
           on_host::run_block(block_threads, [&] { run(arguments); });

@@ -1,4 +1,4 @@
-// Each kernel against its plain definition. CUDA's run on the host.
+// Compares each kernel with its plain definition. The CUDA kernels are emulated on the host.
 
 #include "burnish/sparse/operators.h"
 
@@ -18,27 +18,27 @@ testing::AssertionResult is_near(const Tensor& found, const Tensor& expected) {
   return testing::AssertionFailure() << "off by " << (found - expected).abs().max().item<float>();
 }
 
-/// Random keys, of which one is hot enough to be summed in pieces.
+/// Random keys, one of which is frequent enough that its gradient is summed in chunks.
 struct Sample {
   Tensor keys;
   std::vector<int64_t> bounds;
   Bags bags;
-  Feedback feedback;
+  PooledGradient grad_output;
 
-  Sample(int64_t examples, int64_t values, bool is_ragged, bool takes_mean) {
+  Sample(int64_t examples, int64_t values, bool is_ragged, bool mean_pooling) {
     const int64_t count = slot_count * examples;
     const Tensor lengths = is_ragged ? at::randint(4, {count}, at::kLong) : at::ones({count}, at::kLong);
     const Tensor offsets = at::constant_pad_nd(lengths.cumsum(0), {1, 0});
     for (int64_t slot = 0; slot <= slot_count; ++slot)
       bounds.push_back(offsets[slot * examples].item<int64_t>());
     keys = (at::randint(-30, 11, {bounds.back()}, at::kLong).clamp_min(0) - 5) * (INT64_MAX / 5);
-    const Distinct distinct = plain_operators.deduplicate(keys, bounds, slot_count);
-    // In another order than the slots', and with a column between.
+    const UniqueKeys unique = plain_operators.deduplicate(keys, bounds, slot_count);
+    // The columns are in reverse slot order, with a gap between slots.
     const Tensor columns = at::arange(slot_count, at::kInt).flip(0) * (values + 1);
-    bags = {examples,       values,         takes_mean, columns, is_ragged ? offsets.to(at::kInt) : Tensor(),
-            distinct.index, distinct.starts};
-    feedback = {at::randn({examples, slot_count * (values + 1)}), at::randint(2, {examples}, at::kFloat),
-                0.25F};
+    bags = {examples,     values,       mean_pooling, columns, is_ragged ? offsets.to(at::kInt) : Tensor(),
+            unique.index, unique.starts};
+    grad_output = {at::randn({examples, slot_count * (values + 1)}), at::randint(2, {examples}, at::kFloat),
+                   0.25F};
   }
 };
 
@@ -59,12 +59,12 @@ class SparseKernels : public testing::TestWithParam<ops::Backend> {
 TEST_P(SparseKernels, DeduplicationFindsEachSlotsKeysOnce) {
   for (const int64_t examples : {0, 1, 33, 300}) {
     const Sample sample(examples, 1, /*is_ragged=*/true, false);
-    // Twice over, as when several batches are joined.
+    // Two ranges per slot, as when several batches are joined.
     const Tensor keys = at::cat({sample.keys, sample.keys.flip(0)});
     std::vector<int64_t> bounds = sample.bounds;
     for (int64_t slot = 1; slot <= slot_count; ++slot)
       bounds.push_back(sample.bounds.back() + sample.bounds[slot]);
-    const Distinct found = kernels.deduplicate(keys, bounds, slot_count);
+    const UniqueKeys found = kernels.deduplicate(keys, bounds, slot_count);
     EXPECT_EQ(found.starts, plain_operators.deduplicate(keys, bounds, slot_count).starts);
     EXPECT_TRUE(found.keys.index_select(0, found.index).equal(keys));
     for (int64_t run = 0; run < 2 * slot_count; ++run) {
@@ -83,14 +83,14 @@ TEST_P(SparseKernels, PoolingAndMergingEqualTheirDefinitions) {
         SCOPED_TRACE(fmt::format("{} values, {} examples, bags of kind {}", values, examples, kind));
         const Sample sample(examples, values, kind > 0, kind > 1);
         const Tensor source = at::randn({50, values + 9}).narrow(1, 7, values);
-        const Tensor places = at::randperm(50, at::kInt).narrow(0, 0, sample.bags.distinct());
-        const Tensor found = at::full_like(sample.feedback.gradient, 9);
+        const Tensor row_indices = at::randperm(50, at::kInt).narrow(0, 0, sample.bags.num_unique());
+        const Tensor found = at::full_like(sample.grad_output.gradient, 9);
         const Tensor expected = found.clone();
-        kernels.pool(sample.bags, source, places, found);
-        plain_operators.pool(sample.bags, source, places, expected);
+        kernels.pool(sample.bags, source, row_indices, found);
+        plain_operators.pool(sample.bags, source, row_indices, expected);
         EXPECT_TRUE(is_near(found, expected));
-        EXPECT_TRUE(is_near(kernels.merge(sample.bags, sample.feedback),
-                            plain_operators.merge(sample.bags, sample.feedback)));
+        EXPECT_TRUE(is_near(kernels.merge_gradients(sample.bags, sample.grad_output),
+                            plain_operators.merge_gradients(sample.bags, sample.grad_output)));
       }
     }
   }
@@ -109,17 +109,18 @@ TEST_P(SparseKernels, EveryOptimizerEqualsItsDefinition) {
                                  .weight_bound = 0.12F,
                                  .admission_threshold = 2.05F};
       const Layout layout = options.layouts().front();
-      Target found{options.rule(), layout, blank_rows(40, layout)};
-      Target expected{options.rule(), layout, blank_rows(40, layout)};
+      UpdateTarget found{options.optimizer_args(), layout, blank_rows(40, layout)};
+      UpdateTarget expected{options.optimizer_args(), layout, blank_rows(40, layout)};
       for (uint32_t step = 1; step <= 6; ++step) {
         const Sample sample(90, layout.values(), /*is_ragged=*/true, false);
-        found.places = expected.places = at::randperm(40, at::kInt).narrow(0, 0, sample.bags.distinct());
-        found.rule.step = expected.rule.step = step;
-        plain_operators.learn(expected, sample.bags, sample.feedback);
+        found.row_indices = expected.row_indices =
+            at::randperm(40, at::kInt).narrow(0, 0, sample.bags.num_unique());
+        found.args.step = expected.args.step = step;
+        plain_operators.backward_and_update(expected, sample.bags, sample.grad_output);
         if (step % 2 == 0) {
-          kernels.learn(found, sample.bags, sample.feedback);
+          kernels.backward_and_update(found, sample.bags, sample.grad_output);
         } else {
-          kernels.update(found, kernels.merge(sample.bags, sample.feedback));
+          kernels.update(found, kernels.merge_gradients(sample.bags, sample.grad_output));
         }
       }
       const Tensor whole_words = to_tensor<int64_t>({0, 1, 2, 3, 5, 6});
@@ -131,10 +132,11 @@ TEST_P(SparseKernels, EveryOptimizerEqualsItsDefinition) {
   }
 }
 
-TEST_P(SparseKernels, PaddlesAdagradGivesTheWorkedVector) {
+TEST_P(SparseKernels, PaddlesAdagradMatchesAWorkedExample) {
   const TableOptions options{.widths = {2}, .sparse_optimizer = "adagrad"};
   const Layout layout = options.layouts().front();
-  const Target target{options.rule(), layout, blank_rows(1, layout), at::zeros({1}, at::kInt)};
+  const UpdateTarget target{options.optimizer_args(), layout, blank_rows(1, layout),
+                            at::zeros({1}, at::kInt)};
   header_of(words_of(target.rows)).flags = RowHeader::admitted;
   // The two weights, and G.
   for (const std::vector<float>& expected : {std::vector{-0.05F, -0.1F, 2.5F}, {-0.086927F, -0.173855F, 5}}) {

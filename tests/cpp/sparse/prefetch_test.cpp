@@ -1,10 +1,10 @@
-// The threads that read and fetch ahead change no bit. `make sanitize-threads` also runs this file.
+// Prefetching on background threads must not change any result. `make sanitize-threads` also runs this file.
 
 #include <gtest/gtest.h>
 
 #include "burnish/sparse/clicks/trainer.h"
-#include "burnish/sparse/contents.h"
 #include "burnish/sparse/store/scratch_folder.h"
+#include "burnish/sparse/table.h"
 
 namespace burnish::sparse {
 namespace {
@@ -30,7 +30,8 @@ ClickDataset skewed_clicks(int64_t blocks) {
   };
 }
 
-/// Every row and weight after a run that shrinks, exports, evaluates and saves within its passes.
+/// Returns every row and weight after a run that shrinks, exports, evaluates and saves in the middle of
+/// passes.
 std::vector<Tensor> trained(const std::function<void(TableOptions&, const std::string& folder)>& vary) {
   const ScratchFolder folder(testing::TempDir());
   ClickOptions options{.hidden_sizes = {8},
@@ -55,7 +56,7 @@ std::vector<Tensor> trained(const std::function<void(TableOptions&, const std::s
   return all;
 }
 
-void expect_same_as_plainest(const std::function<void(TableOptions&, const std::string&)>& vary) {
+void expect_same_as_without_prefetch(const std::function<void(TableOptions&, const std::string&)>& vary) {
   static const std::vector<Tensor> expected = trained([](TableOptions& options, const std::string&) {
     options.pass_steps = 1;
     options.prefetch = false;
@@ -67,21 +68,23 @@ void expect_same_as_plainest(const std::function<void(TableOptions&, const std::
 
 TEST(SparsePrefetch, InRam) {
   for (const int64_t steps : {1, 7}) {
-    expect_same_as_plainest([&](TableOptions& options, const std::string&) { options.pass_steps = steps; });
+    expect_same_as_without_prefetch(
+        [&](TableOptions& options, const std::string&) { options.pass_steps = steps; });
   }
 }
 
 TEST(SparsePrefetch, WithPassesThatAreSplit) {
-  expect_same_as_plainest([](TableOptions& options, const std::string&) { options.device_memory = 25'000; });
+  expect_same_as_without_prefetch(
+      [](TableOptions& options, const std::string&) { options.device_memory = 25'000; });
 }
 
-TEST(SparsePrefetch, OverADisk) {
+TEST(SparsePrefetch, WithDiskTier) {
   if (!has_disk_tier()) {
     ASSERT_EQ(std::getenv("BURNISH_REQUIRE_DISK_TIER"), nullptr);
     GTEST_SKIP() << "This build has no RocksDB.";
   }
   for (const int64_t bytes : {0, 20'000}) {
-    expect_same_as_plainest([&](TableOptions& options, const std::string& folder) {
+    expect_same_as_without_prefetch([&](TableOptions& options, const std::string& folder) {
       options.pass_steps = 3;
       options.host_memory = bytes;
       options.disk_path = folder;

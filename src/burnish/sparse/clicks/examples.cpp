@@ -25,7 +25,7 @@ void append_values(std::string& bytes, const T* values, size_t count) {
 /// Moves `count` values from the start of `bytes` to the end of `values`.
 template <typename T>
 void take_values(std::string_view& bytes, size_t count, std::vector<T>& values) {
-  require(count <= bytes.size() / sizeof(T), "A block of examples is cut short.");
+  require(count <= bytes.size() / sizeof(T), "A block of examples is truncated.");
   values.resize(values.size() + count);
   std::copy_n(bytes.data(), count * sizeof(T),
               reinterpret_cast<char*>(values.data() + values.size() - count));
@@ -35,7 +35,8 @@ void take_values(std::string_view& bytes, size_t count, std::vector<T>& values) 
 }  // namespace
 
 void Examples::end_bag() {
-  if (keys.size() > UINT32_MAX) fail("A block of examples may have {} keys, and this has more.", UINT32_MAX);
+  if (keys.size() > UINT32_MAX)
+    fail("A block of examples may have at most {} keys, but this one has more.", UINT32_MAX);
   offsets.push_back(static_cast<uint32_t>(keys.size()));
 }
 

@@ -8,7 +8,8 @@
 namespace burnish::sparse {
 namespace {
 
-/// For each slot, its values' columns and then the column after them all, until it is as long as the widest.
+/// Returns gather indices that pad every slot to the widest. Padding reads an extra zero column after the
+/// last one.
 Tensor padding_columns(const std::vector<int>& widths) {
   const auto [narrowest, widest] = std::minmax_element(widths.begin(), widths.end());
   if (*narrowest == *widest) return {};
@@ -48,10 +49,10 @@ ClickModel::ClickModel(const ClickOptions& options, at::Device device)
 
   std::vector<float> weights;
   for (const Layer& layer : layers_) {
-    // Glorot's range. The linear term starts at 0, as the first-order weights do.
+    // Use Glorot uniform initialisation. The linear term starts at 0, like the first-order weights.
     const double range =
         layer.name == "linear" ? 0 : std::sqrt(6 / static_cast<double>(layer.inputs + layer.outputs));
-    const RandomKey stream = derive_key(table.rule().seed, most_slots + weights.size());
+    const RandomKey stream = derive_key(table.optimizer_args().seed, max_slots + weights.size());
     for (int64_t i = 0; i < layer.outputs * layer.inputs; ++i) {
       weights.push_back(static_cast<float>(static_cast<int32_t>(derive_key(stream, i)) * 0x1p-31 * range));
     }
@@ -74,7 +75,7 @@ NamedTensors ClickModel::parameters() const {
   return views;
 }
 
-/// [examples, slots, 1 + the greatest width]
+/// Reshapes the pooled output to [examples, slots, 1 + the largest width].
 Tensor ClickModel::by_slot(const Tensor& pooled) const {
   const Tensor padded =
       padding_.defined() ? at::constant_pad_nd(pooled, {0, 1}).index_select(1, padding_) : pooled;
@@ -122,14 +123,14 @@ void ClickModel::update(const Tensor& gradient) {
       {.learning_rate = options_.learning_rate, .weight_decay = options_.weight_decay, .number = ++updates_});
 }
 
-void ClickModel::carry_weights(const Archive& archive) const {
+void ClickModel::serialize_weights(const Archive& archive) const {
   const c10::NoGradGuard no_gradients;
   for (const auto& [name, view] : parameters()) {
     if (view.numel() > 0) archive.buffer(name, view.detach());
   }
 }
 
-void ClickModel::carry_optimizer(const Archive& archive) {
+void ClickModel::serialize_optimizer(const Archive& archive) {
   archive.buffer("first_moment", first_moment_);
   archive.buffer("second_moment", second_moment_);
   archive.value("updates", updates_);

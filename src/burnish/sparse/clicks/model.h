@@ -6,31 +6,32 @@
 
 namespace burnish::sparse {
 
-/// The dense part of a click model, with its AdamW. Every rank holds all of it. The logit is a sum:
+/// The dense part of a CTR model and its AdamW state, replicated on every rank. Each model's logit is the sum
+/// of:
 ///
-///   lr       a linear term in the numbers, and each slot's first-order weight;
-///   fm       those, and the dot product of each pair of slots' vectors;
-///   dnn      a ReLU network over the vectors and the numbers;
+///   lr       a linear function of the dense features, and each slot's first-order weight;
+///   fm       lr's terms, and the dot product of each pair of slots' vectors;
+///   dnn      a ReLU network over the vectors and the dense features;
 ///   deepfm   fm's terms, and a network that also sees the first-order weights;
-///   dcnv2    a linear term in the outputs of the network and of full-rank cross layers beside it.
+///   dcnv2    a linear function of the outputs of the network and of parallel full-rank cross layers.
 class ClickModel {
  public:
   ClickModel(const ClickOptions& options, at::Device device);
 
-  /// From what the table pooled, [examples, columns], and `numbers` [examples, numerics], to [examples].
-  /// Autograd leaves the gradient in `weights().grad()`.
+  /// Computes logits [examples] from the pooled embeddings [examples, columns] and the dense features
+  /// `numbers` [examples, numerics]. Autograd accumulates the gradient in `weights().grad()`.
   Tensor logits(const Tensor& pooled, const Tensor& numbers) const;
 
-  /// All of them, as one vector.
+  /// All the weights, as one flat vector.
   const Tensor& weights() const { return weights_; }
 
-  /// Views of them. A layer's weight is [outputs, inputs].
+  /// Named views of `weights()`. A layer's weight is [outputs, inputs].
   NamedTensors parameters() const;
 
   void update(const Tensor& gradient);
 
-  void carry_weights(const Archive& archive) const;
-  void carry_optimizer(const Archive& archive);
+  void serialize_weights(const Archive& archive) const;
+  void serialize_optimizer(const Archive& archive);
 
  private:
   struct Layer {
@@ -44,7 +45,8 @@ class ClickModel {
   ClickOptions options_;
   ops::Backend backend_;
   std::vector<Layer> layers_;
-  Tensor padding_;  ///< Where the widths differ, the column that each of a padded slot's values comes from.
+  /// If the slots differ in width, the gather indices that pad them all to the widest.
+  Tensor padding_;
   Tensor weights_;
   Tensor first_moment_;
   Tensor second_moment_;

@@ -23,20 +23,20 @@ void ClickOptions::visit(OptionVisitor& option) {
 }
 
 void ClickOptions::check() const {
-  constexpr double most_size = 1 << 16;
-  constexpr double most_batch = 1 << 24;
-  const auto between = [](const char* name, int64_t value, double least, double most = INFINITY) {
-    require_at_least(name, static_cast<double>(value), least);
-    require_between(name, static_cast<double>(value), least, most);
+  constexpr double max_size = 1 << 16;
+  constexpr double max_batch = 1 << 24;
+  const auto between = [](const char* name, int64_t value, double low, double high = INFINITY) {
+    require_at_least(name, static_cast<double>(value), low);
+    require_between(name, static_cast<double>(value), low, high);
   };
   require_one_of("model", model, {"lr", "fm", "dnn", "deepfm", "dcnv2"});
-  between("The count of numeric columns", numerics, 0, most_size);
-  for (const int64_t size : hidden_sizes) between("Each of hidden_sizes", size, 1, most_size);
+  between("The count of numeric columns", numerics, 0, max_size);
+  for (const int64_t size : hidden_sizes) between("Each of hidden_sizes", size, 1, max_size);
   between("cross_layers", cross_layers, 1, 100);
   require_at_least("learning_rate", learning_rate, 0);
   require_at_least("weight_decay", weight_decay, 0);
-  between("per_device_train_batch_size", per_device_train_batch_size, 1, most_batch);
-  between("per_device_eval_batch_size", per_device_eval_batch_size.value_or(1), 1, most_batch);
+  between("per_device_train_batch_size", per_device_train_batch_size, 1, max_batch);
+  between("per_device_eval_batch_size", per_device_eval_batch_size.value_or(1), 1, max_batch);
   between("num_train_epochs", num_train_epochs, 1);
   between("shuffle_rows", shuffle_rows, 0);
   between("logging_steps", logging_steps, 0);

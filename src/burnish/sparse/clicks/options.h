@@ -4,10 +4,10 @@
 
 namespace burnish::sparse {
 
-/// docs/options.md says what each means.
+/// docs/options.md describes each option.
 struct ClickOptions {
   std::string model = "deepfm";
-  int64_t numerics = 0;  ///< The numbers that an example has beside its keys.
+  int64_t numerics = 0;  ///< The number of dense features in an example.
   std::vector<int64_t> hidden_sizes{128, 64};
   int64_t cross_layers = 2;
   double learning_rate = 1e-3;
@@ -25,7 +25,7 @@ struct ClickOptions {
   int64_t shrink_steps = 0;
   int64_t export_steps = 0;
 
-  TableOptions table;  ///< Its names are in the same object.
+  TableOptions table;  ///< Its options share one JSON object with the others.
 
   void visit(OptionVisitor& option);
   void check() const;
@@ -34,7 +34,7 @@ struct ClickOptions {
   bool has_pairs() const { return model == "fm" || model == "deepfm"; }
   bool has_network() const { return model != "lr" && model != "fm"; }
 
-  /// With only the parts of a row that the model reads.
+  /// Returns the table's options, with rows reduced to the parts that the model reads.
   TableOptions table_of_model() const;
 };
 

@@ -19,14 +19,14 @@ std::string_view trimmed(std::string_view text) {
   return text;
 }
 
-/// Removes from the text what comes before the separator, and the separator, and gives the former.
+/// Removes the text up to and including the separator, and returns what came before the separator.
 std::string_view take_until(std::string_view& text, char separator) {
   const std::string_view taken = text.substr(0, text.find(separator));
   text.remove_prefix(std::min(taken.size() + 1, text.size()));
   return taken;
 }
 
-/// Empty at the end.
+/// Removes and returns the next word, which is empty at the end of the text.
 std::string_view take_word(std::string_view& text) {
   const char* const first = std::find_if_not(text.begin(), text.end(), is_space);
   const char* const end = std::find_if(first, text.end(), is_space);
@@ -34,26 +34,26 @@ std::string_view take_word(std::string_view& text) {
   return {first, end};
 }
 
-/// For a message. The bytes may be anything.
+/// Quotes a word for an error message, replacing any unprintable bytes.
 std::string quoted_word(std::string_view word) {
-  constexpr size_t most = 40;
-  std::string shown(word.substr(0, most));
+  constexpr size_t max_length = 40;
+  std::string shown(word.substr(0, max_length));
   std::replace_if(
       shown.begin(), shown.end(), [](char letter) { return letter < ' ' || letter > '~'; }, '?');
-  return fmt::format("'{}{}'", shown, word.size() > most ? "..." : "");
+  return fmt::format("'{}{}'", shown, word.size() > max_length ? "..." : "");
 }
 
 uint64_t whole_number(std::string_view word, std::string_view what) {
   uint64_t number = 0;
   const auto [end, error] = std::from_chars(word.begin(), word.end(), number);
   if (error == std::errc::invalid_argument || end != word.end()) {
-    fail("the {} {} is not a whole number from 0 up", what, quoted_word(word));
+    fail("the {} {} is not a non-negative whole number", what, quoted_word(word));
   }
-  if (error != std::errc()) fail("the {} {} is past 64 bits", what, quoted_word(word));
+  if (error != std::errc()) fail("the {} {} does not fit in 64 bits", what, quoted_word(word));
   return number;
 }
 
-/// NaN if it is none.
+/// Returns NaN if the word is not a finite number.
 float real_number(std::string_view word) {
   double number = 0;
   const auto [end, error] = std::from_chars(word.begin(), word.end(), number);
@@ -64,7 +64,7 @@ float real_number(std::string_view word) {
 
 }  // namespace
 
-/// Gathers one line's values, which may come in any order.
+/// Collects one line's values, which may come in any order.
 class TextParser::Line {
  public:
   explicit Line(const TextParser& parser)
@@ -123,14 +123,14 @@ class TextParser::Line {
     for (size_t column = 0; column < parser_.columns_.size(); ++column) {
       const auto next_word = [&] {
         const std::string_view word = take_word(line);
-        require(!word.empty(), "the line ends before the slot '{}' does", schema_.columns[column]);
+        require(!word.empty(), "the line ends before the slot '{}' is complete", schema_.columns[column]);
         return word;
       };
       for (uint64_t count = whole_number(next_word(), "count"); count > 0; --count) {
         add(parser_.columns_[column], next_word());
       }
     }
-    require(take_word(line).empty(), "the line goes on after its {} slots", parser_.columns_.size());
+    require(take_word(line).empty(), "the line has extra values after its {} slots", parser_.columns_.size());
   }
 
   void read_pairs(std::string_view line, bool is_slot_first) {

@@ -7,23 +7,25 @@
 
 namespace burnish::sparse {
 
-/// What the lines of a text file hold. docs/sparse.md shows each format.
+/// Describes the lines of a text file. docs/sparse.md shows each format.
 struct TextSchema {
-  std::string format;                ///< criteo, slot_counts, slot_key or key_slot.
-  std::vector<std::string> columns;  ///< For the first two, all on a line, in order. Else any to pass over.
+  std::string format;  ///< criteo, slot_counts, slot_key or key_slot.
+  /// For criteo and slot_counts, every column of a line, in order. For the other formats, the slots to
+  /// ignore.
+  std::vector<std::string> columns;
   std::string label;
   std::vector<std::string> categories;                   ///< One for each of the table's slots.
-  std::vector<std::pair<std::string, int64_t>> numeric;  ///< With how many numbers each has.
+  std::vector<std::pair<std::string, int64_t>> numeric;  ///< Each dense feature's name and length.
   bool needs_label = true;
-  bool refuses_others = false;  ///< Rather than passing over a slot that is none of these.
+  bool refuses_others = false;  ///< Whether an unknown slot is an error. Otherwise it is ignored.
 };
 
-/// Reads Criteo's TSV and Paddle's slot text. Threads may share it.
+/// Parses Criteo's TSV and Paddle's slot formats. It is thread-safe.
 class TextParser {
  public:
   explicit TextParser(TextSchema schema);
 
-  /// `text` is whole lines. An error names the file, and the line as counted from `first_line`.
+  /// `text` must consist of whole lines. An error names the file and the line, counted from `first_line`.
   Examples parse(std::string_view text, std::string_view file, int64_t first_line) const;
 
  private:
@@ -31,7 +33,7 @@ class TextParser {
 
   struct Field {
     enum class Kind { unknown, ignored, label, category, numeric } kind = Kind::unknown;
-    int64_t index = 0;  ///< Among those of its kind.
+    int64_t index = 0;  ///< The index among the fields of the same kind.
   };
 
   struct Hash : std::hash<std::string_view> {

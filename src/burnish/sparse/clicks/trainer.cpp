@@ -3,8 +3,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
-#include "burnish/sparse/clicks/scores.h"
-#include "burnish/sparse/exports.h"
+#include "burnish/sparse/clicks/metrics.h"
 
 namespace burnish::sparse {
 namespace {
@@ -24,15 +23,15 @@ ClickTrainer::ClickTrainer(const ClickOptions& options, at::Device device, const
     : options_(checked(options)), table_(options.table_of_model(), device, world), model_(options, device) {}
 
 bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& observer) {
-  const auto tidy = c10::make_scope_exit([&] { table_.tiers().forget(); });
+  const auto clear_on_exit = c10::make_scope_exit([&] { table_.cache().clear_queue(); });
   const int64_t first_step = step_;
-  PassReader reader(feed(dataset, /*training=*/true), table_,
+  PassReader reader(make_loader(dataset, /*training=*/true), table_,
                     options_.max_steps > 0 ? options_.max_steps - step_ : INT64_MAX);
   const auto next_pass = [&] {
     std::vector<ClickStep> pass;
     save_if_it_fails(observer, step_ > first_step, [&] {
       pass = reader.next();
-      table_.world().together("planning a pass", [&] { table_.tiers().announce(requests_of(pass)); });
+      table_.world().together("planning a pass", [&] { table_.cache().enqueue(requests_of(pass)); });
     });
     return pass;
   };
@@ -41,7 +40,7 @@ bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& obser
   for (std::vector<ClickStep> pass = next_pass(), next; !pass.empty(); pass = std::move(next)) {
     next = next_pass();
     for (const ClickStep& step : pass) {
-      const bool stops = learn(step, observer.wants_stop());
+      const bool stops = train_step(step, observer.wants_stop());
       const bool is_last = next.empty() && &step == &pass.back();
       end_step(step.batch, is_last, observer);
       if (is_last) return true;
@@ -52,7 +51,7 @@ bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& obser
   return true;
 }
 
-bool ClickTrainer::learn(const ClickStep& step, bool wants_stop) {
+bool ClickTrainer::train_step(const ClickStep& step, bool wants_stop) {
   const ClickBatch& batch = step.batch;
   const c10::AutoGradMode with_gradients(true);
   const Tensor pooled = table_.look_up(step.request, /*training=*/true).requires_grad_();
@@ -70,8 +69,8 @@ bool ClickTrainer::learn(const ClickStep& step, bool wants_stop) {
           "At step {} the loss or its gradient is not finite. Lower learning_rate and sparse_learning_rate.",
           step_ + 1);
 
-  // The table gets each example's own gradient, so a row's step does not shrink as the batch grows.
-  table_.learn(step.request, {pooled.grad(), batch.labels});
+  // The table gets the gradient of the summed loss, so a row's update does not shrink as the batch grows.
+  table_.backward_and_update(step.request, {pooled.grad(), batch.labels});
   model_.update(gradient);
 
   const auto examples = static_cast<double>(batch.all_examples);
@@ -83,12 +82,12 @@ bool ClickTrainer::learn(const ClickStep& step, bool wants_stop) {
   return read[1] > 0;
 }
 
-void ClickTrainer::save_if_it_fails(const ClickObserver& observer, bool has_news,
+void ClickTrainer::save_if_it_fails(const ClickObserver& observer, bool has_progress,
                                     const std::function<void()>& work) {
   try {
     work();
   } catch (const std::exception&) {
-    if (has_news && !table_.world().has_failed()) observer.save();
+    if (has_progress && !table_.world().has_failed()) observer.save();
     throw;
   }
 }
@@ -98,12 +97,12 @@ void ClickTrainer::end_step(const ClickBatch& batch, bool is_last, const ClickOb
   const bool ends_day = batch.ends_day || is_due(options_.shrink_steps);
   if (ends_day) table_.shrink();
   if (options_.export_steps > 0 && (ends_day || is_last || is_due(options_.export_steps))) {
-    const char* kind = ends_day || table_.lineage().written.empty() ? "base" : "delta";
-    save_if_it_fails(observer, /*has_news=*/true, [&] { observer.export_rows(kind); });
+    const char* kind = ends_day || table_.export_state().written_id.empty() ? "base" : "delta";
+    save_if_it_fails(observer, /*has_progress=*/true, [&] { observer.export_rows(kind); });
   }
-  if (is_last) table_.world().together("storing a table's rows", [&] { table_.tiers().settle(); });
+  if (is_last) table_.world().together("storing a table's rows", [&] { table_.cache().flush_and_trim(); });
   if (is_last || is_due(options_.logging_steps)) log(observer);
-  if (is_due(options_.eval_steps)) save_if_it_fails(observer, /*has_news=*/true, observer.evaluate);
+  if (is_due(options_.eval_steps)) save_if_it_fails(observer, /*has_progress=*/true, observer.evaluate);
 }
 
 void ClickTrainer::log(const ClickObserver& observer) {
@@ -120,11 +119,11 @@ Metrics ClickTrainer::totals() const {
   return metrics;
 }
 
-ClickFeed ClickTrainer::feed(const ClickDataset& dataset, bool training) const {
+ClickDataLoader ClickTrainer::make_loader(const ClickDataset& dataset, bool training) const {
   const World& world = table_.world();
   const int64_t batch = options_.per_device_train_batch_size;
-  FeedOptions options{options_.per_device_eval_batch_size.value_or(batch) * world.size(), world.rank(),
-                      world.size()};
+  DataLoaderOptions options{options_.per_device_eval_batch_size.value_or(batch) * world.size(), world.rank(),
+                            world.size()};
   if (!training) return {dataset, options};
   options.batch = batch * world.size();
   options.epochs = options_.max_steps > 0 ? INT64_MAX : options_.num_train_epochs;
@@ -133,50 +132,52 @@ ClickFeed ClickTrainer::feed(const ClickDataset& dataset, bool training) const {
   return {dataset, options, position_};
 }
 
-void ClickTrainer::score(const ClickDataset& dataset,
-                         const std::function<void(const Tensor&, const ClickBatch&)>& take) {
+void ClickTrainer::for_each_prediction(const ClickDataset& dataset,
+                                       const std::function<void(const Tensor&, const ClickBatch&)>& take) {
   const c10::NoGradGuard no_gradients;
-  PassReader reader(feed(dataset, /*training=*/false), table_);
+  PassReader reader(make_loader(dataset, /*training=*/false), table_);
   for (std::vector<ClickStep> pass = reader.next(); !pass.empty(); pass = reader.next()) {
     for (const ClickStep& step : pass) {
       take(model_.logits(table_.look_up(step.request, /*training=*/false), step.batch.numbers), step.batch);
     }
   }
-  table_.tiers().settle();
+  table_.cache().flush_and_trim();
 }
 
 Metrics ClickTrainer::evaluate(const ClickDataset& dataset) {
-  ClickScores scores;
-  score(dataset, [&](const Tensor& logits, const ClickBatch& batch) { scores.add(logits, batch.labels); });
+  ClickMetrics scores;
+  for_each_prediction(
+      dataset, [&](const Tensor& logits, const ClickBatch& batch) { scores.add(logits, batch.labels); });
   return scores.total(table_.world().all());
 }
 
 void ClickTrainer::predict(const ClickDataset& dataset, const std::function<void(const Tensor&)>& take) {
-  score(dataset, [&](const Tensor& logits, const ClickBatch& /*batch*/) {
+  for_each_prediction(dataset, [&](const Tensor& logits, const ClickBatch& /*batch*/) {
     take(at::cat(table_.world().all().gather(logits.sigmoid().cpu(), "gathering predictions")));
   });
 }
 
 void ClickTrainer::save(const std::string& kind, Destination destination) {
   Archived weights;
-  model_.carry_weights(Archive::saving(weights));
+  model_.serialize_weights(Archive::saving(weights));
   destination.files.push_back(tensor_file("dense.safetensors", weights.tensors));
   if (kind != "checkpoint") {
     export_table(table_, kind, destination);
     return;
   }
   Archived run;
-  carry_run(Archive::saving(run));
+  serialize_progress(Archive::saving(run));
   destination.files.push_back(tensor_file("state-dense.safetensors", run.tensors));
   destination.values.update(run.values);
   save_table(table_, destination);
 }
 
 void ClickTrainer::load(const std::filesystem::path& folder, bool resumes) {
-  Archived contents = load_table(table_, folder);
+  Archived loaded = load_table(table_, folder);
   try {
-    model_.carry_weights(Archive::loading(contents));
-    if (contents.values["table"]["kind"] == "checkpoint" || resumes) carry_run(Archive::loading(contents));
+    model_.serialize_weights(Archive::loading(loaded));
+    if (loaded.values["table"]["kind"] == "checkpoint" || resumes)
+      serialize_progress(Archive::loading(loaded));
   } catch (const Error& error) {
     fail("{} does not fit this model: {}.", folder.string(), error.what());
   }
@@ -187,12 +188,12 @@ void ClickTrainer::rewind() {
   step_ = examples_ = 0;
   position_ = {};
   since_log_ = since_start_ = {};
-  // The run's exports go to a folder of their own, so they start with a base.
-  table_.lineage().written.clear();
+  // A new run exports to a new folder, so its first export must be a base.
+  table_.export_state().written_id.clear();
 }
 
-void ClickTrainer::carry_run(const Archive& archive) {
-  model_.carry_optimizer(archive["optimizer"]);
+void ClickTrainer::serialize_progress(const Archive& archive) {
+  model_.serialize_optimizer(archive["optimizer"]);
   archive.value("step", step_);
   archive.value("examples", examples_);
   archive.value("position.epoch", position_.epoch);

@@ -1,14 +1,15 @@
 #pragma once
 
+#include "burnish/sparse/checkpoint.h"
+#include "burnish/sparse/clicks/data_loader.h"
 #include "burnish/sparse/clicks/model.h"
-#include "burnish/sparse/clicks/passes.h"
-#include "burnish/sparse/saving.h"
 
 namespace burnish::sparse {
 
-/// What the loop leaves to its caller, who names the folders. All ranks get each call at the same step.
+/// Callbacks for the work that the training loop leaves to its caller, such as choosing folders. Every rank
+/// gets each call at the same step.
 struct ClickObserver {
-  /// Before each step. If it is true on any rank, all save after that step, and stop.
+  /// Called before each step. If it returns true on any rank, all ranks save after that step and stop.
   std::function<bool()> wants_stop = [] { return false; };
   std::function<void(const Metrics&)> log = [](const Metrics&) {};
   std::function<void()> evaluate = [] {};
@@ -21,41 +22,46 @@ class ClickTrainer {
  public:
   ClickTrainer(const ClickOptions& options, at::Device device, const World& world = {});
 
-  /// Goes on from `step()`. Returns whether it reached the end, which it leaves the caller to save. At a
-  /// fault in the data it saves, then throws.
+  /// Trains from `step()` onwards. Returns true if training finished, and the caller then saves the result.
+  /// On an error in the data it saves a checkpoint before it throws.
   bool train(const ClickDataset& dataset, const ClickObserver& observer);
 
-  /// `auc`, `logloss` and `examples`. It changes nothing.
+  /// Returns `auc`, `logloss` and `examples`. It does not change the model or the table.
   Metrics evaluate(const ClickDataset& dataset);
 
-  /// Every rank gets each batch's probabilities, on the host and in the dataset's order.
+  /// Calls `take` on every rank with each batch's probabilities, on the host and in the dataset's order.
   void predict(const ClickDataset& dataset, const std::function<void(const Tensor&)>& take);
 
-  /// A `kind` of checkpoint holds all that a run needs to go on. The others are those of `export_table`.
+  /// If `kind` is "checkpoint", saves everything needed to resume. The other kinds are those of
+  /// `export_table`.
   void save(const std::string& kind, Destination destination);
 
-  /// Takes the weights of anything that `save` wrote. With `resumes`, also a checkpoint's place in its run.
+  /// Loads the weights from any folder that `save` wrote. If `resumes` is true, it also restores the step and
+  /// the position in the data.
   void load(const std::filesystem::path& folder, bool resumes);
 
-  /// The next `train` starts a new run from the present weights.
+  /// Resets the step and the position in the data, so that the next `train` starts a new run from the current
+  /// weights.
   void rewind();
 
   Table& table() { return table_; }
   const ClickModel& model() const { return model_; }
   int64_t step() const { return step_; }
 
-  /// `train_loss` and `examples`, over the whole run.
+  /// Returns `train_loss` and `examples` over the whole run.
   Metrics totals() const;
 
  private:
-  ClickFeed feed(const ClickDataset& dataset, bool training) const;
-  bool learn(const ClickStep& step, bool wants_stop);
-  /// For work between steps, which throws on all ranks or none.
-  void save_if_it_fails(const ClickObserver& observer, bool has_news, const std::function<void()>& work);
+  ClickDataLoader make_loader(const ClickDataset& dataset, bool training) const;
+  bool train_step(const ClickStep& step, bool wants_stop);
+  /// Runs `work` between steps. If it throws and `has_progress` is true, this saves a checkpoint first.
+  /// `work` must throw on all ranks or on none.
+  void save_if_it_fails(const ClickObserver& observer, bool has_progress, const std::function<void()>& work);
   void end_step(const ClickBatch& batch, bool is_last, const ClickObserver& observer);
   void log(const ClickObserver& observer);
-  void score(const ClickDataset& dataset, const std::function<void(const Tensor&, const ClickBatch&)>& take);
-  void carry_run(const Archive& archive);
+  void for_each_prediction(const ClickDataset& dataset,
+                           const std::function<void(const Tensor&, const ClickBatch&)>& take);
+  void serialize_progress(const Archive& archive);
 
   ClickOptions options_;
   Table table_;

@@ -6,8 +6,8 @@
 
 namespace burnish::sparse::cuda {
 
-/// Queues a kernel on the device's current stream, in one or more blocks of `block_threads`. A program links
-/// one definition: device/, no_device/, or the tests'.
+/// Launches a kernel on the device's current stream, with one or more blocks of `block_threads`. A program
+/// links exactly one implementation: device/, no_device/, or the tests' emulator.
 void launch(c10::Device device, const Kernel& kernel, int64_t blocks);
 
 }  // namespace burnish::sparse::cuda

@@ -9,28 +9,30 @@
 
 namespace burnish::sparse {
 
-/// The rows that RAM has no room for. It is scratch: a checkpoint holds its own copy of them.
+/// The disk tier, which holds the rows that do not fit in RAM. Its files are temporary, because a checkpoint
+/// has its own copy of every row.
 class Disk {
  public:
   virtual ~Disk() = default;
 
-  /// `rows` are of one slot, and have only their keys. Fills those that it holds. Threads may share it.
+  /// Fills in those `rows` that are on disk. They belong to one slot and arrive with only their keys set.
+  /// This is thread-safe.
   virtual void read(std::span<float*> rows) const = 0;
 
-  /// Distinct rows, slot after slot in order. One that is marked as deleted is removed.
+  /// Writes unique rows, sorted by slot. A row that is flagged as deleted is removed.
   virtual void write(std::span<const float*> rows) = 0;
 
-  /// Shows a copy of each row of a slot, as it was when the call began.
+  /// Calls `visit` with a copy of each row of a slot, from a snapshot taken at the start of the call.
   virtual void scan(int64_t slot, const std::function<void(float* row)>& visit) const = 0;
 
-  /// The RAM that it takes, for buffers, indices and filters.
+  /// The bytes of RAM used for buffers, indices and filters.
   virtual int64_t memory() const = 0;
 };
 
 /// Whether this build has RocksDB.
 bool has_disk_tier();
 
-/// Makes a folder of its own in `path`, and removes it at the end.
+/// Opens a disk tier in a new folder under `path`. The folder is removed when the tier is destroyed.
 std::unique_ptr<Disk> open_disk(const std::filesystem::path& path, std::span<const Layout> layouts);
 
 }  // namespace burnish::sparse

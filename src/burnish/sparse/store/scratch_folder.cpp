@@ -14,14 +14,15 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// With the machine's name, since a shared file system may not show one machine's locks to another.
+/// The prefix includes the host name, because a shared file system may not show one machine's locks to
+/// another.
 std::string scratch_prefix() {
   std::string host(256, '\0');
   gethostname(host.data(), host.size() - 1);
   return fmt::format("burnish-rows-{}-", host.c_str());
 }
 
-/// A descriptor that holds the folder until it is closed or the process ends, or -1.
+/// Returns a descriptor that locks the folder until it is closed or the process ends, or -1 on failure.
 int lock_folder(const fs::path& folder) {
   const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
   if (descriptor < 0 || flock(descriptor, LOCK_EX | LOCK_NB) == 0) return descriptor;
@@ -47,7 +48,8 @@ ScratchFolder::ScratchFolder(const fs::path& parent) try {
   const std::string prefix = scratch_prefix();
   fs::create_directories(parent);
   remove_abandoned(parent, prefix);
-  // It takes its name only once it is locked, or another rank could think it abandoned.
+  // The folder gets its final name only after it is locked. Otherwise another rank could remove it as
+  // abandoned.
   std::string hidden = fs::absolute(parent) / ("." + prefix + "XXXXXX");
   if (mkdtemp(hidden.data()) == nullptr) throw fs::filesystem_error("", {errno, std::generic_category()});
   lock_ = lock_folder(hidden);

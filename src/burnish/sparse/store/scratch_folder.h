@@ -4,8 +4,8 @@
 
 namespace burnish::sparse {
 
-/// A new folder that is removed with this object. Making one also removes those beside it that killed
-/// processes left, and touches nothing else.
+/// A temporary folder that is removed with this object. Creating one also removes the scratch folders that
+/// killed processes left in `parent`, and touches nothing else there.
 class ScratchFolder {
  public:
   explicit ScratchFolder(const std::filesystem::path& parent);

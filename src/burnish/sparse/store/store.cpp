@@ -1,43 +1,105 @@
 #include "burnish/sparse/store/store.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <deque>
+#include <utility>
+#include <vector>
 
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
 
 #include "burnish/core/error.h"
-#include "burnish/sparse/store/keep_rule.h"
 
 namespace burnish::sparse {
 namespace {
 
-/// Of the room, after a spill. Spilling reads every row in RAM, so it makes room for many passes.
-constexpr double share_after_spill = 0.8;
-constexpr int64_t least_trimmed_budget = 16 << 20;  // A smaller one spills too often.
-constexpr size_t most_waiting_words = 1 << 18;
-constexpr int64_t lead = 24;  // How many rows ahead memory is asked for.
+/// The eviction policy of Paddle's cache table: a row stays in RAM if it is frequently shown or recently
+/// used. The two thresholds are estimated from a sample of the rows, so that about `kept_fraction` of them
+/// stay and at least one is evicted.
+class EvictionPolicy {
+ public:
+  EvictionPolicy(const std::deque<HashTable>& hash_tables, double kept_fraction);
 
-/// The numbers below `count` that are chosen.
-template <typename Test>
-std::vector<int64_t> chosen(int64_t count, Test is_chosen) {
-  std::vector<int64_t> numbers(count);
-  int64_t size = 0;
-  for (int64_t i = 0; i < count; ++i) {
-    numbers[size] = i;
-    size += is_chosen(i) ? 1 : 0;
+  bool keeps(const RowHeader& row) const {
+    return recency(row) > recency_threshold_ || frequency(row) > frequency_threshold_;
   }
-  numbers.resize(size);
-  return numbers;
+
+ private:
+  using Frequency = std::pair<float, uint64_t>;
+
+  /// The key's hash breaks ties between rows last used in the same step.
+  static uint64_t recency(const RowHeader& row) {
+    return static_cast<uint64_t>(row.last_step) << 32 | derive_key(~uint64_t{row.slot}, row.key()) >> 32;
+  }
+  static Frequency frequency(const RowHeader& row) { return {row.show, recency(row)}; }
+
+  uint64_t recency_threshold_ = UINT64_MAX;
+  Frequency frequency_threshold_;
+};
+
+constexpr int64_t sample_size = 8192;
+/// The fraction of the kept rows that are chosen by recency, since a new row has had no time to collect
+/// shows.
+constexpr double recent_fraction = 0.125;
+
+std::vector<RowHeader> sample_of(const std::deque<HashTable>& hash_tables) {
+  int64_t rows = 0;
+  for (const HashTable& hash_table : hash_tables) rows += hash_table.size();
+  const int64_t stride = rows / sample_size + 1;
+  std::vector<RowHeader> sample;
+  int64_t number = 0;
+  for (const HashTable& hash_table : hash_tables) {
+    for (; number < hash_table.size(); number += stride) sample.push_back(header_of(hash_table.row(number)));
+    number -= hash_table.size();
+  }
+  return sample;
 }
 
-/// Calls `work` for each of the numbers, and `prefetch` some time before.
+EvictionPolicy::EvictionPolicy(const std::deque<HashTable>& hash_tables, double kept_fraction)
+    : frequency_threshold_(INFINITY, UINT64_MAX) {
+  std::vector<RowHeader> sample = sample_of(hash_tables);
+  const auto kept_rows = static_cast<int64_t>(kept_fraction * static_cast<double>(sample.size()));
+  if (kept_rows == 0) return;
+  const auto last_recent =
+      sample.begin() + static_cast<int64_t>(recent_fraction * static_cast<double>(kept_rows));
+  std::nth_element(sample.begin(), last_recent, sample.end(),
+                   [](const RowHeader& a, const RowHeader& b) { return recency(a) > recency(b); });
+  recency_threshold_ = recency(*last_recent);
+  std::nth_element(last_recent, sample.begin() + kept_rows, sample.end(),
+                   [](const RowHeader& a, const RowHeader& b) { return frequency(a) > frequency(b); });
+  frequency_threshold_ = frequency(sample[kept_rows]);
+}
+
+/// The fraction of the budget that stays in use after an eviction. Evicting reads every row in RAM, so it
+/// frees enough room for many passes.
+constexpr double fraction_after_eviction = 0.8;
+// With a smaller budget, evictions are too frequent to call malloc_trim after each.
+constexpr int64_t min_budget_for_malloc_trim = 16 << 20;
+constexpr size_t max_pending_words = 1 << 18;
+constexpr int64_t prefetch_distance = 24;  // In rows.
+
+/// Returns the indices below `count` for which `is_chosen` is true.
+template <typename Test>
+std::vector<int64_t> indices_where(int64_t count, Test is_chosen) {
+  std::vector<int64_t> indices(count);
+  int64_t size = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    indices[size] = i;
+    size += is_chosen(i) ? 1 : 0;
+  }
+  indices.resize(size);
+  return indices;
+}
+
+/// Calls `work` for each index, and calls `prefetch` for it `prefetch_distance` iterations earlier.
 template <typename Prefetch, typename Work>
-[[gnu::flatten]] void sweep(const std::vector<int64_t>& numbers, Prefetch prefetch, Work work) {
-  for (int64_t at = -lead; at < std::ssize(numbers); ++at) {
-    if (at + lead < std::ssize(numbers)) prefetch(numbers[at + lead]);
-    if (at >= 0) work(numbers[at]);
+[[gnu::flatten]] void for_each_prefetched(const std::vector<int64_t>& indices, Prefetch prefetch, Work work) {
+  for (int64_t at = -prefetch_distance; at < std::ssize(indices); ++at) {
+    if (at + prefetch_distance < std::ssize(indices)) prefetch(indices[at + prefetch_distance]);
+    if (at >= 0) work(indices[at]);
   }
 }
 
@@ -46,30 +108,31 @@ template <typename Prefetch, typename Work>
 Store::Store(std::vector<Layout> layouts, int64_t budget,
              const std::optional<std::filesystem::path>& disk_path)
     : layouts_(std::move(layouts)), budget_(budget) {
-  for (const Layout& layout : layouts_) shelves_.emplace_back(layout);
+  for (const Layout& layout : layouts_) hash_tables_.emplace_back(layout);
   if (disk_path) disk_ = open_disk(*disk_path, layouts_);
 }
 
-void Store::fetch(int64_t slot, std::span<const uint64_t> keys, const bool* skipped, const Rule* rule,
-                  float* rows, Shelf::Hint* hints) {
+void Store::fetch(int64_t slot, std::span<const uint64_t> keys, const bool* skipped,
+                  const OptimizerArgs* args, float* rows, HashTable::Hint* hints) {
   const Layout layout = layouts_[slot];
-  const Shelf& shelf = shelves_[slot];
-  std::vector<Shelf::Hint> own_hints(hints == nullptr ? keys.size() : 0);
+  const HashTable& hash_table = hash_tables_[slot];
+  std::vector<HashTable::Hint> own_hints(hints == nullptr ? keys.size() : 0);
   if (hints == nullptr) hints = own_hints.data();
-  const auto asked = chosen(std::ssize(keys), [&](int64_t i) { return skipped == nullptr || !skipped[i]; });
-  sweep(
-      asked, [&](int64_t i) { shelf.prefetch_index(keys[i]); },
-      [&](int64_t i) { hints[i] = shelf.guess(keys[i]); });
+  const auto requested =
+      indices_where(std::ssize(keys), [&](int64_t i) { return skipped == nullptr || !skipped[i]; });
+  for_each_prefetched(
+      requested, [&](int64_t i) { hash_table.prefetch_index(keys[i]); },
+      [&](int64_t i) { hints[i] = hash_table.probe(keys[i]); });
   std::vector<float*> missing;
-  sweep(
-      asked, [&](int64_t i) { shelf.prefetch_row(hints[i]); },
+  for_each_prefetched(
+      requested, [&](int64_t i) { hash_table.prefetch_row(hints[i]); },
       [&](int64_t i) {
         float* row = rows + i * layout.size;
-        const float* found = shelf.follow(hints[i], keys[i]);
-        if (found == nullptr && hints[i] != 0) found = shelf.find(keys[i]);
+        const float* found = hash_table.row_at_hint(hints[i], keys[i]);
+        if (found == nullptr && hints[i] != 0) found = hash_table.find(keys[i]);
         int filled = header_words;
         if (found != nullptr) {
-          filled = layout.kept(header_of(found));
+          filled = layout.stored_words(header_of(found));
           std::memcpy(row, found, filled * sizeof(float));
         } else {
           header_of(row) = blank_header(slot, keys[i]);
@@ -84,123 +147,124 @@ void Store::fetch(int64_t slot, std::span<const uint64_t> keys, const bool* skip
     RowHeader& header = header_of(row);
     if (header.is(RowHeader::stored)) {
       ++on_disk;
-    } else if (rule != nullptr && rule->admission_threshold <= 0) {
+    } else if (args != nullptr && args->admission_threshold <= 0) {
       header.flags |= RowHeader::admitted;
-      start_vector(Alone(), *rule, header, row + layout.vector_at, layout.width());
+      initialise_vector(SingleThread(), *args, header, row + layout.vector_at, layout.width());
     }
   }
-  asked_ += std::ssize(asked);
-  found_in_ram_ += std::ssize(asked) - std::ssize(missing);
+  requested_ += std::ssize(requested);
+  found_in_ram_ += std::ssize(requested) - std::ssize(missing);
   found_on_disk_ += on_disk;
 }
 
-void Store::put(int64_t slot, std::span<float> rows, const bool* skipped, const Shelf::Hint* hints) {
+void Store::put(int64_t slot, std::span<float> rows, const bool* skipped, const HashTable::Hint* hints) {
   const Layout layout = layouts_[slot];
-  Shelf& shelf = shelves_[slot];
+  HashTable& hash_table = hash_tables_[slot];
   const auto row_of = [&](int64_t i) { return &rows[i * layout.size]; };
   const auto hint_of = [&](int64_t i) { return hints != nullptr ? hints[i] : 0; };
-  const auto given =
-      chosen(std::ssize(rows) / layout.size, [&](int64_t i) { return skipped == nullptr || !skipped[i]; });
+  const auto given = indices_where(std::ssize(rows) / layout.size,
+                                   [&](int64_t i) { return skipped == nullptr || !skipped[i]; });
   std::vector<int64_t> unplaced;
   int64_t added = 0;
-  sweep(
-      given, [&](int64_t i) { shelf.prefetch_row(hint_of(i)); },
+  for_each_prefetched(
+      given, [&](int64_t i) { hash_table.prefetch_row(hint_of(i)); },
       [&](int64_t i) {
         RowHeader& header = header_of(row_of(i));
         if (!header.is(RowHeader::changed)) return;
         added += header.is(RowHeader::stored) ? 0 : 1;
         header.flags = (header.flags | RowHeader::stored) & ~RowHeader::changed;
-        float* const found = shelf.follow(hint_of(i), header.key());
+        float* const found = hash_table.row_at_hint(hint_of(i), header.key());
         if (found == nullptr || header_of(found).is(RowHeader::admitted) != header.is(RowHeader::admitted))
           return unplaced.push_back(i);
-        std::memcpy(found, row_of(i), layout.kept(header) * sizeof(float));
+        std::memcpy(found, row_of(i), layout.stored_words(header) * sizeof(float));
       });
-  sweep(
-      unplaced, [&](int64_t i) { shelf.prefetch_index(header_of(row_of(i)).key()); },
-      [&](int64_t i) { shelf.put(row_of(i)); });
+  for_each_prefetched(
+      unplaced, [&](int64_t i) { hash_table.prefetch_index(header_of(row_of(i)).key()); },
+      [&](int64_t i) { hash_table.put(row_of(i)); });
   rows_ += added;
 }
 
 void Store::trim(int64_t spare) {
-  const int64_t least_room = budget_ / 5 * 2;
-  for (int64_t bytes = tally().bytes_in_ram; bytes > least_room; bytes = tally().bytes_in_ram) {
-    const int64_t room = std::max(budget_ - (disk_ ? disk_->memory() + spare : 0), least_room);
+  const int64_t min_room = budget_ / 5 * 2;
+  for (int64_t bytes = stats().bytes_in_ram; bytes > min_room; bytes = stats().bytes_in_ram) {
+    const int64_t room = std::max(budget_ - (disk_ ? disk_->memory() + spare : 0), min_room);
     if (bytes <= room) return;
     require(
         disk_ != nullptr,
         "The table's rows take {} bytes, and host_memory is {}. Raise it, or give a disk_path for the rest.",
         bytes, budget_);
-    spill(share_after_spill * static_cast<double>(room) / static_cast<double>(bytes));
+    evict(fraction_after_eviction * static_cast<double>(room) / static_cast<double>(bytes));
   }
 }
 
-void Store::spill(double staying_share) {
-  const KeepRule rule(shelves_, staying_share);
-  std::vector<const float*> leaving;
-  for (const Shelf& shelf : shelves_) {
-    for (int64_t number = 0; number < shelf.size(); ++number) {
-      if (!rule.keeps(header_of(shelf.row(number)))) leaving.push_back(shelf.row(number));
+void Store::evict(double kept_fraction) {
+  const EvictionPolicy policy(hash_tables_, kept_fraction);
+  std::vector<const float*> evicted;
+  for (const HashTable& hash_table : hash_tables_) {
+    for (int64_t number = 0; number < hash_table.size(); ++number) {
+      if (!policy.keeps(header_of(hash_table.row(number)))) evicted.push_back(hash_table.row(number));
     }
   }
-  disk_->write(leaving);
-  for (Shelf& shelf : shelves_) shelf.filter([&](float* row) { return rule.keeps(header_of(row)); });
+  disk_->write(evicted);
+  for (HashTable& hash_table : hash_tables_)
+    hash_table.filter([&](float* row) { return policy.keeps(header_of(row)); });
 #ifdef __GLIBC__
-  // What RocksDB has freed would otherwise stay resident, outside any budget.
-  if (budget_ >= least_trimmed_budget) malloc_trim(0);
+  // Memory that RocksDB has freed would otherwise stay resident, outside any budget.
+  if (budget_ >= min_budget_for_malloc_trim) malloc_trim(0);
 #endif
 }
 
-void Store::visit(const std::function<Fate(float*)>& decide) {
-  for (int64_t slot = 0; slot < std::ssize(shelves_); ++slot) visit(slot, decide);
+void Store::visit(const std::function<RowChange(float*)>& visitor) {
+  for (int64_t slot = 0; slot < std::ssize(hash_tables_); ++slot) visit(slot, visitor);
 }
 
-void Store::visit(int64_t slot, const std::function<Fate(float*)>& decide) {
-  // First, while the shelf still tells which of the disk's rows are out of date.
-  if (disk_) visit_disk(slot, decide);
-  Shelf& shelf = shelves_[slot];
+void Store::visit(int64_t slot, const std::function<RowChange(float*)>& visitor) {
+  // Visit the disk first, while the hash table still shows which of the disk's rows are stale.
+  if (disk_) visit_disk(slot, visitor);
+  HashTable& hash_table = hash_tables_[slot];
   std::vector<const float*> deleted;
-  for (int64_t number = 0; number < shelf.size(); ++number) {
-    float* row = shelf.row(number);
-    if (decide(row) != Fate::deleted) continue;
+  for (int64_t number = 0; number < hash_table.size(); ++number) {
+    float* row = hash_table.row(number);
+    if (visitor(row) != RowChange::deleted) continue;
     header_of(row).flags |= RowHeader::deleted;
     deleted.push_back(row);
   }
   if (deleted.empty()) return;
   if (disk_ && disk_->memory() > 0) disk_->write(deleted);
   rows_ -= std::ssize(deleted);
-  shelf.filter([](float* row) { return !header_of(row).is(RowHeader::deleted); });
+  hash_table.filter([](float* row) { return !header_of(row).is(RowHeader::deleted); });
 }
 
-void Store::visit_disk(int64_t slot, const std::function<Fate(float*)>& decide) {
+void Store::visit_disk(int64_t slot, const std::function<RowChange(float*)>& visitor) {
   const int64_t size = layouts_[slot].size;
-  std::vector<float> waiting;
-  const auto write_waiting = [&] {
+  std::vector<float> pending;
+  const auto write_pending = [&] {
     std::vector<const float*> rows;
-    for (size_t at = 0; at < waiting.size(); at += size) rows.push_back(&waiting[at]);
+    for (size_t at = 0; at < pending.size(); at += size) rows.push_back(&pending[at]);
     disk_->write(rows);
-    waiting.clear();
+    pending.clear();
   };
   disk_->scan(slot, [&](float* row) {
-    if (shelves_[slot].find(header_of(row).key()) != nullptr) return;
-    const Fate fate = decide(row);
-    if (fate == Fate::same) return;
-    if (fate == Fate::deleted) {
+    if (hash_tables_[slot].find(header_of(row).key()) != nullptr) return;
+    const RowChange result = visitor(row);
+    if (result == RowChange::unchanged) return;
+    if (result == RowChange::deleted) {
       header_of(row).flags |= RowHeader::deleted;
       --rows_;
     }
-    waiting.insert(waiting.end(), row, row + size);
-    if (waiting.size() >= most_waiting_words) write_waiting();
+    pending.insert(pending.end(), row, row + size);
+    if (pending.size() >= max_pending_words) write_pending();
   });
-  write_waiting();
+  write_pending();
 }
 
-Store::Tally Store::tally() const {
-  Tally tally{rows_, 0, 0, asked_, found_in_ram_, found_on_disk_};
-  for (const Shelf& shelf : shelves_) {
-    tally.in_ram += shelf.size();
-    tally.bytes_in_ram += shelf.bytes();
+Store::Stats Store::stats() const {
+  Stats stats{rows_, 0, 0, requested_, found_in_ram_, found_on_disk_};
+  for (const HashTable& hash_table : hash_tables_) {
+    stats.in_ram += hash_table.size();
+    stats.bytes_in_ram += hash_table.bytes();
   }
-  return tally;
+  return stats;
 }
 
 }  // namespace burnish::sparse

@@ -1,5 +1,5 @@
-// libFuzzer's target for the parser of Paddle's slot text and Criteo's TSV. An `Error` that names a line is a
-// right answer, and so are examples whose parts fit together. Anything else is a fault.
+// The libFuzzer target for the parser of Paddle's slot formats and Criteo's TSV. The parser must return
+// consistent examples, or throw an `Error` that names a line. Anything else is a bug.
 
 #include <algorithm>
 #include <cmath>
@@ -11,7 +11,7 @@
 namespace burnish::sparse {
 namespace {
 
-bool is_sound(const Examples& examples) {
+bool is_valid(const Examples& examples) {
   const auto is_label = [](float label) { return label == 0 || label == 1; };
   const auto is_finite = [](float number) { return std::isfinite(number); };
   return std::ssize(examples.offsets) == examples.size() * examples.slots + 1 &&
@@ -22,7 +22,7 @@ bool is_sound(const Examples& examples) {
          std::all_of(examples.numbers.begin(), examples.numbers.end(), is_finite);
 }
 
-bool is_sound(std::string_view message) {
+bool is_valid(std::string_view message) {
   const auto is_printable = [](char letter) { return letter >= ' ' && letter <= '~'; };
   return message.starts_with("file, line ") && std::all_of(message.begin(), message.end(), is_printable);
 }
@@ -47,9 +47,9 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const std::vector<TextParser> parsers = all_parsers();
   for (const TextParser& parser : parsers) {
     try {
-      if (!is_sound(parser.parse({reinterpret_cast<const char*>(data), size}, "file", 1))) std::abort();
+      if (!is_valid(parser.parse({reinterpret_cast<const char*>(data), size}, "file", 1))) std::abort();
     } catch (const burnish::Error& error) {
-      if (!is_sound(error.what())) std::abort();
+      if (!is_valid(error.what())) std::abort();
     }
   }
   return 0;

@@ -1,4 +1,4 @@
-// The store as a build without RocksDB has it.
+// Tests the store in a build without RocksDB.
 
 #include "burnish/sparse/store/store.h"
 
@@ -9,7 +9,7 @@ namespace {
 
 const Layout layout(Optimizer::sgd, /*has_first_order=*/false, 4);
 
-TEST(WithoutRocksDb, DiskPathIsAnsweredWithTheLineThatInstallsIt) {
+TEST(WithoutRocksDb, DiskPathIsRefusedWithInstallInstructions) {
   EXPECT_FALSE(has_disk_tier());
   EXPECT_TRUE(
       refuses([] { Store({layout}, 1000, "rows"); }, {"disk_path", "apt-get install librocksdb-dev"}));

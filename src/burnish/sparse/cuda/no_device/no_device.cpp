@@ -1,4 +1,4 @@
-// What a build without CUDA links.
+// The implementation of launch.h for builds without CUDA.
 
 #include <stdexcept>
 

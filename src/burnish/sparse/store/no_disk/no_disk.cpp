@@ -1,4 +1,4 @@
-// What a build without RocksDB links.
+// The implementation of disk.h for builds without RocksDB.
 
 #include "burnish/core/error.h"
 #include "burnish/sparse/store/disk.h"

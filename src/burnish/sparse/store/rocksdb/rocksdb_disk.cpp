@@ -58,7 +58,7 @@ class SilentLogger : public rocksdb::Logger {
 
 rocksdb::Options scratch_options() {
   rocksdb::BlockBasedTableOptions files;
-  // The shelves are the cache. A block is read for one row, so it is small.
+  // The hash tables in RAM are the cache. A block is read for one row, so it is small.
   files.no_block_cache = true;
   files.block_size = 2048;
   files.block_restart_interval = 4;
@@ -157,7 +157,7 @@ class RocksDisk : public Disk {
         const float* row = keyed[i].second;
         const DiskKey key(slot, keyed[i].first);
         const rocksdb::Slice value(reinterpret_cast<const char*>(row + key_words),
-                                   (layouts_[slot].kept(header_of(row)) - key_words) * sizeof(float));
+                                   (layouts_[slot].stored_words(header_of(row)) - key_words) * sizeof(float));
         check(header_of(row).is(RowHeader::deleted) ? writer.Delete(key.slice())
                                                     : writer.Put(key.slice(), value));
       }

@@ -1,18 +1,32 @@
-#include "burnish/sparse/clicks/feed.h"
+#include "burnish/sparse/clicks/data_loader.h"
 
 #include <array>
 #include <numeric>
 
 namespace burnish::sparse {
+namespace {
 
-ClickFeed::ClickFeed(ClickDataset dataset, const FeedOptions& options, DataPosition start)
+void require_same_data(const World& world, const std::vector<ClickStep>& steps) {
+  uint64_t digest = 0;
+  for (const ClickStep& step : steps) digest = derive_key(digest, step.batch.digest);
+  const std::string own = std::to_string(digest);
+  for (const std::string& other : world.all().gather(own, "comparing the ranks' data")) {
+    require(other == own,
+            "The ranks read different rows. Give every rank the whole dataset, and each will take its own "
+            "part of every batch.");
+  }
+}
+
+}  // namespace
+
+ClickDataLoader::ClickDataLoader(ClickDataset dataset, const DataLoaderOptions& options, DataPosition start)
     : dataset_(std::move(dataset)), options_(options), position_(start) {}
 
-std::optional<ClickBatch> ClickFeed::next() {
+std::optional<ClickBatch> ClickDataLoader::next() {
   if (position_.epoch >= options_.epochs) return {};
   if (!reader_) start_epoch();
-  // One row more tells whether the batch is the last before an edge.
-  while (std::ssize(ready_) <= options_.batch && edge_ == Edge::none) read_window();
+  // Read one extra row, to learn whether this batch is the last of its day or epoch.
+  while (std::ssize(ready_) <= options_.batch && boundary_ == Boundary::none) fill_shuffle_buffer();
   require(read_ > 0, "The dataset has no rows.");
   require(!ready_.empty(), "The checkpoint comes after {} rows of the dataset, which now has only {}.",
           position_.examples, read_);
@@ -21,7 +35,7 @@ std::optional<ClickBatch> ClickFeed::next() {
   position_.examples += batch.all_examples;
   if (ready_.empty()) {
     batch.ends_day = day_ != 0;
-    if (std::exchange(edge_, Edge::none) == Edge::epoch) {
+    if (std::exchange(boundary_, Boundary::none) == Boundary::epoch) {
       position_ = {position_.epoch + 1, 0};
       reader_ = nullptr;
     }
@@ -30,23 +44,23 @@ std::optional<ClickBatch> ClickFeed::next() {
   return batch;
 }
 
-void ClickFeed::start_epoch() {
+void ClickDataLoader::start_epoch() {
   reader_ = dataset_();
   unread_ = {};
   read_ = 0;
 }
 
-void ClickFeed::read_window() {
+void ClickDataLoader::fill_shuffle_buffer() {
   const int64_t window = options_.shuffle_rows > 0 ? options_.shuffle_rows : options_.batch;
   const int64_t first = read_;
   std::vector<Row> rows;
   for (;; ++read_, ++unread_.number) {
-    while (edge_ == Edge::none && (!unread_.block || unread_.number == unread_.block->size())) {
+    while (boundary_ == Boundary::none && (!unread_.block || unread_.number == unread_.block->size())) {
       unread_ = {reader_(), 0};
-      if (!unread_.block) edge_ = Edge::epoch;
+      if (!unread_.block) boundary_ = Boundary::epoch;
     }
-    if (edge_ == Edge::none && !rows.empty() && unread_.block->day != day_) edge_ = Edge::day;
-    if (edge_ != Edge::none || std::ssize(rows) == window) break;
+    if (boundary_ == Boundary::none && !rows.empty() && unread_.block->day != day_) boundary_ = Boundary::day;
+    if (boundary_ != Boundary::none || std::ssize(rows) == window) break;
     day_ = unread_.block->day;
     rows.push_back(unread_);
   }
@@ -55,13 +69,13 @@ void ClickFeed::read_window() {
     for (size_t left = rows.size(); left > 1; --left)
       std::swap(rows[left - 1], rows[derive_key(stream, left) % left]);
   }
-  // A resumed run passes over the rows that it has seen.
+  // A resumed run skips the rows that it has already trained on.
   const int64_t seen = std::clamp<int64_t>(position_.examples - first, 0, std::ssize(rows));
   std::move(rows.begin() + seen, rows.end(), std::back_inserter(ready_));
-  if (ready_.empty() && edge_ == Edge::day) edge_ = Edge::none;
+  if (ready_.empty() && boundary_ == Boundary::day) boundary_ = Boundary::none;
 }
 
-ClickBatch ClickFeed::take(int64_t count) {
+ClickBatch ClickDataLoader::take(int64_t count) {
   const int64_t slots = ready_.front().block->slots;
   const int64_t numerics = ready_.front().block->numerics;
   const auto first = ready_.begin() + count * options_.rank / options_.ranks;
@@ -93,7 +107,8 @@ ClickBatch ClickFeed::take(int64_t count) {
   if (!is_one_each) batch.keys.offsets = at::full({slots * examples + 1}, next.back(), at::kLong);
   int64_t* const keys = data_of<int64_t>(batch.keys.keys);
   int64_t* const offsets = data_of<int64_t>(batch.keys.offsets);
-  // A few examples at a time, since the slots' runs are often a power of two apart and share cache sets.
+  // Copy a few examples at a time, because the slots' ranges are often a power of two apart and map to the
+  // same cache sets.
   constexpr int64_t tile = 16;
   for (int64_t start = 0; start < examples; start += tile) {
     const int64_t size = std::min(tile, examples - start);
@@ -122,6 +137,44 @@ ClickBatch ClickFeed::take(int64_t count) {
   }
   ready_.erase(ready_.begin(), ready_.begin() + count);
   return batch;
+}
+
+PassReader::PassReader(ClickDataLoader loader, Table& table, int64_t max_steps)
+    : loader_(std::move(loader)), table_(table), steps_left_(max_steps) {
+  start_reading();
+}
+
+std::vector<ClickStep> PassReader::next() {
+  std::vector<ClickStep> steps;
+  table_.world().together("reading clicks", [&] { steps = reading_.get(); });
+  require_same_data(table_.world(), steps);
+  start_reading();
+  table_.route(requests_of(steps));
+  return steps;
+}
+
+void PassReader::start_reading() {
+  const auto job = [this] { return read(); };
+  reading_ = table_.options().prefetch ? thread_.start(job) : std::async(std::launch::deferred, job);
+}
+
+std::vector<ClickStep> PassReader::read() {
+  std::vector<ClickStep> steps;
+  for (; steps_left_ > 0 && std::ssize(steps) < table_.options().pass_steps; --steps_left_) {
+    std::optional<ClickBatch> batch = loader_.next();
+    if (!batch) break;
+    auto request = table_.prepare(std::exchange(batch->keys, {}));
+    batch->labels = batch->labels.to(table_.device());
+    batch->numbers = batch->numbers.to(table_.device());
+    steps.push_back({*std::move(batch), std::move(request)});
+  }
+  return steps;
+}
+
+LookupRequests requests_of(const std::vector<ClickStep>& steps) {
+  LookupRequests requests;
+  for (const ClickStep& step : steps) requests.push_back(step.request);
+  return requests;
 }
 
 }  // namespace burnish::sparse

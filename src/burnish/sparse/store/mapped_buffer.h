@@ -4,19 +4,19 @@
 
 namespace burnish::sparse {
 
-/// A run of bytes that comes straight from the system and goes back as it shrinks. Growing never holds two
-/// copies, so a budget can count on `size`.
-class Pages {
+/// A resizable buffer of anonymous mapped memory, which returns pages to the system as it shrinks. Growing
+/// never holds two full copies, so `size` is a reliable measure for a memory budget.
+class MappedBuffer {
  public:
-  Pages() = default;
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
-  ~Pages();
+  MappedBuffer() = default;
+  MappedBuffer(const MappedBuffer&) = delete;
+  MappedBuffer& operator=(const MappedBuffer&) = delete;
+  ~MappedBuffer();
 
   void* data() const { return start_; }
   size_t size() const { return size_; }
 
-  /// Keeps the contents, perhaps at another address. New bytes may hold anything.
+  /// Keeps the contents, which may move to another address. New bytes are uninitialised.
   void resize(size_t size) {
     if (size > capacity_) move_to(2 * size);
     if (size < size_) release_past(size);

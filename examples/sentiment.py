@@ -2,7 +2,7 @@
 
 python examples/sentiment.py rt-polarity.pos rt-polarity.neg
 
-The files have a review a line, like Pang and Lee's sentence polarity dataset.
+The files have one review per line, like Pang and Lee's sentence polarity dataset.
 """
 
 import argparse
@@ -18,7 +18,7 @@ RECIPE = Path(__file__).parents[1] / "recipes" / "imdb_ppo.yaml"
 CLASSIFIER = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 UNSEEN_PROMPTS = 256
 
-# What two cores need changed in the recipe.
+# These flags make the recipe small enough to run on two CPU cores.
 FLAGS = f"""
 --model_name_or_path distilbert/distilgpt2 --reward_model_name_or_path {CLASSIFIER}
 --output_dir runs/sentiment --overwrite_output_dir --max_steps 40 --per_device_train_batch_size 64
@@ -50,13 +50,13 @@ def main() -> None:
     )
     classify = pipeline("text-classification", CLASSIFIER, batch_size=32)
 
-    def positive_share() -> float:
+    def positive_rate() -> float:
         texts = [prompt + rest for prompt, rest in zip(unseen, trainer.generate(unseen), strict=True)]
         return sum(found["label"] == "POSITIVE" for found in classify(texts)) / len(texts)
 
-    before = positive_share()
+    before = positive_rate()
     trainer.train()
-    after, kl = positive_share(), trainer.evaluate()["eval_objective/kl"]
+    after, kl = positive_rate(), trainer.evaluate()["eval_objective/kl"]
     print(f"Positive on {len(unseen)} unseen prompts: {before:.0%} before, {after:.0%} after, at KL {kl:.1f}")
 
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# SFT, then a reward model, then PPO against it, each from the last one's folder. It teaches politeness.
+# Teaches a model to be polite. It runs SFT, trains a reward model from the SFT model, and then trains the SFT
+# model with PPO against that reward model.
 #
 #   examples/sft_reward_ppo.sh PAIRS [MODEL] [OUTPUT] [STEPS]
 #

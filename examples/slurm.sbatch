@@ -6,9 +6,9 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --cpus-per-task=8
 #SBATCH --time=04:00:00
-# SIGTERM, five minutes before the limit, has the run save its step. The same script then goes on from it.
+# SIGTERM five minutes before the time limit makes the run save a checkpoint. Submit this script again to resume.
 #SBATCH --signal=TERM@300
 
-# Each task is a rank. They meet on the job's first machine, at a port that follows from the job's id.
+# Each task is a rank. The rendezvous is on the job's first node, at a port derived from the job id.
 srun --kill-on-bad-exit burnish grpo --config gsm8k_grpo \
   --fsdp hybrid_shard --save_steps 50 --save_total_limit 2 --resume_from_checkpoint true "$@"

@@ -2,8 +2,8 @@
 #
 #   burnish grpo --config gsm8k_grpo
 #
-# For local ones, add --model_name_or_path and --dataset_name: a folder with train and test files whose rows
-# have `question` and `answer`.
+# To use a local model and data, add --model_name_or_path and --dataset_name. The dataset is a folder with
+# train and test files whose rows have `question` and `answer`.
 model_name_or_path: Qwen/Qwen2.5-0.5B-Instruct
 output_dir: runs/gsm8k_grpo
 
@@ -12,11 +12,12 @@ dataset_config: main
 dataset_prompt_format: '{question} Let''s think step by step and output the final answer after "####".'
 max_completion_length: 512
 
-# Only the strict score trains. The lenient one is logged, to tell learning the format from learning the maths.
+# Only the strict score is used for training. The lenient score is logged, and shows whether the model learns
+# the maths or only the answer format.
 reward_funcs: [gsm8k_reward, gsm8k_lenient_reward]
 reward_weights: [1, 0]
 
-# A rollout is 256 prompts of 5 completions, and feeds 4 steps.
+# A rollout has 256 prompts with 5 completions each, and is used for 4 optimizer steps.
 num_generations: 5
 per_device_train_batch_size: 320
 steps_per_generation: 4

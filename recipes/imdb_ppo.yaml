@@ -2,13 +2,14 @@
 #
 #   burnish ppo --config imdb_ppo
 #
-# For local ones, add --model_name_or_path, --reward_model_name_or_path and --dataset_name.
+# To use local models and data, add --model_name_or_path, --reward_model_name_or_path and --dataset_name.
 model_name_or_path: lvwerra/gpt2-imdb
 reward_model_name_or_path: lvwerra/distilbert-imdb
 reward_label: POSITIVE
 output_dir: runs/imdb_ppo
 
-# The example draws a length for each prompt (2 to 7 tokens) and continuation (4 to 15). These are fixed.
+# TRL's example picks a random length for each prompt (2 to 7 tokens) and continuation (4 to 15 tokens).
+# This recipe uses fixed lengths.
 dataset_name: stanfordnlp/imdb
 dataset_columns: {prompt: text}
 dataset_prompt_words: 4

@@ -95,7 +95,7 @@ def test_each_word_reaches_the_tokens_once(name):
         try:
             pieces = [
                 formatter.format_complete(messages, chat.options),
-                formatter.format_complete(messages, chat.options, assistant_only=True, marked=True),
+                formatter.format_complete(messages, chat.options, assistant_only=True, with_mask=True),
                 formatter.format_prompt(messages[:-1], chat.options),
             ]
         except RowError:

@@ -172,8 +172,10 @@ class ModelSet:
         pairs = zip(self._trained(), self._ever_frozen, strict=False)
         return [{name: name in model.frozen for name in sorted(ever | model.frozen)} for model, ever in pairs]
 
-    def resume(self, frozen: list[dict[str, bool]]) -> None:
-        for model, ever, flags in zip(self._trained(), self._ever_frozen, frozen, strict=False):
+    def resume(self, frozen: list[dict[str, bool] | list[str]]) -> None:
+        """Restores what `frozen` returned. Some checkpoints hold only a list of the frozen names."""
+        for model, ever, stored in zip(self._trained(), self._ever_frozen, frozen, strict=False):
+            flags = stored if isinstance(stored, dict) else dict.fromkeys(stored, True)
             model.set_frozen(flags)
             ever.update(flags)
         if self._initial_weights and self._initial_weights.is_checkpoint:

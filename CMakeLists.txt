@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
-project(burnish VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS python/burnish/__init__.py version REGEX "^__version__ = ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version}")
+project(burnish VERSION ${version} LANGUAGES CXX)
 
 option(BURNISH_TESTS "Build the C++ tests" OFF)
 option(BURNISH_UNITY "Compile each folder as one unit. Off, one file rebuilds sooner and all of them later" ON)

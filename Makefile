@@ -1,6 +1,15 @@
-# Every target does its own set-up, in .venv and build/. `make PYTHON=python3.12 ...` chooses the interpreter.
+# Every target does its own set-up, in .venv and build/. `make PYTHON=python3.12 ...` chooses the interpreter, and
+# `make TORCH=2.11 ...` the release of torch. A new .venv gets the newest torch, and an existing one keeps its own.
 
 PYTHON ?= python3
+
+INSTALLED_TORCH := $(shell ls .venv/lib/*/site-packages 2> /dev/null | sed -nE 's/^torch-([0-9]+\.[0-9]+).*-info$$/\1/p')
+BUILT_TORCH := $(shell sed -nE 's/.*"torch": "([0-9.]+)".*/\1/p' build/built_for.json 2> /dev/null)
+TORCH := $(INSTALLED_TORCH)
+ifneq ($(TORCH),$(shell echo '$(TORCH)' | grep -Ex '[0-9]+\.[0-9]+'))
+  $(error TORCH is '$(TORCH)', but must be a release such as 2.11)
+endif
+TORCH_CHANGES := $(filter-out $(TORCH),$(INSTALLED_TORCH) $(BUILT_TORCH))
 
 export VIRTUAL_ENV := $(CURDIR)/.venv
 export PATH := $(VIRTUAL_ENV)/bin:$(PATH)
@@ -13,12 +22,24 @@ INSTALL := $(BIN)/uv pip install --system-certs $(if $(PIP_INDEX_URL),--default-
 SITE_PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 CPP_FILES = $(shell find src python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build quickstart test benchmark sanitize sanitize-threads fuzz fuzz-slots lint format configure-tests rocksdb
+.PHONY: build wheel quickstart test benchmark sanitize sanitize-threads fuzz fuzz-slots lint format configure-tests rocksdb
 .NOTPARALLEL:
 
 build: build/.installed
 	$(BIN)/cmake --build build --target _engine _sparse
 	@$(BIN)/cmake --install build --prefix "$(SITE_PACKAGES)" > /dev/null
+
+# auditwheel copies RocksDB and its compression libraries into the wheel. The excluded libraries come with torch.
+WHEEL_FOLDER = dist/torch-$$($(BIN)/python -c 'import json; print(json.load(open("build/built_for.json"))["torch"])')
+FROM_TORCH = 'libtorch*' 'libc10*' 'libcudart*' 'libgomp*'
+
+wheel: rocksdb build
+	@! grep -E '"(cuda|rocksdb)": ""' build/built_for.json || \
+	  { echo 'A wheel needs the CUDA kernels and RocksDB, and this build lacks the above.'; exit 2; }
+	$(INSTALL) --group wheel
+	rm -rf build/wheel build/.installed
+	$(BIN)/python -m pip wheel --no-deps --no-build-isolation --config-settings build-dir=build --wheel-dir build/wheel .
+	$(BIN)/auditwheel repair $(addprefix --exclude ,$(FROM_TORCH)) --wheel-dir $(WHEEL_FOLDER) build/wheel/*.whl
 
 quickstart: build
 	$(BIN)/burnish quickstart
@@ -107,12 +128,23 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet uv
 
-.venv/.dependencies: pyproject.toml | $(BIN)/uv
-	$(INSTALL) --requirements pyproject.toml --group build
+.venv/.dependencies: pyproject.toml tools/requirements.py | $(BIN)/uv
+	$(BIN)/python tools/requirements.py > $@.txt
+	$(INSTALL) --requirements $@.txt --group build $(if $(TORCH),'torch==$(TORCH).*')
+ifneq ($(TORCH_CHANGES),)
+# Ninja goes by modification times, and the new torch's headers may be older than the objects.
+	rm -rf build
+	$(BIN)/uv pip uninstall --quiet fbgemm-gpu-cpu
+endif
 	@touch $@
 
+ifneq ($(TORCH_CHANGES),)
+.PHONY: .venv/.dependencies
+endif
+
 .venv/.extra-%: .venv/.dependencies
-	$(INSTALL) --requirements pyproject.toml --extra $*
+	$(BIN)/python tools/requirements.py $* > $@.txt
+	$(INSTALL) --requirements $@.txt
 	@touch $@
 
 # Without isolation torch's headers keep their path, so build/ stays valid. pip shows the compiler's progress.

@@ -2,11 +2,23 @@
 
 install(DIRECTORY recipes DESTINATION burnish)
 
-# The torch that the engine was compiled against, which the package compares with the one that it finds.
-if(NOT TARGET burnish_cuda_kernels)
+# What the engine was compiled against. The package checks torch with it, and `burnish env` prints it.
+if(TARGET burnish_cuda_kernels)
+  get_target_property(architectures burnish_cuda_kernels CUDA_ARCHITECTURES)
+  get_directory_property(nvcc DIRECTORY src/burnish/ops/cuda DEFINITION NVCC_RELEASE)
+else()
   set(TORCH_CUDA "")
 endif()
-file(CONFIGURE OUTPUT built_for.json CONTENT [[{"torch": "@TORCH_RELEASE@", "cuda": "@TORCH_CUDA@"}]])
+get_directory_property(rocksdb DIRECTORY src/burnish/sparse DEFINITION ROCKSDB_RELEASE)
+file(CONFIGURE OUTPUT built_for.json CONTENT [[{
+  "torch": "@TORCH_RELEASE@",
+  "cuda": "@TORCH_CUDA@",
+  "compiler": "@CMAKE_CXX_COMPILER_ID@ @CMAKE_CXX_COMPILER_VERSION@",
+  "nvcc": "@nvcc@",
+  "architectures": "@architectures@",
+  "rocksdb": "@rocksdb@"
+}
+]])
 install(FILES "${PROJECT_BINARY_DIR}/built_for.json" DESTINATION burnish)
 
 # For find_package(burnish).

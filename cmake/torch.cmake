@@ -14,6 +14,7 @@ endfunction()
 
 find_python_package(torch TORCH_ROOT)
 find_python_package(nlohmann_json JSON_ROOT)
+cmake_path(REPLACE_FILENAME TORCH_ROOT nvidia OUTPUT_VARIABLE NVIDIA_ROOT)
 
 # TORCH_RELEASE is like 2.11, and TORCH_CUDA like 13, or empty.
 file(READ "${TORCH_ROOT}/version.py" torch_versions)
@@ -21,8 +22,8 @@ string(REGEX MATCH "__version__ = '([0-9]+\\.[0-9]+)" found "${torch_versions}")
 set(TORCH_RELEASE "${CMAKE_MATCH_1}")
 string(REGEX MATCH "\ncuda[^=]*= '([0-9]+)" found "${torch_versions}")
 set(TORCH_CUDA "${CMAKE_MATCH_1}")
-if(NOT TORCH_RELEASE STREQUAL "2.11")
-  message(FATAL_ERROR "Burnish needs torch 2.11, but ${Python_EXECUTABLE} has torch ${TORCH_RELEASE}.")
+if(TORCH_RELEASE VERSION_LESS 2.11)
+  message(FATAL_ERROR "Burnish needs torch 2.11 or later, but ${Python_EXECUTABLE} has torch ${TORCH_RELEASE}.")
 endif()
 
 # Where an installed library finds LibTorch, and the CUDA runtime that torch's wheel depends on.

@@ -23,6 +23,8 @@ from burnish.configs import (
 from burnish.configs.ctr import CTRConfig
 from burnish.errors import BurnishError
 
+__version__ = "0.1.0"
+
 __all__ = [
     "BurnishError",
     "CTRConfig",

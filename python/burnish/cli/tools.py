@@ -9,6 +9,7 @@ from burnish.cli.report import REPORT_COMMAND
 from burnish.cli.schedule import SCHEDULE_COMMAND
 from burnish.configs.base import Options
 from burnish.configs.declare import option
+from burnish.installed import environment
 from burnish.notices import printable
 
 
@@ -76,6 +77,13 @@ def check() -> int:
     return 1 if failures else 0
 
 
+def env() -> None:
+    facts = environment()
+    width = max(map(len, facts))
+    for name, value in facts.items():
+        print(f"{name:{width}}  {printable(value)}")
+
+
 def quickstart(arguments: QuickstartArguments) -> None:
     from burnish.quickstart import run
 
@@ -89,6 +97,7 @@ TOOL_COMMANDS = (
     REPORT_COMMAND,
     SCHEDULE_COMMAND,
     Command("check", "Test the kernels, decoding and training on this device.", (), check),
+    Command("env", "Print the versions, the devices and what this build contains.", (), env),
     Command(
         "quickstart", "Teach a small model to answer in JSON, with GRPO.", (QuickstartArguments,), quickstart
     ),

@@ -2,6 +2,7 @@
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/sst_file_writer.h>
 #include <rocksdb/table.h>
+#include <rocksdb/version.h>
 
 #include <algorithm>
 #include <array>
@@ -93,9 +94,13 @@ class RocksDisk : public Disk {
  public:
   RocksDisk(const std::filesystem::path& path, std::span<const Layout> layouts)
       : folder_(path), layouts_(layouts.begin(), layouts.end()) {
+#if ROCKSDB_MAJOR >= 10
+    check(rocksdb::DB::Open(options_, folder_.path(), &database_));
+#else
     rocksdb::DB* opened = nullptr;
     check(rocksdb::DB::Open(options_, folder_.path(), &opened));
     database_.reset(opened);
+#endif
   }
 
   void read(std::span<float*> rows) const override {

@@ -147,6 +147,11 @@ cudaError_t __cudaLaunchKernel(const void* address, dim3 grid, dim3 block, void*
   return launch_kernel(address, {grid, block, shared_bytes, stream}, arguments);
 }
 
+cudaError_t cudaLaunchKernel(const void* address, dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  return launch_kernel(address, {grid, block, shared_bytes, stream}, arguments);
+}
+
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* address, void** arguments) {
   return launch_kernel(address, {launch->gridDim, launch->blockDim, launch->dynamicSmemBytes, launch->stream},
                        arguments);
@@ -175,6 +180,10 @@ cudaError_t cudaFuncSetAttribute(const void* address, cudaFuncAttribute attribut
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) {
   *blocks = 2;
   return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks) {
+  return cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks);
 }
 
 }  // extern "C"

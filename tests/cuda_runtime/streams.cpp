@@ -173,6 +173,10 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned /*flags*
   return cudaSuccess;
 }
 
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  return cudaStreamCreateWithPriority(stream, flags, 0);
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   return synchronize(end_of(stream));
 }
@@ -266,6 +270,10 @@ cudaError_t cudaGraphGetNodes(const Graph* graph, void* /*nodes*/, size_t* size)
 cudaError_t cudaGraphInstantiateWithFlags(Graph** executable, const Graph* graph, uint64_t /*flags*/) {
   *executable = new Graph(*graph);
   return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiate(Graph** executable, const Graph* graph, uint64_t flags) {
+  return cudaGraphInstantiateWithFlags(executable, graph, flags);
 }
 
 cudaError_t cudaGraphDestroy(Graph* graph) {

@@ -110,15 +110,17 @@ int64_t flash_window(bool is_causal, const SymInt& most_queries, const std::opti
   return left.value_or(-1).expect_int() + 1;
 }
 
-// The dispatcher fixes these signatures.
+// The dispatcher fixes these signatures. `Later` stands for the optional parameters that releases of torch
+// after 2.11 have added, none of which Burnish passes.
 // NOLINTBEGIN(performance-unnecessary-value-param)
 
+template <typename... Later>
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> flash_forward(
     const Tensor& queries, const Tensor& keys, const Tensor& values, Optional query_starts,
     Optional key_starts, SymInt most_queries, SymInt most_keys, double dropout, bool is_causal,
     bool returns_mask, std::optional<double> scale, std::optional<SymInt> left, std::optional<SymInt> right,
-    Optional used_keys, Optional slopes) {
-  TORCH_CHECK(dropout == 0 && !returns_mask && !used_keys && !slopes);
+    Optional used_keys, Optional slopes, Later... later) {
+  TORCH_CHECK(dropout == 0 && !returns_mask && !used_keys && !slopes && (!later && ...));
   const Sequences sequences = {queries,
                                keys,
                                values,
@@ -130,15 +132,14 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> flash_forward(
   return std::tuple_cat(sequences.forward(), std::tuple<Tensor, Tensor, Tensor>());
 }
 
-std::tuple<Tensor, Tensor, Tensor> flash_backward(const Tensor& gradient, const Tensor& queries,
-                                                  const Tensor& keys, const Tensor& values,
-                                                  const Tensor& output, const Tensor& log_sum_exp,
-                                                  const Tensor& query_starts, const Tensor& key_starts,
-                                                  SymInt most_queries, SymInt most_keys, double dropout,
-                                                  bool is_causal, const Tensor& random_state,
-                                                  const Tensor& /*unused*/, std::optional<double> scale,
-                                                  std::optional<SymInt> left, std::optional<SymInt> right) {
-  TORCH_CHECK(dropout == 0 && random_state.scalar_type() == at::kUInt64);
+template <typename... Later>
+std::tuple<Tensor, Tensor, Tensor> flash_backward(
+    const Tensor& gradient, const Tensor& queries, const Tensor& keys, const Tensor& values,
+    const Tensor& output, const Tensor& log_sum_exp, const Tensor& query_starts, const Tensor& key_starts,
+    SymInt most_queries, SymInt most_keys, double dropout, bool is_causal, const Tensor& random_state,
+    const Tensor& /*unused*/, std::optional<double> scale, std::optional<SymInt> left,
+    std::optional<SymInt> right, Later... later) {
+  TORCH_CHECK(dropout == 0 && random_state.scalar_type() == at::kUInt64 && (!later && ...));
   TORCH_CHECK(log_sum_exp.scalar_type() == at::kFloat && log_sum_exp.is_contiguous());
   TORCH_CHECK(log_sum_exp.sizes().equals({queries.size(1), queries.size(0)}));
   const Sequences sequences = {queries,      keys,       values,
@@ -209,8 +210,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> efficient_backward(
 
 TORCH_LIBRARY_IMPL(aten, CPU, library) {
   library.impl("addmm.dtype_out", addmm_dtype_out);
-  library.impl("_flash_attention_forward", flash_forward);
-  library.impl("_flash_attention_backward", flash_backward);
+  library.impl("_flash_attention_forward",
+               static_cast<at::_ops::_flash_attention_forward::schema*>(flash_forward));
+  library.impl("_flash_attention_backward",
+               static_cast<at::_ops::_flash_attention_backward::schema*>(flash_backward));
   library.impl("_efficient_attention_forward", efficient_forward);
   library.impl("_efficient_attention_backward", efficient_backward);
 }

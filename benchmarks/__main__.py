@@ -1,8 +1,9 @@
-"""Runs workloads beside their peers, and prints a table. Every other output goes to standard error.
+"""Runs workloads in Burnish and in other libraries (peers), and prints a table. Logs go to standard error.
 
-Seconds are the median after a warm-up step. Ratios are to a workload's first row, so a peer's is how many
-times faster or leaner Burnish is. Memory is the peak resident size on a CPU, and PyTorch's peak on a GPU.
-The GEMM share counts only the products with weights that a step needs, the same for every side.
+A side is one library with one set of options. Seconds are the median step time after a warm-up step. Ratios
+are relative to a workload's first row, so a peer's ratio is how many times more time or memory it takes than
+Burnish. Memory is the peak resident size on a CPU, and PyTorch's peak allocation on a GPU. The GEMM share is
+the FLOPs of the weight GEMMs that a step needs, per second, divided by the machine's GEMM rate.
 """
 
 import argparse
@@ -34,11 +35,11 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("workloads", nargs="*", metavar="workload", help=f"any of {names} (default: all)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="float32 on a CPU, bfloat16 on a GPU")
     add("--steps", type=positive, help="timed steps (default: 3, but 9 for products, 1 for scale and long)")
-    add("--json", type=Path, metavar="FILE", help="also write every figure here, after each workload")
+    add("--json", type=Path, metavar="FILE", help="also write every figure here, after each side")
     add("--only", choices=("ours", "peers"), help="skip the other sides")
     add("--side", action="append", metavar="TEXT", help="run only the sides with this in their names")
     add("--toy", action="store_true", help="a tiny random model, to check that everything runs")
-    add("--micro-batch", type=positive, metavar="ROWS", help="rows in one of a peer's training passes")
+    add("--micro-batch", type=positive, metavar="ROWS", help="rows in each micro-batch of a peer")
     for whose in ("our", "peer"):
         add(f"--{whose}-options", type=json_object, default={}, metavar="JSON", help=f"more {whose} options")
     arguments = parser.parse_args(words)
@@ -71,14 +72,19 @@ def main(words: Sequence[str] | None = None) -> int:
     side = 256 if arguments.toy else 8192 if arguments.device == "cuda" else 2048
     rows: list[dict[str, Any]] = []
     with tempfile.TemporaryDirectory() as scratch:
-        best = peers.best_environment(Path(scratch))
-        machine = processes.call_apart("meters.describe_machine", arguments.device, side, environment=best)
+        best = peers.best_environment(Path(scratch)) if arguments.device == "cpu" else {}
+        machine = processes.call_in_subprocess(
+            "meters.describe_machine", arguments.device, side, environment=best
+        )
         for workload in arguments.workloads or workloads.WORKLOADS:
-            if outcomes := [processes.run(job) for job in plan(workload, arguments, Path(scratch), best)]:
-                rows += report.records(workload, outcomes, machine["gemm_rate"])
+            outcomes, earlier = [], rows
+            for job in plan(workload, arguments, Path(scratch), best):
+                outcomes.append(processes.run(job))
+                rows = earlier + report.records(workload, outcomes, machine["gemm_rate"])
+                if arguments.json:
+                    arguments.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
+            if outcomes:
                 print(report.table(rows[-len(outcomes) :]), file=sys.stderr)
-            if arguments.json:
-                arguments.json.write_text(json.dumps({"machine": machine, "rows": rows}, indent=2))
     rate = f"GEMM at {machine['gemm_rate'] / 1e9:,.0f} GFLOP/s"
     print(f"{machine['name']}, threads: {machine['threads']}, {rate}\n")
     print(report.table(rows))

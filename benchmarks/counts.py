@@ -6,6 +6,7 @@ from typing import Any
 
 from tests.cuda_runtime import Gpu, Server, is_built
 from tests.cuda_runtime.counts import by_short_name
+from tests.cuda_runtime.runtime import NOT_BUILT
 from tests.cuda_runtime.server import Failed
 from tests.cuda_runtime.shapes import SHAPES
 from tests.cuda_runtime.workloads import WORKLOADS, Report, run_workload
@@ -35,7 +36,7 @@ def main(words: list[str] | None = None) -> None:
     parser.add_argument("--kernels", type=int, default=0, help="also list this many of the commonest kernels")
     arguments = parser.parse_args(words)
     if not is_built():
-        sys.exit("The stand-in CUDA runtime is not built. `make test` builds it where it finds nvcc 13.")
+        sys.exit(NOT_BUILT)
 
     lines, lists = [row(*HEADINGS), "|---|---|" + "--:|" * (len(HEADINGS) - 2)], []
     with Server() as server:

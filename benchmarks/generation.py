@@ -1,19 +1,19 @@
-"""Generation alone, in the engine: a prompt's pass, then sampling to full length."""
+"""Generation without training, in the engine: prefill, then decoding to the full length."""
 
 import json
 
 from benchmarks import meters, models
 from benchmarks.job import Job, Measurement
-from benchmarks.texts import Writer
+from benchmarks.texts import RowGenerator
 from burnish.models import EngineModel, LoadOptions, ModelSource
 
 
 def generate(job: Job) -> Measurement:
     size, on_cpu = job.size, job.device == "cpu"
     name, tokenizer = models.locate(job)
-    writer = Writer(tokenizer)
-    prompts = [tokenizer.encode(writer.text(length), add_special_tokens=False) for length in size.lengths]
-    start_bytes = meters.restart_peak(job.device)
+    generator = RowGenerator(tokenizer)
+    prompts = [tokenizer.encode(generator.text(length), add_special_tokens=False) for length in size.lengths]
+    start_bytes = meters.reset_peak(job.device)
     model = EngineModel(
         ModelSource.of(name), LoadOptions(use_cpu=on_cpu, bf16=not on_cpu, trainable=False)
     ).engine

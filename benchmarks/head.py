@@ -1,4 +1,4 @@
-"""The language-model head alone: mean cross-entropy, and its gradients by the input and the weight."""
+"""The language-model head alone: mean cross-entropy, and its gradients for the input and the weight."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ import torch
 from benchmarks import meters, models
 from benchmarks.job import Job, Measurement
 
-# Gives the gradients that it allocated.
+# A step returns the gradients that it allocated.
 Step = Callable[[], Sequence[torch.Tensor]]
 
 
@@ -48,8 +48,8 @@ def compiled(job: Job) -> Measurement:
 
 def _measure(step: Step, job: Job) -> Measurement:
     seconds = meters.time_steps(step, job)
-    # Memory has a step of its own, so that what the compiler holds is left out.
-    held = meters.restart_peak(job.device)
+    # Memory is measured in an extra step, so that it leaves out the compiler's own.
+    held = meters.reset_peak(job.device)
     gradients = step()
     above = meters.peak_bytes(job.device) - held - sum(gradient.nbytes for gradient in gradients)
     config, (tokens,) = models.read_config(job), job.size.lengths

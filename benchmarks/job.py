@@ -1,4 +1,4 @@
-"""What one process is asked to run, and what it answers."""
+"""The description of a benchmark job, and its result."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -17,12 +17,12 @@ class Size:
     samples: int = 1  # completions, or answers, for each prompt
     new_tokens: int = 0  # in each of them
     max_length: int | None = None
-    micro_batch: int = 1  # rows in one of a peer's passes; the engine plans its own
+    micro_batch: int = 1  # rows in each micro-batch of a peer; the engine plans its own
 
 
 @dataclass(frozen=True)
 class Job:
-    """One side of a workload."""
+    """One side of a workload: a library, with its options."""
 
     side: str
     runner: str  # `module.function` in this package, from a `Job` to a `Measurement`
@@ -31,7 +31,7 @@ class Job:
     environment: dict[str, str] = field(default_factory=dict)
     needs: tuple[str, ...] = ()  # modules or programs, without which the job is skipped
     is_peer: bool = False
-    ranks: int = 0  # processes of one thread each, or 0 for one with all the cores
+    ranks: int = 0  # the number of single-threaded processes, or 0 for one process with all cores
     steps: int = 3
     warm_up_steps: int = 1
     device: str = "cpu"

@@ -16,7 +16,7 @@ from benchmarks.job import Job, Measurement
 
 
 def generate(job: Job) -> Measurement:
-    """The fastest of its ways to attend and to lay out the cache."""
+    """Returns the fastest of llama.cpp's attention and KV cache settings."""
     path = job.scratch / "model.gguf"
     write_gguf(models.locate(job)[0], path)
     ways = itertools.product(("on", "off"), ("--kv-unified", "--no-kv-unified"))
@@ -25,7 +25,7 @@ def generate(job: Job) -> Measurement:
 
 
 def write_gguf(name: str, path: Path) -> None:
-    """A Llama model to time, not to talk to: it has no tokenizer, and keeps transformers' rotary layout."""
+    """The model is only for timing: it has no tokenizer, and keeps transformers' rotary layout."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
@@ -57,8 +57,8 @@ def _measure(job: Job, path: Path, way: list[str]) -> Measurement:
         "--cache-type-v": "f32",
         "--ctx-size": size.samples * (prompt + size.new_tokens) + 16,  # Its own warm-up has 16 tokens.
         "-npp": prompt,
-        "-ntg": size.new_tokens - 1,  # The prompt's pass gives the first token.
-        # It can exit without printing its last result, so that is a spare one, of one sequence.
+        "-ntg": size.new_tokens - 1,  # Prefill gives the first token.
+        # It can exit without printing its last result, so the last run is an extra one of one sequence.
         "-npl": f"{size.samples}," * job.all_steps + "1",
         "--output-format": "jsonl",
     }

@@ -1,4 +1,4 @@
-"""Time, memory and the machine's rate of matrix products."""
+"""Measures time, memory and the machine's GEMM rate."""
 
 import ctypes
 import gc
@@ -18,7 +18,7 @@ from benchmarks.job import Job
 
 
 def now(device: str) -> float:
-    """The time once the device has finished what it was given."""
+    """Synchronises the device, and returns the time."""
     torch.get_device_module(device).synchronize()
     return time.perf_counter()
 
@@ -43,8 +43,8 @@ def peak_bytes(device: str) -> int:
     return peak_resident_bytes() if device == "cpu" else torch.cuda.max_memory_allocated()
 
 
-def restart_peak(device: str) -> int:
-    """Lowers the peak to the bytes in use now, and gives those."""
+def reset_peak(device: str) -> int:
+    """Resets the peak to the bytes in use now, and returns them."""
     gc.collect()
     if device == "cpu":
         ctypes.CDLL(None).malloc_trim(0)
@@ -55,9 +55,9 @@ def restart_peak(device: str) -> int:
 
 
 @contextmanager
-def sampling_own_memory() -> Iterator[list[int]]:
-    """The resident bytes that no file backs, now and every 20 ms. The kernel's peak would count libraries'
-    pages, which it drops when a workload fills the page cache."""
+def sampling_anonymous_memory() -> Iterator[list[int]]:
+    """Samples the resident bytes that no file backs, every 20 ms. The kernel's own peak includes the pages
+    of libraries, which it drops when a workload fills the page cache."""
 
     def sample() -> int:
         _, resident, shared, *_ = Path("/proc/self/statm").read_text().split()
@@ -67,7 +67,7 @@ def sampling_own_memory() -> Iterator[list[int]]:
         while not ended.wait(0.02):
             samples.append(sample())
 
-    restart_peak("cpu")
+    reset_peak("cpu")
     samples, ended = [sample()], threading.Event()
     threading.Thread(target=watch, daemon=True).start()
     try:

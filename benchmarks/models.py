@@ -1,4 +1,4 @@
-"""The models that the workloads run, and the arithmetic that they need."""
+"""The models that the workloads run, and their FLOP counts."""
 
 from typing import Any
 
@@ -65,16 +65,16 @@ def layer_shapes(config: Any) -> list[tuple[int, int]]:
 
 
 def needed_flops(job: Job, passes: int) -> float:
-    """The products with weights that a step cannot do without, so the same for every side.
+    """The FLOPs of the weight GEMMs that a step needs at least, which are the same for every side.
 
-    A prompt counts once and needs no head. `passes` is 1 forward, and 2 more for the gradients.
+    A prompt counts once and skips the head. `passes` counts 1 for a forward pass and 2 for a backward pass.
     """
     config, size = read_config(job), job.size
     body = config.num_hidden_layers * sum(rows * columns for rows, columns in layer_shapes(config))
     head = config.hidden_size * config.vocab_size
-    given = sum(min(length, size.max_length or length) for length in size.lengths)
-    new = len(size.lengths) * size.samples * size.new_tokens
-    return float(2 * passes * (body * (given + new) + head * (new or given)))
+    prompt_tokens = sum(min(length, size.max_length or length) for length in size.lengths)
+    new_tokens = len(size.lengths) * size.samples * size.new_tokens
+    return float(2 * passes * (body * (prompt_tokens + new_tokens) + head * (new_tokens or prompt_tokens)))
 
 
 def _word_tokenizer(vocabulary: int) -> Any:

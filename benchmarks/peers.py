@@ -1,4 +1,4 @@
-"""The environment in which PyTorch is fastest on a CPU, which is the one that peers get."""
+"""The environment variables that make PyTorch fastest on a CPU. The peers run with them."""
 
 import os
 import subprocess
@@ -6,10 +6,10 @@ from pathlib import Path
 
 from benchmarks.job import GIB
 
-# glibc then keeps what is freed, which spares PyTorch page faults worth up to a quarter of a step.
+# With these, glibc keeps freed memory. That saves PyTorch page faults that take up to a quarter of a step.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 * GIB)}
 
-# MKL keeps its best kernels for Intel processors, though on AMD's they are up to 2.5 times as fast.
+# MKL uses its best kernels only on Intel processors, though they are up to 2.5 times as fast on AMD's too.
 _CLAIM_INTEL = "int mkl_serv_intel_cpu_true(void) { return 1; }"
 
 

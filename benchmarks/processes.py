@@ -33,15 +33,15 @@ def call(runner: str, *arguments: Any) -> Any:
     return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
 
 
-def call_apart(runner: str, *arguments: Any, environment: dict[str, str]) -> Any:
-    """Likewise in a new process, whose output all goes to standard error."""
+def call_in_subprocess(runner: str, *arguments: Any, environment: dict[str, str]) -> Any:
+    """Runs `call` in a new process, whose output all goes to standard error."""
     with ExitStack() as pools:
         return _start(pools, runner, arguments, environment).result()
 
 
 def measure_on_ranks(job: Job) -> Measurement:
-    """The first rank's times, and the greatest peak."""
-    call_apart("models.locate", job, environment={})  # so that the ranks do not all write the model
+    """Returns rank 0's times, and the largest peak memory of any rank."""
+    call_in_subprocess("models.locate", job, environment={})  # so that the ranks do not all write the model
     with socket.create_server(("127.0.0.1", 0)) as probe:
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     shared = (
@@ -73,8 +73,10 @@ def run(job: Job) -> Outcome:
     try:
         return Outcome(
             job,
-            measure_on_ranks(job) if job.ranks else call_apart(job.runner, job, environment=job.environment),
+            measure_on_ranks(job)
+            if job.ranks
+            else call_in_subprocess(job.runner, job, environment=job.environment),
         )
-    except Exception as error:  # A side that runs out of memory must not cost the others' figures.
+    except Exception as error:  # A side that runs out of memory must not stop the other sides.
         traceback.print_exception(error, file=sys.stderr)
         return Outcome(job, reason=f"failed: {type(error).__name__}", failed=True)

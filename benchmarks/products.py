@@ -1,4 +1,4 @@
-"""The forward products of every layer of a model, on a CPU. Each weight comes from memory, as in a step."""
+"""The forward GEMMs of every layer of a model, on a CPU. As in a real step, no weight is in the cache."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ import torch
 from benchmarks import meters, models
 from benchmarks.job import Job, Measurement
 
-# Takes an input [rows, in], a weight [out, in] and room for the result [rows, out].
+# Takes an input [rows, in], a weight [out, in] and a tensor for the result [rows, out].
 Product = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]
 
 
@@ -28,17 +28,19 @@ def onednn(job: Job) -> Measurement:
 
 
 def _measure(
-    job: Job, product: Product, lay_out: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.contiguous
+    job: Job, product: Product, convert: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.contiguous
 ) -> Measurement:
     config, (rows,) = models.read_config(job), job.size.lengths
     shapes = models.layer_shapes(config)
-    ends = {shape: (lay_out(torch.randn(rows, shape[1])), torch.empty(rows, shape[0])) for shape in shapes}
-    weights = [(shape, lay_out(torch.randn(shape))) for shape in shapes * config.num_hidden_layers]
+    inputs_and_outputs = {
+        shape: (convert(torch.randn(rows, shape[1])), torch.empty(rows, shape[0])) for shape in shapes
+    }
+    weights = [(shape, convert(torch.randn(shape))) for shape in shapes * config.num_hidden_layers]
 
     def step() -> None:
         for shape, weight in weights:
-            given, out = ends[shape]
-            product(given, weight, out)
+            inputs, out = inputs_and_outputs[shape]
+            product(inputs, weight, out)
 
     flops = 2.0 * rows * sum(weight.numel() for _, weight in weights)
     return Measurement(meters.time_steps(step, job), meters.peak_bytes(job.device), rows, flops)

@@ -1,4 +1,4 @@
-"""SFT on several ranks with PyTorch's own means, in a bare loop over a transformers model."""
+"""SFT on several ranks with FSDP2 or PyTorch's pipelining, in a plain loop over a transformers model."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks import meters, models
 from benchmarks.job import Job, Measurement
-from benchmarks.texts import Writer
+from benchmarks.texts import RowGenerator
 
 
 def fsdp2(job: Job) -> Measurement:
@@ -54,23 +54,23 @@ class Stage(torch.nn.Module):
 
 class GlooStage(pipelining.PipelineStage):
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
-        """This warms NCCL up. At the tip of a V it has a rank send to itself, which Gloo cannot."""
+        """Skips NCCL's warm-up. In a V schedule it makes a rank send to itself, which Gloo cannot do."""
         return []
 
 
 def pipeline(job: Job) -> Measurement:
-    """`stages` has the rank of each."""
+    """The option `stages` lists the rank of each stage."""
     model, tokens = _start(job)
-    rank, holders = dist.get_rank(), job.options["stages"]
-    cuts, last = _cut_layers(model.config, holders), len(holders) - 1
+    rank, stage_ranks = dist.get_rank(), job.options["stages"]
+    cuts, last = _partition_layers(model.config, stage_ranks), len(stage_ranks) - 1
     parts = {
         index: Stage(model, cuts[index], is_first=index == 0, is_last=index == last)
-        for index, holder in enumerate(holders)
+        for index, holder in enumerate(stage_ranks)
         if holder == rank
     }
-    tied = model.lm_head.weight if holders[0] != holders[last] else None
+    tied = model.lm_head.weight if stage_ranks[0] != stage_ranks[last] else None
     del model
-    stages = [GlooStage(part, index, len(holders), torch.device("cpu")) for index, part in parts.items()]
+    stages = [GlooStage(part, index, len(stage_ranks), torch.device("cpu")) for index, part in parts.items()]
     schedule = getattr(pipelining, f"Schedule{job.options['schedule']}")(
         stages if len(stages) > 1 else stages[0],
         len(tokens) // job.size.micro_batch,
@@ -102,34 +102,34 @@ def _next_token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tenso
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def _cut_layers(config: Any, holders: list[int]) -> list[range]:
-    """Gives each layer to the lightest rank's lightest stage. The last stage starts with the head's cost."""
+def _partition_layers(config: Any, stage_ranks: list[int]) -> list[range]:
+    """Assigns each layer to the least loaded stage of the least loaded rank, counting the head too."""
     layer = sum(rows * columns for rows, columns in models.layer_shapes(config))
-    counts = [1] * (len(holders) - 1) + [0]
-    extra = [0.0] * (len(holders) - 1) + [config.hidden_size * config.vocab_size / layer]
+    counts = [1] * (len(stage_ranks) - 1) + [0]
+    extra = [0.0] * (len(stage_ranks) - 1) + [config.hidden_size * config.vocab_size / layer]
 
     def load(stage: int) -> tuple[float, float]:
         costs = [count + more for count, more in zip(counts, extra, strict=True)]
-        return sum(cost for cost, rank in zip(costs, holders, strict=True) if rank == holders[stage]), costs[
-            stage
-        ]
+        return sum(
+            cost for cost, rank in zip(costs, stage_ranks, strict=True) if rank == stage_ranks[stage]
+        ), costs[stage]
 
     while sum(counts) < config.num_hidden_layers:
-        counts[min(range(len(holders)), key=load)] += 1
-    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(len(holders))]
+        counts[min(range(len(stage_ranks)), key=load)] += 1
+    return [range(sum(counts[:stage]), sum(counts[: stage + 1])) for stage in range(len(stage_ranks))]
 
 
 def _start(job: Job) -> tuple[Any, torch.Tensor]:
     dist.init_process_group("gloo")
     name, tokenizer = models.locate(job)
-    chats = [row["messages"] for row in Writer(tokenizer).chats(job.size)]
+    chats = [row["messages"] for row in RowGenerator(tokenizer).chats(job.size)]
     tokens = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"]
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train(), tokens
 
 
 def _measure(step: Callable[[], None], job: Job, tokens: torch.Tensor) -> Measurement:
     """The peak leaves out loading, when a rank has the whole model."""
-    meters.restart_peak(job.device)
+    meters.reset_peak(job.device)
     seconds = meters.time_steps(step, job)
     measured = Measurement(
         seconds, meters.peak_bytes(job.device), tokens.numel(), models.needed_flops(job, 3)

@@ -1,4 +1,4 @@
-"""A workload's outcomes as records for JSON, and records as a Markdown table."""
+"""Turns a workload's outcomes into JSON records, and records into a Markdown table."""
 
 from dataclasses import asdict
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from benchmarks.job import GIB, Measurement
 from benchmarks.processes import Outcome
 
-# Heading, key and format. Both ratios are to the workload's first row.
+# Heading, key and format. Both ratios are relative to the workload's first row.
 _COLUMNS = (
     ("Workload", "workload", "{}"),
     ("Side", "side", "{}"),

@@ -13,7 +13,7 @@ WEIGHTS = LAYERS * LAYER_WEIGHTS + 2 * HEAD_WEIGHTS
 
 
 def step_seconds(schedule: str, replicas: int) -> tuple[float, float]:
-    """And the share of it in which a GPU does not compute."""
+    """Returns the step time, and the fraction of it in which a GPU is idle."""
     rows = ROWS // replicas
     micro_batches = max(rows, 2 * PIPELINE) if schedule == "dualpipev" else rows
     tokens = ROW_TOKENS * rows / micro_batches

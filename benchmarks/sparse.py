@@ -10,17 +10,17 @@ from benchmarks import meters
 from benchmarks.job import Job, Measurement
 
 SLOTS = 26
-_BATCHES_A_STEP = 32  # a pass
+_BATCHES_A_STEP = 32  # the table's pass_steps
 _RATE = 0.05
 
 
 def scattered(rows: Any) -> Any:
-    """Row numbers as keys all over 64 bits."""
+    """Maps row numbers to keys that are spread over all 64 bits."""
     return rows * -0x61C8864680B583EB
 
 
 def draw_rows(rows: int, examples: int) -> torch.Tensor:
-    """[slots, examples] int32: numbers within each slot's share of the rows, the lowest the most frequent."""
+    """[slots, examples] int32: row numbers within each slot. The lowest numbers are the most frequent."""
     shares = np.arange(1, rows // SLOTS + 1) ** -1.05
     random, drawn = np.random.default_rng(0), np.empty((SLOTS, examples), np.int32)
     for slot in drawn:
@@ -30,7 +30,7 @@ def draw_rows(rows: int, examples: int) -> torch.Tensor:
 
 
 def fill(table: Any, rows: int) -> None:
-    """In an order that says nothing of which rows are hot."""
+    """Creates the rows in random order, so that their placement does not favour the hot ones."""
     values = torch.empty(1 << 16, table.columns // SLOTS).uniform_(-0.01, 0.01)
     for slot in range(SLOTS):
         for numbers in torch.randperm(rows // SLOTS, dtype=torch.int32).split(len(values)):
@@ -38,7 +38,7 @@ def fill(table: Any, rows: int) -> None:
 
 
 def _batches(job: Job) -> list[torch.Tensor]:
-    """None comes twice. There are more than are timed, so that reading ahead never ends."""
+    """No batch repeats. There are more than are timed, so that prefetching continues through every step."""
     (batch,) = job.size.lengths
     drawn = draw_rows(job.options["rows"], batch * _BATCHES_A_STEP * (job.all_steps + 2))
     return [part.contiguous().to(job.device) for part in drawn.split(batch, 1)]
@@ -48,12 +48,12 @@ def ours(job: Job) -> Measurement:
     from burnish import SparseTable
 
     options = dict(job.options)
-    rows, width, reads_ahead = options.pop("rows"), options.pop("width"), options.pop("reads_ahead", True)
+    rows, width, prefetches = options.pop("rows"), options.pop("width"), options.pop("prefetches", True)
     table = SparseTable([width] * SLOTS, device=job.device, sparse_learning_rate=_RATE, **options)
     fill(table, rows)
     batches = [scattered(part.long()).T for part in _batches(job)]
     keys = (
-        (prepared for _, prepared in table.prefetch(batches, lambda batch: batch)) if reads_ahead else batches
+        (prepared for _, prepared in table.prefetch(batches, lambda batch: batch)) if prefetches else batches
     )
     return _measure((table(one) for one in keys), job)
 

@@ -14,8 +14,8 @@ from benchmarks.sparse import SLOTS, draw_rows, fill, scattered
 from benchmarks.sparse_workloads import ROW_BYTES
 
 
-def _read_through(folder: Path) -> None:
-    """Puts RocksDB's files in the system's page cache, so that the figure is not that of one disk."""
+def _warm_page_cache(folder: Path) -> None:
+    """Puts RocksDB's files in the system's page cache, so that the result does not depend on the disk."""
     for file in folder.glob("*/*.sst"):
         with contextlib.suppress(FileNotFoundError), file.open("rb") as stream:
             while stream.read(1 << 20):
@@ -28,7 +28,7 @@ def deepfm(job: Job) -> Measurement:
 
     options = dict(job.options)
     (batch,), rows, batches = job.size.lengths, options.pop("rows"), options.pop("batches")
-    # The last step is not timed, since it has nothing to read ahead.
+    # The last step is not timed, since it has nothing to prefetch.
     drawn = draw_rows(rows, batch * batches * (job.all_steps + 1))
 
     def blocks() -> Iterator[pa.RecordBatch]:
@@ -48,9 +48,9 @@ def deepfm(job: Job) -> Measurement:
         **options,
     )
     trainer = CTRTrainer("deepfm", config, blocks)
-    with meters.sampling_own_memory() as samples:
+    with meters.sampling_anonymous_memory() as samples:
         fill(trainer.table, rows)
-        _read_through(job.scratch / "deepfm")
+        _warm_page_cache(job.scratch / "deepfm")
         trainer.train()
     idle, peak = samples[0], max(samples)
     logs = trainer.state.log_history[job.warm_up_steps - 1 : job.all_steps]

@@ -11,7 +11,7 @@ ROW_BYTES = 104  # DeepFM's: a header, a first-order weight and 16 more, and two
 def table_jobs(is_toy: bool, on_gpu: bool) -> list[Job]:
     size = Size("table", (32 if is_toy else 65536 if on_gpu else 8192,))
     shape = {"rows": 26_000 if is_toy else 10_000_000, "width": 64 if on_gpu else 16}
-    ours = {"Burnish": {}, "Burnish, a batch at a time": {"reads_ahead": False}}
+    ours = {"Burnish": {}, "Burnish, a batch at a time": {"prefetches": False}}
     theirs = {
         "int32": ("int32", {}),
         "int64": ("int64", {}),
@@ -30,7 +30,7 @@ def tier_jobs(is_toy: bool) -> list[Job]:
     size, rows = Size("deepfm", (32 if is_toy else 4096,)), 26_000 if is_toy else 26 * 1_923_077
     shape = {"rows": rows, "batches": 16 if is_toy else 96, "pass_steps": 16}
     sides = {"in RAM": {}, "a tenth in RAM": {"host_memory": rows * ROW_BYTES // 10}}
-    # The warm-up lets RAM learn which rows are hot, and RocksDB finish with what the filling left it.
+    # During the warm-up, the hot rows move into RAM and RocksDB finishes compacting the initial rows.
     return [
         Job(side, "sparse_tiers.deepfm", size, shape | more, steps=5, warm_up_steps=7)
         for side, more in sides.items()

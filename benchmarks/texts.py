@@ -19,13 +19,13 @@ _SENTENCES = (
 
 
 def words() -> list[str]:
-    """All that the texts are made of."""
+    """Every word and punctuation mark that the texts can contain."""
     found = re.findall(r"\w+|[,.?]", " ".join(_SENTENCES + _NAMES + _THINGS))
     return sorted({*found, *map(str, range(100))})
 
 
-class Writer:
-    """Makes one step's rows. Two writers with the same tokenizer make the same ones."""
+class RowGenerator:
+    """Makes one step's rows. The rows depend only on the tokenizer."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -57,8 +57,10 @@ class Writer:
     def _chat(self, roles: list[str], tokens: int) -> list[dict[str, str]]:
         """`tokens` includes the template's."""
         one_token_each = [{"role": role, "content": "One"} for role in roles]
-        frame = self._tokenizer.apply_chat_template(one_token_each, add_generation_prompt=roles[-1] == "user")
-        room = tokens - len(frame["input_ids"]) + len(roles)
+        skeleton = self._tokenizer.apply_chat_template(
+            one_token_each, add_generation_prompt=roles[-1] == "user"
+        )
+        room = tokens - len(skeleton["input_ids"]) + len(roles)
         shares = [(room + turn) // len(roles) for turn in range(len(roles))]
         return [
             {"role": role, "content": self.text(share)} for role, share in zip(roles, shares, strict=True)

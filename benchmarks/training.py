@@ -14,11 +14,11 @@ import transformers
 
 from benchmarks import meters, models
 from benchmarks.job import GIB, Job, Measurement, Size
-from benchmarks.texts import Writer
+from benchmarks.texts import RowGenerator
 
 
 class StepClock(transformers.TrainerCallback):
-    """A step runs from the end of the last, so loading rows and logging count too."""
+    """Times each step from the end of the previous one, so data loading and logging count too."""
 
     def __init__(self, device: str) -> None:
         self._device = device
@@ -41,23 +41,28 @@ def grpo(job: Job) -> Measurement:
         lengths.extend(map(len, completion_ids))
         return [draws.random() for _ in completion_ids]
 
-    # The sides draw different tokens, so their work is equal only if no completion stops early.
-    never_drawn = [models.read_config(job).vocab_size]
+    # The sides sample different tokens, so their work is equal only if no completion stops early.
+    impossible_ids = [models.read_config(job).vocab_size]
     options: dict[str, Any] = {
         "shuffle_dataset": False,
         "num_generations": size.samples,
         "max_completion_length": size.new_tokens,
     }
     if job.is_peer:
-        endless = {"ignore_eos": True, "stop_token_ids": []}
+        ignoring_eos = {"ignore_eos": True, "stop_token_ids": []}
         options["generation_kwargs"] = (
-            endless if job.options.get("use_vllm") else {"eos_token_id": never_drawn}
+            ignoring_eos if job.options.get("use_vllm") else {"eos_token_id": impossible_ids}
         )
     run = Run(
-        job, "GRPO", Writer.prompts, len(size.lengths) * size.samples, options, reward_funcs=random_reward
+        job,
+        "GRPO",
+        RowGenerator.prompts,
+        len(size.lengths) * size.samples,
+        options,
+        reward_funcs=random_reward,
     )
     if job.is_peer:
-        run.trainer.eos_token_ids = never_drawn
+        run.trainer.eos_token_ids = impossible_ids
     else:
         run.trainer._data.stop_token_ids = []
     return replace(run.measure(passes=3), generated_tokens=sum(lengths) // job.all_steps)
@@ -65,12 +70,12 @@ def grpo(job: Job) -> Measurement:
 
 def sft(job: Job) -> Measurement:
     options = {"max_length": job.size.max_length}
-    return Run(job, "SFT", Writer.chats, len(job.size.lengths), options).measure(passes=3)
+    return Run(job, "SFT", RowGenerator.chats, len(job.size.lengths), options).measure(passes=3)
 
 
 def dpo(job: Job) -> Measurement:
     # The fourth pass is the reference's.
-    return Run(job, "DPO", Writer.pairs, len(job.size.lengths), {"max_length": None}).measure(passes=4)
+    return Run(job, "DPO", RowGenerator.pairs, len(job.size.lengths), {"max_length": None}).measure(passes=4)
 
 
 class Run:
@@ -80,7 +85,7 @@ class Run:
         self,
         job: Job,
         kind: str,
-        write: Callable[[Writer, Size], list[dict[str, Any]]],
+        write: Callable[[RowGenerator, Size], list[dict[str, Any]]],
         batch: int,
         options: dict[str, Any],
         **arguments: Any,
@@ -88,9 +93,9 @@ class Run:
         library = importlib.import_module("trl" if job.is_peer else "burnish")
         config_class, trainer_class = getattr(library, f"{kind}Config"), getattr(library, f"{kind}Trainer")
         name, tokenizer = models.locate(job)
-        rows = datasets.Dataset.from_list(write(Writer(tokenizer), job.size) * job.all_steps)
+        rows = datasets.Dataset.from_list(write(RowGenerator(tokenizer), job.size) * job.all_steps)
         self._job, self._clock = job, StepClock(job.device)
-        self._start_bytes = meters.restart_peak(job.device)
+        self._start_bytes = meters.reset_peak(job.device)
         self.trainer = trainer_class(
             model=name,
             args=config_class(**_common_options(job, batch) | options | job.options),
@@ -130,9 +135,9 @@ class Run:
 def plain_sft(job: Job) -> Measurement:
     """A bare loop over a transformers model, with no float32 copy of its weights. Chats have one length."""
     name, tokenizer = models.locate(job)
-    chats = [row["messages"] for row in Writer(tokenizer).chats(job.size)]
+    chats = [row["messages"] for row in RowGenerator(tokenizer).chats(job.size)]
     tokens = tokenizer.apply_chat_template(chats, return_tensors="pt")["input_ids"].to(job.device)
-    meters.restart_peak(job.device)
+    meters.reset_peak(job.device)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=models.compute_dtype(job))
     optimizer = torch.optim.AdamW(model.to(job.device).train().parameters(), lr=2e-5, fused=True)
 

@@ -25,7 +25,7 @@ class Scale:
     long: Size  # at its longest
     ranks: Size
     memory_budget: int
-    head_chunk_tokens: int  # what the memory plan chooses when there is room
+    head_chunk_tokens: int  # what the memory plan chooses when memory is plentiful
     larger_model: str | None = None
 
 
@@ -74,10 +74,14 @@ def grpo(scale: Scale, on_gpu: bool) -> list[Job]:
     run, size = "training.grpo", scale.grpo
     ours, trl = Job("Burnish", run, size), peer("TRL", run, size, "trl")
     if not on_gpu:
-        return [ours, Job("Burnish, with room", run, size, {"memory_budget": 2 * scale.memory_budget}), trl]
+        return [
+            ours,
+            Job("Burnish, large memory_budget", run, size, {"memory_budget": 2 * scale.memory_budget}),
+            trl,
+        ]
     return [
         ours,
-        Job("Burnish, on a budget", run, size, {"memory_budget": scale.memory_budget}),
+        Job("Burnish, small memory_budget", run, size, {"memory_budget": scale.memory_budget}),
         trl,
         peer("TRL, continuous batching", run, size, "trl", use_transformers_continuous_batching=True),
         peer("TRL, vLLM", run, size, "trl", "vllm", use_vllm=True, vllm_mode="colocate"),
@@ -153,8 +157,8 @@ def sharded(scale: Scale, on_gpu: bool) -> list[Job]:
         return on_ranks(side, size, ranks, fsdp=fsdp, per_device_train_batch_size=len(size.lengths) // ranks)
 
     def fsdp2(side: str, reshards: bool) -> Job:
-        whole_share = replace(size, micro_batch=len(size.lengths) // 2)
-        return replace(peer(side, "ranks.fsdp2", whole_share, reshard_after_forward=reshards), ranks=2)
+        one_micro_batch = replace(size, micro_batch=len(size.lengths) // 2)
+        return replace(peer(side, "ranks.fsdp2", one_micro_batch, reshard_after_forward=reshards), ranks=2)
 
     jobs = [ours(name, 2, name) for name in ("full_shard", "shard_grad_op", "no_shard")]
     jobs += [ours("one rank", 1, None), replace(ours("four ranks", 4, "full_shard"), steps=1)]

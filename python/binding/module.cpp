@@ -3,7 +3,6 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
-#include "burnish/algo/device_check.h"
 #include "burnish/algo/trainers.h"
 #include "burnish/core/device.h"
 #include "burnish/train/bins.h"
@@ -15,13 +14,6 @@ namespace {
 
 namespace py = pybind11;
 using namespace py::literals;
-
-std::vector<std::tuple<std::string, double, double>> check_rows(const std::string& device) {
-  std::vector<std::tuple<std::string, double, double>> rows;
-  for (const ops::Comparison& row : check_device(at::Device(device)))
-    rows.emplace_back(row.name, row.error, row.tolerance);
-  return rows;
-}
 
 std::string fused_path(const std::string& device) {
   const ops::Backend backend = ops::choose_backend(at::Device(device), /*use_fused_kernels=*/true);
@@ -49,7 +41,6 @@ PYBIND11_MODULE(_engine, module) {
       "verify_checkpoint", [](const std::filesystem::path& folder) { verify_checkpoint(folder); }, "folder"_a,
       WithoutGil());
   module.def("fused_path", &fused_path, "device"_a);
-  module.def("check_device", &check_rows, "device"_a, WithoutGil());
   bind_ranks(module);
   bind_model(module);
   bind_trainer(module);

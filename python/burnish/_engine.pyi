@@ -30,8 +30,11 @@ def best_fit_bins(lengths: Sequence[int], capacity: int) -> list[list[int]]:
 def fused_path(device: str) -> str:
     """What runs there under `use_fused_kernels`, in words. It raises for a GPU that has no kernels."""
 
-def check_device(device: str) -> list[tuple[str, float, float]]:
-    """The rows of `burnish check`: name, error and tolerance."""
+def operator_names() -> list[str]:
+    """The operators that `check_operator` takes."""
+
+def check_operator(name: str, device: str) -> list[tuple[str, float, float]]:
+    """Compares its kernel with its plain definition. Returns a name, an error and a tolerance per dtype."""
 
 def head_cross_entropy(
     hidden: torch.Tensor,

@@ -12,5 +12,5 @@ target_link_options(cuda_stand_in PRIVATE "LINKER:-soname,libcuda.so.1" "LINKER:
                     "LINKER:--version-script,${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 
 # The CPU's versions of the ATen operators that only CUDA has.
-add_library(cuda_only_operators MODULE)
-target_link_libraries(cuda_only_operators PRIVATE burnish_cuda_only_operators)
+add_library(cuda_only_operators MODULE operators/out_of_memory.cpp)
+target_link_libraries(cuda_only_operators PRIVATE burnish_cuda_only_operators Python::Module)

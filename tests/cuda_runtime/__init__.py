@@ -5,7 +5,7 @@ with Server() as server:
 """
 
 from tests.cuda_runtime.counts import Counts
-from tests.cuda_runtime.runtime import Gpu, is_built, take_counts
+from tests.cuda_runtime.runtime import NOT_BUILT, Gpu, is_built, take_counts
 from tests.cuda_runtime.server import Server
 
-__all__ = ["Counts", "Gpu", "Server", "is_built", "take_counts"]
+__all__ = ["NOT_BUILT", "Counts", "Gpu", "Server", "is_built", "take_counts"]

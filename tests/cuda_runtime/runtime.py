@@ -1,4 +1,4 @@
-"""The stand-in's library, as a process that has preloaded it sees it."""
+"""Configures the stand-in's library and reads its counts, in a process that has preloaded it."""
 
 import ctypes
 import functools
@@ -11,18 +11,20 @@ from tests.cuda_runtime.counts import Counts
 ROOT = Path(__file__).parents[2]
 LIBRARY = ROOT / "build/tests/cuda_runtime/libcuda_stand_in.so"
 OPERATORS = LIBRARY.with_name("libcuda_only_operators.so")
+NOT_BUILT = "The stand-in CUDA runtime is not built. `make test` builds it for a torch with CUDA 13."
 
 Callback = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_bool)
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """Without values nothing is computed and device memory takes none of the host's, so any model runs."""
+    """Without values, nothing is computed and device memory uses no host memory, so any model runs."""
 
     gib: float = 80
     capability: int = 90
     has_values: bool = True
-    ignores_waits_of: Literal["default stream", "other streams"] | None = None  # As if the code lacked them.
+    # These streams ignore their waits for events, as if the code had left the waits out.
+    ignores_waits_of: Literal["default stream", "other streams"] | None = None
 
 
 def is_built() -> bool:
@@ -39,7 +41,7 @@ def library() -> ctypes.CDLL:
 
 
 def configure(gpu: Gpu, devices: int) -> None:
-    """In the order of `Settings` in state.h."""
+    """The values are in the order of `Settings` in state.h."""
     ignored = [gpu.ignores_waits_of == streams for streams in ("default stream", "other streams")]
     values = [int(gpu.gib * 2**30), gpu.capability, devices, gpu.has_values, *ignored]
     library().stand_in_settings().contents[:] = values

@@ -1,7 +1,7 @@
 """Runs functions under the stand-in.
 
 A server process preloads it and imports the libraries once. Each function runs in a fork of that process, so
-it gets a new device, and a crash costs nothing else.
+it gets a new device, and its crash affects no other function.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from tests.cuda_runtime.runtime import LIBRARY, ROOT, Gpu, configure, take_count
 T = TypeVar("T")
 
 _LIBRARIES = ("peft", "burnish.trainers", "tests.cuda_runtime.values")
-_PATIENCE_SECONDS = 600
+_TIMEOUT_SECONDS = 600
 
 
 class Failed(Exception):
@@ -39,9 +39,11 @@ class Server:
             "PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path]),
             "TOKENIZERS_PARALLELISM": "false",
         }
+        environment = os.environ | variables
+        environment.pop("CUDA_VISIBLE_DEVICES", None)  # The tests hide real GPUs with it.
         command = [sys.executable, "-c", f"from {__name__} import serve; serve({theirs.fileno()})"]
         with theirs:
-            self._process = subprocess.Popen(command, env=os.environ | variables, pass_fds=[theirs.fileno()])
+            self._process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()])
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -50,7 +52,7 @@ class Server:
         self._scratch.cleanup()
 
     def run(self, function: Callable[..., T], *arguments: Any, gpu: Gpu | None = None) -> T:
-        """The function is at the top of a module, and returns no CUDA tensor."""
+        """The function must be defined at the top level of a module, and must return no CUDA tensor."""
         return self.run_on_ranks(1, function, *arguments, gpu=gpu)[0]
 
     def run_on_ranks(
@@ -93,7 +95,7 @@ def _run_ranks(size: int, *job: Any) -> list[bytes]:
             results[stack.enter_context(ours)] = None
         for _ in range(size):
             try:
-                pipe: Any = wait([pipe for pipe in results if results[pipe] is None], _PATIENCE_SECONDS)[0]
+                pipe: Any = wait([pipe for pipe in results if results[pipe] is None], _TIMEOUT_SECONDS)[0]
                 has_failed, results[pipe] = pipe.recv()
             except (EOFError, IndexError):
                 return [pickle.dumps(Failed("A rank died or hung."))]

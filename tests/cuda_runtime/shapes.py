@@ -16,7 +16,7 @@ _FILES = 13
 
 @dataclass(frozen=True)
 class Shape:
-    """Under the names of config.json."""
+    """The fields have their names from config.json."""
 
     model_type: str
     vocab_size: int
@@ -64,7 +64,7 @@ SHAPES = {
 
 
 def write_model(folder: Path, shape: Shape, *, float32: bool = False, classifier: bool = False) -> str:
-    """In the dtype that the engine will hold them in, the weights load without being read."""
+    """If the weights have the dtype that the engine holds them in, it loads them without reading them."""
     folder.mkdir()
     config: dict[str, Any] = vars(shape) | {"max_position_embeddings": 32768}
     config |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

@@ -1,9 +1,10 @@
-"""Gives the stand-in's device values.
+"""Makes tensors on the stand-in's device hold real values.
 
 Each ATen operator runs its real CUDA host code, whose kernels compute nothing. Its CPU version is then queued
 on the same stream, over the same memory. As on a GPU, the queue does not keep that memory from being freed.
 """
 
+import ctypes
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,7 +26,10 @@ _ONLY_METADATA = {
 @contextmanager
 def computing() -> Iterator[None]:
     torch.ops.load_library(str(OPERATORS))
-    with _Values() as mode:
+    ctypes.CDLL(str(OPERATORS)).stand_in_set_out_of_memory_type(ctypes.py_object(torch.OutOfMemoryError))
+    # operators/out_of_memory.cpp handles this key.
+    key = torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode")
+    with torch._C._IncludeDispatchKeyGuard(key), _Values() as mode:
         yield
         torch.cuda.synchronize()
     mode.raise_failure()
@@ -38,6 +42,11 @@ class _Values(TorchDispatchMode):
         self._keys = itertools.count()
         self._callback = Callback(self._run_queued)
         self._failure: Exception | None = None
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise torch wraps each call for its compiler, which takes seconds to import."""
+        return False
 
     def raise_failure(self) -> None:
         """As on a GPU, an error in queued work is raised by some later call."""

@@ -185,10 +185,3 @@ def test_a_mistake_is_one_message_and_status_2(run, command, flags, message, cap
     error = capsys.readouterr().err
     assert error.startswith("burnish: error: ") and message in error
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.parametrize(("error", "status"), [(1e-7, 0), (1.0, 1), (float("nan"), 1)])
-def test_check_fails_on_any_mismatch(error, status, monkeypatch, capsys):
-    monkeypatch.setattr(_engine, "check_device", lambda device: [("norm", 0.0, 0.0), ("head", error, 1e-5)])
-    assert main(["check"]) == status
-    assert capsys.readouterr().out.count("FAILED") == status

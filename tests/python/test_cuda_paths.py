@@ -13,7 +13,7 @@ from tests.cuda_runtime.server import Failed
 from burnish import installed
 from burnish.cli import main
 
-# To the engine, a GPU that is too old for its kernels is the same as a build that has none.
+# The engine treats a GPU that is too old for its kernels like a build that has no kernels.
 WITHOUT_KERNELS = Gpu(capability=75, has_values=False)
 PTX, MACHINE_CODE = 1, 2
 
@@ -76,16 +76,7 @@ def test_the_other_commands_can_ask_for_the_plain_operators_too(cuda, model_fold
         assert status == 0, output
 
 
-def test_check_says_which_path_is_in_use(cuda):
-    status, output = cuda.run(command, "check", gpu=WITHOUT_KERNELS)
-    assert status != 0
-    assert "no CUDA kernels for this GPU" in output
-    assert (
-        "Checking cuda:0, with the CUDA kernels." in cuda.run(command, "check", gpu=Gpu(has_values=False))[1]
-    )
-
-
-def train_and_read_switches(kind, model, folder, options):
+def train_and_read_flags(kind, model, folder, options):
     counts = train(kind, model, folder, {"bf16": True} | options)
     return (
         counts,
@@ -99,11 +90,11 @@ def test_full_determinism_reaches_flash_attention_and_ends_with_the_run(
     deterministic, cuda, model_folder, tmp_path
 ):
     options = {"full_determinism": deterministic, "repetition_penalty": 1.1}
-    counts, *switches = cuda.run(
-        train_and_read_switches, "GRPO", model_folder(), tmp_path, options, gpu=Gpu(has_values=False)
+    counts, *flags = cuda.run(
+        train_and_read_flags, "GRPO", model_folder(), tmp_path, options, gpu=Gpu(has_values=False)
     )
     # This kernel clears the queries' gradient for atomic additions, unless each block has its own buffer.
     clears = {"_kernel<true" in name for name in counts.kernels if "flash_bwd_dot_do_o_kernel" in name}
     assert clears == {not deterministic}
-    assert switches == [False, True]
+    assert flags == [False, True]
     assert counts.graph_launches > 0

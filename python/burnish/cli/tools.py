@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from burnish.cli.check import CHECK_COMMAND
 from burnish.cli.command import Command
 from burnish.cli.evaluate import EVAL_COMMAND
 from burnish.cli.report import REPORT_COMMAND
@@ -60,23 +61,6 @@ def generate(arguments: GenerateArguments) -> None:
     print()
 
 
-def check() -> int:
-    from burnish import _engine
-
-    device = _engine.best_device()
-    print(f"Checking {device}, with {_engine.fused_path(device)}.", flush=True)
-    rows = _engine.check_device(device)
-    width = max(len(name) for name, _, _ in rows)
-    print(f"{'check':{width}}  {'error':>9}  {'tolerance':>9}")
-    failures = 0
-    for name, error, tolerance in rows:
-        passed = error <= tolerance  # False for a NaN.
-        failures += not passed
-        print(f"{name:{width}}  {error:9.2e}  {tolerance:9.2e}  {'ok' if passed else 'FAILED'}")
-    print(f"{len(rows) - failures} of {len(rows)} checks passed.")
-    return 1 if failures else 0
-
-
 def env() -> None:
     facts = environment()
     width = max(map(len, facts))
@@ -96,7 +80,7 @@ TOOL_COMMANDS = (
     EVAL_COMMAND,
     REPORT_COMMAND,
     SCHEDULE_COMMAND,
-    Command("check", "Test the kernels, decoding and training on this device.", (), check),
+    CHECK_COMMAND,
     Command("env", "Print the versions, the devices and what this build contains.", (), env),
     Command(
         "quickstart", "Teach a small model to answer in JSON, with GRPO.", (QuickstartArguments,), quickstart

@@ -1,21 +1,28 @@
 #pragma once
 
+// Compares each operator's kernel with its plain definition, for `burnish check` and the tests.
+
+#include <span>
 #include <string>
 #include <vector>
 
-#include "burnish/ops/backend.h"
+#include "burnish/ops/trial.h"
 
 namespace burnish::ops {
 
-/// One row of `burnish check`.
+/// The largest relative error of one operator in one dtype.
 struct Comparison {
   std::string name;
   double error = 0;
   double tolerance = 0;
 };
 
-/// Runs each of the back end's operators beside its plain definition, in float32 and bfloat16, on odd sizes.
-/// With `real_sizes` it adds those of a real model.
-std::vector<Comparison> check_operators(Backend backend, c10::Device device, bool real_sizes);
+/// Small, odd sizes, which reach the kernels' edge cases. `with_real_model` adds those of SmolLM2-135M.
+std::vector<TrialSizes> check_sizes(bool with_real_model);
+
+/// Runs the operator on `backend` and on the plain back end, at each size. Returns the comparison in float32
+/// and the one in bfloat16.
+std::vector<Comparison> compare_with_plain(const TrialOperator& checked, Backend backend, at::Device device,
+                                           std::span<const TrialSizes> sizes);
 
 }  // namespace burnish::ops

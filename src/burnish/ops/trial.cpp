@@ -17,7 +17,8 @@ namespace {
 
 using Results = std::vector<Tensor>;
 
-/// The three products of a linear layer. The forward one writes to a slice, whose neighbours must not change.
+/// A linear layer's three GEMMs. The forward one writes to a slice, and must not change the columns beside
+/// it.
 Results try_products(const Trial& trial) {
   const int64_t outputs = 2 * trial.width + 1;
   const Tensor input = trial.values({trial.tokens, trial.width});
@@ -25,30 +26,30 @@ Results try_products(const Trial& trial) {
   const Tensor wider = trial.values({trial.tokens, outputs + 16});
   linear(trial.backend, input, weight, trial.values({outputs}), wider.narrow(1, 8, outputs));
 
-  const Tensor incoming = trial.values(wider.sizes()).narrow(1, 8, outputs);
-  const Tensor by_input = at::full_like(input, NAN);
-  const Tensor by_weight = trial.floats(weight.sizes());
-  matmul(trial.backend, incoming, weight, by_input, Write::replace);
-  matmul(trial.backend, incoming.t(), input, by_weight, Write::add);
-  return {wider, by_input, by_weight};
+  const Tensor output_gradient = trial.values(wider.sizes()).narrow(1, 8, outputs);
+  const Tensor input_gradient = at::full_like(input, NAN);
+  const Tensor weight_gradient = trial.floats(weight.sizes());
+  matmul(trial.backend, output_gradient, weight, input_gradient, Write::replace);
+  matmul(trial.backend, output_gradient.t(), input, weight_gradient, Write::add);
+  return {wider, input_gradient, weight_gradient};
 }
 
 template <bool has_bias>
 Results try_norm(const Trial& trial) {
   const Norm norm{trial.values({trial.width}), has_bias ? trial.values({trial.width}) : Tensor(), 1e-5F};
   const Tensor residual = trial.floats({trial.tokens, trial.width}) + 1;
-  const Tensor incoming = trial.values(residual.sizes());
+  const Tensor output_gradient = trial.values(residual.sizes());
   const Normed added = add_norm(trial.backend, residual, trial.values(residual.sizes()), norm);
   const NormGradients gradients{trial.floats({trial.width}),
                                 has_bias ? trial.floats({trial.width}) : Tensor()};
-  return {
-      added.sum,
-      added.normed,
-      add_norm(trial.backend, residual, {}, norm).normed,
-      add_norm_backward(trial.backend, incoming, trial.floats(residual.sizes()), added.sum, norm, gradients),
-      add_norm_backward(trial.backend, incoming, {}, residual, norm, {}),
-      gradients.weight,
-      has_bias ? gradients.bias : residual};
+  return {added.sum,
+          added.normed,
+          add_norm(trial.backend, residual, {}, norm).normed,
+          add_norm_backward(trial.backend, output_gradient, trial.floats(residual.sizes()), added.sum, norm,
+                            gradients),
+          add_norm_backward(trial.backend, output_gradient, {}, residual, norm, {}),
+          gradients.weight,
+          has_bias ? gradients.bias : residual};
 }
 
 template <Activation activation>
@@ -90,32 +91,40 @@ std::vector<Segment> branching_segments(int64_t tokens) {
 Results try_attention(const Trial& trial) {
   const Layout layout = make_layout(trial.backend, branching_segments(trial.tokens), trial.device);
   const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
-  const Tensor incoming = trial.values({trial.tokens, trial.heads.query_width()});
+  const Tensor output_gradient = trial.values({trial.tokens, trial.heads.query_width()});
   Results results;
   for (const int64_t window : {int64_t{0}, trial.tokens / 5 + 1}) {
     const Attended attended = attention(trial.backend, qkv, trial.heads, layout, window);
-    results.insert(results.end(),
-                   {attended.output, attended.log_sum_exp,
-                    attention_backward(trial.backend, incoming, qkv, attended, trial.heads, layout, window)});
+    results.insert(results.end(), {attended.output, attended.log_sum_exp,
+                                   attention_backward(trial.backend, output_gradient, qkv, attended,
+                                                      trial.heads, layout, window)});
   }
   return results;
 }
 
-/// Groups of four rows share a prompt's pages. Each row's own pages follow them.
-Results try_paged_attention(const Trial& trial) {
-  constexpr int64_t listed = 5;
+/// Each group of four sequences shares a prompt's pages, and each sequence's own pages follow those.
+Results paged_attention_results(const Trial& trial, int64_t listed_pages) {
   const Tensor rows = at::arange(trial.tokens, at::device(trial.device).dtype(at::kLong));
-  const Tensor leaders = rows - rows % 4;
-  const Tensor prompts = trial.integers(1, 3 * page_tokens).index({leaders});
-  const Tensor own = trial.shuffled(trial.tokens * listed).view({trial.tokens, listed});
-  const Tensor in_prompt = at::arange(listed, rows.options()) * page_tokens < prompts.unsqueeze(1);
-  const PageTable table{at::where(in_prompt, own.index({leaders}), own), prompts,
+  const Tensor group_starts = rows - rows % 4;
+  const Tensor prompts = trial.integers(1, (listed_pages - 2) * page_tokens).index({group_starts});
+  const Tensor own = trial.shuffled(trial.tokens * listed_pages).view({trial.tokens, listed_pages});
+  const Tensor in_prompt = at::arange(listed_pages, rows.options()) * page_tokens < prompts.unsqueeze(1);
+  const PageTable table{at::where(in_prompt, own.index({group_starts}), own), prompts,
                         prompts + trial.integers(0, 2 * page_tokens)};
   const LayerCache cache = random_cache(trial, own.numel() + 1);
   const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
   const Attended all = paged_attention(trial.backend, qkv, trial.heads, cache, table, 0);
   const Attended recent = paged_attention(trial.backend, qkv, trial.heads, cache, table, 19);
   return {all.output, all.log_sum_exp, recent.output, recent.log_sum_exp};
+}
+
+Results try_paged_attention(const Trial& trial) {
+  Results results = paged_attention_results(trial, 5);
+  // CUDA splits a few long sequences among blocks, and merges the splits in another kernel.
+  Trial few = trial;
+  few.tokens = std::min<int64_t>(trial.tokens, 2);
+  for (const Tensor& result : paged_attention_results(few, 34)) results.push_back(result);
+  return results;
 }
 
 Results try_head(const Trial& trial) {
@@ -125,15 +134,15 @@ Results try_head(const Trial& trial) {
                           .temperature = 0.7F,
                           .chunk_tokens = trial.tokens * 2 / 3 + 1};
   const Tensor factors = trial.floats({2, trial.tokens});
-  const Tensor by_weight = trial.floats(inputs.weight.sizes()) * 0.01;
+  const Tensor weight_gradient = trial.floats(inputs.weight.sizes()) * 0.01;
   const auto gradients = [&](int64_t first, const TokenScores& scores) {
     const Tensor part = factors.narrow(1, first, scores.log_probs.size(0));
     return ScoreGradients{part[0], first == 0 ? part[1] : Tensor()};
   };
-  const HeadBackward backward = head_backward(trial.backend, inputs, gradients, by_weight);
+  const HeadBackward backward = head_backward(trial.backend, inputs, gradients, weight_gradient);
   const TokenScores scores = head_scores(trial.backend, inputs);
   return {scores.log_probs,          scores.entropy,           scores.is_top,
-          backward.scores.log_probs, backward.hidden_gradient, by_weight};
+          backward.scores.log_probs, backward.hidden_gradient, weight_gradient};
 }
 
 Results try_sampler(const Trial& trial) {
@@ -191,6 +200,17 @@ std::span<const TrialOperator> trial_operators() {
       {"dropout", try_dropout},
   });
   return operators;
+}
+
+double relative_error(const Tensor& actual, const Tensor& expected) {
+  if (actual.sizes() != expected.sizes() || actual.dtype() != expected.dtype()) return INFINITY;
+  const Tensor found = actual.cpu();
+  const Tensor wanted = expected.cpu();
+  if (at::equal(found, wanted)) return 0;
+  if (!wanted.is_floating_point()) return INFINITY;
+  const Tensor wide = wanted.to(at::kFloat);
+  const auto error = ((found - wide).abs().max() / wide.abs().max()).item<float>();
+  return std::isnan(error) ? INFINITY : error;
 }
 
 }  // namespace burnish::ops

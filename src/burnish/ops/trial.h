@@ -1,12 +1,14 @@
 #pragma once
 
+// Runs each operator on random inputs, so that its back ends can be compared.
+
 #include <ATen/CPUGeneratorImpl.h>
 
 #include <span>
 #include <string_view>
 
 #include "burnish/core/tensor.h"
-#include "burnish/ops/check.h"
+#include "burnish/ops/backend.h"
 #include "burnish/ops/heads.h"
 
 namespace burnish::ops {
@@ -28,7 +30,7 @@ struct Trial : TrialSizes {
   /// Standard normal values in float32.
   Tensor floats(at::IntArrayRef shape) const { return at::randn(shape, generator, at::kFloat).to(device); }
 
-  /// The same in the compute dtype.
+  /// Standard normal values in the compute dtype.
   Tensor values(at::IntArrayRef shape) const { return floats(shape).to(dtype); }
 
   /// [tokens] int64, from `low` up to `high`.
@@ -36,11 +38,11 @@ struct Trial : TrialSizes {
     return at::randint(low, high, {tokens}, generator, at::kLong).to(device);
   }
 
-  /// All the numbers below `count`, shuffled.
+  /// A random permutation of the numbers below `count`.
   Tensor shuffled(int64_t count) const { return at::randperm(count, generator, at::kLong).to(device); }
 };
 
-/// An operator, called in each of its modes. `run` returns all that those calls made or changed.
+/// `run` calls the operator in each of its modes, and returns every tensor that the calls wrote.
 struct TrialOperator {
   std::string_view name;
   std::vector<Tensor> (*run)(const Trial&);
@@ -48,12 +50,8 @@ struct TrialOperator {
 
 std::span<const TrialOperator> trial_operators();
 
-/// `check_operators`, at the given sizes.
-std::vector<Comparison> compare_operators(Backend backend, at::Device device,
-                                          std::span<const TrialSizes> sizes);
-
-/// The largest difference, over the largest magnitude in `expected`. It is infinite for NaN, for another
-/// shape or dtype, and for any difference between integers.
+/// The largest difference, divided by the largest magnitude in `expected`. It is infinite for NaN, for
+/// another shape or dtype, and for any difference between integers. The tensors may be on different devices.
 double relative_error(const Tensor& actual, const Tensor& expected);
 
 }  // namespace burnish::ops

@@ -4,7 +4,7 @@
 namespace burnish::ops {
 namespace {
 
-/// From each segment's length and prefix.
+/// Consecutive segments, from each one's length and prefix.
 std::vector<Segment> tiled(const std::vector<std::pair<int64_t, int64_t>>& parts) {
   std::vector<Segment> segments;
   int64_t start = 0;
@@ -31,7 +31,7 @@ TEST_P(CudaTest, PackedAttentionMatchesInBothDirections) {
       for (const int64_t window : {0, 1, 6, 100}) {
         expect_plain_results(
             [&](Backend backend) {
-              const Layout layout = make_layout(backend, segments, at::kCPU);
+              const Layout layout = make_layout(backend, segments, test_device());
               const Attended attended = attention(backend, qkv, heads, layout, window);
               return std::vector{attended.output, attended.log_sum_exp,
                                  attention_backward(backend, gradient, qkv, attended, heads, layout, window)};
@@ -78,9 +78,10 @@ struct Decoding {
         positions.push_back(group.prompt + own - 1);
       }
     }
-    qkv = at::randn({std::ssize(prompts), heads.qkv_width()}).to(dtype);
-    cache = {caches[0], caches[1]};
-    table = {to_tensor(pages).view({-1, most_pages}), to_tensor(prompts), to_tensor(positions)};
+    qkv = random_floats({std::ssize(prompts), heads.qkv_width()}).to(dtype);
+    cache = {on_device(caches[0]), on_device(caches[1])};
+    table = {on_device(to_tensor(pages)).view({-1, most_pages}), on_device(to_tensor(prompts)),
+             on_device(to_tensor(positions))};
   }
 
   std::vector<Tensor> attend(Backend backend, Heads heads, int64_t window) const {

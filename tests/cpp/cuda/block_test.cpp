@@ -1,4 +1,4 @@
-// The host's blocks must show up the faults that they are there to find.
+// The emulation of a thread block must expose a kernel's synchronisation bugs.
 
 #include "cuda/host/block.h"
 

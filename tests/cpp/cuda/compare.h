@@ -4,18 +4,24 @@
 
 #include "burnish/core/tensor.h"
 #include "burnish/ops/backend.h"
+#include "device.h"
 
 namespace burnish::ops {
 
-/// Runs for float32 and for bfloat16, from a fixed seed.
+/// Standard normal values in float32, which are the same on any device.
+inline Tensor random_floats(at::IntArrayRef sizes) {
+  return on_device(at::randn(sizes));
+}
+
+/// Runs for float32 and for bfloat16, from a fixed seed. On the CPU, Backend::cuda runs the kernels' source.
 class CudaTest : public testing::TestWithParam<at::ScalarType> {
  protected:
   void SetUp() override { at::manual_seed(7); }
 
-  static Tensor random(at::IntArrayRef sizes) { return at::randn(sizes).to(GetParam()); }
+  static Tensor random(at::IntArrayRef sizes) { return random_floats(sizes).to(GetParam()); }
 
-  /// `results(backend)` gives tensors that must agree with the plain back end's, to the precision of their
-  /// dtype. The error is a share of the largest magnitude, or of 1.
+  /// `results(backend)` returns tensors that must agree with the plain back end's, to the precision of their
+  /// dtype. The error is relative to the largest magnitude, or to 1 if that is larger.
   template <typename Results>
   static void expect_plain_results(const Results& results, double bfloat16_roundings = 1) {
     const std::vector<Tensor> expected = results(Backend::plain);

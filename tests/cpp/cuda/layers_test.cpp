@@ -11,13 +11,16 @@ namespace {
 INSTANTIATE_TEST_SUITE_P(BothDtypes, CudaTest, testing::Values(at::kFloat, at::kBFloat16),
                          [](const auto& dtype) { return c10::toString(dtype.param); });
 
-/// Under a pack, odd, aligned, and over a block's tile.
+/// Narrower than one vector load, odd, aligned, and wider than a block's tile.
 constexpr std::array<int64_t, 5> row_widths = {3, 33, 64, 1028, 1031};
 
-TEST(CudaOnHost, PassesTheCheckThatUsersRun) {
-  const std::vector<Comparison> rows = check_operators(Backend::cuda, at::kCPU, /*real_sizes=*/false);
-  EXPECT_FALSE(rows.empty());
-  for (const Comparison& row : rows) EXPECT_LE(row.error, row.tolerance) << row.name;
+TEST(CudaKernels, PassTheCheck) {
+  const std::vector<TrialSizes> sizes = check_sizes(/*with_real_model=*/false);
+  for (const TrialOperator& checked : trial_operators()) {
+    for (const Comparison& row : compare_with_plain(checked, Backend::cuda, test_device(), sizes)) {
+      EXPECT_LE(row.error, row.tolerance) << row.name;
+    }
+  }
 }
 
 TEST_P(CudaTest, MatmulWritesIntoSlicesOfEitherDtype) {
@@ -25,7 +28,7 @@ TEST_P(CudaTest, MatmulWritesIntoSlicesOfEitherDtype) {
   const Tensor right = random({9, 12}).narrow(1, 2, 7);
   const Tensor bias = random({7});
   for (const at::ScalarType dtype : {GetParam(), at::kFloat}) {
-    const Tensor start = at::randn({5, 30}).to(dtype);
+    const Tensor start = random_floats({5, 30}).to(dtype);
     expect_plain_results([&](Backend backend) {
       const Tensor out = start.clone();
       matmul(backend, left, right, out.narrow(1, 0, 7).fill_(NAN), Write::replace);
@@ -40,7 +43,7 @@ TEST_P(CudaTest, MatmulWritesIntoSlicesOfEitherDtype) {
 void add_norm_results(std::vector<Tensor>& results, Backend backend, const Tensor& residual,
                       const Tensor& delta, const Norm& norm) {
   const Normed normed = add_norm(backend, residual, delta, norm);
-  const Tensor accumulators = at::ones({2, residual.size(1)});
+  const Tensor accumulators = at::ones({2, residual.size(1)}, test_device());
   const NormGradients gradients = {accumulators[0], norm.bias.defined() ? accumulators[1] : Tensor()};
   results.insert(results.end(), {normed.sum, normed.normed, add_norm(backend, residual, {}, norm).normed,
                                  add_norm_backward(backend, delta, residual, normed.sum, norm, gradients),
@@ -51,7 +54,7 @@ TEST_P(CudaTest, NormsMatchInBothDirections) {
   // The last has more tokens than the backward kernel has blocks.
   for (const auto& sizes :
        std::vector<std::vector<int64_t>>{{0, 8}, {3, 3}, {3, 33}, {2, 1028}, {2, 2051}, {670, 6}}) {
-    const Tensor residual = at::randn(sizes) + 0.5;
+    const Tensor residual = random_floats(sizes) + 0.5;
     const Tensor delta = random(sizes);
     const Norm norm = {random({sizes[1]}), random({sizes[1]}), 1e-3F};
     expect_plain_results([&](Backend backend) {
@@ -81,7 +84,7 @@ TEST_P(CudaTest, ActivationsMatchInBothDirections) {
 }
 
 TEST_P(CudaTest, DropoutDropsTheSameElements) {
-  const Tensor keys = at::randint(INT64_MIN / 2, INT64_MAX / 2, {3}, at::kLong);
+  const Tensor keys = on_device(at::randint(INT64_MIN / 2, INT64_MAX / 2, {3}, at::kLong));
   for (const int64_t width : row_widths) {
     const Tensor input = random({3, width});
     expect_plain_results([&](Backend backend) {
@@ -91,13 +94,13 @@ TEST_P(CudaTest, DropoutDropsTheSameElements) {
   }
 }
 
-TEST_P(CudaTest, RopeTurnsAndStoresOnlyItsSlots) {
-  const Tensor slots = to_tensor<int64_t>({37, 0, 15, 16});
+TEST_P(CudaTest, RopeRotatesAndStoresOnlyItsSlots) {
+  const Tensor slots = to_tensor<int64_t>({37, 0, 15, 16}, test_device());
   for (const Heads heads : {Heads{2, 1, 2}, {3, 3, 10}, {14, 2, 64}, {16, 4, 128}}) {
     const Tensor start = random({4, heads.qkv_width()});
-    for (const Tensor& rotation : {at::rand({4, heads.width}), Tensor()}) {
+    for (const Tensor& rotation : {on_device(at::rand({4, heads.width})), Tensor()}) {
       expect_plain_results([&](Backend backend) {
-        const Tensor caches = at::ones({2, 3, heads.keys, page_tokens, heads.width}, GetParam());
+        const Tensor caches = at::ones({2, 3, heads.keys, page_tokens, heads.width}, start.options());
         const Tensor qkv = start.repeat({3, 1, 1});
         rope_and_store(backend, qkv[0], heads, rotation, {caches[0], caches[1]}, slots);
         rope_and_store(backend, qkv[1], heads, rotation);
@@ -108,12 +111,12 @@ TEST_P(CudaTest, RopeTurnsAndStoresOnlyItsSlots) {
   }
 }
 
-TEST_P(CudaTest, AdamWKeepsToItsUnalignedSlices) {
+TEST_P(CudaTest, AdamWWritesOnlyItsUnalignedSlices) {
   for (const int64_t size : row_widths) {
-    const Tensor start = at::rand({4, size + 2});
+    const Tensor start = on_device(at::rand({4, size + 2}));
     expect_plain_results([&](Backend backend) {
       const Tensor state = start.clone();
-      const Tensor compute = at::zeros({size + 2}, at::kBFloat16);
+      const Tensor compute = on_device(at::zeros({size + 2}, at::kBFloat16));
       const Tensor inner = state.narrow(1, 1, size);
       const Tensor squares = sum_of_squares(backend, inner[1]);
       adamw(backend,
@@ -125,24 +128,24 @@ TEST_P(CudaTest, AdamWKeepsToItsUnalignedSlices) {
   }
 }
 
-TEST(CudaOnHost, SumOfSquaresCoversMoreTilesThanBlocks) {
-  EXPECT_EQ(sum_of_squares(Backend::cuda, at::ones({4'500'001})).item<float>(), 4'500'001);
-  EXPECT_EQ(sum_of_squares(Backend::cuda, at::ones({0})).item<float>(), 0);
+TEST(CudaKernels, SumOfSquaresCoversMoreTilesThanBlocks) {
+  EXPECT_EQ(sum_of_squares(Backend::cuda, at::ones({4'500'001}, test_device())).item<float>(), 4'500'001);
+  EXPECT_EQ(sum_of_squares(Backend::cuda, at::ones({0}, test_device())).item<float>(), 0);
 }
 
 TEST_P(CudaTest, HeadRowsMatchAutograd) {
   constexpr float temperature = 0.7F;
   for (const int64_t vocabulary : {1, 33, 4096, 9001}) {
-    const Tensor logits = at::randn({4, vocabulary}) * 3;
-    const Tensor targets = at::randint(vocabulary, {4}, at::kLong);
+    const Tensor logits = random_floats({4, vocabulary}) * 3;
+    const Tensor targets = on_device(at::randint(vocabulary, {4}, at::kLong));
     targets[0] = logits[0].argmax();
-    const ScoreGradients by = {at::randn({4}), at::randn({4})};
+    const ScoreGradients gradients = {random_floats({4}), random_floats({4})};
 
     const Tensor leaf = logits.to(at::kDouble).requires_grad_();
     const Tensor all = (leaf / temperature).log_softmax(1);
     const Tensor log_probs = all.gather(1, targets.unsqueeze(1)).squeeze(1);
     const Tensor entropy = -(all.exp() * all).sum(1);
-    (log_probs * by.log_probs + entropy * by.entropy).sum().backward();
+    (log_probs * gradients.log_probs + entropy * gradients.entropy).sum().backward();
 
     expect_plain_results([&](Backend backend) {
       if (backend == Backend::plain) {
@@ -151,15 +154,15 @@ TEST_P(CudaTest, HeadRowsMatchAutograd) {
       }
       const RowScores rows = cuda::score_logits(logits, targets, temperature);
       const Tensor out = logits.to(GetParam());  // In float32, the logits themselves.
-      cuda::logit_gradients(logits, targets, temperature, rows, by, out);
+      cuda::logit_gradients(logits, targets, temperature, rows, gradients, out);
       return std::vector{rows.scores.log_probs, rows.scores.entropy, rows.scores.is_top, out};
     });
   }
 }
 
-TEST(CudaOnHost, HeadRowsIgnoreImpossibleTokensButNotNan) {
-  const Tensor logits = to_tensor<float>({-INFINITY, 2, 2, NAN, 2, 2}).view({2, 3});
-  const TokenScores scores = cuda::score_logits(logits, at::ones({2}, at::kLong), 0.5F).scores;
+TEST(CudaKernels, HeadRowsIgnoreImpossibleTokensButNotNan) {
+  const Tensor logits = to_tensor<float>({-INFINITY, 2, 2, NAN, 2, 2}, test_device()).view({2, 3});
+  const TokenScores scores = cuda::score_logits(logits, on_device(at::ones({2}, at::kLong)), 0.5F).scores;
   EXPECT_FLOAT_EQ(scores.log_probs[0].item<float>(), -std::log(2.0F));
   EXPECT_FLOAT_EQ(scores.entropy[0].item<float>(), std::log(2.0F));
   EXPECT_TRUE(std::isnan(scores.log_probs[1].item<float>()));

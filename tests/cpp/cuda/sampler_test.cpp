@@ -19,8 +19,9 @@ constexpr std::array<SamplingRule, 11> sampling_rules = {{{},
                                                           {1.3F, 25, 0.9F, 0.1F, 1.2F}}};
 
 SamplerInputs inputs_with(const Tensor& logits) {
-  return {logits, at::randint(INT64_MIN / 2, INT64_MAX / 2, {logits.size(0)}, at::kLong),
-          at::randint(500, {logits.size(0)}, at::kLong), at::rand(logits.sizes()) < 0.4};
+  return {
+      on_device(logits), on_device(at::randint(INT64_MIN / 2, INT64_MAX / 2, {logits.size(0)}, at::kLong)),
+      on_device(at::randint(500, {logits.size(0)}, at::kLong)), on_device(at::rand(logits.sizes()) < 0.4)};
 }
 
 /// Rounded to bfloat16, the logits have many ties.
@@ -41,7 +42,7 @@ TEST_P(CudaTest, SamplerDrawsThePlainTokensUnderEveryRule) {
   }
 }
 
-TEST(CudaOnHost, SamplerEndsWithinTheVocabularyOnAnyLogits) {
+TEST(CudaKernels, SamplerEndsWithinTheVocabularyOnAnyLogits) {
   const Tensor logits = to_tensor<float>({NAN, NAN, NAN, -INFINITY, -INFINITY, -INFINITY, 1, INFINITY, NAN,
                                           -3e38F, -2.5e38F, -2.5e38F})
                             .view({4, 3});
@@ -52,12 +53,14 @@ TEST(CudaOnHost, SamplerEndsWithinTheVocabularyOnAnyLogits) {
   }
 }
 
-TEST(CudaOnHost, ReplayableWorksOnceACall) {
-  for (const at::Device device : {at::Device(at::kCPU), at::Device(at::kCUDA, 0)}) {
-    int runs = 0;
-    const std::function<void()> step = replayable(device, [&] { ++runs; });
+TEST(CudaGraphs, AReplayableStepTakesEffectOnceACall) {
+  // With the kernels on the host, a capture returns the step itself, so cuda:0 need not exist.
+  const at::Device gpu = test_device().is_cuda() ? test_device() : at::Device(at::kCUDA, 0);
+  for (const at::Device device : {at::Device(at::kCPU), gpu}) {
+    const Tensor runs = at::zeros({1}, test_device());
+    const std::function<void()> step = replayable(device, [&] { runs.add_(1); });
     for (int calls = 0; calls < 4; ++calls) {
-      EXPECT_EQ(runs, calls);
+      EXPECT_EQ(runs.item<float>(), calls);
       step();
     }
   }

@@ -38,7 +38,7 @@ void expect_finite_differences(const Model& model) {
   learn(model, sequences);
   const NamedTensors gradients = take_gradients(model);
   ASSERT_FALSE(gradients.empty());
-  const ops::Trial random;
+  const ops::Trial random{.device = test_device()};
   for (const auto& [name, gradient] : gradients) {
     const double size = number(gradient.norm());
     ASSERT_GT(size, 0) << name;
@@ -138,7 +138,7 @@ TEST_P(ModelGradients, AgreeBetweenFusedAndPlainModelsThatLeaveEachOtherAlone) {
   const Model plain = tiny_model(GetParam(), {.use_fused_kernels = false});
   EXPECT_TRUE(all_agree(before, pass_results(plain, sequences)));
   EXPECT_TRUE(all_agree(pass_results(fused, sequences), before, 0));
-  EXPECT_EQ(fused.backend(), ops::Backend::cpu);
+  EXPECT_EQ(fused.backend(), test_device().is_cuda() ? ops::Backend::cuda : ops::Backend::cpu);
   EXPECT_EQ(plain.backend(), ops::Backend::plain);
 }
 

@@ -89,6 +89,7 @@ TEST(MemoryPlan, CountsOnlyTheAdapterOfALoraReference) {
 }
 
 TEST(MemoryPlan, GivesTheTapeMuchOfAHostOnlyWithinABudget) {
+  SKIP_ON_GPU("This limit is for a CPU.");
   const Model model = tiny_model("llama");
   const MemoryNeeds needs{.models = {&model}, .generated_tokens = 100, .fills_tape = true};
   EXPECT_LE(plan_memory(needs, {}).limits.tape_bytes, 768 << 20);
@@ -117,6 +118,7 @@ std::vector<float> grpo_update(const MemoryOptions& memory = {}) {
 }
 
 TEST(Memory, ARunStaysWithinAnyBudgetAndLearnsTheSame) {
+  SKIP_ON_GPU("SmallDevice replaces only the CPU allocator.");
   const Tensor expected = to_tensor(grpo_update());
   for (int64_t budget = 4'000'000; budget < 30'000'000; budget += budget / 6) {
     SCOPED_TRACE(budget);
@@ -127,6 +129,7 @@ TEST(Memory, ARunStaysWithinAnyBudgetAndLearnsTheSame) {
 }
 
 TEST(Memory, ARunThatRunsOutRetriesAndLearnsTheSame) {
+  SKIP_ON_GPU("SmallDevice replaces only the CPU allocator.");
   const Tensor expected = to_tensor(grpo_update());
   for (const int64_t capacity : {3'000'000, 4'500'000, 6'000'000}) {
     SCOPED_TRACE(capacity);
@@ -137,11 +140,13 @@ TEST(Memory, ARunThatRunsOutRetriesAndLearnsTheSame) {
 }
 
 TEST(Memory, ARunThatNeverFitsSaysSo) {
+  SKIP_ON_GPU("SmallDevice replaces only the CPU allocator.");
   const SmallDevice device(1'400'000);
   EXPECT_TRUE(refuses([] { grpo_update(); }, {"ran out of memory", "max_completion_length"}));
 }
 
 TEST(Memory, GenerationThatRunsOutRetriesAndSamplesTheSame) {
+  SKIP_ON_GPU("SmallDevice replaces only the CPU allocator.");
   const Model model = tiny_model("llama");
   const InferenceOptions options{.generation = {.num_generations = 8, .max_completion_length = 20}};
   const std::vector<Completion> expected = complete(model, tiny_prompts(), options);
@@ -154,6 +159,7 @@ TEST(Memory, GenerationThatRunsOutRetriesAndSamplesTheSame) {
 }
 
 TEST(Memory, TheTapeIsFreedWhenTrainingEnds) {
+  SKIP_ON_GPU("SmallDevice replaces only the CPU allocator.");
   const SmallDevice device;
   Model model = tiny_model("llama");
   EvenTokens task(8, /*streams=*/false, /*shortest=*/200);

@@ -8,6 +8,7 @@
 #include "burnish/ops/trial.h"
 #include "burnish/rollout/generate.h"
 #include "burnish/train/runner.h"
+#include "device.h"
 #include "engine/draws.h"
 
 namespace burnish {
@@ -33,12 +34,13 @@ inline ModelConfig tiny_config(const std::string& family) {
                        {"n_positions", 64}});
 }
 
-/// On the CPU, in float32 unless told otherwise. No weight is left at 0 or 1, where it could hide a fault.
+/// On the test device, in float32 unless told otherwise. No weight is left at 0 or 1, where it could hide a
+/// fault.
 inline Model tiny_model(const std::string& family, ModelOptions options = {}) {
-  options.device = "cpu";
+  options.device = test_device().str();
   options.bf16 = options.bf16.value_or(false);
   Model model = load_model(tiny_config(family), options, {});
-  const ops::Trial random;
+  const ops::Trial random{.device = test_device()};
   for (const Parameter& parameter : model.weights().parameters()) {
     const Tensor value = model.weights().value(parameter);
     value.add_(random.floats(value.sizes()), 0.05);
@@ -110,7 +112,8 @@ inline Samples sample(const Model& model, const Limits& limits = roomy, Tape* ta
 
 /// A loss in which every score of every output counts, each with its own weight.
 inline Tensor mixed_loss(const Scores& scores, const Part& part) {
-  const Tensor index = at::arange(part.outputs.first, part.outputs.end, at::kFloat);
+  const Tensor index =
+      at::arange(part.outputs.first, part.outputs.end, at::device(test_device()).dtype(at::kFloat));
   const Tensor loss = (scores.log_probs * index.cos() + scores.entropy * index.sin()).sum();
   return scores.values.defined() ? loss + (scores.values.squeeze(1) * (2 * index).cos()).sum() : loss;
 }

@@ -41,8 +41,8 @@ Tensor dense_attention(const Tensor& qkv, const std::vector<Segment>& segments, 
   }
   const auto parts = qkv.view({tokens, -1, test_heads.width}).transpose(0, 1).split_with_sizes({4, 2, 2});
   const Tensor scores = parts[0].matmul(parts[1].repeat_interleave(2, 0).mT()) / std::sqrt(test_heads.width);
-  const Tensor shares = (scores + to_tensor(mask).view({tokens, tokens})).softmax(2);
-  return shares.matmul(parts[2].repeat_interleave(2, 0)).transpose(0, 1).flatten(1);
+  const Tensor probabilities = (scores + to_tensor(mask, qkv.device()).view({tokens, tokens})).softmax(2);
+  return probabilities.matmul(parts[2].repeat_interleave(2, 0)).transpose(0, 1).flatten(1);
 }
 
 using Attention = EachBackend;
@@ -51,18 +51,18 @@ TEST_P(Attention, EqualsAutogradThroughADenseMask) {
   const std::vector<std::array<int64_t, 3>> cases{{12, 3, 0},    {12, 3, 1},  {9, 40, 0},   {9, 40, 17},
                                                   {9, 40, 1000}, {4, 400, 0}, {4, 600, 300}};
   for (const auto& [count, longest, window] : cases) {
-    const Layout layout = make_layout(backend, random_segments(random, count, longest), at::kCPU);
+    const Layout layout = make_layout(backend, random_segments(random, count, longest), device);
     const Segment& last = layout.segments.back();
     const Tensor qkv = leaf(random.floats({last.start + last.length, test_heads.qkv_width()}));
     const Tensor expected = dense_attention(qkv, layout.segments, window);
-    const Tensor incoming = random.floats(expected.sizes());
-    expected.backward(incoming);
+    const Tensor output_gradient = random.floats(expected.sizes());
+    expected.backward(output_gradient);
 
     const Attended attended = attention(backend, qkv.detach(), test_heads, layout, window);
     EXPECT_TRUE(agree(attended.output, expected)) << longest << ", " << window;
-    EXPECT_TRUE(
-        agree(attention_backward(backend, incoming, qkv.detach(), attended, test_heads, layout, window),
-              qkv.grad()))
+    EXPECT_TRUE(agree(
+        attention_backward(backend, output_gradient, qkv.detach(), attended, test_heads, layout, window),
+        qkv.grad()))
         << longest << ", " << window;
   }
 }
@@ -70,20 +70,20 @@ TEST_P(Attention, EqualsAutogradThroughADenseMask) {
 TEST_P(Attention, FromACacheFullOfNanEqualsAttentionRecomputed) {
   constexpr int64_t tokens = 50;
   const Tensor qkv = random.floats({tokens, test_heads.qkv_width()});
-  const Tensor positions = at::arange(tokens);
+  const Tensor positions = at::arange(tokens, device);
   for (const int64_t prompt : {1, 16, 21}) {
     const Tensor pages = random.shuffled(6);
     const Tensor entries = positions + (positions >= prompt) * (-prompt & (page_tokens - 1));
     const Tensor slots =
         pages.index({at::floor_divide(entries, page_tokens)}) * page_tokens + entries % page_tokens;
-    const Tensor unwritten = at::full({2, 6, test_heads.keys, page_tokens, test_heads.width}, NAN);
+    const Tensor unwritten = at::full({2, 6, test_heads.keys, page_tokens, test_heads.width}, NAN, device);
     const LayerCache cache{unwritten[0], unwritten[1]};
     rope_and_store(backend, qkv, test_heads, {}, cache, slots);
     const PageTable table{pages.repeat({tokens, 1}), at::full_like(positions, prompt), positions};
     for (const int64_t window : {0, 7, 20}) {
       const Attended cached = paged_attention(backend, qkv, test_heads, cache, table, window);
       const Attended recomputed =
-          attention(backend, qkv, test_heads, make_layout(backend, {{.length = tokens}}, at::kCPU), window);
+          attention(backend, qkv, test_heads, make_layout(backend, {{.length = tokens}}, device), window);
       EXPECT_TRUE(agree(cached.output, recomputed.output));
       EXPECT_TRUE(agree(cached.log_sum_exp, recomputed.log_sum_exp));
     }
@@ -91,9 +91,9 @@ TEST_P(Attention, FromACacheFullOfNanEqualsAttentionRecomputed) {
 }
 
 TEST_P(Attention, RefusesSegmentsThatDoNotTileDepthFirst) {
-  EXPECT_THROW(make_layout(backend, {{0, 2}, {3, 2}}, at::kCPU), Error);
-  EXPECT_THROW(make_layout(backend, {{0, 2}, {2, 2, 0, 1}}, at::kCPU), Error);
-  EXPECT_THROW(make_layout(backend, {{0, 2}, {2, 2}, {4, 2, 0, 2}}, at::kCPU), Error);
+  EXPECT_THROW(make_layout(backend, {{0, 2}, {3, 2}}, device), Error);
+  EXPECT_THROW(make_layout(backend, {{0, 2}, {2, 2, 0, 1}}, device), Error);
+  EXPECT_THROW(make_layout(backend, {{0, 2}, {2, 2}, {4, 2, 0, 2}}, device), Error);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Attention, both_backends(), backend_name);

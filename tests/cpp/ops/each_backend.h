@@ -4,22 +4,28 @@
 
 #include "burnish/core/error.h"
 #include "burnish/ops/trial.h"
+#include "device.h"
 
 namespace burnish::ops {
 
-/// A test that runs on the plain definitions and on the CPU kernels.
+/// A test that runs on the plain definitions and on the test device's kernels.
 class EachBackend : public testing::TestWithParam<Backend> {
  protected:
   const Backend backend = GetParam();
-  const Trial random{};
+  const at::Device device = test_device();
+  const Trial random{.device = device};
 };
 
+inline Backend fused_backend() {
+  return choose_backend(test_device(), /*use_fused_kernels=*/true);
+}
+
 inline auto both_backends() {
-  return testing::Values(Backend::plain, Backend::cpu);
+  return testing::Values(Backend::plain, fused_backend());
 }
 
 inline std::string backend_name(const testing::TestParamInfo<Backend>& info) {
-  return info.param == Backend::plain ? "plain" : "cpu";
+  return info.param == Backend::plain ? "plain" : "fused";
 }
 
 inline testing::AssertionResult agree(const Tensor& actual, const Tensor& expected, double tolerance = 1e-5) {

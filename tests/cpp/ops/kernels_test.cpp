@@ -1,32 +1,35 @@
 #include <cmath>
 
+#include "burnish/ops/check.h"
 #include "burnish/ops/matmul.h"
 #include "ops/each_backend.h"
 
 namespace burnish::ops {
 namespace {
 
-void expect_all_passed(const std::vector<Comparison>& comparisons) {
-  ASSERT_EQ(comparisons.size(), 2 * trial_operators().size());
-  for (const Comparison& comparison : comparisons) {
-    EXPECT_LE(comparison.error, comparison.tolerance) << comparison.name;
+void expect_plain_results(std::span<const TrialSizes> sizes) {
+  for (const TrialOperator& checked : trial_operators()) {
+    for (const Comparison& comparison : compare_with_plain(checked, fused_backend(), test_device(), sizes)) {
+      EXPECT_LE(comparison.error, comparison.tolerance) << comparison.name;
+    }
   }
 }
 
-TEST(CpuKernels, PassTheCheck) {
-  expect_all_passed(check_operators(Backend::cpu, at::kCPU, /*real_sizes=*/false));
+TEST(Kernels, PassTheCheck) {
+  expect_plain_results(check_sizes(/*with_real_model=*/false));
 }
 
-TEST(CpuKernels, EqualTheirDefinitionsAcrossThreadsAndOnOddHeads) {
-  const std::vector<TrialSizes> sizes{{9, 3, 1, {2, 2, 2}}, {300, 130, 2100, {4, 2, 70}}};
-  expect_all_passed(compare_operators(Backend::cpu, at::kCPU, sizes));
+TEST(Kernels, EqualTheirDefinitionsAcrossThreadsAndOnOddHeads) {
+  expect_plain_results(std::vector<TrialSizes>{{9, 3, 1, {2, 2, 2}}, {300, 130, 2100, {4, 2, 70}}});
 }
 
-TEST(CpuKernels, GiveTheSameBitsOnEveryRun) {
+TEST(Kernels, GiveTheSameBitsOnEveryRun) {
   const TrialSizes sizes{300, 130, 500, {4, 2, 16}};
   for (const TrialOperator& checked : trial_operators()) {
-    const auto first = checked.run({sizes, Backend::cpu});
-    const auto second = checked.run({sizes, Backend::cpu});
+    // On a GPU, attention's backward pass uses atomic additions unless full_determinism is set.
+    if (test_device().is_cuda() && checked.name == "attention") continue;
+    const auto first = checked.run({sizes, fused_backend(), test_device()});
+    const auto second = checked.run({sizes, fused_backend(), test_device()});
     for (size_t index = 0; index < first.size(); ++index) {
       EXPECT_TRUE(at::equal(first[index], second[index])) << checked.name;
     }
@@ -85,8 +88,8 @@ TEST_P(Products, AreExactForEveryWidthOfTheLastTile) {
 }
 
 TEST_P(Products, RefuseFactorsThatDoNotFit) {
-  const Tensor square = at::ones({2, 2});
-  EXPECT_THROW(matmul(backend, square, at::ones({3, 2}), square.clone(), Write::add), Error);
+  const Tensor square = at::ones({2, 2}, device);
+  EXPECT_THROW(matmul(backend, square, at::ones({3, 2}, device), square.clone(), Write::add), Error);
   EXPECT_THROW(matmul(backend, square, square.to(at::kBFloat16), square.clone(), Write::add), Error);
 }
 

@@ -9,14 +9,14 @@ namespace burnish::ops {
 namespace {
 
 SamplerInputs repeated_row(const Tensor& logits, int64_t rows) {
-  const Tensor indices = at::arange(rows);
-  return {logits.repeat({rows, 1}), at::floor_divide(indices, 100), indices % 100,
-          (at::arange(logits.size(0)) == 1).repeat({rows, 1})};
+  const Tensor indices = at::arange(rows, test_device());
+  return {on_device(logits).repeat({rows, 1}), at::floor_divide(indices, 100), indices % 100,
+          (at::arange(logits.size(0), test_device()) == 1).repeat({rows, 1})};
 }
 
 using Sampler = EachBackend;
 
-TEST_P(Sampler, DrawsEachTokenInProportionToWhatTheRuleLeavesOfIt) {
+TEST_P(Sampler, DrawsEachTokenWithItsProbabilityAfterFiltering) {
   constexpr int64_t draws = 20000;
   const Tensor probabilities = to_tensor<float>({0.1F, 0.4F, 0.05F, 0.25F, 0.1F, 0.1F, 0});
   const std::vector<std::pair<SamplingRule, std::vector<float>>> cases{
@@ -24,10 +24,10 @@ TEST_P(Sampler, DrawsEachTokenInProportionToWhatTheRuleLeavesOfIt) {
       {{.temperature = 0.5F}, {4, 64, 1, 25, 4, 4, 0}},
       {{.temperature = 0}, {0, 1, 0, 0, 0, 0, 0}},
       {{.top_k = 2}, {0, 8, 0, 5, 0, 0, 0}},
-      {{.top_k = 3}, {2, 8, 0, 5, 2, 2, 0}},  // Ties stay.
+      {{.top_k = 3}, {2, 8, 0, 5, 2, 2, 0}},  // Ties are kept.
       {{.top_p = 0.6F}, {0, 8, 0, 5, 0, 0, 0}},
       {{.top_p = 0}, {0, 1, 0, 0, 0, 0, 0}},
-      {{.top_k = 2, .top_p = 0.6F}, {0, 1, 0, 0, 0, 0, 0}},  // Top-p measures what top-k left.
+      {{.top_k = 2, .top_p = 0.6F}, {0, 1, 0, 0, 0, 0, 0}},  // Top-p applies after top-k.
       {{.min_p = 0.2F}, {2, 8, 0, 5, 2, 2, 0}},
       {{.repetition_penalty = 2}, {10, 16, 5, 25, 10, 10, 0}},
   };
@@ -35,11 +35,11 @@ TEST_P(Sampler, DrawsEachTokenInProportionToWhatTheRuleLeavesOfIt) {
     const Sampled sampled = sample(backend, repeated_row(probabilities.log(), draws), rule);
     const Tensor shares = to_tensor(weights) / to_tensor(weights).sum();
     const Tensor deviation = (draws * shares * (1 - shares)).sqrt();
-    const Tensor counts = sampled.tokens.bincount({}, 7);
+    const Tensor counts = sampled.tokens.cpu().bincount({}, 7);
     EXPECT_TRUE(((counts - draws * shares).abs() <= 4 * deviation).all().item<bool>()) << counts << shares;
     const Tensor log_probs =
         (probabilities.log() / (rule.temperature > 0 ? rule.temperature : 1)).log_softmax(0);
-    EXPECT_TRUE(agree(sampled.log_probs, log_probs.index({sampled.tokens})));
+    EXPECT_TRUE(agree(sampled.log_probs, log_probs.index({sampled.tokens.cpu()})));
   }
 }
 

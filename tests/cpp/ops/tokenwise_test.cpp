@@ -17,20 +17,21 @@ TEST_P(Tokenwise, NormsEqualAutograd) {
   for (const bool has_bias : {false, true}) {
     const Tensor residual = random.floats({70, 33}) + 2;
     const Tensor delta = random.floats({70, 33});
-    const Tensor incoming = random.floats({2, 70, 33});
+    const Tensor output_gradient = random.floats({2, 70, 33});
     const Norm norm{random.floats({33}), has_bias ? random.floats({33}) : Tensor(), 0.01F};
     const Tensor sum = leaf(residual + delta);
     const Tensor weight = leaf(norm.weight);
     const Tensor bias = leaf(has_bias ? norm.bias : norm.weight);
     const Tensor expected =
         has_bias ? at::layer_norm(sum, {33}, weight, bias, 0.01) : at::rms_norm(sum, {33}, weight, 0.01);
-    (expected * incoming[0] + sum * incoming[1]).sum().backward();
+    (expected * output_gradient[0] + sum * output_gradient[1]).sum().backward();
 
     const Normed normed = add_norm(backend, residual, delta, norm);
-    const NormGradients gradients{at::ones({33}), has_bias ? at::ones({33}) : Tensor()};
+    const NormGradients gradients{at::ones({33}, device), has_bias ? at::ones({33}, device) : Tensor()};
     EXPECT_TRUE(agree(normed.normed, expected));
     EXPECT_TRUE(
-        agree(add_norm_backward(backend, incoming[0], incoming[1], normed.sum, norm, gradients), sum.grad()));
+        agree(add_norm_backward(backend, output_gradient[0], output_gradient[1], normed.sum, norm, gradients),
+              sum.grad()));
     EXPECT_TRUE(agree(gradients.weight, weight.grad() + 1));
     EXPECT_TRUE(!has_bias || agree(gradients.bias, bias.grad() + 1));
   }
@@ -43,10 +44,11 @@ TEST_P(Tokenwise, ActivationsEqualAutogradEvenFarFromZero) {
       const Tensor expected = activation == Activation::swiglu
                                   ? at::silu(input.narrow(1, 0, 31)) * input.narrow(1, 31, 31)
                                   : at::gelu(input, "tanh");
-      const Tensor incoming = random.floats(expected.sizes());
-      expected.backward(incoming);
+      const Tensor output_gradient = random.floats(expected.sizes());
+      expected.backward(output_gradient);
       EXPECT_TRUE(agree(activate(backend, activation, input.detach()), expected));
-      EXPECT_TRUE(agree(activate_backward(backend, activation, incoming, input.detach()), input.grad()));
+      EXPECT_TRUE(
+          agree(activate_backward(backend, activation, output_gradient, input.detach()), input.grad()));
     }
   }
 }
@@ -56,9 +58,10 @@ TEST_P(Tokenwise, RopeIsAComplexProductWhoseBackwardPassEqualsAutograd) {
   const Tensor angles = random.floats({7, 3});
   const Tensor input = leaf(random.floats({7, heads.qkv_width()}));
   const auto halves = input.narrow(1, 0, 36).view({7, 6, 6}).chunk(2, 2);
-  const Tensor turned = at::complex(halves[0], halves[1]) * at::polar(at::ones({1}), angles).unsqueeze(1);
+  const Tensor rotated =
+      at::complex(halves[0], halves[1]) * at::polar(at::ones({1}, device), angles).unsqueeze(1);
   const Tensor expected =
-      at::cat({at::cat({at::real(turned), at::imag(turned)}, 2).flatten(1), input.slice(1, 36)}, 1);
+      at::cat({at::cat({at::real(rotated), at::imag(rotated)}, 2).flatten(1), input.slice(1, 36)}, 1);
   const Tensor gradient = random.floats(input.sizes());
   expected.backward(gradient.clone());
 
@@ -78,21 +81,22 @@ TEST_P(Tokenwise, DropoutFollowsTheCounterBasedGenerator) {
       expected.push_back(random_bits(derive_key(key, 9), column) < 0xc0000000U ? 0 : 4);
     }
   }
-  EXPECT_EQ(to_vector<float>(dropout(backend, at::ones({4, 33}), to_tensor(keys), 9, 0.75F)), expected);
+  EXPECT_EQ(to_vector<float>(dropout(backend, at::ones({4, 33}, device), to_tensor(keys, device), 9, 0.75F)),
+            expected);
 }
 
 TEST_P(Tokenwise, AdamWEqualsLibTorchsOverSeveralSteps) {
-  const AdamBuffers buffers{random.floats({67}), at::zeros({67}, at::kBFloat16), at::zeros({67}),
-                            at::zeros({67}), at::zeros({67})};
+  const AdamBuffers buffers{random.floats({67}), on_device(at::zeros({67}, at::kBFloat16)),
+                            at::zeros({67}, device), at::zeros({67}, device), at::zeros({67}, device)};
   const Tensor weights = buffers.master.clone();
-  const Tensor moments = at::zeros({2, 67});
+  const Tensor moments = at::zeros({2, 67}, device);
   for (int64_t number = 1; number <= 4; ++number) {
     const Tensor gradient = random.floats({67});
     buffers.gradient.add_(gradient);
     EXPECT_TRUE(agree(sum_of_squares(backend, buffers.gradient), gradient.dot(gradient)));
     adamw(backend, buffers, {0.1, 0.8, 0.95, 1e-3, 0.2, 0.5, number});
     at::_fused_adamw_({weights}, {gradient * 0.5}, {moments[0]}, {moments[1]}, {},
-                      {at::scalar_tensor(number)}, 0.1, 0.8, 0.95, 0.2, 1e-3, /*amsgrad=*/false,
+                      {at::scalar_tensor(number, device)}, 0.1, 0.8, 0.95, 0.2, 1e-3, /*amsgrad=*/false,
                       /*maximize=*/false);
     EXPECT_TRUE(agree(buffers.master, weights));
     EXPECT_TRUE(at::equal(buffers.compute, buffers.master.to(at::kBFloat16)));
@@ -100,10 +104,10 @@ TEST_P(Tokenwise, AdamWEqualsLibTorchsOverSeveralSteps) {
 }
 
 TEST_P(Tokenwise, TensorsOfTheWrongShapeOrLayoutAreRefused) {
-  const Norm norm{.weight = at::ones({4})};
-  EXPECT_THROW(add_norm(backend, at::ones({2, 5}), {}, norm), Error);
-  EXPECT_THROW(add_norm(backend, at::ones({4, 2}).t(), {}, norm), Error);
-  EXPECT_THROW(activate(backend, Activation::swiglu, at::ones({2, 5})), Error);
+  const Norm norm{.weight = at::ones({4}, device)};
+  EXPECT_THROW(add_norm(backend, at::ones({2, 5}, device), {}, norm), Error);
+  EXPECT_THROW(add_norm(backend, at::ones({4, 2}, device).t(), {}, norm), Error);
+  EXPECT_THROW(activate(backend, Activation::swiglu, at::ones({2, 5}, device)), Error);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Tokenwise, both_backends(), backend_name);

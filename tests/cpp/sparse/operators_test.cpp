@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "burnish/sparse/options.h"
+#include "device.h"
 
 namespace burnish::sparse {
 namespace {
@@ -31,14 +32,14 @@ struct Sample {
     const Tensor offsets = at::constant_pad_nd(lengths.cumsum(0), {1, 0});
     for (int64_t slot = 0; slot <= slot_count; ++slot)
       bounds.push_back(offsets[slot * examples].item<int64_t>());
-    keys = (at::randint(-30, 11, {bounds.back()}, at::kLong).clamp_min(0) - 5) * (INT64_MAX / 5);
+    keys = on_device((at::randint(-30, 11, {bounds.back()}, at::kLong).clamp_min(0) - 5) * (INT64_MAX / 5));
     const UniqueKeys unique = plain_operators.deduplicate(keys, bounds, slot_count);
     // The columns are in reverse slot order, with a gap between slots.
-    const Tensor columns = at::arange(slot_count, at::kInt).flip(0) * (values + 1);
-    bags = {examples,     values,       mean_pooling, columns, is_ragged ? offsets.to(at::kInt) : Tensor(),
-            unique.index, unique.starts};
-    grad_output = {at::randn({examples, slot_count * (values + 1)}), at::randint(2, {examples}, at::kFloat),
-                   0.25F};
+    const Tensor columns = on_device(at::arange(slot_count, at::kInt)).flip(0) * (values + 1);
+    const Tensor bag_offsets = is_ragged ? on_device(offsets.to(at::kInt)) : Tensor();
+    bags = {examples, values, mean_pooling, columns, bag_offsets, unique.index, unique.starts};
+    grad_output = {on_device(at::randn({examples, slot_count * (values + 1)})),
+                   on_device(at::randint(2, {examples}, at::kFloat)), 0.25F};
   }
 };
 
@@ -51,7 +52,12 @@ Tensor blank_rows(int64_t count, const Layout& layout) {
 
 class SparseKernels : public testing::TestWithParam<ops::Backend> {
  protected:
-  void SetUp() override { at::manual_seed(0); }
+  void SetUp() override {
+    if (GetParam() == ops::Backend::cpu) {
+      SKIP_ON_GPU("These are the CPU's kernels.");
+    }
+    at::manual_seed(0);
+  }
 
   const Operators& kernels = operators_of(GetParam());
 };
@@ -82,8 +88,9 @@ TEST_P(SparseKernels, PoolingAndMergingEqualTheirDefinitions) {
       for (const int kind : {0, 1, 2}) {
         SCOPED_TRACE(fmt::format("{} values, {} examples, bags of kind {}", values, examples, kind));
         const Sample sample(examples, values, kind > 0, kind > 1);
-        const Tensor source = at::randn({50, values + 9}).narrow(1, 7, values);
-        const Tensor row_indices = at::randperm(50, at::kInt).narrow(0, 0, sample.bags.num_unique());
+        const Tensor source = on_device(at::randn({50, values + 9})).narrow(1, 7, values);
+        const Tensor row_indices =
+            on_device(at::randperm(50, at::kInt)).narrow(0, 0, sample.bags.num_unique());
         const Tensor found = at::full_like(sample.grad_output.gradient, 9);
         const Tensor expected = found.clone();
         kernels.pool(sample.bags, source, row_indices, found);
@@ -109,12 +116,12 @@ TEST_P(SparseKernels, EveryOptimizerEqualsItsDefinition) {
                                  .weight_bound = 0.12F,
                                  .admission_threshold = 2.05F};
       const Layout layout = options.layouts().front();
-      UpdateTarget found{options.optimizer_args(), layout, blank_rows(40, layout)};
-      UpdateTarget expected{options.optimizer_args(), layout, blank_rows(40, layout)};
+      UpdateTarget found{options.optimizer_args(), layout, on_device(blank_rows(40, layout))};
+      UpdateTarget expected{options.optimizer_args(), layout, on_device(blank_rows(40, layout))};
       for (uint32_t step = 1; step <= 6; ++step) {
         const Sample sample(90, layout.values(), /*is_ragged=*/true, false);
         found.row_indices = expected.row_indices =
-            at::randperm(40, at::kInt).narrow(0, 0, sample.bags.num_unique());
+            on_device(at::randperm(40, at::kInt)).narrow(0, 0, sample.bags.num_unique());
         found.args.step = expected.args.step = step;
         plain_operators.backward_and_update(expected, sample.bags, sample.grad_output);
         if (step % 2 == 0) {
@@ -123,7 +130,7 @@ TEST_P(SparseKernels, EveryOptimizerEqualsItsDefinition) {
           kernels.update(found, kernels.merge_gradients(sample.bags, sample.grad_output));
         }
       }
-      const Tensor whole_words = to_tensor<int64_t>({0, 1, 2, 3, 5, 6});
+      const Tensor whole_words = to_tensor<int64_t>({0, 1, 2, 3, 5, 6}, test_device());
       EXPECT_TRUE(found.rows.index_select(1, whole_words).equal(expected.rows.index_select(1, whole_words)));
       EXPECT_TRUE(
           is_near(found.rows.view(at::kFloat).slice(1, 2), expected.rows.view(at::kFloat).slice(1, 2)));
@@ -135,13 +142,15 @@ TEST_P(SparseKernels, EveryOptimizerEqualsItsDefinition) {
 TEST_P(SparseKernels, PaddlesAdagradMatchesAWorkedExample) {
   const TableOptions options{.widths = {2}, .sparse_optimizer = "adagrad"};
   const Layout layout = options.layouts().front();
-  const UpdateTarget target{options.optimizer_args(), layout, blank_rows(1, layout),
-                            at::zeros({1}, at::kInt)};
-  header_of(words_of(target.rows)).flags = RowHeader::admitted;
+  const Tensor row = blank_rows(1, layout);
+  header_of(words_of(row)).flags = RowHeader::admitted;
+  const UpdateTarget target{options.optimizer_args(), layout, on_device(row),
+                            on_device(at::zeros({1}, at::kInt))};
   // The two weights, and G.
   for (const std::vector<float>& expected : {std::vector{-0.05F, -0.1F, 2.5F}, {-0.086927F, -0.173855F, 5}}) {
-    kernels.update(target, to_tensor<float>({1, 2, 1, 0}).unsqueeze(0));
-    for (int i = 0; i < 3; ++i) EXPECT_NEAR(words_of(target.rows)[layout.vector_at + i], expected[i], 1e-6);
+    kernels.update(target, to_tensor<float>({1, 2, 1, 0}, test_device()).unsqueeze(0));
+    const Tensor updated = target.rows.cpu();
+    for (int i = 0; i < 3; ++i) EXPECT_NEAR(words_of(updated)[layout.vector_at + i], expected[i], 1e-6);
   }
 }
 

@@ -45,11 +45,11 @@ struct Block {
   const std::function<void()>* thread = nullptr;
   unsigned current = 0;
   uint64_t serial = 0;
-  /// Two, since a lane may offer again before the others have read. Warps never overlap, so they share these.
+  /// Double-buffered, since a lane may write again before the others have read. All warps share these.
   std::array<std::array<Offer, lanes>, 2> offers;
 };
 
-/// CUDA's built-ins take no argument that could carry this.
+/// It is global because CUDA's built-ins have no argument to pass it in.
 Block& block() {
   static Block running;
   return running;

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the kernels use of CUDA, for the host. It comes before their headers.
+// The CUDA built-ins that the kernels use, defined for the host. Include it before the kernels' headers.
 
 #include <c10/util/BFloat16.h>
 
@@ -66,7 +66,7 @@ inline int __reduce_max_sync(uint32_t /*lanes*/, int value, int line = __builtin
   return value;
 }
 
-/// Each block finds it full of NaN.
+/// Shared memory is filled with NaN at the start of each block.
 template <typename T>
 T& shared() {
   static_assert(sizeof(T) <= size_t{48} << 10, "A block has 48 KiB of static shared memory.");

@@ -1,4 +1,4 @@
-// The CUDA back end's device library for CPU tensors: the very source of the kernels, run on the host.
+// The CUDA back end's device library for CPU tensors: it runs the kernels' own source on the host.
 
 #include "burnish/ops/cuda/device.h"
 

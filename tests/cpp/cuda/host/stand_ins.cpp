@@ -1,5 +1,5 @@
-// CPU stand-ins for the ATen operators that only CUDA has. They refuse what the real ones refuse, what those
-// assume unchecked, and what those get wrong.
+// CPU stand-ins for the ATen operators that only CUDA has. They reject the inputs that the real ones reject,
+// and also those that the real ones do not check or compute wrongly.
 
 #include <ATen/ATen.h>
 #include <torch/library.h>

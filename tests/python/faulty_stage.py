@@ -1,0 +1,38 @@
+"""Stages for test_check.py, with a check for each way to fail."""
+
+import os
+import signal
+import time
+
+from burnish.check.worker import Check, Result
+
+
+def passes(name):
+    return Result.measured(name, 1e-7, 1e-5)
+
+
+def raises(name):
+    print(dict(os.environ, PROXY="https://user:hunter2@proxy.invalid", FILE=os.path.expanduser("~/file")))
+    raise RuntimeError("an illegal memory access")
+
+
+def checks(job):
+    yield Check("too large", lambda name: Result.measured(name, 1.0, 1e-5))
+    yield Check("not a number", lambda name: Result.measured(name, float("nan"), 1e-5))
+    yield Check("raises", raises)
+    yield Check("crashes", lambda _: os.kill(os.getpid(), signal.SIGSEGV))
+    yield Check("passes", passes)
+
+
+def hanging_checks(job):
+    yield Check("hangs", lambda _: time.sleep(600))
+    yield Check("passes", passes)
+
+
+def checks_on_two_ranks(job):
+    yield Check("rank 1 dies", lambda _: os._exit(3) if job.rank == 1 else time.sleep(600))
+    yield Check("passes", passes)
+
+
+def environment(job):
+    yield Check("device", lambda name: Result(name, "passed", facts={"device": "cpu", "path": "a test's"}))

@@ -8,6 +8,7 @@ import socket
 import traceback
 
 import children
+import devices
 
 
 class Failed(Exception):
@@ -68,6 +69,9 @@ class Launch:
         for rank in range(self.size):
             theirs, ours = multiprocessing.Pipe(duplex=False)
             variables = shared | {"RANK": rank, "LOCAL_RANK": rank % self.local_size}
+            if not devices.use_cpu():
+                # NCCL lets ranks share a GPU only if each claims to be on a host of its own.
+                variables |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
             process, pipe = self._held.enter_context(children.started(_serve, theirs, variables))
             self.processes.append(process)
             self._orders.append(self._held.enter_context(ours))

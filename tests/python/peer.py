@@ -1,4 +1,4 @@
-"""Runs TRL's trainer and Burnish's from the same start, and requires the same numbers of both."""
+"""Runs TRL's trainer on the CPU and Burnish's from the same start, and asserts that their results agree."""
 
 import re
 from unittest import mock
@@ -14,7 +14,7 @@ import trl
 
 # TRL reports these, and Burnish does not.
 UNREPORTED = {"logits/chosen", "logits/rejected", "eval_num_tokens", "policy_loss", "entropy_coef"}
-# Over accumulated batches, TRL takes the mean of each batch's figure, and Burnish the figure of them all.
+# Over accumulated batches, TRL averages each batch's metric, and Burnish computes it over all of them.
 POOLED = {"entropy", "mean_token_accuracy", "min_reward", "max_reward", "kl", "cispo_clip_ratio"} | {
     f"clip_ratio/{name}" for name in ("low_mean", "low_min", "high_mean", "high_max", "region_mean")
 }
@@ -23,17 +23,18 @@ adapters = pytest.mark.parametrize("adapter", [None, "new", "trained"], ids=["fu
 
 
 def compare(kind, folder, options, *, family="llama", adapter=None, unlike=(), prepare=None, **arguments):
-    """Gives Burnish's trace. `prepare` may change each trainer's model before the trainer gets it."""
+    """Returns Burnish's trace. `prepare` may change each trainer's model before the trainer gets it."""
     arguments = {"train_dataset": runs.rows(kind)} | arguments
 
     def given():
         return _model_arguments(kind, family, adapter, prepare) | arguments
 
     found = traces.ours(kind, folder=folder / "ours", options=options, **given())
+    settings = traces.settings(kind, options) | {"use_cpu": True}
     # TRL loads its reference by the model's path, and this model has none.
     loader = f"trl.trainer.{kind.lower()}_trainer.create_model_from_path"
     with mock.patch(loader, return_value=traces.policy(family)):
-        expected = _theirs(kind, found, folder / "theirs", traces.settings(kind, options), **given())
+        expected = _theirs(kind, found, folder / "theirs", settings, **given())
     pooled = POOLED if options.get("gradient_accumulation_steps", 1) > 1 else ()
     traces.assert_same(found, expected, {*unlike, *UNREPORTED, *pooled})
     return found
@@ -86,7 +87,7 @@ def _theirs(kind, found, folder, options, rewards=(traces.varied,), **arguments)
 
 
 def _watch_gradients(weights):
-    """transformers clips before it tells callbacks, so these are copied as each backward pass ends."""
+    """transformers clips before it calls callbacks, so a hook copies each gradient before that."""
     gradients = {}
     for name, value in weights.items():
         value.register_post_accumulate_grad_hook(
@@ -96,7 +97,7 @@ def _watch_gradients(weights):
 
 
 def _replaying(kind, trainer, rollouts):
-    """Has TRL take Burnish's completions, and Burnish's shuffle of them, in place of its own."""
+    """Makes TRL use Burnish's completions, in Burnish's shuffled order, instead of its own."""
     completions, shuffle = (ids for _, ids in rollouts), traces.shuffles()
 
     def generate(*_):

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+import devices
 import tiny
 import torch
 from transformers import TrainerCallback
@@ -30,7 +31,8 @@ def rows(kind):
 def trainer(kind, model, folder, options=None, **arguments):
     """Two steps of four rows. `options` go to the config, and `arguments` to the trainer."""
     defaults = {"max_steps": 2, "per_device_train_batch_size": 4, "learning_rate": 1e-2, "logging_steps": 1}
-    defaults |= {"use_cpu": True, "bf16": False, "save_strategy": "no", "overwrite_output_dir": True}
+    defaults |= {"bf16": False, "save_strategy": "no", "overwrite_output_dir": True}
+    defaults |= {"use_cpu": devices.use_cpu()}
     if rows(kind) is PROMPTS:
         defaults |= {"num_generations": 4, "max_completion_length": 6}
         arguments = {"reward_funcs": even} | arguments
@@ -45,7 +47,7 @@ def trained(*arguments, **keywords):
 
 
 def weights(run):
-    return {name: view.clone() for name, view in run.engine_model.parameters().items()}
+    return {name: view.to("cpu", copy=True) for name, view in run.engine_model.parameters().items()}
 
 
 def changed(before, after):
@@ -57,17 +59,17 @@ def read_lines(path):
 
 
 def checkpoints(folder):
-    """The steps that have one."""
+    """The steps of the folder's checkpoints."""
     return sorted(int(path.name.removeprefix("checkpoint-")) for path in Path(folder).glob("checkpoint-*"))
 
 
 def as_if_by_another_process(folder):
-    """A process knows its own run by the time of its run.json."""
+    """A process recognises its own run by the modification time of run.json, so this changes that."""
     os.utime(Path(folder, "run.json"), (0, 0))
 
 
 def results(folder):
-    """What a run logged, apart from how long it took and how much memory."""
+    """What a run logged, without the metrics of time and memory."""
     varying = re.compile("time|second|gemm_share|memory|flos")
     lines = read_lines(Path(folder) / "metrics.jsonl")
     return [{name: value for name, value in line.items() if not varying.search(name)} for line in lines]
@@ -86,7 +88,7 @@ def at(event, step, action):
 
 
 def assert_computes_as(module, run):
-    """The transformers or PEFT model gives the logits, or the score, that the trainer's engine does."""
+    """Asserts that the transformers or PEFT model gives the same logits or score as the engine."""
     engine = run.engine_model
     expected = engine.scores([PROBE])[0] if run.args.kind == "reward" else engine.logits(PROBE)
-    torch.testing.assert_close(tiny.logits(module.eval(), PROBE), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(tiny.logits(module.eval(), PROBE), expected.cpu(), rtol=1e-4, atol=1e-4)

@@ -90,7 +90,7 @@ def trainer(case, folder, layout, **arguments):
 
 def weights(run):
     model = run.engine_model
-    return {name: model.gather(name).clone() for name in model.shapes()}
+    return {name: model.gather(name).to("cpu", copy=True) for name in model.shapes()}
 
 
 def train(case, folder, layout, resume=None):

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from burnish import BurnishError, _engine
 
+pytestmark = pytest.mark.every_device
+
 SAVING = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "overwrite_output_dir": False}
 # The loss falls, so the first evaluation stays the best.
 FIRST_IS_BEST = {"eval_strategy": "steps", "greater_is_better": True, "per_device_train_batch_size": 8}

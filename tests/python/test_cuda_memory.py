@@ -48,8 +48,8 @@ def test_a_run_stays_within_its_plan_or_is_refused_at_the_start(cuda, share_of, 
             )
             if isinstance(report, str):
                 assert "does not fit" in report
-                bytes_each = 2 if workload.endswith("lora") else 20 if workload == "dpo" else 18
-                assert SHAPES[model].parameters * bytes_each > 0.75 * gib * GIB
+                bytes_per_parameter = 2 if workload.endswith("lora") else 20 if workload == "dpo" else 18
+                assert SHAPES[model].parameters * bytes_per_parameter > 0.75 * gib * GIB
             else:
                 assert_within_plan(report)
 
@@ -155,7 +155,7 @@ def test_a_reward_model_takes_its_share_of_a_memory_budget(runs_in, model_folder
     trainer.reward_funcs, trainer.reward_processing_classes = module, tiny.tokenizer()
     after = trainer.engine.memory_plan()
     assert after["reward_model_bytes"] == pytest.approx(size, rel=0.05)
-    # A fifth of any room is kept for the allocator's gaps.
+    # The plan reserves a fifth of the free memory for fragmentation.
     assert before["most_cache_bytes"] - after["most_cache_bytes"] == pytest.approx(0.8 * size, rel=0.05)
 
 

@@ -31,7 +31,7 @@ def short_case(kind, model, **fields):
 
 
 def check(cuda, case, folder, layout=None, ranks=1, gpu=None):
-    """Gives the first rank's counts."""
+    """Asserts that each rank's run equals the CPU run, and returns the first rank's counts."""
     results = cuda.run_on_ranks(ranks, train_on_gpu, case, str(folder), layout or {}, gpu=gpu)
     for outcome, counts in results:
         assert counts.kernels
@@ -42,7 +42,7 @@ def check(cuda, case, folder, layout=None, ranks=1, gpu=None):
 
 @pytest.fixture(scope="module")
 def policy_folder(tmp_path_factory):
-    """Its completions end at different lengths."""
+    """Folders of models whose completions end at different lengths."""
 
     def folder(family, **shape):
         return tiny.save(traces.policy(family, **shape), tmp_path_factory.mktemp(family))
@@ -158,7 +158,7 @@ def test_a_product_with_one_row_reaches_cublas_with_valid_strides(kind, lora, cu
 
 
 def test_bfloat16_with_flash_attention_follows_the_cpu(cuda, model_folder, tmp_path):
-    """bfloat16 has 8 bits, so this allows a few of its steps."""
+    """bfloat16 has 8 significant bits, so this allows a few units in the last place."""
     arguments, options = ("DPO", model_folder("qwen2"), tmp_path), {"bf16": True, "learning_rate": 1e-5}
     found = cuda.run(losses, *arguments, options | {"use_cpu": False})
     assert found == pytest.approx(losses(*arguments, options), rel=2**-5)

@@ -1,4 +1,4 @@
-"""What an accelerator would refuse, found without one by watching every operator that the engine calls."""
+"""Finds calls that an accelerator would reject, by recording every ATen operator that the engine runs."""
 
 import json
 
@@ -18,7 +18,7 @@ backends = pytest.mark.parametrize("fused", [True, False], ids=["fused", "plain"
 
 
 class Watcher(TorchDispatchMode):
-    """Names the operators that ran, those that met float64, and those that mixed host and device tensors."""
+    """Records the operators that ran, those that used float64, and those that mixed devices."""
 
     def __init__(self):
         super().__init__()

@@ -5,6 +5,8 @@ import pytest
 import tiny
 import traces
 
+pytestmark = pytest.mark.every_device
+
 GROUP = traces.ROLLOUT["num_generations"]
 
 

@@ -2,12 +2,15 @@
 
 import functools
 
+import devices
 import formulas
 import peft
 import pytest
 import tiny
 import torch
 import traces
+
+pytestmark = pytest.mark.every_device
 
 LAYERS = 4
 PLANS = {
@@ -49,6 +52,7 @@ def assert_same_run(found, expected):
     traces.assert_same(found, expected)
 
 
+@devices.cpu_only("attention's backward pass on a GPU repeats its bits only with full_determinism")
 @variants
 def test_the_same_plan_gives_the_same_bits(kind, dropout, usual, tmp_path):
     found, expected = train(tmp_path, kind, dropout, {}), usual(kind, dropout)
@@ -90,6 +94,7 @@ def test_the_gradient_under_dropout_is_the_slope_of_the_loss(tmp_path):
         assert (ahead - behind) / 2e-3 == pytest.approx(norm, rel=1e-3)
 
 
+@devices.cpu_only("its budgets are smaller than a GPU's allocator takes")
 @traces.cases("kind, dropout", grpo=("GRPO", None), lora=("GRPO", 0.0), ppo=("PPO", None))
 def test_a_tight_budget_gives_the_same_run(kind, dropout, usual, tmp_path):
     """In turn some layers are recomputed, none are, some are on the tape, and all that can be are."""

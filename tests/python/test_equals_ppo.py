@@ -6,6 +6,8 @@ import tiny
 import torch
 import traces
 
+pytestmark = pytest.mark.every_device
+
 
 class Ppo:
     def __init__(self, found, critic):

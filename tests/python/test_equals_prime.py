@@ -5,6 +5,8 @@ import pytest
 import torch
 import traces
 
+pytestmark = pytest.mark.every_device
+
 OPTIONS = {"max_steps": 3, "prm_learning_rate": 1e-2, "prm_beta": 0.2, "reward_gt_coef": 2.0}
 
 

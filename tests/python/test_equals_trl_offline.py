@@ -6,6 +6,8 @@ import runs
 import tiny
 import traces
 
+pytestmark = pytest.mark.every_device
+
 ANSWERS = [
     {"prompt": prompt, "completion": f" {answer}"}
     for prompt, answer in zip(tiny.SENTENCES, reversed(tiny.SENTENCES), strict=True)

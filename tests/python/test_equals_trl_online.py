@@ -6,6 +6,8 @@ import runs
 import tiny
 import traces
 
+pytestmark = pytest.mark.every_device
+
 # Each rollout is trained on twice, so the second update is off policy.
 TWICE = {"num_iterations": 2, "max_steps": 3, "learning_rate": 2e-3}
 ACCUMULATED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}

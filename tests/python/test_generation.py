@@ -1,5 +1,6 @@
 """Text from `stream_reply` and `trainer.generate`."""
 
+import devices
 import pytest
 import runs
 import tiny
@@ -8,13 +9,15 @@ import torch
 from burnish import BurnishError
 from burnish.generation import stream_reply
 
+pytestmark = pytest.mark.every_device
+
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Where is the cat?"}]
 GREEDY = {"temperature": 0, "max_new_tokens": 12}
 
 
 def stream(model, prompt, **options):
     pieces = []
-    stream_reply(model, prompt, use_cpu=True, bf16=False, write=pieces.append, **options)
+    stream_reply(model, prompt, use_cpu=devices.use_cpu(), bf16=False, write=pieces.append, **options)
     return pieces
 
 
@@ -25,7 +28,7 @@ def greedy_text(module, prompt):
         if isinstance(prompt, str)
         else tokenizer.apply_chat_template(prompt, tokenize=False, add_generation_prompt=True)
     )
-    encoded = tokenizer(text, return_tensors="pt")
+    encoded = tokenizer(text, return_tensors="pt").to(module.device)
     tokens = module.generate(**encoded, do_sample=False, max_new_tokens=GREEDY["max_new_tokens"])
     return tokenizer.decode(tokens[0, encoded["input_ids"].shape[1] :], skip_special_tokens=True)
 

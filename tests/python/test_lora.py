@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from burnish import BurnishError
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = [pytest.mark.every_device, pytest.mark.filterwarnings("ignore::UserWarning:peft")]
 LORA = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 
 
@@ -104,7 +104,7 @@ def test_the_modules_chosen_are_those_that_peft_chooses(family, settings, model_
 def test_every_way_to_merge_gives_the_adapted_model(family, settings, model_folder, tmp_path):
     options = {"save_merged_model": True}
     run = runs.trained("SFT", model_folder(family), tmp_path, options, peft_config=LORA | settings)
-    expected = run.engine_model.logits(runs.PROBE)
+    expected = run.engine_model.logits(runs.PROBE).cpu()
     run.save_model(tmp_path / "option")
     run.model.merge_and_unload().save_pretrained(tmp_path / "peft")
     run.save_model(tmp_path / "afterwards")
@@ -137,7 +137,7 @@ def test_added_tokens_train_and_travel_with_the_adapter(family, model_folder, to
     arguments = {"peft_config": LORA, "processing_class": tokenizer, "train_dataset": rows}
     run = runs.trained("SFT", model_folder(family), tmp_path, **arguments)
     run.save_model()
-    table = run.model.get_input_embeddings().weight
+    table = run.model.get_input_embeddings().weight.cpu()
     assert not torch.allclose(table[-1], tiny.model(family).get_input_embeddings().weight.mean(0), atol=1e-3)
     theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
     runs.assert_computes_as(theirs, run)

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 from unittest import mock
 
+import devices
 import huggingface_hub
 import pytest
 import tiny
@@ -15,17 +16,23 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from burnish import BurnishError
 from burnish.models import EngineModel, LoadOptions, ModelSource, is_supported, load_classifier
 
+pytestmark = pytest.mark.every_device
+
 # Longer than Mistral's window and than the context from which Llama 3's RoPE is scaled.
 TOKENS = torch.randint(3, tiny.VOCABULARY, (80,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def load(model, init_kwargs=None, *, bf16=False, fused=True, trainable=True, **options):
-    placement = LoadOptions(use_cpu=True, bf16=bf16, use_fused_kernels=fused, trainable=trainable)
+    placement = LoadOptions(
+        use_cpu=devices.use_cpu(), bf16=bf16, use_fused_kernels=fused, trainable=trainable
+    )
     return EngineModel(ModelSource.of(model, init_kwargs), placement, **options)
 
 
 def assert_same_logits(live, module, tokens=TOKENS):
-    torch.testing.assert_close(live.engine.logits(tokens), tiny.logits(module, tokens), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        live.engine.logits(tokens).cpu(), tiny.logits(module, tokens), rtol=1e-4, atol=1e-4
+    )
 
 
 def assert_same_greedy_tokens(live, module, prompt, length):
@@ -74,6 +81,8 @@ def test_sharded_files(tmp_path):
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_models_equal_transformers(name):
+    if huggingface_hub.is_offline_mode() and not huggingface_hub.try_to_load_from_cache(name, "config.json"):
+        pytest.skip("the hub is offline, and the model is not in its cache")
     prompt = AutoTokenizer.from_pretrained(name)("The capital of France is Paris, and that of Peru")[
         "input_ids"
     ]
@@ -85,7 +94,7 @@ def test_real_models_equal_transformers(name):
 def test_bfloat16_is_as_close_to_float32_as_transformers(family, model_folder):
     folder, exact = model_folder(family), tiny.logits(tiny.model(family), TOKENS)
     theirs = tiny.logits(AutoModelForCausalLM.from_pretrained(folder, dtype="bfloat16"), TOKENS)
-    ours = load(folder, bf16=True).engine.logits(TOKENS)
+    ours = load(folder, bf16=True).engine.logits(TOKENS).cpu()
     assert 0 < (ours - exact).norm() <= 1.1 * (theirs - exact).norm()
 
 
@@ -111,21 +120,23 @@ def test_added_tokens_grow_the_embedding_from_its_mean(family, model_folder):
     for side in ("get_input_embeddings", "get_output_embeddings"):
         table = getattr(old, side)().weight
         expected = torch.cat([table, table.mean(0).expand(3, -1)])
-        torch.testing.assert_close(getattr(live.module, side)().weight, expected)
+        torch.testing.assert_close(getattr(live.module, side)().weight.cpu(), expected)
     assert_same_logits(live, live.module, [5, tiny.VOCABULARY + 2, 7])
 
 
 @pytest.mark.parametrize("loaded", [False, True])
 def test_a_classifier_scores_as_in_transformers(family, loaded, classifier_folder):
     module, sequences = tiny.classifier(family, num_labels=3), [TOKENS[:20], TOKENS[20:23]]
-    engine = load_classifier(module if loaded else classifier_folder(family, 3), use_cpu=True, bf16=False)
+    engine = load_classifier(
+        module if loaded else classifier_folder(family, 3), use_cpu=devices.use_cpu(), bf16=False
+    )
     expected = torch.stack([tiny.logits(module, sequence) for sequence in sequences])
-    torch.testing.assert_close(engine.scores(sequences), expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(engine.scores(sequences).cpu(), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_language_model_is_not_a_reward_model_and_the_reverse(model_folder, classifier_folder):
     with pytest.raises(BurnishError, match="no score head"):
-        load_classifier(model_folder(), use_cpu=True, bf16=False)
+        load_classifier(model_folder(), use_cpu=devices.use_cpu(), bf16=False)
     with pytest.raises(BurnishError, match="is a sequence classifier"):
         load(classifier_folder())
 

@@ -10,6 +10,8 @@ from spread import Case
 
 from burnish.configs.pipelining import ENGINE_WORDS, INERT_WORDS, SCHEDULES
 
+pytestmark = pytest.mark.every_device
+
 OVERLAP = "forward_backward_overlap_scheduler"
 # Options, and the micro-batches of a step on `ranks` ranks: their number decides Paddle's choice.
 WORDED = {

@@ -12,6 +12,8 @@ import spread
 import traces
 from spread import Case
 
+pytestmark = pytest.mark.every_device
+
 STRATEGIES = {
     "plain": {},
     "no_shard": {"fsdp": "no_shard"},

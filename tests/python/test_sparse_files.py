@@ -5,11 +5,14 @@ import io
 import json
 import zlib
 
+import devices
 import pytest
 import torch
 from clicks import assert_same, contents, needs_disk, ragged_batches, step, stored_rows
 
 from burnish import BurnishError, SparseTable
+
+pytestmark = pytest.mark.every_device
 
 TIERS = [False, pytest.param(True, marks=needs_disk)]
 
@@ -17,7 +20,12 @@ TIERS = [False, pytest.param(True, marks=needs_disk)]
 @pytest.fixture(params=TIERS, ids=["in RAM", "over a disk"])
 def make(request, tmp_path):
     tiers = {"host_memory": "4kB", "disk_path": tmp_path / "disk"} if request.param else {}
-    usual = {"first_order": True, "sparse_optimizer": "adam", "admission_threshold": 2.05, "device": "cpu"}
+    usual = {
+        "first_order": True,
+        "sparse_optimizer": "adam",
+        "admission_threshold": 2.05,
+        "device": devices.current(),
+    }
     return lambda widths=(3, 6), **options: SparseTable(widths, **usual | tiers | options)
 
 
@@ -144,7 +152,7 @@ def test_saving_replaces_nothing_but_a_table(tmp_path):
 
 def test_a_save_replaces_only_one_of_its_own_kind(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    table = train(SparseTable([3, 6], device="cpu"), seed=0)
+    table = train(SparseTable([3, 6], device=devices.current()), seed=0)
     table.save("~/saved")
     table.save(tmp_path / "saved")
     with pytest.raises(BurnishError, match="holds a checkpoint, which a base would replace"):

@@ -3,20 +3,18 @@
 import threading
 
 import clicks
+import devices
 import pytest
 import torch
 from clicks import OPTIMIZERS, assert_same, contents, needs_disk, ragged_batches, step, stored_rows
 
 from burnish import BurnishError, SparseTable
 
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
-]
+pytestmark = pytest.mark.every_device
 
 
 def table_of(widths, **options):
-    return SparseTable(widths, **{"device": "cpu"} | options)
+    return SparseTable(widths, **{"device": devices.current()} | options)
 
 
 def seeded(table, weights):
@@ -25,16 +23,15 @@ def seeded(table, weights):
     return table
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("pooling", ["sum", "mean"])
-def test_it_equals_a_dense_embedding_bag_under_sgd(pooling, fused, device):
+def test_it_equals_a_dense_embedding_bag_under_sgd(pooling, fused):
     torch.manual_seed(0)
     widths = [16, 5, 16, 33]
     bags = [torch.nn.EmbeddingBag(50, width, mode=pooling, include_last_offset=True) for width in widths]
     optimizer = torch.optim.SGD([bag.weight for bag in bags], lr=0.1)
     options = {"sparse_optimizer": "sgd", "sparse_learning_rate": 0.1, "use_fused_kernels": fused}
-    table = seeded(table_of(widths, pooling=pooling, device=device, **options), [bag.weight for bag in bags])
+    table = seeded(table_of(widths, pooling=pooling, **options), [bag.weight for bag in bags])
     for keys, offsets, _ in ragged_batches(5, len(widths)):
         keys = keys % 50
         cuts = [offsets[slot * 40 : slot * 40 + 41] for slot in range(len(widths))]
@@ -49,17 +46,14 @@ def test_it_equals_a_dense_embedding_bag_under_sgd(pooling, fused, device):
     assert_same([rows["values"] for rows in contents(table)], [bag.weight.detach() for bag in bags], 1e-5)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_rowwise_adagrad_equals_fbgemms(device):
+def test_rowwise_adagrad_equals_fbgemms():
     peer = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
     specs = [(50, width, peer.EmbeddingLocation.HOST, peer.ComputeDevice.CPU) for width in (8, 16)]
     theirs = peer.SplitTableBatchedEmbeddingBagsCodegen(
         specs, optimizer=peer.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.05, eps=1e-8
     )
     torch.manual_seed(0)
-    ours = seeded(
-        table_of([8, 16], device=device), [weight.normal_() for weight in theirs.split_embedding_weights()]
-    )
+    ours = seeded(table_of([8, 16]), [weight.normal_() for weight in theirs.split_embedding_weights()])
     for keys, offsets, _ in ragged_batches(6, 2):
         for table in (ours, theirs):
             table(keys % 50, offsets).tanh().sum().backward()

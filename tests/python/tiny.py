@@ -98,7 +98,7 @@ def config(family="llama", **overrides):
 
 
 def randomise(module, seed=0):
-    """Draws every parameter, norms and biases too, large enough that a mistake in using it shows."""
+    """Gives every parameter, norms and biases too, random values large enough to expose a bug."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in module.named_parameters():
@@ -118,7 +118,7 @@ def classifier(family="llama", seed=0, num_labels=1, **overrides):
 
 
 def save(module, folder, **options):
-    """Writes the model with the tokenizer, and gives the folder as a string."""
+    """Writes the model with the tokenizer, and returns the folder as a string."""
     module.save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return str(folder)
@@ -127,11 +127,11 @@ def save(module, folder, **options):
 @torch.no_grad()
 def logits(module, tokens):
     """[tokens, vocabulary] of a language model, or [labels] of a classifier."""
-    return module(input_ids=torch.tensor([tokens])).logits[0].float()
+    return module(input_ids=torch.tensor([tokens], device=module.device)).logits[0].float().cpu()
 
 
 def greedy(module, prompt, length):
-    """The likeliest continuation, which no token stops."""
+    """The greedy continuation, ignoring stop tokens."""
     tokens = list(prompt)
     for _ in range(length):
         tokens.append(logits(module, tokens)[-1].argmax().item())

@@ -4,6 +4,7 @@ import itertools
 import re
 from dataclasses import dataclass, field
 
+import devices
 import pytest
 import runs
 import tiny
@@ -19,7 +20,6 @@ OPTIONS = {
     "max_steps": 3,
     "per_device_train_batch_size": 4,
     "logging_steps": 1,
-    "use_cpu": True,
     "bf16": False,
     "save_strategy": "no",
     "disable_tqdm": True,
@@ -66,11 +66,11 @@ class Trace(TrainerCallback):
 
 
 def copied(tensors):
-    return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
 
 
 def moved(start, end):
-    return {name: end[name].detach() - start[name] for name in start}
+    return {name: end[name].detach().cpu() - start[name] for name in start}
 
 
 def varied(completion_ids, **_):
@@ -84,7 +84,12 @@ def policy(family="llama", seed=0, **overrides):
 
 
 def settings(kind, options):
-    return OPTIONS | (ROLLOUT if runs.rows(kind) is runs.PROMPTS else {}) | options
+    return (
+        OPTIONS
+        | {"use_cpu": devices.use_cpu()}
+        | (ROLLOUT if runs.rows(kind) is runs.PROMPTS else {})
+        | options
+    )
 
 
 def ours(kind, model, folder, options, rewards=(varied,), **arguments):

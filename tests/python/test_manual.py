@@ -1,7 +1,15 @@
-"""The manual's commands and examples run, in a folder where the names that they use are tiny stand-ins."""
+"""Every code block in the manual is checked, and a block that no check knows is a failure.
+
+Commands and programs run in a folder where the models and datasets that they name are tiny stand-ins, and
+their promised files and output are checked. Commands that build or install are checked without running them.
+"""
 
 import contextlib
+import csv
+import dataclasses
+import io
 import json
+import math
 import os
 import re
 import runpy
@@ -10,27 +18,41 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
+from xml.etree import ElementTree
 
 import clicks
 import pytest
+import runs
 import tiny
+import torch
+import transformers
+from packaging.requirements import Requirement
 from tools import speed_picture
 
-from burnish import GRPOConfig, GRPOTrainer
-from burnish.cli import main
+import burnish
+import burnish.evaluation
+import burnish.quickstart
+from burnish import GRPOConfig, GRPOTrainer, cli
 
 ROOT = Path(__file__).parents[2]
+SCRIPTS = Path(sysconfig.get_path("scripts"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "lvwerra/gpt2-imdb")
 QWEN = "Qwen/Qwen2.5-0.5B-Instruct"
 PAIRS = "instruction-data-with-preference.json"
-# These build or install, which is how the tests came to run. test_install.py uses the CMake package.
-SETTING_UP = ("make", "pip", ".venv/bin/cmake")
 
+# Flags that are added to a command to make it short.
 SMALL = "--max_steps 1 --overwrite_output_dir"
 SHORT = f"{SMALL} --max_completion_length 3 --per_device_train_batch_size 40"
-FLAGS = {"sft": SMALL, "ctr": SMALL, "grpo": SHORT, "ppo": SHORT, "eval": "--max_completion_length 3"}
+FLAGS = {
+    **dict.fromkeys(("sft", "dpo", "reward"), SMALL),
+    **dict.fromkeys(("grpo", "ppo"), SHORT),
+    "ctr": "--max_steps 20 --overwrite_output_dir",
+    "eval": "--max_completion_length 3",
+    "generate": "--max_new_tokens 8 --bf16 false",
+}
 # What a command that ends in `...` leaves out.
 ELIDED = {
     "sft": f"--model_name_or_path {QWEN}",
@@ -38,17 +60,21 @@ ELIDED = {
 }
 
 
-def blocks(language):
-    pattern = re.compile(rf"^```{language}\n(.*?)^```", re.DOTALL | re.MULTILINE)
-    return [
-        pytest.param(
-            block,
-            id=f"{page.stem}-{number}",
-            marks=[clicks.needs_disk] if re.search("host_memory|disk_path", block) else [],
-        )
-        for page in PAGES
-        for number, block in enumerate(pattern.findall(page.read_text()), 1)
-    ]
+def blocks(page):
+    """Each fenced block's language and text."""
+    return re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+BLOCKS = [
+    pytest.param(
+        language,
+        block,
+        id=f"{page.stem}-{number}",
+        marks=[clicks.needs_disk] if re.search("host_memory|disk_path", block) else [],
+    )
+    for page in PAGES
+    for number, (language, block) in enumerate(blocks(page), 1)
+]
 
 
 def write(name, text):
@@ -80,7 +106,7 @@ def write_data():
 
 
 @pytest.fixture(scope="module")
-def placeholder_tensors(tmp_path_factory, model_folder, deep_folder):
+def stand_ins(tmp_path_factory, model_folder, deep_folder):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("manual")):
         write_data()
         for name in MODELS:
@@ -91,14 +117,14 @@ def placeholder_tensors(tmp_path_factory, model_folder, deep_folder):
         )
         write(
             "my_rewards.py",
-            next(each.values[0] for each in blocks("python") if "def correct" in each.values[0]),
+            next(text for _, text in blocks(ROOT / "docs/rewards.md") if "def correct" in text),
         )
         write("sft.yaml", f"model_name_or_path: {QWEN}\ndataset_name: chats.jsonl")
         write(
             "my_script.py",
             f"import burnish\nrows = [{{'text': 'The sky is blue.'}}] * 32\n"
             f"trainer = burnish.SFTTrainer({QWEN!r}, burnish.SFTConfig('runs/script'), train_dataset=rows)\n"
-            "assert trainer.train().global_step == 3",
+            "assert trainer.train().global_step == 3\ntrainer.save_model()",
         )
         args = GRPOConfig(output_dir="runs/math", max_steps=1, max_completion_length=3)
         trainer = GRPOTrainer(MODELS[0], "gsm8k_reward", args, [{"prompt": "Two", "answer": "#### 2"}])
@@ -109,77 +135,474 @@ def placeholder_tensors(tmp_path_factory, model_folder, deep_folder):
     return folder
 
 
-@pytest.fixture(autouse=True)
-def workspace(placeholder_tensors, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(placeholder_tensors, tmp_path / "work"))
+@pytest.fixture
+def workspace(stand_ins, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(stand_ins, tmp_path / "work"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     yield
     sys.modules.pop("my_rewards", None)
 
 
-def run(words, folder):
-    with contextlib.chdir(folder):
+def value_of(flag, words, default=None):
+    return words[words.index(flag) + 1] if flag in words else default
+
+
+def logged(folder, name):
+    return [line[name] for line in runs.read_lines(Path(folder) / "metrics.jsonl") if name in line]
+
+
+def load(folder, kind=transformers.AutoModelForCausalLM):
+    model, problems = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not any(problems.values())
+    return model
+
+
+@contextlib.contextmanager
+def new_runs():
+    """Gives a list, and on exit fills it with the folders in which a run has logged."""
+
+    def logs():
+        return {(path, path.stat().st_mtime_ns) for path in Path().rglob("metrics.jsonl")}
+
+    before, folders = logs(), []
+    yield folders
+    folders += sorted(path.parent for path, _ in logs() - before if "previous-runs" not in path.parts)
+
+
+def run(words, folder="."):
+    """Runs a `burnish` command or a script in this process, and returns what it printed."""
+    with contextlib.chdir(folder), contextlib.redirect_stdout(io.StringIO()) as output:
         if words[0].endswith(".py"):
-            return runpy.run_path(words[0]) and 0
-        if "--resume_from_checkpoint" in words:
-            assert main([*words[:3], *SHORT.split(), "--save_strategy", "steps", "--save_steps", "1"]) == 0
-            return main([*words, *SHORT.replace(SMALL, "--max_steps 2").split()])
-        if words[0] == "quickstart":
-            shutil.rmtree("runs/quickstart")
-        if "runs/gsm8k_grpo" in words:
-            shutil.copytree("runs/math", "runs/gsm8k_grpo")
-        if words[-1] == "...":
-            words = [*words[:-1], *ELIDED[words[0]].split()]
-        return main([*words, *FLAGS.get(words[0], "").split()])
+            runpy.run_path(words[0])
+        else:
+            assert cli.main(words) == 0
+    return output.getvalue()
 
 
-@pytest.mark.parametrize("block", blocks("sh"))
-def test_a_pages_commands_run(block, launch):
+def shortened(words):
+    if words[-1] == "...":
+        words = [*words[:-1], *ELIDED[words[0]].split()]
+    return [*words, *FLAGS.get(words[0], "").split()]
+
+
+def assert_trained(folder, steps, kind=transformers.AutoModelForCausalLM):
+    """The folder has the log of so many steps, a model card, and a model that transformers loads."""
+    assert logged(folder, "step")[-1] == steps
+    losses = logged(folder, "loss")
+    assert losses and all(map(math.isfinite, losses))
+    assert (folder / "README.md").exists()
+    return load(folder, kind)
+
+
+def check_training(words, run=run):
+    """Returns the run's folder and its saved model."""
+    words, steps = shortened(words), 1
+    if "--resume_from_checkpoint" in words:
+        run([*words, "--save_strategy", "steps"])
+        words, steps = [word for word in words if word != "--overwrite_output_dir"], 2
+        words += ["--max_steps", "2"]
+    with new_runs() as folders:
+        run(words)
+    (folder,) = folders
+    assert folder == Path(value_of("--output_dir", words, folder))
+    is_classifier = words[0] == "reward"
+    kind = (
+        transformers.AutoModelForSequenceClassification
+        if is_classifier
+        else transformers.AutoModelForCausalLM
+    )
+    model = assert_trained(folder, 3 if words[0].endswith(".py") else steps, kind)
+    if steps == 2:
+        assert runs.checkpoints(folder) == [1, 2]
+        assert not (folder / "previous-runs").exists()
+    if function := value_of("--reward_funcs", words):
+        assert logged(folder, f"rewards/{function.rpartition('.')[2]}/mean")
+    if rate := value_of("--learning_rate", words):
+        assert logged(folder, "learning_rate") == [pytest.approx(float(rate))]
+    return folder, model
+
+
+def check_torchrun(words, launch):
+    ranks, words = min(int(words[1]), 4), words[4:] if words[2] == "-m" else words[2:]
+
+    def on_ranks(words):
+        first, *others = launch(ranks).run(run, words, Path.cwd())
+        assert not any(others)
+        return first
+
+    if words[0] == "ctr":
+        return check_ctr(words, on_ranks)
+    folder, model = check_training(words, on_ranks)
+    # Float32 weights, gradients and two moments. Stages and reference models make a rank's part uneven.
+    fraction = logged(folder, "state_bytes")[-1] / (16 * model.num_parameters())
+    if "--pipeline_parallel_degree" in words:
+        assert fraction < 2 / ranks
+    else:
+        assert fraction == pytest.approx(1 / ranks if "--fsdp" in words else 1, rel=0.15)
+
+
+def check_ctr(words, run=run):
+    output, folder = run(shortened(words)), Path(value_of("--output_dir", words))
+    if name := value_of("--predict_dataset_name", words):
+        _, *rows = csv.reader((folder / "predictions.csv").read_text().splitlines())
+        assert [int(number) for number, _ in rows] == list(range(1, len(Path(name).read_text().splitlines())))
+        expected = burnish.CTRTrainer(value_of("--model_name_or_path", words)).predict(name)
+        assert [float(probability) for _, probability in rows] == pytest.approx(expected.tolist(), abs=1e-5)
+    else:
+        (auc,) = logged(folder, "eval_auc")
+        assert 0.5 < auc == pytest.approx(float(re.search(r"auc\W+(0\.\d+)", output)[1]), abs=1e-3)
+        assert runs.checkpoints(folder) == [20]
+
+
+def check_generate(words):
+    folder = value_of("--model_name_or_path", words)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    # The tiny model has so many stop tokens that its reply would be empty.
+    transformers.GenerationConfig(eos_token_id=tokenizer.eos_token_id).save_pretrained(folder)
+    chat = said(value_of("--prompt", words))
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    expected = tokenizer.decode(tiny.greedy(load(folder), prompt, 8), skip_special_tokens=True)
+    # The command escapes the control characters and broken UTF-8 that a random model also writes.
+    pieces = re.findall("[A-Za-z]+", expected)
+    assert pieces and re.search(".*".join(pieces), run(shortened(words)), re.DOTALL)
+
+
+def table_shape(table):
+    """An evaluation's table with its numbers masked, which leaves its headings, rows and columns."""
+    return [re.sub(r"(?<![@\d])[<+-]?\d+(\.\d+)?", "N", line).split() for line in table.splitlines()]
+
+
+def check_eval(words):
+    if not Path(model := value_of("--model", words)).exists():
+        shutil.copytree("runs/math", model)
+    output = run(shortened(words))
+    headings, *rows = table_shape(output.partition("\n\n")[2])
+    samples = int(value_of("--num_generations", words))
+    assert f"{len(tiny.SENTENCES) * 8} prompts, {samples} completion" in output
+    assert ("baseline" in headings) == ("--baseline" in words)
+    titles = [row[0] for row in rows]
+    assert value_of("--reward_funcs", words, "strict").rpartition(".")[2] in " ".join(titles).lower()
+    assert (f"pass@{samples}" in titles) == (samples > 1)
+
+
+def check_report(words):
+    run(words)
+    page = Path(words[1], "report.html").read_text()
+    assert "Plotly" in page and all(Path(folder).name in page for folder in words[1:])
+
+
+def check_schedule(words):
+    output, step = run(words), json.loads(run([*words, "--json"]))
+    assert value_of("--pipeline_schedule", words) in (step["schedule"], "auto")
+    assert len(step["actions"]) == int(value_of("--pipeline_parallel_degree", words, 4))
+    times = {
+        line.split()[0]: float(line.split()[3])
+        for line in output.splitlines()
+        if re.match(r"\w+( +[\d.]+){3} +[\d.]+%", line)
+    }
+    assert len(times) >= 5
+    assert times[step["schedule"]] == pytest.approx(step["step_time"], rel=1e-5) == min(times.values())
+    if picture := value_of("--svg", words):
+        shapes = ElementTree.parse(picture).findall(".//{*}rect")
+        assert len(shapes) > sum(map(len, step["actions"]))
+
+
+def check_quickstart(words):
+    shutil.rmtree("runs/quickstart")
+    output = run(words)
+    assert len(re.findall(r"Accuracy (before|after) training: \d+% of 96 unseen prompts", output)) == 2
+    assert_trained(Path("runs/quickstart"), burnish.quickstart.STEPS)
+
+
+def check_env(words):
+    output = run(words)
+    assert burnish.__version__ in output and torch.__version__ in output
+
+
+def check_flags_only(words):
+    """Parses the flags of a command that takes minutes and has its own tests, without running it."""
+    parsed, command = [], cli.COMMANDS[words[0]]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(
+            cli.COMMANDS, words[0], dataclasses.replace(command, run=lambda *all: parsed.append(all))
+        )
+        run(words)
+    assert len(parsed) == 1
+
+
+SUBCOMMANDS = {
+    **dict.fromkeys(("sft", "dpo", "reward", "grpo", "ppo"), check_training),
+    "ctr": check_ctr,
+    "generate": check_generate,
+    "eval": check_eval,
+    "report": check_report,
+    "schedule": check_schedule,
+    "quickstart": check_quickstart,
+    "env": check_env,
+    "check": check_flags_only,
+}
+
+
+def output_of(*words, **options):
+    return subprocess.run(words, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+def check_sft_reward_ppo(words):
+    path = os.pathsep.join([str(SCRIPTS), os.environ["PATH"]])
+    script = ROOT / "examples/sft_reward_ppo.sh"
+    output_of(script, *words, MODELS[0], "runs/polite", "1", env=os.environ | {"PATH": path})
+    assert_trained(Path("runs/polite/sft"), 1)
+    assert_trained(Path("runs/polite/reward"), 1, transformers.AutoModelForSequenceClassification)
+    assert_trained(Path("runs/polite/ppo"), 1)
+    assert logged("runs/polite/ppo", "rewards/reward/mean")
+
+
+def check_make(words):
+    """A dry run in a checkout that has nothing built must have commands for the target."""
+    if not (checkout := Path("checkout")).exists():
+        checkout.mkdir()
+        for path in ROOT.iterdir():
+            if path.name not in (".venv", "build", "dist"):
+                (checkout / path.name).symlink_to(path)
+    assert output_of("make", "--dry-run", "--silent", *words, cwd=checkout, env={"PATH": os.environ["PATH"]})
+    for variable in (word.partition("=")[0] for word in words if "=" in word):
+        assert f"$({variable})" in (ROOT / "Makefile").read_text()
+
+
+def build_files():
+    return "".join(
+        path.read_text()
+        for glob in ("CMakeLists.txt", "cmake/*", "src/**/CMakeLists.txt")
+        for path in ROOT.glob(glob)
+    )
+
+
+def check_pip(words):
+    """pip must know each option, and pyproject.toml or the CMake files each extra, package and setting."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    extras = project["project"]["optional-dependencies"]
+    declared = [*project["build-system"]["requires"], *project["project"]["dependencies"]]
+    declared += [
+        each for group in (*extras.values(), *project["dependency-groups"].values()) for each in group
+    ]
+    names = {Requirement(each).name for each in declared if isinstance(each, str)}
+    command, *words = words
+    usage = output_of(sys.executable, "-m", "pip", command, "--help")
+    assert words
+    while words:
+        word = words.pop(0)
+        if word.startswith("-"):
+            option = re.search(rf"^  (?:-\w, )?{word}(?:, \S+)?( <)?(?![\w-]*-)", usage, re.MULTILINE)
+            assert option, word
+            if option[1] and (setting := re.match(r"cmake\.define\.(\w+)=", words.pop(0))):
+                assert setting[1] in build_files()
+        elif source := re.fullmatch(r"(?:\.|git\+\S+?|\S*burnish-\S+\.whl)(?:\[(.*)\])?", word):
+            assert set(re.findall(r"[\w-]+", source[1] or "")) <= set(extras)
+        else:
+            assert Requirement(word).name in names
+
+
+def check_cmake(words):
+    """Installs and configures in the current folder. test_install.py compiles and runs the example."""
+    if not (ROOT / "build/cmake_install.cmake").exists():
+        pytest.skip("there is no build folder to install from: run `make build`")
+    words = [
+        ROOT / word if word in ("build", "examples/cpp") else word.replace("$PWD", os.getcwd())
+        for word in words
+    ]
+    if words[0] != "--build":
+        output_of(SCRIPTS / "cmake", *words)
+        return
+    _, folder, _, program = words
+    assert Path(program).parent == Path(folder)
+    assert Path(program).name in output_of(SCRIPTS / "cmake", "--build", folder, "--target", "help").split()
+
+
+def check_module(words, request):
+    """Runs the kernel counts for one workload. For any other module, its help must list each flag."""
+    assert words[0] == "-m"
+    if words[1] != "benchmarks.counts":
+        usage = output_of(sys.executable, *words[:2], "--help", cwd=ROOT).split()
+        assert {word for word in words[2:] if word.startswith("--")} <= {each.strip("[],") for each in usage}
+        return
+    request.getfixturevalue("cuda")  # This skips the test if the stand-in runtime is not built.
+    output = output_of(sys.executable, *words, "--workloads", "sft-lora", cwd=ROOT)
+    rows = re.findall(r"^\| sft-lora \| (\S+) \| [1-9][\d,]* \|", output, re.MULTILINE)
+    assert rows == [word for word in words if word.startswith("Qwen")]
+    kernels = re.findall(r"^ *[\d,]+ +\d+  \S", output, re.MULTILINE)
+    assert len(rows) <= len(kernels) <= len(rows) * int(value_of("--kernels", words))
+
+
+def check_shell(block, request):
+    programs = {
+        "burnish": lambda words: SUBCOMMANDS[words[0]](words),
+        "torchrun": lambda words: check_torchrun(words, request.getfixturevalue("launch")),
+        "examples/sft_reward_ppo.sh": check_sft_reward_ppo,
+        "python": lambda words: check_module(words, request),
+        "make": check_make,
+        "pip": check_pip,
+        "cmake": check_cmake,
+    }
     for line in block.replace("\\\n", "").splitlines():
         program, *words = shlex.split(line, comments=True)
-        if program == "burnish":
-            assert run(words, Path.cwd()) == 0, line
-        elif program == "torchrun":
-            ranks, words = min(int(words[1]), 4), words[4:] if words[2] == "-m" else words[2:]
-            assert launch(ranks).run(run, words, Path.cwd()) == [0] * ranks, line
-        elif program.startswith("examples/"):
-            path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-            words = [ROOT / program, *words, MODELS[0], "runs/polite", "1"]
-            subprocess.run(words, check=True, env=os.environ | {"PATH": path})
-        else:
-            assert program in SETTING_UP
+        programs[program.removeprefix(".venv/bin/")](words)
 
 
-@pytest.mark.parametrize("block", blocks("python"))
-def test_a_pages_python_runs(block):
+def check_grpo_script(names):
+    model = assert_trained(Path("runs/brief"), 5)
+    runs.assert_computes_as(model, names["trainer"])
+    assert not torch.equal(model.lm_head.weight, load(MODELS[0]).lm_head.weight)
+    assert logged("runs/brief", "rewards/brevity/mean")
+
+
+def check_reward_function(names):
+    assert names["correct"]([said(" 4\n", "assistant"), said("5", "assistant")], answer=["4", "4"]) == [1, 0]
+
+
+def check_verl_function(names):
+    args = GRPOConfig(output_dir="runs/verl", max_steps=1, max_completion_length=3)
+    GRPOTrainer(MODELS[0], names["compute_score"], args, [{"prompt": "Two", "answer": ""}]).train()
+    assert logged("runs/verl", "rewards/compute_score/mean") == [1]  # Every completion contains "".
+    assert logged("runs/verl", "rewards/compute_score/length")[0] > 0
+
+
+def check_evaluation_script(names):
+    # The two models are copies, so no prompt can differ.
+    assert names["result"].scores["pass@4"].difference.p_value == 1
+    assert "pass@8" in names["output"] and "baseline" in names["output"]
+
+
+def check_ctr_script(names):
+    assert float(names["output"].split()[0]) == logged("runs/fm", "eval_auc")[-1] > 0.5
+    assert len(names["trainer"].predict("new.csv")) == len(clicks.rows()["label"])
+
+
+def check_table_script(names):
+    loaded = burnish.SparseTable([16, 16, 4])
+    loaded.load("runs/table")
+    clicks.assert_same(clicks.contents(loaded), clicks.contents(names["table"]))
+    assert loaded.statistics()["table_rows"] == 100 * 256 * 3
+
+
+# A Python block has the check of the first phrase that it contains.
+SCRIPT_CHECKS = {
+    "GRPOTrainer(": check_grpo_script,
+    "def correct(": check_reward_function,
+    "def compute_score(": check_verl_function,
+    "= evaluate(": check_evaluation_script,
+    "CTRTrainer(": check_ctr_script,
+    "SparseTable(": check_table_script,
+}
+
+
+def check_python(block):
+    check = next((check for phrase, check in SCRIPT_CHECKS.items() if phrase in block), None)
+    assert check, "Add a check of this block's results to SCRIPT_CHECKS."
     rows = [{"prompt": said(text), "answer": "4"} for text in tiny.SENTENCES[:2]]
     names = {"rows": rows, "correct": runpy.run_path("my_rewards.py")["correct"]}
-    exec(block, names)
-    if block.startswith("def compute_score"):
-        assert names["compute_score"]("sums", "It is 4.", "4")["score"] == 1
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(block, names)
+    check(names | {"output": output.getvalue()})
 
 
-@pytest.mark.parametrize("block", blocks("yaml"))
-def test_a_pages_yaml_runs(block):
+def check_mixture(block):
     write("page.yaml", block)
-    assert run(["sft", "--config", "page.yaml", "..."], Path.cwd()) == 0
+    folder, _ = check_training(
+        ["sft", "--config", "page.yaml", "--eval_strategy", "steps", "--eval_steps", "1", "..."]
+    )
+    assert logged(folder, "eval_loss")
+    (config,) = burnish.TrlParser(burnish.DatasetMixtureConfig).parse_args_and_config(
+        ["--config", "page.yaml"]
+    )
+    splits = burnish.get_dataset(config)
+    rows = len(tiny.SENTENCES) * 8 / max(dataset.fraction for dataset in config.datasets)
+    assert len(splits["train"]) + len(splits["test"]) == pytest.approx(rows, abs=1)
+    assert len(splits["test"]) == pytest.approx(rows * config.test_split_size, abs=1)
+
+
+def check_text(block):
+    """A text block is a list of flags, an evaluation's output, or a quotation."""
+    if block.startswith("--"):
+        for command in ("dpo", "reward"):
+            words = [command, *shlex.split(block), "--eval_steps", "1", "--output_dir", f"runs/{command}"]
+            folder, _ = check_training(words)
+            assert logged(folder, "eval_loss")
+    elif "pass@1" in block:
+        rows = burnish.quickstart.make_rows(4, "test")
+        args = burnish.evaluation.EvalConfig(num_generations=4, max_completion_length=3)
+        result = burnish.evaluation.evaluate(
+            "runs/math", rows, burnish.quickstart.json_reward, args, baseline=QWEN
+        )
+        assert table_shape(block) == table_shape(str(result).partition("\n\n")[2])
+    else:
+        check_quotation(block)
+
+
+def check_quotation(block):
+    """The block occurs in the source, apart from its white space."""
+    files = [path for folder in ("src", "python", "examples") for path in (ROOT / folder).rglob("*")]
+    sources = (path.read_text() for path in files if path.suffix in (".h", ".cpp", ".py"))
+    assert any("".join(block.split()) in "".join(source.split()) for source in sources)
+
+
+@pytest.mark.parametrize("language, block", BLOCKS)
+def test_a_block_does_what_its_page_says(language, block, workspace, request, monkeypatch):
+    monkeypatch.setattr("burnish.quickstart.STEPS", 2)
+    checks = {
+        "sh": lambda block: check_shell(block, request),
+        "python": check_python,
+        "yaml": check_mixture,
+        "text": check_text,
+        "cpp": check_quotation,
+    }
+    checks[language](block)
+
+
+def test_every_make_target_in_the_text_exists(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands = {words for page in PAGES for words in re.findall(r"`make ([^`]+)`", page.read_text())}
+    assert len(commands) > 5
+    for words in commands:
+        check_make(words.removesuffix("...").split())
+
+
+@pytest.mark.parametrize(
+    "check, words",
+    [
+        (check_make, "tests-quick"),
+        (check_make, "docs"),
+        (check_make, "build PYTHN=python3"),
+        (check_pip, "install .[tset]"),
+        (check_pip, "install --no-build ."),
+        (check_pip, "install . -C cmake.define.BURNISH_GPU=OFF"),
+        (check_pip, "install tensorflow"),
+    ],
+)
+def test_a_wrong_build_command_fails_its_check(check, words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises((AssertionError, subprocess.CalledProcessError)):
+        check(words.split())
 
 
 @pytest.mark.parametrize("trainer", ["ppo", "prime", "rloo"])
-def test_the_json_example_runs(trainer, monkeypatch, capsys):
+def test_the_json_example_runs(trainer, workspace, monkeypatch, capsys):
     monkeypatch.setattr("burnish.quickstart.STEPS", 1)
     monkeypatch.setattr(sys, "argv", ["json_answers.py", trainer])
     runpy.run_path(ROOT / "examples/json_answers.py", run_name="__main__")
-    assert "Accuracy on 96 unseen prompts" in capsys.readouterr().out
+    assert re.search(r"Accuracy on 96 unseen prompts: \d+% before, \d+% after", capsys.readouterr().out)
+    assert len(logged(f"runs/json_{trainer}", "rewards/json_reward/mean")) == 1
 
 
-def test_the_sentiment_example_runs(monkeypatch, capsys):
+def test_the_sentiment_example_runs(workspace, monkeypatch, capsys):
     shutil.copytree(MODELS[0], "distilbert/distilgpt2")
     shutil.copytree("lvwerra/distilbert-imdb", "distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     write("reviews.txt", "".join(f"Film {number} is long\n" for number in range(320)))
     monkeypatch.setattr(sys, "argv", ["sentiment.py", "reviews.txt", "--max_steps", "1"])
     runpy.run_path(ROOT / "examples/sentiment.py", run_name="__main__")
-    assert "Positive on 256 unseen prompts" in capsys.readouterr().out
+    (kl,) = logged("runs/sentiment", "eval_objective/kl")
+    assert re.search(
+        rf"Positive on 256 unseen prompts: \d+% before, \d+% after, at KL {kl:.1f}", capsys.readouterr().out
+    )
 
 
 def test_every_link_leads_to_a_file_and_a_heading():

@@ -22,7 +22,7 @@ INSTALL := $(BIN)/uv pip install --system-certs $(if $(PIP_INDEX_URL),--default-
 SITE_PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 CPP_FILES = $(shell find src python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build wheel quickstart test benchmark sanitize sanitize-threads fuzz fuzz-slots lint format configure-tests rocksdb
+.PHONY: build wheel quickstart test test-quick benchmark sanitize sanitize-threads fuzz fuzz-slots lint format configure-tests rocksdb
 .NOTPARALLEL:
 
 build: build/.installed
@@ -51,6 +51,10 @@ test: rocksdb .venv/.extra-test build configure-tests
 	$(BIN)/cmake --build build
 	$(SHARING_CORES) $(BIN)/ctest --test-dir build --parallel 2 --output-on-failure --no-tests=error
 	$(SHARING_CORES) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# A few tests of each layer, listed in tests/python/quick.txt. It compiles nothing beyond `make build`.
+test-quick: .venv/.extra-test build
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quick --numprocesses 2 --dist loadfile
 
 sanitize: .venv/.dependencies
 	$(BIN)/cmake -B build/sanitize -G Ninja -D CMAKE_BUILD_TYPE=Release -D BURNISH_TESTS=ON -D BURNISH_SANITIZE=ON \

@@ -8,6 +8,7 @@ import re
 import devices
 import launches
 import pytest
+import selection
 import spread
 import tiny
 import torch
@@ -72,10 +73,8 @@ def deep_folder(tmp_path_factory):
     )
 
 
-def pytest_addoption(parser):
-    parser.addoption(
-        "--whole-grid", action="store_true", help="Run every case of the tests that take a share."
-    )
+def pytest_addoption(parser, pluginmanager):
+    pluginmanager.register(selection, "selection")
     parser.addoption(
         "--device", choices=("cpu", "cuda"), default="cpu", help="Where the tests marked every_device run."
     )
@@ -121,10 +120,3 @@ def pytest_make_collect_report(collector):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     return _skip_if_package_is_missing((yield), item.config)
-
-
-@pytest.fixture
-def share_of(request):
-    """Gives all of some cases with --whole-grid, and else every `step`th from `first`."""
-    is_whole = request.config.getoption("--whole-grid")
-    return lambda cases, step, first=0: list(cases) if is_whole else list(cases)[first % step :: step]

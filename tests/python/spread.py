@@ -1,4 +1,4 @@
-"""One run on many ranks and in a single process, and what must be the same in both."""
+"""Trains the same case on many ranks and in a single process, and compares the results."""
 
 import dataclasses
 import functools
@@ -15,12 +15,12 @@ from burnish.configs.parallel import ParallelOptions
 from burnish.mesh import Layout
 from burnish.ranks import current_launch
 
-# 1 to 4 replicas divide a batch. The epoch's last has two rows, which leaves some ranks with none.
+# A batch divides among 1 to 4 replicas. The epoch's last batch has two rows, so some ranks get none.
 BATCH = 12
 ROWS = 2 * BATCH + 2
 WORDS = " ".join(tiny.SENTENCES).split()
 LAYERS = 9
-# No shard size divides these widths' products.
+# These sizes make tensors that do not divide evenly into shards.
 SHAPE = {"num_hidden_layers": LAYERS, "intermediate_size": 41, "vocab_size": tiny.VOCABULARY + 1}
 OPTIONS = {
     "GRPO": {"num_iterations": 2, "beta": 0.1, "max_steps": 4, "num_generations": 3},
@@ -50,7 +50,7 @@ def save_model(folder, family, *, scores=False):
 
 @dataclass(frozen=True)
 class Case:
-    """What decides the result. `model` is a folder, and so is each of `others`, by the trainer's argument."""
+    """Everything that affects the result. `model` is a folder, and `others` has (argument, folder) pairs."""
 
     kind: str
     model: str
@@ -73,8 +73,8 @@ class Outcome:
 
 def trainer(case, folder, layout, **arguments):
     """`layout` has the options that must not change the result."""
-    spreading = ParallelOptions(**{name: layout[name] for name in layout if hasattr(ParallelOptions, name)})
-    replicas = Layout.of(spreading, current_launch()).replicas
+    parallel = ParallelOptions(**{name: layout[name] for name in layout if hasattr(ParallelOptions, name)})
+    replicas = Layout.of(parallel, current_launch()).replicas
     options = {"weight_decay": 0.1, "max_grad_norm": 1.0, "gradient_accumulation_steps": case.accumulation}
     options |= {"per_device_train_batch_size": BATCH // replicas, "ddp_timeout": 30}
     options |= {"per_device_eval_batch_size": BATCH // replicas} | OPTIONS.get(case.kind, {})
@@ -122,7 +122,7 @@ def assert_same(found, expected):
 
 
 def check(launch, case, folder, layout):
-    """Trains on the launch, holds every rank's outcome against the single process's, and gives the first."""
+    """Trains on the launch's ranks, compares each outcome with a single process's, and returns rank 0's."""
     first, *others = launch.run(train, case, str(folder), layout)
     assert bool(first.completions) == (runs.rows(case.kind) is runs.PROMPTS)
     for outcome in (first, *others):

@@ -125,7 +125,7 @@ def test_two_nccl_ranks_equal_one_cpu(cuda, policy_folder, share_of, subtests, t
         ("SFT", PIPELINE | {"pipeline_schedule": "1f1b", "pipeline_parallel_config": "enable_offload_queue"}),
     ]
     model = policy_folder("qwen2", num_hidden_layers=4)
-    for kind, layout in share_of(layouts, 2):
+    for kind, layout in share_of(layouts, 2, cost=lambda pair: runs.rows(pair[0]) is runs.PROMPTS):
         with subtests.test(f"{kind} {layout}"):
             case = short_case(
                 kind, model, accumulation=2 if layout.get("pipeline_schedule") == "dualpipev" else 1

@@ -88,28 +88,35 @@ def test_a_reference_a_critic_and_a_reward_model_are_pipelined_too(options, laun
     assert found.last("state_bytes") < 0.4 * spread.alone(case).last("state_bytes")
 
 
+def random_layout(seed, deep_folder):
+    draw = random.Random(seed)
+    size, degree = draw.choice([(2, 2), (3, 3), (4, 4), (4, 2), (4, 2)])
+    schedule = draw.choice(SCHEDULES)
+    options = {
+        "pipeline_parallel_degree": degree,
+        "pipeline_schedule": schedule,
+        "virtual_pp_degree": draw.randint(1, 9 // degree)
+        if schedule in ("interleaved", "zero_bubble")
+        else 1,
+        "pipeline_parallel_config": draw.sample(ENGINE_WORDS, draw.randint(0, 3)),
+        "fsdp": draw.choice([None, "full_shard", "shard_grad_op", "full_shard offload", "no_shard offload"]),
+        "no_sync": draw.random() < 0.5,
+        "activation_checkpointing": draw.choice([None, True]),
+        "micro_batch_tokens": draw.choice([None, 30]),
+    }
+    kind = draw.choice(["SFT", "DPO", "GRPO"])
+    case = Case(kind, deep_folder(draw.choice(FAMILIES)), draw.random() < 0.3, draw.randint(1, 3))
+    return size, case, options
+
+
 def test_random_layouts(launch, deep_folder, share_of, tmp_path, subtests):
-    for seed in share_of(range(60), 12):
-        draw = random.Random(seed)
-        size, degree = draw.choice([(2, 2), (3, 3), (4, 4), (4, 2), (4, 2)])
-        schedule = draw.choice(SCHEDULES)
-        options = {
-            "pipeline_parallel_degree": degree,
-            "pipeline_schedule": schedule,
-            "virtual_pp_degree": draw.randint(1, 9 // degree)
-            if schedule in ("interleaved", "zero_bubble")
-            else 1,
-            "pipeline_parallel_config": draw.sample(ENGINE_WORDS, draw.randint(0, 3)),
-            "fsdp": draw.choice(
-                [None, "full_shard", "shard_grad_op", "full_shard offload", "no_shard offload"]
-            ),
-            "no_sync": draw.random() < 0.5,
-            "activation_checkpointing": draw.choice([None, True]),
-            "micro_batch_tokens": draw.choice([None, 30]),
-        }
-        kind = draw.choice(["SFT", "DPO", "GRPO"])
-        case = Case(kind, deep_folder(draw.choice(FAMILIES)), draw.random() < 0.3, draw.randint(1, 3))
-        with subtests.test(f"{seed}: {case} {options}"):
+    def cost(layout):
+        size, case, _ = layout
+        return case.kind == "GRPO", size * case.accumulation
+
+    layouts = [random_layout(seed, deep_folder) for seed in range(60)]
+    for size, case, options in share_of(layouts, 12, cost=cost):
+        with subtests.test(f"{size} ranks: {case} {options}"):
             spread.check(launch(size), case, tmp_path, options)
 
 

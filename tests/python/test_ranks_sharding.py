@@ -37,11 +37,11 @@ def layout(strategy, size, *, offload=False, no_sync=False):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_sft_over_the_grid(size, launch, deep_folder, share_of, tmp_path, subtests):
     """The three sizes' shares make up the whole grid between them."""
-    cases, passed = share_of(GRID, 3, first=size), []
-    for index, (strategy, offload, no_sync, lora) in enumerate(cases):
+    cases, passed = share_of(enumerate(GRID), 3, first=size), []
+    for index, (strategy, offload, no_sync, lora) in cases:
         with subtests.test(f"{strategy} {offload=} {no_sync=} {lora=}"):
-            case = Case("SFT", deep_folder(("qwen2", "llama", "gpt2")[index % 3]), lora)
-            options = layout(strategy, size, offload=offload, no_sync=no_sync) | {"tf32": index % 2 == 0}
+            case = Case("SFT", deep_folder(("qwen2", "llama", "gpt2")[index // 3 % 3]), lora)
+            options = layout(strategy, size, offload=offload, no_sync=no_sync) | {"tf32": index // 3 % 2 == 0}
             spread.check(launch(size), case, tmp_path, options)
             passed.append((strategy, offload, no_sync))
     assert len(GRID) == 32

@@ -6,7 +6,6 @@ their promised files and output are checked. Commands that build or install are 
 
 import contextlib
 import csv
-import dataclasses
 import io
 import json
 import math
@@ -323,9 +322,7 @@ def check_flags_only(words):
     """Parses the flags of a command that takes minutes and has its own tests, without running it."""
     parsed, command = [], cli.COMMANDS[words[0]]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(
-            cli.COMMANDS, words[0], dataclasses.replace(command, run=lambda *all: parsed.append(all))
-        )
+        patch.setitem(cli.COMMANDS, words[0], command._replace(run=lambda *options: parsed.append(options)))
         run(words)
     assert len(parsed) == 1
 

@@ -482,7 +482,7 @@ def test_a_readme_assigns_files_to_splits(saving, save, tmp_path):
         (["train.csv", "more.csv"], "more.csv is named for no split"),
         (["train/a.csv", "b.jsonl"], "b.jsonl is named for no split"),
         (["train.csv", "train_test.csv"], "is named for both train and test"),
-        (["a.csv", "b.txt"], "b.txt may be a note or more rows"),
+        (["a.csv", "b.txt"], "b.txt may be either a note or more rows"),
         (["a.csv", "b.xlsx"], "Cannot read .*b.xlsx"),
         (["a.csv", "b.csv.zst"], "Cannot read .*b.csv.zst"),
     ],

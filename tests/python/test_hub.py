@@ -208,7 +208,7 @@ def test_a_failed_upload_loses_no_training(hub, model_folder, tmp_path, caplog):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"hub_token": None}, "hf auth login"), ({"hub_model_id": "a b"}, "'a b' cannot be made")],
+    [({"hub_token": None}, "hf auth login"), ({"hub_model_id": "a b"}, "'a b' cannot be created")],
 )
 def test_what_the_hub_refuses_is_found_before_training(options, message, model_folder, tmp_path):
     with pytest.raises(BurnishError, match=message):

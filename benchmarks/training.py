@@ -64,7 +64,7 @@ def grpo(job: Job) -> Measurement:
     if job.is_peer:
         run.trainer.eos_token_ids = impossible_ids
     else:
-        run.trainer._data.stop_token_ids = []
+        run.trainer._data.stop_token_ids = run.trainer._changes.engine_options["stop_token_ids"] = []
     return replace(run.measure(passes=3), generated_tokens=sum(lengths) // job.all_steps)
 
 

@@ -1,17 +1,74 @@
-"""The commands other than the trainers'."""
+"""The commands that use a trained model or a run: generate, eval and report, and also env and quickstart."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from burnish.cli.check import CHECK_COMMAND
 from burnish.cli.command import Command
-from burnish.cli.evaluate import EVAL_COMMAND
-from burnish.cli.report import REPORT_COMMAND
 from burnish.cli.schedule import SCHEDULE_COMMAND
+from burnish.configs import TRAINER_CONFIGS, ModelConfig, RewardArguments
 from burnish.configs.base import Options
 from burnish.configs.declare import option
+from burnish.configs.evaluation import EvalConfig
+from burnish.configs.launch import LaunchArguments
+from burnish.configs.parser import positional
+from burnish.configs.scripts import DataArguments
 from burnish.installed import environment
 from burnish.notices import printable
+
+
+@dataclass
+class EvalArguments(Options):
+    """Options of the eval command, which can read the YAML file of a training command."""
+
+    passes_over: ClassVar[tuple[type, ...]] = (*TRAINER_CONFIGS, ModelConfig, LaunchArguments)
+
+    model_name_or_path: str | None = option(
+        None, "A hub id, or a model's or an adapter's folder.", also=["model"]
+    )
+    model_revision: str | None = option(None, "The branch, tag or commit of a hub model.")
+    baseline: str | None = option(None, "Another model, to compare with on the same prompts.")
+    output_file: str | None = option(None, "A JSON file for the scores and every completion.")
+
+    def _problems(self) -> list[str]:
+        return [] if self.model_name_or_path else ["model_name_or_path is needed. Give --model_name_or_path."]
+
+
+def run_eval(
+    arguments: EvalArguments, config: EvalConfig, script: DataArguments, rewards: RewardArguments
+) -> None:
+    from burnish.cli.splits import load_test_split
+    from burnish.evaluation import evaluate
+    from burnish.logs.files import prepare_output, write_output
+    from burnish.rewards import resolve
+
+    path = prepare_output(arguments.output_file) if arguments.output_file else None
+    config.validate(script)
+    config.model_init_kwargs = {"revision": arguments.model_revision} | (config.model_init_kwargs or {})
+    functions = [
+        *filter(None, [rewards.reward_model_name_or_path]),
+        *map(resolve, rewards.reward_funcs or ()),
+    ]
+    rows = load_test_split(script)
+    evaluation = evaluate(arguments.model_name_or_path, rows, functions, config, baseline=arguments.baseline)
+    print(evaluation, flush=True)
+    if path:
+        write_output(path, evaluation.to_json_string() + "\n")
+        print(printable(f"Wrote {path}"))
+
+
+@dataclass
+class ReportArguments(Options):
+    """Options of the report command."""
+
+    runs: list[str] = positional("RUN", "The output_dir of a run, finished or not.")  # noqa: RUF009
+    output_file: str | None = option(None, "The page to write. Unset: report.html in the first run's folder.")
+
+
+def report(arguments: ReportArguments) -> None:
+    from burnish.report import write_report
+
+    print(printable(f"Wrote {write_report(arguments.runs, arguments.output_file)}"))
 
 
 @dataclass
@@ -25,7 +82,9 @@ class GenerateArguments(Options):
         None, "A user's message or, for a model with no chat template, text to continue."
     )
     system: str | None = option(None, "A system message to put before it.")
-    max_new_tokens: int = option(256, "Most tokens in the reply.", also=["max_completion_length"])
+    max_new_tokens: int = option(
+        256, "The maximum number of tokens in the reply.", also=["max_completion_length"]
+    )
     temperature: float = option(0.0, "Logits are divided by this; 0 takes the likeliest token.")
     top_k: int = option(0, "As in the RL trainers.")
     top_p: float = option(1.0, "As in the RL trainers.")
@@ -48,7 +107,7 @@ class QuickstartArguments(Options):
 
     output_dir: str = option("runs/quickstart", "Folder for the trained model and its metrics.")
     overwrite_output_dir: bool = option(
-        False, "Set aside a run in that folder, as is always done in the default one."
+        False, "Move a run in that folder to previous-runs. The default folder always does."
     )
 
 
@@ -77,8 +136,15 @@ def quickstart(arguments: QuickstartArguments) -> None:
 
 TOOL_COMMANDS = (
     Command("generate", "Stream a model's reply to a prompt.", (GenerateArguments,), generate),
-    EVAL_COMMAND,
-    REPORT_COMMAND,
+    Command(
+        "eval",
+        "Score a model on a dataset with reward functions, or compare two.",
+        (EvalArguments, EvalConfig, DataArguments, RewardArguments),
+        run_eval,
+    ),
+    Command(
+        "report", "Write a page of curves, timings and completions for runs.", (ReportArguments,), report
+    ),
     SCHEDULE_COMMAND,
     CHECK_COMMAND,
     Command("env", "Print the versions, the devices and what this build contains.", (), env),

@@ -104,7 +104,7 @@ class Run:
             # Each lora_B starts at zero.
             adapter = load_file(folder / "adapter_model.safetensors")
             return [adapter[name] for name in sorted(adapter) if "lora_B" in name]
-        start, end = (load_file(one / "model.safetensors") for one in (self.model_folder(job), folder))
+        start, end = _read_weights(self.model_folder(job)), _read_weights(folder)
         return [end[name] - start[name] for name in sorted(start)]
 
     def reference_update(self, job: Job) -> list[torch.Tensor]:
@@ -141,6 +141,12 @@ class Run:
 def low_token_share(completion_ids: list[list[int]], **_: Any) -> list[float]:
     """The share of a completion's tokens that are among the first 16 words."""
     return [sum(1 <= token % len(WORDS) <= 16 for token in ids) / len(ids) for ids in completion_ids]
+
+
+def _read_weights(folder: Path) -> dict[str, torch.Tensor]:
+    """A sharded or pipelined run saves several files."""
+    files = map(load_file, folder.glob("model*.safetensors"))
+    return {name: tensor for file in files for name, tensor in file.items()}
 
 
 def _tokenizer() -> Any:

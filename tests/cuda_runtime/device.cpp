@@ -143,6 +143,16 @@ int cuCtxGetCurrent(void** context) {
   return 0;
 }
 
+/// torch adds the driver's log to its error messages. The stand-in writes its reasons to stderr instead.
+int cuLogsRegisterCallback(void* /*callback*/, void* /*data*/, void** handle) {
+  if (handle) *handle = new_handle();
+  return 0;
+}
+
+int cuLogsUnregisterCallback(void* /*handle*/) {
+  return 0;
+}
+
 int cuDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   return cudaDeviceGetAttribute(value, attribute, device);
 }

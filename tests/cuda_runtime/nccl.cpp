@@ -7,6 +7,7 @@
 #include <array>
 #include <cstring>
 #include <numeric>
+#include <sstream>
 #include <vector>
 
 #include "mailbox.h"
@@ -20,6 +21,7 @@ enum Result { nccl_success = 0, invalid_argument = 4 };
 constexpr std::array<size_t, 10> type_bytes{1, 1, 4, 4, 8, 8, 2, 4, 8, 2};
 constexpr int float32_type = 7;
 constexpr int sum_operation = 0;
+constexpr int no_color = -1;  // NCCL_SPLIT_NOCOLOR
 
 struct UniqueId {
   char folder[128];
@@ -30,6 +32,7 @@ struct Communicator {
   int size;
   int rank;
   int64_t collectives = 0;
+  int64_t splits = 0;
   std::vector<int64_t> sends = std::vector<int64_t>(size);
   std::vector<int64_t> receives = std::vector<int64_t>(size);
 
@@ -104,6 +107,19 @@ Result reduce(Communicator& comm, cudaStream_t stream, const std::string& name, 
   });
 }
 
+/// Blocks the host until all ranks have called it, and returns each one's message.
+std::vector<std::string> gather_on_host(const Communicator& comm, const std::string& operation,
+                                        const std::string& message) {
+  for (int peer = 0; peer < comm.size; ++peer) send_now(comm.file(operation, comm.rank, peer), message);
+  std::vector<std::string> messages;
+  for (int peer = 0; peer < comm.size; ++peer) {
+    const std::filesystem::path file = comm.file(operation, peer, comm.rank);
+    wait_until([&] { return has_arrived(file); });
+    messages.push_back(receive(file));
+  }
+  return messages;
+}
+
 bool can_reduce(int type, int operation) {
   if (type == float32_type && operation == sum_operation) return true;
   reject(cudaSuccess, "an NCCL reduction other than a sum of float32, which it cannot compute");
@@ -124,9 +140,29 @@ Result ncclGetUniqueId(UniqueId* id) {
 /// Like the real one, it blocks until all ranks have called it.
 Result ncclCommInitRankConfig(Communicator** comm, int size, UniqueId id, int rank) {
   *comm = new Communicator{id.folder, size, rank};
-  for (int peer = 0; peer < size; ++peer) send_now((*comm)->file("init", rank, peer), "");
-  for (int peer = 0; peer < size; ++peer)
-    wait_until([&] { return has_arrived((*comm)->file("init", peer, rank)); });
+  gather_on_host(**comm, "init", "");
+  return nccl_success;
+}
+
+/// All of the parent's ranks must call it. Those of one color form a communicator, in the order of their
+/// keys.
+Result ncclCommSplit(Communicator* parent, int color, int key, Communicator** comm) {
+  const std::string name = "split" + std::to_string(parent->splits++);
+  const auto messages = gather_on_host(*parent, name, std::to_string(color) + " " + std::to_string(key));
+  *comm = nullptr;
+  if (color == no_color) return nccl_success;
+  int size = 0;
+  int rank = 0;
+  for (int peer = 0; peer < parent->size; ++peer) {
+    int its_color = 0;
+    int its_key = 0;
+    std::istringstream(messages[peer]) >> its_color >> its_key;
+    if (its_color != color) continue;
+    ++size;
+    if (std::pair(its_key, peer) < std::pair(key, parent->rank)) ++rank;
+  }
+  *comm = new Communicator{parent->folder / (name + "-color" + std::to_string(color)), size, rank};
+  create_directory((*comm)->folder);
   return nccl_success;
 }
 
@@ -145,6 +181,24 @@ Result ncclCommUserRank(const Communicator* comm, int* rank) {
 }
 
 Result ncclCommAbort() {
+  return nccl_success;
+}
+
+/// torch registers the memory of CUDA graphs with every communicator.
+Result ncclCommRegister(Communicator* /*comm*/, void* /*buffer*/, size_t /*bytes*/, void** handle) {
+  *handle = new_handle();
+  return nccl_success;
+}
+
+Result ncclCommDeregister() {
+  return nccl_success;
+}
+
+Result ncclCommFinalize() {
+  return nccl_success;
+}
+
+Result ncclCommDestroy() {
   return nccl_success;
 }
 
@@ -189,10 +243,16 @@ Result ncclAlltoAll(const char* input, char* output, size_t size, int type, Comm
   });
 }
 
-Result ncclBcast(char* buffer, size_t size, int type, int root, Communicator* comm, cudaStream_t stream) {
+Result ncclBroadcast(const char* input, char* output, size_t size, int type, int root, Communicator* comm,
+                     cudaStream_t stream) {
   const size_t bytes = size * type_bytes.at(type);
-  return collective(*comm, stream, "broadcast from rank " + std::to_string(root), {buffer, bytes},
-                    [=](const auto& payloads) { payloads[root].copy(buffer, bytes); });
+  return collective(*comm, stream, "broadcast from rank " + std::to_string(root),
+                    {comm->rank == root ? input : output, bytes},
+                    [=](const auto& payloads) { payloads[root].copy(output, bytes); });
+}
+
+Result ncclBcast(char* buffer, size_t size, int type, int root, Communicator* comm, cudaStream_t stream) {
+  return ncclBroadcast(buffer, buffer, size, type, root, comm, stream);
 }
 
 Result ncclSend(const char* input, size_t size, int type, int peer, Communicator* comm, cudaStream_t stream) {

@@ -22,7 +22,8 @@ INSTALL := $(BIN)/uv pip install --system-certs $(if $(PIP_INDEX_URL),--default-
 SITE_PACKAGES = $(shell $(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("platlib"))')
 CPP_FILES = $(shell find src python tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: build wheel quickstart test test-quick benchmark sanitize sanitize-threads fuzz fuzz-slots lint format configure-tests rocksdb
+.PHONY: build wheel quickstart test test-quick benchmark sanitize sanitize-threads fuzz fuzz-slots lint format \
+  options configure-tests rocksdb
 .NOTPARALLEL:
 
 build: build/.installed
@@ -78,7 +79,7 @@ sanitize-threads: rocksdb build
 # These need clang and its libFuzzer.
 FUZZ_SECONDS ?= 600
 FUZZED = tests/cpp/fuzz/parsers.cpp $(addprefix src/burnish/,core/checkpoint.cpp core/file.cpp core/format.cpp \
-  core/json.cpp core/safetensors.cpp model/config.cpp model/rope.cpp)
+  core/json.cpp core/safetensors.cpp model/config.cpp model/rope.cpp) $(wildcard src/burnish/model/families/*.cpp)
 
 fuzz: .venv/.dependencies
 	mkdir -p build/fuzz/corpus
@@ -113,6 +114,13 @@ format: .venv/.extra-lint
 	@clang-format -i $(CPP_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+# Everything that is generated from the options in python/burnish/configs. The engine is rebuilt with its new structs.
+options: build/.installed
+	$(BIN)/python -m tools.option_structs
+	$(MAKE) .venv/.extra-test build
+	$(BIN)/python -m burnish.configs.reference > docs/options.md
+	$(BIN)/python -m tools.moving
 
 # For the tables' disk tier. Without it, the rest is built and its tests are skipped.
 AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo --non-interactive)

@@ -10,7 +10,8 @@ using namespace burnish;
 
 constexpr Token digits = 10;
 
-class Counting final : public PromptDataset {
+/// Both the prompts and their reward function.
+class Counting final : public Dataset, public RewardFunctions {
  public:
   std::optional<int64_t> size() const override { return digits; }
 
@@ -48,9 +49,9 @@ int main() try {
   options.generation = {.num_generations = 16, .max_completion_length = 3};
   options.reward_names = {"counting"};
 
-  Counting task;
+  Counting counting;
   Trainer trainer = make_trainer(options, {model});
-  trainer.train(task, [](Event event, Progress& progress, const Metrics& metrics) {
+  trainer.train({counting, counting}, [](Event event, Progress& progress, const Metrics& metrics) {
     if (event == Event::log)
       std::cout << "step " << progress.step << " reward " << metrics.at("reward") << '\n';
     return std::nullopt;

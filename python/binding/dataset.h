@@ -7,51 +7,76 @@
 
 namespace burnish {
 
-/// A Python object with the `Dataset` or `PromptDataset` protocol. Its methods take the GIL.
-class PythonDataset final : public PromptDataset {
- public:
-  explicit PythonDataset(pybind11::handle source) : source_(source) {}
+/// Calls a method of a Python object, holding the GIL only for that call.
+template <typename Result, typename... Arguments>
+Result call_python(pybind11::handle object, const char* method, const Arguments&... arguments) {
+  const pybind11::gil_scoped_acquire with_gil;
+  return object.attr(method)(arguments...).template cast<Result>();
+}
 
-  std::optional<int64_t> size() const override { return call<std::optional<int64_t>>("size"); }
+/// Wraps an object with the `Dataset` protocol of _engine.pyi.
+class PythonDataset final : public Dataset {
+ public:
+  explicit PythonDataset(pybind11::handle object) : object_(object) {}
+
+  std::optional<int64_t> size() const override {
+    return call_python<std::optional<int64_t>>(object_, "size");
+  }
+  void set_epoch(int64_t epoch) override { call_python<void>(object_, "set_epoch", epoch); }
 
   std::vector<Example> fetch(const std::vector<int64_t>& rows) override {
+    const pybind11::gil_scoped_acquire with_gil;
     std::vector<Example> examples;
-    for (auto& [sequences, margin] :
-         call<std::vector<std::pair<std::vector<Marked>, float>>>("fetch", rows)) {
-      Example& example = examples.emplace_back(Example{.margin = margin});
-      for (Marked& marked : sequences) example.sequences.push_back(to_sequence(std::move(marked)));
+    for (const pybind11::handle row : object_.attr("fetch")(rows)) {
+      Example& example = examples.emplace_back(Example{.margin = row.attr("margin").cast<float>()});
+      for (const pybind11::handle sequence : row.attr("sequences"))
+        example.sequences.push_back(to_sequence(sequence));
     }
     return examples;
   }
 
-  void set_epoch(int64_t epoch) override { call<void>("set_epoch", epoch); }
-
-  std::vector<std::vector<float>> rewards(const std::vector<int64_t>& rows,
-                                          const std::vector<Tokens>& completions) override {
-    return call<std::vector<std::vector<float>>>("rewards", rows, completions);
-  }
-
-  void advantages(const std::vector<float>& values) override { call<void>("advantages", values); }
-
  private:
-  /// Tokens, and for each whether the model learns to predict it.
-  using Marked = std::pair<Tokens, std::optional<std::vector<bool>>>;
-
-  static Sequence to_sequence(Marked marked) {
-    Sequence sequence{.tokens = std::move(marked.first)};
-    for (size_t token = 1; marked.second && token < sequence.tokens.size(); ++token) {
-      if (marked.second->at(token)) sequence.outputs.push_back(static_cast<int32_t>(token - 1));
+  /// The output at a position predicts the next token.
+  static Sequence to_sequence(pybind11::handle given) {
+    Sequence sequence{.tokens = given.attr("input_ids").cast<Tokens>()};
+    const auto loss_mask = given.attr("loss_mask").cast<std::optional<std::vector<bool>>>();
+    for (size_t token = 1; loss_mask && token < sequence.tokens.size(); ++token) {
+      if (loss_mask->at(token)) sequence.outputs.push_back(static_cast<int32_t>(token - 1));
     }
     return sequence;
   }
 
-  template <typename Result, typename... Arguments>
-  Result call(const char* method, const Arguments&... arguments) const {
-    const pybind11::gil_scoped_acquire with_gil;
-    return source_.attr(method)(arguments...).template cast<Result>();
+  pybind11::handle object_;
+};
+
+/// Wraps an object with the `RewardFunctions` protocol of _engine.pyi.
+class PythonRewards final : public RewardFunctions {
+ public:
+  explicit PythonRewards(pybind11::handle object) : object_(object) {}
+
+  std::vector<std::vector<float>> rewards(const std::vector<int64_t>& rows,
+                                          const std::vector<Tokens>& completions) override {
+    return call_python<std::vector<std::vector<float>>>(object_, "rewards", rows, completions);
   }
 
-  pybind11::handle source_;
+  void log_advantages(const std::vector<float>& advantages) override {
+    call_python<void>(object_, "log_advantages", advantages);
+  }
+
+ private:
+  pybind11::handle object_;
+};
+
+/// A dataset and its reward functions, which may be None.
+struct PythonTask {
+  PythonTask(pybind11::handle dataset_object, pybind11::handle rewards_object)
+      : dataset(dataset_object), rewards(rewards_object), has_rewards(!rewards_object.is_none()) {}
+
+  Task task() { return has_rewards ? Task(dataset, rewards) : Task(dataset); }
+
+  PythonDataset dataset;
+  PythonRewards rewards;
+  bool has_rewards;
 };
 
 }  // namespace burnish

@@ -8,10 +8,10 @@
 #include "burnish/core/device.h"
 #include "burnish/model/pretrained.h"
 #include "burnish/model/saving.h"
-#include "burnish/parallel/writing.h"
+#include "burnish/parallel/checkpoint.h"
 #include "burnish/train/inference.h"
-#include "burnish/train/rehearsal.h"
-#include "dataset.h"
+#include "burnish/train/optimizer.h"
+
 #include "options.h"
 #include "parts.h"
 
@@ -29,30 +29,30 @@ std::optional<NamedTensors> tensors_of(const WeightSource& source) {
   return read_safetensors(std::get<1>(*source));
 }
 
-PlacedModel make_model(const std::string& config, const std::string& options, const WeightSource& weights,
-                       const WeightSource& adapter, const std::optional<Mesh>& given) {
+MeshModel make_model(const std::string& config, const std::string& options, const WeightSource& weights,
+                     const WeightSource& adapter, const std::optional<Mesh>& given) {
   const py::gil_scoped_release without_gil;
   const Mesh mesh = given.value_or(Mesh());
-  auto own = parse_options<ModelOptions>(options);
-  own.partition = mesh.partition();
-  return {load_model(parse_config(parse_object(config)), own, tensors_of(weights), tensors_of(adapter)),
+  auto typed = parse_options<ModelOptions>(options);
+  typed.partition = mesh.partition();
+  typed.optimizer_bytes_per_parameter = AdamW::state_bytes_per_parameter;
+  return {load_model(parse_config(parse_object(config)), typed, tensors_of(weights), tensors_of(adapter)),
           mesh};
 }
 
-NamedTensors views_of(const PlacedModel& model, bool gradients) {
-  require(!model.mesh.partition().is_spread(),
-          "The model is spread over the ranks, so no rank has its tensors whole.");
+NamedTensors views_of(const MeshModel& model, bool gradients) {
+  require(!model.mesh.partition().is_distributed(),
+          "The model is sharded or pipelined, so no rank has its full tensors.");
   NamedTensors views;
   const Weights& weights = model.weights();
   for (const Parameter& parameter : weights.parameters()) {
-    const Tensor view =
-        gradients ? weights.state(parameter, &BlockBuffers::gradient) : weights.value(parameter);
+    const Tensor view = gradients ? weights.gradient(parameter) : weights.value(parameter);
     if (view.defined()) views[parameter.name] = view;
   }
   return views;
 }
 
-std::map<std::string, std::vector<int64_t>> shapes_of(const PlacedModel& model, bool only_trained) {
+std::map<std::string, std::vector<int64_t>> shapes_of(const MeshModel& model, bool only_trained) {
   std::map<std::string, std::vector<int64_t>> shapes;
   for (const Parameter& parameter : model.weights().parameters()) {
     if (parameter.trainable || !only_trained) shapes[parameter.name] = parameter.shape();
@@ -66,25 +66,26 @@ Slice slice_named(const Model& model, const std::string& name) {
   return model.weights().slice(*parameter);
 }
 
-void save_as(const PlacedModel& model, const std::filesystem::path& folder, const std::string& dtype,
+void save_as(const MeshModel& model, const std::filesystem::path& folder, const std::string& dtype,
              int64_t shard_bytes) {
   require_one_of("The dtype to save in", dtype, {"float32", "bfloat16", "float16"});
   const at::ScalarType type =
       dtype == "float32" ? at::kFloat : (dtype == "bfloat16" ? at::kBFloat16 : at::kHalf);
-  write_together(model.holders(), folder, model_files(model, type, shard_bytes, writers_of(model.mesh)));
+  write_distributed(model.owning_ranks(), folder,
+                    model_files(model, type, shard_bytes, writers_of(model.mesh)));
 }
 
-void save_adapter(const PlacedModel& model, const std::filesystem::path& folder) {
-  write_together(model.holders(), folder, adapter_files(model));
+void save_adapter(const MeshModel& model, const std::filesystem::path& folder) {
+  write_distributed(model.owning_ranks(), folder, adapter_files(model));
 }
 
-std::vector<Tokens> generate_tokens(const PlacedModel& model, const std::vector<Tokens>& prompts,
+std::vector<Tokens> generate_tokens(const MeshModel& model, const std::vector<Tokens>& prompts,
                                     const std::string& options,
                                     const std::function<void(int64_t, Token)>& on_token) {
   std::vector<Tokens> tokens;
-  for (Completion& completion :
-       complete(model, prompts, parse_options<InferenceOptions>(options), on_token, model.holders())) {
-    tokens.push_back(std::move(completion.tokens));
+  for (const Episode& episode :
+       complete(model, prompts, parse_options<InferenceOptions>(options), on_token, model.owning_ranks())) {
+    tokens.push_back(episode.completion());
   }
   return tokens;
 }
@@ -92,15 +93,16 @@ std::vector<Tokens> generate_tokens(const PlacedModel& model, const std::vector<
 }  // namespace
 
 void bind_model(py::module_& module) {
-  using Self = const PlacedModel&;
-  py::class_<PlacedModel>(module, "Model")
+  using Self = const MeshModel&;
+  py::class_<MeshModel>(module, "Model")
       .def(py::init(&make_model), "config"_a, "options"_a, "weights"_a, "adapter"_a = py::none(),
            "mesh"_a = py::none())
       .def_property_readonly("device", [](Self model) { return model.device().str(); })
       .def_property_readonly("bf16", [](Self model) { return model.weights().dtype() == at::kBFloat16; })
       .def_property_readonly("vocab_size", [](Self model) { return model.config().vocabulary; })
       .def_property_readonly("tied", [](Self model) { return model.config().tied; })
-      .def_property_readonly("is_spread", [](Self model) { return model.mesh.partition().is_spread(); })
+      .def_property_readonly("is_distributed",
+                             [](Self model) { return model.mesh.partition().is_distributed(); })
       .def_property_readonly("device_bytes",
                              [](Self model) { return bytes_on_device({&model}, model.device()); })
       .def("parameters", [](Self model) { return views_of(model, /*gradients=*/false); })
@@ -108,7 +110,7 @@ void bind_model(py::module_& module) {
       .def("shapes", &shapes_of, "only_trained"_a = false)
       .def(
           "gather",
-          [](Self model, const std::string& name) { return model.mesh.whole(slice_named(model, name)); },
+          [](Self model, const std::string& name) { return model.mesh.gather(slice_named(model, name)); },
           "name"_a, WithoutGil())
       .def(
           "sample",
@@ -120,10 +122,10 @@ void bind_model(py::module_& module) {
           "refresh", [](Self model) { model.weights().refresh(); }, WithoutGil())
       .def(
           "assign",
-          [](Self model, const std::string& name, const Tensor& whole) {
-            slice_named(model, name).fill(whole);
+          [](Self model, const std::string& name, const Tensor& full) {
+            slice_named(model, name).fill(full);
           },
-          "name"_a, "whole"_a)
+          "name"_a, "full"_a)
       .def("save", &save_as, "folder"_a, "dtype"_a, "shard_bytes"_a, WithoutGil())
       .def("save_adapter", &save_adapter, "folder"_a, WithoutGil())
       .def(
@@ -132,12 +134,12 @@ void bind_model(py::module_& module) {
       .def(
           "scores",
           [](Self model, const std::vector<Tokens>& texts) {
-            return classify(model, texts, model.holders());
+            return classify(model, texts, model.owning_ranks());
           },
           "sequences"_a, WithoutGil())
       .def("generate", &generate_tokens, "prompts"_a, "options"_a, "on_token"_a = py::none(), WithoutGil())
       .def(
-          "rehearse", [](Self model) { rehearse(model); }, WithoutGil());
+          "smoke_test", [](Self model) { smoke_test(model); }, WithoutGil());
 }
 
 }  // namespace burnish

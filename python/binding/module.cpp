@@ -5,7 +5,7 @@
 
 #include "burnish/algo/trainers.h"
 #include "burnish/core/device.h"
-#include "burnish/train/bins.h"
+#include "burnish/train/bin_packing.h"
 #include "options.h"
 #include "parts.h"
 
@@ -28,7 +28,7 @@ PYBIND11_MODULE(_engine, module) {
   py::module_::import("torch");
   py::register_exception<Error>(module, "Error", py::module_::import("burnish.errors").attr("BurnishError"));
   module.def("best_device", [] { return best_device().str(); });
-  module.def("default_options", [](const std::string& kind) { return default_options(kind).dump(); });
+
   module.def(
       "check_options",
       [](const std::string& kind, const std::string& json, int64_t replicas) {

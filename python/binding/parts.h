@@ -8,12 +8,15 @@
 
 namespace burnish {
 
-/// With the mesh that it was loaded for.
-struct PlacedModel : Model {
+/// A model and the mesh that it was loaded for.
+struct MeshModel : Model {
   Mesh mesh;
 
-  /// The ranks that must act together on it. A rank that has it whole needs no other, except to train.
-  Mesh holders() const { return mesh.partition().is_spread() ? mesh : Mesh{.sharding = mesh.sharding}; }
+  /// The ranks that must make calls on it together. A rank that has the whole model needs the others only to
+  /// train.
+  Mesh owning_ranks() const {
+    return mesh.partition().is_distributed() ? mesh : Mesh{.sharding = mesh.sharding};
+  }
 };
 
 void bind_model(pybind11::module_& module);

@@ -1,12 +1,12 @@
-// The ranks of a launch, their mesh and its schedules, for the module burnish._engine.
+// Binds the world, the mesh and the pipeline schedules.
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "burnish/program/schedule_search.h"
 #include "burnish/program/schedules.h"
-#include "burnish/program/study.h"
-#include "burnish/train/pipeline_choice.h"
+#include "burnish/train/memory_plan.h"
 #include "options.h"
 #include "parts.h"
 
@@ -22,25 +22,26 @@ Mesh make_mesh(const World& world, const std::map<std::string, std::string>& gro
     return groups.at(role).empty() ? Group() : world.group(groups.at(role));
   };
   Mesh mesh{world,
-            group("shards"),
-            group("copies"),
-            group("replicas"),
+            group("shard"),
+            group("replicate"),
+            group("data_parallel"),
             group("pipeline"),
-            group("ends"),
+            group("embedding"),
             parse_options<ShardingOptions>(options),
             parse_options<PipelineOptions>(options)};
-  mesh.pipelining.check();
+  mesh.pipeline_options.check();
   return mesh;
 }
 
 void bind_mesh(py::module_& module) {
   py::class_<Mesh>(module, "Mesh")
       .def(py::init(&make_mesh), "world"_a, "groups"_a, "options"_a)
-      .def_property_readonly("replicas", [](const Mesh& mesh) { return mesh.replicas.size(); })
-      .def_property_readonly("schedule", [](const Mesh& mesh) { return mesh.pipelining.schedule(); })
-      .def_property_readonly("least_micro_batches",
-                             [](const Mesh& mesh) { return mesh.pipelining.least_micro_batches(); })
-      .def_property_readonly("can_overlap", [](const Mesh& mesh) { return can_overlap(mesh.pipelining); })
+      .def_property_readonly("replicas", [](const Mesh& mesh) { return mesh.data_parallel.size(); })
+      .def_property_readonly("schedule", [](const Mesh& mesh) { return mesh.pipeline_options.schedule(); })
+      .def_property_readonly("min_micro_batches",
+                             [](const Mesh& mesh) { return mesh.pipeline_options.min_micro_batches(); })
+      .def_property_readonly("can_overlap",
+                             [](const Mesh& mesh) { return can_overlap(mesh.pipeline_options); })
       .def(
           "choose_schedule",
           [](const Mesh& mesh, const std::string& config, const std::string& options) {
@@ -50,44 +51,44 @@ void bind_mesh(py::module_& module) {
           },
           "config"_a, "options"_a, WithoutGil());
   module.def("check_pipeline", [](const std::string& config, const std::string& options) {
-    const auto pipelining = parse_options<PipelineOptions>(options);
-    pipelining.check();
-    if (pipelining.pipeline_parallel_degree > 1)
-      cut_stages(pipelining.stages(), parse_config(parse_object(config)).layers, 0);
+    const auto pipeline_options = parse_options<PipelineOptions>(options);
+    pipeline_options.check();
+    if (pipeline_options.pipeline_parallel_degree > 1)
+      assign_stages(pipeline_options.stages(), std::ssize(parse_config(parse_object(config)).layers), 0);
   });
   module.def("describe_schedule", [](const std::string& options) {
     return describe_schedule(parse_options<PipelineOptions>(options), parse_options<CostModel>(options))
         .dump();
   });
-  module.def("choose_schedule", [](const std::string& options, double most_activations) {
+  module.def("choose_schedule", [](const std::string& options, double max_activations) {
     return choose_schedule(parse_options<PipelineOptions>(options), parse_options<CostModel>(options),
-                           most_activations);
+                           max_activations);
   });
 }
 
 void bind_world(py::module_& module) {
   py::class_<World>(module, "World")
       .def(py::init())
-      .def(py::init([](const std::string& group, const std::string& meetings, int64_t ranks_on_machine,
+      .def(py::init([](const std::string& group, const std::string& control_group, int64_t ranks_on_machine,
                        double timeout) {
-             return World({group, meetings, ranks_on_machine, timeout});
+             return World({group, control_group, ranks_on_machine, timeout});
            }),
-           "group"_a, "meetings"_a, "ranks_on_machine"_a, "timeout"_a)
+           "group"_a, "control_group"_a, "ranks_on_machine"_a, "timeout"_a)
       .def_property_readonly("rank", &World::rank)
       .def_property_readonly("size", &World::size)
       .def_property_readonly("has_failed", &World::has_failed)
-      .def("together", &World::together, "operation"_a, "work"_a, WithoutGil())
-      .def("leave", &World::leave, "cause"_a, WithoutGil())
+      .def("run_synchronized", &World::run_synchronized, "operation"_a, "work"_a, WithoutGil())
+      .def("report_failure", &World::report_failure, "cause"_a, WithoutGil())
       .def(
           "require_same",
           [](const World& world, const std::string& values) { world.require_same(parse_json(values)); },
           "values"_a, WithoutGil())
       .def(
           "gather",
-          [](const World& world, const std::string& own, std::string_view operation) {
-            return world.all().gather(own, operation);
+          [](const World& world, const std::string& local, std::string_view operation) {
+            return world.all().gather(local, operation);
           },
-          "own"_a, "operation"_a, WithoutGil())
+          "local"_a, "operation"_a, WithoutGil())
       .def(
           "broadcast",
           [](const World& world, const Tensor& values, std::string_view operation) {

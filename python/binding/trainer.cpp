@@ -13,7 +13,7 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-/// With what it was made from, so that its options can change.
+/// Keeps what the trainer was made from, so that its algorithm can be made again with other options.
 struct BoundTrainer : Trainer {
   std::string kind;
   Models models;
@@ -37,13 +37,13 @@ void bind_progress(py::module_& module) {
       .def_readwrite("should_training_stop", &Progress::should_training_stop);
 }
 
-Metrics train_observed(BoundTrainer& trainer, py::handle source, py::handle observer,
+Metrics train_observed(BoundTrainer& trainer, py::handle dataset, py::handle rewards, py::handle observer,
                        const std::optional<std::filesystem::path>& checkpoint) {
   constexpr std::array events{"train_begin",    "epoch_begin", "step_begin", "pre_optimizer_step",
                               "optimizer_step", "step_end",    "log",        "evaluate",
                               "save",           "epoch_end",   "fault",      "train_end"};
-  PythonDataset dataset(source);
-  const Observer tell = [&](Event event, Progress& progress, const Metrics& metrics) {
+  PythonTask task(dataset, rewards);
+  const Observer notify = [&](Event event, Progress& progress, const Metrics& metrics) {
     const py::gil_scoped_acquire with_gil;
     // Python gets a copy, which stays safe to hold after the run has ended.
     const py::object shown = py::cast(Progress(progress));
@@ -51,7 +51,7 @@ Metrics train_observed(BoundTrainer& trainer, py::handle source, py::handle obse
     progress = shown.cast<Progress>();
     return watched.cast<std::optional<double>>();
   };
-  return trainer.train(dataset, tell, checkpoint);
+  return trainer.train(task.task(), notify, checkpoint);
 }
 
 void save_checkpoint(BoundTrainer& trainer, const std::filesystem::path& staging,
@@ -60,10 +60,13 @@ void save_checkpoint(BoundTrainer& trainer, const std::filesystem::path& staging
   trainer.save_checkpoint({{staging, folder, obsolete}, only_model, wait});
 }
 
-template <auto Method>
-auto on_dataset(BoundTrainer& trainer, py::handle source) {
-  PythonDataset dataset(source);
-  return (trainer.*Method)(dataset);
+void prepare(BoundTrainer& trainer, py::handle object) {
+  PythonDataset dataset(object);
+  trainer.prepare(dataset);
+}
+
+Metrics evaluate(BoundTrainer& trainer, py::handle dataset, py::handle rewards) {
+  return trainer.evaluate(PythonTask(dataset, rewards).task());
 }
 
 void bind_state(py::module_& module) {
@@ -74,21 +77,20 @@ void bind_state(py::module_& module) {
                              [](const TrainingState& state) { return state.reference.has_value(); })
       .def(
           "set_reference",
-          [](TrainingState& state, const PlacedModel& start, const PlacedModel& policy) {
+          [](TrainingState& state, const MeshModel& start, const MeshModel& policy) {
             state.set_reference(static_cast<const Model&>(start), policy);
           },
           "start"_a, "policy"_a)
       .def(
           "set_frozen",
-          [](TrainingState& state, std::set<std::string> policy, std::set<std::string> second) {
-            state.policy_optimizer.frozen = std::move(policy);
-            state.second_optimizer.frozen = std::move(second);
+          [](TrainingState& state, const std::string& role, std::set<std::string> names) {
+            state.optimizers[role].set_frozen(std::move(names));
           },
-          "policy"_a, "second"_a)
+          "role"_a, "names"_a)
       .def(
-          "move_optimizer",
-          [](TrainingState& state, const PlacedModel& earlier, const PlacedModel& policy) {
-            state.policy_optimizer = state.policy_optimizer.moved(earlier, policy, policy.holders());
+          "transfer_optimizer",
+          [](TrainingState& state, const MeshModel& earlier, const MeshModel& policy) {
+            state.optimizers["policy"].transfer(earlier, policy, policy.owning_ranks());
           },
           "earlier"_a, "policy"_a, WithoutGil());
 }
@@ -98,11 +100,12 @@ void bind_state(py::module_& module) {
 void bind_trainer(py::module_& module) {
   bind_progress(module);
   bind_state(module);
-  const auto make = [](const std::string& kind, const std::string& options, PlacedModel& model,
-                       PlacedModel* reference, PlacedModel* second, std::shared_ptr<TrainingState> state) {
+  const auto make = [](const std::string& kind, const std::string& options, MeshModel& model,
+                       MeshModel* reference, MeshModel* critic, MeshModel* reward_model,
+                       std::shared_ptr<TrainingState> state) {
     // Planning memory runs collectives, and Gloo's threads may need the GIL to free earlier ones.
     const py::gil_scoped_release without_gil;
-    Models models{model, reference, second, model.mesh};
+    Models models{model, reference, critic, reward_model, model.mesh};
     if (state) models.state = std::move(state);
     return BoundTrainer{make_trainer(kind, parse_object(options), models), kind, models};
   };
@@ -111,13 +114,14 @@ void bind_trainer(py::module_& module) {
   };
   py::class_<BoundTrainer>(module, "Trainer")
       .def(py::init(make), "kind"_a, "options"_a, "model"_a, "reference"_a = py::none(),
-           "second"_a = py::none(), "state"_a = py::none(), py::keep_alive<1, 4>(), py::keep_alive<1, 5>(),
-           py::keep_alive<1, 6>())
+           "critic"_a = py::none(), "reward_model"_a = py::none(), "state"_a = py::none(),
+           py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>(), py::keep_alive<1, 7>())
       .def("set_options", set_options, "options"_a, WithoutGil())
       .def("memory_plan", [](const BoundTrainer& trainer) { return trainer.memory_plan().report(); })
-      .def("prepare", &on_dataset<&Trainer::prepare>, "dataset"_a, WithoutGil())
-      .def("evaluate", &on_dataset<&Trainer::evaluate>, "dataset"_a, WithoutGil())
-      .def("train", &train_observed, "dataset"_a, "observer"_a, "checkpoint"_a = py::none(), WithoutGil())
+      .def("prepare", &prepare, "dataset"_a, WithoutGil())
+      .def("evaluate", &evaluate, "dataset"_a, "rewards"_a = py::none(), WithoutGil())
+      .def("train", &train_observed, "dataset"_a, "rewards"_a, "observer"_a, "checkpoint"_a = py::none(),
+           WithoutGil())
       .def("save_checkpoint", &save_checkpoint, "staging"_a, "folder"_a, "obsolete"_a, "only_model"_a,
            "wait"_a, WithoutGil())
       .def("finish_saving", &Trainer::finish_saving, WithoutGil())

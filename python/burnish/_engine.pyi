@@ -9,15 +9,13 @@ from typing import Literal, Protocol, TypeAlias, overload
 
 import torch
 
+from burnish.data.storage import Example
 from burnish.errors import BurnishError
 
 class Error(BurnishError):
-    """A mistake that the user can mend."""
+    """An error that the user can fix."""
 
 def best_device() -> str: ...
-def default_options(trainer: str) -> str:
-    """The options that a trainer reads, with the engine's defaults."""
-
 def check_options(trainer: str, options: str, replicas: int = 1) -> None:
     """Raises for a value, or a pair of values, that the trainer would refuse."""
 
@@ -55,10 +53,10 @@ def check_pipeline(config: str, options: str) -> None:
     """Raises for a mesh's options that do not go together, or ask for more stages than a model has layers."""
 
 def describe_schedule(options: str) -> str:
-    """Proves and simulates a pipeline's step. `options` has a mesh's, and the costs of `burnish schedule`."""
+    """Verifies and simulates a step. `options` has a mesh's, and the costs of `burnish schedule`."""
 
-def choose_schedule(options: str, most_activations: float) -> str:
-    """The fastest for the same options that holds no more, or else the one that holds least."""
+def choose_schedule(options: str, max_activations: float) -> str:
+    """The fastest schedule within this activation memory, or else the one that needs least."""
 
 class World:
     """The ranks of a launch, from the names of two process groups of them all; or this process alone."""
@@ -66,31 +64,32 @@ class World:
     @overload
     def __init__(self) -> None: ...
     @overload
-    def __init__(self, group: str, meetings: str, ranks_on_machine: int, timeout: float) -> None: ...
+    def __init__(self, group: str, control_group: str, ranks_on_machine: int, timeout: float) -> None: ...
     @property
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
     @property
     def has_failed(self) -> bool: ...
-    def together(self, operation: str, work: Callable[[], None]) -> None:
+    def run_synchronized(self, operation: str, work: Callable[[], None]) -> None:
         """Waits for the slowest rank while it is alive. If the work raises on any, this raises on all."""
 
-    def leave(self, cause: str) -> bool:
-        """After an exception: whether all ranks are leaving. If not, the others are told and stop."""
+    def report_failure(self, cause: str) -> bool:
+        """Called after an exception. Returns whether all ranks have one. If not, it aborts the others."""
 
     def require_same(self, values: str) -> None:
         """Raises on every rank, naming a key, unless this JSON object is the same on all."""
 
-    def gather(self, own: str, operation: str) -> list[str]: ...
+    def gather(self, local: str, operation: str) -> list[str]: ...
     def broadcast(self, values: torch.Tensor, operation: str) -> None:
         """In place, from rank 0."""
 
 class Mesh:
-    """How the ranks share a run.
+    """The process groups of a run, like PyTorch's `DeviceMesh`.
 
-    `groups` names this rank's process groups, or "" for itself alone: shards, copies, replicas, pipeline and
-    ends. `options` has reshard_after_forward, no_sync, offload, pipeline_parallel_degree, virtual_pp_degree,
+    `groups` names this rank's process groups, or "" for itself alone: shard, replicate, data_parallel,
+    pipeline and embedding.
+    `options` has reshard_after_forward, no_sync, offload, pipeline_parallel_degree, virtual_pp_degree,
     pipeline_schedule, micro_batches, and the words of pipeline_parallel_config that the engine reads.
     """
 
@@ -100,7 +99,7 @@ class Mesh:
     @property
     def schedule(self) -> str: ...
     @property
-    def least_micro_batches(self) -> int: ...
+    def min_micro_batches(self) -> int: ...
     @property
     def can_overlap(self) -> bool: ...
     def choose_schedule(self, config: str, options: str) -> str:
@@ -120,8 +119,8 @@ class Model:
     - lora: r, lora_alpha, lora_dropout, use_rslora, target_modules (a list of name endings), modules_to_save
       (likewise), ensure_weight_tying
 
-    On a `mesh` that spreads it, this rank holds only its part, and all ranks must make each call that
-    computes or saves.
+    If the `mesh` shards or pipelines it, this rank holds only its part, and all ranks must make each call
+    that computes or saves.
     """
 
     def __init__(
@@ -145,12 +144,12 @@ class Model:
         """What this rank's weights and gradients take on the device."""
 
     @property
-    def is_spread(self) -> bool:
-        """Whether some weights are on other ranks only. Then there are no `parameters` or `gradients`."""
+    def is_distributed(self) -> bool:
+        """Whether it is sharded or pipelined. Then it has no `parameters` or `gradients`."""
 
     def shapes(self, only_trained: bool = False) -> dict[str, list[int]]: ...
     def gather(self, name: str) -> torch.Tensor:
-        """A parameter: a copy on the host if the model is spread, else a view."""
+        """A parameter: a copy on the host if the model is distributed, else a view."""
 
     def sample(self, name: str, step: int) -> torch.Tensor:
         """Every `step`th element of a parameter, on the host in float32."""
@@ -164,7 +163,7 @@ class Model:
     def gradients(self) -> dict[str, torch.Tensor]:
         """Live views of the trained parameters' gradients, before clipping. An update zeroes them."""
 
-    def assign(self, name: str, whole: torch.Tensor) -> None:
+    def assign(self, name: str, full: torch.Tensor) -> None:
         """Sets this rank's part of a parameter."""
 
     def refresh(self) -> None:
@@ -179,7 +178,7 @@ class Model:
     def logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """[tokens, vocabulary]"""
 
-    def rehearse(self) -> None:
+    def smoke_test(self) -> None:
         """Runs a micro-batch and decode steps and reads no result, so it works on the `meta` device."""
 
     def scores(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
@@ -198,13 +197,6 @@ class Model:
         completion's index and its next token.
         """
 
-# Token ids, and for each whether the model learns to predict it. The marks are None where there are no
-# labels: in a prompt, and in a reward model's sequences.
-TokenSequence: TypeAlias = tuple[Sequence[int], Sequence[int] | None]
-# A row: for SFT one sequence, or several if packed; for DPO and reward models chosen then rejected; for RL
-# the prompt. The number is a reward model's margin, else 0.
-Example: TypeAlias = tuple[Sequence[TokenSequence], float]
-
 class Dataset(Protocol):
     def size(self) -> int | None:
         """None for a stream."""
@@ -215,12 +207,12 @@ class Dataset(Protocol):
     def set_epoch(self, epoch: int) -> None:
         """Tells a stream which epoch the next fetches belong to."""
 
-class PromptDataset(Dataset, Protocol):
+class RewardFunctions(Protocol):
     def rewards(self, rows: list[int], completions: list[list[int]]) -> list[list[float]]:
         """Each completion's reward from each function, NaN for None. `rows` come from the latest `fetch`."""
 
-    def advantages(self, values: list[float]) -> None:
-        """Tells the advantages of the completions last given to `rewards`, for `log_completions`."""
+    def log_advantages(self, advantages: list[float]) -> None:
+        """Receives the advantages of the completions last given to `rewards`, for `log_completions`."""
 
 class Progress:
     """Where the loop stands, and what it does next. An observer may change the flags."""
@@ -242,8 +234,8 @@ class Progress:
 
 # "log" carries the means since the last one, and "step_end" that step's own metrics. On "evaluate" and "save"
 # the observer does that work: it may call `Trainer.evaluate`. After "evaluate" it returns the metric that a
-# `reduce_lr_on_plateau` schedule watches. "fault" comes before an exception ends the run, if the run could go
-# back to a whole step after the first: the observer may save that.
+# `reduce_lr_on_plateau` schedule watches. "fault" comes before an exception ends the run, if the run could
+# roll back to a complete step after the first. The observer may save that step.
 Event: TypeAlias = Literal[
     "train_begin",
     "epoch_begin",
@@ -271,18 +263,18 @@ class TrainingState:
     def set_reference(self, start: Model, policy: Model) -> None:
         """`start` has the weights that the policy had before training."""
 
-    def set_frozen(self, policy: set[str], second: set[str]) -> None:
-        """Names the parameters that updates leave alone from now on."""
+    def set_frozen(self, role: str, names: set[str]) -> None:
+        """Names the parameters of the policy, critic or reward_model that updates skip from now on."""
 
-    def move_optimizer(self, earlier: Model, policy: Model) -> None:
+    def transfer_optimizer(self, earlier: Model, policy: Model) -> None:
         """For a policy that was loaded again: each parameter that trains in both keeps its moments."""
 
 class Trainer:
     """`kind` is sft, reward, dpo, grpo, rloo, ppo or prime.
 
     Beside a config's own options, RL trainers read `stop_token_ids`, `reward_names` and `reward_model_bytes`.
-    A `reference` that is needed and not given is the untrained model. `second` is PPO's separate critic or
-    PRIME's reward model.
+    A `reference` that is needed and not given is the untrained model. `critic` is PPO's, and
+    `reward_model` is PRIME's.
     """
 
     def __init__(
@@ -291,7 +283,8 @@ class Trainer:
         options: str,
         model: Model,
         reference: Model | None = None,
-        second: Model | None = None,
+        critic: Model | None = None,
+        reward_model: Model | None = None,
         state: TrainingState | None = None,
     ) -> None: ...
     def set_options(self, options: str) -> None:
@@ -301,11 +294,12 @@ class Trainer:
         """Limits, and bytes by purpose."""
 
     def prepare(self, dataset: Dataset) -> None:
-        """Shows the trainer, before it trains, a dataset that will be evaluated later."""
+        """Called before training, for example to precompute reference log-probabilities for a dataset."""
 
     def train(
         self,
         dataset: Dataset,
+        rewards: RewardFunctions | None,
         observer: Callable[[Event, Progress, dict[str, float]], float | None],
         checkpoint: str | None = None,
     ) -> dict[str, float]:
@@ -316,7 +310,7 @@ class Trainer:
     ) -> None:
         """On "save" or "fault": adds the weights and state to `staging`, and renames it to `folder`.
 
-        Then it removes the `obsolete` folders. Unless it is to `wait`, it does so while training goes on.
+        Then it removes the `obsolete` folders. Without `wait`, it does all that in the background.
         """
 
     def finish_saving(self) -> None:
@@ -325,5 +319,5 @@ class Trainer:
     def load_weights(self, checkpoint: str) -> None:
         """Gives the policy, and any critic or reward model, a checkpoint's trained weights."""
 
-    def evaluate(self, dataset: Dataset) -> dict[str, float]:
+    def evaluate(self, dataset: Dataset, rewards: RewardFunctions | None = None) -> dict[str, float]:
         """`loss` and the trainer's other metrics, with no prefix."""

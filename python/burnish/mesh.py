@@ -68,15 +68,19 @@ class Layout:
         return self.copies * self.shards
 
     def groups(self) -> dict[str, list[range]]:
-        """Returns the ranks of every process group, by its role. "ends" joins the first and last stages."""
+        """Returns the ranks of every process group, by its role. "embedding" joins the end stages."""
         replicas, shards, size = self.replicas, self.shards, self.pipeline * self.replicas
         stages = range(0, size, replicas)
         return {
-            "shards": [range(first, first + shards) for first in range(0, size, shards)],
-            "copies": [range(at + shard, at + replicas, shards) for at in stages for shard in range(shards)],
-            "replicas": [range(first, first + replicas) for first in stages],
+            "shard": [range(first, first + shards) for first in range(0, size, shards)],
+            "replicate": [
+                range(at + shard, at + replicas, shards) for at in stages for shard in range(shards)
+            ],
+            "data_parallel": [range(first, first + replicas) for first in stages],
             "pipeline": [range(replica, size, replicas) for replica in range(replicas)],
-            "ends": [range(replica, size, max(size - replicas, replicas)) for replica in range(replicas)],
+            "embedding": [
+                range(replica, size, max(size - replicas, replicas)) for replica in range(replicas)
+            ],
         }
 
 
@@ -133,9 +137,9 @@ def _warn_about_threads(ranks: Ranks) -> None:
 
 
 def _warn_about_pipeline(mesh: _engine.Mesh, options: Mapping[str, Any]) -> None:
-    if options["micro_batches"] < mesh.least_micro_batches:
+    if options["micro_batches"] < mesh.min_micro_batches:
         notice(
-            f"{mesh.schedule} needs {mesh.least_micro_batches} micro-batches, which is more than "
+            f"{mesh.schedule} needs {mesh.min_micro_batches} micro-batches, which is more than "
             "gradient_accumulation_steps, so each batch is split further, with empty micro-batches if "
             "needed"
         )

@@ -7,7 +7,8 @@ burnish_compile_by_folder(burnish_core)
 
 add_subdirectory(ops)
 
-file(GLOB engine_sources CONFIGURE_DEPENDS model/*.cpp parallel/*.cpp program/*.cpp rollout/*.cpp train/*.cpp algo/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS model/*.cpp model/families/*.cpp
+     parallel/*.cpp program/*.cpp rollout/*.cpp train/*.cpp algo/*.cpp)
 add_library(burnish_layers OBJECT ${engine_sources})
 burnish_use_aten(burnish_layers)
 

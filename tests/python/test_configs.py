@@ -6,11 +6,13 @@ import inspect
 import json
 import pickle
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from tools import option_structs
 
 from burnish import BurnishError, DPOConfig, GRPOConfig, ModelConfig, PPOConfig, SFTConfig, get_peft_config
 from burnish.configs import TRAINER_CONFIGS, reference
@@ -39,17 +41,19 @@ def test_a_config_is_a_plain_value(cls, caplog):
     assert not caplog.records
 
 
+@pytest.mark.parametrize("header", option_structs.HEADERS)
+def test_the_engines_structs_are_generated_from_the_configs(header):
+    generated = option_structs.header(header)
+    assert (option_structs.ENGINE / header).read_text() == generated, "Run `make options`."
+
+
 @pytest.mark.parametrize("cls", TRAINER_CONFIGS)
-def test_defaults_are_the_engines(cls):
+def test_the_engine_has_a_member_for_every_option_and_accepts_the_defaults(cls):
     from burnish import _engine
 
     ours = cls().engine_options()
-    # Two names for one loss.
-    theirs = json.loads(_engine.default_options(cls.kind))
-    assert ours.keys() <= theirs.keys()
-    assert {
-        name: (value, theirs[name]) for name, value in ours.items() if value not in (None, theirs[name])
-    } == {}
+    members = "".join(map(option_structs.header, option_structs.HEADERS))
+    assert [name for name in ours if not re.search(f" {name}(;| = )", members)] == []
     _engine.check_options(cls.kind, json.dumps(ours))
 
 

@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from clicks import COLUMNS, as_csv, assert_same, contents, needs_disk, stored_rows, trained_state
 
-from burnish import BurnishError, CTRConfig, CTRTrainer, _sparse
+from burnish import BurnishError, CTRConfig, CTRTrainer
 from burnish.cli import main
 from burnish.configs import ctr
 from burnish.data import files
@@ -494,16 +494,6 @@ def test_a_mistake_ends_the_command_with_one_message(words, message, tmp_path, m
     monkeypatch.chdir(tmp_path)
     assert command(*words) == 2
     assert message in capsys.readouterr().err and not os.listdir()
-
-
-def test_the_engine_and_the_config_have_the_same_options_and_defaults():
-    ours, theirs = CTRConfig().engine_options(), json.loads(_sparse.default_options())
-    for name in ("widths", "first_order", "numerics"):
-        del theirs[name]
-    theirs |= {"sparse_epsilon": 1, "first_order_learning_rate": 0.3}
-    assert ours == {
-        name: pytest.approx(value) if isinstance(value, float) else value for name, value in theirs.items()
-    }
 
 
 def test_what_the_first_release_saved_still_opens(tmp_path):

@@ -72,7 +72,7 @@ def test_a_step_neither_reads_the_device_nor_mixes_it_with_the_host(family, lora
     config = tiny.config(family, num_hidden_layers=1 if lora else 2)
     model = _engine.Model(config.to_json_string(use_diff=False), json.dumps(options), None)
     with Watcher() as watcher:
-        model.rehearse()
+        model.smoke_test()
     assert {"aten::index_select", "aten::argmax"} <= watcher.seen
     assert watcher.mixed <= COPIES
     assert not watcher.float64

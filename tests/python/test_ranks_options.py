@@ -183,7 +183,7 @@ def test_a_layouts_groups_vary_one_coordinate_each():
     for pipeline, copies, shards in itertools.product(range(1, 5), repeat=3):
         places = list(itertools.product(range(pipeline), range(copies), range(shards)))
         groups = Layout(pipeline, copies, shards, {}).groups()
-        for role, axes in {"pipeline": [0], "copies": [1], "shards": [2], "replicas": [1, 2]}.items():
+        for role, axes in {"pipeline": [0], "replicate": [1], "shard": [2], "data_parallel": [1, 2]}.items():
             assert sorted(rank for members in groups[role] for rank in members) == list(range(len(places)))
             kept = [
                 {tuple(places[rank][axis] for axis in {0, 1, 2} - {*axes}) for rank in members}
@@ -191,7 +191,7 @@ def test_a_layouts_groups_vary_one_coordinate_each():
             ]
             assert all(len(each) == 1 for each in kept)
             assert len(set().union(*kept)) == len(kept)
-        assert [list(ends) for ends in groups["ends"]] == [
+        assert [list(ends) for ends in groups["embedding"]] == [
             sorted({way[0], way[-1]}) for way in groups["pipeline"]
         ]
 

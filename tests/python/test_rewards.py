@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from burnish import BurnishError, GRPOConfig, data, rewards
-from burnish.rewards import Scorer, resolve
+from burnish.rewards import DatasetRewards, Scorer, resolve
 
 ROWS = [{"prompt": "The sky", "Answer": "007"}, {"prompt": "The sun", "Answer": "NA", "level": 2}]
 
@@ -30,9 +30,10 @@ def start(tokenizer):
 
         def score(advantages=None):
             dataset.fetch([1, 0])
-            scores = dataset.rewards([1, 1, 0, 0], completions)
+            rewards = DatasetRewards(scorer, dataset)
+            scores = rewards.rewards([1, 1, 0, 0], completions)
             if advantages:
-                dataset.advantages(advantages)
+                rewards.log_advantages(advantages)
             return scores
 
         return scorer, score

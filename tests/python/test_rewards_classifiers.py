@@ -9,7 +9,7 @@ from tokenizers import processors
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, BertConfig, BertModel
 
 from burnish import BurnishError, GRPOConfig, RewardConfig, data
-from burnish.rewards import Scorer
+from burnish.rewards import DatasetRewards, Scorer
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 ANSWERS = [" wonderful.", " a dull and tedious mess."]
@@ -20,7 +20,9 @@ def score(source, prompt="The film is", reward_tokenizer=None, answers=ANSWERS, 
     scorer = Scorer(source, tokenizer, args, reward_tokenizer)
     dataset = data.PromptDataset([{"prompt": prompt}], tokenizer, args, scorer)
     dataset.fetch([0])
-    return torch.tensor(dataset.rewards([0, 0], tokenizer(answers)["input_ids"]))[:, 0]
+    return torch.tensor(DatasetRewards(scorer, dataset).rewards([0, 0], tokenizer(answers)["input_ids"]))[
+        :, 0
+    ]
 
 
 def logits(model, tokenizer, texts):
@@ -63,9 +65,12 @@ def test_a_reward_model_scores_the_tokens_that_it_was_trained_on(row, pad_token,
     pair = row | {"chosen": ANSWERS[0], "rejected": ANSWERS[1]}
     [(sides, _)] = data.reward_dataset([pair], tokenizer, RewardConfig()).fetch([0])
     expected = torch.cat([tiny.logits(model, ids) for ids, _ in sides])
-    dataset = data.PromptDataset([row], tokenizer, args, Scorer(model, tokenizer, args, tokenizer))
+    scorer = Scorer(model, tokenizer, args, tokenizer)
+    dataset = data.PromptDataset([row], tokenizer, args, scorer)
     dataset.fetch([0])
-    torch.testing.assert_close(torch.tensor(dataset.rewards([0, 0], answers))[:, 0], expected)
+    torch.testing.assert_close(
+        torch.tensor(DatasetRewards(scorer, dataset).rewards([0, 0], answers))[:, 0], expected
+    )
 
 
 def test_an_encoder_saved_without_its_head_is_refused(tmp_path):

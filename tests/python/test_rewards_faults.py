@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from burnish import BurnishError, GRPOConfig, data
-from burnish.rewards import Scorer
+from burnish.rewards import DatasetRewards, Scorer
 
 ROWS = [{"prompt": "The sky", "answer": "007"}, {"prompt": "The sun", "answer": "bad"}]
 SHORT, AMPLE = 0.3, 600
@@ -22,9 +22,10 @@ SHORT, AMPLE = 0.3, 600
 def score(tokenizer):
     def score(functions, timeout=None):
         args = GRPOConfig(reward_timeout=timeout)
-        dataset = data.PromptDataset(ROWS, tokenizer, args, Scorer(functions, tokenizer, args))
+        scorer = Scorer(functions, tokenizer, args)
+        dataset = data.PromptDataset(ROWS, tokenizer, args, scorer)
         dataset.fetch([0, 1])
-        return dataset.rewards([0, 1], [[5], [6]])
+        return DatasetRewards(scorer, dataset).rewards([0, 1], [[5], [6]])
 
     return score
 

@@ -190,7 +190,7 @@ PYBIND11_MODULE(_sparse, module) {
   // That module registers the Error and World types, which this one uses.
   py::module_::import("burnish._engine");
   module.def("has_disk_tier", &has_disk_tier);
-  module.def("default_options", [] { return OptionVisitor::write(ClickOptions()).dump(); });
+
   module.def("check_options",
              [](const std::string& options) { parse_options<ClickOptions>(options).check(); });
   bind_table(module);

@@ -19,61 +19,86 @@ _SIZES = ("device_memory", "host_memory")
 class TableConfig(Options):
     """Options of a sparse table, which are also the keywords of `SparseTable`."""
 
-    pooling: str = engine("sum", "How a bag's vectors become one: sum or mean.")
-    seed: int = engine(42, "Seeds new rows and weights, and the order of the examples.")
-    initial_range: float = engine(0.01, "A new vector is uniform within this of 0.")
+    pooling: str = engine("sum", "How a bag's vectors become one: sum or mean.", group="table")
+    seed: int = engine(42, "Seeds new rows and weights, and the order of the examples.", group="table")
+    initial_range: float = engine(0.01, "A new vector is uniform within this of 0.", group="table")
 
     sparse_optimizer: str = engine(
         "rowwise_adagrad",
         "FBGEMM's rowwise_adagrad, or Paddle's sgd, adagrad, std_adagrad, adam or shared_adam.",
+        group="table",
     )
-    sparse_learning_rate: float = engine(0.05, "The rows' learning rate.")
+    sparse_learning_rate: float = engine(0.05, "The rows' learning rate.", group="table")
     first_order_learning_rate: float | None = engine(
         None,
         "That of first-order weights. Unset: the same; 6 times it in a click model with rowwise_adagrad.",
+        group="table",
     )
     gradient_reduction: str = engine(
-        "sum", "A key's gradient over its occurrences in a step: sum, as in PyTorch, or mean, as in Paddle."
+        "sum",
+        "A key's gradient over its occurrences in a step: sum, as in PyTorch, or mean, as in Paddle.",
+        group="table",
     )
-    initial_g2sum: float = engine(3.0, "G0 in Paddle's Adagrad rules.")
-    sparse_beta1: float = engine(0.9, "Decay of the Adam rules' mean gradient.")
-    sparse_beta2: float = engine(0.999, "Decay of their mean squared gradient.")
+    initial_g2sum: float = engine(3.0, "G0 in Paddle's Adagrad rules.", group="table")
+    sparse_beta1: float = engine(0.9, "Decay of the Adam rules' mean gradient.", group="table")
+    sparse_beta2: float = engine(0.999, "Decay of their mean squared gradient.", group="table")
     sparse_epsilon: float | None = engine(
         None,
         "The epsilon of the Adam rules and rowwise_adagrad. Unset: 1e-8; 1 in a click model with the latter.",
+        group="table",
     )
     sparse_weight_decay: float = engine(
-        0.0, "This much of a row is added to its gradient at each of its updates."
+        0.0, "This much of a row is added to its gradient at each of its updates.", group="table"
     )
-    weight_bound: float | None = engine(None, "Weights are clamped within this of 0 after each update.")
+    weight_bound: float | None = engine(
+        None, "Weights are clamped within this of 0 after each update.", group="table"
+    )
 
     admission_threshold: float = engine(
-        0.0, "The score at which a row gets its vector. Paddle's default is 10."
+        0.0, "The score at which a row gets its vector. Paddle's default is 10.", group="table"
     )
-    nonclick_weight: float = engine(0.1, "What a show with no click adds to a row's score.")
-    click_weight: float = engine(1.0, "What a click adds to it.")
-    show_click_decay: float = engine(0.98, "A shrink multiplies shows and clicks by this.")
-    delete_threshold: float = engine(0.8, "A shrink deletes the rows with a lower score.")
-    delete_after_unseen_days: int = engine(30, "It also deletes those unseen for more shrinks than this.")
-    base_threshold: float = engine(1.5, "The least score of an exported row.")
-    delta_threshold: float = engine(0.25, "The score that an exported row must gain to be in a delta.")
-    export_unseen_days: int = engine(16, "A row unseen for more shrinks than this is not exported.")
-    cache_rate: float = engine(0.00055, "The share of rows, the most shown, that a cache model may hold.")
+    nonclick_weight: float = engine(0.1, "What a show with no click adds to a row's score.", group="table")
+    click_weight: float = engine(1.0, "What a click adds to it.", group="table")
+    show_click_decay: float = engine(0.98, "A shrink multiplies shows and clicks by this.", group="table")
+    delete_threshold: float = engine(0.8, "A shrink deletes the rows with a lower score.", group="table")
+    delete_after_unseen_days: int = engine(
+        30, "It also deletes those unseen for more shrinks than this.", group="table", cpp_type="int"
+    )
+    base_threshold: float = engine(1.5, "The least score of an exported row.", group="table")
+    delta_threshold: float = engine(
+        0.25, "The score that an exported row must gain to be in a delta.", group="table"
+    )
+    export_unseen_days: int = engine(
+        16, "A row unseen for more shrinks than this is not exported.", group="table", cpp_type="int"
+    )
+    cache_rate: float = engine(
+        0.00055,
+        "The share of rows, the most shown, that a cache model may hold.",
+        group="table",
+        cpp_type="double",
+    )
 
-    pass_steps: int = engine(32, "Batches whose rows are on the device together.")
+    pass_steps: int = engine(32, "Batches whose rows are on the device together.", group="table")
     device_memory: int | str | None = engine(
-        None, "Most bytes of a pass's rows on a rank; a larger pass is split. Unset: a quarter of the device."
+        None,
+        "Most bytes of a pass's rows on a rank; a larger pass is split. Unset: a quarter of the device.",
+        group="table",
     )
     host_memory: int | str | None = engine(
-        None, "RAM for a rank's rows, such as 64MB. Unset: with a disk_path, half of the machine's; else all."
+        None,
+        "RAM for a rank's rows, such as 64MB. Unset: with a disk_path, half of the machine's; else all.",
+        group="table",
     )
     disk_path: str | None = engine(
         None,
         "A folder for the rows that RAM has no room for. Unset: in a trainer with host_memory, output_dir.",
+        group="table",
     )
-    prefetch: bool = engine(True, "Read the next pass, and fetch its rows, while this one trains.")
+    prefetch: bool = engine(
+        True, "Read the next pass, and fetch its rows, while this one trains.", group="table"
+    )
     use_fused_kernels: bool = engine(
-        True, "False runs each operator's plain definition in place of its kernel."
+        True, "False runs each operator's plain definition in place of its kernel.", group="table"
     )
 
     def engine_options(self) -> dict[str, Any]:

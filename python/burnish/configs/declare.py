@@ -34,6 +34,8 @@ class Help(str):
     other_names: Sequence[str]
     condition: Condition | None
     secret = False
+    group: str | None = None
+    cpp_type: str | None = None
 
     def __new__(
         cls,
@@ -61,9 +63,16 @@ def _field(default: T, help: Help) -> T:
     return dataclasses.field(default=default, repr=not help.secret, metadata={"help": help})
 
 
-def engine(default: T, help: str, *, also: Sequence[str] = ()) -> T:
-    """An option that the engine reads. `also` gives its other names."""
-    return _field(default, Help(help, Use.ENGINE, also))
+def engine(
+    default: T, help: str, *, also: Sequence[str] = (), group: str | None = None, cpp_type: str | None = None
+) -> T:
+    """An option that the engine reads. `also` gives its other names.
+
+    tools/option_structs.py generates its C++ member, in the nested struct `group` if one is given.
+    """
+    declared = Help(help, Use.ENGINE, also)
+    declared.group, declared.cpp_type = group, cpp_type
+    return _field(default, declared)
 
 
 def option(default: T, help: str, *, also: Sequence[str] = (), secret: bool = False) -> T:

@@ -19,9 +19,13 @@ _OLDER_DATASET_KEYS = ("add_special_tokens", "append_concat_token")
 class ReferenceSync(Options):
     """Options of the trainers whose reference model can follow the policy."""
 
-    sync_ref_model: bool = engine(False, "Move the reference towards the policy at intervals.")
-    ref_model_mixup_alpha: float = engine(0.6, "The policy's share in the reference after each move.")
-    ref_model_sync_steps: int = engine(512, "Steps between moves of the reference.")
+    sync_ref_model: bool = engine(
+        False, "Move the reference towards the policy at intervals.", group="reference"
+    )
+    ref_model_mixup_alpha: float = engine(
+        0.6, "The policy's share in the reference after each move.", group="reference"
+    )
+    ref_model_sync_steps: int = engine(512, "Steps between moves of the reference.", group="reference")
 
 
 @dataclass

@@ -41,7 +41,7 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     learning_rate: float = 1e-6
     remove_unused_columns: bool = False
 
-    num_generations: int = engine(8, "Completions for each prompt.")
+    num_generations: int = engine(8, "Completions for each prompt.", group="generation")
     num_generations_eval: int | None = engine(
         None, "Completions for each prompt in evaluation. Unset: as in training."
     )
@@ -55,12 +55,22 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     max_prompt_length: int | None = option(None, "Keep only the last tokens of a longer prompt.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "Variables for the chat template.")
 
-    max_completion_length: int = engine(512, "Most tokens in a completion.", also=["response_length"])
-    temperature: float = engine(1.0, "Logits are divided by this, both to sample and to train.")
-    top_k: int | None = engine(0, "Sample among this many likeliest tokens; 0 is all.")
-    top_p: float = engine(1.0, "Sample among the likeliest tokens that together have this probability.")
-    min_p: float | None = engine(None, "Leave out tokens less likely than this share of the likeliest.")
-    repetition_penalty: float = engine(1.0, "Above 1, makes tokens that have already appeared less likely.")
+    max_completion_length: int = engine(
+        512, "Most tokens in a completion.", also=["response_length"], group="generation"
+    )
+    temperature: float = engine(
+        1.0, "Logits are divided by this, both to sample and to train.", group="generation"
+    )
+    top_k: int | None = engine(0, "Sample among this many likeliest tokens; 0 is all.", group="generation")
+    top_p: float = engine(
+        1.0, "Sample among the likeliest tokens that together have this probability.", group="generation"
+    )
+    min_p: float | None = engine(
+        None, "Leave out tokens less likely than this share of the likeliest.", group="generation"
+    )
+    repetition_penalty: float = engine(
+        1.0, "Above 1, makes tokens that have already appeared less likely.", group="generation"
+    )
     generation_kwargs: dict[str, Any] | None = option(
         None, f"Overrides for any of {', '.join(_SAMPLING_KEYS)}."
     )
@@ -85,9 +95,9 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     disable_dropout: bool = option(False, "Turn LoRA's dropout off. A model's own is always off.")
 
     max_live_sequences: int | None = engine(
-        None, "Most completions generated at once. Unset: as memory allows."
+        None, "Most completions generated at once. Unset: as memory allows.", group="memory"
     )
-    cuda_graphs: bool = engine(True, "On a GPU, replay each decoding step as one graph.")
+    cuda_graphs: bool = engine(True, "On a GPU, replay each decoding step as one graph.", group="generation")
     reuse_rollout_activations: bool = engine(
         True, "Keep generation's activations for the update, as memory allows."
     )

@@ -69,20 +69,24 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     )
     data_seed: int | None = engine(None, "Seeds the order of the rows.")
 
-    learning_rate: float = engine(5e-5, "The schedule's peak learning rate.")
+    learning_rate: float = engine(5e-5, "The schedule's peak learning rate.", group="schedule")
     lr_scheduler_type: str = engine(
-        "linear", "Any of transformers' schedules but greedy, such as cosine or constant."
+        "linear", "Any of transformers' schedules but greedy, such as cosine or constant.", group="schedule"
     )
-    lr_scheduler_kwargs: dict[str, Any] | None = engine(None, "The schedule's own arguments, such as min_lr.")
-    warmup_steps: float = engine(0, "Steps of warm-up; below 1, a share of all steps.")
+    lr_scheduler_kwargs: dict[str, Any] | None = engine(
+        None, "The schedule's own arguments, such as min_lr.", group="schedule"
+    )
+    warmup_steps: float = engine(0, "Steps of warm-up; below 1, a share of all steps.", group="schedule")
     warmup_ratio: float | None = option(None, "Warm-up as a share of all steps, where warmup_steps is 0.")
     optim: str = option("adamw_torch_fused", "The optimizer, by any of transformers' names for plain AdamW.")
-    adam_beta1: float = engine(0.9, "Decay of AdamW's mean gradient.")
-    adam_beta2: float = engine(0.999, "Decay of AdamW's mean squared gradient.")
-    adam_epsilon: float = engine(1e-8, "Added to the denominator of AdamW's update.")
-    weight_decay: float = engine(0.0, "Decoupled decay of all weights but biases and norms.")
+    adam_beta1: float = engine(0.9, "Decay of AdamW's mean gradient.", group="optimizer")
+    adam_beta2: float = engine(0.999, "Decay of AdamW's mean squared gradient.", group="optimizer")
+    adam_epsilon: float = engine(1e-8, "Added to the denominator of AdamW's update.", group="optimizer")
+    weight_decay: float = engine(
+        0.0, "Decoupled decay of all weights but biases and norms.", group="optimizer"
+    )
     max_grad_norm: float | None = engine(
-        1.0, "Gradients are scaled down to this norm; 0 or None leaves them."
+        1.0, "Gradients are scaled down to this norm; 0 or None leaves them.", group="optimizer"
     )
 
     use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.", also=["no_cuda"])
@@ -100,12 +104,13 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
         None,
         "Recompute activations in every layer, or in none. Unset: in as many as memory demands.",
         also=["gradient_checkpointing"],
+        group="memory",
     )
     micro_batch_tokens: int | None = engine(
-        None, "Most tokens in one pass through the model. Unset: as memory allows."
+        None, "Most tokens in one pass through the model. Unset: as memory allows.", group="memory"
     )
     memory_budget: int | str | None = engine(
-        None, "Memory to plan for, in bytes or as 12GiB. Unset: what is free."
+        None, "Memory to plan for, in bytes or as 12GiB. Unset: what is free.", group="memory"
     )
     model_init_kwargs: dict[str, Any] | None = option(
         None, "Arguments for loading a model by name, such as revision.", secret=True

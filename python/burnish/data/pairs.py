@@ -29,7 +29,7 @@ from burnish.data.rows import (
     is_stream,
     locate_row_errors,
 )
-from burnish.data.storage import Example, Examples, Tokens, materialize
+from burnish.data.storage import Examples, StoredExample, Tokens, materialize
 from burnish.data.tokenized import read_ids
 from burnish.data.tokens import (
     PROMPT_CHANGES,
@@ -59,7 +59,7 @@ class _PairEncoder(RowEncoder):
         refuse_random_transform(self.rows)
         return Examples(materialize(self.examples, streaming=is_stream(self.rows)))
 
-    def examples(self) -> Iterator[Example]:
+    def examples(self) -> Iterator[StoredExample]:
         raise NotImplementedError
 
     def check_pair(self, row: Row, sides: list[Tokens]) -> None:
@@ -87,7 +87,7 @@ class _DPOEncoder(_PairEncoder):
         first = self.formatter.format_prompt(prompt, options, may_continue=continues_answer)
         return [first, *(self.formatter.format_complete(each, options) for each in sequences)]
 
-    def examples(self) -> Iterator[Example]:
+    def examples(self) -> Iterator[StoredExample]:
         warn, limit, mode = self.warnings.add, self.args.max_length, self.args.truncation_mode
         max_prompt, max_answer = self.args.max_prompt_length, self.args.max_completion_length
         needs_end = max_prompt or (limit is not None and mode == "keep_end")
@@ -132,7 +132,7 @@ class _RewardEncoder(_PairEncoder):
         _, sequences, _ = _read_pair(row, self.formatter)
         return [self.formatter.format_complete(each, template_options(row, each)) for each in sequences]
 
-    def examples(self) -> Iterator[Example]:
+    def examples(self) -> Iterator[StoredExample]:
         limit = self.args.max_length
         for row, sides in self.encode(enumerate_rows(self.rows), limit or self.context_length):
             if limit is not None and any(len(ids) > limit for ids, _ in sides):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -13,7 +13,7 @@ from burnish.data.context import template_options, with_context
 from burnish.data.encoder import RowEncoder
 from burnish.data.messages import Content
 from burnish.data.rows import Row, cell, enumerate_rows, is_stream
-from burnish.data.storage import FIRST_ITEMS, Example, LazyList, RowFetcher, Stream, shuffled
+from burnish.data.storage import FIRST_ITEMS, Example, LazyList, RowFetcher, Stream, TokenSequence, shuffled
 from burnish.data.tokenized import read_ids
 from burnish.data.tokens import TokenizerInput
 from burnish.errors import BurnishError
@@ -41,16 +41,11 @@ class Prompt:
     ids: list[int]
 
 
-class PromptScorer(Protocol):
-    """What the prompts need from the reward functions. `burnish.rewards.Scorer` implements it."""
-
-    last_batch: dict[str, list[Any]]
+class ColumnNeeds(Protocol):
+    """The columns that the reward functions need. `burnish.rewards.Scorer` implements it."""
 
     def check_columns(self, columns: list[str]) -> None: ...
     def missing_columns(self, row: Row) -> list[str]: ...
-    def score(
-        self, prompts: Sequence[Prompt], completions: list[list[int]], columns: Sequence[str]
-    ) -> list[list[float]]: ...
 
 
 class PromptDataset(RowEncoder):
@@ -58,7 +53,7 @@ class PromptDataset(RowEncoder):
 
     kind = "prompt"
 
-    def __init__(self, dataset: Any, tokenizer: Any, args: Any, scorer: PromptScorer, **options: Any) -> None:
+    def __init__(self, dataset: Any, tokenizer: Any, args: Any, scorer: ColumnNeeds, **options: Any) -> None:
         super().__init__(dataset, tokenizer, args, **options)
         rows, self._scorer = self.rows, scorer
         self._max_tokens: int = self.context_length or tokenizer.model_max_length
@@ -88,16 +83,15 @@ class PromptDataset(RowEncoder):
     def fetch(self, rows: list[int]) -> list[Example]:
         prompts = [self._prompt(row, ids) for row, ids in self._read(self._source.fetch(rows))]
         self._fetched = dict(zip(rows, prompts, strict=False))
-        return [([(prompt.ids, None)], 0.0) for prompt in prompts]
+        return [Example([TokenSequence(prompt.ids)]) for prompt in prompts]
 
-    def rewards(self, rows: list[int], completions: list[list[int]]) -> list[list[float]]:
-        """`rows` names the row of each completion, or of each equal group of them."""
-        group = len(completions) // len(rows)
-        prompts = [self._fetched[row] for row in rows for _ in range(group)]
-        return self._scorer.score(prompts, completions, list(self._columns))
+    def fetched(self, row: int) -> Prompt:
+        """Returns a row of the latest `fetch`."""
+        return self._fetched[row]
 
-    def advantages(self, values: list[float]) -> None:
-        self._scorer.last_batch["advantage"] = list(values)
+    @property
+    def columns(self) -> list[str]:
+        return list(self._columns)
 
     def _check_rows(self, rows: Iterable[tuple[int, Row]]) -> str:
         """Reads the rows once, so that a bad one fails before training. Returns their fingerprint."""

@@ -21,10 +21,10 @@ from burnish.data.rows import (
 )
 from burnish.data.storage import (
     DiskList,
-    Example,
     Examples,
     LazyList,
     MaskedTokens,
+    StoredExample,
     Tokens,
     materialize,
     shuffled,
@@ -70,7 +70,7 @@ def sft_dataset(
     return Examples(examples, args.seed if args.shuffle_dataset and not encoder.unprepared else None)
 
 
-def _example(sequences: list[MaskedTokens]) -> Example:
+def _example(sequences: list[MaskedTokens]) -> StoredExample:
     return [mask_first_token(*each) for each in sequences], 0.0
 
 
@@ -252,7 +252,7 @@ def _cut(sequences: list[MaskedTokens], limit: int | None, mode: str) -> list[Ma
 
 def _packed(
     sequences: Iterable[MaskedTokens], capacity: int, strategy: str, context_length: int | None
-) -> Iterator[Example]:
+) -> Iterator[StoredExample]:
     for batch in batches(sequences, PACKING_ROWS):
         bins = _wrapped(batch, capacity) if strategy == "wrapped" else _best_fit(batch, capacity)
         if context_length and any(len(ids) > context_length for contents in bins for ids, _ in contents):

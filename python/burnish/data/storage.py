@@ -4,7 +4,7 @@ import hashlib
 import marshal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, Generic, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,14 +15,31 @@ from burnish.errors import BurnishError
 # These are token ids and their loss mask, in which 1 means that the token is trained on.
 Tokens: TypeAlias = tuple[list[int], list[int] | None]
 MaskedTokens: TypeAlias = tuple[list[int], list[int]]
-# An example is a row's sequences and, for a reward model, its margin.
-Example: TypeAlias = tuple[list[Tokens], float]
+# The fields of an `Example` as plain tuples, whose serialised form a dataset's fingerprint depends on.
+StoredExample: TypeAlias = tuple[list[Tokens], float]
 
 SHUFFLE_BUFFER = 1000
 # A stream's fingerprint covers this many of its first items.
 FIRST_ITEMS = 100
 # Later versions may serialise equal values differently, depending on which objects Python shares.
 MARSHAL_VERSION = 2
+
+
+class TokenSequence(NamedTuple):
+    input_ids: list[int]
+    # 1 marks a token that is trained on. Prompts and a reward model's sequences have no mask.
+    loss_mask: list[int] | None = None
+
+
+class Example(NamedTuple):
+    """A row as the engine gets it.
+
+    For SFT it has one sequence, or several packed ones. For DPO and reward models it has the chosen sequence
+    and then the rejected one. For RL it has the prompt.
+    """
+
+    sequences: list[TokenSequence]
+    margin: float = 0.0  # Only a reward model uses this.
 
 
 class DiskList(Generic[Item]):
@@ -143,6 +160,10 @@ class Examples(RowFetcher):
             )
         self._fingerprint: str = known.fingerprint
         super().__init__(examples if seed is None else shuffled(examples, seed))
+
+    def fetch(self, rows: list[int]) -> list[Example]:
+        stored: list[StoredExample] = super().fetch(rows)
+        return [Example([TokenSequence(*each) for each in sequences], margin) for sequences, margin in stored]
 
     def fingerprint(self) -> str:
         """Returns a hash of the tokens and their loss masks, which is the same in every process."""

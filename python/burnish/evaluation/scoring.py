@@ -19,7 +19,7 @@ from burnish.evaluation.results import Evaluation, PromptResult
 from burnish.logs.display import prompt_progress
 from burnish.models import EngineModel, LoadOptions, ModelSource, generation_config
 from burnish.models.tokens import extra_stop_ids, load_tokenizer, stop_token_ids
-from burnish.rewards import Scorer
+from burnish.rewards import DatasetRewards, Scorer
 
 _HUB_ACCESS = ("token", "cache_dir", "local_files_only")
 
@@ -114,7 +114,7 @@ class _Candidate:
         total = self._prompts.size()
         for start in itertools.count(0, size):
             rows = list(range(start, start + size if total is None else min(start + size, total)))
-            prompts = [sequences[0][0] for sequences, _ in self._prompts.fetch(rows)] if rows else []
+            prompts = [each.sequences[0].input_ids for each in self._prompts.fetch(rows)] if rows else []
             if prompts:
                 yield rows[: len(prompts)], prompts
             if len(prompts) < size:
@@ -124,7 +124,7 @@ class _Candidate:
         self, model: _engine.Model, rows: list[int], prompts: list[Any], seed: int
     ) -> list[PromptResult]:
         completions = model.generate(prompts, json.dumps(self.options | {"seed": seed}))
-        rewards = self._prompts.rewards(rows, completions)
+        rewards = DatasetRewards(self.scorer, self._prompts).rewards(rows, completions)
         texts = self._tokenizer.batch_decode(completions, skip_special_tokens=True)
         size = self._config.num_generations
         groups = (slice(start, start + size) for start in range(0, len(completions), size))

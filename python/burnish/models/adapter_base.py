@@ -35,9 +35,9 @@ def ensure_base_saved(model: EngineModel, folder: Path) -> None:
     sharded or pipelined, all ranks must call this.
     """
     lora, engine, mesh = model.lora, model.engine, model.load_options.mesh
-    if lora is None or (mesh and not mesh.ranks.is_main_process and not engine.is_spread):
+    if lora is None or (mesh and not mesh.ranks.is_main_process and not engine.is_distributed):
         return
-    ranks = mesh.ranks if mesh and engine.is_spread else single_process()
+    ranks = mesh.ranks if mesh and engine.is_distributed else single_process()
     in_adapter, trained = (
         ("lora_A", "lora_B", *(lora.modules_to_save or ())),
         engine.shapes(only_trained=True),

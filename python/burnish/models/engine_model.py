@@ -96,7 +96,7 @@ class EngineModel:
     def module(self) -> Any:
         """The transformers or PEFT model. It is built on first use, since most runs never need it."""
         if self._module is None:
-            if self.engine.is_spread:
+            if self.engine.is_distributed:
                 self._bind_placeholders()
             else:
                 self._bind_module(self.engine.parameters())
@@ -117,7 +117,7 @@ class EngineModel:
 
     def drop_gathered_weights(self) -> None:
         """Discards the copy that `gather` made, because the weights are about to change."""
-        if self.engine.is_spread and self._module is not None and not self._unblock_module:
+        if self.engine.is_distributed and self._module is not None and not self._unblock_module:
             self._bind_placeholders()
 
     def share_weights(self) -> None:
@@ -161,7 +161,7 @@ class EngineModel:
             self._take_fingerprint() == self._fingerprint
             and modules.trained_names(self._module) == self._trained()
         ):
-            self._snapshot = ModuleSnapshot(self._module, with_edits=self.engine.is_spread)
+            self._snapshot = ModuleSnapshot(self._module, with_edits=self.engine.is_distributed)
             return False
         if self._unblock_module:
             raise BurnishError(
@@ -186,7 +186,7 @@ class EngineModel:
             module.get_input_embeddings().padding_idx,
             self.is_classifier and module.config.pad_token_id,
         )
-        parameters = modules.fingerprint(module, with_edits=self.engine.is_spread)
+        parameters = modules.fingerprint(module, with_edits=self.engine.is_distributed)
         return parameters, architecture(module.config), settings, pad_tokens
 
     def _load(self, weights: Tensors, adapter: Tensors | None, vocab_size: int) -> _engine.Model:
@@ -238,7 +238,7 @@ class EngineModel:
             modules.run_in_bfloat16(module, device)
         self._module = module.to(device)
         self._fingerprint = self._take_fingerprint()
-        self._snapshot = ModuleSnapshot(self._module, with_edits=self.engine.is_spread)
+        self._snapshot = ModuleSnapshot(self._module, with_edits=self.engine.is_distributed)
 
     def _make_module(self) -> Any:
         source = self.source

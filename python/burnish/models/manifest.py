@@ -61,7 +61,7 @@ def _describe(file: Path) -> dict[str, int]:
 def _same_weights(checkpoint: Path, policy: EngineModel) -> list[str]:
     """Returns the policy's weight files, after checking that they equal the weights in memory."""
     engine, is_adapter = policy.engine, policy.lora is not None
-    if engine.is_spread:
+    if engine.is_distributed:
         raise ValueError("it rewrote the weights of a sharded or pipelined model")
     whole = ("model.safetensors", "model-*-of-*.safetensors")
     paths = contents.matching(checkpoint, ["adapter_model.safetensors"] if is_adapter else whole)

@@ -37,10 +37,10 @@ def save_models(
     sharded or pipelined, all ranks must call this. Otherwise the main process saves without the others.
     """
     mesh = models[""].load_options.mesh
-    is_spread = any(model.engine.is_spread for model in models.values())
-    if mesh and not mesh.ranks.is_main_process and not is_spread:
+    is_distributed = any(model.engine.is_distributed for model in models.values())
+    if mesh and not mesh.ranks.is_main_process and not is_distributed:
         return
-    ranks, operation = mesh.ranks if mesh and is_spread else single_process(), "saving the model"
+    ranks, operation = mesh.ranks if mesh and is_distributed else single_process(), "saving the model"
     with _explain_save_errors(folder), ExitStack() as held:
 
         def stage() -> str:
@@ -61,7 +61,7 @@ def save_models(
 
         staged = Path(ranks.run_on_main(operation, stage))
         for name, model in models.items():
-            if model.engine.is_spread or ranks.is_main_process:
+            if model.engine.is_distributed or ranks.is_main_process:
                 _save_weights(model, staged / name, merged=merged)
         policy = models[""].engine
         names = sorted(name for name in policy.shapes() if name.startswith("value_head."))

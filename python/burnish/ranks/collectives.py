@@ -63,7 +63,7 @@ class Ranks:
         if self.launch.size == 1:
             return work()
         results: list[T] = []
-        self.world.together(operation, lambda: results.append(work()))
+        self.world.run_synchronized(operation, lambda: results.append(work()))
         return results[0]
 
     def barrier(self, operation: str) -> None:
@@ -106,7 +106,7 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            self.world.leave(f"{type(error).__name__}: {error}")
+            self.world.report_failure(f"{type(error).__name__}: {error}")
             raise
 
 

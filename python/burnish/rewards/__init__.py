@@ -11,9 +11,10 @@ from burnish.rewards.builtin import (
     think_format_reward,
 )
 from burnish.rewards.names import resolve
-from burnish.rewards.scorer import Scorer
+from burnish.rewards.scorer import DatasetRewards, Scorer
 
 __all__ = [
+    "DatasetRewards",
     "Scorer",
     "accuracy_reward",
     "get_cosine_scaled_reward",

@@ -90,7 +90,7 @@ class RewardModel:
                 use_fused_kernels=args.use_fused_kernels,
                 mesh=mesh,
             )
-            self.is_sharded, self.device_bytes = engine.is_spread, engine.device_bytes
+            self.is_sharded, self.device_bytes = engine.is_distributed, engine.device_bytes
             edits = None if isinstance(source, str) else WeightEdits(source, engine)
 
             def scores(sequences: list[list[int]]) -> Any:

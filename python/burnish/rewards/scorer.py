@@ -16,7 +16,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 from burnish.data.messages import Content
-from burnish.data.prompts import Prompt
+from burnish.data.prompts import Prompt, PromptDataset
 from burnish.data.rows import Row
 from burnish.errors import BurnishError
 from burnish.notices import notice
@@ -289,6 +289,23 @@ def as_list(value: Any) -> list[Any]:
     if value is None:
         return []
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+@dataclass(frozen=True)
+class DatasetRewards:
+    """The engine's `RewardFunctions` for one dataset, whose rows supply the functions' columns."""
+
+    scorer: Scorer
+    dataset: PromptDataset
+
+    def rewards(self, rows: list[int], completions: list[list[int]]) -> list[list[float]]:
+        """`rows` names the row of each completion, or of each equal group of them."""
+        group = len(completions) // len(rows)
+        prompts = [self.dataset.fetched(row) for row in rows for _ in range(group)]
+        return self.scorer.score(prompts, completions, self.dataset.columns)
+
+    def log_advantages(self, advantages: list[float]) -> None:
+        self.scorer.last_batch["advantage"] = list(advantages)
 
 
 def _load(source: Any, tokenizer: Any, args: Any, mesh: "Mesh | None") -> RewardFunction:

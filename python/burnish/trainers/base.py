@@ -145,7 +145,7 @@ class Trainer(CheckedAttributes, Generic[Config]):
         metrics: dict[str, float] = {}
         for name, rows in self._data.to_evaluate(eval_dataset).items():
             started = time.perf_counter()
-            scores = self.engine.evaluate(rows)
+            scores = self.engine.evaluate(rows, self._rewards.for_dataset(rows) if self._rewards else None)
             scores["runtime"] = time.perf_counter() - started
             if size := rows.size():
                 scores["samples_per_second"] = size / scores["runtime"]
@@ -313,7 +313,9 @@ class Trainer(CheckedAttributes, Generic[Config]):
 
     def _run_training(self, resume: Resume, save: Callable[[TrainOutput], None] | None = None) -> TrainOutput:
         collaborators = self._models, self._data, self._changes, self._output, self._saver, self._recorder
-        return TrainingLoop(self, self._mesh, *collaborators, self._run_logger).run(resume, save)
+        return TrainingLoop(self, self._mesh, *collaborators, self._run_logger, self._rewards).run(
+            resume, save
+        )
 
 
 def train_and_save(trainer: Trainer[Any], dataset_names: Sequence[str]) -> dict[str, dict[str, float]]:

@@ -155,7 +155,8 @@ def _cells_hash(dataset: Any) -> int | None:
 def print_rows(rows: _engine.Dataset, tokenizer: Any, *, paired: bool) -> None:
     """Prints the first rows for `dry_run`, with a line for each span that is trained on or only read."""
     first_rows = list(range(min(rows.size() or _PREVIEW_ROWS, _PREVIEW_ROWS)))
-    for index, (sequences, _) in enumerate(rows.fetch(first_rows)):
+    for index, example in enumerate(rows.fetch(first_rows)):
+        sequences = example.sequences
         for place, (ids, loss_mask) in enumerate(sequences):
             part = ("chosen", "rejected")[place] if paired else f"sequence {place + 1}"
             title = f"Example {index + 1}, {part}" if len(sequences) > 1 else f"Example {index + 1}"

@@ -34,6 +34,7 @@ from burnish.trainers.logger import RunLogger
 from burnish.trainers.models import ModelSet
 from burnish.trainers.outputs import OutputDir
 from burnish.trainers.record import RunRecorder
+from burnish.trainers.rewards import RewardManager
 from burnish.trainers.saving import ModelSaver, folders_of
 
 # A stop signal takes effect at these events: no step is under way, and what comes next may take long.
@@ -51,6 +52,7 @@ class TrainingLoop:
     saver: ModelSaver
     recorder: RunRecorder
     logger: RunLogger
+    rewards: RewardManager | None
 
     def run(self, resume: Resume, save: Callable[[TrainOutput], None] | None) -> TrainOutput:
         """Trains and then calls `save`. A stop signal cannot end the process between the two."""
@@ -99,7 +101,7 @@ class TrainingLoop:
         args, ranks = self.trainer.args, self.mesh.ranks
         models, changes, logger = self.models, self.changes, self.logger
         engine = changes.engine()
-        if models.policy.engine.is_spread:
+        if models.policy.engine.is_distributed:
             require_shared(self.output.path, ranks)
         self._checkpointer = Checkpointer(
             self.trainer,
@@ -128,9 +130,10 @@ class TrainingLoop:
 
     def _train(self, engine: _engine.Trainer) -> dict[str, float]:
         rows, checkpoint = self.data.train, str(self._resumed) if self._resumed else None
+        rewards = self.rewards.for_dataset(rows) if self.rewards else None
         try:
             with self._signals.interruptible():
-                summary = engine.train(rows, self._on_event, checkpoint)
+                summary = engine.train(rows, rewards, self._on_event, checkpoint)
         except Terminated as interruption:
             step, saved = self.trainer.state.global_step, self._saved_after_error
             if isinstance(saved, Path) or not step:
@@ -226,7 +229,7 @@ class TrainingLoop:
     def _callbacks_need_gradients(self) -> bool:
         # No rank of a sharded or pipelined model has a whole gradient to show.
         listens = self.trainer.callback_handler.listens_to("on_pre_optimizer_step")
-        return listens and not self.models.policy.engine.is_spread
+        return listens and not self.models.policy.engine.is_distributed
 
     def _signal_on_any_rank(self) -> int:
         """Returns a stop signal or 0. A signal may reach the ranks at different times, or reach only one."""

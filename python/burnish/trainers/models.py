@@ -135,7 +135,9 @@ class ModelSet:
         self._engine = None
         initial = InitialWeights(source)
         # If every rank has the full model, one rank may change it alone, for example to save it merged.
-        self.policy = self._load(source, self.policy.head, loads_on_all_ranks=self.policy.engine.is_spread)
+        self.policy = self._load(
+            source, self.policy.head, loads_on_all_ranks=self.policy.engine.is_distributed
+        )
         self.policy.share_weights()
         for name in before.engine.shapes() if is_same_model else ():
             if name.startswith("value_head."):  # The value head is not part of the module.
@@ -145,7 +147,7 @@ class ModelSet:
             has_trained and is_same_model and before.engine.vocab_size == self.policy.engine.vocab_size
         )
         if is_continued and (before.lora is None or self.policy.lora is not None):
-            self._state.move_optimizer(before.engine, self.policy.engine)
+            self._state.transfer_optimizer(before.engine, self.policy.engine)
             return
         # The state is reset for another model, and also after merging an adapter, which changes the frozen
         # weights that the reference shares.
@@ -236,10 +238,10 @@ class ModelSet:
     def _send_frozen(self, in_this_update: Iterable[str] = ()) -> None:
         for model, names in zip(self._trained(), self._ever_frozen, strict=False):
             names |= model.frozen
-        auxiliary = self.critic or self.reward_model
-        self._state.set_frozen(
-            {*self.policy.frozen, *in_this_update}, auxiliary.frozen if auxiliary else set()
-        )
+        self._state.set_frozen("policy", {*self.policy.frozen, *in_this_update})
+        for role, other in {"critic": self.critic, "reward_model": self.reward_model}.items():
+            if other:
+                self._state.set_frozen(role, other.frozen)
 
     def _make_engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
         policy = self.policy
@@ -250,11 +252,9 @@ class ModelSet:
             )
         if (mesh := policy.load_options.mesh) and not policy.load_options.loads_on_all_ranks:
             mesh.ranks.broadcast_from_main(policy.engine.parameters())
-        others = self.reference, self.critic or self.reward_model
-        reference, auxiliary = (model.engine if model else None for model in others)
-        return _engine.Trainer(
-            self._kind, json.dumps(options), policy.engine, reference, auxiliary, self._state
-        )
+        others = {"reference": self.reference, "critic": self.critic, "reward_model": self.reward_model}
+        engines = {role: model.engine for role, model in others.items() if model}
+        return _engine.Trainer(self._kind, json.dumps(options), policy.engine, state=self._state, **engines)
 
     def _load_reference_late(self, options: Mapping[str, Any]) -> None:
         """Loads the initial weights as the reference when beta rises from 0 after some training."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.mesh import Mesh
-from burnish.rewards.scorer import Scorer, as_list
+from burnish.rewards.scorer import DatasetRewards, Scorer, as_list
 
 Rows = list[dict[str, Any]]
 
@@ -26,6 +26,9 @@ class RewardManager:
         self.pending_metrics: dict[str, list[float]] = {}  # Each has a value for every step since the log.
         self.pending_completions: Rows = []
         self._last_taken: object = None
+
+    def for_dataset(self, dataset: Any) -> DatasetRewards:
+        return DatasetRewards(self.scorer, dataset)
 
     def function_names(self) -> list[str]:
         """The names of `trainer.reward_funcs` as it is now, which `sync` may not have applied yet."""

@@ -18,29 +18,30 @@ Tensor nan_std(const Tensor& values, int64_t dim) {
   return (squares / (values.isnan().logical_not().sum(dim) - 1).clamp_min(0)).sqrt();
 }
 
-Tensor centred_in_group(const Tensor& rewards, int64_t group) {
+Tensor subtract_group_mean(const Tensor& rewards, int64_t group) {
   const Tensor grouped = in_groups(rewards, group);
-  // The mean of equal numbers can round to another, but their differences from one of them cannot.
+  // The mean of equal numbers can differ from them by rounding. Subtracting the minimum first makes it
+  // exactly 0.
   const Tensor shifted =
       grouped - grouped.nan_to_num(std::numeric_limits<float>::max()).amin(1, /*keepdim=*/true);
   return (shifted - shifted.nanmean(1, /*keepdim=*/true)).flatten(0, 1);
 }
 
-Tensor spread_in_group(const Tensor& rewards, int64_t group) {
-  return nan_std(in_groups(centred_in_group(rewards, group), group), 1).repeat_interleave(group, 0);
+Tensor group_std(const Tensor& rewards, int64_t group) {
+  return nan_std(in_groups(subtract_group_mean(rewards, group), group), 1).repeat_interleave(group, 0);
 }
 
 Tensor leave_one_out(const Tensor& rewards, int64_t group) {
   const Tensor scored = in_groups(rewards, group).isnan().logical_not().sum(1).repeat_interleave(group, 0);
-  return centred_in_group(rewards, group) * scored / (scored - 1);
+  return subtract_group_mean(rewards, group) * scored / (scored - 1);
 }
 
-Tensor scaled_by(const Tensor& values, const Tensor& deviation) {
+Tensor divide_by_std(const Tensor& values, const Tensor& deviation) {
   return values / (deviation + 1e-4);
 }
 
-Tensor standardised(const Tensor& rewards) {
-  return scaled_by(centred_in_group(rewards, rewards.size(0)), nan_std(rewards));
+Tensor normalize(const Tensor& rewards) {
+  return divide_by_std(subtract_group_mean(rewards, rewards.size(0)), nan_std(rewards));
 }
 
 Tensor whiten(const Tensor& values, const Tensor& mask, bool keep_mean) {
@@ -68,13 +69,12 @@ Tensor reward_to_go(const Tensor& rewards, const Tensor& mask, double discount) 
   return sums;
 }
 
-Tensor generalised_advantages(const Tensor& rewards, const Tensor& values, const Tensor& mask, double gamma,
-                              double lambda) {
+Tensor gae(const Tensor& rewards, const Tensor& values, const Tensor& mask, double gamma, double lambda) {
   return reward_to_go(rewards + gamma * next_token_values(values * mask) - values, mask, gamma * lambda);
 }
 
 Tensor process_advantages(const Tensor& implicit_rewards, const Tensor& mask, int64_t group) {
-  // The last token is left to the outcome's reward.
+  // The last token gets the outcome reward instead.
   Tensor rewards = implicit_rewards * next_token_values(mask);
   rewards = rewards / (reward_to_go(rewards, mask, 1).abs().max() + 1e-6);
   const Tensor means = rewards.sum(1) / mask.sum(1).clamp_min(1);

@@ -5,9 +5,10 @@
 namespace burnish {
 namespace {
 
-/// `ratios` and `lengths` are of the answers: their log-probability over the reference's, and their tokens.
-Tensor pair_losses(const DpoOptions& options, const std::string& type, const Sides& ratios,
-                   const Sides& lengths) {
+/// Each pair's loss. `ratios` are the answers' log-probabilities minus the reference's, and `lengths` their
+/// tokens.
+Tensor pair_losses(const DpoOptions& options, const std::string& type, const Pairs& ratios,
+                   const Pairs& lengths) {
   if (type == "ipo") {
     const Tensor gap =
         ratios.chosen / lengths.chosen.clamp_min(1) - ratios.rejected / lengths.rejected.clamp_min(1);
@@ -20,24 +21,25 @@ Tensor pair_losses(const DpoOptions& options, const std::string& type, const Sid
   return (noise * at::log_sigmoid(-margin) - (1 - noise) * at::log_sigmoid(margin)) / (1 - 2 * noise);
 }
 
-Metrics pair_metrics(double beta, const Scores& scores, const Ragged& answers, const Tensor& reference) {
-  const Tensor log_probs = answers.sum(scores.log_probs);
-  const Sides rewards(beta * (log_probs - reference));
-  return {{"entropy", mean_of(scores.entropy)},
+Metrics pair_metrics(double beta, const TokenOutputs& outputs, const Ragged& answers,
+                     const Tensor& reference) {
+  const Tensor log_probs = answers.sum(outputs.log_probs);
+  const Pairs rewards(beta * (log_probs - reference));
+  return {{"entropy", mean_of(outputs.entropy)},
           {"mean_token_accuracy",
-           number(Sides(answers.sum(scores.is_top)).chosen.sum() / Sides(answers.lengths()).chosen.sum())},
+           number(Pairs(answers.sum(outputs.is_top)).chosen.sum() / Pairs(answers.lengths()).chosen.sum())},
           {"rewards/chosen", mean_of(rewards.chosen)},
           {"rewards/rejected", mean_of(rewards.rejected)},
           {"rewards/accuracies", mean_of(rewards.chosen > rewards.rejected)},
           {"rewards/margins", mean_of(rewards.chosen - rewards.rejected)},
-          {"logps/chosen", mean_of(Sides(log_probs).chosen)},
-          {"logps/rejected", mean_of(Sides(log_probs).rejected)}};
+          {"logps/chosen", mean_of(Pairs(log_probs).chosen)},
+          {"logps/rejected", mean_of(Pairs(log_probs).rejected)}};
 }
 
-class Dpo final : public Supervised {
+class Dpo final : public SupervisedAlgorithm {
  public:
   Dpo(const DpoOptions& options, const Models& models)
-      : Supervised(models, options),
+      : SupervisedAlgorithm(models, options),
         options_(options),
         // Precomputing can use the policy before it trains, and so needs no copy of it.
         reference_(models,
@@ -47,19 +49,19 @@ class Dpo final : public Supervised {
     require_language_head(policy(), "The model");
   }
 
-  MemoryNeeds memory_needs() const override { return {.models = with_reference({&policy()}, reference_)}; }
+  MemoryNeeds memory_needs() const override { return reference_.added_to(Algorithm::memory_needs()); }
 
-  void prepare(Runner& runner, Dataset& dataset) override {
+  void prepare(ModelRunner& runner, Dataset& dataset) override {
     if (!options_.precompute_ref_log_probs) return;
     require(dataset.size().has_value(), "precompute_ref_log_probs cannot be used with a streamed dataset.");
     for_each_batch(dataset, 64, [&](const std::vector<Example>& examples) {
-      reference_log_probs(runner, Rows(examples, 1).sequences);
+      reference_log_probs(runner, Batches(examples, 1).sequences);
     });
   }
 
-  void carry_tensors(const Archive& archive) override {
-    Supervised::carry_tensors(archive);
-    reference_.carry(archive["reference"]);
+  void serialize_tensors(const Archive& archive) override {
+    SupervisedAlgorithm::serialize_tensors(archive);
+    reference_.serialize(archive["reference"]);
     std::vector<int64_t> keys;
     std::vector<float> sums;
     for (const auto& [key, sum] : state_->reference_log_probs) {
@@ -73,87 +75,88 @@ class Dpo final : public Supervised {
   }
 
   Metrics step(Step& step) override {
-    Metrics metrics = Supervised::step(step);
-    reference_.follow(step.number, step.runner.mesh());
+    Metrics metrics = SupervisedAlgorithm::step(step);
+    reference_.maybe_sync(step.number, step.runner.mesh());
     return metrics;
   }
 
-  Metrics evaluate(Runner& runner, Dataset& dataset) override {
-    Metrics metrics = Supervised::evaluate(runner, dataset);
+  Metrics evaluate(ModelRunner& runner, const Task& task) override {
+    Metrics metrics = SupervisedAlgorithm::evaluate(runner, task);
     if (const auto term = metrics.extract(sft_term)) metrics["loss"] += term.mapped();
     return metrics;
   }
 
  private:
-  /// The sft loss is a mean over tokens and the others are means over pairs, so an evaluation sums it apart.
+  /// The sft loss is a mean over tokens and the others are means over pairs, so an evaluation averages it
+  /// separately.
   static constexpr const char* sft_term = "sft_term";
 
   double weight_of(size_t loss) const { return options_.loss_weights ? (*options_.loss_weights)[loss] : 1; }
 
-  Metrics token_counts(const Rows& rows) const override {
+  Metrics token_counts(const Batches& rows) const override {
     const Tensor lengths = outputs_by_sequence(rows.sequences).lengths();
-    const double chosen = number(Sides(lengths).chosen.sum());
+    const double chosen = number(Pairs(lengths).chosen.sum());
     return {{"entropy", number(lengths.sum())}, {"mean_token_accuracy", chosen}, {sft_term, chosen}};
   }
 
   /// [sequences], on the device.
-  Tensor reference_log_probs(Runner& runner, const std::vector<Sequence>& sequences) {
-    const Meter::Span phase = runner.meter().phase("score");
-    std::vector<float> known;
+  Tensor reference_log_probs(ModelRunner& runner, const std::vector<Sequence>& sequences) {
+    const Profiler::Span phase = runner.profiler().phase("score");
+    std::vector<float> cached;
     for (const Sequence& sequence : sequences) {
       const auto found = state_->reference_log_probs.find(sequence.fingerprint());
-      if (found != state_->reference_log_probs.end()) known.push_back(found->second);
+      if (found != state_->reference_log_probs.end()) cached.push_back(found->second);
     }
-    if (options_.precompute_ref_log_probs && known.size() == sequences.size())
-      return to_tensor(known, policy().device());
+    if (options_.precompute_ref_log_probs && cached.size() == sequences.size())
+      return to_tensor(cached, policy().device());
 
     require(
         reference_.model() != nullptr || !state_->has_trained(),
         "With precompute_ref_log_probs, a dataset can be scored after training has begun only if the trainer "
         "was given it as its eval_dataset.");
-    const Scores scores = runner.score(reference_.model() ? *reference_.model() : policy(), sequences);
-    Tensor sums = outputs_by_sequence(sequences, policy().device()).sum(scores.log_probs);
+    const TokenOutputs outputs = runner.score(reference_.model() ? *reference_.model() : policy(), sequences);
+    Tensor sums = outputs_by_sequence(sequences, policy().device()).sum(outputs.log_probs);
     if (options_.precompute_ref_log_probs) {
-      known = to_vector<float>(sums);
-      for (size_t index = 0; index < known.size(); ++index)
-        state_->reference_log_probs[sequences[index].fingerprint()] = known[index];
+      cached = to_vector<float>(sums);
+      for (size_t index = 0; index < cached.size(); ++index)
+        state_->reference_log_probs[sequences[index].fingerprint()] = cached[index];
     }
     return sums;
   }
 
-  Metrics run(Runner& runner, const Rows& rows, Mode mode) override {
+  Metrics compute_loss(ModelRunner& runner, const Batches& rows, Mode mode) override {
     rows.require_pairs();
     const Tensor reference = reference_log_probs(runner, rows.sequences);
-    const Meter::Span phase = runner.meter().phase("train");
+    const Profiler::Span phase = runner.profiler().phase("train");
     const Ragged answers = outputs_by_sequence(rows.sequences);
-    const Tensor shares = to_tensor(rows.shares(), policy().device());
-    const Tensor token_shares =
-        to_tensor(rows.shares(to_vector<float>(Sides(answers.lengths()).chosen)), policy().device());
+    const Tensor row_weights = to_tensor(rows.row_weights(), policy().device());
+    const Tensor token_weights =
+        to_tensor(rows.row_weights(to_vector<float>(Pairs(answers.lengths()).chosen)), policy().device());
 
-    const auto loss = [&](const Scores& scores, const Part& part) {
-      const Tensor log_probs = part.by_sequence.sum(scores.log_probs);
-      const Sides ratios(log_probs - part.sequences.of(reference));
-      const Range pairs = pairs_of(part);
+    const auto loss = [&](const TokenOutputs& outputs, const LossChunk& chunk) {
+      const Tensor log_probs = chunk.by_sequence.sum(outputs.log_probs);
+      const Pairs ratios(log_probs - chunk.sequences.of(reference));
+      const Range pairs = pairs_of(chunk);
       Tensor total = log_probs.new_zeros({});
       for (size_t index = 0; index < options_.loss_type.size(); ++index) {
         const std::string& type = options_.loss_type[index];
-        const Tensor losses =
-            type == "sft"
-                ? -Sides(log_probs).chosen * pairs.of(token_shares)
-                : pair_losses(options_, type, ratios, Sides(part.by_sequence.lengths())) * pairs.of(shares);
+        const Tensor losses = type == "sft"
+                                  ? -Pairs(log_probs).chosen * pairs.of(token_weights)
+                                  : pair_losses(options_, type, ratios, Pairs(chunk.by_sequence.lengths())) *
+                                        pairs.of(row_weights);
         total = total + weight_of(index) * losses.sum();
       }
       return total;
     };
-    const Outcome outcome =
-        runner.run(policy(), rows.sequences, {.loss = loss, .per_token = false, .unit = 2}, mode);
-    const Scores scores = on_host(outcome.scores);
-    Metrics metrics = pair_metrics(options_.beta, scores, answers, reference.to(at::kCPU));
-    metrics["loss"] = number(outcome.loss);
+    const ModelOutput output =
+        runner.run(policy(), rows.sequences, {.compute = loss, .per_token = false, .unit = 2}, mode);
+    const TokenOutputs outputs = output.outputs.to(at::kCPU);
+    Metrics metrics = pair_metrics(options_.beta, outputs, answers, reference.to(at::kCPU));
+    metrics["loss"] = number(output.loss);
     for (size_t index = 0; mode == Mode::evaluate && index < options_.loss_type.size(); ++index) {
       if (options_.loss_type[index] != "sft") continue;
-      const Tensor chosen = Sides(answers.sum(scores.log_probs)).chosen;
-      const double term = -weight_of(index) * number((chosen * token_shares.to(at::kCPU)).sum());
+      const Tensor chosen = Pairs(answers.sum(outputs.log_probs)).chosen;
+      const double term = -weight_of(index) * number((chosen * token_weights.to(at::kCPU)).sum());
       metrics[sft_term] += term;
       metrics["loss"] -= term;
     }
@@ -165,16 +168,6 @@ class Dpo final : public Supervised {
 };
 
 }  // namespace
-
-void DpoOptions::visit(OptionVisitor& visit) {
-  TrainingOptions::visit(visit);
-  reference.visit(visit);
-  visit("beta", beta);
-  visit("loss_type", loss_type);
-  visit("loss_weights", loss_weights);
-  visit("label_smoothing", label_smoothing);
-  visit("precompute_ref_log_probs", precompute_ref_log_probs);
-}
 
 void DpoOptions::check() const {
   TrainingOptions::check();

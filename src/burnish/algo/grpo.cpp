@@ -1,134 +1,126 @@
 #include "burnish/algo/grpo.h"
 
 #include "burnish/algo/advantages.h"
+#include "burnish/algo/group_algorithm.h"
 
 namespace burnish {
 namespace {
 
-PolicyLoss grpo_loss(const GrpoOptions& options) {
-  using Level = PolicyLoss::Level;
-  return {.level = options.importance_sampling_level == "token" ? Level::token : Level::sequence_mean,
-          .epsilon_low = options.epsilon,
-          .epsilon_high = options.epsilon_high.value_or(options.epsilon),
-          .delta = options.delta,
-          .is_cispo = options.loss_type == "cispo",
-          .kl_coefficient = options.beta,
-          .corrects_kl_bias = options.use_bias_correction_kl,
-          .entropy_coefficient = options.entropy_coef,
-          .temperature = static_cast<float>(options.generation.temperature)};
+std::unique_ptr<PolicyLoss> grpo_loss(const GrpoOptions& options) {
+  using Level = ClippedLossOptions::Level;
+  return make_clipped_loss(
+      {.level = options.importance_sampling_level == "token" ? Level::token : Level::sequence_mean,
+       .epsilon_low = options.epsilon,
+       .epsilon_high = options.epsilon_high.value_or(options.epsilon),
+       .delta = options.delta,
+       .is_cispo = options.loss_type == "cispo",
+       .kl_coefficient = options.beta,
+       .corrects_kl_bias = options.use_bias_correction_kl,
+       .entropy_coefficient = options.entropy_coef});
 }
 
-class Grpo final : public Replaying {
+class Grpo final : public GroupAlgorithm {
  public:
   Grpo(const GrpoOptions& options, const Models& models)
-      : Replaying(options, models, grpo_loss(options), /*fills_tape=*/!options.filter_groups),
-        own_(options) {}
+      : GroupAlgorithm(options, models, grpo_loss(options), /*can_use_tape=*/!options.filter_groups),
+        options_(options) {}
 
  private:
-  Lesson study(const Occasion& occasion) override {
-    if (own_.filter_groups && occasion.mode() == Mode::learn) return study_filtered(occasion);
-    const Tensor baseline = own_.adv_estimator == "remax" ? greedy_rewards(occasion) : Tensor();
-    Lesson lesson{.experience = collector_.sample(occasion)};
-    const Tensor reference = start_reference(occasion, lesson.experience);
-    collector_.judge(occasion, lesson.experience);
-    lesson.metrics = collector_.metrics(lesson.experience);
-    lesson.targets = {.advantages = advantages(lesson.experience, baseline),
-                      .reference_log_probs = by_episode(lesson.experience, reference)};
-    return lesson;
+  RolloutBatch generate(const RolloutRequest& request) override {
+    const Tensor baseline = options_.adv_estimator == "remax" ? greedy_rewards(request) : Tensor();
+    RolloutBatch batch = RlAlgorithm::generate(request);
+    batch.baseline_rewards = baseline;
+    return batch;
   }
 
-  /// DAPO's dynamic sampling: groups whose rewards all agree make way for those of further prompts. After the
-  /// last round they fill any places that are left. The metrics are of all that was sampled.
-  Lesson study_filtered(const Occasion& first) {
-    Lesson lesson;
-    Experience& kept = lesson.experience;
-    MetricMeans means;
-    int64_t rounds = 0;
-    while (kept.groups() < std::ssize(first.prompts)) {
-      const Occasion occasion = ++rounds == 1 ? first : next_occasion(*first.step);
-      Experience sampled = collector_.sample(occasion);
-      collector_.judge(occasion, sampled);
-      means.add(collector_.metrics(sampled));
-      const Tensor differs =
-          spread_in_group(collector_.task_reward(sampled), sampled.group).slice(0, 0, {}, sampled.group) > 0;
-      const auto usable =
-          rounds == own_.max_num_gen_batches ? sampled.groups() : static_cast<int64_t>(number(differs.sum()));
-      std::fill(kept.places.begin(), kept.places.end(), -1);
-      kept.append_groups(sampled,
-                         preferred_first(differs, std::min(usable, sampled.groups() - kept.groups())));
-    }
-    lesson.metrics = means.means();
-    lesson.metrics["num_tokens"] *= static_cast<double>(rounds);
-    lesson.metrics["num_gen_batches"] = static_cast<double>(rounds);
-    lesson.targets = {.advantages = advantages(kept, {}),
-                      .reference_log_probs = by_episode(kept, start_reference(first, kept))};
-    return lesson;
+  void score(const RolloutRequest& request, RolloutBatch& batch) override {
+    if (!options_.filter_groups || request.mode() == Mode::evaluate)
+      return RlAlgorithm::score(request, batch);
+    batch = dynamic_sampling(request, std::move(batch));
+    batch.loss_inputs.old_log_probs = batch.sampled_log_probs();
+    batch.loss_inputs.reference_log_probs = batch.padded(reference_log_probs(request.runner, batch));
   }
 
-  Tensor greedy_rewards(const Occasion& occasion) const {
-    Experience greedy = collector_.decode_greedily(occasion);
-    collector_.judge(occasion, greedy);
-    return collector_.total(greedy);
+  void estimate_advantages(RolloutBatch& batch, Mode /*mode*/) override {
+    batch.loss_inputs.advantages = advantages(batch);
+  }
+
+  float token_weight(const TokenCounts& counts) const override {
+    if (options_.loss_type == "grpo") return 1 / (counts.episodes_in_batch * counts.in_episode);
+    if (options_.loss_type == "dr_grpo")
+      return 1 / (counts.episodes_in_batch * static_cast<float>(options_.generation.max_completion_length));
+    return 1 / (options_.loss_type == "bnpo" ? counts.in_batch : counts.in_mean_batch);
   }
 
   /// [episodes, longest]. An episode with no reward has no advantage, and is left out of the statistics.
-  Tensor advantages(const Experience& experience, const Tensor& greedy) const {
-    const Tensor rewards = collector_.total(experience);
-    const Tensor mask = experience.layout().mask() * rewards.isnan().logical_not().unsqueeze(1);
+  Tensor advantages(const RolloutBatch& batch) const {
+    const Tensor rewards = reward_manager_.total(batch);
+    const Tensor mask = batch.layout().mask() * rewards.isnan().logical_not().unsqueeze(1);
     const auto on_every_token = [&](const Tensor& values) { return values.nan_to_num().unsqueeze(1) * mask; };
-    const std::string& estimator = own_.adv_estimator;
-    if (estimator == "grpo") return on_every_token(group_advantages(experience));
-    if (estimator == "remax") return on_every_token(rewards - greedy.repeat_interleave(experience.group, 0));
-    if (estimator == "reinforce_plus_plus") {
-      return whiten(reward_to_go(on_last_token(rewards.nan_to_num(), mask), mask, own_.gamma), mask);
-    }
-    return whiten(on_every_token(centred_in_group(rewards, experience.group)), mask);
+    const std::string& estimator = options_.adv_estimator;
+    if (estimator == "grpo") return on_every_token(group_advantages(batch));
+    if (estimator == "remax")
+      return on_every_token(rewards - batch.baseline_rewards.repeat_interleave(batch.group, 0));
+    if (estimator == "reinforce_plus_plus")
+      return whiten(reward_to_go(on_last_token(rewards.nan_to_num(), mask), mask, options_.gamma), mask);
+    return whiten(on_every_token(subtract_group_mean(rewards, batch.group)), mask);
   }
 
-  Tensor group_advantages(const Experience& experience) const {
-    const int64_t group = experience.group;
-    const Tensor rewards = collector_.total(experience);
-    if (own_.multi_objective_aggregation == "normalize_then_sum") {
-      const Tensor each =
-          scaled_by(centred_in_group(experience.rewards, group), spread_in_group(experience.rewards, group));
-      return standardised((each * collector_.weights()).nansum(1).masked_fill(rewards.isnan(), NAN));
+  Tensor group_advantages(const RolloutBatch& batch) const {
+    const Tensor rewards = reward_manager_.total(batch);
+    if (options_.multi_objective_aggregation == "normalize_then_sum") {
+      const Tensor each = divide_by_std(subtract_group_mean(batch.rewards, batch.group),
+                                        group_std(batch.rewards, batch.group));
+      return normalize((each * reward_manager_.weights()).nansum(1).masked_fill(rewards.isnan(), NAN));
     }
-    Tensor centred = centred_in_group(rewards, group);
-    if (own_.scale_rewards == "none") return centred;
-    return scaled_by(centred,
-                     own_.scale_rewards == "group" ? spread_in_group(rewards, group) : nan_std(rewards));
+    Tensor centred = subtract_group_mean(rewards, batch.group);
+    if (options_.scale_rewards == "none") return centred;
+    return divide_by_std(
+        centred, options_.scale_rewards == "group" ? group_std(rewards, batch.group) : nan_std(rewards));
   }
 
-  float token_weight(const Counts& counts) const override {
-    if (own_.loss_type == "grpo") return 1 / (counts.episodes_in_batch * counts.episode);
-    if (own_.loss_type == "dr_grpo") {
-      return 1 / (counts.episodes_in_batch * static_cast<float>(own_.generation.max_completion_length));
-    }
-    return 1 / (own_.loss_type == "bnpo" ? counts.batch : counts.mean_batch);
+  /// ReMax's baseline: the reward of each prompt's greedy completion.
+  Tensor greedy_rewards(const RolloutRequest& request) const {
+    GenerationOptions greedy = options_.generation;
+    greedy.num_generations = 1;
+    greedy.temperature = 0;
+    RolloutBatch batch = sample(request, greedy, /*key=*/0, /*tape=*/nullptr);
+    compute_rewards(request, batch);
+    return reward_manager_.total(batch);
   }
 
-  GrpoOptions own_;
+  /// DAPO's dynamic sampling. It drops groups whose rewards are all equal, and samples further prompts until
+  /// the batch is full. The last round fills it with any groups. The metrics cover everything that was
+  /// sampled.
+  RolloutBatch dynamic_sampling(const RolloutRequest& request, RolloutBatch sampled) {
+    RolloutBatch kept;
+    MetricMeans means;
+    for (int64_t round = 1;; ++round) {
+      compute_rewards(request, sampled);
+      means.add(sampled.metrics);
+      const Tensor varies =
+          group_std(reward_manager_.task_reward(sampled), sampled.group).slice(0, 0, {}, sampled.group) > 0;
+      const auto usable = round == options_.max_num_gen_batches ? sampled.groups()
+                                                                : static_cast<int64_t>(number(varies.sum()));
+      std::fill(kept.scored_indices.begin(), kept.scored_indices.end(), -1);
+      kept.append_groups(sampled, varies, std::min(usable, sampled.groups() - kept.groups()));
+      if (kept.groups() == std::ssize(request.prompts)) {
+        kept.metrics = means.means();
+        kept.metrics["num_tokens"] *= static_cast<double>(round);
+        kept.metrics["num_gen_batches"] = static_cast<double>(round);
+        return kept;
+      }
+      sampled = generate(next_request(*request.step));
+    }
+  }
+
+  GrpoOptions options_;
 };
 
 }  // namespace
 
-void GrpoOptions::visit(OptionVisitor& visit) {
-  ReplayOptions::visit(visit);
-  visit("loss_type", loss_type);
-  visit("scale_rewards", scale_rewards);
-  visit("multi_objective_aggregation", multi_objective_aggregation);
-  visit("importance_sampling_level", importance_sampling_level);
-  visit("delta", delta);
-  visit("use_bias_correction_kl", use_bias_correction_kl);
-  visit("entropy_coef", entropy_coef);
-  visit("filter_groups", filter_groups);
-  visit("max_num_gen_batches", max_num_gen_batches);
-  visit("adv_estimator", adv_estimator);
-  visit("gamma", gamma);
-}
-
 void GrpoOptions::check() const {
-  ReplayOptions::check();
+  GroupOptions::check();
   require_one_of("loss_type", loss_type, {"dapo", "grpo", "dr_grpo", "bnpo", "cispo"});
   require_one_of("scale_rewards", scale_rewards, {"group", "batch", "none"});
   require_one_of("multi_objective_aggregation", multi_objective_aggregation,
@@ -140,9 +132,9 @@ void GrpoOptions::check() const {
   require_at_least("max_num_gen_batches", max_num_gen_batches, 1);
   require_between("gamma", gamma, 0, 1);
   if (adv_estimator == "grpo" || adv_estimator == "reinforce_plus_plus_baseline") {
-    require_group(fmt::format("The {} advantage", adv_estimator));
+    require_group(*this, fmt::format("The {} advantage", adv_estimator));
   }
-  if (filter_groups) require_group("filter_groups");
+  if (filter_groups) require_group(*this, "filter_groups");
   require(!filter_groups || adv_estimator != "remax",
           "filter_groups cannot be used with the remax advantage.");
   require(gamma == 1 || (adv_estimator == "reinforce_plus_plus" && importance_sampling_level == "token"),

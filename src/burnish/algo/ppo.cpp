@@ -1,155 +1,133 @@
 #include "burnish/algo/ppo.h"
 
 #include "burnish/algo/advantages.h"
+#include "burnish/algo/proximal_algorithm.h"
 #include "burnish/core/numbers.h"
 
 namespace burnish {
 namespace {
 
-PolicyLoss ppo_loss(const PpoOptions& options, bool shares_trunk) {
-  PolicyLoss loss = options.policy_loss();
-  loss.value_coefficient = shares_trunk ? options.vf_coef : 0;
+std::unique_ptr<PolicyLoss> ppo_loss(const PpoOptions& options, bool has_value_head) {
+  ClippedLossOptions loss = proximal_loss_options(options);
+  loss.value_coefficient = has_value_head ? options.vf_coef : 0;
   loss.value_clip = options.cliprange_value;
-  return loss;
+  return make_clipped_loss(loss);
 }
 
-class Ppo final : public MiniBatched {
+class Ppo final : public ProximalAlgorithm {
  public:
   Ppo(const PpoOptions& options, const Models& models)
-      : MiniBatched(options, models, Reference(models, options.kl_coef != 0),
-                    ppo_loss(options, models.second == nullptr),
-                    /*fills_tape=*/models.second == nullptr || options.num_mini_batches == 1),
-        own_(options),
+      : ProximalAlgorithm(options, models, Reference(models, options.kl_coef != 0),
+                          ppo_loss(options, models.critic == nullptr),
+                          /*can_use_tape=*/models.critic == nullptr || options.num_mini_batches == 1),
+        options_(options),
         kl_coefficient_(options.kl_coef) {
-    if (models.second == nullptr) {
+    if (models.critic == nullptr) {
       require(policy().heads().has_values(), "PPO needs a policy with a value head, or a separate critic.");
       require(!options.critic_learning_rate,
               "critic_learning_rate is for a separate critic: set value_model_path too.");
       return;
     }
-    require_one_score(*models.second, "PPO's critic");
-    require(models.second->config().vocabulary >= policy().config().vocabulary,
+    require_one_score(*models.critic, "PPO's critic");
+    require(models.critic->config().vocabulary >= policy().config().vocabulary,
             "PPO's critic has a smaller vocabulary than the policy. They must share a tokenizer.");
-    critic_.emplace(*models.second, state_->second_optimizer, options.optimizer,
-                    options.critic_learning_rate.value_or(options.schedule.learning_rate));
-  }
-
-  MemoryNeeds memory_needs() const override {
-    MemoryNeeds needs = Rl::memory_needs();
-    if (critic_) needs.models.push_back(&critic_->model());
-    return needs;
+    critic_ = &add_trained_model({"critic", *models.critic, state_->optimizers["critic"], options.optimizer,
+                                  options.critic_learning_rate.value_or(options.schedule.learning_rate)});
   }
 
   void start() override {
-    Rl::start();
-    if (critic_) critic_->start();
-    kl_coefficient_ = own_.kl_coef;
+    RlAlgorithm::start();
+    kl_coefficient_ = options_.kl_coef;
   }
 
-  void carry_position(const Archive& archive) override {
-    Rl::carry_position(archive);
+  void serialize_position(const Archive& archive) override {
+    RlAlgorithm::serialize_position(archive);
     // A fixed coefficient is an option, which a resumed run may change.
-    if (own_.adap_kl_ctrl) archive.value("kl_coefficient", kl_coefficient_);
-  }
-
-  void carry_tensors(const Archive& archive) override {
-    Rl::carry_tensors(archive);
-    if (critic_) critic_->carry(archive["critic"], /*is_policy=*/false);
-  }
-
-  void carry_other_weights(const Archive& archive) override {
-    optimizer_.carry_weights(archive["policy"], /*is_policy=*/true);
-    if (critic_) critic_->carry_weights(archive["critic"], /*is_policy=*/false);
+    if (options_.adap_kl_ctrl) archive.value("kl_coefficient", kl_coefficient_);
   }
 
  private:
-  Lesson study(const Occasion& occasion) override {
-    Lesson lesson{.experience = collector_.sample(occasion)};
-    Experience& experience = lesson.experience;
-    const Tensor reference = start_reference(occasion, experience);
-    const Tensor flat_values = start_values(occasion.runner, experience);
-    collector_.judge(occasion, experience);
-    lesson.metrics = collector_.metrics(experience);
-
-    const Tensor scores = collector_.total(experience) -
-                          own_.missing_eos_penalty.value_or(0) * experience.stopped().logical_not();
-    const Tensor mask = experience.layout().mask() * scores.isnan().logical_not().unsqueeze(1);
-    Tensor rewards = on_last_token(scores.nan_to_num(), mask);
-    if (reference.defined()) {
-      const Tensor log_ratios = experience.sampled_log_probs() - by_episode(experience, reference);
-      rewards = rewards - kl_penalties(log_ratios, mask, occasion.mode(), lesson.metrics);
-    }
-    lesson.metrics["objective/scores"] = number(scores.nanmean());
-    lesson.metrics["objective/rlhf_reward"] = mean_of(rewards.sum(1));
-    if (own_.whiten_rewards) rewards = whiten(rewards, mask, /*keep_mean=*/true);
-
-    const Tensor values = by_episode(experience, flat_values);
-    const Tensor advantages = generalised_advantages(rewards, values, mask, own_.gamma, own_.lam);
-    lesson.targets = {
-        .advantages = whiten(advantages, mask), .old_values = values, .returns = advantages + values};
-    return lesson;
+  void score(const RolloutRequest& request, RolloutBatch& batch) override {
+    const Tensor values = predict_values(request.runner, batch);
+    RlAlgorithm::score(request, batch);
+    batch.loss_inputs.old_values = batch.padded(values);
   }
 
-  Tensor start_values(Runner& runner, const Experience& experience) const {
-    const Meter::Span phase = runner.meter().phase("score");
-    return runner
-        .values(critic_ ? critic_->model() : policy(), experience.sequences,
-                critic_ ? nullptr : experience.tape)
+  void estimate_advantages(RolloutBatch& batch, Mode mode) override {
+    LossInputs& inputs = batch.loss_inputs;
+    const Tensor scores = reward_manager_.total(batch) -
+                          options_.missing_eos_penalty.value_or(0) * batch.stopped().logical_not();
+    const Tensor mask = batch.layout().mask() * scores.isnan().logical_not().unsqueeze(1);
+    Tensor rewards = on_last_token(scores.nan_to_num(), mask);
+    if (inputs.reference_log_probs.defined())
+      rewards = rewards -
+                kl_penalties(inputs.old_log_probs - inputs.reference_log_probs, mask, mode, batch.metrics);
+    batch.metrics["objective/scores"] = number(scores.nanmean());
+    batch.metrics["objective/rlhf_reward"] = mean_of(rewards.sum(1));
+    if (options_.whiten_rewards) rewards = whiten(rewards, mask, /*keep_mean=*/true);
+
+    const Tensor advantages = gae(rewards, inputs.old_values, mask, options_.gamma, options_.lam);
+    inputs.advantages = whiten(advantages, mask);
+    inputs.returns = advantages + inputs.old_values;
+  }
+
+  Metrics critic_pass(ModelRunner& runner, const RolloutBatch& batch,
+                      const std::vector<WeightedEpisode>& episodes, Step* step) override {
+    if (critic_ == nullptr) return {};
+    Metrics metrics = value_loss_pass(runner, batch, episodes, step ? Mode::train : Mode::evaluate);
+    if (step) metrics["critic/grad_norm"] = step->update(*critic_, metrics.at("loss"));
+    return metrics;
+  }
+
+  Tensor predict_values(ModelRunner& runner, const RolloutBatch& batch) const {
+    const Profiler::Span phase = runner.profiler().phase("score");
+    return runner.values(critic_ ? critic_->model : policy(), batch.sequences, critic_ ? nullptr : batch.tape)
         .squeeze(1);
   }
 
-  /// Each token's penalty. In training, an adaptive coefficient then moves towards the target for the next
-  /// rollout.
+  /// Returns each token's KL penalty. In training it also adapts the coefficient for the next rollout.
   Tensor kl_penalties(const Tensor& log_ratios, const Tensor& mask, Mode mode, Metrics& metrics) {
-    const Tensor kl = estimate_kl(own_.kl_estimator, log_ratios) * mask;
+    const Tensor kl = estimate_kl(options_.kl_estimator, log_ratios) * mask;
     const double coefficient = kl_coefficient_;
     const double per_sequence = number(kl.sum() / mask.any(1).sum().clamp_min(1));
     metrics["kl"] = number(kl.sum() / mask.sum().clamp_min(1));
     metrics["objective/kl"] = per_sequence;
     metrics["objective/kl_coef"] = coefficient;
     metrics["objective/non_score_reward"] = -coefficient * per_sequence;
-    if (own_.adap_kl_ctrl && mode == Mode::learn) {
-      const double error = std::clamp(per_sequence / own_.kl_target - 1, -0.2, 0.2);
-      kl_coefficient_ *= 1 + error * static_cast<double>(mask.size(0)) / own_.kl_horizon;
+    if (options_.adap_kl_ctrl && mode == Mode::train) {
+      const double error = std::clamp(per_sequence / options_.kl_target - 1, -0.2, 0.2);
+      kl_coefficient_ *=
+          1 + error * static_cast<double>(mask.size(0)) / static_cast<double>(options_.kl_horizon);
     }
     return coefficient * kl;
   }
 
-  Metrics teach_others(Runner& runner, const Lesson& lesson, const std::vector<Draw>& draws,
-                       Step* step) override {
-    if (!critic_) return {};
-    Metrics metrics = lesson.teach_critic(runner, critic_->model(), own_.vf_coef, own_.cliprange_value, draws,
-                                          step ? Mode::learn : Mode::evaluate);
-    if (step) metrics["critic/grad_norm"] = step->update_quietly(*critic_, metrics.at("loss"));
-    return metrics;
+  Metrics value_loss_pass(ModelRunner& runner, const RolloutBatch& batch,
+                          std::vector<WeightedEpisode> episodes, Mode mode) const {
+    const Profiler::Span phase = runner.profiler().phase("train");
+    sort_by_index(episodes);
+    const MiniBatch mini_batch(batch, episodes);
+    const LossInputs inputs =
+        mini_batch.inputs.map([&](const Tensor& values) { return values.to(critic_->model.device()); });
+    const double clip = options_.cliprange_value;
+    const auto loss = [&](const TokenOutputs& outputs, const LossChunk& chunk) {
+      const LossInputs part = inputs.map([&](const Tensor& values) { return chunk.outputs.of(values); });
+      return options_.vf_coef * (value_losses(outputs.values.squeeze(1), part, clip) * part.weights).sum();
+    };
+    const ModelOutput output = runner.run(critic_->model, mini_batch.sequences, {.compute = loss}, mode);
+    return {{"loss", number(output.loss)},
+            {"loss/value_avg", mean_of(value_losses(output.outputs.values.squeeze(1), inputs, clip))}};
   }
 
-  PpoOptions own_;
-  std::optional<Optimizer> critic_;
+  PpoOptions options_;
+  const TrainedModel* critic_ = nullptr;
   double kl_coefficient_;
 };
 
 }  // namespace
 
-void PpoOptions::visit(OptionVisitor& visit) {
-  MiniBatchOptions::visit(visit);
-  visit("total_episodes", total_episodes);
-  visit("kl_coef", kl_coef);
-  visit("kl_estimator", kl_estimator);
-  visit("adap_kl_ctrl", adap_kl_ctrl);
-  visit("kl_target", kl_target);
-  visit("kl_horizon", kl_horizon);
-  visit("cliprange_value", cliprange_value);
-  visit("vf_coef", vf_coef);
-  visit("gamma", gamma);
-  visit("lam", lam);
-  visit("whiten_rewards", whiten_rewards);
-  visit("missing_eos_penalty", missing_eos_penalty);
-  visit("critic_learning_rate", critic_learning_rate);
-}
-
 void PpoOptions::check() const {
-  MiniBatchOptions::check();
+  ProximalOptions::check();
   require_at_least("total_episodes", total_episodes.value_or(1), 1);
   require_at_least("kl_coef", kl_coef, 0);
   require_one_of("kl_estimator", kl_estimator, {"k1", "k2", "k3"});
@@ -164,11 +142,10 @@ void PpoOptions::check() const {
 }
 
 std::unique_ptr<Algorithm> make_algorithm(const PpoOptions& options, const Models& models) {
-  PpoOptions settled = options;
-  if (options.total_episodes && options.max_steps <= 0) {
-    settled.max_steps = divide_up(*options.total_episodes, options.rollout_completions());
-  }
-  return std::make_unique<Ppo>(settled, models);
+  PpoOptions resolved = options;
+  if (options.total_episodes && options.max_steps <= 0)
+    resolved.max_steps = divide_up(*options.total_episodes, rollout_completions(options));
+  return std::make_unique<Ppo>(resolved, models);
 }
 
 }  // namespace burnish

@@ -2,127 +2,285 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 
-#include "burnish/train/evaluation.h"
+#include "burnish/rollout/generate.h"
 
 namespace burnish {
 namespace {
 
-PromptDataset& as_prompts(Dataset& dataset) {
-  auto* prompts = dynamic_cast<PromptDataset*>(&dataset);
-  require(prompts != nullptr, "An RL trainer needs a dataset that gives rewards.");
-  return *prompts;
+RewardFunctions& required(RewardFunctions* rewards) {
+  require(rewards != nullptr, "An RL trainer needs reward functions beside its dataset.");
+  return *rewards;
 }
 
-/// Each judged completion's advantage, as the mean over its tokens, or 0 if it is masked.
-std::vector<float> advantages_as_judged(const Lesson& lesson, int64_t judged) {
-  const Experience& experience = lesson.experience;
-  const Tensor lengths = experience.layout().lengths();
-  const Tensor sums = (lesson.targets.advantages * experience.layout().mask()).sum(1);
-  const std::vector<float> means = to_vector<float>(sums / lengths.clamp_min(1));
-  std::vector<float> values(judged, NAN);
-  for (int64_t episode = 0; episode < experience.size(); ++episode) {
-    if (experience.places[episode] >= 0) values[experience.places[episode]] = means[episode];
+/// Gives the reward functions' log each completion's advantage, as the mean over its tokens, or 0 if it is
+/// masked.
+void log_advantages(const RolloutRequest& request, const RolloutBatch& batch) {
+  const Ragged layout = batch.layout();
+  const Tensor sums = (batch.loss_inputs.advantages * layout.mask()).sum(1);
+  const std::vector<float> means = to_vector<float>(sums / layout.lengths().clamp_min(1));
+  std::vector<float> advantages(request.prompts.size() * batch.group, NAN);
+  for (int64_t index = 0; index < batch.size(); ++index) {
+    if (batch.scored_indices[index] >= 0) advantages[batch.scored_indices[index]] = means[index];
   }
-  return values;
+  request.rewards.log_advantages(advantages);
+}
+
+/// Moves the episodes that have no advantage to the end, and counts them.
+int64_t partition_by_advantage(std::vector<WeightedEpisode>& episodes, const Tensor& advantages) {
+  const std::vector<int64_t> is_nonzero = to_vector<int64_t>(advantages.ne(0).any(1));
+  const auto has_advantage = [&](const WeightedEpisode& episode) { return is_nonzero[episode.index] != 0; };
+  return episodes.end() - std::stable_partition(episodes.begin(), episodes.end(), has_advantage);
 }
 
 }  // namespace
 
-Rl::Rl(const RlOptions& options, const Models& models, Reference reference, const PolicyLoss& loss,
-       bool fills_tape)
-    : state_(models.state),
-      options_(options),
-      loss_(loss),
-      optimizer_(models.policy, state_->policy_optimizer, options.optimizer, options.schedule.learning_rate),
-      reference_(std::move(reference)),
-      collector_(models.policy, options_, fills_tape) {
-  require_language_head(models.policy, "The policy");
+Metrics RlAlgorithm::step(Step& step) {
+  // With TRL's batch options, a step may train on a part of a rollout, or on several.
+  while (needs_rollout(step)) {
+    const RolloutRequest request = next_request(step);
+    RolloutBatch batch = generate(request);
+    score(request, batch);
+    estimate_advantages(batch, Mode::train);
+    log_advantages(request, batch);
+    enqueue(std::move(batch));
+  }
+  return update(step);
 }
 
-Cadence Rl::cadence() const {
-  const bool shuffles = options_.shuffle_dataset && options_.train_sampling_strategy == "random";
-  const int64_t group = options_.num_generations_eval.value_or(options_.generation.num_generations);
-  // Generation is fast only for many sequences, so an evaluation takes at least as many as a rollout.
-  const int64_t evaluated = std::max(options_.per_device_eval_batch_size, options_.rollout_completions());
-  return {.rows = options_.rollout_prompts(),
-          .evaluation_rows = std::max<int64_t>(evaluated / group, 1),
-          .order = {.kind = shuffles ? RowOrder::Kind::continued : RowOrder::Kind::sequential,
-                    .seed = options_.data_seed.value_or(options_.seed)}};
+RolloutBatch RlAlgorithm::generate(const RolloutRequest& request) {
+  if (request.mode() == Mode::train) {
+    const RandomKey key = derive_key(purpose_key(rl_options_.seed, Purpose::sampling), rollouts_++);
+    return sample(request, rl_options_.generation, key, fills_tape_ ? &request.runner.tape() : nullptr);
+  }
+  // Every evaluation uses the same random numbers, so only the model differs between two of them.
+  GenerationOptions generation = rl_options_.generation;
+  generation.num_generations = rl_options_.num_generations_eval.value_or(generation.num_generations);
+  const RandomKey key =
+      derive_key(purpose_key(rl_options_.seed, Purpose::evaluation), request.prompts.front().row);
+  return sample(request, generation, key, /*tape=*/nullptr);
 }
 
-MemoryNeeds Rl::memory_needs() const {
-  return {.models = with_reference({&policy()}, reference_),
-          .generated_tokens = options_.rollout_completions() * options_.generation.max_completion_length,
-          .fills_tape = collector_.fills_tape()};
+void RlAlgorithm::score(const RolloutRequest& request, RolloutBatch& batch) {
+  const Tensor reference = reference_log_probs(request.runner, batch);
+  compute_rewards(request, batch);
+  batch.loss_inputs.old_log_probs = batch.sampled_log_probs();
+  batch.loss_inputs.reference_log_probs = batch.padded(reference);
 }
 
-void Rl::start() {
-  optimizer_.start();
-  collector_.start();
-  shuffles_ = 0;
-}
-
-void Rl::carry_position(const Archive& archive) {
-  collector_.carry(archive);
-  archive.value("shuffles", shuffles_);
-}
-
-void Rl::carry_tensors(const Archive& archive) {
-  optimizer_.carry(archive["policy"], /*is_policy=*/true);
-  reference_.carry(archive["reference"]);
-}
-
-Occasion Rl::next_occasion(Step& step) const {
-  const int64_t rows = cadence().rows;
-  return {step.runner, as_prompts(step.feed.dataset()), step.take(rows, rows), &step};
-}
-
-Lesson Rl::study_and_tell(const Occasion& occasion) {
-  Lesson lesson = study(occasion);
-  lesson.targets.old_log_probs = lesson.experience.sampled_log_probs();
-  lesson.temperature = loss_.temperature;
-  occasion.dataset.advantages(
-      advantages_as_judged(lesson, std::ssize(occasion.prompts) * lesson.experience.group));
-  return lesson;
-}
-
-Lesson Rl::next_lesson(Step& step) {
-  return study_and_tell(next_occasion(step));
-}
-
-Metrics Rl::evaluate(Runner& runner, Dataset& dataset) {
+Metrics RlAlgorithm::evaluate(ModelRunner& runner, const Task& task) {
+  const auto terminated_length = [](const char* statistic) {
+    return fmt::format("completions/{}_terminated_length", statistic);
+  };
   EvaluationMetrics metrics;
-  for_each_batch(dataset, cadence().evaluation_rows, [&](const std::vector<Example>& examples) {
-    Lesson lesson = study_and_tell({runner, as_prompts(dataset), examples});
-    lesson.metrics.merge(examine(runner, lesson));
-    const double tokens = number(lesson.experience.layout().lengths().sum());
+  for_each_batch(task.dataset, batch_shape().evaluation_rows, [&](const std::vector<Example>& examples) {
+    const RolloutRequest request{runner, required(task.rewards), examples};
+    RolloutBatch batch = generate(request);
+    score(request, batch);
+    estimate_advantages(batch, Mode::evaluate);
+    log_advantages(request, batch);
+    batch.metrics.merge(evaluate_loss(runner, batch));
+
+    const double tokens = number(batch.layout().lengths().sum());
     Metrics counts{{"entropy", tokens}, {"kl", tokens}};
-    // A batch in which no completion stopped says nothing of those that did.
-    const double stopped = number(lesson.experience.stopped().sum());
-    for (const char* name : {"mean", "min", "max"})
-      counts[fmt::format("completions/{}_terminated_length", name)] = stopped;
-    metrics.add(lesson.metrics, examples.size(), counts);
+    // A batch in which no completion stopped must not count towards the lengths of those that did.
+    for (const char* statistic : {"mean", "min", "max"})
+      counts[terminated_length(statistic)] = number(batch.stopped().sum());
+    metrics.add(batch.metrics, examples.size(), counts);
   });
   Metrics totals = metrics.totals();
-  for (const char* name : {"mean", "min", "max"})
-    totals.emplace(fmt::format("completions/{}_terminated_length", name), 0);
+  for (const char* statistic : {"mean", "min", "max"}) totals.emplace(terminated_length(statistic), 0);
   return totals;
 }
 
-Tensor Rl::start_reference(const Occasion& occasion, const Experience& experience) const {
+RolloutRequest RlAlgorithm::next_request(Step& step) const {
+  const int64_t rows = batch_shape().rows;
+  return {step.runner, required(step.rewards), step.take(rows, rows), &step};
+}
+
+RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const GenerationOptions& generation,
+                                 RandomKey key, Tape* tape) const {
+  ModelRunner& runner = request.runner;
+  const Profiler::Span phase = runner.profiler().phase("generate");
+  std::vector<Tokens> prompts(request.prompts.size());
+  std::transform(request.prompts.begin(), request.prompts.end(), prompts.begin(),
+                 [](const Example& example) { return example.sequences.at(0).tokens; });
+  RolloutBatch batch{.group = generation.num_generations,
+                     .temperature = static_cast<float>(generation.temperature),
+                     .tape = tape};
+  runner.retry_on_oom([&] {
+    batch.episodes = burnish::generate(
+        {policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh()}, prompts, key);
+  });
+  for (const Episode& episode : batch.episodes) {
+    batch.rows.push_back(request.prompts[batch.size() / batch.group].row);
+    Sequence& sequence = batch.sequences.emplace_back(episode.sequence());
+    if (rl_options_.mask_truncated_completions && !episode.stopped) sequence.outputs.clear();
+  }
+  return batch;
+}
+
+void RlAlgorithm::compute_rewards(const RolloutRequest& request, RolloutBatch& batch) const {
+  const Profiler::Span phase = request.runner.profiler().phase("reward");
+  reward_manager_.compute_rewards(request.rewards, batch);
+}
+
+Tensor RlAlgorithm::reference_log_probs(ModelRunner& runner, const RolloutBatch& batch) const {
   if (reference_.model() == nullptr) return {};
-  const Meter::Span phase = occasion.runner.meter().phase("score");
-  return occasion.runner.score(*reference_.model(), experience.sequences, loss_.temperature).log_probs;
+  const Profiler::Span phase = runner.profiler().phase("score");
+  return runner.score(*reference_.model(), batch.sequences, batch.temperature).log_probs;
 }
 
-std::vector<int64_t> Rl::shuffled(const Lesson& lesson) {
-  const RandomKey key = derive_key(purpose_key(options_.seed, Purpose::shuffling), shuffles_++);
-  return to_vector<int64_t>(
-      at::randperm(lesson.experience.size(), at::detail::createCPUGenerator(key), at::kLong));
+std::vector<int64_t> RlAlgorithm::shuffled_episodes(const RolloutBatch& batch) {
+  const RandomKey key = derive_key(purpose_key(rl_options_.seed, Purpose::shuffling), shuffles_++);
+  return to_vector<int64_t>(at::randperm(batch.size(), at::detail::createCPUGenerator(key), at::kLong));
 }
 
-Tensor by_episode(const Experience& experience, const Tensor& flat) {
-  return flat.defined() ? experience.layout().pad(flat.to(at::kCPU)) : flat;
+Metrics RlAlgorithm::policy_pass(ModelRunner& runner, const RolloutBatch& batch,
+                                 std::vector<WeightedEpisode> episodes, Mode mode) const {
+  const Profiler::Span phase = runner.profiler().phase("train");
+  sort_by_index(episodes);
+  const int64_t untrained =
+      loss_->is_zero_without_advantage() ? partition_by_advantage(episodes, batch.loss_inputs.advantages) : 0;
+  MiniBatch mini_batch(batch, episodes);
+  if (batch.is_on_policy) mini_batch.inputs.old_log_probs.reset();
+  const LossInputs inputs =
+      mini_batch.inputs.map([&](const Tensor& values) { return values.to(policy().device()); });
+
+  const auto compute = [&](const TokenOutputs& outputs, const LossChunk& chunk) {
+    return loss_->compute(outputs, inputs.map([&](const Tensor& values) { return chunk.outputs.of(values); }),
+                          chunk.by_sequence);
+  };
+  const Loss loss{.compute = compute,
+                  .per_token = loss_->is_per_token(inputs),
+                  .untrained = untrained,
+                  .temperature = batch.temperature};
+  const ModelOutput output =
+      runner.run(policy(), mini_batch.sequences, loss, mode, batch.is_on_policy ? batch.tape : nullptr);
+  Metrics metrics = loss_->metrics(output.outputs.to(at::kCPU), mini_batch.inputs, mini_batch.layout);
+  metrics["loss"] = number(output.loss);
+  return metrics;
+}
+
+RlAlgorithm::RlAlgorithm(const RlOptions& options, const Models& models, Reference reference,
+                         std::unique_ptr<PolicyLoss> loss, bool can_use_tape)
+    : Algorithm(options),
+      state_(models.state),
+      rl_options_(options),
+      trained_policy_(add_trained_model({"policy", models.policy, state_->optimizers["policy"],
+                                         options.optimizer, options.schedule.learning_rate})),
+      reference_(reference),
+      reward_manager_(rl_options_),
+      loss_(std::move(loss)),
+      // Generation has no dropout, so its activations are not those that training with dropout needs.
+      fills_tape_(can_use_tape && options.reuse_rollout_activations && !policy().has_dropout() &&
+                  policy().stages().size() == 1) {
+  require_language_head(models.policy, "The policy");
+}
+
+BatchShape RlAlgorithm::batch_shape() const {
+  const RlOptions& options = rl_options_;
+  const bool shuffles = options.shuffle_dataset && options.train_sampling_strategy == "random";
+  const int64_t group = options.num_generations_eval.value_or(options.generation.num_generations);
+  // Generation is fast only for many sequences, so an evaluation takes at least as many as a rollout.
+  const int64_t evaluated = std::max(options.per_device_eval_batch_size, rollout_completions(options));
+  return {.rows = rollout_prompts(options),
+          .evaluation_rows = std::max<int64_t>(evaluated / group, 1),
+          .order = {.kind = shuffles ? RowOrder::Kind::shuffle_continued : RowOrder::Kind::sequential,
+                    .seed = static_cast<uint64_t>(options.data_seed.value_or(options.seed))}};
+}
+
+MemoryNeeds RlAlgorithm::memory_needs() const {
+  MemoryNeeds needs = reference_.added_to(Algorithm::memory_needs());
+  needs.generated_tokens = rollout_completions(rl_options_) * rl_options_.generation.max_completion_length;
+  needs.fills_tape = fills_tape_;
+  return needs;
+}
+
+void RlAlgorithm::start() {
+  Algorithm::start();
+  rollouts_ = 0;
+  shuffles_ = 0;
+}
+
+void RlAlgorithm::serialize_position(const Archive& archive) {
+  archive.value("rollouts", rollouts_);
+  archive.value("shuffles", shuffles_);
+}
+
+void RlAlgorithm::serialize_tensors(const Archive& archive) {
+  Algorithm::serialize_tensors(archive);
+  reference_.serialize(archive["reference"]);
+}
+
+MiniBatch::MiniBatch(const RolloutBatch& batch, const std::vector<WeightedEpisode>& episodes) {
+  std::vector<int64_t> indices;
+  std::vector<float> weights;
+  std::vector<float> entropy_weights;
+  for (const WeightedEpisode& episode : episodes) {
+    sequences.push_back(batch.sequences[episode.index]);
+    indices.push_back(episode.index);
+    weights.push_back(episode.weight);
+    entropy_weights.push_back(episode.entropy_weight);
+  }
+  layout = outputs_by_sequence(sequences);
+  const Tensor rows = to_tensor(indices);
+  inputs = batch.loss_inputs.map(
+      [&](const Tensor& padded) { return layout.flatten(padded.index_select(0, rows)); });
+  inputs.weights = layout.repeat_per_element(to_tensor(weights));
+  inputs.entropy_weights = layout.repeat_per_element(to_tensor(entropy_weights));
+  inputs.lengths = layout.repeat_per_element(layout.lengths());
+}
+
+void sort_by_index(std::vector<WeightedEpisode>& episodes) {
+  std::stable_sort(
+      episodes.begin(), episodes.end(),
+      [](const WeightedEpisode& one, const WeightedEpisode& other) { return one.index < other.index; });
+}
+
+int64_t rollout_completions(const RlOptions& options) {
+  return options.generation_batch_size.value_or(
+      options.per_device_train_batch_size *
+      options.steps_per_generation.value_or(options.gradient_accumulation_steps));
+}
+
+int64_t rollout_batches(const RlOptions& options) {
+  return rollout_completions(options) / options.per_device_train_batch_size;
+}
+
+int64_t rollout_prompts(const RlOptions& options) {
+  return rollout_completions(options) / options.generation.num_generations;
+}
+
+void require_group(const RlOptions& options, std::string_view method) {
+  require(options.generation.num_generations >= 2,
+          "{} compares the completions of a prompt, so num_generations must be at least 2, but is {}.",
+          method, options.generation.num_generations);
+}
+
+void RlOptions::check() const {
+  TrainingOptions::check();
+  generation.check();
+  const int64_t completions = rollout_completions(*this);
+  require_positive("temperature", generation.temperature);
+  require_at_least("num_generations_eval", num_generations_eval.value_or(1), 1);
+  require_at_least("steps_per_generation", steps_per_generation.value_or(1), 1);
+  require_at_least("generation_batch_size", completions, 1);
+  require_at_least("epsilon_high", epsilon_high.value_or(0), 0);
+  require_between("overlong_buffer_len", overlong_buffer_len, 0, generation.max_completion_length);
+  require(completions % per_device_train_batch_size == 0,
+          "generation_batch_size, {}, must be a multiple of per_device_train_batch_size, {}.", completions,
+          per_device_train_batch_size);
+  require(steps_per_generation.value_or(rollout_batches(*this)) == rollout_batches(*this),
+          "generation_batch_size and steps_per_generation disagree. Set only one of them.");
+  require(completions % generation.num_generations == 0,
+          "A rollout has {} completions (per_device_train_batch_size times steps_per_generation, or else "
+          "gradient_accumulation_steps), which must be a multiple of num_generations, {}.",
+          completions, generation.num_generations);
+  require(!reward_weights || reward_names.empty() || reward_weights->size() == reward_names.size(),
+          "reward_weights must have one weight for each of the {} reward functions.", reward_names.size());
+  require(train_sampling_strategy != "group_by_length",
+          "train_sampling_strategy cannot be group_by_length in an RL trainer, which learns lengths only as "
+          "it generates.");
 }
 
 }  // namespace burnish

@@ -1,61 +1,120 @@
 #pragma once
 
-#include "burnish/algo/collector.h"
-#include "burnish/algo/lesson.h"
-#include "burnish/algo/reference.h"
+#include "burnish/algo/models.h"
+#include "burnish/algo/reward_manager.h"
+#include "burnish/train/algorithm.h"
 
 namespace burnish {
 
-/// What the RL trainers share. Each says how a rollout becomes a lesson; `Replaying` and `MiniBatched` say
-/// how a lesson becomes updates.
-class Rl : public Algorithm {
- public:
-  Rl(const RlOptions& options, const Models& models, Reference reference, const PolicyLoss& loss,
-     bool fills_tape);
+/// The completions, the batches and the prompts in a rollout. Batch sizes count completions, as in TRL.
+int64_t rollout_completions(const RlOptions& options);
+int64_t rollout_batches(const RlOptions& options);
+int64_t rollout_prompts(const RlOptions& options);
 
-  const TrainingOptions& options() const final { return options_; }
-  const Model& policy() const final { return optimizer_.model(); }
-  Cadence cadence() const override;
+/// Refuses groups of one completion, because `method` compares the completions of a prompt.
+void require_group(const RlOptions& options, std::string_view method);
+
+/// The prompts of one rollout, and what is needed to generate and score for them.
+struct RolloutRequest {
+  ModelRunner& runner;
+  RewardFunctions& rewards;
+  std::vector<Example> prompts;
+  Step* step = nullptr;  ///< Null in an evaluation.
+
+  Mode mode() const { return step ? Mode::train : Mode::evaluate; }
+};
+
+/// An episode in an update, with the weights that each of its tokens has there.
+struct WeightedEpisode {
+  int64_t index = 0;  ///< In its rollout batch.
+  float weight = 0;
+  float entropy_weight = 0;
+};
+
+/// What all RL trainers share. `step` runs generate, score, estimate advantages, update. An algorithm
+/// supplies `estimate_advantages` and a `PolicyLoss`. It derives from `GroupAlgorithm` or
+/// `ProximalAlgorithm`, which decide how a rollout is divided into updates.
+class RlAlgorithm : public Algorithm {
+ public:
+  Metrics step(Step& step) final;
+  Metrics evaluate(ModelRunner& runner, const Task& task) final;
+
+  BatchShape batch_shape() const override;
   MemoryNeeds memory_needs() const override;
   void start() override;
-  void carry_position(const Archive& archive) override;
-  void carry_tensors(const Archive& archive) override;
-  Metrics evaluate(Runner& runner, Dataset& dataset) final;
+  void serialize_position(const Archive& archive) override;
+  void serialize_tensors(const Archive& archive) override;
 
  protected:
-  /// Generates, scores, and estimates advantages.
-  virtual Lesson study(const Occasion& occasion) = 0;
+  /// `can_use_tape` says that the first update after a rollout trains on all of it, and on nothing else.
+  RlAlgorithm(const RlOptions& options, const Models& models, Reference reference,
+              std::unique_ptr<PolicyLoss> loss, bool can_use_tape);
 
-  /// The loss on a whole lesson, as one batch, with no update.
-  virtual Metrics examine(Runner& runner, const Lesson& lesson) = 0;
+  // The stages of a step, in order.
 
-  /// Studies the step's next prompts.
-  Lesson next_lesson(Step& step);
+  /// Samples completions of the request's prompts.
+  virtual RolloutBatch generate(const RolloutRequest& request);
 
-  /// The step's next prompts.
-  Occasion next_occasion(Step& step) const;
+  /// Computes the rewards, and the reference's log-probabilities if there is a reference.
+  virtual void score(const RolloutRequest& request, RolloutBatch& batch);
 
-  /// The reference's log-probabilities of the completions, flat and on the device, or nothing if there is
-  /// none. A GPU works on them while the host goes on to the rewards.
-  Tensor start_reference(const Occasion& occasion, const Experience& experience) const;
+  /// Sets `loss_inputs.advantages`.
+  virtual void estimate_advantages(RolloutBatch& batch, Mode mode) = 0;
 
-  /// A lesson's episodes, in an order that is drawn anew for each call.
-  std::vector<int64_t> shuffled(const Lesson& lesson);
+  /// Whether the rollouts so far have too few episodes left for the step.
+  virtual bool needs_rollout(const Step& step) const = 0;
+
+  /// Keeps a rollout for `update`.
+  virtual void enqueue(RolloutBatch batch) = 0;
+
+  /// Computes the gradients and steps the optimizers. Returns the step's metrics.
+  virtual Metrics update(Step& step) = 0;
+
+  /// In an evaluation, this replaces `update`. It returns the loss of a whole rollout as one batch.
+  virtual Metrics evaluate_loss(ModelRunner& runner, const RolloutBatch& batch) = 0;
+
+  // Parts of those stages.
+
+  RolloutRequest next_request(Step& step) const;
+  RolloutBatch sample(const RolloutRequest& request, const GenerationOptions& generation, RandomKey key,
+                      Tape* tape) const;
+  void compute_rewards(const RolloutRequest& request, RolloutBatch& batch) const;
+
+  /// Returns a value for each trained token, or an absent tensor if there is no reference. The result is on
+  /// the device and is not waited for, so a GPU can compute it while the host runs the reward functions.
+  Tensor reference_log_probs(ModelRunner& runner, const RolloutBatch& batch) const;
+
+  /// Returns the indices of a batch's episodes, in a new random order at each call.
+  std::vector<int64_t> shuffled_episodes(const RolloutBatch& batch);
+
+  /// Computes the policy's loss on some episodes and, in training, adds its gradients. Returns `loss` and the
+  /// loss's metrics.
+  Metrics policy_pass(ModelRunner& runner, const RolloutBatch& batch, std::vector<WeightedEpisode> episodes,
+                      Mode mode) const;
 
   const std::shared_ptr<TrainingState> state_;
-  const RlOptions options_;
-  const PolicyLoss loss_;
-  Optimizer optimizer_;
+  const RlOptions rl_options_;
+  const TrainedModel& trained_policy_;
   Reference reference_;
-  Collector collector_;
+  const RewardManager reward_manager_;
 
  private:
-  Lesson study_and_tell(const Occasion& occasion);
-
+  std::unique_ptr<PolicyLoss> loss_;
+  bool fills_tape_;
+  int64_t rollouts_ = 0;
   int64_t shuffles_ = 0;
 };
 
-/// [episodes, longest] on the host, from a value for each of the experience's outputs. Absent stays absent.
-Tensor by_episode(const Experience& experience, const Tensor& flat);
+/// Some episodes of a rollout, with their loss inputs flattened in the order of their trained tokens.
+struct MiniBatch {
+  MiniBatch(const RolloutBatch& batch, const std::vector<WeightedEpisode>& episodes);
+
+  std::vector<Sequence> sequences;
+  Ragged layout;
+  LossInputs inputs;
+};
+
+/// Puts the samples of a prompt next to each other, so that a micro-batch computes the prompt once.
+void sort_by_index(std::vector<WeightedEpisode>& episodes);
 
 }  // namespace burnish

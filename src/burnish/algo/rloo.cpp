@@ -1,65 +1,54 @@
 #include "burnish/algo/rloo.h"
 
 #include "burnish/algo/advantages.h"
+#include "burnish/algo/group_algorithm.h"
 
 namespace burnish {
 namespace {
 
-PolicyLoss rloo_loss(const RlooOptions& options) {
-  return {.level = PolicyLoss::Level::sequence_sum,
-          .epsilon_low = options.epsilon,
-          .epsilon_high = options.epsilon_high.value_or(options.epsilon),
-          .temperature = static_cast<float>(options.generation.temperature)};
+std::unique_ptr<PolicyLoss> rloo_loss(const RlooOptions& options) {
+  return make_clipped_loss({.level = ClippedLossOptions::Level::sequence_sum,
+                            .epsilon_low = options.epsilon,
+                            .epsilon_high = options.epsilon_high.value_or(options.epsilon)});
 }
 
-class Rloo final : public Replaying {
+class Rloo final : public GroupAlgorithm {
  public:
   Rloo(const RlooOptions& options, const Models& models)
-      : Replaying(options, models, rloo_loss(options), /*fills_tape=*/true), own_(options) {}
+      : GroupAlgorithm(options, models, rloo_loss(options), /*can_use_tape=*/true), options_(options) {}
 
  private:
-  Lesson study(const Occasion& occasion) override {
-    Lesson lesson{.experience = collector_.sample(occasion)};
-    Experience& experience = lesson.experience;
-    const Tensor reference = start_reference(occasion, experience);
-    collector_.judge(occasion, experience);
-    lesson.metrics = collector_.metrics(experience);
-
-    const Tensor mask = experience.layout().mask();
-    Tensor rewards = collector_.total(experience);
-    if (const auto& range = own_.reward_clip_range) rewards = rewards.clamp(range->front(), range->back());
-    if (reference.defined()) {
-      const Tensor kl = (experience.sampled_log_probs() - by_episode(experience, reference)).sum(1);
-      rewards = rewards - own_.beta * kl;
-      lesson.metrics["kl"] = number(kl.sum() / mask.sum().clamp_min(1));
+  void estimate_advantages(RolloutBatch& batch, Mode /*mode*/) override {
+    LossInputs& inputs = batch.loss_inputs;
+    const Tensor mask = batch.layout().mask();
+    Tensor rewards = reward_manager_.total(batch);
+    if (const auto& range = options_.reward_clip_range)
+      rewards = rewards.clamp(range->front(), range->back());
+    if (inputs.reference_log_probs.defined()) {
+      const Tensor kl = (inputs.old_log_probs - inputs.reference_log_probs).sum(1);
+      rewards = rewards - options_.beta * kl;
+      batch.metrics["kl"] = number(kl.sum() / mask.sum().clamp_min(1));
     }
-    const Tensor advantages = leave_one_out(rewards, experience.group);
-    lesson.targets.advantages =
-        (own_.normalize_advantages ? standardised(advantages) : advantages).nan_to_num().unsqueeze(1) * mask;
-    return lesson;
+    const Tensor advantages = leave_one_out(rewards, batch.group);
+    inputs.advantages =
+        (options_.normalize_advantages ? normalize(advantages) : advantages).nan_to_num().unsqueeze(1) * mask;
   }
 
-  // Each token carries its sequence's loss, so they share one sequence's weight.
-  float token_weight(const Counts& counts) const override {
-    return 1 / (counts.episodes_in_batch * counts.episode);
+  /// Each token has its whole sequence's loss, so a sequence's tokens share one sequence's weight.
+  float token_weight(const TokenCounts& counts) const override {
+    return 1 / (counts.episodes_in_batch * counts.in_episode);
   }
 
-  RlooOptions own_;
+  RlooOptions options_;
 };
 
 }  // namespace
 
-void RlooOptions::visit(OptionVisitor& visit) {
-  ReplayOptions::visit(visit);
-  visit("normalize_advantages", normalize_advantages);
-  visit("reward_clip_range", reward_clip_range);
-}
-
 void RlooOptions::check() const {
-  ReplayOptions::check();
-  require_group("RLOO");
+  GroupOptions::check();
+  require_group(*this, "RLOO");
   require(!reward_clip_range || reward_clip_range->front() <= reward_clip_range->back(),
-          "reward_clip_range must be the least reward, then the greatest.");
+          "reward_clip_range must be the lowest reward and then the highest.");
 }
 
 std::unique_ptr<Algorithm> make_algorithm(const RlooOptions& options, const Models& models) {

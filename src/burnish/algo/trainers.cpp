@@ -28,23 +28,18 @@ auto with_options(const std::string& kind, const Json& json, Use use) {
 
 std::unique_ptr<Algorithm> checked_algorithm(const std::string& kind, const Json& options,
                                              const Models& models) {
-  return with_options(kind, options, [&](const auto& own) { return checked_algorithm(own, models); });
+  return with_options(kind, options, [&](const auto& typed) { return checked_algorithm(typed, models); });
 }
 
 Trainer make_trainer(const std::string& kind, const Json& options, const Models& models) {
-  return Trainer(checked_algorithm(kind, options, models), models.mesh,
-                 {&models.state->policy_optimizer, &models.state->second_optimizer});
+  return Trainer(checked_algorithm(kind, options, models), models.mesh);
 }
 
 void check_options(const std::string& kind, const Json& options, int64_t replicas) {
-  with_options(kind, options, [&](auto own) {
-    own.take_replicas(replicas);
-    own.check();
+  with_options(kind, options, [&](auto typed) {
+    scale_batch_sizes(typed, replicas);
+    typed.check();
   });
-}
-
-Json default_options(const std::string& kind) {
-  return with_options(kind, Json::object(), [](const auto& own) { return OptionVisitor::write(own); });
 }
 
 }  // namespace burnish

@@ -2,21 +2,27 @@
 
 #include <string>
 
-#include "burnish/algo/reference.h"
+#include "burnish/algo/models.h"
 #include "burnish/train/trainer.h"
 
 namespace burnish {
 
-/// An algorithm from one of the option structs: `SftOptions`, `GrpoOptions` and so on.
+/// Turns per-device batch sizes into global ones, because every rank follows the whole batch.
+inline void scale_batch_sizes(TrainingOptions& options, int64_t replicas) {
+  options.per_device_train_batch_size *= replicas;
+  options.per_device_eval_batch_size *= replicas;
+}
+
+/// Makes an algorithm from one of the structs of options, such as `SftOptions` or `GrpoOptions`.
 template <typename Options>
 std::unique_ptr<Algorithm> checked_algorithm(Options options, const Models& models) {
-  options.take_replicas(models.mesh.replicas.size());
+  scale_batch_sizes(options, models.mesh.data_parallel.size());
   options.check();
   return make_algorithm(options, models);
 }
 
-/// A trainer from the same. With several ranks, each makes one and calls it alike, on the whole of the same
-/// data.
+/// Makes a trainer. With several ranks, each makes one and makes the same calls on it, with the whole
+/// dataset.
 template <typename Options>
 Trainer make_trainer(const Options& options, const Models& models) {
   return Trainer(checked_algorithm(options, models), models.mesh);
@@ -28,6 +34,5 @@ std::unique_ptr<Algorithm> checked_algorithm(const std::string& kind, const Json
                                              const Models& models);
 Trainer make_trainer(const std::string& kind, const Json& options, const Models& models);
 void check_options(const std::string& kind, const Json& options, int64_t replicas = 1);
-Json default_options(const std::string& kind);
 
 }  // namespace burnish

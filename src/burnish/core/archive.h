@@ -7,18 +7,19 @@
 
 namespace burnish {
 
-/// Named values and tensors. The tensors are not copies, so they change with what they were taken from.
-struct Archived {
+/// Named values and tensors, as in PyTorch. The tensors are views, not copies.
+struct StateDict {
   Json values = Json::object();
   NamedTensors tensors;
-  std::map<std::string, Slice> slices;  ///< Only in saving. Read again, they are whole tensors.
+  std::map<std::string, Slice> slices;  ///< Only when saving. They are loaded as full tensors.
 };
 
-/// Carries an object's state into an `Archived`, or back. The object names each member once, for both ways.
+/// Saves an object's state to a `StateDict`, or loads it from one. The object's `serialize` method names each
+/// member once, for both directions.
 class Archive {
  public:
-  static Archive saving(Archived& contents) { return {contents, /*loading=*/false, ""}; }
-  static Archive loading(Archived& contents) { return {contents, /*loading=*/true, ""}; }
+  static Archive saving(StateDict& contents) { return {contents, /*loading=*/false, ""}; }
+  static Archive loading(StateDict& contents) { return {contents, /*loading=*/true, ""}; }
 
   bool is_loading() const { return loading_; }
 
@@ -28,7 +29,7 @@ class Archive {
   /// Whether any tensor is there to load.
   bool has_tensors() const;
 
-  /// The archive of a part, whose names start with `part` and a dot.
+  /// A nested archive, whose keys start with `part` and a dot.
   Archive operator[](const std::string& part) const { return {contents_, loading_, prefix_ + part + "."}; }
 
   template <typename T>
@@ -51,22 +52,22 @@ class Archive {
   /// This rank's part of a tensor, which loading fills in place.
   void slice(const std::string& name, const Slice& slice) const;
 
-  /// Many numbers, which are kept as a tensor.
+  /// A long list of numbers, which is stored as a tensor.
   template <typename T>
   void numbers(const std::string& name, std::vector<T>& numbers) const {
-    Tensor held = loading_ ? Tensor() : to_tensor(numbers);
-    tensor(name, held);
-    require(held.defined(), "it has no {}{}", prefix_, name);
-    if (loading_) numbers = to_vector<T>(held);
+    Tensor stored_as = loading_ ? Tensor() : to_tensor(numbers);
+    tensor(name, stored_as);
+    require(stored_as.defined(), "it has no {}{}", prefix_, name);
+    if (loading_) numbers = to_vector<T>(stored_as);
   }
 
  private:
-  Archive(Archived& contents, bool loading, std::string prefix)
+  Archive(StateDict& contents, bool loading, std::string prefix)
       : contents_(contents), loading_(loading), prefix_(std::move(prefix)) {}
 
   const Tensor& stored(const std::string& name, at::IntArrayRef shape) const;
 
-  Archived& contents_;
+  StateDict& contents_;
   bool loading_;
   std::string prefix_;
 };

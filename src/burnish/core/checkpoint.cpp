@@ -14,7 +14,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* manifest_name = "checkpoint.json";
 constexpr const char* format_name = "burnish-checkpoint";
-constexpr uint64_t most_manifest_bytes = 100'000'000;
+constexpr uint64_t max_manifest_bytes = 100'000'000;
 
 Manifest::File describe_file(const fs::path& file) {
   std::ifstream stream(file, std::ios::binary);
@@ -29,17 +29,17 @@ Manifest::File describe_file(const fs::path& file) {
 }
 
 void write_manifest(const fs::path& folder, const Json& values,
-                    std::map<std::string, Manifest::File> sealed) {
+                    std::map<std::string, Manifest::File> synced) {
   for (const auto& entry : fs::recursive_directory_iterator(folder)) {
     const std::string name = entry.path().lexically_relative(folder);
     if (entry.is_directory()) {
       flush_to_disk(entry);
-    } else if (!sealed.contains(name)) {
-      sealed[name] = seal_file(entry);
+    } else if (!synced.contains(name)) {
+      synced[name] = sync_and_checksum(entry);
     }
   }
   Json files = Json::object();
-  for (const auto& [name, file] : sealed) files[name] = {{"bytes", file.bytes}, {"crc32", file.crc32}};
+  for (const auto& [name, file] : synced) files[name] = {{"bytes", file.bytes}, {"crc32", file.crc32}};
   const std::string state = values.dump();
   const Json manifest{{"format", format_name},
                       {"version", checkpoint_version},
@@ -51,17 +51,17 @@ void write_manifest(const fs::path& folder, const Json& values,
   flush_to_disk(folder);
 }
 
-/// Takes a folder out of sight at once, so that a kill cannot leave half of it under its name.
-fs::path set_aside(const fs::path& folder) {
+/// Renames a folder before it is deleted, so that a kill cannot leave half of it under its name.
+fs::path rename_for_removal(const fs::path& folder) {
   fs::path hidden = folder.parent_path() / fmt::format(".{}.removing", folder.filename().string());
   fs::remove_all(hidden);
   if (fs::exists(folder)) fs::rename(folder, hidden);
   return hidden;
 }
 
-/// Returns where the old folder went. If it fails, that one is back in its place.
+/// Returns the old folder's new path. On failure the old folder is put back.
 fs::path replace_folder(const fs::path& folder, const fs::path& replacement) {
-  fs::path hidden = set_aside(folder);
+  fs::path hidden = rename_for_removal(folder);
   try {
     fs::rename(replacement, folder);
   } catch (const fs::filesystem_error&) {
@@ -71,11 +71,11 @@ fs::path replace_folder(const fs::path& folder, const fs::path& replacement) {
   return hidden;
 }
 
-Manifest verified_manifest(const fs::path& folder, FileShare share) {
+Manifest verified_manifest(const fs::path& folder, RankShare share) {
   const fs::path file = folder / manifest_name;
   require(fs::is_regular_file(file), "it has no {}", manifest_name);
-  require(fs::file_size(file) <= most_manifest_bytes, "its {} is over {} bytes", manifest_name,
-          most_manifest_bytes);
+  require(fs::file_size(file) <= max_manifest_bytes, "its {} is over {} bytes", manifest_name,
+          max_manifest_bytes);
   std::ifstream stream(file);
   Manifest manifest = parse_manifest(std::string(std::istreambuf_iterator<char>(stream), {}));
   int64_t index = 0;
@@ -89,7 +89,7 @@ Manifest verified_manifest(const fs::path& folder, FileShare share) {
   return manifest;
 }
 
-Manifest open_checkpoint(const fs::path& folder, FileShare share) {
+Manifest open_checkpoint(const fs::path& folder, RankShare share) {
   try {
     return verified_manifest(folder, share);
   } catch (const std::exception& error) {
@@ -123,43 +123,43 @@ Manifest parse_manifest(std::string_view text) try {
   fail("its {} is damaged ({})", manifest_name, error.what());
 }
 
-Manifest::File seal_file(const fs::path& file) {
+Manifest::File sync_and_checksum(const fs::path& file) {
   flush_to_disk(file);
   return describe_file(file);
 }
 
-void write_checkpoint(const CheckpointPlace& place, const std::vector<PendingFile>& files, const Json& values,
-                      const std::map<std::string, Manifest::File>& sealed) {
-  std::vector<fs::path> doomed{place.staging};
-  const auto tidy = c10::make_scope_exit([&] {
+void write_checkpoint(const CheckpointPaths& paths, const std::vector<PendingFile>& files, const Json& values,
+                      const std::map<std::string, Manifest::File>& synced) {
+  std::vector<fs::path> to_remove{paths.staging};
+  const auto cleanup = c10::make_scope_exit([&] {
     std::error_code ignored;
-    for (const fs::path& folder : doomed) fs::remove_all(folder, ignored);
+    for (const fs::path& folder : to_remove) fs::remove_all(folder, ignored);
   });
   try {
-    fs::create_directories(place.staging);
-    write_files(place.staging, files);
-    write_manifest(place.staging, values, sealed);
-    doomed.push_back(replace_folder(place.folder, place.staging));
-    flush_to_disk(fs::absolute(place.folder).parent_path());
+    fs::create_directories(paths.staging);
+    write_files(paths.staging, files);
+    write_manifest(paths.staging, values, synced);
+    to_remove.push_back(replace_folder(paths.folder, paths.staging));
+    flush_to_disk(fs::absolute(paths.folder).parent_path());
   } catch (const std::exception& error) {
-    fail("{} could not be saved, and the earlier checkpoints are whole. {}", place.folder.string(),
+    fail("{} could not be saved, and the earlier checkpoints are whole. {}", paths.folder.string(),
          error.what());
   }
-  for (const fs::path& folder : place.obsolete) {
+  for (const fs::path& folder : paths.obsolete) {
     try {
-      doomed.push_back(set_aside(folder));
+      to_remove.push_back(rename_for_removal(folder));
     } catch (const fs::filesystem_error& error) {
-      fail("{} is saved, but {} could not be removed: {}.", place.folder.string(), folder.string(),
+      fail("{} is saved, but {} could not be removed: {}.", paths.folder.string(), folder.string(),
            error.code().message());
     }
   }
 }
 
-void verify_checkpoint(const fs::path& folder, FileShare share) {
+void verify_checkpoint(const fs::path& folder, RankShare share) {
   open_checkpoint(folder, share);
 }
 
-Archived read_checkpoint(const fs::path& folder, FileShare share) {
+StateDict read_checkpoint(const fs::path& folder, RankShare share) {
   const Manifest manifest = open_checkpoint(folder, share);
   std::vector<fs::path> files;
   for (const auto& [name, file] : manifest.files) {

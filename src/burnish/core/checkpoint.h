@@ -12,8 +12,8 @@ namespace burnish {
 
 inline constexpr int64_t checkpoint_version = 1;
 
-struct CheckpointPlace {
-  /// A folder beside `folder`. What it holds already becomes part of the checkpoint.
+struct CheckpointPaths {
+  /// A temporary folder beside `folder`. Files that are already in it become part of the checkpoint.
   std::filesystem::path staging;
   std::filesystem::path folder;
   std::vector<std::filesystem::path> obsolete;  ///< Removed once the new checkpoint is safe.
@@ -32,24 +32,24 @@ struct Manifest {
 Manifest parse_manifest(std::string_view text);
 
 /// Flushes a file to the disk, and gives its entry in a manifest.
-Manifest::File seal_file(const std::filesystem::path& file);
+Manifest::File sync_and_checksum(const std::filesystem::path& file);
 
-/// Writes the files and the manifest, flushes all to the disk, and commits by a rename. A failure leaves
-/// nothing of this checkpoint, and all of the others. `sealed` are files that other ranks have put in the
-/// staging folder.
-void write_checkpoint(const CheckpointPlace& place, const std::vector<PendingFile>& files, const Json& values,
-                      const std::map<std::string, Manifest::File>& sealed = {});
+/// Writes the files and the manifest, flushes them to disk, and commits by a rename. A failure removes this
+/// checkpoint and leaves the others intact. `synced` lists the files that other ranks have put in the staging
+/// folder.
+void write_checkpoint(const CheckpointPaths& paths, const std::vector<PendingFile>& files, const Json& values,
+                      const std::map<std::string, Manifest::File>& synced = {});
 
-/// Which of a checkpoint's files one of several ranks verifies.
-struct FileShare {
+/// Selects the files that one rank verifies, so that the ranks share that work.
+struct RankShare {
   int64_t rank = 0;
   int64_t ranks = 1;
 };
 
 /// Throws, saying what is wrong, unless each file is as it was written.
-void verify_checkpoint(const std::filesystem::path& folder, FileShare share = {});
+void verify_checkpoint(const std::filesystem::path& folder, RankShare share = {});
 
 /// Verifies it, and gives its values and the tensors of all its files.
-Archived read_checkpoint(const std::filesystem::path& folder, FileShare share = {});
+StateDict read_checkpoint(const std::filesystem::path& folder, RankShare share = {});
 
 }  // namespace burnish

@@ -20,7 +20,7 @@ bool has_bfloat16(c10::Device device);
 /// Waits for all work queued on the device.
 void synchronize(c10::Device device);
 
-/// The same, but not for transfers on other streams, which may be waiting for another rank.
+/// Waits for the current stream only. Transfers on other streams may be waiting for another rank.
 void synchronize_compute(c10::Device device);
 
 }  // namespace burnish

@@ -8,7 +8,7 @@
 
 namespace burnish {
 
-/// A mistake that the user can mend. Its message names the cause and is shown with no traceback.
+/// An error that the user can fix. Its message names the cause and is shown with no traceback.
 class Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

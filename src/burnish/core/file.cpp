@@ -15,7 +15,7 @@ namespace burnish {
 void replace_file(const std::filesystem::path& file, const std::function<void(std::ostream&)>& write) {
   const std::filesystem::path partial = file.string() + ".partial";
   std::error_code error;
-  const auto tidy = c10::make_scope_exit([&] { std::filesystem::remove(partial, error); });
+  const auto cleanup = c10::make_scope_exit([&] { std::filesystem::remove(partial, error); });
   std::ofstream stream(partial, std::ios::binary);
   if (stream) write(stream);
   stream.close();
@@ -26,7 +26,7 @@ void replace_file(const std::filesystem::path& file, const std::function<void(st
 
 void flush_to_disk(const std::filesystem::path& path) {
   const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  const auto tidy = c10::make_scope_exit([&] { close(descriptor); });
+  const auto cleanup = c10::make_scope_exit([&] { close(descriptor); });
   const bool is_flushed = descriptor >= 0 && fsync(descriptor) == 0;
   require(is_flushed, "Cannot write {}: {}.", path.string(), std::generic_category().message(errno));
 }

@@ -6,7 +6,7 @@
 
 namespace burnish {
 
-/// Has `write` fill a new file, which then takes the place of `file`. A failure leaves an earlier file whole.
+/// Calls `write` on a temporary file and renames that to `file`, so a failure leaves the old file intact.
 void replace_file(const std::filesystem::path& file, const std::function<void(std::ostream&)>& write);
 
 /// Waits until a file's contents, or a folder's entries, are on the disk.

@@ -7,7 +7,7 @@ namespace burnish {
 Json parse_json(std::string_view text) {
   // Copying and printing a value recurse, so its depth must be bounded.
   return Json::parse(text, [](int depth, Json::parse_event_t /*event*/, Json& /*value*/) {
-    require(depth <= most_json_depth, "its JSON is nested more than {} deep", most_json_depth);
+    require(depth <= max_json_depth, "its JSON is nested more than {} deep", max_json_depth);
     return true;
   });
 }

@@ -7,7 +7,7 @@ namespace burnish {
 
 using Json = nlohmann::json;
 
-inline constexpr int most_json_depth = 100;
+inline constexpr int max_json_depth = 100;
 
 /// Throws `Json::exception` for what is not JSON, and `Error` for nesting past the limit.
 Json parse_json(std::string_view text);

@@ -119,9 +119,9 @@ HostMemoryCache::~HostMemoryCache() {
 }
 
 Tensor persistent_zeros(int64_t size, const at::TensorOptions& options) {
-  constexpr size_t least_mapped_bytes = 1 << 20;
+  constexpr size_t min_mapped_bytes = 1 << 20;
   const size_t bytes = size * options.dtype().itemsize();
-  if (!options.device().is_cpu() || options.pinned_memory() || bytes < least_mapped_bytes)
+  if (!options.device().is_cpu() || options.pinned_memory() || bytes < min_mapped_bytes)
     return at::zeros({size}, options);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();

@@ -9,7 +9,7 @@
 
 namespace burnish {
 
-/// What a run holds throughout, by purpose.
+/// The memory that a run holds throughout, by purpose.
 struct StateBytes {
   int64_t weights = 0;
   int64_t gradients = 0;
@@ -17,17 +17,17 @@ struct StateBytes {
 
   int64_t total() const { return weights + gradients + optimizer; }
 
-  /// Says that these leave no room to compute in `available` bytes, and what would help.
+  /// Throws an error that says these do not fit in `available` bytes, and what would help.
   [[noreturn]] void refuse(int64_t available) const;
 };
 
-/// Whether an allocator, of any device, threw this for want of memory.
+/// Whether the exception is any device's out-of-memory error.
 bool is_out_of_memory(const std::exception& error);
 
 /// The most bytes that this process could hold on the device, within a container's limit.
 int64_t memory_capacity(c10::Device device);
 
-/// The bytes that this process holds on the device now, freed ones that its allocator keeps included.
+/// The bytes that this process holds on the device now, including its allocator's cache.
 int64_t memory_held(c10::Device device);
 
 /// While one exists, the host's allocator keeps freed memory for reuse. Otherwise each large tensor is mapped

@@ -39,7 +39,7 @@ class MetricMeans {
     return means;
   }
 
-  void carry(const Archive& archive) {
+  void serialize(const Archive& archive) {
     archive.value("totals", totals_);
     archive.value("weights", weights_);
   }

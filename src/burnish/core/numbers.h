@@ -4,6 +4,8 @@
 
 namespace burnish {
 
+inline constexpr int64_t float_bytes = sizeof(float);
+
 constexpr int64_t divide_up(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;
 }

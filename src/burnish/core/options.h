@@ -3,11 +3,15 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <initializer_list>
+
+#include <array>
 #include <limits>
 #include <optional>
+#include <set>
+#include <sstream>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "burnish/core/error.h"
 #include "burnish/core/json.h"
@@ -44,7 +48,7 @@ T key_or(const Json& object, const char* name, T fallback) {
   return fallback;
 }
 
-/// Carries a struct of options to or from JSON. The struct names each of its members to it, in `visit`.
+/// Converts a struct of options to or from JSON. The struct lists its members in a `visit` method.
 class OptionVisitor {
  public:
   template <typename Options>
@@ -62,10 +66,24 @@ class OptionVisitor {
     return visitor.json_;
   }
 
+  /// A member that is itself a struct of options shares its parent's JSON object.
   template <typename T>
   void operator()(const char* name, T& value) {
-    if (reading_) return read_key(json_, name, value);
-    json_[name] = as_json(value);
+    if constexpr (requires { value.visit(*this); }) {
+      value.visit(*this);
+    } else if (reading_) {
+      read_key(json_, name, value);
+    } else {
+      json_[name] = as_json(value);
+    }
+  }
+
+  /// `names` lists the members, separated by commas. Call it through `BURNISH_VISIT`.
+  template <typename... Members>
+  void each(const char* names, Members&... members) {
+    std::istringstream list(names);
+    std::string name;
+    ((std::getline(list >> std::ws, name, ','), (*this)(name.c_str(), members)), ...);
   }
 
  private:
@@ -85,24 +103,26 @@ class OptionVisitor {
   bool reading_;
 };
 
+/// Visits members under their own names.
+#define BURNISH_VISIT(visitor, ...) (visitor).each(#__VA_ARGS__, __VA_ARGS__)
+
 inline void require_one_of(std::string_view name, std::string_view value,
-                           std::initializer_list<std::string_view> choices) {
+                           const std::vector<std::string_view>& choices) {
   require(std::find(choices.begin(), choices.end(), value) != choices.end(),
           "{} is '{}', which Burnish does not implement. It must be one of: {}.", name, value,
           fmt::join(choices, ", "));
 }
 
-inline void require_at_least(std::string_view name, double value, double least) {
-  require(value >= least, "{} must be at least {}, but is {}.", name, least, value);
+inline void require_at_least(std::string_view name, double value, double min) {
+  require(value >= min, "{} must be at least {}, but is {}.", name, min, value);
 }
 
 inline void require_positive(std::string_view name, double value) {
   require(value > 0, "{} must be above 0, but is {}.", name, value);
 }
 
-inline void require_between(std::string_view name, double value, double least, double most) {
-  require(value >= least && value <= most, "{} must be between {} and {}, but is {}.", name, least, most,
-          value);
+inline void require_between(std::string_view name, double value, double min, double max) {
+  require(value >= min && value <= max, "{} must be between {} and {}, but is {}.", name, min, max, value);
 }
 
 /// For a probability or a decay that may be 0 but not 1.

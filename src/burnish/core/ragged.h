@@ -23,20 +23,22 @@ class Ragged {
   Tensor sum(const Tensor& flat) const { return pad(flat).sum(1); }
   Tensor mean(const Tensor& flat) const { return sum(flat) / lengths_.clamp_min(1); }
 
-  /// [rows] to [elements]: each row's value on all its elements.
-  Tensor spread(const Tensor& values) const { return flatten(values.unsqueeze(1).expand({rows_, longest_})); }
+  /// [rows] to [elements]: repeats each row's value for each of its elements.
+  Tensor repeat_per_element(const Tensor& values) const {
+    return flatten(values.unsqueeze(1).expand({rows_, longest_}));
+  }
 
   /// [rows] float32
   const Tensor& lengths() const { return lengths_; }
 
   /// [rows, longest] float32: 1 within each row's length.
-  Tensor mask() const { return pad(at::ones_like(places_, at::kFloat)); }
+  Tensor mask() const { return pad(at::ones_like(indices_, at::kFloat)); }
 
  private:
   int64_t rows_ = 0;
   int64_t longest_ = 1;
   Tensor lengths_;
-  Tensor places_;  ///< [elements]: each one's index in the padded form.
+  Tensor indices_;  ///< [elements]: each one's index in the padded form.
 };
 
 }  // namespace burnish

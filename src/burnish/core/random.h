@@ -1,7 +1,8 @@
 #pragma once
 
-// Counter-based random numbers. A draw is a pure function of what it is for, so it does not depend on how
-// work is split among batches, threads or devices. No ATen here: CUDA kernels include this file.
+// Counter-based random numbers. A number is a pure function of its key and counter, so it does not depend on
+// how work is split among batches, threads or devices. CUDA kernels include this file, so it must not use
+// ATen.
 
 #include <cstdint>
 

@@ -14,7 +14,7 @@ namespace burnish {
 namespace {
 
 constexpr int64_t length_bytes = 8;
-constexpr uint64_t most_header_bytes = 100'000'000;  // The format's own limit.
+constexpr uint64_t max_header_bytes = 100'000'000;  // The format's own limit.
 
 constexpr std::array<std::pair<std::string_view, at::ScalarType>, 10> stored_dtypes{{{"F32", at::kFloat},
                                                                                      {"BF16", at::kBFloat16},
@@ -86,8 +86,8 @@ NamedTensors parse_safetensors(const Tensor& bytes) try {
   const auto* start = static_cast<const char*>(bytes.const_data_ptr());
   uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, start, length_bytes);
-  require(header_bytes <= std::min<uint64_t>(most_header_bytes, bytes.numel() - length_bytes),
-          "its header claims {} bytes, past its end or the limit of {}", header_bytes, most_header_bytes);
+  require(header_bytes <= std::min<uint64_t>(max_header_bytes, bytes.numel() - length_bytes),
+          "its header claims {} bytes, past its end or the limit of {}", header_bytes, max_header_bytes);
   const Json header = parse_json({start + length_bytes, header_bytes});
   const Tensor data = bytes.slice(0, length_bytes + static_cast<int64_t>(header_bytes));
   NamedTensors tensors;

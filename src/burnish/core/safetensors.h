@@ -18,7 +18,7 @@ NamedTensors read_safetensors(const std::vector<std::filesystem::path>& files);
 /// The tensors in the bytes [size] uint8 of one file, as views where they are aligned.
 NamedTensors parse_safetensors(const Tensor& bytes);
 
-/// A tensor to write. It is made only when its turn comes, so saving holds one at a time.
+/// A tensor to write. `make` is called just before writing, so saving holds one tensor at a time.
 struct PendingTensor {
   std::string name;
   std::vector<int64_t> shape;
@@ -28,10 +28,10 @@ struct PendingTensor {
   int64_t bytes() const;
 };
 
-/// Writes beside `file` and renames, so a failure leaves an earlier file whole.
+/// Writes a temporary file and renames it, so a failure leaves the old file intact.
 void write_safetensors(const std::filesystem::path& file, const std::vector<PendingTensor>& tensors);
 
-/// A safetensors file or, if it has no tensors, a text.
+/// A safetensors file, or a text file if it has no tensors.
 struct PendingFile {
   std::string name;
   std::vector<PendingTensor> tensors;

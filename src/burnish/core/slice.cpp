@@ -5,10 +5,10 @@
 
 namespace burnish {
 
-Tensor Slice::cut(const Tensor& whole) const {
-  const Tensor held = transposed ? whole.t() : whole;
-  const int64_t width = held.dim() == 2 ? held.size(1) : 1;
-  const Tensor rows = held.slice(0, first / width, divide_up(first + values.numel(), width));
+Tensor Slice::select(const Tensor& full) const {
+  const Tensor stored_as = transposed ? full.t() : full;
+  const int64_t width = stored_as.dim() == 2 ? stored_as.size(1) : 1;
+  const Tensor rows = stored_as.slice(0, first / width, divide_up(first + values.numel(), width));
   return rows.reshape({-1}).narrow(0, first % width, values.numel());
 }
 
@@ -16,16 +16,16 @@ Tensor Slice::shaped(const Tensor& all) const {
   return transposed ? all.view({shape[1], shape[0]}).t() : all.view(shape);
 }
 
-std::vector<SlicedFile> fill_files(std::string_view stem, std::vector<SlicedTensor> tensors,
-                                   int64_t most_bytes, int64_t writers) {
+std::vector<SlicedFile> split_into_files(std::string_view stem, std::vector<SlicedTensor> tensors,
+                                         int64_t max_bytes, int64_t writers) {
   int64_t total = 0;
   for (const SlicedTensor& tensor : tensors) total += tensor.bytes();
   const int64_t share = divide_up(total, writers);
   std::vector<SlicedFile> files(1);
   int64_t filled = 0;
   for (SlicedTensor& tensor : tensors) {
-    const bool has_its_share = writers > 1 && filled >= share;
-    if (filled > 0 && (has_its_share || filled + tensor.bytes() > most_bytes)) {
+    const bool is_full = writers > 1 && filled >= share;
+    if (filled > 0 && (is_full || filled + tensor.bytes() > max_bytes)) {
       files.emplace_back();
       filled = 0;
     }
@@ -43,10 +43,10 @@ std::vector<PendingFile> as_pending(const std::vector<SlicedFile>& files) {
   for (const SlicedFile& file : files) {
     PendingFile& one = pending.emplace_back(PendingFile{.name = file.name, .text = file.text});
     for (const SlicedTensor& tensor : file.tensors) {
-      std::vector<Tensor> wholes;
-      for (const Slice& slice : tensor.slices) wholes.push_back(slice.shaped(slice.values));
-      one.tensors.push_back(
-          {tensor.name, tensor.shape, tensor.dtype, [make = tensor.make, wholes] { return make(wholes); }});
+      std::vector<Tensor> full_tensors;
+      for (const Slice& slice : tensor.slices) full_tensors.push_back(slice.shaped(slice.values));
+      one.tensors.push_back({tensor.name, tensor.shape, tensor.dtype,
+                             [make = tensor.make, full_tensors] { return make(full_tensors); }});
     }
   }
   return pending;

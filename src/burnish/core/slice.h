@@ -4,47 +4,49 @@
 
 namespace burnish {
 
-/// One rank's consecutive elements of a vector or a matrix. They may be all of it, or none.
+/// One rank's shard of a vector or a matrix: a range of its elements, which may be all or none.
 struct Slice {
-  std::vector<int64_t> shape;  ///< Of the whole, as files hold it.
-  bool transposed = false;     ///< Whether the elements are counted down its columns.
+  std::vector<int64_t> shape;  ///< The full tensor's shape, as files store it.
+  bool transposed = false;     ///< Whether the elements are in column-major order.
   int64_t first = 0;
-  Tensor values;         ///< A flat, live view.
-  bool is_copy = false;  ///< Whether another stage of a pipeline has the same, and answers for it.
+  Tensor values;         ///< A flat view of the rank's buffer.
+  bool is_copy = false;  ///< Whether it duplicates a tied weight that another pipeline stage owns.
 
-  /// This rank's elements of `whole`. Only the rows that hold them are read.
-  Tensor cut(const Tensor& whole) const;
+  /// Selects this rank's elements of the full tensor. Only the rows that hold them are read.
+  Tensor select(const Tensor& full) const;
 
-  void fill(const Tensor& whole) const { values.copy_(cut(whole)); }
+  void fill(const Tensor& full) const { values.copy_(select(full)); }
 
-  /// A view of all the elements, in `shape`.
+  /// Views all the elements in `shape`.
   Tensor shaped(const Tensor& all) const;
 };
 
-/// A tensor to write, which is made from the wholes of some slices.
+/// A tensor to write. `make` computes it from the full tensors of `slices`.
 struct SlicedTensor {
   std::string name;
   std::vector<int64_t> shape;
   at::ScalarType dtype = at::kFloat;
   std::vector<Slice> slices;
-  std::function<Tensor(const std::vector<Tensor>&)> make = [](const auto& wholes) { return wholes.front(); };
+  std::function<Tensor(const std::vector<Tensor>&)> make = [](const auto& full_tensors) {
+    return full_tensors.front();
+  };
 
   int64_t bytes() const { return PendingTensor{.shape = shape, .dtype = dtype}.bytes(); }
 };
 
-/// As `PendingFile`.
+/// A `PendingFile` whose tensors may be sharded.
 struct SlicedFile {
   std::string name;
   std::vector<SlicedTensor> tensors;
   std::string text;
 };
 
-/// Files named `<stem>-0000K-of-0000N.safetensors`, of at most about `most_bytes`, with work for each of the
-/// `writers` if there are enough tensors.
-std::vector<SlicedFile> fill_files(std::string_view stem, std::vector<SlicedTensor> tensors,
-                                   int64_t most_bytes, int64_t writers);
+/// Divides tensors among files named `<stem>-0000K-of-0000N.safetensors`, each of at most about `max_bytes`.
+/// Each of the `writers` gets a file if there are enough tensors.
+std::vector<SlicedFile> split_into_files(std::string_view stem, std::vector<SlicedTensor> tensors,
+                                         int64_t max_bytes, int64_t writers);
 
-/// For a rank whose slices are all whole.
+/// For a model that is not distributed, whose slices are full tensors.
 std::vector<PendingFile> as_pending(const std::vector<SlicedFile>& files);
 
 }  // namespace burnish

@@ -1,66 +1,96 @@
 #pragma once
 
 #include <array>
+#include <memory>
+#include <vector>
 
 #include "burnish/model/batch.h"
 #include "burnish/model/weights.h"
 
 namespace burnish {
 
-/// What a block works with.
+/// The arguments that every method of a block needs.
 struct BlockContext {
   const Weights& weights;
   ops::Backend backend;
   const Batch& batch;
 };
 
-/// What passes between blocks: residual + delta, left unsummed because the next norm adds them as it reads.
+/// The hidden state between blocks. It is residual + delta, which the next norm adds as it reads them.
 struct Hidden {
   Tensor residual;  ///< [tokens, hidden] float32
   Tensor delta;     ///< [tokens, hidden] in the compute dtype, or absent.
 };
 
-/// What a block's forward pass leaves for its backward pass. Every tensor is token-major, so records from
-/// training, recomputation and decoding can be mixed row by row. Norms and the activation are cheap, and are
-/// computed again instead of kept.
-struct Record {
-  Tensor input;        ///< [tokens, hidden] float32. The rest can be recomputed from it.
-  Tensor unnormed;     ///< [tokens, query and key widths], in a model that norms them.
-  Tensor qkv;          ///< [tokens, qkv width], turned.
-  Tensor attended;     ///< [tokens, query width]
-  Tensor log_sum_exp;  ///< [tokens, query heads] float32
-  Tensor middle;       ///< [tokens, hidden] float32: the stream after attention.
-  Tensor mlp_input;    ///< [tokens, MLP input width]
+/// What a block's forward pass saves for its backward pass. Each kind of block has its own subclass.
+class Record {
+ public:
+  virtual ~Record() = default;
 
-  // Left by `input_gradient` for `weight_gradient`: the gradients of the matrix products' outputs.
-  Tensor qkv_gradient;
-  Tensor middle_gradient;
-  Tensor mlp_input_gradient;
-  Tensor output_gradient;
+  /// The block's input [tokens, hidden] in float32, from which the rest can be recomputed.
+  virtual Tensor& input() = 0;
+
+  /// All the tensors that `forward` may save, starting with the input. Each has a row for each token, so the
+  /// tape can store them during generation and restore them in another order for training.
+  virtual std::vector<Tensor*> activations() { return {&input()}; }
 };
 
-/// The members that a forward pass fills.
-inline constexpr std::array activation_fields{&Record::input,    &Record::unnormed,    &Record::qkv,
-                                              &Record::attended, &Record::log_sum_exp, &Record::middle,
-                                              &Record::mlp_input};
+/// A block's memory and FLOPs for each token. Code outside model/ knows a block's shape only through these.
+struct BlockSizes {
+  int64_t input_bytes = 0;
+  int64_t record_bytes = 0;  ///< Including the input.
+  int64_t cache_bytes = 0;
 
-/// A stage of the decoder. It holds only handles, uses no autograd, and adds its gradients into float32.
+  // These count matrix products with weights, and leave out attention's own.
+  int64_t base_flops = 0;     ///< Of a forward pass without LoRA adapters.
+  int64_t forward_flops = 0;  ///< The input gradient takes as many.
+  int64_t recompute_flops = 0;
+  int64_t weight_gradient_flops = 0;
+  std::array<int64_t, 2> largest_matrix{};  ///< Its shape, [out, in].
+
+  /// Adds a part that runs after what is counted so far.
+  BlockSizes& operator+=(const BlockSizes& next);
+};
+
+/// A part of the decoder with a hand-written backward pass. It holds handles to its weights, and adds their
+/// gradients into float32 buffers. A block's methods accept only the records that it made.
 class Block {
  public:
   virtual ~Block() = default;
 
+  const BlockSizes& sizes() const { return sizes_; }
+  virtual std::unique_ptr<Record> make_record() const = 0;
+
+  /// Allocates an uninitialised cache for generation, if the block needs one.
+  virtual ops::LayerCache make_cache(const Weights& /*weights*/, int64_t /*pages*/) const { return {}; }
+
   virtual Hidden forward(const BlockContext& context, const Hidden& input, Record& record) const = 0;
 
-  /// Fills the rest of a record from its input. Only a layer's has more.
-  virtual void recompute(const BlockContext& /*context*/, Record& /*record*/) const {}
+  /// Fills the record as `forward` does, but may skip the work that only the output needs.
+  virtual void recompute(const BlockContext& context, const Hidden& input, Record& record) const {
+    forward(context, input, record);
+  }
 
-  /// From the gradient of the output to that of the input, [tokens, hidden] float32. It also adds the norms'
-  /// gradients, which cost nothing more here.
+  /// Returns the input's gradient from the output's, both [tokens, hidden] float32. It also adds the norms'
+  /// weight gradients, which cost nothing extra here.
   virtual Tensor input_gradient(const BlockContext& context, const Tensor& gradient,
                                 Record& record) const = 0;
 
-  /// Adds the other weights' gradients. It may run any time after `input_gradient`.
+  /// Adds the other weights' gradients. It may run at any time after `input_gradient`.
   virtual void weight_gradient(const BlockContext& context, const Record& record) const = 0;
+
+ protected:
+  BlockSizes sizes_;
+};
+
+/// Selects the rows that a layer computes once its tokens have been mixed. That is all of them, except in the
+/// last layer, whose results no token attends to. It computes only the batch's output rows.
+struct RowSelection {
+  bool outputs_only = false;
+
+  /// An absent tensor stays absent.
+  Tensor forward(const Batch& batch, const Tensor& tensor) const;
+  Tensor backward(const Batch& batch, const Tensor& gradient) const;
 };
 
 }  // namespace burnish

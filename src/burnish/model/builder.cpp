@@ -4,7 +4,7 @@ namespace burnish {
 
 bool BlockBuilder::is_saved_with_adapter(const std::string& module) const {
   if (!options_.lora) return false;
-  const bool is_also_head = config_.tied && module == config_.names.tokens;
+  const bool is_also_head = config_.tied && module == config_.token_embedding;
   return module == score_head_name || options_.lora->saves(module) ||
          (is_also_head && options_.lora->saves(language_head_name));
 }
@@ -19,7 +19,8 @@ Parameter BlockBuilder::parameter(const std::string& module, const char* suffix,
   return parameter;
 }
 
-Linear::Adapter BlockBuilder::adapter(const Module& module, int64_t inputs, int64_t first_column) {
+Linear::Adapter BlockBuilder::adapter(const LinearSpec::Module& module, int64_t inputs,
+                                      int64_t first_column) {
   const LoraOptions& lora = *options_.lora;
   return {.columns = {first_column, first_column + module.outputs},
           .down = weights_.add(block_,
@@ -30,7 +31,24 @@ Linear::Adapter BlockBuilder::adapter(const Module& module, int64_t inputs, int6
           .dropout = static_cast<float>(lora.lora_dropout)};
 }
 
-Linear BlockBuilder::linear(const std::vector<Module>& modules, int64_t inputs, bool bias) {
+BlockSizes BlockBuilder::sizes_of(const Linear& linear) const {
+  BlockSizes sizes{.base_flops = 2 * linear.inputs * linear.outputs,
+                   .largest_matrix = {linear.outputs, linear.inputs}};
+  const auto count = [&](Handle matrix, int64_t elements) {
+    sizes.forward_flops += 2 * elements;
+    if (weights_.trains(matrix)) sizes.weight_gradient_flops += 2 * elements;
+  };
+  for (const Linear::Piece& piece : linear.pieces) count(piece.weight, linear.inputs * piece.columns.size());
+  for (const Linear::Adapter& adapter : linear.adapters) {
+    count(adapter.down, linear.inputs * options_.lora->r);
+    count(adapter.up, options_.lora->r * adapter.columns.size());
+  }
+  sizes.recompute_flops = sizes.forward_flops;
+  return sizes;
+}
+
+Linear BlockBuilder::linear(const LinearSpec& spec) {
+  const int64_t inputs = spec.inputs;
   Linear linear{.inputs = inputs};
   std::vector<Parameter> matrices;
   std::vector<Parameter> biases;
@@ -38,39 +56,40 @@ Linear BlockBuilder::linear(const std::vector<Module>& modules, int64_t inputs, 
     const int64_t first = linear.pieces.empty() ? 0 : linear.pieces.back().columns.end;
     linear.pieces.push_back({.columns = {first, linear.outputs},
                              .weight = weights_.add(block_, matrices),
-                             .bias = bias ? weights_.add(block_, biases) : Handle()});
+                             .bias = spec.bias ? weights_.add(block_, biases) : Handle()});
     matrices.clear();
     biases.clear();
   };
-  for (const Module& module : modules) {
+  for (const LinearSpec::Module& module : spec.modules) {
     Parameter matrix = parameter(module.name, ".weight", Role::matrix, module.outputs, inputs);
-    matrix.transposed = config_.names.transposed;
-    Parameter offset = parameter(module.name, ".bias", Role::bias, module.outputs);
-    if (!matrices.empty() &&
-        (matrix.trainable != matrices.back().trainable || offset.trainable != biases.back().trainable)) {
+    matrix.transposed = spec.transposed;
+    Parameter bias_parameter = parameter(module.name, ".bias", Role::bias, module.outputs);
+    if (!matrices.empty() && (matrix.trainable != matrices.back().trainable ||
+                              bias_parameter.trainable != biases.back().trainable)) {
       finish_piece();
     }
     matrices.push_back(std::move(matrix));
-    biases.push_back(std::move(offset));
+    biases.push_back(std::move(bias_parameter));
     if (options_.lora && options_.lora->adapts(module.name)) {
       linear.adapters.push_back(adapter(module, inputs, linear.outputs));
     }
     linear.outputs += module.outputs;
   }
   finish_piece();
+  linear.sizes = sizes_of(linear);
   return linear;
 }
 
-Norm BlockBuilder::norm(const std::string& module, int64_t width) {
-  return {.weight = weights_.add(block_, {parameter(module, ".weight", Role::norm_weight, width)}),
-          .bias = config_.layer_norm ? bias(module, width) : Handle(),
-          .epsilon = config_.norm_epsilon};
+Norm BlockBuilder::norm(const NormSpec& spec, int64_t width) {
+  return {.weight = weights_.add(block_, {parameter(spec.module, ".weight", Role::norm_weight, width)}),
+          .bias = spec.is_layer_norm ? bias(spec.module, width) : Handle(),
+          .epsilon = spec.epsilon};
 }
 
 Handle BlockBuilder::table(const std::string& module, Role role, int64_t rows) {
   require(!options_.lora || !options_.lora->adapts(module),
           "LoRA's target_modules names {}, and Burnish puts no adapter on an embedding or a head. Name it in "
-          "modules_to_save to train it whole.",
+          "modules_to_save to train it fully.",
           module);
   return weights_.add(block_, {parameter(module, ".weight", role, rows, config_.hidden)});
 }

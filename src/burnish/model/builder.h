@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "burnish/core/numbers.h"
 #include "burnish/model/config.h"
 #include "burnish/model/linear.h"
 #include "burnish/model/norm.h"
@@ -10,29 +11,31 @@
 
 namespace burnish {
 
-/// Adds one block's modules to the weights, deciding what trains and what gets an adapter.
+/// Registers one block's parameters, and decides which of them train and which get a LoRA adapter.
 class BlockBuilder {
  public:
   BlockBuilder(Weights& weights, const ModelConfig& config, const ModelOptions& options, int64_t block)
       : weights_(weights), config_(config), options_(options), block_(block) {}
 
-  struct Module {
-    std::string name;
-    int64_t outputs = 0;
-  };
+  int64_t block() const { return block_; }
+  RowSelection rows() const { return {.outputs_only = block_ == std::ssize(config_.layers)}; }
+  int64_t compute_bytes() const { return static_cast<int64_t>(c10::elementSize(weights_.dtype())); }
 
-  Linear linear(const std::vector<Module>& modules, int64_t inputs, bool bias);
-  Norm norm(const std::string& module, int64_t width);
+  Linear linear(const LinearSpec& spec);
+  Norm norm(const NormSpec& spec, int64_t width);
 
   /// An embedding or a head: [rows, hidden], with no adapter.
   Handle table(const std::string& module, Role role, int64_t rows);
   Handle bias(const std::string& module, int64_t width);
 
+  bool trains(Handle handle) const { return weights_.trains(handle); }
+
  private:
   Parameter parameter(const std::string& module, const char* suffix, Role role, int64_t rows,
                       int64_t columns = 0) const;
   bool is_saved_with_adapter(const std::string& module) const;
-  Linear::Adapter adapter(const Module& module, int64_t inputs, int64_t first_column);
+  BlockSizes sizes_of(const Linear& linear) const;
+  Linear::Adapter adapter(const LinearSpec::Module& module, int64_t inputs, int64_t first_column);
 
   Weights& weights_;
   const ModelConfig& config_;

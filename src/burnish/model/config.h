@@ -1,51 +1,84 @@
 #pragma once
 
 #include <optional>
+#include <string>
+#include <variant>
 #include <vector>
 
 #include "burnish/core/options.h"
-#include "burnish/model/family.h"
 #include "burnish/ops/activation.h"
 #include "burnish/ops/heads.h"
 
 namespace burnish {
 
-/// The shape of a decoder.
-struct ModelConfig {
-  ModuleNames names;
-  int64_t vocabulary = 0;
-  int64_t hidden = 0;
-  int64_t intermediate = 0;
-  int64_t layers = 0;
+// A model's architecture as plain data. A family (families.h) fills these specs from a transformers config,
+// and the blocks are built from them. Modules have their full names in transformers.
+
+struct NormSpec {
+  std::string module;
+  float epsilon = 0;
+  bool is_layer_norm = false;  ///< Otherwise RMSNorm.
+};
+
+/// Linear modules that read the same input. Their weights are stacked into one matrix.
+struct LinearSpec {
+  struct Module {
+    std::string name;
+    int64_t outputs = 0;
+  };
+
+  std::vector<Module> modules;
+  int64_t inputs = 0;
+  bool bias = false;
+  bool transposed = false;  ///< Whether transformers stores the weights as [in, out].
+};
+
+struct AttentionSpec {
+  NormSpec norm;
+  LinearSpec qkv;
+  LinearSpec output;
   ops::Heads heads;
-  std::vector<int64_t> windows;    ///< Each layer's sliding window, or 0.
-  std::vector<float> frequencies;  ///< RoPE's [heads.width / 2], or none where positions are learned.
-  int64_t learned_positions = 0;   ///< How many, which bounds a sequence's length; 0 with RoPE.
+  std::optional<NormSpec> query_norm;  ///< These two normalise each head.
+  std::optional<NormSpec> key_norm;
+  std::optional<size_t> rope;  ///< An index into `ModelConfig::ropes`. Unset: no RoPE.
+  int64_t sliding_window = 0;  ///< 0 attends to all earlier tokens.
+};
+
+struct MlpSpec {
+  NormSpec norm;
+  LinearSpec input;  ///< For a gated activation, the gate and then the up projection.
+  LinearSpec output;
   ops::Activation activation = ops::Activation::swiglu;
-  float norm_epsilon = 0;
-  bool layer_norm = false;  ///< Else RMSNorm.
-  bool query_key_norm = false;
-  bool qkv_bias = false;
-  bool attention_output_bias = false;
-  bool mlp_bias = false;
-  bool tied = false;
+};
+
+/// A new kind of mixer or feed-forward adds its spec here, and declares a `make_block` for it.
+struct LayerSpec {
+  std::variant<AttentionSpec> mixer;
+  std::variant<MlpSpec> feed_forward;
+};
+
+inline constexpr const char* language_head_name = "lm_head";
+inline constexpr const char* score_head_name = "score";
+inline constexpr const char* value_head_name = "value_head";
+
+struct ModelConfig {
+  /// Starts the names of all modules but the heads. A checkpoint of the base model alone leaves it out.
+  std::string base_model_prefix;
+  std::string token_embedding;
+  std::string position_embedding;
+  int64_t learned_positions =
+      0;  ///< The rows of `position_embedding`, which limit a sequence's length, or 0.
+  int64_t hidden = 0;
+  std::vector<std::vector<float>> ropes;  ///< The inverse frequencies of each RoPE that some layer uses.
+  std::vector<LayerSpec> layers;
+  NormSpec final_norm;
+  bool tied = false;                   ///< Whether the language head is the token embedding.
+  std::optional<int64_t> padding_idx;  ///< As in `nn.Embedding`, this token's lookup has no gradient.
+
+  // `parse_config` reads these, which are the same in all families.
+  int64_t vocabulary = 0;
   float initializer_range = 0.02F;
   std::optional<int64_t> pad_token;
-  std::optional<int64_t> untrained_token;  ///< Looking it up gives the embedding no gradient.
-
-  /// How many weights a layer's matrices have.
-  int64_t layer_weights() const {
-    return hidden * (heads.qkv_width() + heads.query_width() + mlp_input_width() + intermediate);
-  }
-
-  /// The language head's arithmetic, as a multiple of a layer's.
-  double head_cost() const {
-    return static_cast<double>(vocabulary * hidden) / static_cast<double>(layer_weights());
-  }
-
-  int64_t mlp_input_width() const {
-    return activation == ops::Activation::swiglu ? 2 * intermediate : intermediate;
-  }
 };
 
 /// Reads a transformers `config.json`. What Burnish does not implement is refused by name.

@@ -4,12 +4,28 @@
 
 namespace burnish {
 
+namespace {
+
+/// The embedding's input is the batch's tokens, so its forward pass saves nothing.
+struct EmbeddingRecord final : Record {
+  Tensor no_input;
+  Tensor output_gradient;
+
+  Tensor& input() override { return no_input; }
+};
+
+}  // namespace
+
 Embedding::Embedding(const ModelConfig& config, BlockBuilder builder)
-    : tokens_(builder.table(config.names.tokens, Role::vocabulary, config.vocabulary)),
-      untrained_token_(config.untrained_token) {
+    : tokens_(builder.table(config.token_embedding, Role::vocabulary, config.vocabulary)),
+      padding_idx_(config.padding_idx) {
   if (config.learned_positions > 0) {
-    positions_ = builder.table(config.names.positions, Role::matrix, config.learned_positions);
+    positions_ = builder.table(config.position_embedding, Role::matrix, config.learned_positions);
   }
+}
+
+std::unique_ptr<Record> Embedding::make_record() const {
+  return std::make_unique<EmbeddingRecord>();
 }
 
 Hidden Embedding::forward(const BlockContext& context, const Hidden& /*input*/, Record& /*record*/) const {
@@ -21,19 +37,19 @@ Hidden Embedding::forward(const BlockContext& context, const Hidden& /*input*/, 
 
 Tensor Embedding::input_gradient(const BlockContext& /*context*/, const Tensor& gradient,
                                  Record& record) const {
-  record.output_gradient = gradient;
+  static_cast<EmbeddingRecord&>(record).output_gradient = gradient;
   return {};
 }
 
-void Embedding::weight_gradient(const BlockContext& context, const Record& record) const {
+void Embedding::weight_gradient(const BlockContext& context, const Record& saved) const {
+  const auto& record = static_cast<const EmbeddingRecord&>(saved);
   const Batch& batch = context.batch;
   if (const Tensor sum = context.weights.gradient(positions_); sum.defined()) {
     ops::add_rows(sum, batch.positions, record.output_gradient);
   }
   if (const Tensor sum = context.weights.gradient(tokens_); sum.defined()) {
     Tensor gradient = record.output_gradient;
-    if (untrained_token_)
-      gradient = gradient.masked_fill((batch.tokens == *untrained_token_).unsqueeze(1), 0);
+    if (padding_idx_) gradient = gradient.masked_fill((batch.tokens == *padding_idx_).unsqueeze(1), 0);
     ops::add_rows(sum, batch.tokens, gradient);
   }
 }

@@ -4,11 +4,12 @@
 
 namespace burnish {
 
-/// The first block: tokens, and learned positions if there are any, to the residual stream.
+/// The first block. It embeds tokens, and positions if the model learns those.
 class Embedding final : public Block {
  public:
   Embedding(const ModelConfig& config, BlockBuilder builder);
 
+  std::unique_ptr<Record> make_record() const override;
   Hidden forward(const BlockContext& context, const Hidden& input, Record& record) const override;
   Tensor input_gradient(const BlockContext& context, const Tensor& gradient, Record& record) const override;
   void weight_gradient(const BlockContext& context, const Record& record) const override;
@@ -18,7 +19,7 @@ class Embedding final : public Block {
  private:
   Handle tokens_;
   Handle positions_;
-  std::optional<int64_t> untrained_token_;
+  std::optional<int64_t> padding_idx_;
 };
 
 }  // namespace burnish

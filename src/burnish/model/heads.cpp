@@ -4,28 +4,44 @@
 
 namespace burnish {
 
+namespace {
+
+struct HeadsRecord final : Record {
+  Tensor stream;
+
+  Tensor& input() override { return stream; }
+};
+
+}  // namespace
+
 Heads::Heads(const ModelConfig& config, const ModelOptions& options, Handle embedding, BlockBuilder builder)
-    : norm_(builder.norm(config.names.final_norm, config.hidden)) {
+    : norm_(builder.norm(config.final_norm, config.hidden)) {
   if (options.head == "scores") {
     values_ = builder.table(score_head_name, Role::score_head, options.num_labels);
     return;
   }
   language_ =
       config.tied ? embedding : builder.table(language_head_name, Role::vocabulary, config.vocabulary);
+  sizes_.base_flops = sizes_.forward_flops = 2 * config.vocabulary * config.hidden;
+  if (builder.trains(language_)) sizes_.weight_gradient_flops = sizes_.forward_flops;
   if (options.head == "language_and_value") {
     values_ = builder.table(value_head_name, Role::value_head, 1);
     values_bias_ = builder.bias(value_head_name, 1);
   }
 }
 
+std::unique_ptr<Record> Heads::make_record() const {
+  return std::make_unique<HeadsRecord>();
+}
+
 Hidden Heads::forward(const BlockContext& context, const Hidden& input, Record& record) const {
-  const ops::Normed state = norm_.forward(context, input);
-  record.input = state.sum;
+  const ops::NormOutput state = norm_.forward(context, input);
+  record.input() = state.sum;
   return {.delta = state.normed};
 }
 
 Tensor Heads::input_gradient(const BlockContext& context, const Tensor& gradient, Record& record) const {
-  return norm_.backward(context, gradient, {}, record.input);
+  return norm_.backward(context, gradient, {}, record.input());
 }
 
 Tensor Heads::logits(const BlockContext& context, const Tensor& state) const {

@@ -4,13 +4,14 @@
 
 namespace burnish {
 
-/// The last block: the final norm, and the heads that read it. Its `forward` gives the normed state
-/// [outputs, hidden] as the delta, and its `input_gradient` takes that state's gradient in the compute dtype.
-/// What is read from the state depends on the task, so a program's readout applies the heads.
+/// The last block: the final norm and the output heads. `forward` returns the normed hidden state [outputs,
+/// hidden] as the delta, and `input_gradient` takes its gradient in the compute dtype. Which heads are needed
+/// depends on the task, so the program's `Readout` applies them.
 class Heads final : public Block {
  public:
   Heads(const ModelConfig& config, const ModelOptions& options, Handle embedding, BlockBuilder builder);
 
+  std::unique_ptr<Record> make_record() const override;
   Hidden forward(const BlockContext& context, const Hidden& input, Record& record) const override;
   Tensor input_gradient(const BlockContext& context, const Tensor& gradient, Record& record) const override;
   void weight_gradient(const BlockContext& /*context*/, const Record& /*record*/) const override {}
@@ -27,7 +28,7 @@ class Heads final : public Block {
   /// [outputs, labels] float32
   Tensor values(const BlockContext& context, const Tensor& state) const;
 
-  /// Adds the head's own gradients, and returns the state's in float32.
+  /// Adds the head's weight gradients, and returns the hidden state's gradient in float32.
   Tensor values_backward(const BlockContext& context, const Tensor& state, const Tensor& gradient) const;
 
  private:

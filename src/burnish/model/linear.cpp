@@ -62,12 +62,12 @@ Tensor Linear::input_gradient(const BlockContext& context, const Tensor& gradien
                 result, piece.columns.first == 0 ? Write::replace : Write::add);
   }
   for (const Adapter& adapter : adapters) {
-    const Tensor narrow = low_rank_gradient(context, adapter, gradient);
+    const Tensor low_rank_grad = low_rank_gradient(context, adapter, gradient);
     const Tensor down = context.weights.compute(adapter.down);
     if (drops(adapter, keys)) {
-      result.add_(dropped(context, adapter, product(context, narrow, down), keys));
+      result.add_(dropped(context, adapter, product(context, low_rank_grad, down), keys));
     } else {
-      ops::matmul(context.backend, narrow, down, result, Write::add);
+      ops::matmul(context.backend, low_rank_grad, down, result, Write::add);
     }
   }
   return result;
@@ -77,21 +77,22 @@ void Linear::weight_gradient(const BlockContext& context, const Tensor& gradient
                              const Tensor& keys) const {
   const Weights& weights = context.weights;
   for (const Piece& piece : pieces) {
-    const Tensor own = columns_of(gradient, piece.columns);
+    const Tensor piece_gradient = columns_of(gradient, piece.columns);
     if (const Tensor sum = weights.gradient(piece.weight); sum.defined()) {
-      ops::matmul(context.backend, own.t(), input, sum, Write::add);
+      ops::matmul(context.backend, piece_gradient.t(), input, sum, Write::add);
     }
     if (const Tensor sum = weights.gradient(piece.bias); sum.defined())
-      sum.add_(own.sum(0, false, at::kFloat));
+      sum.add_(piece_gradient.sum(0, false, at::kFloat));
   }
   for (const Adapter& adapter : adapters) {
-    const Tensor seen = dropped(context, adapter, input, keys);
+    const Tensor dropped_input = dropped(context, adapter, input, keys);
     if (const Tensor sum = weights.gradient(adapter.up); sum.defined()) {
       ops::matmul(context.backend, columns_of(gradient, adapter.columns).t(),
-                  low_rank(context, adapter, seen), sum, Write::add);
+                  low_rank(context, adapter, dropped_input), sum, Write::add);
     }
     if (const Tensor sum = weights.gradient(adapter.down); sum.defined()) {
-      ops::matmul(context.backend, low_rank_gradient(context, adapter, gradient).t(), seen, sum, Write::add);
+      ops::matmul(context.backend, low_rank_gradient(context, adapter, gradient).t(), dropped_input, sum,
+                  Write::add);
     }
   }
 }

@@ -7,10 +7,10 @@
 
 namespace burnish {
 
-/// One or more linear modules that read the same input, with their outputs side by side, and their adapters.
-/// `keys` [tokens] are the rows' dropout keys, or absent for no dropout.
+/// One or more linear modules that read the same input, such as Q, K and V, with their LoRA adapters. Their
+/// outputs are concatenated. `keys` [tokens] are the rows' dropout keys, or absent for no dropout.
 struct Linear {
-  /// Adjacent modules that train alike, so that one matrix product serves them.
+  /// Adjacent modules that are all trained or all frozen, so that one matrix product computes them.
   struct Piece {
     Range columns;
     Handle weight;
@@ -30,6 +30,7 @@ struct Linear {
   int64_t outputs = 0;
   std::vector<Piece> pieces;
   std::vector<Adapter> adapters;
+  BlockSizes sizes;
 
   /// [tokens, inputs] to [tokens, outputs], in the compute dtype.
   Tensor forward(const BlockContext& context, const Tensor& input, const Tensor& keys) const;

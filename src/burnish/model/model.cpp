@@ -15,11 +15,21 @@ Weights empty_weights(const ModelOptions& options) {
   return {device, bf16 ? at::kBFloat16 : at::kFloat, options.partition};
 }
 
-/// PEFT trains a copy of each module that it saves, which parts a tied pair unless it is told to keep them
-/// tied.
+/// PEFT trains a copy of each module in modules_to_save, which unties a tied pair unless ensure_weight_tying
+/// is set.
 bool adapter_unties(const ModelConfig& config, const std::optional<LoraOptions>& lora) {
   return lora && !lora->ensure_weight_tying &&
-         (lora->saves(language_head_name) || lora->saves(config.names.tokens));
+         (lora->saves(language_head_name) || lora->saves(config.token_embedding));
+}
+
+BlockSizes elementwise_max(BlockSizes one, const BlockSizes& other) {
+  if (other.base_flops > one.base_flops) one.largest_matrix = other.largest_matrix;
+  for (const auto size : {&BlockSizes::input_bytes, &BlockSizes::record_bytes, &BlockSizes::cache_bytes,
+                          &BlockSizes::base_flops, &BlockSizes::forward_flops, &BlockSizes::recompute_flops,
+                          &BlockSizes::weight_gradient_flops}) {
+    one.*size = std::max(one.*size, other.*size);
+  }
+  return one;
 }
 
 }  // namespace
@@ -37,20 +47,25 @@ Model::Model(ModelConfig config, ModelOptions options)
   const auto next_builder = [&] { return BlockBuilder(weights_, config_, options_, block_count()); };
   const auto embedding = std::make_shared<Embedding>(config_, next_builder());
   blocks_.push_back(embedding);
-  for (int64_t layer = 0; layer < config_.layers; ++layer) {
-    blocks_.push_back(std::make_shared<Layer>(config_, layer, next_builder()));
+  for (const LayerSpec& spec : config_.layers) {
+    BlockBuilder builder = next_builder();
+    blocks_.push_back(make_block(spec, builder));
+    max_layer_sizes_ = elementwise_max(max_layer_sizes_, blocks_.back()->sizes());
   }
   blocks_.push_back(std::make_shared<Heads>(config_, options_, embedding->tokens(), next_builder()));
 
   if (options_.lora) {
     const std::vector<Parameter>& all = weights_.parameters();
+    const auto linear = std::find_if(all.begin(), all.end(), [&](const Parameter& one) {
+      return one.role == Role::matrix && weights_.block_of(one) > 0;
+    });
     require(std::any_of(all.begin(), all.end(), [](const Parameter& one) { return one.is_lora(); }),
             "LoRA's target_modules, {}, name no linear module of this model. It has {}, among others.",
-            options_.lora->target_modules, config_.names.in_layer(0, config_.names.qkv.front()));
+            options_.lora->target_modules, linear->name.substr(0, linear->name.rfind('.')));
   }
-  stages_ = cut_stages(options_.partition.stages, config_.layers, head_cost());
-  weights_.allocate(stages_, has_tied_head());
-  if (!config_.frequencies.empty()) frequencies_ = to_tensor(config_.frequencies, device());
+  stages_ = assign_stages(options_.partition.stages, layer_count(), head_cost());
+  weights_.allocate(stages_, has_tied_head(), options_.optimizer_bytes_per_parameter);
+  for (const std::vector<float>& rope : config_.ropes) rope_frequencies_.push_back(to_tensor(rope, device()));
 }
 
 Model Model::frozen_copy() const {
@@ -60,7 +75,7 @@ Model Model::frozen_copy() const {
   return copy;
 }
 
-ops::Backend Model::resting_backend() const {
+ops::Backend Model::optimizer_backend() const {
   return options_.partition.offload ? ops::choose_backend(at::kCPU, options_.use_fused_kernels) : backend_;
 }
 
@@ -70,10 +85,40 @@ int64_t Model::first_trained_block() const {
   return block;
 }
 
-Tensor Model::rotation(const Tensor& positions) const {
-  if (!frequencies_.defined()) return {};
-  const Tensor angles = positions.unsqueeze(1) * frequencies_;
-  return at::cat({angles.cos(), angles.sin()}, 1);
+double Model::head_cost() const {
+  return static_cast<double>(heads().sizes().base_flops) / static_cast<double>(max_layer_sizes_.base_flops);
+}
+
+int64_t Model::cache_bytes() const {
+  const StageLayout& layout = options_.partition.stages;
+  std::vector<int64_t> by_rank(layout.ranks);
+  for (int64_t stage = 0; stage < layout.count(); ++stage) {
+    for (int64_t index = stages_[stage].first; index < stages_[stage].end; ++index) {
+      by_rank[layout.rank_of(stage)] += block(index).sizes().cache_bytes;
+    }
+  }
+  return *std::max_element(by_rank.begin(), by_rank.end());
+}
+
+std::vector<ops::LayerCache> Model::make_cache(int64_t pages) const {
+  std::vector<ops::LayerCache> cache(block_count());
+  for (int64_t index = 0; index < block_count(); ++index) {
+    if (owns(index)) cache[index] = block(index).make_cache(weights_, pages);
+  }
+  return cache;
+}
+
+int64_t Model::output_rows(int64_t block, const Batch& batch) const {
+  return (block >= layer_count() && batch.output_rows.defined() ? batch.output_rows : batch.tokens).numel();
+}
+
+std::vector<Tensor> Model::rotations(const Tensor& positions) const {
+  std::vector<Tensor> rotations;
+  for (const Tensor& frequencies : rope_frequencies_) {
+    const Tensor angles = positions.unsqueeze(1) * frequencies;
+    rotations.push_back(at::cat({angles.cos(), angles.sin()}, 1));
+  }
+  return rotations;
 }
 
 }  // namespace burnish

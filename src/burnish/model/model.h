@@ -8,14 +8,13 @@
 namespace burnish {
 
 /// A decoder on a device: its blocks, and the one copy of the weights that both generation and training use.
-/// Block 0 is the embedding, blocks 1 to `config().layers` are the layers, and the heads come last.
+/// Block 0 is the embedding, blocks 1 to `layer_count()` are the layers, and the heads come last.
 class Model {
  public:
-  /// With all weights zero. pretrained.h fills them.
+  /// All weights start at zero. `load_model` in pretrained.h fills them.
   Model(ModelConfig config, ModelOptions options);
 
-  /// The model as it is now, never to train. Frozen weights are shared, so with LoRA only the adapter is
-  /// copied.
+  /// A frozen snapshot of the model. Frozen weights are shared, so with LoRA only the adapter is copied.
   Model frozen_copy() const;
 
   const ModelConfig& config() const { return config_; }
@@ -25,32 +24,45 @@ class Model {
   at::Device device() const { return weights_.device(); }
   ops::Backend backend() const { return backend_; }
 
-  /// For the optimizer, which works where the weights rest.
-  ops::Backend resting_backend() const;
+  /// The back end for the optimizer, which runs on the host if the weights are offloaded.
+  ops::Backend optimizer_backend() const;
 
   /// For tests, which run one device's kernels on another.
   void use_backend(ops::Backend backend) { backend_ = backend; }
 
   int64_t block_count() const { return std::ssize(blocks_); }
+  int64_t layer_count() const { return block_count() - 2; }
   const Block& block(int64_t index) const { return *blocks_[index]; }
   const Heads& heads() const { return static_cast<const Heads&>(*blocks_.back()); }
   BlockContext context(const Batch& batch) const { return {weights_, backend_, batch}; }
 
   /// Each pipeline stage's blocks.
   const std::vector<Range>& stages() const { return stages_; }
-  bool holds(int64_t block) const { return weights_.blocks()[block].holding == Holding::own; }
+  bool owns(int64_t block) const { return weights_.blocks()[block].ownership == Ownership::owner; }
   bool has_tied_head() const { return config_.tied && heads().language(); }
 
-  /// What the heads cost, as a multiple of a layer.
-  double head_cost() const { return heads().language() ? config_.head_cost() : 0; }
+  /// The language head's FLOPs, as a multiple of a layer's.
+  double head_cost() const;
+
+  /// For each size, the largest of any layer.
+  const BlockSizes& max_layer_sizes() const { return max_layer_sizes_; }
+
+  /// The cache's bytes for each token, on the pipeline rank that needs most.
+  int64_t cache_bytes() const;
+
+  /// Allocates an uninitialised cache for each of this rank's blocks.
+  std::vector<ops::LayerCache> make_cache(int64_t pages) const;
+
+  /// The number of rows in a block's output. From the last layer on, only the batch's outputs are computed.
+  int64_t output_rows(int64_t block, const Batch& batch) const;
 
   /// The lowest block with a weight that trains, or `block_count()`. No gradient is needed below it.
   int64_t first_trained_block() const;
   bool has_added_tokens() const { return has_added_tokens_; }
   bool has_dropout() const { return options_.lora && options_.lora->lora_dropout > 0; }
 
-  /// A batch's `rotation`, from its positions.
-  Tensor rotation(const Tensor& positions) const;
+  /// Computes a batch's `rotations` from its positions.
+  std::vector<Tensor> rotations(const Tensor& positions) const;
 
   /// Exact host copies of frozen weights that the compute dtype rounds, so that saving gives them back.
   std::map<std::string, Tensor> originals;
@@ -63,7 +75,8 @@ class Model {
   ops::Backend backend_;
   std::vector<std::shared_ptr<const Block>> blocks_;
   std::vector<Range> stages_;
-  Tensor frequencies_;
+  BlockSizes max_layer_sizes_;
+  std::vector<Tensor> rope_frequencies_;
 };
 
 }  // namespace burnish

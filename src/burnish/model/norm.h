@@ -11,7 +11,7 @@ struct Norm {
   Handle bias;
   float epsilon = 0;
 
-  ops::Normed forward(const BlockContext& context, const Hidden& input) const {
+  ops::NormOutput forward(const BlockContext& context, const Hidden& input) const {
     return ops::add_norm(context.backend, input.residual, input.delta, fetch(context));
   }
 

@@ -5,13 +5,8 @@
 namespace burnish {
 
 void LoraOptions::visit(OptionVisitor& visit) {
-  visit("r", r);
-  visit("lora_alpha", lora_alpha);
-  visit("lora_dropout", lora_dropout);
-  visit("use_rslora", use_rslora);
-  visit("target_modules", target_modules);
-  visit("modules_to_save", modules_to_save);
-  visit("ensure_weight_tying", ensure_weight_tying);
+  BURNISH_VISIT(visit, r, lora_alpha, lora_dropout, use_rslora, target_modules, modules_to_save,
+                ensure_weight_tying);
 }
 
 void LoraOptions::check() const {
@@ -29,7 +24,7 @@ bool LoraOptions::adapts(const std::string& module) const {
 }
 
 bool LoraOptions::saves(const std::string& module) const {
-  // PEFT saves all that a named module holds.
+  // PEFT also saves the submodules of a named module.
   const auto names_it = [&](const std::string& ending) {
     return ("." + module + ".").find("." + ending + ".") != std::string::npos;
   };
@@ -37,15 +32,8 @@ bool LoraOptions::saves(const std::string& module) const {
 }
 
 void ModelOptions::visit(OptionVisitor& visit) {
-  visit("device", device);
-  visit("bf16", bf16);
-  visit("use_fused_kernels", use_fused_kernels);
-  visit("seed", seed);
-  visit("trainable", trainable);
-  visit("frozen", frozen);
-  visit("vocab_size", vocab_size);
-  visit("head", head);
-  visit("num_labels", num_labels);
+  BURNISH_VISIT(visit, device, bf16, use_fused_kernels, seed, trainable, frozen, vocab_size, head,
+                num_labels);
   Json adapter = lora ? OptionVisitor::write(*lora) : Json();
   visit("lora", adapter);
   if (!adapter.is_null()) lora = OptionVisitor::read<LoraOptions>(adapter);

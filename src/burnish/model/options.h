@@ -10,7 +10,7 @@
 
 namespace burnish {
 
-/// Under PEFT's names. Modules are named whole or by an ending.
+/// The names are PEFT's. A module is given by its full name or by a suffix.
 struct LoraOptions {
   int64_t r = 8;
   double lora_alpha = 8;
@@ -28,19 +28,21 @@ struct LoraOptions {
   bool saves(const std::string& module) const;
 };
 
-/// How a model is held, and what of it trains.
+/// Where a model lives, its precision, and which of its parameters train.
 struct ModelOptions {
   std::optional<std::string> device;  ///< Unset: the best there is.
-  std::optional<bool> bf16;           ///< Unset: where the hardware has it.
+  std::optional<bool> bf16;           ///< Unset: true where the hardware supports it.
   bool use_fused_kernels = true;
   uint64_t seed = 42;
   bool trainable = true;
   std::set<std::string> frozen;   ///< Names of parameters.
-  int64_t vocab_size = 0;         ///< One above the config's grows the embedding and the head.
+  int64_t vocab_size = 0;         ///< If larger than the config's, the embedding and the head grow.
   std::string head = "language";  ///< Or "scores", or "language_and_value".
-  int64_t num_labels = 1;         ///< Of the scores.
+  int64_t num_labels = 1;         ///< For the "scores" head.
   std::optional<LoraOptions> lora;
-  Partition partition;  ///< It comes from a mesh, and not from JSON.
+  /// Lets loading refuse at once a model that would not fit beside its optimizer's state.
+  int64_t optimizer_bytes_per_parameter = 0;
+  Partition partition;  ///< Set from a mesh, not from JSON.
 
   void visit(OptionVisitor& visit);
   void check() const;

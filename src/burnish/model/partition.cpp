@@ -4,15 +4,15 @@
 
 namespace burnish {
 
-std::vector<Range> cut_stages(const Stages& stages, int64_t layers, double head_cost) {
+std::vector<Range> assign_stages(const StageLayout& stages, int64_t layers, double head_cost) {
   const int64_t count = stages.count();
   require(count <= layers,
           "A pipeline of {} ranks with {} stages each needs {} layers, and the model has {}. Lower "
           "pipeline_parallel_degree{}.",
           stages.ranks, stages.chunks, count, layers,
-          stages.chunks == 1 ? ""
-          : stages.is_folded ? ", or choose a pipeline_schedule with one stage a rank"
-                             : " or virtual_pp_degree");
+          stages.chunks == 1   ? ""
+          : stages.is_v_shaped ? ", or choose a pipeline_schedule with one stage a rank"
+                               : " or virtual_pp_degree");
   std::vector<int64_t> sizes(count);
   std::vector<double> costs(count);
   std::vector<double> rank_costs(stages.ranks);

@@ -26,13 +26,14 @@ bool is_other_head(const std::string& name, const ModelOptions& options) {
   return module == other || module == value_head_name || module == "v_head";
 }
 
-/// Finds parameters in a checkpoint, which may be of the trunk alone, and holds only one of a tied pair.
+/// Looks up parameters in a checkpoint, which may be of the base model alone, and holds only one of a tied
+/// pair.
 class StoredWeights {
  public:
   StoredWeights(const NamedTensors& tensors, const ModelConfig& config)
       : tensors_(tensors),
-        trunk_(config.names.trunk),
-        embedding_(config.names.tokens + ".weight"),
+        base_model_prefix_(config.base_model_prefix),
+        embedding_(config.token_embedding + ".weight"),
         tied_(config.tied) {}
 
   Tensor find(const std::string& name) const {
@@ -68,21 +69,21 @@ class StoredWeights {
  private:
   Tensor find_exactly(const std::string& name) const {
     auto found = tensors_.find(name);
-    if (found == tensors_.end() && name.starts_with(trunk_))
-      found = tensors_.find(name.substr(trunk_.size()));
+    if (found == tensors_.end() && name.starts_with(base_model_prefix_))
+      found = tensors_.find(name.substr(base_model_prefix_.size()));
     if (found == tensors_.end()) return {};
     used_.insert(found->first);
     return found->second;
   }
 
   const NamedTensors& tensors_;
-  std::string trunk_;
+  std::string base_model_prefix_;
   std::string embedding_;
   bool tied_;
   mutable std::set<std::string> used_;
 };
 
-Tensor fresh_value(const Model& model, const Parameter& parameter, at::IntArrayRef shape, int64_t index) {
+Tensor initial_value(const Model& model, const Parameter& parameter, at::IntArrayRef shape, int64_t index) {
   const RandomKey key = derive_key(purpose_key(model.options().seed, Purpose::initialisation), index);
   const at::Generator generator = at::detail::createCPUGenerator(key);
   switch (parameter.role) {
@@ -101,16 +102,16 @@ Tensor fresh_value(const Model& model, const Parameter& parameter, at::IntArrayR
   }
 }
 
-Tensor grown(const Tensor& table, int64_t rows) {
+Tensor with_added_rows(const Tensor& table, int64_t rows) {
   const Tensor mean = table.mean(0, /*keepdim=*/true, at::kFloat).to(table.scalar_type());
   return at::cat({table, mean.expand({rows - table.size(0), -1})});
 }
 
 void set_value(Model& model, const Parameter& parameter, const Tensor& stored) {
-  const Slice own = model.weights().slice(parameter);
-  own.fill(stored);
+  const Slice local = model.weights().slice(parameter);
+  local.fill(stored);
   model.originals.erase(parameter.name);
-  if (own.values.scalar_type() == at::kBFloat16 && stored.scalar_type() != at::kBFloat16) {
+  if (local.values.scalar_type() == at::kBFloat16 && stored.scalar_type() != at::kBFloat16) {
     model.originals[parameter.name] = stored.to(at::kCPU);
   }
 }
@@ -131,13 +132,13 @@ Tensor stored_value(const Parameter& parameter, const StoredWeights& checkpoint,
           "The model's {} has the shape {}, but its config asks for {}.", parameter.name,
           stored.sizes().vec(), shape);
   const bool grows = parameter.role == Role::vocabulary && parameter.rows > stored_vocabulary;
-  return grows ? grown(stored, parameter.rows) : stored;
+  return grows ? with_added_rows(stored, parameter.rows) : stored;
 }
 
 /// The parameter that a tensor of an adapter's file fills.
 const Parameter* adapter_parameter(const Model& model, std::string name) {
   if (name.starts_with(adapter_prefix)) name.erase(0, std::string_view(adapter_prefix).size());
-  if (name == language_head_weight && model.config().tied) name = model.config().names.tokens + ".weight";
+  if (name == language_head_weight && model.config().tied) name = model.config().token_embedding + ".weight";
   return model.weights().find(name);
 }
 
@@ -179,8 +180,8 @@ Model load_model(ModelConfig config, const ModelOptions& options,
             "The model's weights have no {}, so its scores would be random.", parameter.name);
     if (found.defined()) {
       set_value(model, parameter, found.detach());
-    } else if (const Slice own = model.weights().slice(parameter); own.values.numel() > 0) {
-      own.fill(fresh_value(model, parameter, own.shape, index));
+    } else if (const Slice local = model.weights().slice(parameter); local.values.numel() > 0) {
+      local.fill(initial_value(model, parameter, local.shape, index));
     }
   }
   if (stored) stored->require_all_used(options);
@@ -192,11 +193,11 @@ Model load_model(ModelConfig config, const ModelOptions& options,
 void load_trained_weights(const Model& model, const NamedTensors& tensors) {
   for (const Parameter& parameter : model.weights().parameters()) {
     if (!parameter.trainable || parameter.role == Role::value_head) continue;
-    const Slice own = model.weights().slice(parameter);
+    const Slice local = model.weights().slice(parameter);
     const auto stored = tensors.find(model.options().lora ? adapter_prefix + parameter.name : parameter.name);
-    require(stored != tensors.end() && stored->second.sizes() == at::IntArrayRef(own.shape),
-            "it has no {} of the shape {}", parameter.name, own.shape);
-    own.fill(stored->second);
+    require(stored != tensors.end() && stored->second.sizes() == at::IntArrayRef(local.shape),
+            "it has no {} of the shape {}", parameter.name, local.shape);
+    local.fill(stored->second);
   }
   model.weights().refresh();
 }

@@ -12,8 +12,7 @@ float scaling_key(const Json& rope, const char* name) {
   return value;
 }
 
-/// Slows the pairs that turn few times in the original context, keeps those that turn many, and blends
-/// between.
+/// Llama 3's scaling: divides low frequencies by the factor, keeps high ones, and interpolates between them.
 float llama3_frequency(const Json& rope, float frequency) {
   const float turns =
       scaling_key(rope, "original_max_position_embeddings") * frequency / (2 * std::numbers::pi_v<float>);

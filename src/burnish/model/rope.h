@@ -6,7 +6,7 @@
 
 namespace burnish {
 
-/// The angle by which each of a head's `width` / 2 pairs turns for each position, from a transformers config.
+/// RoPE's inverse frequencies [width / 2] for heads of `width`, from a transformers config.
 std::vector<float> rope_frequencies(const Json& config, int64_t width);
 
 }  // namespace burnish

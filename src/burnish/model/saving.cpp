@@ -12,26 +12,28 @@ Tensor exact_value(const Model& model, const Parameter& parameter, const Tensor&
   return original->second.to(value.scalar_type()).equal(value.to(at::kCPU)) ? original->second : value;
 }
 
-SlicedTensor as_it_is(const Model& model, const Parameter& parameter, std::string name,
+SlicedTensor unmerged(const Model& model, const Parameter& parameter, std::string name,
                       at::ScalarType dtype) {
   return {std::move(name),
           parameter.shape(),
           dtype,
           {model.weights().slice(parameter)},
-          [&](const std::vector<Tensor>& wholes) { return exact_value(model, parameter, wholes.front()); }};
+          [&](const std::vector<Tensor>& full_tensors) {
+            return exact_value(model, parameter, full_tensors.front());
+          }};
 }
 
 SlicedTensor merged(const Model& model, const Parameter& parameter, at::ScalarType dtype) {
-  SlicedTensor tensor = as_it_is(model, parameter, parameter.name, dtype);
+  SlicedTensor tensor = unmerged(model, parameter, parameter.name, dtype);
   const Weights& weights = model.weights();
   const std::string module = parameter.name.substr(0, parameter.name.rfind('.'));
   const std::array parts{&parameter, weights.find(module + ".lora_B.weight"),
                          weights.find(module + ".lora_A.weight")};
   if (parameter.role != Role::matrix || parts[1] == nullptr) return tensor;
   tensor.slices = {weights.slice(*parts[0]), weights.slice(*parts[1]), weights.slice(*parts[2])};
-  tensor.make = [&model, parts](const std::vector<Tensor>& wholes) {
+  tensor.make = [&model, parts](const std::vector<Tensor>& full_tensors) {
     const auto on_host = [&](size_t part) {
-      return exact_value(model, *parts.at(part), wholes[part]).to(at::kCPU, at::kFloat);
+      return exact_value(model, *parts.at(part), full_tensors[part]).to(at::kCPU, at::kFloat);
     };
     const Tensor change = at::mm(on_host(1), on_host(2));
     return on_host(0).add(parts[0]->transposed ? change.t() : change, model.options().lora->scale());
@@ -48,7 +50,7 @@ std::vector<SlicedFile> model_files(const Model& model, at::ScalarType dtype, in
     if (!parameter.is_lora() && parameter.role != Role::value_head)
       tensors.push_back(merged(model, parameter, dtype));
   }
-  std::vector<SlicedFile> files = fill_files("model", std::move(tensors), shard_bytes, writers);
+  std::vector<SlicedFile> files = split_into_files("model", std::move(tensors), shard_bytes, writers);
   if (files.size() == 1) {
     files.front().name = "model.safetensors";
     return files;
@@ -70,7 +72,7 @@ std::vector<SlicedFile> adapter_files(const Model& model) {
   require(model.options().lora.has_value(), "The model has no adapter to save.");
   std::vector<SlicedTensor> tensors;
   const auto add = [&](const std::string& name, const Parameter& parameter) {
-    tensors.push_back(as_it_is(model, parameter, adapter_prefix + name, at::kFloat));
+    tensors.push_back(unmerged(model, parameter, adapter_prefix + name, at::kFloat));
   };
   for (const Parameter& parameter : model.weights().parameters()) {
     // The base model has no rows for added tokens, so the adapter must carry them.

@@ -3,7 +3,7 @@
 #include "burnish/core/slice.h"
 #include "burnish/model/model.h"
 
-// A model's weights as files. They read the model as they are written.
+// These describe a model's files. The weights are read only when the files are written.
 
 namespace burnish {
 

@@ -57,19 +57,19 @@ void Weights::lay_out(int64_t block) {
   buffers.decayed = std::clamp<int64_t>(decayed - partition_.shard * own, 0, own);
 }
 
-void Weights::require_room() const {
+void Weights::require_memory(int64_t optimizer_bytes_per_parameter) const {
   const auto compute_bytes = static_cast<int64_t>(c10::elementSize(dtype_));
-  constexpr int64_t float_bytes = sizeof(float);
+
   StateBytes bytes;
   for (const BlockBuffers& block : blocks_) {
-    if (block.holding == Holding::none) continue;
+    if (block.ownership == Ownership::none) continue;
     const int64_t master_bytes = block.trained_size / partition_.shards * float_bytes;
     bytes.weights += (block.frozen_size + block.trained_size) / partition_.shards * compute_bytes;
     bytes.weights += dtype_ == at::kFloat ? 0 : master_bytes;
     bytes.gradients += master_bytes;
+    bytes.optimizer += block.trained_size / partition_.shards * optimizer_bytes_per_parameter;
   }
-  bytes.optimizer = 2 * bytes.gradients;
-  if (const int64_t capacity = memory_capacity(resting_device()); bytes.total() > capacity)
+  if (const int64_t capacity = memory_capacity(storage_device()); bytes.total() > capacity)
     bytes.refuse(capacity);
 }
 
@@ -77,7 +77,7 @@ void Weights::make_buffers(BlockBuffers& block) const {
   const auto zeros = [&](int64_t whole_size, at::ScalarType dtype, bool is_gathered) {
     const bool is_pinned = is_gathered && partition_.offload && device_.is_cuda();
     return persistent_zeros(whole_size / partition_.shards,
-                            at::device(resting_device()).dtype(dtype).pinned_memory(is_pinned));
+                            at::device(storage_device()).dtype(dtype).pinned_memory(is_pinned));
   };
   block.frozen = zeros(block.frozen_size, dtype_, /*is_gathered=*/true);
   if (block.trained_size > 0) {
@@ -86,10 +86,11 @@ void Weights::make_buffers(BlockBuffers& block) const {
         dtype_ == at::kFloat ? block.compute : zeros(block.trained_size, at::kFloat, /*is_gathered=*/false);
     block.gradient = zeros(block.trained_size, at::kFloat, /*is_gathered=*/false);
   }
-  if (!partition_.gathers()) block.whole = {block.frozen, block.compute, block.gradient};
+  if (!partition_.needs_gather()) block.unsharded = {block.frozen, block.compute, block.gradient};
 }
 
-void Weights::allocate(const std::vector<Range>& stages, bool has_tied_head) {
+void Weights::allocate(const std::vector<Range>& stages, bool has_tied_head,
+                       int64_t optimizer_bytes_per_parameter) {
   const auto is_own = [&](int64_t stage) {
     return partition_.stages.rank_of(stage) == partition_.pipeline_rank;
   };
@@ -97,28 +98,28 @@ void Weights::allocate(const std::vector<Range>& stages, bool has_tied_head) {
   for (int64_t stage = 0; stage <= last; ++stage) {
     for (int64_t block = stages[stage].first; block < stages[stage].end; ++block) {
       lay_out(block);
-      blocks_[block].holding = is_own(stage) ? Holding::own : Holding::none;
+      blocks_[block].ownership = is_own(stage) ? Ownership::owner : Ownership::none;
     }
   }
   has_tied_copy_ = has_tied_head && partition_.stages.rank_of(last) != 0;
-  if (has_tied_copy_ && is_own(last)) blocks_.front().holding = Holding::copy;
-  if (!device_.is_meta()) require_room();
+  if (has_tied_copy_ && is_own(last)) blocks_.front().ownership = Ownership::tied_copy;
+  if (!device_.is_meta()) require_memory(optimizer_bytes_per_parameter);
   for (BlockBuffers& block : blocks_) {
-    if (block.holding != Holding::none) make_buffers(block);
+    if (block.ownership != Ownership::none) make_buffers(block);
   }
 }
 
 Tensor Weights::compute(Handle handle) const {
   if (!handle) return {};
   const Stack& stack = stacks_[handle.index];
-  const WholeBuffers& whole = blocks_[stack.block].whole;
-  return stack.view(stack.trainable ? whole.compute : whole.frozen);
+  const UnshardedBuffers& full = blocks_[stack.block].unsharded;
+  return stack.view(stack.trainable ? full.compute : full.frozen);
 }
 
 Tensor Weights::gradient(Handle handle) const {
   if (!trains(handle)) return {};
   const Stack& stack = stacks_[handle.index];
-  return stack.view(blocks_[stack.block].whole.gradient);
+  return stack.view(blocks_[stack.block].unsharded.gradient);
 }
 
 Slice Weights::slice(const Parameter& parameter) const {
@@ -136,10 +137,10 @@ Slice Weights::slice(const Parameter& parameter, const Tensor& shard) const {
   const BlockBuffers& block = blocks_[stack.block];
   Slice slice{.shape = parameter.shape(),
               .transposed = parameter.transposed,
-              .is_copy = block.holding == Holding::copy};
-  if (block.holding == Holding::none) {
+              .is_copy = block.ownership == Ownership::tied_copy};
+  if (block.ownership == Ownership::none) {
     slice.values =
-        at::empty({0}, at::device(resting_device()).dtype(parameter.trainable ? at::kFloat : dtype_));
+        at::empty({0}, at::device(storage_device()).dtype(parameter.trainable ? at::kFloat : dtype_));
     return slice;
   }
   const int64_t width = std::max<int64_t>(parameter.columns, 1);
@@ -152,14 +153,15 @@ Slice Weights::slice(const Parameter& parameter, const Tensor& shard) const {
 }
 
 Tensor Weights::value(const Parameter& parameter) const {
-  require(!partition_.is_spread(), "{} is spread over the ranks, so no rank has it whole.", parameter.name);
+  require(!partition_.is_distributed(), "The model is sharded or pipelined, so no rank has all of {}.",
+          parameter.name);
   const Slice all = slice(parameter);
   return all.shaped(all.values);
 }
 
-Tensor Weights::state(const Parameter& parameter, Tensor BlockBuffers::*buffer) const {
+Tensor Weights::gradient(const Parameter& parameter) const {
   if (!parameter.trainable) return {};
-  const Slice all = slice(parameter, buffer);
+  const Slice all = slice(parameter, &BlockBuffers::gradient);
   return all.shaped(all.values);
 }
 
@@ -183,14 +185,14 @@ Weights Weights::frozen_copy() const {
   for (BlockBuffers& block : copy.blocks_) {
     const Tensor& own = block.compute;
     const bool is_pinned = partition_.offload && device_.is_cuda();
-    block = {block.holding,
+    block = {block.ownership,
              block.frozen_size,
              block.trained_size,
              block.frozen,
              /*master=*/{},
              own.defined() ? persistent_zeros(own.numel(), own.options().pinned_memory(is_pinned)).copy_(own)
                            : Tensor()};
-    if (!partition_.gathers()) block.whole = {block.frozen, block.compute};
+    if (!partition_.needs_gather()) block.unsharded = {block.frozen, block.compute};
   }
   for (Parameter& parameter : copy.parameters_) parameter.trainable = false;
   return copy;

@@ -10,18 +10,18 @@
 
 namespace burnish {
 
-/// Names a matrix or vector of a `Weights`: one parameter, or several stacked. Blocks keep handles and fetch
-/// by them at each use, so the buffers behind may be replaced. A default handle fetches an absent tensor.
+/// Identifies a matrix or vector in `Weights`: one parameter, or several stacked. Blocks look tensors up by
+/// handle at each use, because sharding replaces the buffers. A default handle gives an absent tensor.
 struct Handle {
   int64_t index = -1;
 
   explicit operator bool() const { return index >= 0; }
 };
 
-/// What a parameter is, which decides how it starts and where it is saved.
+/// Decides how a parameter is initialised and where it is saved.
 enum class Role { matrix, vocabulary, norm_weight, bias, score_head, value_head, lora_down, lora_up };
 
-/// One tensor, as transformers or PEFT knows it.
+/// One tensor, under its name in transformers or PEFT.
 struct Parameter {
   std::string name;
   Role role = Role::matrix;
@@ -31,31 +31,33 @@ struct Parameter {
   bool trainable = false;
   bool in_adapter = false;  ///< Whether an adapter's file holds it.
 
-  // Where it lies, once it is added.
+  // Its location, which `Weights::add` sets.
   Handle stack;
   int64_t first_row = 0;
 
   bool is_lora() const { return role == Role::lora_down || role == Role::lora_up; }
 
-  /// As transformers holds it.
+  /// The shape in transformers.
   std::vector<int64_t> shape() const;
 };
 
-/// Whether a rank has a block. A pipeline's last rank has a copy of an embedding that its head is tied to.
-enum class Holding { none, own, copy };
+/// Whether this rank stores a block. A pipeline's last rank has a copy of the embedding that its head is tied
+/// to.
+enum class Ownership { none, owner, tied_copy };
 
-/// What a block computes with, on the device. If the weights are gathered, these come and go.
-struct WholeBuffers {
+/// The full buffers that a block computes with, on the device. With sharding or offload they exist only while
+/// gathered.
+struct UnshardedBuffers {
   Tensor frozen;
   Tensor compute;
   Tensor gradient;
 };
 
-/// This rank's shard of a block's flat buffers, where they rest. All but `frozen` cover the trained
-/// parameters, those that decay first.
+/// This rank's shard of a block's flat buffers. All but `frozen` hold the trained parameters, starting with
+/// those that take weight decay.
 struct BlockBuffers {
-  Holding holding = Holding::own;
-  int64_t frozen_size = 0;  ///< These two are of all the shards together.
+  Ownership ownership = Ownership::owner;
+  int64_t frozen_size = 0;  ///< These two count the elements of all shards.
   int64_t trained_size = 0;
 
   Tensor frozen;   ///< In the compute dtype.
@@ -64,7 +66,7 @@ struct BlockBuffers {
   Tensor gradient;
   int64_t decayed = 0;  ///< How many of the shard's elements take weight decay.
 
-  mutable WholeBuffers whole;
+  mutable UnshardedBuffers unsharded;
 };
 
 /// All of a model's parameters, as views of its blocks' buffers. Add them, then allocate.
@@ -73,11 +75,12 @@ class Weights {
   Weights(at::Device device, at::ScalarType dtype, const Partition& partition)
       : device_(device), dtype_(dtype), partition_(partition) {}
 
-  /// Stacks the rows of parameters that agree in their columns and in whether they train.
+  /// Adds parameters as the consecutive rows of one tensor. They must agree in their columns and in whether
+  /// they train.
   Handle add(int64_t block, std::vector<Parameter> stacked);
 
-  /// Makes this rank's buffers, zeroed. It refuses a model that cannot be held with its optimizer.
-  void allocate(const std::vector<Range>& stages, bool has_tied_head);
+  /// Allocates this rank's buffers as zeros. Throws if they cannot fit beside the optimizer's state.
+  void allocate(const std::vector<Range>& stages, bool has_tied_head, int64_t optimizer_bytes_per_parameter);
 
   Tensor compute(Handle handle) const;
 
@@ -87,28 +90,28 @@ class Weights {
   /// This rank's part of a parameter. It is float32 if it trains, else in the compute dtype.
   Slice slice(const Parameter& parameter) const;
 
-  /// The same of a buffer that only trained parameters have, such as the gradient.
+  /// Its part of a buffer that only trained parameters have, such as the gradient.
   Slice slice(const Parameter& parameter, Tensor BlockBuffers::*buffer) const;
 
-  /// The same of a tensor that is laid out as its block's gradient is, such as an optimizer's moment.
+  /// Its part of a tensor with the layout of its block's gradient, such as optimizer state.
   Slice slice(const Parameter& parameter, const Tensor& shard) const;
 
   int64_t block_of(const Parameter& parameter) const { return stacks_[parameter.stack.index].block; }
 
-  /// The first two as live views in transformers' shape, for weights that are not spread over ranks. A
-  /// parameter that does not train has no state.
+  /// Views of a whole parameter and of its gradient, in transformers' shape, for a model that is not
+  /// distributed. A frozen parameter has no gradient.
   Tensor value(const Parameter& parameter) const;
-  Tensor state(const Parameter& parameter, Tensor BlockBuffers::*buffer) const;
+  Tensor gradient(const Parameter& parameter) const;
 
   /// Brings the compute copies up to date, after values were changed through their views.
   void refresh() const;
 
   void zero_gradients() const;
 
-  /// The weights as they are now, never to train. What is frozen already is shared, not copied.
+  /// A frozen snapshot. Buffers that are frozen already are shared, not copied.
   Weights frozen_copy() const;
 
-  /// On whichever rank has it.
+  /// Whether the block has trained parameters, even if another rank stores it.
   bool trains(int64_t block) const { return !is_frozen_copy_ && blocks_[block].trained_size > 0; }
   bool trains(Handle handle) const { return handle && !is_frozen_copy_ && stacks_[handle.index].trainable; }
 
@@ -120,7 +123,7 @@ class Weights {
   std::vector<BlockBuffers>& blocks() { return blocks_; }
   const std::vector<BlockBuffers>& blocks() const { return blocks_; }
   at::Device device() const { return device_; }
-  at::Device resting_device() const { return partition_.offload ? at::Device(at::kCPU) : device_; }
+  at::Device storage_device() const { return partition_.offload ? at::Device(at::kCPU) : device_; }
   at::ScalarType dtype() const { return dtype_; }
   const Partition& partition() const { return partition_; }
 
@@ -139,10 +142,10 @@ class Weights {
   };
 
   void lay_out(int64_t block);
-  void require_room() const;
+  void require_memory(int64_t optimizer_bytes_per_parameter) const;
   void make_buffers(BlockBuffers& block) const;
 
-  /// Lays a block's matching stacks end to end from `offset`, and returns where they end.
+  /// Places a block's matching stacks one after another from `offset`, and returns the end offset.
   int64_t place(int64_t block, bool trainable, bool matrices, int64_t offset);
 
   at::Device device_;

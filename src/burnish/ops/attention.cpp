@@ -39,9 +39,9 @@ Tensor masked_scores(const Tensor& queries, const Tensor& keys, int64_t window) 
 
 }  // namespace
 
-Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
   const SplitHeads inputs = split_heads(qkv.to(at::kFloat), heads);
-  Attended attended = empty_attended(qkv, heads);
+  AttentionOutput attended = empty_attention_output(qkv, heads);
   const Tensor output = by_head(attended.output, heads, heads.width);
   const Tensor log_sum_exp = by_head(attended.log_sum_exp, heads, 1);
   for (const Segment& segment : layout.segments) {
@@ -53,8 +53,9 @@ Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t
   return attended;
 }
 
-Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& /*attended*/,
-                          Heads heads, const Layout& layout, int64_t window) {
+Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv,
+                          const AttentionOutput& /*attended*/, Heads heads, const Layout& layout,
+                          int64_t window) {
   const SplitHeads inputs = split_heads(qkv.to(at::kFloat), heads);
   const Tensor all_grad_output = by_head(output_gradient.to(at::kFloat), heads, heads.width);
   const Tensor result = at::zeros_like(qkv, at::kFloat);
@@ -114,13 +115,15 @@ Layout make_layout(Backend backend, std::vector<Segment> segments, at::Device de
   return {std::move(segments), std::move(index)};
 }
 
-Attended attention(Backend backend, const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(Backend backend, const Tensor& qkv, Heads heads, const Layout& layout,
+                          int64_t window) {
   check_packed(qkv, heads, layout);
   return dispatch(backend, plain::attention, cpu::attention, cuda::attention)(qkv, heads, layout, window);
 }
 
 Tensor attention_backward(Backend backend, const Tensor& output_gradient, const Tensor& qkv,
-                          const Attended& attended, Heads heads, const Layout& layout, int64_t window) {
+                          const AttentionOutput& attended, Heads heads, const Layout& layout,
+                          int64_t window) {
   check_packed(qkv, heads, layout);
   check_tensor("Attention's output", attended.output, {qkv.size(0), heads.query_width()}, qkv.scalar_type());
   check_tensor("Attention's output gradient", output_gradient, attended.output.sizes(), qkv.scalar_type());

@@ -19,7 +19,7 @@ Standardised standardise(const Tensor& sum, const Norm& norm) {
 
 }  // namespace
 
-Normed add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
+NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
   const Tensor sum = delta.defined() ? residual + delta : residual;
   const Tensor normed = standardise(sum, norm).values * norm.weight;
   if (norm.bias.defined()) normed.add_(norm.bias);
@@ -55,7 +55,7 @@ at::ScalarType check_norm(const Tensor& residual, const Norm& norm) {
 
 }  // namespace
 
-Normed add_norm(Backend backend, const Tensor& residual, const Tensor& delta, const Norm& norm) {
+NormOutput add_norm(Backend backend, const Tensor& residual, const Tensor& delta, const Norm& norm) {
   check_optional_tensor("The residual's delta", delta, residual.sizes(), check_norm(residual, norm));
   return dispatch(backend, plain::add_norm, cpu::add_norm, cuda::add_norm)(residual, delta, norm);
 }

@@ -12,14 +12,14 @@ struct Norm {
   float epsilon = 0;
 };
 
-struct Normed {
+struct NormOutput {
   Tensor sum;  ///< [tokens, width] float32: residual + delta. It is `residual` itself when there is no delta.
   Tensor normed;  ///< [tokens, width] in the compute dtype.
 };
 
 /// Adds an optional delta [tokens, width] (compute dtype) to residual [tokens, width] (float32), and
 /// normalises the sum. Neither input changes.
-Normed add_norm(Backend backend, const Tensor& residual, const Tensor& delta, const Norm& norm);
+NormOutput add_norm(Backend backend, const Tensor& residual, const Tensor& delta, const Norm& norm);
 
 /// Optional float32 buffers [width], into which the parameters' gradients accumulate.
 struct NormGradients {

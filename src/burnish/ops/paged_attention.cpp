@@ -31,8 +31,8 @@ Tensor gather_pages(const Tensor& cache, const PageTable& table, const Tensor& m
 
 }  // namespace
 
-Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache, const PageTable& table,
-                         int64_t window) {
+AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache,
+                                const PageTable& table, int64_t window) {
   const Tensor masked = masked_entries(table, window);
   const Tensor queries = qkv.narrow(1, 0, heads.query_width())
                              .view({qkv.size(0), heads.keys, heads.queries / heads.keys, heads.width})
@@ -46,8 +46,8 @@ Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache
 
 }  // namespace plain
 
-Attended paged_attention(Backend backend, const Tensor& qkv, Heads heads, const LayerCache& cache,
-                         const PageTable& table, int64_t window) {
+AttentionOutput paged_attention(Backend backend, const Tensor& qkv, Heads heads, const LayerCache& cache,
+                                const PageTable& table, int64_t window) {
   check_qkv(qkv, heads);
   check_cache(cache, heads, qkv.scalar_type());
   check_tensor("The page table", table.pages, {qkv.size(0), table.pages.size(1)}, at::kLong);

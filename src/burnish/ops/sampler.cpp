@@ -22,7 +22,7 @@ Tensor top_p_threshold(const Tensor& logits, float top_p) {
   return sorted.gather(1, last.clamp_max(logits.size(1) - 1));
 }
 
-Tensor truncate(Tensor logits, const SamplingRule& rule) {
+Tensor truncate(Tensor logits, const SamplingParams& rule) {
   const auto cut_below = [&](const Tensor& threshold) {
     logits = logits.masked_fill(logits < threshold, -INFINITY);
   };
@@ -42,7 +42,7 @@ Tensor gumbel_noise(const SamplerInputs& inputs) {
 
 }  // namespace
 
-Sampled sample(const SamplerInputs& inputs, const SamplingRule& rule) {
+SamplerOutput sample(const SamplerInputs& inputs, const SamplingParams& rule) {
   const bool greedy = rule.temperature == 0;
   const Tensor penalised = penalise(inputs, rule.repetition_penalty);
   const Tensor scores =
@@ -54,7 +54,7 @@ Sampled sample(const SamplerInputs& inputs, const SamplingRule& rule) {
 
 }  // namespace plain
 
-Sampled sample(Backend backend, const SamplerInputs& inputs, const SamplingRule& rule) {
+SamplerOutput sample(Backend backend, const SamplerInputs& inputs, const SamplingParams& rule) {
   const int64_t rows = inputs.logits.size(0);
   check_tensor("The logits", inputs.logits, {rows, inputs.logits.size(1)}, at::kFloat);
   check_tensor("The sampler's keys", inputs.keys, {rows}, at::kLong);

@@ -7,7 +7,7 @@ namespace burnish::ops {
 
 /// transformers' logit processors, applied in its order: repetition penalty, temperature, top-k, top-p,
 /// min-p. Tokens that tie with the last one kept are kept too.
-struct SamplingRule {
+struct SamplingParams {
   float temperature = 1;  ///< 0 decodes greedily, and breaks ties by the lowest id.
   int64_t top_k = 0;      ///< 0 disables top-k.
   float top_p = 1;
@@ -23,7 +23,7 @@ struct SamplerInputs {
   Tensor seen;
 };
 
-struct Sampled {
+struct SamplerOutput {
   Tensor tokens;  ///< [rows] int64. Always within the vocabulary, even if the logits are NaN.
 
   /// [rows] float32: the tokens' log-probabilities as the head computes them. Only the temperature applies
@@ -34,6 +34,6 @@ struct Sampled {
 /// Samples by the Gumbel-max trick. Among the tokens that pass the filters, it picks the one with the largest
 /// processed logit - log(-log1p(-u)), where u = (random_bits(derive_key(key, position), token) + 0.5) / 2^32,
 /// clamped below 1.
-Sampled sample(Backend backend, const SamplerInputs& inputs, const SamplingRule& rule);
+SamplerOutput sample(Backend backend, const SamplerInputs& inputs, const SamplingParams& rule);
 
 }  // namespace burnish::ops

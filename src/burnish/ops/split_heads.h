@@ -25,7 +25,7 @@ inline SplitHeads split_heads(const Tensor& qkv, Heads heads) {
 }
 
 /// Allocates attention's outputs, with one row for each row of `qkv`.
-inline Attended empty_attended(const Tensor& qkv, Heads heads) {
+inline AttentionOutput empty_attention_output(const Tensor& qkv, Heads heads) {
   return {qkv.new_empty({qkv.size(0), heads.query_width()}),
           qkv.new_empty({qkv.size(0), heads.queries}, at::kFloat)};
 }

@@ -39,7 +39,7 @@ Results try_norm(const Trial& trial) {
   const Norm norm{trial.values({trial.width}), has_bias ? trial.values({trial.width}) : Tensor(), 1e-5F};
   const Tensor residual = trial.floats({trial.tokens, trial.width}) + 1;
   const Tensor output_gradient = trial.values(residual.sizes());
-  const Normed added = add_norm(trial.backend, residual, trial.values(residual.sizes()), norm);
+  const NormOutput added = add_norm(trial.backend, residual, trial.values(residual.sizes()), norm);
   const NormGradients gradients{trial.floats({trial.width}),
                                 has_bias ? trial.floats({trial.width}) : Tensor()};
   return {added.sum,
@@ -94,7 +94,7 @@ Results try_attention(const Trial& trial) {
   const Tensor output_gradient = trial.values({trial.tokens, trial.heads.query_width()});
   Results results;
   for (const int64_t window : {int64_t{0}, trial.tokens / 5 + 1}) {
-    const Attended attended = attention(trial.backend, qkv, trial.heads, layout, window);
+    const AttentionOutput attended = attention(trial.backend, qkv, trial.heads, layout, window);
     results.insert(results.end(), {attended.output, attended.log_sum_exp,
                                    attention_backward(trial.backend, output_gradient, qkv, attended,
                                                       trial.heads, layout, window)});
@@ -113,8 +113,8 @@ Results paged_attention_results(const Trial& trial, int64_t listed_pages) {
                         prompts + trial.integers(0, 2 * page_tokens)};
   const LayerCache cache = random_cache(trial, own.numel() + 1);
   const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
-  const Attended all = paged_attention(trial.backend, qkv, trial.heads, cache, table, 0);
-  const Attended recent = paged_attention(trial.backend, qkv, trial.heads, cache, table, 19);
+  const AttentionOutput all = paged_attention(trial.backend, qkv, trial.heads, cache, table, 0);
+  const AttentionOutput recent = paged_attention(trial.backend, qkv, trial.heads, cache, table, 19);
   return {all.output, all.log_sum_exp, recent.output, recent.log_sum_exp};
 }
 
@@ -153,13 +153,13 @@ Results try_sampler(const Trial& trial) {
                              .positions = trial.integers(0, 1000).narrow(0, 0, rows),
                              .seen = trial.floats({rows, trial.vocabulary}) > 0};
   Results results;
-  for (const SamplingRule& rule : {SamplingRule{},
-                                   {.temperature = 0, .repetition_penalty = 1.5F},
-                                   {.temperature = 4, .top_k = 5},
-                                   {.top_p = 0.6F},
-                                   {.min_p = 0.2F},
-                                   {2, 20, 0.8F, 0.05F, 1.25F}}) {
-    const Sampled sampled = sample(trial.backend, inputs, rule);
+  for (const SamplingParams& rule : {SamplingParams{},
+                                     {.temperature = 0, .repetition_penalty = 1.5F},
+                                     {.temperature = 4, .top_k = 5},
+                                     {.top_p = 0.6F},
+                                     {.min_p = 0.2F},
+                                     {2, 20, 0.8F, 0.05F, 1.25F}}) {
+    const SamplerOutput sampled = sample(trial.backend, inputs, rule);
     results.insert(results.end(), {sampled.tokens, sampled.log_probs});
   }
   return results;

@@ -17,7 +17,7 @@ Transfer SideStream::start(Waiter waiter, const std::function<Transfer()>& work)
   c10::Event issued(at::kCUDA);
   issued.record(main);
   issued.block(*stream_);
-  const c10::StreamGuard aside(*stream_);
+  const c10::StreamGuard on_side_stream(*stream_);
   Transfer rest = work();
   const auto done = std::make_shared<c10::Event>(at::kCUDA);
   done->record(*stream_);
@@ -30,7 +30,7 @@ Transfer SideStream::start(Waiter waiter, const std::function<Transfer()>& work)
 void SideStream::join() const noexcept try {
   start(Waiter::device, [] { return Transfer(); }).wait();
 } catch (const std::exception&) {
-  // The device is lost, and its next use says so.
+  // The device has failed, and reports that at its next use.
   return;
 }
 

@@ -8,12 +8,13 @@
 
 namespace burnish {
 
-/// All the ranks of a launch, and how they fail together. A default world is this process alone.
+/// All the ranks of a launch, and error handling across them. A default world is this process alone.
 class World {
  public:
   struct Launch {
-    std::string group;     ///< Of all ranks, for tensors on the host and on the device.
-    std::string meetings;  ///< Likewise, for the host. Apart, so that a meeting is matched only by a meeting.
+    std::string group;  ///< A group of all ranks, for host and device tensors.
+    std::string
+        control_group;  ///< Another one, only for barriers, so that no other collective can match a barrier.
     int64_t ranks_on_machine = 1;
     double timeout = 1800;  ///< In seconds.
   };
@@ -26,36 +27,41 @@ class World {
   int64_t ranks_on_machine() const { return ranks_on_machine_; }
   const Group& all() const { return all_; }
 
-  /// Another process group that torch.distributed has opened, under the same watch.
-  Group group(const std::string& name) const { return {name, watch_}; }
+  /// Wraps another of torch.distributed's process groups, under the same watchdog.
+  Group group(const std::string& name) const { return {name, watchdog_}; }
 
-  /// Does `work` on every rank, and waits for the slowest for as long as it is alive. If the work throws on
-  /// any, this throws on all, and the world can go on: the rank's own exception, or else an error that names
-  /// the rank, or a lack of memory if that is all that went wrong.
-  void together(std::string_view operation, const std::function<void()>& work) const;
+  /// Runs `work` on every rank, then waits for the others as long as they are alive. If it throws on any
+  /// rank, this throws on all, and the world stays usable. A rank gets its own exception, or else one that
+  /// names the failed rank. That is an out-of-memory error if nothing worse happened.
+  void run_synchronized(std::string_view operation, const std::function<void()>& work) const;
 
-  /// Refuses, on every rank, a JSON object that is not the same on all, and names a key that differs.
+  /// Waits for all ranks, as long as they are alive.
+  void barrier(std::string_view operation) const {
+    run_synchronized(operation, [] {});
+  }
+
+  /// Throws on every rank, naming a key, unless the JSON object is the same on all.
   void require_same(const Json& values) const;
 
-  /// For a rank that an exception is taking out of its work. Returns whether all the ranks are leaving, and
-  /// so can still act together. If not, the others are told and stop.
-  bool leave(std::string_view cause) const;
+  /// Called by a rank that is handling an exception. Returns true if all ranks are doing so, and can
+  /// therefore still run collectives. Otherwise it aborts the others.
+  bool report_failure(std::string_view cause) const;
 
-  /// For a rank that cannot do a transfer which others may be waiting in. They are told and stop.
-  void abandon(std::string_view cause) const;
+  /// Makes all ranks stop, for when this one cannot do a transfer that others may be waiting for.
+  void abort(std::string_view cause) const;
 
   /// Whether a rank has been lost. Every collective then throws.
   bool has_failed() const;
 
  private:
-  void meet(std::string_view operation, const std::exception_ptr& thrown) const;
+  void exchange_status(std::string_view operation, const std::exception_ptr& thrown) const;
 
-  std::shared_ptr<Watch> watch_;
+  std::shared_ptr<Watchdog> watchdog_;
   Group all_;
-  Group meetings_;
+  Group control_group_;
   int64_t ranks_on_machine_ = 1;
-  /// Whether the exception that is in flight came from a meeting, so that one around it needs no other.
-  std::shared_ptr<bool> has_met_ = std::make_shared<bool>(false);
+  /// Whether all ranks already know of the exception in flight, so that an enclosing call needs no barrier.
+  std::shared_ptr<bool> is_error_shared_ = std::make_shared<bool>(false);
 };
 
 }  // namespace burnish

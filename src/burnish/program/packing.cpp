@@ -10,32 +10,32 @@ class TriePacker {
  public:
   TriePacker(std::span<const Sequence> sequences, Packed& packed) : sequences_(sequences), packed_(packed) {}
 
-  /// Places `sorted`, which have their first `depth` tokens placed already and ending in the segment
+  /// Places the sequences `sorted`. Their first `depth` tokens are placed already, and end in the segment
   /// `prefix`.
   void place(std::span<const int64_t> sorted, int64_t depth, int64_t prefix) {
-    const int64_t shared = common_inputs(sequences_[sorted.front()], sequences_[sorted.back()]);
+    const int64_t shared = common_prefix_length(sequences_[sorted.front()], sequences_[sorted.back()]);
     const bool is_alone = sorted.size() == 1;
-    if (shared > depth && (is_alone || (shared - depth) * (std::ssize(sorted) - 1) >= least_saved_tokens)) {
+    if (shared > depth && (is_alone || (shared - depth) * (std::ssize(sorted) - 1) >= min_shared_prefix)) {
       prefix = add_segment(sorted, {depth, shared}, prefix);
       depth = shared;
     }
     if (is_alone) return;
     for (auto branch = sorted.begin(); branch != sorted.end();) {
-      const auto parts_from_it = [&](int64_t other) {
-        return common_inputs(sequences_[*branch], sequences_[other]) == shared;
+      const auto diverges = [&](int64_t other) {
+        return common_prefix_length(sequences_[*branch], sequences_[other]) == shared;
       };
-      const auto end = std::find_if(branch + 1, sorted.end(), parts_from_it);
+      const auto end = std::find_if(branch + 1, sorted.end(), diverges);
       place({branch, end}, depth, prefix);
       branch = end;
     }
   }
 
  private:
-  int64_t add_segment(std::span<const int64_t> sharers, Range positions, int64_t prefix) {
+  int64_t add_segment(std::span<const int64_t> members, Range positions, int64_t prefix) {
     packed_.segments.push_back({std::ssize(packed_.tokens), positions.size(), prefix, positions.first});
     for (int64_t position = positions.first; position < positions.end; ++position) {
-      for (const int64_t sharer : sharers) packed_.rows[sharer].push_back(std::ssize(packed_.tokens));
-      packed_.tokens.push_back(sequences_[sharers.front()].tokens[position]);
+      for (const int64_t member : members) packed_.rows[member].push_back(std::ssize(packed_.tokens));
+      packed_.tokens.push_back(sequences_[members.front()].tokens[position]);
       packed_.positions.push_back(position);
     }
     return std::ssize(packed_.segments) - 1;
@@ -105,7 +105,7 @@ Batch make_batch(const Model& model, const Packed& packed, std::optional<RandomK
               .positions = to_tensor(packed.positions, device),
               .layout = ops::make_layout(model.backend(), packed.segments, device),
               .output_rows = to_tensor(packed.output_rows, device)};
-  batch.rotation = model.rotation(batch.positions);
+  batch.rotations = model.rotations(batch.positions);
   if (dropout && model.has_dropout()) batch.dropout_keys = to_tensor(dropout_keys(packed, *dropout), device);
   return batch;
 }

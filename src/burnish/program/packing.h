@@ -11,8 +11,8 @@
 
 namespace burnish {
 
-/// Sequences laid end to end on the host, with each prefix that several share held once: a group's prompt, a
-/// pair's, or a system prompt. The outputs keep the sequences' order.
+/// Sequences concatenated on the host with no padding. A prefix that several share, such as a group's prompt
+/// or a system prompt, is stored once. The outputs keep the sequences' order.
 struct Packed {
   std::vector<int64_t> tokens;
   std::vector<int64_t> positions;
@@ -24,8 +24,8 @@ struct Packed {
 
 Packed pack(std::span<const Sequence> sequences);
 
-/// Checks that the model can read the tokens, and sends them to its device. With a `dropout` key, each
-/// token's mask follows from that and the tokens up to it, so it does not depend on the packing.
+/// Checks the token ids and copies the batch to the model's device. With a `dropout` key, a token's dropout
+/// mask depends only on that key and the tokens up to it, so packing does not change it.
 Batch make_batch(const Model& model, const Packed& packed, std::optional<RandomKey> dropout = {});
 
 }  // namespace burnish

@@ -1,22 +1,24 @@
 #pragma once
 
 #include "burnish/program/program.h"
-#include "burnish/program/timetable.h"
+#include "burnish/program/simulator.h"
 
 namespace burnish {
 
-/// Some micro-batches' way through a model's stages.
+/// A pass of some micro-batches through a model's stages.
 struct PipelinePass {
   std::vector<Range> stages;
-  std::vector<Route> routes;  ///< One for each of the timetable's micro-batches, numbered consecutively.
-  bool learns = false;
-  bool offloads_waiting_cargo = false;
+  std::vector<MicroBatchPlan>
+      plans;  ///< One for each of the schedule's micro-batches, numbered consecutively.
+  bool is_training = false;
+  bool offloads_waiting_payload = false;
 };
 
-/// Each rank's program, from a timetable that has been simulated with costs above 0.
+/// Turns a schedule into each rank's program, adding sends and receives. The schedule must have been
+/// simulated with positive costs.
 ///
-/// All transfers follow one order, that of the simulated times at which their cargo is ready. So none can
-/// wait for another in a circle, and a receive is posted before the work that it is to run beside.
-std::vector<Program> pipeline_programs(const Timetable& timetable, const PipelinePass& pass);
+/// All transfers are ordered by the simulated time at which their payload is ready. So they cannot deadlock,
+/// and each receive is posted before the compute that it should overlap with.
+std::vector<Program> pipeline_programs(const PipelineSchedule& schedule, const PipelinePass& pass);
 
 }  // namespace burnish

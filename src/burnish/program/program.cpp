@@ -5,121 +5,123 @@
 namespace burnish {
 namespace {
 
-int64_t last_layer(const Route& route) {
-  return route.blocks - 2;
+int64_t last_layer(const MicroBatchPlan& plan) {
+  return plan.blocks - 2;
 }
 
-class ProgramWriter {
+class ProgramBuilder {
  public:
-  explicit ProgramWriter(const Route& route) : route_(route) {}
+  explicit ProgramBuilder(const MicroBatchPlan& plan) : plan_(plan) {}
 
-  void add(Verb verb, Range blocks, Keep keep = Keep::nothing) {
-    if (blocks.size() > 0) program_.push_back({verb, blocks, route_.micro_batch, keep});
+  void add(ActionType type, Range blocks, Keep keep = Keep::nothing) {
+    if (blocks.size() > 0) program_.push_back({type, blocks, plan_.micro_batch, keep});
   }
 
-  void add(Verb verb, int64_t block, Keep keep = Keep::nothing) { add(verb, {block, block + 1}, keep); }
+  void add(ActionType type, int64_t block, Keep keep = Keep::nothing) { add(type, {block, block + 1}, keep); }
 
-  /// Skips what a tape makes needless, and returns the first block that is still to run.
+  /// Skips the blocks that the tape covers, and returns the first block that must still run.
   int64_t resume(Range stage) {
-    if (route_.taped_layers == 0) return stage.first;
-    add(Verb::resume, last_layer(route_));
-    return last_layer(route_);
+    if (plan_.taped_layers == 0) return stage.first;
+    add(ActionType::resume, last_layer(plan_));
+    return last_layer(plan_);
   }
 
   void read_out(Range stage, Keep keep = Keep::nothing) {
-    if (stage.end == route_.blocks) add(Verb::readout, route_.blocks - 1, keep);
+    if (stage.end == plan_.blocks) add(ActionType::readout, plan_.blocks - 1, keep);
   }
 
   Program finish() { return std::move(program_); }
 
  private:
-  const Route& route_;
+  const MicroBatchPlan& plan_;
   Program program_;
 };
 
-bool is_restored(const Route& route, int64_t block) {
-  return route.taped_layers > 0 && block >= 1 && block < last_layer(route);
+bool is_restored(const MicroBatchPlan& plan, int64_t block) {
+  return plan.taped_layers > 0 && block >= 1 && block < last_layer(plan);
 }
 
-bool is_recomputed(const Route& route, Range stage, int64_t block) {
-  if (route.taped_layers > 0) return is_restored(route, block) && block > route.taped_layers;
-  const Range layers{std::max<int64_t>(stage.first, 1), std::min(stage.end, last_layer(route) + 1)};
-  const int64_t share = divide_up(route.recomputed_layers * layers.size(), last_layer(route));
+bool is_recomputed(const MicroBatchPlan& plan, Range stage, int64_t block) {
+  if (plan.taped_layers > 0) return is_restored(plan, block) && block > plan.taped_layers;
+  const Range layers{std::max<int64_t>(stage.first, 1), std::min(stage.end, last_layer(plan) + 1)};
+  const int64_t share = divide_up(plan.recomputed_layers * layers.size(), last_layer(plan));
   return block >= layers.first && block < layers.first + share;
 }
 
-Keep kept_for_training(const Route& route, Range stage, int64_t block) {
-  if (block < route.first_trained_block) return Keep::nothing;
-  return is_recomputed(route, stage, block) ? Keep::input : Keep::everything;
+Keep kept_for_training(const MicroBatchPlan& plan, Range stage, int64_t block) {
+  if (block < plan.first_trained_block) return Keep::nothing;
+  return is_recomputed(plan, stage, block) ? Keep::input : Keep::everything;
 }
 
 }  // namespace
 
-std::string_view name_of(Verb verb) {
+std::string_view name_of(ActionType type) {
   constexpr std::array names{"forward", "recompute",      "store",           "restore", "resume",
                              "readout", "input_gradient", "weight_gradient", "gather",  "release",
                              "reduce",  "send",           "receive",         "offload"};
-  return names.at(static_cast<size_t>(verb));
+  return names.at(static_cast<size_t>(type));
 }
 
 std::vector<int64_t> Action::used_blocks(bool has_tied_head) const {
   std::vector<int64_t> used;
-  if (verb != Verb::forward && verb != Verb::recompute && verb != Verb::readout && !adds_gradients())
+  if (type != ActionType::forward && type != ActionType::recompute && type != ActionType::readout &&
+      !adds_gradients())
     return used;
   for (int64_t block = blocks.first; block < blocks.end; ++block) used.push_back(block);
-  if (verb == Verb::readout && has_tied_head) used.push_back(0);
+  if (type == ActionType::readout && has_tied_head) used.push_back(0);
   return used;
 }
 
-Program generation_program(const Route& route) {
-  ProgramWriter writer(route);
-  const int64_t taped_end = route.taped_layers == 0 ? 0 : last_layer(route) + 1;
-  if (route.taped_layers > 0) {
-    writer.add(Verb::forward, {0, route.taped_layers + 1}, Keep::everything);
-    writer.add(Verb::forward, {route.taped_layers + 1, taped_end}, Keep::input);
-    writer.add(Verb::store, {1, taped_end});
+Program generation_program(const MicroBatchPlan& plan) {
+  ProgramBuilder builder(plan);
+  const int64_t taped_end = plan.taped_layers == 0 ? 0 : last_layer(plan) + 1;
+  if (plan.taped_layers > 0) {
+    builder.add(ActionType::forward, {0, plan.taped_layers + 1}, Keep::everything);
+    builder.add(ActionType::forward, {plan.taped_layers + 1, taped_end}, Keep::input);
+    builder.add(ActionType::store, {1, taped_end});
   }
-  writer.add(Verb::forward, {taped_end, route.blocks});
-  writer.read_out({0, route.blocks});
-  return writer.finish();
+  builder.add(ActionType::forward, {taped_end, plan.blocks});
+  builder.read_out({0, plan.blocks});
+  return builder.finish();
 }
 
-Program scoring_forward(const Route& route, Range stage) {
-  ProgramWriter writer(route);
-  for (int64_t block = writer.resume(stage); block < stage.end; ++block) writer.add(Verb::forward, block);
-  writer.read_out(stage);
-  return writer.finish();
+Program scoring_forward(const MicroBatchPlan& plan, Range stage) {
+  ProgramBuilder builder(plan);
+  for (int64_t block = builder.resume(stage); block < stage.end; ++block)
+    builder.add(ActionType::forward, block);
+  builder.read_out(stage);
+  return builder.finish();
 }
 
-Program training_forward(const Route& route, Range stage) {
-  ProgramWriter writer(route);
-  for (int64_t block = writer.resume(stage); block < stage.end; ++block) {
-    writer.add(Verb::forward, block, kept_for_training(route, stage, block));
+Program training_forward(const MicroBatchPlan& plan, Range stage) {
+  ProgramBuilder builder(plan);
+  for (int64_t block = builder.resume(stage); block < stage.end; ++block) {
+    builder.add(ActionType::forward, block, kept_for_training(plan, stage, block));
   }
-  writer.read_out(stage, Keep::everything);
-  return writer.finish();
+  builder.read_out(stage, Keep::everything);
+  return builder.finish();
 }
 
-Program training_backward(const Route& route, Range stage, Gradients gradients) {
-  ProgramWriter writer(route);
-  for (int64_t block = stage.end - 1; block >= std::max(stage.first, route.first_trained_block); --block) {
+Program training_backward(const MicroBatchPlan& plan, Range stage, Gradients gradients) {
+  ProgramBuilder builder(plan);
+  for (int64_t block = stage.end - 1; block >= std::max(stage.first, plan.first_trained_block); --block) {
     if (gradients != Gradients::weight) {
-      if (is_restored(route, block)) writer.add(Verb::restore, block);
-      if (is_recomputed(route, stage, block)) writer.add(Verb::recompute, block);
-      writer.add(Verb::input_gradient, block);
+      if (is_restored(plan, block)) builder.add(ActionType::restore, block);
+      if (is_recomputed(plan, stage, block)) builder.add(ActionType::recompute, block);
+      builder.add(ActionType::input_gradient, block);
     }
-    if (gradients != Gradients::input) writer.add(Verb::weight_gradient, block);
+    if (gradients != Gradients::input) builder.add(ActionType::weight_gradient, block);
   }
-  return writer.finish();
+  return builder.finish();
 }
 
-Program scoring_program(const Route& route) {
-  return scoring_forward(route, {0, route.blocks});
+Program scoring_program(const MicroBatchPlan& plan) {
+  return scoring_forward(plan, {0, plan.blocks});
 }
 
-Program training_program(const Route& route) {
-  Program program = training_forward(route, {0, route.blocks});
-  append(program, training_backward(route, {0, route.blocks}, Gradients::both));
+Program training_program(const MicroBatchPlan& plan) {
+  Program program = training_forward(plan, {0, plan.blocks});
+  append(program, training_backward(plan, {0, plan.blocks}, Gradients::both));
   return program;
 }
 

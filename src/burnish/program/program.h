@@ -7,48 +7,48 @@
 
 namespace burnish {
 
-enum class Verb {
-  forward,          ///< Carries the micro-batch through the blocks.
-  recompute,        ///< Fills the rest of a block's record from the input in it.
+enum class ActionType {
+  forward,          ///< Runs the micro-batch through the blocks.
+  recompute,        ///< Recomputes a block's record from its saved input.
   store,            ///< Moves the blocks' records to the tape.
   restore,          ///< Fills a block's record from the tape.
-  resume,           ///< Takes the micro-batch up at a block, whose input the tape has.
-  readout,          ///< Applies the heads and, in training, the loss, which starts the gradient.
-  input_gradient,   ///< Carries the gradient back through a block.
-  weight_gradient,  ///< Adds a block's gradients, and lets its record go.
+  resume,           ///< Starts the forward pass at a block, from its input on the tape.
+  readout,          ///< Applies the heads and, in training, the loss and its gradient.
+  input_gradient,   ///< Computes the gradient of a block's input.
+  weight_gradient,  ///< Adds a block's weight gradients, and frees its record.
 
   // These only start a transfer. The action that needs its result waits for it.
   gather,   ///< Fetches a block's weights from their shards, or from the host.
-  release,  ///< Lets them go.
-  reduce,   ///< Adds the replicas' gradients of a block to where they rest.
-  send,     ///< Hands a peer the cargo that the block takes next.
+  release,  ///< Frees the gathered weights.
+  reduce,   ///< Sums a block's gradients over the replicas.
+  send,     ///< Sends a peer the next input of the block.
   receive,
-  offload,  ///< Moves received cargo to the host until it is needed.
+  offload,  ///< Moves a received tensor to the host until it is needed.
 };
 
-std::string_view name_of(Verb verb);
+std::string_view name_of(ActionType type);
 
-/// What a forward pass leaves in a block's record. A readout that keeps `everything` learns.
+/// What a forward pass saves in a block's record. A readout with `everything` computes gradients.
 enum class Keep { nothing, input, everything };
 
-enum class Cargo { hidden, gradient, tokens };
+enum class Payload { hidden, gradient, tokens };
 
 struct Action {
-  Verb verb = Verb::forward;
+  ActionType type = ActionType::forward;
   Range blocks;
   int64_t micro_batch = 0;
   Keep keep = Keep::nothing;
-  int64_t model = 0;
-  Cargo cargo = Cargo::hidden;
-  int64_t peer = 0;  ///< In the pipeline.
 
-  bool is_transfer() const { return verb >= Verb::gather; }
+  Payload payload = Payload::hidden;
+  int64_t peer = 0;  ///< A rank of the pipeline, for a send or a receive.
+
+  bool is_transfer() const { return type >= ActionType::gather; }
   bool adds_gradients() const {
-    return verb == Verb::input_gradient || verb == Verb::weight_gradient ||
-           (verb == Verb::readout && keep == Keep::everything);
+    return type == ActionType::input_gradient || type == ActionType::weight_gradient ||
+           (type == ActionType::readout && keep == Keep::everything);
   }
 
-  /// The blocks whose weights or gradients it computes with. A tied head is the embedding's.
+  /// The blocks whose weights or gradients the action uses. A tied head uses the embedding's.
   std::vector<int64_t> used_blocks(bool has_tied_head) const;
 };
 
@@ -58,8 +58,8 @@ inline void append(Program& program, const Program& more) {
   program.insert(program.end(), more.begin(), more.end());
 }
 
-/// What the programs below need to know of one micro-batch's way through a model.
-struct Route {
+/// How one micro-batch goes through a model.
+struct MicroBatchPlan {
   int64_t micro_batch = 0;
   int64_t blocks = 0;
   int64_t taped_layers = 0;       ///< The tape has the records of this many layers, and the others' inputs.
@@ -68,20 +68,20 @@ struct Route {
 };
 
 /// Forward only, filling the tape.
-Program generation_program(const Route& route);
+Program generation_program(const MicroBatchPlan& plan);
 
 /// Forward only. With a tape, that is through the last layer alone.
-Program scoring_program(const Route& route);
+Program scoring_program(const MicroBatchPlan& plan);
 
-/// The same, then backward.
-Program training_program(const Route& route);
+/// Forward and then backward.
+Program training_program(const MicroBatchPlan& plan);
 
-// The parts of those two that fall in one stage of a pipeline, which recomputes its share of the layers.
-Program scoring_forward(const Route& route, Range stage);
-Program training_forward(const Route& route, Range stage);
+// The parts of those two programs in one pipeline stage. A stage recomputes its proportion of the layers.
+Program scoring_forward(const MicroBatchPlan& plan, Range stage);
+Program training_forward(const MicroBatchPlan& plan, Range stage);
 
 enum class Gradients { input, weight, both };
 
-Program training_backward(const Route& route, Range stage, Gradients gradients);
+Program training_backward(const MicroBatchPlan& plan, Range stage, Gradients gradients);
 
 }  // namespace burnish

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "burnish/core/ragged.h"
+#include "burnish/core/range.h"
 
 namespace burnish {
 
@@ -18,8 +19,8 @@ using Tokens = std::vector<Token>;
 struct Sequence {
   Tokens tokens;
   std::vector<int32_t> outputs;    ///< Ascending.
-  std::vector<int32_t> tape_rows;  ///< Where generation left each token's activations, if it did.
-  int32_t tape_holder = 0;         ///< The replica that generated it.
+  std::vector<int32_t> tape_rows;  ///< The tape's row for each token, if generation filled a tape.
+  int32_t tape_replica = 0;        ///< The replica that generated it.
 
   int64_t inputs() const { return outputs.empty() ? 0 : outputs.back() + 1; }
 
@@ -27,21 +28,31 @@ struct Sequence {
   uint64_t fingerprint() const;
 };
 
-/// With an output for each token of the completion.
-Sequence continued(const Tokens& prompt, const Tokens& completion);
+/// A prompt and its completion, with an output that scores each token of the completion.
+Sequence prompt_and_completion(const Tokens& prompt, const Tokens& completion);
 
-/// With the one output at which a classifier scores it. transformers takes the last token that is not
-/// padding.
-Sequence classified(Tokens tokens, std::optional<int64_t> pad_token);
+/// A text for a classifier. As in transformers, its one output is at the last token that is not padding.
+Sequence classifier_input(Tokens tokens, std::optional<int64_t> pad_token);
 
 Ragged outputs_by_sequence(std::span<const Sequence> sequences, at::Device device = at::kCPU);
 
 /// Sharing fewer tokens than this costs more in attention calls than it saves.
-inline constexpr int64_t least_saved_tokens = 16;
+inline constexpr int64_t min_shared_prefix = 16;
 
-inline int64_t common_inputs(const Sequence& one, const Sequence& other) {
+inline int64_t common_prefix_length(const Sequence& one, const Sequence& other) {
   const auto end = one.tokens.begin() + std::min(one.inputs(), other.inputs());
   return std::mismatch(one.tokens.begin(), end, other.tokens.begin()).first - one.tokens.begin();
 }
+
+/// Splits sequences into balanced micro-batches of at most about `max_tokens`. Each `unit` adjacent sequences
+/// stay together. Token counts assume that only neighbours share a prefix.
+std::vector<Range> split_micro_batches(std::span<const Sequence> sequences, int64_t max_tokens,
+                                       int64_t unit = 1);
+
+/// Splits them into exactly `count` balanced parts. The last parts may be empty.
+std::vector<Range> split_evenly(std::span<const Sequence> sequences, int64_t count, int64_t unit = 1);
+
+/// How many tokens the sequences pack to, if only neighbours share a prefix.
+int64_t packed_tokens(std::span<const Sequence> sequences);
 
 }  // namespace burnish

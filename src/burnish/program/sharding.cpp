@@ -26,14 +26,14 @@ std::vector<Visit> visits_of(const Program& program, bool has_tied_head) {
   return visits;
 }
 
-class ShardingWriter {
+class ShardingBuilder {
  public:
-  ShardingWriter(const Program& program, const ShardingRule& rule)
-      : program_(program), rule_(rule), before_(program.size()), after_(program.size()) {}
+  ShardingBuilder(const Program& program, const ShardingPolicy& policy)
+      : program_(program), policy_(policy), before_(program.size()), after_(program.size()) {}
 
-  Program write() {
+  Program build() {
     add_reductions();
-    if (rule_.gathers) add_gathers();
+    if (policy_.gathers) add_gathers();
     Program all;
     for (size_t index = 0; index < program_.size(); ++index) {
       append(all, before_[index]);
@@ -44,24 +44,24 @@ class ShardingWriter {
   }
 
  private:
-  bool is_tied(int64_t block) const { return block == 0 && rule_.has_tied_head; }
+  bool is_tied(int64_t block) const { return block == 0 && policy_.has_tied_head; }
 
   void add_gathers() {
-    // Releasing a block for so few visits would only have it gathered again at once.
-    constexpr size_t shortest_absence = 3;
-    const std::vector<Visit> visits = visits_of(program_, rule_.has_tied_head);
+    // A block that is needed again within this many visits stays gathered.
+    constexpr size_t min_release_gap = 3;
+    const std::vector<Visit> visits = visits_of(program_, policy_.has_tied_head);
     std::map<int64_t, size_t> latest;
     const auto release = [&](const Visit& visit) {
-      after_[visit.last].push_back({Verb::release, {visit.block, visit.block + 1}});
+      after_[visit.last].push_back({ActionType::release, {visit.block, visit.block + 1}});
     };
     for (size_t index = 0; index < visits.size(); ++index) {
       const int64_t block = visits[index].block;
       const auto [found, is_first] = latest.try_emplace(block, index);
       const size_t earlier = std::exchange(found->second, index);
-      if (!is_first && (rule_.keeps_weights || is_tied(block) || index - earlier < shortest_absence))
+      if (!is_first && (policy_.keeps_weights || is_tied(block) || index - earlier < min_release_gap))
         continue;
       if (!is_first) release(visits[earlier]);
-      before_[visits[index == 0 ? 0 : index - 1].first].push_back({Verb::gather, {block, block + 1}});
+      before_[visits[index == 0 ? 0 : index - 1].first].push_back({ActionType::gather, {block, block + 1}});
     }
     for (const auto& [block, index] : latest) release(visits[index]);
   }
@@ -71,28 +71,28 @@ class ShardingWriter {
     for (size_t index = 0; index < program_.size(); ++index) {
       const Action& action = program_[index];
       if (!action.adds_gradients()) continue;
-      for (const int64_t block : action.used_blocks(rule_.has_tied_head)) {
-        if (rule_.keeps_gradients || is_tied(block)) {
+      for (const int64_t block : action.used_blocks(policy_.has_tied_head)) {
+        if (policy_.keeps_gradients || is_tied(block)) {
           last_of_kept[block] = index;
-        } else if (action.verb == Verb::weight_gradient) {
-          after_[index].push_back({Verb::reduce, action.blocks});
+        } else if (action.type == ActionType::weight_gradient) {
+          after_[index].push_back({ActionType::reduce, action.blocks});
         }
       }
     }
     for (const auto& [block, index] : last_of_kept)
-      after_[index].push_back({Verb::reduce, {block, block + 1}});
+      after_[index].push_back({ActionType::reduce, {block, block + 1}});
   }
 
   const Program& program_;
-  ShardingRule rule_;
+  ShardingPolicy policy_;
   std::vector<Program> before_;
   std::vector<Program> after_;
 };
 
 }  // namespace
 
-Program with_sharding(const Program& program, const ShardingRule& rule) {
-  return ShardingWriter(program, rule).write();
+Program with_sharding(const Program& program, const ShardingPolicy& policy) {
+  return ShardingBuilder(program, policy).build();
 }
 
 }  // namespace burnish

@@ -4,18 +4,18 @@
 
 namespace burnish {
 
-struct ShardingRule {
+struct ShardingPolicy {
   bool has_tied_head = false;
-  bool gathers = false;          ///< Otherwise the weights are always whole.
-  bool keeps_weights = false;    ///< From their first use to their last.
-  bool keeps_gradients = false;  ///< Likewise, so that each is reduced once.
+  bool gathers = false;          ///< False if the weights are not sharded or offloaded.
+  bool keeps_weights = false;    ///< Keep gathered weights from their first use to their last.
+  bool keeps_gradients = false;  ///< Keep unsharded gradients likewise, and reduce each once.
 };
 
-/// Adds the gathers, releases and reductions that a program of one-block actions needs. A block is gathered
-/// while the one before it computes. A tied embedding, which both ends use, is always kept.
+/// Adds gathers, releases and reductions to a program of one-block actions. Each block is prefetched while
+/// the previous one computes. A tied embedding stays gathered, because the head also uses it.
 ///
-/// Their order depends only on the order in which blocks are visited, so replicas that recompute different
-/// layers agree on it.
-Program with_sharding(const Program& program, const ShardingRule& rule);
+/// The order of the collectives depends only on the order in which blocks are visited, so replicas that
+/// recompute different layers agree on it.
+Program with_sharding(const Program& program, const ShardingPolicy& policy);
 
 }  // namespace burnish

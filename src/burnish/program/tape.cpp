@@ -5,43 +5,50 @@
 
 namespace burnish {
 
-void Tape::reserve(const Model& model, int64_t rows, int64_t most_bytes) {
-  // Prompts differ in length from one rollout to the next, and growing each time would scatter the memory.
+void Tape::reserve(const Model& model, int64_t rows, int64_t max_bytes) {
+  // Prompts differ in length between rollouts, and growing the tape each time would fragment memory.
   const int64_t capacity = rows + rows / 16;
-  const auto affordable = [&](int64_t room) {
-    // The last layer keeps only the rows that a batch wants, so its record differs between batches.
-    return std::min(whole_records(model, room, most_bytes), model.config().layers - 1);
+  const auto layers_that_fit = [&](int64_t row_count) {
+    // The last layer computes only a batch's output rows, so its record differs between batches.
+    return std::min(records_that_fit(model, row_count, max_bytes), model.layer_count() - 1);
   };
-  const int64_t layers = affordable(capacity);
-  if (layers == layers_ && rows <= capacity_ && affordable(capacity_) >= layers) return;
+  const int64_t layers = layers_that_fit(capacity);
+  if (layers == layers_ && rows <= capacity_ && layers_that_fit(capacity_) >= layers) return;
   fields_ = {};
   layers_ = layers;
   capacity_ = capacity;
 }
 
-void Tape::store(std::span<const Record> records, const Tensor& rows) {
-  for (size_t index = 0; index < fields_.size(); ++index) {
-    const auto field = activation_fields[index];
-    const Tensor& first = records.front().*field;
-    if (!first.defined()) continue;
-    std::vector<Tensor> sources;
-    for (const Record& record : records.first(field == &Record::input ? std::ssize(records) : layers_)) {
-      sources.push_back((record.*field).contiguous());
+void Tape::store(std::span<const std::unique_ptr<Record>> records, const Tensor& rows) {
+  std::map<Key, std::pair<std::vector<int64_t>, std::vector<Tensor>>> grouped;
+  for (int64_t layer = 0; layer < std::ssize(records); ++layer) {
+    const std::vector<Tensor*> activations = records[layer]->activations();
+    for (size_t index = 0; index < activations.size(); ++index) {
+      const Tensor& activation = *activations[index];
+      if (!activation.defined()) continue;
+      auto& [layers, tensors] = grouped[{index, activation.size(1), activation.scalar_type()}];
+      layers.push_back(layer);
+      tensors.push_back(activation.contiguous());
     }
-    if (!fields_[index].defined())
-      fields_[index] = first.new_empty({std::ssize(sources), capacity_, first.size(1)});
-    ops::store_rows(fields_[index], rows, sources);
+  }
+  for (const auto& [key, group] : grouped) {
+    const auto& [layers, tensors] = group;
+    if (!fields_.contains(key)) {
+      Field field{layers,
+                  tensors.front().new_empty({std::ssize(layers), capacity_, tensors.front().size(1)})};
+      fields_.emplace(key, std::move(field));
+    }
+    ops::store_rows(fields_.at(key).values, rows, tensors);
   }
 }
 
-Record Tape::restore(int64_t layer, const Tensor& rows) const {
-  Record record;
-  for (size_t index = 0; index < fields_.size(); ++index) {
-    const Tensor& field = fields_[index];
-    if (field.defined() && layer < field.size(0))
-      record.*activation_fields[index] = field[layer].index_select(0, rows);
+void Tape::restore(int64_t layer, const Tensor& rows, Record& record) const {
+  const std::vector<Tensor*> activations = record.activations();
+  for (const auto& [key, field] : fields_) {
+    const auto found = std::find(field.layers.begin(), field.layers.end(), layer);
+    if (found == field.layers.end()) continue;
+    *activations[std::get<size_t>(key)] = field.values[found - field.layers.begin()].index_select(0, rows);
   }
-  return record;
 }
 
 }  // namespace burnish

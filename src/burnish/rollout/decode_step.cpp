@@ -2,30 +2,28 @@
 
 #include "burnish/core/numbers.h"
 #include "burnish/ops/graph.h"
-#include "burnish/program/flops.h"
 
 namespace burnish {
 
-Program Decoding::program(int64_t micro_batch) const {
-  return generation_program(
-      {.micro_batch = micro_batch, .blocks = model.block_count(), .taped_layers = tape ? tape->layers() : 0});
+void GenerationOptions::check() const {
+  require_at_least("num_generations", num_generations, 1);
+  require_at_least("max_completion_length", max_completion_length, 1);
+  require_at_least("temperature", temperature, 0);
+  require_between("top_p", top_p, 0, 1);
+  require_between("min_p", min_p.value_or(0), 0, 1);
+  require_positive("repetition_penalty", repetition_penalty);
 }
 
-std::vector<ops::LayerCache> make_cache(const Model& model, int64_t pages) {
-  const ops::Heads& heads = model.config().heads;
-  const auto make = [&] {
-    return at::empty({pages, heads.keys, ops::page_tokens, heads.width},
-                     at::device(model.device()).dtype(model.weights().dtype()));
-  };
-  std::vector<ops::LayerCache> cache(model.config().layers);
-  for (int64_t layer = 0; layer < std::ssize(cache); ++layer) {
-    if (model.holds(1 + layer)) cache[layer] = {make(), make()};
-  }
-  return cache;
+ops::SamplingParams sampling_params(const GenerationOptions& options) {
+  return {.temperature = static_cast<float>(options.temperature),
+          .top_k = std::max<int64_t>(options.top_k, 0),
+          .top_p = static_cast<float>(options.top_p),
+          .min_p = static_cast<float>(options.min_p.value_or(0)),
+          .repetition_penalty = static_cast<float>(options.repetition_penalty)};
 }
 
-int64_t DecodeRow::entry() const {
-  return round_up(std::ssize(prompt), ops::page_tokens) + std::ssize(completion) - 1;
+int64_t DecodeRow::cache_index() const {
+  return round_up(prefill_length, ops::page_tokens) + position() - prefill_length;
 }
 
 Tensor page_table(std::span<const DecodeRow> rows, int64_t padded_rows, int64_t width, at::Device device) {
@@ -36,95 +34,106 @@ Tensor page_table(std::span<const DecodeRow> rows, int64_t padded_rows, int64_t 
   return to_tensor(pages, device).view({padded_rows, width});
 }
 
-Tensor cache_slots(const Tensor& pages, const Tensor& entries) {
-  const Tensor page = pages.gather(1, entries.div(ops::page_tokens, "floor").unsqueeze(1)).squeeze(1);
-  return entries.remainder(ops::page_tokens).add(page, ops::page_tokens);
+Tensor cache_slots(const Tensor& pages, const Tensor& cache_indices) {
+  const Tensor page = pages.gather(1, cache_indices.div(ops::page_tokens, "floor").unsqueeze(1)).squeeze(1);
+  return cache_indices.remainder(ops::page_tokens).add(page, ops::page_tokens);
 }
 
-Tensor seen_tokens(const Decoding& decoding, std::span<const DecodeRow> rows, int64_t padded_rows) {
-  if (decoding.rule.repetition_penalty == 1) return {};
-  const int64_t vocabulary = decoding.model.config().vocabulary;
-  std::vector<int64_t> places;
+Tensor seen_tokens(const DecodeContext& context, std::span<const DecodeRow> rows, int64_t padded_rows) {
+  if (context.sampling.repetition_penalty == 1) return {};
+  const int64_t vocabulary = context.model.config().vocabulary;
+  std::vector<int64_t> indices;
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    for (const std::span<const Token> tokens : {rows[row].prompt, rows[row].completion}) {
-      for (const Token token : tokens) places.push_back(row * vocabulary + token);
-    }
+    for (const Token token : rows[row].tokens) indices.push_back(row * vocabulary + token);
   }
-  const at::Device device = decoding.model.device();
+  const at::Device device = context.model.device();
   return at::zeros({padded_rows * vocabulary}, at::device(device).dtype(at::kBool))
-      .index_fill_(0, to_tensor(places, device), true)
+      .index_fill_(0, to_tensor(indices, device), true)
       .view({padded_rows, vocabulary});
 }
 
-DecodeStep::DecodeStep(const Decoding& decoding, int64_t rows, int64_t table_width, bool use_graph)
-    : decoding_(decoding),
-      state_(at::empty({field_count, rows}, at::device(decoding.model.device()).dtype(at::kLong))),
+ops::SamplerOutput empty_samples(const Model& model, int64_t steps, int64_t rows) {
+  const auto options = at::device(model.device());
+  return {at::empty({steps, rows}, options.dtype(at::kLong)),
+          at::empty({steps, rows}, options.dtype(at::kFloat))};
+}
+
+void write_samples(const ops::SamplerOutput& all, int64_t step, Range rows,
+                   const ops::SamplerOutput& sampled) {
+  rows.of(all.tokens[step]).copy_(sampled.tokens);
+  rows.of(all.log_probs[step]).copy_(sampled.log_probs);
+}
+
+DecodeStep::DecodeStep(const DecodeContext& context, int64_t rows, int64_t table_width, bool use_graph)
+    : context_(context),
+      state_(at::empty({field_count, rows}, at::device(context.model.device()).dtype(at::kLong))),
       pages_(state_.new_empty({rows, table_width})),
-      seen_(seen_tokens(decoding, {}, rows)),
+      seen_(seen_tokens(context, {}, rows)),
       log_probs_(state_.new_empty({rows}, at::kFloat)),
-      program_(decoding.program()),
+      program_(generation_program(
+          {.blocks = context.model.block_count(), .taped_layers = context.taped_layers()})),
       batch_{.tokens = state_[token],
              .positions = state_[position],
              .tape_rows = state_[tape_row],
-             .paging = Paging{.layers = decoding.cache,
-                              .table = ops::PageTable{pages_, state_[prompt_length], state_[position]}}},
+             .paging = Paging{.cache = context.cache,
+                              .table = ops::PageTable{pages_, state_[prefill_length], state_[position]}}},
+      inputs_{context.model,
+              {&batch_, 1},
+              [this](int64_t /*micro_batch*/, const Tensor& hidden) { return sample_next(hidden); },
+              context.tape},
       step_([this] { advance(); }) {
-  passes_.push_back({decoding.model,
-                     {&batch_, 1},
-                     [this](int64_t /*micro_batch*/, const Tensor& state) { return sample_next(state); },
-                     decoding.tape});
-  if (use_graph) step_ = ops::replayable(decoding.model.device(), step_);
+  if (use_graph) step_ = ops::make_graphed_callable(context.model.device(), step_);
 }
 
-void DecodeStep::load(std::span<const DecodeRow> live) {
+ops::SamplerOutput DecodeStep::run(std::span<const DecodeRow> running, int64_t steps) {
+  load(running);
+  ops::SamplerOutput sampled = empty_samples(context_.model, steps, rows());
+  for (int64_t step = 0; step < steps; ++step) {
+    step_();
+    write_samples(sampled, step, {0, rows()}, {state_[token], log_probs_});
+  }
+  context_.profiler.count_flops(static_cast<double>(steps) * count_flops(program_, inputs_));
+  return sampled;
+}
+
+void DecodeStep::load(std::span<const DecodeRow> running) {
   std::vector<int64_t> state(state_.numel(), 0);
-  for (int64_t row = 0; row < std::ssize(live); ++row) {
-    const DecodeRow& sequence = live[row];
+  for (int64_t row = 0; row < std::ssize(running); ++row) {
+    const DecodeRow& sequence = running[row];
     const auto set = [&](Field field, int64_t value) { state[field * rows() + row] = value; };
     set(position, sequence.position());
-    set(entry, sequence.entry());
+    set(cache_index, sequence.cache_index());
     set(tape_row, sequence.tape_row);
-    set(token, sequence.completion.back());
-    set(prompt_length, std::ssize(sequence.prompt));
+    set(token, sequence.tokens.back());
+    set(prefill_length, sequence.prefill_length);
     set(key, static_cast<int64_t>(sequence.key));
   }
   state_.copy_(to_tensor(state, state_.device()).view_as(state_));
-  pages_.copy_(page_table(live, rows(), pages_.size(1), state_.device()));
-  if (seen_.defined()) seen_.copy_(seen_tokens(decoding_, live, rows()));
+  pages_.copy_(page_table(running, rows(), pages_.size(1), state_.device()));
+  if (seen_.defined()) seen_.copy_(seen_tokens(context_, running, rows()));
 }
 
 void DecodeStep::advance() {
-  batch_.paging->slots = cache_slots(pages_, state_[entry]);
-  batch_.rotation = decoding_.model.rotation(batch_.positions);
-  execute(program_, passes_);
-  // In a graph these lie in its memory, which they would keep from being freed with it.
+  batch_.paging->slots = cache_slots(pages_, state_[cache_index]);
+  batch_.rotations = context_.model.rotations(batch_.positions);
+  execute(program_, inputs_);
+  // During a capture these are allocated from the graph's memory pool, which could not be freed while they
+  // live.
   batch_.paging->slots.reset();
-  batch_.rotation.reset();
+  batch_.rotations.clear();
 }
 
-Tensor DecodeStep::sample_next(const Tensor& state) {
-  const Model& model = decoding_.model;
+Tensor DecodeStep::sample_next(const Tensor& hidden) {
+  const Model& model = context_.model;
   state_.narrow(0, position, token - position).add_(1);
-  const ops::Sampled sampled =
+  const ops::SamplerOutput sampled =
       ops::sample(model.backend(),
-                  {model.heads().logits(model.context(batch_), state), state_[key], state_[position], seen_},
-                  decoding_.rule);
+                  {model.heads().logits(model.context(batch_), hidden), state_[key], state_[position], seen_},
+                  context_.sampling);
   state_[token].copy_(sampled.tokens);
   log_probs_.copy_(sampled.log_probs);
   if (seen_.defined()) seen_.scatter_(1, sampled.tokens.unsqueeze(1), true);
   return {};
-}
-
-ops::Sampled DecodeStep::run(std::span<const DecodeRow> live, int64_t steps) {
-  load(live);
-  ops::Sampled sampled{state_.new_empty({steps, rows()}), log_probs_.new_empty({steps, rows()})};
-  for (int64_t step = 0; step < steps; ++step) {
-    step_();
-    sampled.tokens[step].copy_(state_[token]);
-    sampled.log_probs[step].copy_(log_probs_);
-  }
-  decoding_.meter.count_flops(static_cast<double>(steps) * count_flops(program_, passes_));
-  return sampled;
 }
 
 }  // namespace burnish

@@ -8,77 +8,86 @@
 #include "burnish/ops/sampler.h"
 #include "burnish/program/executor.h"
 #include "burnish/program/sequence.h"
+#include "burnish/rollout/options.h"
 
 namespace burnish {
 
-/// What the prompts' pass and all decode steps of one rollout share.
-struct Decoding {
+ops::SamplingParams sampling_params(const GenerationOptions& options);
+
+/// What a session's prefills and decode steps share.
+struct DecodeContext {
   const Model& model;
-  ops::SamplingRule rule;
+  ops::SamplingParams sampling;
   std::vector<ops::LayerCache> cache;
-  Meter& meter;
+  Profiler& profiler;
   Tape* tape = nullptr;
 
-  Program program(int64_t micro_batch = 0) const;
+  int64_t taped_layers() const { return tape ? tape->layers() : 0; }
 };
 
-/// An uninitialised cache of `pages` for each of this rank's layers.
-std::vector<ops::LayerCache> make_cache(const Model& model, int64_t pages);
-
-/// A sequence, as the sampler and a decode step see it.
+/// One sequence in a decode step.
 struct DecodeRow {
-  std::span<const Token> prompt;
-  std::span<const Token> completion;  ///< So far. Its last token is the next input.
+  std::span<const Token> tokens;  ///< All of them so far. The last is the step's input.
+  int64_t prefill_length = 0;
   RandomKey key = 0;
   std::vector<int64_t> pages;
-  int64_t tape_row = 0;  ///< Of that input. Later ones follow it.
+  int64_t tape_row = 0;  ///< The input's row. Those of later inputs follow it.
 
-  int64_t position() const { return std::ssize(prompt) + std::ssize(completion) - 1; }
+  int64_t position() const { return std::ssize(tokens) - 1; }
 
-  /// Where that input lies in the sequence's pages.
-  int64_t entry() const;
+  /// The input's index in the sequence's pages. Decoded tokens start on a new page after the prefilled ones.
+  int64_t cache_index() const;
 };
 
-/// The `pages` [padded_rows, width] of a page table.
+/// The `pages` [padded_rows, width] of an `ops::PageTable`.
 Tensor page_table(std::span<const DecodeRow> rows, int64_t padded_rows, int64_t width, at::Device device);
 
-/// Where in the cache each row's entry lies.
-Tensor cache_slots(const Tensor& pages, const Tensor& entries);
+/// Maps each row's index in its pages to a slot of the cache.
+Tensor cache_slots(const Tensor& pages, const Tensor& cache_indices);
 
-/// The sampler's `seen` [rows, vocabulary], or nothing if the rule has no use for it.
-Tensor seen_tokens(const Decoding& decoding, std::span<const DecodeRow> rows, int64_t padded_rows);
+/// The sampler's `seen` [padded_rows, vocabulary]. It is absent if there is no repetition penalty.
+Tensor seen_tokens(const DecodeContext& context, std::span<const DecodeRow> rows, int64_t padded_rows);
 
-/// Decodes a fixed number of rows. Its state lies on the device and moves on by itself, so that a step, with
-/// its head and sampler, is one CUDA graph, and several run between two reads by the host.
+/// Allocates tokens and log-probabilities [steps, rows] on the model's device.
+ops::SamplerOutput empty_samples(const Model& model, int64_t steps, int64_t rows);
+
+/// Copies one step's samples into some rows of such tensors.
+void write_samples(const ops::SamplerOutput& all, int64_t step, Range rows,
+                   const ops::SamplerOutput& sampled);
+
+/// Decodes a fixed number of rows. Its state is on the device and each step advances it. So a step, with its
+/// head and sampler, is one CUDA graph, and several steps can run before the host reads their tokens.
 class DecodeStep {
  public:
-  DecodeStep(const Decoding& decoding, int64_t rows, int64_t table_width, bool use_graph);
+  DecodeStep(const DecodeContext& context, int64_t rows, int64_t table_width, bool use_graph);
   DecodeStep(const DecodeStep&) = delete;
   DecodeStep& operator=(const DecodeStep&) = delete;
 
-  int64_t rows() const { return pages_.size(0); }
+  bool has_shape(int64_t rows, int64_t table_width) const {
+    return pages_.size(0) == rows && pages_.size(1) == table_width;
+  }
 
-  /// Samples `steps` tokens for each of `live`, into tensors [steps, rows()] on the device. Rows beyond
-  /// `live` are padding, which writes to page 0 and to the tape's first `steps` rows, so `steps` is at most a
-  /// page.
-  ops::Sampled run(std::span<const DecodeRow> live, int64_t steps);
+  /// Samples `steps` tokens for each of `running`, and returns them on the device as [steps, rows]. The other
+  /// rows are padding, which writes to page 0 and to the tape's first rows. So `steps` is at most a page.
+  ops::SamplerOutput run(std::span<const DecodeRow> running, int64_t steps);
 
  private:
-  /// The rows of `state_`. The first three count up by one each step.
-  enum Field : int64_t { position, entry, tape_row, token, prompt_length, key, field_count };
+  /// The rows of `state_`. The first three go up by one in each step.
+  enum Field : int64_t { position, cache_index, tape_row, token, prefill_length, key, field_count };
 
-  void load(std::span<const DecodeRow> live);
+  int64_t rows() const { return pages_.size(0); }
+  void load(std::span<const DecodeRow> running);
   void advance();
-  Tensor sample_next(const Tensor& state);
+  Tensor sample_next(const Tensor& hidden);
 
-  const Decoding& decoding_;
+  const DecodeContext& context_;
   Tensor state_;      ///< [field_count, rows] int64
   Tensor pages_;      ///< [rows, table width] int64
   Tensor seen_;       ///< [rows, vocabulary] bool, or absent.
   Tensor log_probs_;  ///< [rows]: of the tokens in `state_`.
   Program program_;
   Batch batch_;
-  std::vector<Pass> passes_;
+  ProgramInputs inputs_;
   std::function<void()> step_;
 };
 

@@ -2,48 +2,54 @@
 
 #include <bit>
 
-#include "burnish/parallel/shards.h"
-#include "burnish/rollout/generator.h"
+#include "burnish/parallel/shard_manager.h"
 
 namespace burnish {
 namespace {
 
-/// For each: its length, whether it stopped, then each token and its log-probability.
-Tensor flattened(const std::vector<Completion>& completions) {
-  std::vector<int32_t> flat;
-  for (const Completion& completion : completions) {
-    flat.insert(flat.end(), {static_cast<int32_t>(completion.tokens.size()), completion.stopped});
-    for (size_t index = 0; index < completion.tokens.size(); ++index) {
-      flat.insert(flat.end(),
-                  {completion.tokens[index], std::bit_cast<int32_t>(completion.log_probs[index])});
+/// Encodes each episode as its prompt's length, its completion's length, whether it stopped, its tokens, and
+/// for each token of the completion whether it was sampled and, if so, its log-probability.
+Tensor encode(const std::vector<Episode>& episodes) {
+  std::vector<int32_t> words;
+  for (const Episode& episode : episodes) {
+    words.insert(words.end(), {static_cast<int32_t>(episode.prompt_length),
+                               static_cast<int32_t>(episode.completion_length()), episode.stopped});
+    words.insert(words.end(), episode.tokens.begin(), episode.tokens.end());
+    auto log_prob = episode.log_probs.begin();
+    for (const bool is_sampled : episode.is_sampled) {
+      words.push_back(is_sampled);
+      if (is_sampled) words.push_back(std::bit_cast<int32_t>(*log_prob++));
     }
   }
-  return to_tensor(flat);
+  return to_tensor(words);
 }
 
-std::vector<Completion> unflattened(const Tensor& values) {
-  const std::vector<int32_t> flat = to_vector<int32_t>(values);
-  std::vector<Completion> completions;
-  for (auto next = flat.begin(); next != flat.end();) {
-    Completion& completion = completions.emplace_back();
-    const int32_t length = *next++;
-    completion.stopped = *next++ != 0;
-    for (int32_t index = 0; index < length; ++index) {
-      completion.tokens.push_back(*next++);
-      completion.log_probs.push_back(std::bit_cast<float>(*next++));
+std::vector<Episode> decode(const Tensor& encoded) {
+  const std::vector<int32_t> words = to_vector<int32_t>(encoded);
+  std::vector<Episode> episodes;
+  for (auto next = words.begin(); next != words.end();) {
+    Episode& episode = episodes.emplace_back();
+    episode.prompt_length = *next++;
+    const int64_t completion_length = *next++;
+    episode.stopped = *next++ != 0;
+    episode.tokens.assign(next, next + episode.prompt_length + completion_length);
+    next += std::ssize(episode.tokens);
+    for (int64_t index = 0; index < completion_length; ++index) {
+      episode.is_sampled.push_back(*next++ != 0);
+      if (episode.is_sampled.back()) episode.log_probs.push_back(std::bit_cast<float>(*next++));
     }
   }
-  return completions;
+  return episodes;
 }
 
-std::vector<Completion> of_all_replicas(const Group& replicas, std::vector<Completion> own) {
-  if (replicas.size() == 1) return own;
-  const std::vector<Tensor> shares = replicas.gather(flattened(own), "sharing completions");
-  std::vector<Completion> all;
+std::vector<Episode> all_gather_episodes(const Group& replicas, std::vector<Episode> local) {
+  if (replicas.size() == 1) return local;
+  const std::vector<Tensor> encoded = replicas.gather(encode(local), "sharing completions");
+  std::vector<Episode> all;
   for (int32_t replica = 0; replica < replicas.size(); ++replica) {
-    for (Completion& completion : replica == replicas.rank() ? own : unflattened(shares[replica])) {
-      completion.replica = replica;
-      all.push_back(std::move(completion));
+    for (Episode& episode : replica == replicas.rank() ? local : decode(encoded[replica])) {
+      episode.replica = replica;
+      all.push_back(std::move(episode));
     }
   }
   return all;
@@ -51,38 +57,61 @@ std::vector<Completion> of_all_replicas(const Group& replicas, std::vector<Compl
 
 std::vector<int64_t> blocks_to_gather(const Weights& weights) {
   std::vector<int64_t> blocks;
-  for (int64_t block = 0; weights.partition().gathers() && block < std::ssize(weights.blocks()); ++block) {
-    if (weights.blocks()[block].holding != Holding::none) blocks.push_back(block);
+  for (int64_t block = 0; weights.partition().needs_gather() && block < std::ssize(weights.blocks());
+       ++block) {
+    if (weights.blocks()[block].ownership != Ownership::none) blocks.push_back(block);
   }
   return blocks;
 }
 
+/// Starts a session with this replica's share of the prompts.
+void start_session(std::optional<GenerationSession>& session, GenerationSetup setup,
+                   std::span<const Tokens> prompts, Range share, RandomKey key) {
+  const int64_t samples = setup.options.num_generations;
+  if (setup.on_token) {
+    setup.on_token = [on_token = setup.on_token, first = share.first * samples](
+                         SequenceId sequence, Token token) { on_token(first + sequence, token); };
+  }
+  std::vector<int64_t> lengths;
+  for (const Tokens& prompt : share.of(prompts)) lengths.push_back(std::ssize(prompt));
+  session.emplace(std::move(setup), lengths);
+  for (int64_t prompt = share.first; prompt < share.end; ++prompt) {
+    std::vector<RandomKey> keys(samples);
+    for (int64_t sample = 0; sample < samples; ++sample)
+      keys[sample] = derive_key(derive_key(key, prompt), sample);
+    session->add(prompts[prompt], keys);
+  }
+}
+
 }  // namespace
 
-std::vector<Completion> generate(const Rollout& rollout, std::span<const Tokens> prompts) {
-  const Mesh& mesh = rollout.mesh;
-  mesh.check(rollout.model);
-  rollout.options.check();
-  require(static_cast<bool>(rollout.model.heads().language()), "A sequence classifier cannot generate text.");
+std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key) {
+  const Mesh& mesh = setup.mesh;
+  mesh.check(setup.model);
+  setup.options.check();
   const auto share_start = [&](int64_t replica) {
-    return std::ssize(prompts) * replica / mesh.replicas.size();
+    return std::ssize(prompts) * replica / mesh.data_parallel.size();
   };
-  const Range share{share_start(mesh.replicas.rank()), share_start(mesh.replicas.rank() + 1)};
+  const Range share{share_start(mesh.data_parallel.rank()), share_start(mesh.data_parallel.rank() + 1)};
 
-  Shards shards(rollout.model.weights(), mesh);
-  const std::vector<int64_t> blocks = blocks_to_gather(rollout.model.weights());
-  std::function<std::vector<Completion>()> complete_share = [] { return std::vector<Completion>(); };
-  mesh.world.together("preparing to generate", [&] {
+  // All memory is allocated before the gathers, so that running out of it leaves no rank waiting in one.
+  ShardManager shards(setup.model.weights(), mesh);
+  const std::vector<int64_t> blocks = blocks_to_gather(setup.model.weights());
+  std::optional<GenerationSession> session;
+  mesh.world.run_synchronized("preparing to generate", [&] {
     for (const int64_t block : blocks) shards.reserve(block);
-    if (share.size() > 0)
-      complete_share = prepare_generation(rollout, prompts.subspan(share.first, share.size()), share.first);
+    if (share.size() > 0) start_session(session, setup, prompts, share, key);
   });
   for (const int64_t block : blocks) shards.gather(block);
   for (const int64_t block : blocks) shards.await(block);
 
-  std::vector<Completion> own;
-  mesh.world.together("generating", [&] { own = complete_share(); });
-  return of_all_replicas(mesh.replicas, std::move(own));
+  std::vector<Episode> episodes(share.size() * setup.options.num_generations);
+  mesh.world.run_synchronized("generating", [&] {
+    while (session && session->has_unfinished()) {
+      for (const SequenceId sequence : session->step()) episodes[sequence] = session->release(sequence);
+    }
+  });
+  return all_gather_episodes(mesh.data_parallel, std::move(episodes));
 }
 
 }  // namespace burnish

@@ -1,29 +1,24 @@
+// Generated from python/burnish/configs by `make options`. Do not edit.
+// docs/options.md describes each option.
+// clang-format off
 #pragma once
 
-#include <optional>
-#include <set>
-
 #include "burnish/core/options.h"
-#include "burnish/ops/sampler.h"
-#include "burnish/program/sequence.h"
 
 namespace burnish {
 
 struct GenerationOptions {
   int64_t num_generations = 8;
   int64_t max_completion_length = 512;
-  double temperature = 1;  ///< 0 is greedy.
-  int64_t top_k = 0;       ///< 0 or less keeps all.
-  double top_p = 1;
+  double temperature = 1.0;
+  int64_t top_k = 0;
+  double top_p = 1.0;
   std::optional<double> min_p;
-  double repetition_penalty = 1;
-  std::set<Token> stop_token_ids;
+  double repetition_penalty = 1.0;
   bool cuda_graphs = true;
-
-  void visit(OptionVisitor& visit);
+  std::set<int32_t> stop_token_ids;
+  void visit(OptionVisitor& visit) { BURNISH_VISIT(visit, num_generations, max_completion_length, temperature, top_k, top_p, min_p, repetition_penalty, cuda_graphs, stop_token_ids); }
   void check() const;
-
-  ops::SamplingRule rule() const;
 };
 
 }  // namespace burnish

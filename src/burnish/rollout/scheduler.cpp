@@ -15,76 +15,81 @@ int64_t pages_for(int64_t tokens) {
 
 }  // namespace
 
-Scheduler::Scheduler(Demand demand, int64_t most_live, int64_t most_pages)
-    : demand_(std::move(demand)),
-      most_live_(most_live),
-      own_pages_(pages_for(demand_.own_tokens)),
-      prompts_(demand_.prompt_lengths.size()),
-      own_(prompts_.size() * demand_.group) {
-  int64_t all_prompt_pages = 0;
-  for (const int64_t length : demand_.prompt_lengths) {
-    all_prompt_pages += pages_for(length);
-    longest_prompt_pages_ = std::max(longest_prompt_pages_, pages_for(length));
+Scheduler::Scheduler(int64_t page_count, int64_t max_running, int64_t completion_tokens)
+    : page_count_(page_count), max_running_(max_running), completion_pages_(pages_for(completion_tokens)) {
+  for (int64_t page = page_count - 1; page > 0; --page) free_.push_back(page);
+}
+
+int64_t Scheduler::pages_needed(std::span<const int64_t> prompt_lengths, int64_t samples, int64_t max_running,
+                                int64_t completion_tokens) {
+  int64_t total = 0;
+  int64_t longest = 0;
+  for (const int64_t length : prompt_lengths) {
+    total += pages_for(length);
+    longest = std::max(longest, pages_for(length));
   }
-  require(
-      most_pages > table_width(),
-      "The memory plan leaves room to generate {} tokens, but the longest prompt and a completion need {}. "
-      "Lower max_completion_length or max_prompt_length, or raise memory_budget.",
-      std::max<int64_t>(most_pages - 1, 0) * ops::page_tokens, table_width() * ops::page_tokens);
-  const int64_t at_once = std::min(std::ssize(own_), most_live_);
-  const int64_t enough = std::min(all_prompt_pages, at_once * longest_prompt_pages_) + at_once * own_pages_;
-  page_count_ = std::min(most_pages, 1 + enough);
-  for (int64_t page = page_count_ - 1; page > 0; --page) free_.push_back(page);
+  const int64_t running = std::min(std::ssize(prompt_lengths) * samples, max_running);
+  return 1 + std::min(total, running * longest) + running * pages_for(completion_tokens);
 }
 
-std::vector<int64_t> Scheduler::admit_prompts() {
-  std::vector<int64_t> admitted;
-  for (; next_prompt_ < std::ssize(prompts_); ++next_prompt_) {
-    const int64_t waiting = std::ssize(waiting_);
-    const int64_t needed = pages_for(demand_.prompt_lengths[next_prompt_]);
-    // Leaving room for all that wait, and one more, means that a waiting sequence can always start in the
-    // end.
-    if (std::ssize(live_) + waiting >= most_live_ || std::ssize(free_) < needed + (waiting + 1) * own_pages_)
-      break;
-    prompts_[next_prompt_] = {take_pages(needed), demand_.group};
-    for (int64_t sample = 0; sample < demand_.group; ++sample) {
-      waiting_.push_back(next_prompt_ * demand_.group + sample);
-    }
-    admitted.push_back(next_prompt_);
+void Scheduler::add(int64_t prompt_length, std::vector<SequenceId> sequences) {
+  const int64_t needed = pages_for(prompt_length) + completion_pages_;
+  require(needed < page_count_,
+          "The memory plan leaves room to generate {} tokens, but a prompt and its completion need {}. "
+          "Lower max_completion_length or max_prompt_length, or raise memory_budget.",
+          std::max<int64_t>(page_count_ - 1, 0) * ops::page_tokens, needed * ops::page_tokens);
+  max_prompt_pages_ = std::max(max_prompt_pages_, pages_for(prompt_length));
+  const auto& prompt =
+      queued_.emplace_back(std::make_shared<Prompt>(Prompt{prompt_length, std::move(sequences)}));
+  for (const SequenceId sequence : prompt->sequences) sequences_[sequence] = {prompt};
+}
+
+std::vector<std::vector<SequenceId>> Scheduler::schedule_prefills() {
+  std::vector<std::vector<SequenceId>> scheduled;
+  for (; !queued_.empty(); queued_.pop_front()) {
+    Prompt& prompt = *queued_.front();
+    const int64_t waiting = std::ssize(prefilled_);
+    // Leaving pages for all waiting sequences, and for one more, means that a waiting one can always start in
+    // the end.
+    const int64_t needed = pages_for(prompt.length) + (waiting + 1) * completion_pages_;
+    if (std::ssize(running_) + waiting >= max_running_ || std::ssize(free_) < needed) break;
+    prompt.pages = allocate(pages_for(prompt.length));
+    prefilled_.insert(prefilled_.end(), prompt.sequences.begin(), prompt.sequences.end());
+    scheduled.push_back(prompt.sequences);
   }
-  return admitted;
+  return scheduled;
 }
 
-void Scheduler::start_waiting() {
-  while (!waiting_.empty() && std::ssize(live_) < most_live_ && std::ssize(free_) >= own_pages_) {
-    own_[waiting_.front()] = take_pages(own_pages_);
-    live_.push_back(waiting_.front());
-    waiting_.pop_front();
+void Scheduler::schedule_decodes() {
+  while (!prefilled_.empty() && std::ssize(running_) < max_running_ &&
+         std::ssize(free_) >= completion_pages_) {
+    sequences_.at(prefilled_.front()).pages = allocate(completion_pages_);
+    running_.push_back(prefilled_.front());
+    prefilled_.pop_front();
   }
 }
 
-void Scheduler::finish(int64_t sequence) {
-  if (std::erase(live_, sequence) == 0) std::erase(waiting_, sequence);
-  free_pages(own_[sequence]);
-  Prompt& prompt = prompts_[sequence / demand_.group];
-  if (--prompt.unfinished == 0) free_pages(prompt.pages);
+void Scheduler::finish(SequenceId sequence) {
+  const Allocation allocation = std::move(sequences_.extract(sequence).mapped());
+  if (std::erase(running_, sequence) == 0) std::erase(prefilled_, sequence);
+  deallocate(allocation.pages);
+  std::erase(allocation.prompt->sequences, sequence);
+  if (!allocation.prompt->sequences.empty()) return;
+  deallocate(allocation.prompt->pages);
+  std::erase(queued_, allocation.prompt);
 }
 
-std::vector<int64_t> Scheduler::pages(int64_t sequence) const {
-  std::vector<int64_t> all = prompt_pages(sequence / demand_.group);
-  all.insert(all.end(), own_[sequence].begin(), own_[sequence].end());
+std::vector<int64_t> Scheduler::pages(SequenceId sequence) const {
+  const Allocation& allocation = sequences_.at(sequence);
+  std::vector<int64_t> all = allocation.prompt->pages;
+  all.insert(all.end(), allocation.pages.begin(), allocation.pages.end());
   return all;
 }
 
-std::vector<int64_t> Scheduler::take_pages(int64_t count) {
-  std::vector<int64_t> taken(free_.rbegin(), free_.rbegin() + count);
+std::vector<int64_t> Scheduler::allocate(int64_t count) {
+  std::vector<int64_t> pages(free_.rbegin(), free_.rbegin() + count);
   free_.resize(free_.size() - count);
-  return taken;
-}
-
-void Scheduler::free_pages(std::vector<int64_t>& pages) {
-  free_.insert(free_.end(), pages.rbegin(), pages.rend());
-  pages = {};
+  return pages;
 }
 
 }  // namespace burnish

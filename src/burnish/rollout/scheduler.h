@@ -2,71 +2,80 @@
 
 #include <cstdint>
 #include <deque>
+#include <map>
+#include <memory>
+#include <span>
 #include <vector>
 
 namespace burnish {
 
-/// Decides which sequences decode, and which pages of the cache they hold. It touches no device.
+using SequenceId = int64_t;
+
+/// Decides which sequences are prefilled and decoded, and which pages of the KV cache they hold. It touches
+/// no device.
 ///
-/// Sequence `s` is sample `s % group` of prompt `s / group`. A group shares its prompt's pages. A sequence
-/// takes pages for its longest completion when it starts, so none is ever stopped for want of room. Page 0 is
-/// never given out: rows that pad a batch write there.
+/// The samples of a prompt share its pages. A sequence reserves pages for its longest completion when it
+/// starts to decode, so none is ever preempted. Page 0 is never allocated, because rows that pad a batch
+/// write to it.
 class Scheduler {
  public:
-  struct Demand {
-    std::vector<int64_t> prompt_lengths;
-    int64_t group = 1;
-    int64_t own_tokens = 0;  ///< The most that a sequence stores beyond its prompt.
-  };
+  /// A sequence stores at most `completion_tokens` beyond its prompt.
+  Scheduler(int64_t page_count, int64_t max_running, int64_t completion_tokens);
 
-  /// `most_pages` must allow the longest prompt with one completion.
-  Scheduler(Demand demand, int64_t most_live, int64_t most_pages);
+  /// The fewest pages with which `samples` sequences of each prompt never wait for a page.
+  static int64_t pages_needed(std::span<const int64_t> prompt_lengths, int64_t samples, int64_t max_running,
+                              int64_t completion_tokens);
 
-  /// The size of the cache: `most_pages`, or fewer if they are enough.
-  int64_t page_count() const { return page_count_; }
+  /// Queues sequences that share a prompt. Throws if the cache cannot hold the prompt with one completion.
+  void add(int64_t prompt_length, std::vector<SequenceId> sequences);
 
-  /// The most pages that `pages` lists for any sequence.
-  int64_t table_width() const { return longest_prompt_pages_ + own_pages_; }
+  /// Allocates pages for as many queued prompts as can start soon, and returns the sequences of each.
+  std::vector<std::vector<SequenceId>> schedule_prefills();
 
-  /// Gives pages to the next prompts, as many as can start soon. Their samples then wait.
-  std::vector<int64_t> admit_prompts();
+  /// Moves prefilled sequences to `running` while there is room.
+  void schedule_decodes();
 
-  /// Makes waiting sequences live while there is room.
-  void start_waiting();
+  /// Removes a sequence in any state, and frees its pages.
+  void finish(SequenceId sequence);
 
-  /// Ends a sequence, live or waiting, and frees its pages.
-  void finish(int64_t sequence);
+  bool contains(SequenceId sequence) const { return sequences_.contains(sequence); }
+  bool empty() const { return sequences_.empty(); }
 
-  bool done() const { return next_prompt_ == std::ssize(prompts_) && waiting_.empty() && live_.empty(); }
+  /// In the order in which they were added, so the samples of a prompt are adjacent.
+  const std::vector<SequenceId>& running() const { return running_; }
 
-  /// Ascending, so the samples of a prompt are adjacent.
-  const std::vector<int64_t>& live() const { return live_; }
+  /// The pages of the sequence's prompt and then, if it is running, its own.
+  std::vector<int64_t> pages(SequenceId sequence) const;
 
-  const std::vector<int64_t>& prompt_pages(int64_t prompt) const { return prompts_[prompt].pages; }
-
-  /// Its prompt's, then its own.
-  std::vector<int64_t> pages(int64_t sequence) const;
+  /// The most pages that any sequence added so far can have.
+  int64_t table_width() const { return max_prompt_pages_ + completion_pages_; }
 
  private:
   struct Prompt {
+    int64_t length = 0;
+    std::vector<SequenceId> sequences;  ///< Those that are not finished.
     std::vector<int64_t> pages;
-    int64_t unfinished = 0;
   };
 
-  std::vector<int64_t> take_pages(int64_t count);
-  void free_pages(std::vector<int64_t>& pages);
+  struct Allocation {
+    std::shared_ptr<Prompt> prompt;
+    std::vector<int64_t> pages;
+  };
 
-  Demand demand_;
-  int64_t most_live_;
-  int64_t own_pages_;
-  int64_t longest_prompt_pages_ = 0;
-  int64_t page_count_ = 0;
+  std::vector<int64_t> allocate(int64_t count);
+  void deallocate(const std::vector<int64_t>& pages) {
+    free_.insert(free_.end(), pages.rbegin(), pages.rend());
+  }
+
+  int64_t page_count_;
+  int64_t max_running_;
+  int64_t completion_pages_;
+  int64_t max_prompt_pages_ = 0;
   std::vector<int64_t> free_;
-  std::vector<Prompt> prompts_;
-  std::vector<std::vector<int64_t>> own_;
-  int64_t next_prompt_ = 0;
-  std::deque<int64_t> waiting_;
-  std::vector<int64_t> live_;
+  std::map<SequenceId, Allocation> sequences_;
+  std::deque<std::shared_ptr<Prompt>> queued_;
+  std::deque<SequenceId> prefilled_;
+  std::vector<SequenceId> running_;
 };
 
 }  // namespace burnish

@@ -15,7 +15,7 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/file.h"
-#include "burnish/parallel/committing.h"
+#include "burnish/parallel/checkpoint.h"
 #include "burnish/sparse/sharding.h"
 #include "burnish/sparse/store/store.h"
 
@@ -232,19 +232,20 @@ void write_table_folder(Table& table, const Destination& destination, const Json
   const World& world = table.world();
   const fs::path folder = (fs::weakly_canonical(fs::absolute(destination.folder)) / "").parent_path();
   const fs::path staging = folder.parent_path() / fmt::format(".{}.partial", folder.filename().string());
-  world.together(operation, [&] {
+  world.run_synchronized(operation, [&] {
     if (world.rank() != 0) return;
     if (fs::exists(folder)) check_replaceable(folder, destination, description.at("kind"));
     fs::remove_all(staging);
   });
   const auto write_own = [&] {
     const std::string name = rows_name(world.rank());
-    world.together(operation, [&] { replace_file(staging / name, write); });
+    world.run_synchronized(operation, [&] { replace_file(staging / name, write); });
     return std::vector{name};
   };
   Json values = destination.values;
   values["table"] = describe_table(table, description);
-  commit_together(world, {staging, folder, destination.obsolete}, write_own, destination.files, values);
+  commit_distributed_checkpoint(world, {staging, folder, destination.obsolete}, write_own, destination.files,
+                                values);
 } catch (const fs::filesystem_error& error) {
   fail("{} could not be saved: {}.", destination.folder.string(), error.code().message());
 }
@@ -264,7 +265,7 @@ float cache_threshold(Table& table) {
   int64_t remaining = 0;
   for (const int shift : {16, 0}) {
     std::vector<int64_t> histogram(1 << 16);
-    table.world().together(exporting, [&] {
+    table.world().run_synchronized(exporting, [&] {
       table.cache().flush_and_trim().visit([&](float* row) {
         const auto bits = std::bit_cast<uint32_t>(header_of(row).show);
         if (shift > 0 || bits >> 16 == found >> 16) ++histogram[bits >> shift & 0xffff];
@@ -344,16 +345,16 @@ void save_table(Table& table, const Destination& destination) {
                      [&](std::ostream& stream) { write_all_rows(table, stream); });
 }
 
-Archived load_table(Table& table, const fs::path& folder) {
+StateDict load_table(Table& table, const fs::path& folder) {
   const World& world = table.world();
-  Archived loaded;
-  world.together("checking a saved table", [&] {
+  StateDict loaded;
+  world.run_synchronized("checking a saved table", [&] {
     loaded = read_checkpoint(folder, {world.rank(), world.size()});
     check_compatible(table, loaded.values["table"], folder);
   });
   const Json& saved = loaded.values["table"];
   const int64_t ranks = saved.at("ranks");
-  world.together("loading a table", [&] {
+  world.run_synchronized("loading a table", [&] {
     load_rows(table, saved, [&](const RowLoader& loader) {
       for (int64_t rank = 0; rank < ranks; ++rank) {
         if (ranks == world.size() && rank != world.rank()) continue;
@@ -402,7 +403,8 @@ int64_t export_table(Table& table, std::string_view kind, const Destination& des
   // Mark the rows only after the export is written, so that the next export includes them if this one fails.
   if (kind != "cache") {
     export_state.written_id.clear();
-    table.world().together(exporting, [&] { mark_exported(table.cache().flush_and_invalidate(), filter); });
+    table.world().run_synchronized(exporting,
+                                   [&] { mark_exported(table.cache().flush_and_invalidate(), filter); });
     export_state = {.written_id = id, .loaded_id = export_state.loaded_id};
   }
   return table.world().all().reduce<int64_t>({written}, exporting, Reduction::sum).front();

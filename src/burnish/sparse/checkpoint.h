@@ -23,7 +23,7 @@ void save_table(Table& table, const Destination& destination);
 
 /// Replaces the table's rows with a checkpoint or an export, or applies a delta on top of its parent. Returns
 /// the other tensors and values that were saved in the folder.
-Archived load_table(Table& table, const std::filesystem::path& folder);
+StateDict load_table(Table& table, const std::filesystem::path& folder);
 
 /// Serialises this rank's shard in memory, for `state_dict`. Returns the table's description and the bytes of
 /// its rows.

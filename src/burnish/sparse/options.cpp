@@ -20,38 +20,8 @@ Optimizer optimizer_named(std::string_view name) {
 
 }  // namespace
 
-void TableOptions::visit(OptionVisitor& option) {
-  option("widths", widths);
-  option("first_order", first_order);
-  option("pooling", pooling);
-  option("seed", seed);
-  option("initial_range", initial_range);
-  option("sparse_optimizer", sparse_optimizer);
-  option("sparse_learning_rate", sparse_learning_rate);
-  option("first_order_learning_rate", first_order_learning_rate);
-  option("gradient_reduction", gradient_reduction);
-  option("initial_g2sum", initial_g2sum);
-  option("sparse_beta1", sparse_beta1);
-  option("sparse_beta2", sparse_beta2);
-  option("sparse_epsilon", sparse_epsilon);
-  option("sparse_weight_decay", sparse_weight_decay);
-  option("weight_bound", weight_bound);
-  option("admission_threshold", admission_threshold);
-  option("nonclick_weight", nonclick_weight);
-  option("click_weight", click_weight);
-  option("show_click_decay", show_click_decay);
-  option("delete_threshold", delete_threshold);
-  option("delete_after_unseen_days", delete_after_unseen_days);
-  option("base_threshold", base_threshold);
-  option("delta_threshold", delta_threshold);
-  option("export_unseen_days", export_unseen_days);
-  option("cache_rate", cache_rate);
-  option("pass_steps", pass_steps);
-  option("device_memory", device_memory);
-  option("host_memory", host_memory);
-  option("disk_path", disk_path);
-  option("prefetch", prefetch);
-  option("use_fused_kernels", use_fused_kernels);
+int64_t TableOptions::slots() const {
+  return std::ssize(widths);
 }
 
 void TableOptions::check() const {
@@ -66,7 +36,7 @@ void TableOptions::check() const {
   require_positive("initial_g2sum", initial_g2sum);
   require_fraction("sparse_beta1", sparse_beta1);
   require_fraction("sparse_beta2", sparse_beta2);
-  require_positive("sparse_epsilon", sparse_epsilon);
+  require_positive("sparse_epsilon", sparse_epsilon.value_or(1));
   require_at_least("sparse_weight_decay", sparse_weight_decay, 0);
   require_positive("weight_bound", weight_bound.value_or(1));
   require_at_least("nonclick_weight", nonclick_weight, 0);
@@ -87,7 +57,7 @@ OptimizerArgs TableOptions::optimizer_args() const {
           .initial_g2sum = initial_g2sum,
           .beta1 = sparse_beta1,
           .beta2 = sparse_beta2,
-          .epsilon = sparse_epsilon,
+          .epsilon = sparse_epsilon.value_or(1e-8F),
           .weight_decay = sparse_weight_decay,
           .weight_bound = weight_bound.value_or(INFINITY),
           .mean_reduction = gradient_reduction == "mean",

@@ -88,7 +88,7 @@ void route_requests(const LookupRequests& requests, const std::vector<SlotGroup>
                     const Group& ranks) {
   if (ranks.size() == 1) return;
   const int64_t own = std::ssize(requests);
-  const auto largest = ranks.reduce<int64_t>({own, -own}, "counting a table's batches", Reduction::most);
+  const auto largest = ranks.reduce<int64_t>({own, -own}, "counting a table's batches", Reduction::max);
   require(largest[0] == -largest[1],
           "Every rank must give the table the same number of batches, even if they are empty, but one rank "
           "gave {} and another gave {}.",

@@ -82,7 +82,7 @@ int64_t Table::shrink() {
   const OptimizerArgs args = options_.optimizer_args();
   int64_t deleted = 0;
   export_state_.loaded_id.clear();
-  world_.together(operation, [&] {
+  world_.run_synchronized(operation, [&] {
     cache_.flush_and_invalidate().visit([&](float* row) {
       RowHeader& header = header_of(row);
       header.show *= options_.show_click_decay;

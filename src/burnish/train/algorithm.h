@@ -1,94 +1,116 @@
 #pragma once
 
-#include "burnish/train/options.h"
+#include <deque>
+
+#include "burnish/train/data_loader.h"
+#include "burnish/train/memory_plan.h"
+#include "burnish/train/model_runner.h"
+#include "burnish/train/optimizer.h"
 #include "burnish/train/progress.h"
-#include "burnish/train/runner.h"
 
 namespace burnish {
 
-/// What the loop gives an algorithm for one step.
+/// A model that an algorithm trains.
+struct TrainedModel {
+  std::string role;  ///< "policy", "critic" or "reward_model". It starts the model's keys in a checkpoint.
+  Model& model;
+  AdamW& optimizer;
+  OptimizerOptions options;
+  double learning_rate = 0;
+  bool follows_lr_schedule = true;
+
+  bool is_policy() const { return role == "policy"; }
+};
+
+/// What the training loop gives an algorithm for one step.
 struct Step {
-  Runner& runner;
-  Feed& feed;
-  int64_t number = 1;   ///< From 1.
-  int64_t batches = 1;  ///< Fewer than `Cadence::batches_per_step` at the end of an epoch.
+  ModelRunner& runner;
+  DataLoader& loader;
+  RewardFunctions* rewards = nullptr;
+  int64_t number = 1;   ///< Counted from 1.
+  int64_t batches = 1;  ///< Fewer than `BatchShape::batches_per_step` at the end of an epoch.
   double learning_rate_factor = 1;
   std::function<void(Event)> notify;
   bool has_updated = false;
-  bool has_skipped = false;  ///< An update, for a loss or a gradient that was not finite.
+  bool has_skipped = false;  ///< Whether an update was skipped because its loss or gradient was not finite.
 
-  /// As `Feed::take`.
-  std::vector<Example> take(int64_t count, int64_t unit) const {
-    const Meter::Span phase = runner.meter().phase("data");
-    return feed.take(count, unit);
-  }
+  /// Calls `DataLoader::take`, and times it.
+  std::vector<Example> take(int64_t count, int64_t unit) const;
 
-  /// Steps the policy's optimizer, and returns the gradient's norm.
-  double update(Optimizer& optimizer, double loss) {
-    notify(Event::pre_optimizer_step);
-    const double norm = update_quietly(optimizer, loss);
-    notify(Event::optimizer_step);
-    return norm;
-  }
-
-  /// The same for a critic or a reward model, of which observers hear nothing. `factor` replaces the
-  /// schedule's.
-  double update_quietly(Optimizer& optimizer, double loss, std::optional<double> factor = {}) {
-    const Meter::Span phase = runner.meter().phase("optimize");
-    has_updated = true;
-    const double norm = optimizer.step(factor.value_or(learning_rate_factor), loss, runner.mesh());
-    has_skipped |= std::isnan(norm);
-    return norm;
-  }
+  /// Steps a model's optimizer, and returns the gradient's norm. Observers are told only of the policy's.
+  double update(const TrainedModel& trained, double loss);
 };
 
-/// How an algorithm goes through its data: each `rows` rows make `batches` batches.
-struct Cadence {
+/// How an algorithm consumes its data: each `rows` rows make `batches` batches.
+struct BatchShape {
   int64_t rows = 1;
   int64_t batches = 1;
-  bool keeps_remainder = false;  ///< Whether an epoch's last, fewer rows are used.
+  bool keeps_remainder = false;  ///< Whether an epoch's last rows are used even if they are fewer.
   int64_t batches_per_step = 1;
   int64_t evaluation_rows = 1;
   RowOrder order;
 };
 
-/// One trainer's own part: what a step does with its rows.
+/// The part of a trainer that differs between SFT, DPO, GRPO and the others: what a step does with its rows.
 class Algorithm {
  public:
   virtual ~Algorithm() = default;
 
-  virtual const TrainingOptions& options() const = 0;
-  virtual const Model& policy() const = 0;
-  virtual Cadence cadence() const = 0;
-  virtual MemoryNeeds memory_needs() const = 0;
+  const TrainingOptions& options() const { return training_options_; }
+  const Model& policy() const { return trained_models_.front().model; }
+  virtual BatchShape batch_shape() const = 0;
+  virtual MemoryNeeds memory_needs() const;
 
-  /// Shows it a dataset before any training, in case it must know what the untrained model makes of that.
-  virtual void prepare(Runner& /*runner*/, Dataset& /*dataset*/) {}
+  /// Called before training, for example to precompute reference log-probabilities.
+  virtual void prepare(ModelRunner& /*runner*/, Dataset& /*dataset*/) {}
 
-  /// Readies the optimizers, and resets the position in the data and in a rollout.
-  virtual void start() = 0;
-
-  /// What a step changes before any weights: counters, and a rollout that is still in use.
-  virtual void carry_position(const Archive& /*archive*/) {}
-
-  /// The rest of its state: optimizers, and models other than the policy.
-  virtual void carry_tensors(const Archive& archive) = 0;
-
-  /// Of that, only the weights of a critic or a reward model that trains beside the policy.
-  virtual void carry_other_weights(const Archive& /*archive*/) {}
+  /// Called at the start of a run. The optimizers keep their state from any earlier run, as in transformers.
+  virtual void start();
 
   /// The metrics include `loss`, `grad_norm` and this step's `num_tokens`.
   virtual Metrics step(Step& step) = 0;
 
-  /// The metrics of a whole dataset.
-  virtual Metrics evaluate(Runner& runner, Dataset& dataset) = 0;
+  /// Returns the metrics of a whole dataset.
+  virtual Metrics evaluate(ModelRunner& runner, const Task& task) = 0;
+
+  /// The state that a step changes before it updates any weights: counters, and a rollout that is still in
+  /// use. It is small, so it can be saved before each step and restored if the step fails.
+  virtual void serialize_position(const Archive& /*archive*/) {}
+
+  /// The rest of its state: the optimizers, and the models other than the policy.
+  virtual void serialize_tensors(const Archive& archive);
+
+  /// Only the trained weights that the policy's own files lack: a value head, a critic or a reward model.
+  void serialize_extra_weights(const Archive& archive) const;
+
+ protected:
+  explicit Algorithm(TrainingOptions options) : training_options_(std::move(options)) {}
+
+  /// The policy must be added first.
+  const TrainedModel& add_trained_model(TrainedModel trained);
+
+ private:
+  TrainingOptions training_options_;
+  std::deque<TrainedModel> trained_models_;
 };
 
-/// Makes `to` go on from where `from` stands. They are one algorithm under different options.
-inline void copy_position(Algorithm& from, Algorithm& to) {
-  Archived position;
-  from.carry_position(Archive::saving(position));
-  to.carry_position(Archive::loading(position));
-}
+/// Makes `to` continue from the position of `from`. They are the same algorithm with different options.
+void copy_position(Algorithm& from, Algorithm& to);
+
+/// Combines the metrics of an evaluation's batches into those of the whole dataset.
+class EvaluationMetrics {
+ public:
+  /// A metric is a mean over the batch's `rows`, unless `counts` says how many tokens it is a mean over, or
+  /// its name says that it is a minimum or a maximum.
+  void add(const Metrics& metrics, size_t rows, const Metrics& counts = {});
+
+  /// Throws if there were no rows.
+  Metrics totals() const;
+
+ private:
+  MetricMeans means_;
+  Metrics extremes_;
+  size_t rows_ = 0;
+};
 
 }  // namespace burnish

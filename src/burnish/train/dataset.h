@@ -9,8 +9,8 @@ namespace burnish {
 
 /// A row of a dataset, as tokens.
 struct Example {
-  /// For SFT one, or several if packed; for DPO and reward models chosen, then rejected; for RL the prompt.
-  /// The outputs are the positions that come before the tokens to learn.
+  /// For SFT, one sequence or several packed ones. For DPO and reward models, chosen and then rejected. For
+  /// RL, the prompt. The outputs are the positions just before the tokens that have a loss.
   std::vector<Sequence> sequences;
   float margin = 0;
   int64_t row = 0;
@@ -20,7 +20,7 @@ class Dataset {
  public:
   virtual ~Dataset() = default;
 
-  /// Nothing for a stream.
+  /// The number of rows, or nothing for a stream.
   virtual std::optional<int64_t> size() const = 0;
 
   /// A stream is asked for consecutive rows, from 0 again each epoch, and gives fewer at its end.
@@ -30,16 +30,28 @@ class Dataset {
   virtual void set_epoch(int64_t /*epoch*/) {}
 };
 
-/// The data of an RL trainer, which also judges what the model makes of it.
-class PromptDataset : public Dataset {
+/// An RL trainer's reward functions, in the order of its `reward_names` option.
+class RewardFunctions {
  public:
-  /// Each completion's reward from each function, or NaN where one does not apply. `rows` are of the last
-  /// fetch.
+  virtual ~RewardFunctions() = default;
+
+  /// Returns each completion's reward from each function, or NaN where a function does not apply. `rows`
+  /// gives each completion's row, which is among those of the dataset's latest fetch.
   virtual std::vector<std::vector<float>> rewards(const std::vector<int64_t>& rows,
                                                   const std::vector<Tokens>& completions) = 0;
 
-  /// Tells, for logs, the advantages of the completions last given to `rewards`: NaN for those left out.
-  virtual void advantages(const std::vector<float>& /*values*/) {}
+  /// For logging: receives the advantages of the completions last given to `rewards`, or NaN if one was
+  /// dropped.
+  virtual void log_advantages(const std::vector<float>& /*advantages*/) {}
+};
+
+/// What a trainer trains or evaluates on. Only RL trainers need rewards, so a dataset alone converts to this.
+struct Task {
+  Task(Dataset& data) : dataset(data) {}
+  Task(Dataset& prompts, RewardFunctions& functions) : dataset(prompts), rewards(&functions) {}
+
+  Dataset& dataset;
+  RewardFunctions* rewards = nullptr;
 };
 
 }  // namespace burnish

@@ -2,9 +2,7 @@
 
 #include <numeric>
 
-#include "burnish/program/executor.h"
-#include "burnish/program/packing.h"
-#include "burnish/train/runner.h"
+#include "burnish/train/model_runner.h"
 
 namespace burnish {
 
@@ -16,13 +14,13 @@ Tensor logits(const Model& model, const Tokens& tokens) {
   Sequence sequence{.tokens = tokens, .outputs = std::vector<int32_t>(tokens.size())};
   std::iota(sequence.outputs.begin(), sequence.outputs.end(), 0);
   const Batch batch = make_batch(model, pack({&sequence, 1}));
-  Tensor found;
-  const Readout readout = [&](int64_t /*micro_batch*/, const Tensor& state) {
-    found = model.heads().logits(model.context(batch), state);
+  Tensor result;
+  const Readout readout = [&](int64_t /*micro_batch*/, const Tensor& hidden) {
+    result = model.heads().logits(model.context(batch), hidden);
     return Tensor();
   };
-  execute(scoring_program({.blocks = model.block_count()}), std::array{Pass{model, {&batch, 1}, readout}});
-  return found;
+  execute(scoring_program({.blocks = model.block_count()}), {model, {&batch, 1}, readout});
+  return result;
 }
 
 Tensor classify(const Model& model, const std::vector<Tokens>& texts, const Mesh& mesh) {
@@ -31,38 +29,55 @@ Tensor classify(const Model& model, const std::vector<Tokens>& texts, const Mesh
   model.weights().refresh();
   std::vector<Sequence> sequences(texts.size());
   std::transform(texts.begin(), texts.end(), sequences.begin(),
-                 [&](const Tokens& text) { return classified(text, model.config().pad_token); });
-  MemoryPlan plan = plan_memory({.models = {&model}, .trains = false}, {}, mesh);
-  Meter meter(model.device());
-  return Runner(plan.limits, meter, mesh).values(model, sequences);
+                 [&](const Tokens& text) { return classifier_input(text, model.config().pad_token); });
+  MemoryPlan plan = plan_memory({.models = {&model}}, {}, mesh);
+  Profiler profiler(model.device());
+  return ModelRunner(plan.limits, profiler, mesh).values(model, sequences);
 }
 
-void InferenceOptions::visit(OptionVisitor& visit) {
-  generation.visit(visit);
-  memory.visit(visit);
-  visit("seed", seed);
-}
-
-std::vector<Completion> complete(const Model& model, const std::vector<Tokens>& prompts,
-                                 const InferenceOptions& options,
-                                 const std::function<void(int64_t completion, Token token)>& on_token,
-                                 const Mesh& mesh) {
+std::vector<Episode> complete(const Model& model, const std::vector<Tokens>& prompts,
+                              const InferenceOptions& options,
+                              const std::function<void(int64_t episode, Token token)>& on_token,
+                              const Mesh& mesh) {
   const GenerationOptions& generation = options.generation;
   generation.check();
   if (prompts.empty()) return {};
   model.weights().refresh();
   const int64_t tokens = std::ssize(prompts) * generation.num_generations * generation.max_completion_length;
-  MemoryPlan plan =
-      plan_memory({.models = {&model}, .trains = false, .generated_tokens = tokens}, options.memory, mesh);
-  Meter meter(model.device());
-  const Rollout rollout{
-      model,   generation, plan.limits, meter, purpose_key(options.seed, Purpose::evaluation),
-      nullptr, mesh,       on_token};
-  // A retry would tell the tokens again.
-  if (on_token) return generate(rollout, prompts);
-  std::vector<Completion> completions;
-  Runner(plan.limits, meter, mesh).retrying([&] { completions = generate(rollout, prompts); });
-  return completions;
+  MemoryPlan plan = plan_memory({.models = {&model}, .generated_tokens = tokens}, options.memory, mesh);
+  Profiler profiler(model.device());
+  std::vector<Episode> episodes;
+  const auto work = [&] {
+    episodes = generate({model, generation, plan.limits, profiler, /*tape=*/nullptr, mesh, on_token}, prompts,
+                        purpose_key(options.seed, Purpose::evaluation));
+  };
+  // A retry would stream the same tokens twice.
+  on_token ? work() : ModelRunner(plan.limits, profiler, mesh).retry_on_oom(work);
+  return episodes;
+}
+
+void smoke_test(const Model& model) {
+  MemoryLimits limits{.micro_batch_tokens = 64, .head_chunk_tokens = 2, .recompute_all = true};
+  Profiler profiler(at::kCPU);
+  const Tokens prompt(ops::page_tokens + 1, 1);
+  const std::vector<Sequence> pair{prompt_and_completion(prompt, {2, 3}),
+                                   prompt_and_completion(prompt, {3, 2, 1})};
+  for (const bool per_token : {true, false}) {
+    const auto loss = [&](const TokenOutputs& outputs, const LossChunk& chunk) {
+      const Tensor terms = outputs.log_probs + outputs.entropy;
+      return (per_token ? terms : chunk.by_sequence.sum(terms).square()).sum();
+    };
+    ModelRunner(limits, profiler).run(model, pair, {.compute = loss, .per_token = per_token}, Mode::train);
+  }
+
+  Tape tape;
+  tape.reserve(model, 2 * ops::page_tokens, std::numeric_limits<int64_t>::max());
+  const ops::SamplingParams sampling{
+      .temperature = 0.7F, .top_k = 3, .top_p = 0.9F, .min_p = 0.1F, .repetition_penalty = 1.1F};
+  const DecodeContext context{model, sampling, model.make_cache(4), profiler, &tape};
+  const std::array rows{
+      DecodeRow{.tokens = pair.front().tokens, .prefill_length = std::ssize(prompt), .pages = {1, 2, 3}}};
+  DecodeStep(context, /*rows=*/2, /*table_width=*/3, /*use_graph=*/false).run(rows, /*steps=*/2);
 }
 
 }  // namespace burnish

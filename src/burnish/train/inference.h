@@ -3,12 +3,11 @@
 #include "burnish/rollout/generate.h"
 #include "burnish/train/memory_plan.h"
 
-// A model's uses outside a trainer, each under a memory plan of its own. All of a mesh's ranks make each
-// call.
-
 namespace burnish {
 
-/// [tokens, vocabulary] float32, of a model that is whole on its device.
+// Uses of a model outside a trainer. Each makes its own memory plan, and all ranks of the mesh make the call.
+
+/// Returns [tokens, vocabulary] float32. The model must not be sharded, offloaded or pipelined.
 Tensor logits(const Model& model, const Tokens& tokens);
 
 /// A classifier's outputs: [texts, labels] float32.
@@ -19,13 +18,17 @@ struct InferenceOptions {
   MemoryOptions memory;
   uint64_t seed = 42;
 
-  void visit(OptionVisitor& visit);
+  void visit(OptionVisitor& visit) { BURNISH_VISIT(visit, generation, memory, seed); }
 };
 
-/// As `generate` in a rollout.
-std::vector<Completion> complete(const Model& model, const std::vector<Tokens>& prompts,
-                                 const InferenceOptions& options,
-                                 const std::function<void(int64_t completion, Token token)>& on_token = {},
-                                 const Mesh& mesh = {});
+/// Calls `generate`, and retries if it runs out of memory.
+std::vector<Episode> complete(const Model& model, const std::vector<Tokens>& prompts,
+                              const InferenceOptions& options,
+                              const std::function<void(int64_t episode, Token token)>& on_token = {},
+                              const Mesh& mesh = {});
+
+/// Runs training passes and decode steps on made-up tokens, and reads no result. Tensors on the `meta` device
+/// have no values, so there it throws if any of that reads from the device, which a CUDA graph would forbid.
+void smoke_test(const Model& model);
 
 }  // namespace burnish

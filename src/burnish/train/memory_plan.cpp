@@ -5,92 +5,101 @@
 #include <numeric>
 #include <set>
 
+#include "burnish/core/device.h"
 #include "burnish/core/numbers.h"
+#include "burnish/program/schedule_search.h"
+#include "burnish/train/optimizer.h"
 
 namespace burnish {
 namespace {
 
-/// Sizes past which a device gains no more speed, and the micro-batch below which recomputing beats
-/// shrinking.
+/// Sizes past which a device gains no more speed. Below `min_micro_batch_tokens`, recomputing layers is
+/// faster than shrinking the micro-batch.
 struct DeviceSizes {
   int64_t micro_batch_tokens;
-  int64_t least_micro_batch_tokens;
+  int64_t min_micro_batch_tokens;
   int64_t head_chunk_tokens;
   int64_t live_sequences;
-  int64_t decode_burst;
+  int64_t steps_per_sync;
 };
 
 constexpr DeviceSizes cpu_sizes{1024, 256, 512, 128, 1};
 constexpr DeviceSizes accelerator_sizes{16384, 4096, 1536, 512, 8};
 
-// Of a device, the share that is planned for. Of what the weights leave, the share that is given out: the
-// rest is for one layer's gradients and the allocator's gaps.
+// The plan uses `device_share` of a device. Of the memory that the models leave, it hands out `pool_share`.
+// The rest is for one layer's gradients and for fragmentation.
 constexpr double device_share = 0.9;
 constexpr double pool_share = 0.8;
-constexpr int64_t least_head_chunk_tokens = 8;
+constexpr int64_t min_head_chunk_tokens = 8;
 // For the interpreter, libraries and data. It is not measured, since a run must get the same plan each time.
 constexpr int64_t host_reserve_bytes = 1 << 30;
 // A host's memory is shared with other programs, and the tape only buys time. So unless a budget offers more,
 // there it takes at most this, or a third as much as the state.
 constexpr int64_t host_tape_bytes = 768 << 20;
 
-void count_state(const MemoryNeeds& needs, MemoryPlan& plan) {
+/// Counts a buffer that several models share once. With a `device`, it counts only the buffers that are
+/// there.
+StateBytes model_bytes(const std::vector<const Model*>& models, std::optional<at::Device> device = {}) {
   std::set<const c10::TensorImpl*> counted;
   const auto bytes_once = [&](const Tensor& buffer) {
-    const bool is_new = buffer.defined() && counted.insert(buffer.unsafeGetTensorImpl()).second;
-    return is_new ? static_cast<int64_t>(buffer.nbytes()) : 0;
+    const bool counts = buffer.defined() && buffer.device() == device.value_or(buffer.device()) &&
+                        counted.insert(buffer.unsafeGetTensorImpl()).second;
+    return counts ? static_cast<int64_t>(buffer.nbytes()) : 0;
   };
-  for (const Model* model : needs.models) {
+  StateBytes bytes;
+  for (const Model* model : models) {
     for (const BlockBuffers& block : model->weights().blocks()) {
-      plan.state.weights += bytes_once(block.frozen) + bytes_once(block.master) + bytes_once(block.compute);
-      const int64_t gradient_bytes = bytes_once(block.gradient);
-      plan.state.gradients += gradient_bytes;
-      if (needs.trains) plan.state.optimizer += 2 * gradient_bytes;
+      bytes.weights += bytes_once(block.frozen) + bytes_once(block.master) + bytes_once(block.compute);
+      bytes.gradients += bytes_once(block.gradient);
     }
   }
+  return bytes;
 }
 
 int64_t share_of(int64_t bytes, double share) {
   return static_cast<int64_t>(share * static_cast<double>(bytes));
 }
 
-/// The most that a model's whole buffers take on the device, where they come and go.
+/// The peak memory of a sharded or offloaded model's gathered buffers.
 int64_t gathered_bytes(const Model& model, const Mesh& mesh, const MemoryNeeds& needs) {
-  // One computes, the next arrives, and a tied embedding stays. As many gradients are on their way to rest.
+  // One block computes, the next is prefetched, and a tied embedding stays. As many gradients are being
+  // reduced.
   static constexpr int64_t blocks_at_once = 3;
-  if (!mesh.partition().gathers()) return 0;
+  if (!mesh.partition().needs_gather()) return 0;
   std::vector<int64_t> weights;
   std::vector<int64_t> gradients;
   for (const BlockBuffers& block : model.weights().blocks()) {
-    if (block.holding == Holding::none) continue;
+    if (block.ownership == Ownership::none) continue;
     weights.push_back((block.frozen_size + block.trained_size) * block.frozen.element_size());
-    gradients.push_back(
-        needs.trains && block.gradient.defined() ? block.trained_size * block.gradient.element_size() : 0);
+    gradients.push_back(needs.optimizer_bytes > 0 && block.gradient.defined()
+                            ? block.trained_size * block.gradient.element_size()
+                            : 0);
   }
-  const auto sum = [](std::vector<int64_t> sizes, bool of_all) {
+  const auto sum = [](std::vector<int64_t> sizes, bool keeps_all) {
     std::sort(sizes.rbegin(), sizes.rend());
-    return std::accumulate(sizes.begin(),
-                           of_all ? sizes.end() : sizes.begin() + std::min(blocks_at_once, std::ssize(sizes)),
-                           int64_t{0});
+    return std::accumulate(
+        sizes.begin(), keeps_all ? sizes.end() : sizes.begin() + std::min(blocks_at_once, std::ssize(sizes)),
+        int64_t{0});
   };
   const int64_t in_training =
       sum(weights, !mesh.sharding.reshard_after_forward) + sum(gradients, mesh.sharding.no_sync);
   const bool generates = needs.generated_tokens > 0 && &model == needs.models.front();
-  return std::max(in_training, generates ? sum(weights, /*of_all=*/true) : 0);
+  return std::max(in_training, generates ? sum(weights, /*keeps_all=*/true) : 0);
 }
 
-/// Makes the plan's budget the least of any rank, and its state that of the fullest. Returns the least room.
+/// Sets the plan's budget to the smallest of any rank and its state to the largest. Returns the smallest
+/// `room`.
 int64_t agree_on_room(MemoryPlan& plan, int64_t room, const World& world) {
   constexpr std::string_view operation = "planning memory";
-  world.together(operation, [] {});
-  const std::vector<int64_t> least = world.all().reduce<int64_t>(
-      {room, plan.budget_bytes, -plan.state.total()}, operation, Reduction::least);
-  plan.budget_bytes = least[1];
-  const StateBytes own = plan.state.total() == -least[2] ? plan.state : StateBytes();
-  const std::vector<int64_t> fullest =
-      world.all().reduce<int64_t>({own.weights, own.gradients, own.optimizer}, operation, Reduction::most);
-  plan.state = {fullest[0], fullest[1], fullest[2]};
-  return least[0];
+  world.barrier(operation);
+  const auto [min_room, min_budget, negated_max_state] =
+      world.all().reduce(std::array{room, plan.budget_bytes, -plan.state.total()}, operation, Reduction::min);
+  plan.budget_bytes = min_budget;
+  const StateBytes local = plan.state.total() == -negated_max_state ? plan.state : StateBytes();
+  const auto [weights, gradients, optimizer] = world.all().reduce(
+      std::array{local.weights, local.gradients, local.optimizer}, operation, Reduction::max);
+  plan.state = {weights, gradients, optimizer};
+  return min_room;
 }
 
 /// What the process has on a GPU that the plan does not list, such as a model inside a reward function,
@@ -105,12 +114,12 @@ int64_t other_tensor_bytes(const MemoryNeeds& needs, at::Device device) {
 }
 
 [[noreturn]] void refuse_plan(const MemoryPlan& plan, int64_t other_bytes) {
-  constexpr int64_t least_shown_bytes = 256 << 20;  // Libraries' workspaces take less.
-  if (plan.reward_model_bytes == 0 && other_bytes < least_shown_bytes) plan.state.refuse(plan.budget_bytes);
+  constexpr int64_t min_shown_bytes = 256 << 20;  // Libraries' workspaces take less.
+  if (plan.reward_model_bytes == 0 && other_bytes < min_shown_bytes) plan.state.refuse(plan.budget_bytes);
   fail(
       "The run does not fit in {:.2f} GiB: weights take {:.2f}, gradients {:.2f}, the optimizer {:.2f}, "
-      "reward "
-      "models {:.2f} and this process's other tensors {:.2f}, which leaves too little to compute in. Use a "
+      "reward models {:.2f} and this process's other tensors {:.2f}, which leaves too little to compute in. "
+      "Use a "
       "smaller reward model, free other tensors, train a LoRA adapter (use_peft), shard or offload the model "
       "(fsdp), or raise memory_budget if it is set.",
       gibibytes(plan.budget_bytes + other_bytes), gibibytes(plan.state.weights),
@@ -125,12 +134,13 @@ int64_t default_budget(at::Device device, const World& world, int64_t other_byte
                   device_share);
 }
 
-/// Where little room is left, an accelerator's least micro-batch is too large for it, even with every layer
-/// recomputed, and the layer that is computing takes more than the pool leaves for it.
-void fit_micro_batch(Limits& limits, const Model& model, const MemoryOptions& options, int64_t room) {
+/// When little memory is free, even `min_micro_batch_tokens` with every layer recomputed is too much for an
+/// accelerator, because the layer that is computing needs more than the pool leaves. This shrinks the
+/// micro-batch.
+void fit_micro_batch(MemoryLimits& limits, const Model& model, const MemoryOptions& options, int64_t room) {
   // That layer's record, its gradients, and their temporaries.
-  const int64_t working_bytes = 3 * record_bytes(model);
-  const int64_t input_bytes = model.config().layers * model.config().hidden * int64_t{sizeof(float)};
+  const int64_t working_bytes = 3 * model.max_layer_sizes().record_bytes;
+  const int64_t input_bytes = model.layer_count() * model.max_layer_sizes().input_bytes;
   int64_t& tokens = limits.micro_batch_tokens;
   if (!options.micro_batch_tokens)
     tokens = std::clamp<int64_t>(room / (input_bytes + working_bytes), 1, tokens);
@@ -139,20 +149,13 @@ void fit_micro_batch(Limits& limits, const Model& model, const MemoryOptions& op
 
 }  // namespace
 
-void MemoryOptions::visit(OptionVisitor& visit) {
-  visit("memory_budget", memory_budget);
-  visit("micro_batch_tokens", micro_batch_tokens);
-  visit("max_live_sequences", max_live_sequences);
-  visit("activation_checkpointing", activation_checkpointing);
-}
-
 void MemoryOptions::check() const {
   require_at_least("memory_budget", memory_budget.value_or(1), 1);
   require_at_least("micro_batch_tokens", micro_batch_tokens.value_or(1), 1);
   require_at_least("max_live_sequences", max_live_sequences.value_or(1), 1);
 }
 
-void MemoryPlan::carry(const Archive& archive) {
+void MemoryPlan::serialize(const Archive& archive) {
   archive.value("budget_bytes", budget_bytes);
   archive.value("micro_batch_tokens", limits.micro_batch_tokens);
   archive.value("head_chunk_tokens", limits.head_chunk_tokens);
@@ -177,18 +180,7 @@ std::map<std::string, int64_t> MemoryPlan::report() const {
 }
 
 int64_t bytes_on_device(const std::vector<const Model*>& models, at::Device device) {
-  std::set<const c10::TensorImpl*> counted;
-  int64_t bytes = 0;
-  for (const Model* model : models) {
-    for (const BlockBuffers& block : model->weights().blocks()) {
-      for (const Tensor& buffer : {block.frozen, block.master, block.compute, block.gradient}) {
-        if (buffer.defined() && buffer.device() == device &&
-            counted.insert(buffer.unsafeGetTensorImpl()).second)
-          bytes += static_cast<int64_t>(buffer.nbytes());
-      }
-    }
-  }
-  return bytes;
+  return model_bytes(models, device).total();
 }
 
 MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, const Mesh& mesh) {
@@ -196,40 +188,41 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
   const Model& model = *needs.models.front();
   const at::Device device = needs.device.value_or(model.device());
   const DeviceSizes& sizes = device.is_cpu() ? cpu_sizes : accelerator_sizes;
-  MemoryPlan plan{.reward_model_bytes = needs.reward_model_bytes};
-  count_state(needs, plan);
+  MemoryPlan plan{.state = model_bytes(needs.models), .reward_model_bytes = needs.reward_model_bytes};
+  plan.state.optimizer = needs.optimizer_bytes;
   const int64_t other_bytes = options.memory_budget ? 0 : other_tensor_bytes(needs, device);
   plan.budget_bytes = options.memory_budget.value_or(default_budget(device, mesh.world, other_bytes));
 
   int64_t gathered = 0;
   for (const Model* one : needs.models) gathered = std::max(gathered, gathered_bytes(*one, mesh, needs));
-  const bool rests_on_host = mesh.sharding.offload && !device.is_cpu();
-  if (rests_on_host) {
+  const bool is_offloaded = mesh.sharding.offload && !device.is_cpu();
+  if (is_offloaded) {
     const int64_t share = default_budget(at::kCPU, mesh.world);
-    mesh.world.together("planning memory", [&] {
+    mesh.world.run_synchronized("planning memory", [&] {
       require(plan.state.total() <= share,
               "To offload, a rank needs {:.1f} GiB of the host's memory, and its share is {:.1f}. Shard over "
               "more machines, or train a LoRA adapter (use_peft).",
               gibibytes(plan.state.total()), gibibytes(share));
     });
   }
-  const int64_t resting = (rests_on_host ? 0 : plan.state.total()) + plan.reward_model_bytes;
-  const int64_t room = agree_on_room(plan, plan.budget_bytes - resting - gathered, mesh.world);
+  const int64_t resident = (is_offloaded ? 0 : plan.state.total()) + plan.reward_model_bytes;
+  const int64_t room = agree_on_room(plan, plan.budget_bytes - resident - gathered, mesh.world);
   int64_t pool = share_of(room, pool_share);
   // Float32 logits, and their gradient in bfloat16.
   const int64_t head_row_bytes = 6 * model.config().vocabulary;
   const int64_t head_chunk = std::min(sizes.head_chunk_tokens, pool / 4 / head_row_bytes);
-  if (head_chunk < least_head_chunk_tokens) refuse_plan(plan, other_bytes);
+  if (head_chunk < min_head_chunk_tokens) refuse_plan(plan, other_bytes);
   pool -= head_chunk * head_row_bytes;
 
-  const int64_t token_bytes = model.config().layers * record_bytes(model);
+  const int64_t token_bytes = model.layer_count() * model.max_layer_sizes().record_bytes;
   const int64_t tokens = options.micro_batch_tokens.value_or(
-      std::clamp(pool / token_bytes, sizes.least_micro_batch_tokens, sizes.micro_batch_tokens));
-  // The cache and a micro-batch take turns in one pool. The tape lives through both, so it gets only what
-  // they are unlikely to want, reckoning prompts to be as long as completions.
-  const int64_t spare = pool - tokens * token_bytes - 2 * needs.generated_tokens * cache_bytes(model);
-  const bool tapes = needs.fills_tape && !options.activation_checkpointing.value_or(false);
-  int64_t tape = tapes ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
+      std::clamp(pool / token_bytes, sizes.min_micro_batch_tokens, sizes.micro_batch_tokens));
+  // The KV cache and a micro-batch's activations use the same pool at different times. The tape outlives
+  // both, so it gets only what they are unlikely to need. This assumes that prompts are as long as
+  // completions.
+  const int64_t spare = pool - tokens * token_bytes - 2 * needs.generated_tokens * model.cache_bytes();
+  const bool uses_tape = needs.fills_tape && !options.activation_checkpointing.value_or(false);
+  int64_t tape = uses_tape ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
   if (device.is_cpu() && !options.memory_budget) {
     tape = std::min(tape, std::max(host_tape_bytes, plan.state.total() / 3));
   }
@@ -239,12 +232,31 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
       .activation_bytes = pool - tape,
       .recompute_all = options.activation_checkpointing,
       .live_sequences = options.max_live_sequences.value_or(std::min(sizes.live_sequences, head_chunk)),
-      .decode_burst = sizes.decode_burst,
+      .steps_per_sync = sizes.steps_per_sync,
       .cache_bytes = needs.generated_tokens == 0 ? 0 : pool,
       .tape_bytes = tape};
   if (!device.is_cpu())
     fit_micro_batch(plan.limits, model, options, room - head_chunk * head_row_bytes - tape);
   return plan;
+}
+
+std::string choose_schedule(const Mesh& mesh, const ModelConfig& config, ModelOptions model,
+                            const MemoryOptions& memory) {
+  const at::Device device = device_named(model.device);
+  Mesh one_stage_each = mesh;
+  one_stage_each.pipeline_options = {.pipeline_parallel_degree = mesh.pipeline.size()};
+  model.bf16 = model.bf16.value_or(has_bfloat16(device));
+  model.device = "meta";
+  model.partition = one_stage_each.partition();
+  const Model meta_model(config, model);
+  const MemoryNeeds needs{
+      .models = {&meta_model}, .optimizer_bytes = AdamW::state_bytes(meta_model), .device = device};
+  const MemoryLimits limits = plan_memory(needs, memory, one_stage_each).limits;
+  const int64_t micro_batch_bytes = limits.micro_batch_tokens * meta_model.max_layer_sizes().record_bytes *
+                                    meta_model.layer_count() / mesh.pipeline.size();
+  return choose_schedule(
+      mesh.pipeline_options, {.layers = meta_model.layer_count(), .head_cost = meta_model.head_cost()},
+      static_cast<double>(limits.activation_bytes) / static_cast<double>(micro_batch_bytes));
 }
 
 }  // namespace burnish

@@ -5,72 +5,60 @@
 #include "burnish/core/archive.h"
 #include "burnish/ops/adamw.h"
 #include "burnish/parallel/mesh.h"
+#include "burnish/train/options.h"
 
 namespace burnish {
 
-struct OptimizerOptions {
-  double adam_beta1 = 0.9;
-  double adam_beta2 = 0.999;
-  double adam_epsilon = 1e-8;
-  double weight_decay = 0;
-  double max_grad_norm = 1;  ///< 0 does not clip.
+/// AdamW with gradient clipping, over this rank's shards of one model. It owns its moments. The options come
+/// with each step, so they can change while the state lives on.
+class AdamW {
+ public:
+  static constexpr int64_t state_bytes_per_parameter = 2 * sizeof(float);
 
-  void visit(OptionVisitor& visit);
-  void check() const;
-};
+  /// The memory that its state needs for a model on this rank.
+  static int64_t state_bytes(const Model& model);
 
-/// AdamW's state for one model. It outlives an `Optimizer`, whose options may change.
-struct OptimizerState {
-  /// Each is laid out as its block's gradient is.
+  /// The memory that it holds on a device now.
+  int64_t allocated_bytes(at::Device device) const;
+
+  /// Allocates any state that it lacks, as zeros.
+  void allocate(const Model& model);
+
+  /// Updates the model and zeroes its gradients. Returns their norm before clipping. If that or the loss is
+  /// not finite, it returns NaN and changes neither the weights nor the state.
+  double step(const Model& model, const OptimizerOptions& options, double learning_rate, double loss,
+              const Mesh& mesh);
+
+  int64_t updates() const { return updates_; }
+
+  /// Names the parameters that updates skip from now on, although the model computes their gradients.
+  void set_frozen(std::set<std::string> names) { frozen_ = std::move(names); }
+
+  /// Transfers the state from one model to the same model loaded again with parameters frozen, added or
+  /// resized.
+  void transfer(const Model& from, const Model& to, const Mesh& mesh);
+
+  void serialize(const Archive& archive, const Model& model);
+
+ private:
+  /// Each has the layout of its block's gradient.
   struct Moments {
     Tensor first;
     Tensor second;
   };
 
-  std::vector<Moments> blocks;
-  int64_t updates = 0;
-  /// The parameters that updates now leave alone, although the model computes their gradients.
-  std::set<std::string> frozen;
-  /// By parameter: how many of the updates left it alone. As in PyTorch, its bias correction counts the
-  /// others.
-  std::map<std::string, int64_t> missed_updates;
+  Slice moment_slice(const Model& model, const Parameter& parameter, Tensor Moments::*moment) const;
+  void update(const Model& model, int64_t block, const std::function<Tensor(const Tensor&)>& select,
+              const ops::AdamStep& step) const;
+  void update_blocks(const Model& model, double weight_decay, ops::AdamStep step) const;
+  void update_parameters(const Model& model, double weight_decay, ops::AdamStep step);
 
-  /// Makes the moments that the model's blocks lack, as zeros.
-  void allocate(const Model& model);
+  std::vector<Moments> moments_;
+  int64_t updates_ = 0;
+  std::set<std::string> frozen_;
 
-  /// This state of `from` for `to`, the same model loaded with other parameters frozen, added or resized.
-  OptimizerState moved(const Model& from, const Model& to, const Mesh& mesh) const;
-};
-
-/// AdamW with clipping, over this rank's shards of one model's buffers.
-class Optimizer {
- public:
-  Optimizer(Model& model, OptimizerState& state, const OptimizerOptions& options, double learning_rate);
-
-  /// Steps at `factor` times the learning rate and zeroes the gradients. Returns their norm before clipping.
-  /// If that or the loss is not finite, it returns NaN, and the weights and moments stay as they were.
-  double step(double factor, double loss, const Mesh& mesh = {});
-
-  /// Zeroes the gradients for a run. The moments go on from any earlier run, as in transformers.
-  void start();
-
-  /// The moments, and then the weights.
-  void carry(const Archive& archive, bool is_policy);
-
-  /// The trained weights. Those of a policy are in the model's own files, but for a value head.
-  void carry_weights(const Archive& archive, bool is_policy) const;
-
-  Model& model() const { return model_; }
-
- private:
-  double gradient_norm(const Mesh& mesh) const;
-  void update_blocks(ops::AdamStep step) const;
-  void update_parameters(ops::AdamStep step);
-
-  Model& model_;
-  OptimizerState& state_;
-  OptimizerOptions options_;
-  double learning_rate_;
+  /// How many updates skipped each parameter. As in PyTorch, its bias correction counts only the others.
+  std::map<std::string, int64_t> missed_updates_;
 };
 
 }  // namespace burnish

@@ -2,7 +2,7 @@
 
 namespace burnish {
 
-Observer observing_together(Observer observer, const World& world) {
+Observer synchronized_observer(Observer observer, const World& world) {
   if (world.size() == 1) return observer;
   return [observer = std::move(observer), world](Event event, Progress& progress, const Metrics& metrics) {
     constexpr std::string_view operation = "running callbacks";
@@ -10,8 +10,8 @@ Observer observing_together(Observer observer, const World& world) {
                                &Progress::should_epoch_stop, &Progress::should_training_stop};
     const Progress before = progress;
     std::optional<double> watched;
-    world.together(operation,
-                   [&] { watched = observer ? observer(event, progress, metrics) : std::nullopt; });
+    world.run_synchronized(operation,
+                           [&] { watched = observer ? observer(event, progress, metrics) : std::nullopt; });
 
     std::vector<double> votes;
     votes.reserve(flags.size() + 2);

@@ -8,7 +8,8 @@
 
 namespace burnish {
 
-/// Where the loop stands, and what it does next. An observer may change the flags.
+/// The loop's state and what it does next, like transformers' `TrainerState` and `TrainerControl`. An
+/// observer may change the flags.
 struct Progress {
   int64_t step = 0;
   int64_t max_steps = 0;
@@ -31,21 +32,21 @@ enum class Event {
   train_begin,
   epoch_begin,
   step_begin,
-  pre_optimizer_step,  ///< The gradients are whole, and not yet clipped.
+  pre_optimizer_step,  ///< The gradients are complete, and not yet clipped.
   optimizer_step,
   step_end,  ///< With that step's metrics.
   log,       ///< With the means since the last.
   evaluate,  ///< The observer evaluates, and returns the metric that a schedule may watch.
   save,      ///< The observer saves.
   epoch_end,
-  fault,  ///< An exception is about to end the run, and the observer may save the last whole step.
+  fault,  ///< An exception is about to end the run. The observer may save the last complete step.
   train_end,
 };
 
 using Observer = std::function<std::optional<double>(Event, Progress&, const Metrics&)>;
 
-/// Keeps the ranks' observers in step. All throw if one does, a flag that any changes is changed on all, and
-/// all return what rank 0's does.
-Observer observing_together(Observer observer, const World& world);
+/// Wraps an observer for several ranks. If it throws on one, it throws on all. A flag that any rank changes
+/// is changed on all, and all get rank 0's result.
+Observer synchronized_observer(Observer observer, const World& world);
 
 }  // namespace burnish

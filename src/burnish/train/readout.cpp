@@ -5,73 +5,83 @@
 namespace burnish {
 namespace {
 
-/// Adds a part's loss into `total`, and returns its gradients. That by a score which it ignores is absent.
-Scores differentiate(const Objective& objective, Scores scores, const Part& part, const Tensor& total) {
+/// Adds a chunk's loss to `total`, and returns its gradients. The gradient of an output that it ignores is
+/// absent.
+TokenOutputs differentiate(const Loss& loss, TokenOutputs outputs, const LossChunk& chunk,
+                           const Tensor& total) {
   const at::AutoGradMode with_gradients(true);
-  for (const auto field : score_fields) {
-    if ((scores.*field).defined()) scores.*field = (scores.*field).detach().requires_grad_();
+  for (const auto field : token_output_fields) {
+    if ((outputs.*field).defined()) outputs.*field = (outputs.*field).detach().requires_grad_();
   }
-  const Tensor loss = objective.loss(scores, part);
-  loss.backward();
-  total.add_(loss.detach());
-  for (const auto field : score_fields) {
-    if (const Tensor leaf = scores.*field; leaf.defined()) {
-      scores.*field = leaf.grad().defined() ? leaf.grad().contiguous() : Tensor();
-    }
+  const Tensor value = loss.compute(outputs, chunk);
+  value.backward();
+  total.add_(value.detach());
+  for (const auto field : token_output_fields) {
+    if (const Tensor leaf = outputs.*field; leaf.defined())
+      outputs.*field = leaf.grad().defined() ? leaf.grad().contiguous() : Tensor();
   }
-  return scores;
+  return outputs;
 }
 
 }  // namespace
 
-HeadReadout::HeadReadout(const Model& model, const Batch& batch, const Tensor& state, const Tensor& targets,
+HeadReadout::HeadReadout(const Model& model, const Batch& batch, const Tensor& hidden, const Tensor& targets,
                          float temperature, int64_t chunk_tokens)
     : heads_(model.heads()),
       context_(model.context(batch)),
-      inputs_{state, targets.defined() ? model.weights().compute(heads_.language()) : Tensor(), targets,
+      inputs_{hidden, targets.defined() ? model.weights().compute(heads_.language()) : Tensor(), targets,
               temperature, chunk_tokens} {}
 
 Tensor HeadReadout::values() const {
   return heads_.has_values() ? heads_.values(context_, inputs_.hidden) : Tensor();
 }
 
-Scores HeadReadout::score() const {
+TokenOutputs HeadReadout::outputs() const {
   if (!inputs_.weight.defined()) return {.values = values()};
   const ops::TokenScores scores = ops::head_scores(context_.backend, inputs_);
   return {scores.log_probs, scores.entropy, scores.is_top, values()};
 }
 
-HeadReadout::Learned HeadReadout::learn(const Objective& objective, const Part& part) const {
-  const Tensor& state = inputs_.hidden;
-  const bool in_chunks = objective.per_token && inputs_.weight.defined();
-  Learned learned{.scores = in_chunks ? Scores{.values = values()} : score(),
-                  .loss = state.new_zeros({}, at::kFloat)};
-  const Tensor values = learned.scores.values;
-  Scores gradients = in_chunks ? Scores{.values = values.defined() ? at::zeros_like(values) : Tensor()}
-                               : differentiate(objective, learned.scores, part, learned.loss);
+HeadReadout::Result HeadReadout::forward(const Loss& loss, const LossChunk& chunk) const {
+  Result result{outputs()};
+  if (loss.compute) result.loss = loss.compute(result.outputs, chunk);
+  return result;
+}
 
-  const ops::ChunkGradients chunk_gradients = [&](int64_t first, const ops::TokenScores& scores) {
-    const Range chunk{first, first + scores.log_probs.size(0)};
-    if (!in_chunks) return ops::ScoreGradients{chunk.of(gradients.log_probs), chunk.of(gradients.entropy)};
-    const Part own{.outputs = {part.outputs.first + chunk.first, part.outputs.first + chunk.end}};
-    const Scores found = differentiate(
-        objective, {scores.log_probs, scores.entropy, scores.is_top, chunk.of(values)}, own, learned.loss);
-    if (found.values.defined()) chunk.of(gradients.values).copy_(found.values);
+HeadReadout::Result HeadReadout::forward_backward(const Loss& loss, const LossChunk& chunk) const {
+  const Tensor& hidden = inputs_.hidden;
+  // A per-token loss is differentiated inside the fused head, as each piece of the logits is computed. Any
+  // other needs all the outputs first.
+  const bool is_fused = loss.per_token && inputs_.weight.defined();
+  Result result{.outputs = is_fused ? TokenOutputs{.values = values()} : outputs(),
+                .loss = hidden.new_zeros({}, at::kFloat)};
+  const Tensor values = result.outputs.values;
+  TokenOutputs gradients = is_fused
+                               ? TokenOutputs{.values = values.defined() ? at::zeros_like(values) : Tensor()}
+                               : differentiate(loss, result.outputs, chunk, result.loss);
+
+  const ops::ChunkGradients piece_gradients = [&](int64_t first, const ops::TokenScores& scores) {
+    const Range piece{first, first + scores.log_probs.size(0)};
+    if (!is_fused) return ops::ScoreGradients{piece.of(gradients.log_probs), piece.of(gradients.entropy)};
+    const TokenOutputs found =
+        differentiate(loss, {scores.log_probs, scores.entropy, scores.is_top, piece.of(values)},
+                      {.outputs = piece.shifted(chunk.outputs.first)}, result.loss);
+    if (found.values.defined()) piece.of(gradients.values).copy_(found.values);
     return ops::ScoreGradients{found.log_probs, found.entropy};
   };
   if (inputs_.weight.defined()) {
-    const ops::HeadBackward head = ops::head_backward(context_.backend, inputs_, chunk_gradients,
+    const ops::HeadBackward head = ops::head_backward(context_.backend, inputs_, piece_gradients,
                                                       context_.weights.gradient(heads_.language()));
-    learned.scores = {head.scores.log_probs, head.scores.entropy, head.scores.is_top, values};
-    learned.state_gradient = head.hidden_gradient;
+    result.outputs = {head.scores.log_probs, head.scores.entropy, head.scores.is_top, values};
+    result.hidden_gradient = head.hidden_gradient;
   }
   if (gradients.values.defined()) {
-    const Tensor through_values = heads_.values_backward(context_, state, gradients.values);
-    learned.state_gradient =
-        (learned.state_gradient.defined() ? through_values + learned.state_gradient : through_values)
-            .to(state.scalar_type());
+    const Tensor from_values = heads_.values_backward(context_, hidden, gradients.values);
+    result.hidden_gradient =
+        (result.hidden_gradient.defined() ? from_values + result.hidden_gradient : from_values)
+            .to(hidden.scalar_type());
   }
-  return learned;
+  return result;
 }
 
 }  // namespace burnish

@@ -2,29 +2,30 @@
 
 #include "burnish/model/model.h"
 #include "burnish/ops/head.h"
-#include "burnish/train/objective.h"
+#include "burnish/train/loss.h"
 
 namespace burnish {
 
-/// Takes one micro-batch's final state through the heads and an objective.
+/// Applies the heads and a loss to one micro-batch's final hidden state.
 class HeadReadout {
  public:
-  /// `targets` [outputs] are the tokens to score. Without them the language head is left out.
-  HeadReadout(const Model& model, const Batch& batch, const Tensor& state, const Tensor& targets,
+  /// `targets` [outputs] are the tokens to score. Without them the language head is skipped.
+  HeadReadout(const Model& model, const Batch& batch, const Tensor& hidden, const Tensor& targets,
               float temperature, int64_t chunk_tokens);
 
-  Scores score() const;
-
-  struct Learned {
-    Scores scores;
-    Tensor loss;
-    Tensor state_gradient;
+  struct Result {
+    TokenOutputs outputs;
+    Tensor loss;  ///< Absent if the loss has no function.
+    Tensor hidden_gradient;
   };
 
-  /// Adds the heads' gradients.
-  Learned learn(const Objective& objective, const Part& part) const;
+  Result forward(const Loss& loss, const LossChunk& chunk) const;
+
+  /// Also adds the heads' weight gradients, and returns the hidden state's gradient.
+  Result forward_backward(const Loss& loss, const LossChunk& chunk) const;
 
  private:
+  TokenOutputs outputs() const;
   Tensor values() const;
 
   const Heads& heads_;

@@ -5,7 +5,7 @@
 
 #include "burnish/core/memory.h"
 #include "burnish/model/pretrained.h"
-#include "burnish/train/migration.h"
+#include "burnish/train/checkpoint.h"
 
 namespace burnish {
 namespace {
@@ -35,8 +35,8 @@ class DeterministicAlgorithms {
   bool filled_ = context_.deterministicFillUninitializedMemory();
 };
 
-/// Readies the models for a call, and holds the process's switches for TF32 and determinism, and its
-/// allocator, at the run's own settings until it returns.
+/// Prepares the models for a call, and sets the process's TF32, determinism and allocator settings until it
+/// returns.
 class RunScope {
  public:
   explicit RunScope(const Algorithm& algorithm)
@@ -67,24 +67,15 @@ class RunScope {
 
 }  // namespace
 
-Trainer::Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh,
-                 std::vector<const OptimizerState*> optimizers)
-    : algorithm_(std::move(algorithm)), mesh_(std::move(mesh)), optimizers_(std::move(optimizers)) {
-  mesh_.pipelining.micro_batches = algorithm_->options().gradient_accumulation_steps;
+Trainer::Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh)
+    : algorithm_(std::move(algorithm)), mesh_(std::move(mesh)) {
+  mesh_.pipeline_options.micro_batches = algorithm_->options().gradient_accumulation_steps;
   for (const Model* model : algorithm_->memory_needs().models) mesh_.check(*model);
   plan_ = make_plan();
 }
 
 MemoryPlan Trainer::make_plan() const {
-  MemoryNeeds needs = algorithm_->memory_needs();
-  needs.reward_model_bytes = algorithm_->options().reward_model_bytes;
-  for (const OptimizerState* optimizer : optimizers_) {
-    for (const OptimizerState::Moments& moments : optimizer->blocks) {
-      if (moments.first.defined() && moments.first.device() == algorithm_->policy().device())
-        needs.allocated_optimizer_bytes += 2 * static_cast<int64_t>(moments.first.nbytes());
-    }
-  }
-  return plan_memory(needs, algorithm_->options().memory, mesh_);
+  return plan_memory(algorithm_->memory_needs(), algorithm_->options().memory, mesh_);
 }
 
 void Trainer::set_algorithm(std::unique_ptr<Algorithm> algorithm) {
@@ -93,116 +84,117 @@ void Trainer::set_algorithm(std::unique_ptr<Algorithm> algorithm) {
   next_algorithm_ = std::move(algorithm);
 }
 
-void Trainer::take_next_algorithm() {
+void Trainer::switch_algorithm() {
   if (!next_algorithm_) return;
   const MemoryNeeds now = algorithm_->memory_needs();
   const MemoryNeeds next = next_algorithm_->memory_needs();
-  const bool has_other_rewards =
-      next_algorithm_->options().reward_model_bytes != algorithm_->options().reward_model_bytes;
+
   if (loop_) loop_->set_algorithm(*next_algorithm_);
   algorithm_ = std::move(next_algorithm_);
-  if (next.models != now.models || next.generated_tokens != now.generated_tokens || has_other_rewards) {
-    if (loop_) loop_->make_room();
+  if (next.models != now.models || next.generated_tokens != now.generated_tokens ||
+      next.reward_model_bytes != now.reward_model_bytes) {
+    if (loop_) loop_->release_tape();
     plan_ = make_plan();
   }
 }
 
 void Trainer::prepare(Dataset& dataset) {
   const RunScope scope(*algorithm_);
-  Meter meter(at::kCPU);
-  Runner runner(plan_.limits, meter, mesh_);
+  Profiler profiler(at::kCPU);
+  ModelRunner runner(plan_.limits, profiler, mesh_);
   algorithm_->prepare(runner, dataset);
 }
 
-Metrics Trainer::train(Dataset& dataset, const Observer& observer,
+Metrics Trainer::train(const Task& task, const Observer& observer,
                        const std::optional<std::filesystem::path>& checkpoint) {
   require(loop_ == nullptr, "train cannot be called during training.");
-  take_next_algorithm();
+  switch_algorithm();
   const RunScope scope(*algorithm_);
-  if (!checkpoint) prepare(dataset);
-  const auto forget_loop = c10::make_scope_exit([&] { loop_.reset(); });
-  loop_ = std::make_unique<Loop>(
-      *algorithm_, dataset, plan_, mesh_, [&](Event event, Progress& progress, const Metrics& metrics) {
-        if (event == Event::step_begin) saver_.poll();
-        if (event == Event::train_end) saver_.finish();
+  if (!checkpoint) prepare(task.dataset);
+  const auto reset_loop = c10::make_scope_exit([&] { loop_.reset(); });
+  loop_ = std::make_unique<TrainingLoop>(
+      *algorithm_, task, plan_, mesh_, [&](Event event, Progress& progress, const Metrics& metrics) {
+        if (event == Event::step_begin) checkpoint_writer_.poll();
+        if (event == Event::train_end) checkpoint_writer_.finish();
         const auto watched = observer ? observer(event, progress, metrics) : std::nullopt;
-        if (event == Event::step_begin) take_next_algorithm();
+        if (event == Event::step_begin) switch_algorithm();
         return watched;
       });
   if (checkpoint) resume(*checkpoint);
   try {
     return loop_->run();
   } catch (const std::exception&) {
-    saver_.wait();
+    checkpoint_writer_.wait();
     throw;
   }
 }
 
-Metrics Trainer::evaluate(Dataset& dataset) {
+Metrics Trainer::evaluate(const Task& task) {
   const RunScope scope(*algorithm_);
-  Meter meter(at::kCPU);
-  Runner runner(plan_.limits, meter, mesh_);
-  if (loop_) loop_->make_room();
-  return (next_algorithm_ ? next_algorithm_ : algorithm_)->evaluate(runner, dataset);
+  Profiler profiler(at::kCPU);
+  ModelRunner runner(plan_.limits, profiler, mesh_);
+  if (loop_) loop_->release_tape();
+  return (next_algorithm_ ? next_algorithm_ : algorithm_)->evaluate(runner, task);
 }
 
 void Trainer::save_checkpoint(const CheckpointRequest& request) {
   require(loop_ != nullptr, "A checkpoint can be saved only during training.");
-  Archived state;
+  StateDict state;
   if (!request.only_model) {
-    loop_->carry(Archive::saving(state));
-    carry_plan(Archive::saving(state)["plan"]);
+    loop_->serialize(Archive::saving(state));
+    serialize_plan(Archive::saving(state)["plan"]);
   }
-  // On a CPU the copy competes with the next step's activations, and elsewhere with nothing of ours.
+  // On a CPU the host copy competes with the next step's activations. Otherwise it has the host's free
+  // memory.
   const int64_t free = algorithm_->policy().device().is_cpu()
                            ? plan_.limits.activation_bytes
                            : memory_capacity(at::kCPU) - memory_held(at::kCPU);
-  saver_.save(request, algorithm_->policy(), state, mesh_, free / 2);
+  checkpoint_writer_.save(request, algorithm_->policy(), state, mesh_, free / 2);
 }
 
 void Trainer::load_weights(const std::filesystem::path& checkpoint) {
-  mesh_.world.together("saving", [&] { finish_saving(); });
-  Archived state = read(checkpoint);
+  mesh_.world.run_synchronized("saving", [&] { finish_saving(); });
+  StateDict state = read(checkpoint);
   load_trained_weights(algorithm_->policy(), state.tensors);
-  if (!state.values.empty()) algorithm_->carry_other_weights(Archive::loading(state));
+  if (!state.values.empty()) algorithm_->serialize_extra_weights(Archive::loading(state));
 }
 
-Archived Trainer::read(const std::filesystem::path& checkpoint) const {
-  Archived contents;
-  mesh_.world.together("reading a checkpoint", [&] {
+StateDict Trainer::read(const std::filesystem::path& checkpoint) const {
+  StateDict contents;
+  mesh_.world.run_synchronized("reading a checkpoint", [&] {
     contents = read_checkpoint(checkpoint, {mesh_.world.rank(), mesh_.world.size()});
   });
   return contents;
 }
 
 void Trainer::resume(const std::filesystem::path& checkpoint) {
-  Archived state = read(checkpoint);
+  StateDict state = read(checkpoint);
   require(!state.values.empty(),
           "{} was saved with save_only_model, so it cannot be resumed. Give it as the model instead.",
           checkpoint.string());
   add_untrained_vocabulary(state, algorithm_->policy(), mesh_);
   try {
-    loop_->carry(Archive::loading(state));
+    loop_->serialize(Archive::loading(state));
     load_trained_weights(algorithm_->policy(), state.tensors);
-    carry_plan(Archive::loading(state)["plan"]);
+    serialize_plan(Archive::loading(state)["plan"]);
   } catch (const Error& error) {
-    fail("{} is not of this run: {}.", checkpoint.string(), error.what());
+    fail("{} does not belong to this run: {}.", checkpoint.string(), error.what());
   }
 }
 
-/// The same plan gives the same bits, so a resumed run keeps its plan wherever that is still sound.
-void Trainer::carry_plan(const Archive& archive) {
+/// The same plan gives the same bits, so a resumed run keeps its plan if that still fits.
+void Trainer::serialize_plan(const Archive& archive) {
   Json conditions{{"device", c10::DeviceTypeName(algorithm_->policy().device().type(), /*lower_case=*/true)},
                   {"options", OptionVisitor::write(algorithm_->options().memory)}};
   if (mesh_.world.size() > 1 || mesh_.sharding.offload) {
-    conditions["mesh"] = {mesh_.copies.size(), mesh_.shards.size(), OptionVisitor::write(mesh_.sharding),
-                          OptionVisitor::write(mesh_.pipelining)};
+    conditions["mesh"] = {mesh_.replicate_group.size(), mesh_.shard_group.size(),
+                          OptionVisitor::write(mesh_.sharding), OptionVisitor::write(mesh_.pipeline_options)};
   }
-  Json its_conditions = conditions;
-  MemoryPlan its = plan_;
-  archive.value("conditions", its_conditions);
-  its.carry(archive);
-  if (its_conditions == conditions && its.budget_bytes <= plan_.budget_bytes) plan_ = its;
+  Json saved_conditions = conditions;
+  MemoryPlan saved = plan_;
+  archive.value("conditions", saved_conditions);
+  saved.serialize(archive);
+  if (saved_conditions == conditions && saved.budget_bytes <= plan_.budget_bytes) plan_ = saved;
 }
 
 }  // namespace burnish

@@ -2,60 +2,58 @@
 
 #include <memory>
 
+#include "burnish/train/checkpoint.h"
 #include "burnish/train/loop.h"
-#include "burnish/train/saver.h"
 
 namespace burnish {
 
 /// An algorithm with its memory plan and its checkpoints. The models must outlive it.
 class Trainer {
  public:
-  /// `optimizers` are the states that the algorithm's optimizers use, which an earlier run may have filled.
-  explicit Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh = {},
-                   std::vector<const OptimizerState*> optimizers = {});
+  explicit Trainer(std::unique_ptr<Algorithm> algorithm, Mesh mesh = {});
 
   const MemoryPlan& memory_plan() const { return plan_; }
 
-  /// Shows the algorithm a dataset that will be evaluated once training has changed the model.
+  /// Lets the algorithm precompute what it needs from the untrained model, for a dataset that will be
+  /// evaluated later.
   void prepare(Dataset& dataset);
 
-  /// For an observer to call, with the same algorithm under other options. Evaluations use it at once, and
-  /// training from the next `Event::step_begin` to return.
+  /// Switches to the same algorithm with other options. An observer may call it. Evaluations use it at once,
+  /// and training does after the next `Event::step_begin`.
   void set_algorithm(std::unique_ptr<Algorithm> algorithm);
 
-  /// Each call is a new run from the weights and the optimizer's moments as they are, or the rest of the one
-  /// that a checkpoint holds.
-  /// It ends only when its checkpoints are written. If it throws, `finish_saving` tells how the last one
-  /// fared.
-  Metrics train(Dataset& dataset, const Observer& observer = {},
+  /// Starts a new run from the present weights and optimizer state, or resumes a checkpoint's run. It returns
+  /// when its checkpoints are written. If it throws, `finish_saving` reports any error of the last
+  /// checkpoint.
+  Metrics train(const Task& task, const Observer& observer = {},
                 const std::optional<std::filesystem::path>& checkpoint = {});
 
   /// The metrics of the whole dataset. An observer may call it.
-  Metrics evaluate(Dataset& dataset);
+  Metrics evaluate(const Task& task);
 
   /// For an observer to call, on `Event::save` or `Event::fault`.
   void save_checkpoint(const CheckpointRequest& request);
 
   /// Waits for the checkpoint that is being written, and throws if it failed. It waits for no other rank.
-  void finish_saving() { saver_.finish(); }
+  void finish_saving() { checkpoint_writer_.finish(); }
 
-  /// Gives the policy the trained weights of a checkpoint, and any critic or reward model too if it has them.
+  /// Loads a checkpoint's trained weights into the policy, and into any critic or reward model.
   void load_weights(const std::filesystem::path& checkpoint);
 
  private:
   MemoryPlan make_plan() const;
-  void take_next_algorithm();
-  Archived read(const std::filesystem::path& checkpoint) const;
+  void switch_algorithm();
+  StateDict read(const std::filesystem::path& checkpoint) const;
   void resume(const std::filesystem::path& checkpoint);
-  void carry_plan(const Archive& archive);
+  void serialize_plan(const Archive& archive);
 
   std::unique_ptr<Algorithm> algorithm_;
   std::unique_ptr<Algorithm> next_algorithm_;
   Mesh mesh_;
-  std::vector<const OptimizerState*> optimizers_;
+
   MemoryPlan plan_;
-  Saver saver_;
-  std::unique_ptr<Loop> loop_;  ///< During `train`.
+  CheckpointWriter checkpoint_writer_;
+  std::unique_ptr<TrainingLoop> loop_;  ///< During `train`.
 };
 
 }  // namespace burnish

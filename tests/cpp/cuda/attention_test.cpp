@@ -32,7 +32,7 @@ TEST_P(CudaTest, PackedAttentionMatchesInBothDirections) {
         expect_plain_results(
             [&](Backend backend) {
               const Layout layout = make_layout(backend, segments, test_device());
-              const Attended attended = attention(backend, qkv, heads, layout, window);
+              const AttentionOutput attended = attention(backend, qkv, heads, layout, window);
               return std::vector{attended.output, attended.log_sum_exp,
                                  attention_backward(backend, gradient, qkv, attended, heads, layout, window)};
             },
@@ -85,7 +85,7 @@ struct Decoding {
   }
 
   std::vector<Tensor> attend(Backend backend, Heads heads, int64_t window) const {
-    const Attended attended = paged_attention(backend, qkv, heads, cache, table, window);
+    const AttentionOutput attended = paged_attention(backend, qkv, heads, cache, table, window);
     return {attended.output, attended.log_sum_exp};
   }
 };

@@ -42,7 +42,7 @@ TEST_P(CudaTest, MatmulWritesIntoSlicesOfEitherDtype) {
 
 void add_norm_results(std::vector<Tensor>& results, Backend backend, const Tensor& residual,
                       const Tensor& delta, const Norm& norm) {
-  const Normed normed = add_norm(backend, residual, delta, norm);
+  const NormOutput normed = add_norm(backend, residual, delta, norm);
   const Tensor accumulators = at::ones({2, residual.size(1)}, test_device());
   const NormGradients gradients = {accumulators[0], norm.bias.defined() ? accumulators[1] : Tensor()};
   results.insert(results.end(), {normed.sum, normed.normed, add_norm(backend, residual, {}, norm).normed,

@@ -6,17 +6,17 @@
 namespace burnish::ops {
 namespace {
 
-constexpr std::array<SamplingRule, 11> sampling_rules = {{{},
-                                                          {.temperature = 0, .repetition_penalty = 3},
-                                                          {.temperature = 0.6F},
-                                                          {.top_k = 1},
-                                                          {.top_k = 7},
-                                                          {.top_p = 0},
-                                                          {.temperature = 1.5F, .top_p = 0.43F},
-                                                          {.temperature = 2, .min_p = 0.3F},
-                                                          {.repetition_penalty = 1.7F},
-                                                          {.top_k = 20, .top_p = 0.61F},
-                                                          {1.3F, 25, 0.9F, 0.1F, 1.2F}}};
+constexpr std::array<SamplingParams, 11> sampling_rules = {{{},
+                                                            {.temperature = 0, .repetition_penalty = 3},
+                                                            {.temperature = 0.6F},
+                                                            {.top_k = 1},
+                                                            {.top_k = 7},
+                                                            {.top_p = 0},
+                                                            {.temperature = 1.5F, .top_p = 0.43F},
+                                                            {.temperature = 2, .min_p = 0.3F},
+                                                            {.repetition_penalty = 1.7F},
+                                                            {.top_k = 20, .top_p = 0.61F},
+                                                            {1.3F, 25, 0.9F, 0.1F, 1.2F}}};
 
 SamplerInputs inputs_with(const Tensor& logits) {
   return {
@@ -35,7 +35,7 @@ TEST_P(CudaTest, SamplerDrawsThePlainTokensUnderEveryRule) {
     for (size_t rule = 0; rule < sampling_rules.size(); ++rule) {
       SCOPED_TRACE(testing::Message() << "rule " << rule);
       expect_plain_results([&](Backend backend) {
-        const Sampled sampled = sample(backend, inputs, sampling_rules[rule]);
+        const SamplerOutput sampled = sample(backend, inputs, sampling_rules[rule]);
         return std::vector{sampled.tokens, sampled.log_probs};
       });
     }
@@ -46,7 +46,7 @@ TEST(CudaKernels, SamplerEndsWithinTheVocabularyOnAnyLogits) {
   const Tensor logits = to_tensor<float>({NAN, NAN, NAN, -INFINITY, -INFINITY, -INFINITY, 1, INFINITY, NAN,
                                           -3e38F, -2.5e38F, -2.5e38F})
                             .view({4, 3});
-  for (SamplingRule rule : sampling_rules) {
+  for (SamplingParams rule : sampling_rules) {
     rule.temperature /= 4;
     const Tensor tokens = sample(Backend::cuda, inputs_with(logits), rule).tokens;
     EXPECT_TRUE(((tokens >= 0) & (tokens < 3)).all().item<bool>());
@@ -58,7 +58,7 @@ TEST(CudaGraphs, AReplayableStepTakesEffectOnceACall) {
   const at::Device gpu = test_device().is_cuda() ? test_device() : at::Device(at::kCUDA, 0);
   for (const at::Device device : {at::Device(at::kCPU), gpu}) {
     const Tensor runs = at::zeros({1}, test_device());
-    const std::function<void()> step = replayable(device, [&] { runs.add_(1); });
+    const std::function<void()> step = make_graphed_callable(device, [&] { runs.add_(1); });
     for (int calls = 0; calls < 4; ++calls) {
       EXPECT_EQ(runs.item<float>(), calls);
       step();

@@ -9,7 +9,7 @@
 namespace burnish {
 
 /// Row `r` is a prompt of `r + shortest` tokens, and a completion is rewarded for its share of even tokens.
-class EvenTokens final : public PromptDataset {
+class EvenTokens final : public Dataset, public RewardFunctions {
  public:
   explicit EvenTokens(int64_t count, bool streams = false, int64_t shortest = 1)
       : count_(count), streams_(streams), shortest_(shortest) {}
@@ -20,7 +20,7 @@ class EvenTokens final : public PromptDataset {
     std::vector<Example> examples;
     for (const int64_t row : rows) {
       if (row < count_)
-        examples.push_back({{{.tokens = Draws(row).tokens(row + shortest_, tiny_vocabulary)}}});
+        examples.push_back({{{.tokens = RandomInts(row).tokens(row + shortest_, tiny_vocabulary)}}});
     }
     return examples;
   }

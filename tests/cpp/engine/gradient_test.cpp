@@ -5,11 +5,11 @@ namespace burnish {
 namespace {
 
 std::vector<Sequence> grouped_sequences() {
-  Draws draws(2);
+  RandomInts random(2);
   std::vector<Sequence> sequences;
   for (const Tokens& prompt : tiny_prompts()) {
     for (const int64_t length : {1, 7, 4}) {
-      sequences.push_back(continued(prompt, draws.tokens(length, tiny_vocabulary)));
+      sequences.push_back(prompt_and_completion(prompt, random.tokens(length, tiny_vocabulary)));
     }
   }
   return sequences;
@@ -23,7 +23,7 @@ double measured_slope(const Model& model, std::span<const Sequence> sequences, c
   const Tensor original = value.clone();
   const auto loss_at = [&](double distance) {
     value.copy_(original + distance * direction);
-    Scores scores = learn(model, sequences);
+    TokenOutputs scores = run_training_pass(model, sequences);
     scores.log_probs = scores.log_probs.to(at::kDouble);
     return number(mixed_loss(scores, {.outputs = {0, scores.log_probs.size(0)}}));
   };
@@ -35,7 +35,7 @@ double measured_slope(const Model& model, std::span<const Sequence> sequences, c
 void expect_finite_differences(const Model& model) {
   const std::vector<Sequence> all = grouped_sequences();
   const auto sequences = std::span(all).subspan(3, 3);
-  learn(model, sequences);
+  run_training_pass(model, sequences);
   const NamedTensors gradients = take_gradients(model);
   ASSERT_FALSE(gradients.empty());
   const ops::Trial random{.device = test_device()};
@@ -54,7 +54,7 @@ void expect_finite_differences(const Model& model) {
 class ModelGradients : public EachFamily {
  protected:
   const std::vector<Sequence> sequences = grouped_sequences();
-  Limits limits = roomy;
+  MemoryLimits limits = large_limits;
 };
 INSTANTIATE_TEST_SUITE_P(Families, ModelGradients, all_families(), family_name);
 
@@ -66,7 +66,8 @@ TEST_P(ModelGradients, OfAnAdapterMatchFiniteDifferencesUnderDropout) {
   const Model model = tiny_model(GetParam(), {.lora = tiny_adapter(0.3)});
   expect_finite_differences(model);
   const Model undropped = tiny_model(GetParam(), {.lora = tiny_adapter()});
-  EXPECT_GT(ops::relative_error(learn(model, sequences).log_probs, learn(undropped, sequences).log_probs),
+  EXPECT_GT(ops::relative_error(run_training_pass(model, sequences).log_probs,
+                                run_training_pass(undropped, sequences).log_probs),
             1e-3);
 }
 
@@ -86,21 +87,66 @@ TEST_P(ModelGradients, AreTheSameBitsWhenRecomputed) {
     const NamedTensors kept = pass_results(model, sequences);
     const int64_t tokens = std::ssize(pack(sequences).tokens);
     for (const int64_t layers : {1, 3}) {
-      limits.activation_bytes = layers * tokens * record_bytes(model);
+      limits.activation_bytes = layers * tokens * model.max_layer_sizes().record_bytes;
       ASSERT_GT(limits.recomputed_layers(model, tokens), 0);
       EXPECT_TRUE(all_agree(pass_results(model, sequences, limits), kept, 0));
     }
   }
 }
 
+TEST_P(ModelGradients, NeedRecordsOfTheSizeThatBlocksReport) {
+  for (const bool bf16 : {false, true}) {
+    const Model model = tiny_model(GetParam(), {.bf16 = bf16});
+    const Batch batch = make_batch(model, pack(sequences));
+    const BlockContext context = model.context(batch);
+    const Block& layer = model.block(1);
+    const std::unique_ptr<Record> record = layer.make_record();
+    layer.forward(context, model.block(0).forward(context, {}, *model.block(0).make_record()), *record);
+    size_t bytes = 0;
+    for (const Tensor* activation : record->activations())
+      bytes += activation->defined() ? activation->nbytes() : 0;
+    EXPECT_EQ(bytes, batch.tokens.numel() * layer.sizes().record_bytes);
+    EXPECT_EQ(record->input().nbytes(), batch.tokens.numel() * layer.sizes().input_bytes);
+    const ops::LayerCache cache = layer.make_cache(model.weights(), /*pages=*/1);
+    EXPECT_EQ(cache.keys.nbytes() + cache.values.nbytes(), ops::page_tokens * layer.sizes().cache_bytes);
+  }
+}
+
+TEST(MixedLayers, GenerateAndTrainEachByItsOwnSpec) {
+  // Layers 1 and 2 come from a model with other heads, MLP width and RoPE, and a sliding window.
+  ModelConfig config = tiny_config("qwen3");
+  const ModelConfig other = parse_config({{"model_type", "mistral"},
+                                          {"vocab_size", tiny_vocabulary},
+                                          {"hidden_size", 32},
+                                          {"intermediate_size", 24},
+                                          {"num_hidden_layers", 3},
+                                          {"num_attention_heads", 2},
+                                          {"num_key_value_heads", 1},
+                                          {"rope_theta", 50},
+                                          {"sliding_window", 5}});
+  config.ropes.push_back(other.ropes.front());
+  for (const int layer : {1, 2}) {
+    config.layers[layer] = other.layers[layer];
+    std::get<AttentionSpec>(config.layers[layer].mixer).rope = 1;
+  }
+  const Model model = load_model(config, {.device = test_device().str(), .bf16 = false}, {});
+  Tape tape;
+  const Samples samples = sample(model, large_limits, &tape);
+  ASSERT_EQ(tape.layers(), tiny_layers - 1);
+  const NamedTensors expected = pass_results(model, samples.sequences);
+  EXPECT_LE(ops::relative_error(samples.log_probs, expected.at("log_probs")), 1e-5);
+  EXPECT_TRUE(all_agree(pass_results(model, samples.sequences, large_limits, &tape), expected));
+  expect_finite_differences(model);
+}
+
 TEST_P(ModelGradients, AreTheSameHoweverTheHeadIsCut) {
   const Model model = tiny_model(GetParam(), {.head = "language_and_value"});
-  learn(model, sequences);
-  const NamedTensors whole = take_gradients(model);
+  run_training_pass(model, sequences);
+  const NamedTensors full = take_gradients(model);
   limits.head_chunk_tokens = 5;
   for (const bool per_token : {true, false}) {
-    learn(model, sequences, limits, nullptr, per_token);
-    EXPECT_TRUE(all_agree(take_gradients(model), whole));
+    run_training_pass(model, sequences, limits, nullptr, per_token);
+    EXPECT_TRUE(all_agree(take_gradients(model), full));
   }
 }
 
@@ -108,23 +154,23 @@ TEST_P(ModelGradients, AccumulateInTiedAndUntiedHeads) {
   const Model model = tiny_model(GetParam());
   const auto first = std::span(sequences).first(5);
   const auto second = std::span(sequences).subspan(5);
-  learn(model, first);
+  run_training_pass(model, first);
   NamedTensors sum = take_gradients(model);
   ASSERT_EQ(sum.contains("lm_head.weight"), GetParam() != "gpt2");
-  learn(model, second);
+  run_training_pass(model, second);
   for (const auto& [name, gradient] : take_gradients(model)) sum[name] += gradient;
 
-  learn(model, first);
-  learn(model, second);
+  run_training_pass(model, first);
+  run_training_pass(model, second);
   EXPECT_TRUE(all_agree(take_gradients(model), sum));
 }
 
 TEST_P(ModelGradients, ReachTheTrunkThroughFrozenWeights) {
-  const Model whole = tiny_model(GetParam());
-  NamedTensors expected = pass_results(whole, sequences);
+  const Model full = tiny_model(GetParam());
+  NamedTensors expected = pass_results(full, sequences);
   ModelOptions options;
-  for (const Parameter& parameter : whole.weights().parameters()) {
-    if (parameter.name.starts_with(whole.config().names.in_layer(1, ""))) continue;
+  for (const Parameter& parameter : full.weights().parameters()) {
+    if (parameter.name.starts_with(GetParam() == "gpt2" ? "transformer.h.1." : "model.layers.1.")) continue;
     options.frozen.insert(parameter.name);
     expected.erase(parameter.name);
   }

@@ -6,23 +6,23 @@
 
 #include <numeric>
 
-#include "burnish/program/cutting.h"
 #include "burnish/program/packing.h"
-#include "engine/draws.h"
+#include "burnish/program/sequence.h"
+#include "engine/random_ints.h"
 
 namespace burnish {
 namespace {
 
 /// Each starts as an earlier one does, for any length, and has outputs at any positions or none.
-std::vector<Sequence> related_sequences(Draws& draws, int64_t count) {
+std::vector<Sequence> related_sequences(RandomInts& random, int64_t count) {
   std::vector<Sequence> sequences(count);
   for (int64_t index = 0; index < count; ++index) {
     Tokens& tokens = sequences[index].tokens;
-    tokens = sequences[draws.between(0, index)].tokens;
-    tokens.resize(std::min(std::ssize(tokens), draws.between(0, 40)));
-    for (const Token token : draws.tokens(draws.between(0, 24), 3)) tokens.push_back(token);
+    tokens = sequences[random.between(0, index)].tokens;
+    tokens.resize(std::min(std::ssize(tokens), random.between(0, 40)));
+    for (const Token token : random.tokens(random.between(0, 24), 3)) tokens.push_back(token);
     for (int32_t position = 0; position < std::ssize(tokens); ++position) {
-      if (draws.between(0, 2) == 0) sequences[index].outputs.push_back(position);
+      if (random.between(0, 2) == 0) sequences[index].outputs.push_back(position);
     }
   }
   return sequences;
@@ -46,8 +46,8 @@ std::vector<int32_t> visible_rows(const Packed& packed, int32_t row) {
 TEST(Packing, ShowsEachSequenceItsOwnTokensAndNoOthers) {
   for (RandomKey seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
-    Draws draws(seed);
-    const std::vector<Sequence> sequences = related_sequences(draws, draws.between(0, 12));
+    RandomInts random(seed);
+    const std::vector<Sequence> sequences = related_sequences(random, random.between(0, 12));
     const Packed packed = pack(sequences);
     std::vector<int64_t> output_rows;
     std::vector<int64_t> targets;
@@ -74,8 +74,8 @@ TEST(Packing, ShowsEachSequenceItsOwnTokensAndNoOthers) {
 TEST(Packing, TilesTheBatchDepthFirst) {
   for (RandomKey seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
-    Draws draws(seed);
-    const Packed packed = pack(related_sequences(draws, 12));
+    RandomInts random(seed);
+    const Packed packed = pack(related_sequences(random, 12));
     std::vector<int64_t> path{-1};
     int64_t end = 0;
     for (int64_t index = 0; index < std::ssize(packed.segments); ++index) {
@@ -97,7 +97,7 @@ TEST(Packing, HoldsASharedPromptOnceInAnyOrder) {
   for (Token index = 0; index < 8; ++index) {
     Tokens prompt(20, 9);
     prompt.resize(30, index % 2);
-    sequences.push_back(continued(prompt, Tokens(6, index)));
+    sequences.push_back(prompt_and_completion(prompt, Tokens(6, index)));
   }
   // A system prompt, two questions, and each completion but for its last token.
   EXPECT_EQ(pack(sequences).tokens.size(), 20 + 2 * 10 + 8 * 5);
@@ -106,39 +106,39 @@ TEST(Packing, HoldsASharedPromptOnceInAnyOrder) {
 TEST(MicroBatches, CoverAllSequencesInWholeUnitsWithinTheBudget) {
   for (RandomKey seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
-    Draws draws(seed);
-    const int64_t unit = draws.between(1, 3);
-    const int64_t most_tokens = draws.between(1, 200);
-    const std::vector<Sequence> sequences = related_sequences(draws, unit * draws.between(0, 8));
+    RandomInts random(seed);
+    const int64_t unit = random.between(1, 3);
+    const int64_t max_tokens = random.between(1, 200);
+    const std::vector<Sequence> sequences = related_sequences(random, unit * random.between(0, 8));
     int64_t end = 0;
-    for (const Range run : cut_micro_batches(sequences, most_tokens, unit)) {
+    for (const Range run : split_micro_batches(sequences, max_tokens, unit)) {
       ASSERT_EQ(run.first, std::exchange(end, run.end));
       ASSERT_GT(run.size(), 0);
       ASSERT_EQ(run.size() % unit, 0);
       // Only a single unit may pass the budget, though empty ones may come before it.
       const auto own = std::span(sequences).subspan(run.first, run.size());
       const bool is_single = pack(own.first(run.size() - unit)).tokens.empty();
-      ASSERT_TRUE(is_single || std::ssize(pack(own).tokens) <= most_tokens);
+      ASSERT_TRUE(is_single || std::ssize(pack(own).tokens) <= max_tokens);
     }
     ASSERT_EQ(end, std::ssize(sequences));
   }
 }
 
-std::vector<Route> all_routes(int64_t layers) {
-  std::vector<Route> routes;
+std::vector<MicroBatchPlan> all_plans(int64_t layers) {
+  std::vector<MicroBatchPlan> plans;
   for (int64_t taped = 0; taped < layers; ++taped) {
     for (int64_t recomputed = 0; recomputed <= layers; ++recomputed) {
       for (int64_t trained = 0; trained <= layers + 2; ++trained) {
-        routes.push_back({0, layers + 2, taped, recomputed, trained});
+        plans.push_back({0, layers + 2, taped, recomputed, trained});
       }
     }
   }
-  return routes;
+  return plans;
 }
 
 /// Follows a program with no model, and expects each action to find what it needs.
-struct Walk {
-  Route route;
+struct Interpreter {
+  MicroBatchPlan plan;
   std::map<int64_t, Keep> records;
   int64_t next_block = 0;
   int64_t readouts = 0;
@@ -146,46 +146,46 @@ struct Walk {
   std::vector<int64_t> input_gradients;
   std::vector<int64_t> weight_gradients;
 
-  Walk(const Route& given, const Program& program) : route(given) {
+  Interpreter(const MicroBatchPlan& given, const Program& program) : plan(given) {
     for (const Action& action : program) {
       for (int64_t block = action.blocks.first; block < action.blocks.end; ++block) act(action, block);
     }
     EXPECT_EQ(readouts, 1);
   }
 
-  Keep taped(int64_t block) const { return block <= route.taped_layers ? Keep::everything : Keep::input; }
+  Keep taped(int64_t block) const { return block <= plan.taped_layers ? Keep::everything : Keep::input; }
 
   void act(const Action& action, int64_t block) {
     Keep& record = records[block];
-    switch (action.verb) {
-      case Verb::forward:
+    switch (action.type) {
+      case ActionType::forward:
         EXPECT_EQ(block, next_block++);
         record = action.keep;
         return;
-      case Verb::recompute:
+      case ActionType::recompute:
         EXPECT_EQ(std::exchange(record, Keep::everything), Keep::input);
         return;
-      case Verb::resume:
-        EXPECT_GT(route.taped_layers, 0);
+      case ActionType::resume:
+        EXPECT_GT(plan.taped_layers, 0);
         EXPECT_EQ(std::exchange(next_block, block), 0);
         return;
-      case Verb::store:
+      case ActionType::store:
         EXPECT_EQ(record, taped(block));
         return stored.push_back(block);
-      case Verb::restore:
-        EXPECT_TRUE(route.taped_layers > 0 && block >= 1 && block < route.blocks - 1);
+      case ActionType::restore:
+        EXPECT_TRUE(plan.taped_layers > 0 && block >= 1 && block < plan.blocks - 1);
         record = taped(block);
         return;
-      case Verb::readout:
-        EXPECT_EQ(next_block, route.blocks);
+      case ActionType::readout:
+        EXPECT_EQ(next_block, plan.blocks);
         ++readouts;
         return;
-      case Verb::input_gradient:
+      case ActionType::input_gradient:
         EXPECT_EQ(readouts, 1);
         // The embedding's gradient needs only the batch's tokens.
         EXPECT_TRUE(block == 0 || record == Keep::everything);
         return input_gradients.push_back(block);
-      case Verb::weight_gradient:
+      case ActionType::weight_gradient:
         EXPECT_EQ(std::count(input_gradients.begin(), input_gradients.end(), block), 1);
         record = Keep::nothing;
         return weight_gradients.push_back(block);
@@ -196,23 +196,23 @@ struct Walk {
 };
 
 TEST(Programs, GiveEachTrainedBlockItsGradientOnceFromTheTopDown) {
-  for (const Route& route : all_routes(4)) {
+  for (const MicroBatchPlan& plan : all_plans(4)) {
     std::vector<int64_t> trained;
-    for (int64_t block = route.blocks - 1; block >= route.first_trained_block; --block)
+    for (int64_t block = plan.blocks - 1; block >= plan.first_trained_block; --block)
       trained.push_back(block);
-    const Walk walk(route, training_program(route));
-    EXPECT_EQ(walk.input_gradients, trained);
-    EXPECT_EQ(walk.weight_gradients, trained);
-    for (const auto& record : walk.records) EXPECT_EQ(record.second, Keep::nothing);
+    const Interpreter interpreter(plan, training_program(plan));
+    EXPECT_EQ(interpreter.input_gradients, trained);
+    EXPECT_EQ(interpreter.weight_gradients, trained);
+    for (const auto& record : interpreter.records) EXPECT_EQ(record.second, Keep::nothing);
   }
 }
 
 TEST(Programs, TapeAllThatTheyLaterRestoreAndScoreWithNoGradient) {
-  for (const Route& route : all_routes(4)) {
-    std::vector<int64_t> taped(route.taped_layers == 0 ? 0 : route.blocks - 2);
+  for (const MicroBatchPlan& plan : all_plans(4)) {
+    std::vector<int64_t> taped(plan.taped_layers == 0 ? 0 : plan.blocks - 2);
     std::iota(taped.begin(), taped.end(), 1);
-    EXPECT_EQ(Walk(route, generation_program(route)).stored, taped);
-    EXPECT_TRUE(Walk(route, scoring_program(route)).input_gradients.empty());
+    EXPECT_EQ(Interpreter(plan, generation_program(plan)).stored, taped);
+    EXPECT_TRUE(Interpreter(plan, scoring_program(plan)).input_gradients.empty());
   }
 }
 

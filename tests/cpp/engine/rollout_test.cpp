@@ -8,20 +8,27 @@
 namespace burnish {
 namespace {
 
-/// Expects each page of a live sequence to be its own or its prompt's, and nobody else's.
-void expect_pages_apart(const Scheduler& scheduler, const Scheduler::Demand& demand) {
-  std::map<int64_t, std::string> holders;
-  for (const int64_t sequence : scheduler.live()) {
-    const int64_t prompt = sequence / demand.group;
-    const int64_t shared = divide_up(demand.prompt_lengths[prompt], ops::page_tokens);
+/// Prompts of random lengths with `group` samples each. Sequence `s` is a sample of prompt `s / group`.
+struct Requests {
+  std::vector<int64_t> prompt_lengths;
+  int64_t group = 1;
+  int64_t completion_tokens = 0;
+};
+
+/// Expects each page of a running sequence to be its own or its prompt's, and nobody else's.
+void expect_disjoint_pages(const Scheduler& scheduler, const Requests& requests, int64_t page_count) {
+  std::map<int64_t, std::string> owners;
+  for (const int64_t sequence : scheduler.running()) {
+    const int64_t prompt = sequence / requests.group;
+    const int64_t shared = divide_up(requests.prompt_lengths[prompt], ops::page_tokens);
     const std::vector<int64_t> pages = scheduler.pages(sequence);
-    EXPECT_EQ(std::ssize(pages), shared + divide_up(demand.own_tokens, ops::page_tokens));
+    EXPECT_EQ(std::ssize(pages), shared + divide_up(requests.completion_tokens, ops::page_tokens));
     EXPECT_LE(std::ssize(pages), scheduler.table_width());
-    for (int64_t place = 0; place < std::ssize(pages); ++place) {
-      const std::string holder = place < shared ? fmt::format("page {} of prompt {}", place, prompt)
-                                                : fmt::format("page {} of sequence {}", place, sequence);
-      EXPECT_EQ(holders.emplace(pages[place], holder).first->second, holder);
-      EXPECT_TRUE(pages[place] > 0 && pages[place] < scheduler.page_count());
+    for (int64_t index = 0; index < std::ssize(pages); ++index) {
+      const std::string owner = index < shared ? fmt::format("page {} of prompt {}", index, prompt)
+                                               : fmt::format("page {} of sequence {}", index, sequence);
+      EXPECT_EQ(owners.emplace(pages[index], owner).first->second, owner);
+      EXPECT_TRUE(pages[index] > 0 && pages[index] < page_count);
     }
   }
 }
@@ -29,40 +36,46 @@ void expect_pages_apart(const Scheduler& scheduler, const Scheduler::Demand& dem
 TEST(Scheduler, FinishesAllWithinItsLimitsAndGivesNoPageTwice) {
   for (RandomKey seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);
-    Draws draws(seed);
-    const Scheduler::Demand demand{draws.several(draws.between(1, 8), 1, 70), draws.between(1, 5),
-                                   draws.between(0, 40)};
-    const int64_t most_live = draws.between(1, 12);
-    const int64_t most_pages = Scheduler(demand, 1, 1000).table_width() + draws.between(1, 25);
-    Scheduler scheduler(demand, most_live, most_pages);
-    ASSERT_LE(scheduler.page_count(), most_pages);
+    RandomInts random(seed);
+    const Requests requests{random.several(random.between(1, 8), 1, 70), random.between(1, 5),
+                            random.between(0, 40)};
+    const int64_t max_running = random.between(1, 12);
+    const int64_t page_count =
+        Scheduler::pages_needed(requests.prompt_lengths, 1, 1, requests.completion_tokens) +
+        random.between(0, 24);
+    Scheduler scheduler(page_count, max_running, requests.completion_tokens);
+    SequenceId count = 0;
+    for (const int64_t length : requests.prompt_lengths) {
+      std::vector<SequenceId> sequences(requests.group);
+      for (SequenceId& sequence : sequences) sequence = count++;
+      scheduler.add(length, sequences);
+    }
 
     std::set<int64_t> finished;
     const auto finish = [&](int64_t sequence) {
       EXPECT_TRUE(finished.insert(sequence).second);
       scheduler.finish(sequence);
     };
-    for (int round = 0; !scheduler.done(); ++round) {
+    for (int round = 0; !scheduler.empty(); ++round) {
       ASSERT_LT(round, 100) << "It is stuck.";
-      for (const int64_t prompt : scheduler.admit_prompts()) {
-        // A sequence whose first token stops it never becomes live.
-        if (draws.between(0, 2) == 0) finish(prompt * demand.group + draws.between(0, demand.group - 1));
-      }
-      scheduler.start_waiting();
-      const std::vector<int64_t>& live = scheduler.live();
-      ASSERT_LE(std::ssize(live), most_live);
-      ASSERT_TRUE(std::is_sorted(live.begin(), live.end()));
-      expect_pages_apart(scheduler, demand);
-      if (!live.empty()) finish(live[draws.between(0, std::ssize(live) - 1)]);
+      scheduler.schedule_prefills();
+      // A sequence may end in any state: its first token stops it, or it is released while it is queued.
+      if (const SequenceId any = random.between(0, 3 * count); scheduler.contains(any)) finish(any);
+      scheduler.schedule_decodes();
+      const std::vector<int64_t>& running = scheduler.running();
+      ASSERT_LE(std::ssize(running), max_running);
+      ASSERT_TRUE(std::is_sorted(running.begin(), running.end()));
+      expect_disjoint_pages(scheduler, requests, page_count);
+      if (!running.empty()) finish(running[random.between(0, std::ssize(running) - 1)]);
     }
-    ASSERT_EQ(std::ssize(finished), std::ssize(demand.prompt_lengths) * demand.group);
+    ASSERT_EQ(std::ssize(finished), count);
   }
 }
 
 TEST(Scheduler, RefusesACacheTooSmallForOneSequence) {
   EXPECT_TRUE(refuses(
       [] {
-        return Scheduler({{32}, 2, 16}, 4, 3);
+        Scheduler(/*page_count=*/3, 4, 16).add(32, {0, 1});
       },
       {"max_completion_length", "memory_budget"}));
 }
@@ -75,10 +88,10 @@ TEST_P(Generation, ScoresItsTokensAsTheForwardPassDoes) {
     const Model model = tiny_model(GetParam(), {.use_fused_kernels = fused});
     GenerationOptions options = tiny_generation();
     options.temperature = 0.7;
-    const Samples samples = sample(model, roomy, nullptr, options);
-    Meter meter(model.device());
-    Limits limits = roomy;
-    const Scores scores = Runner(limits, meter).score(model, samples.sequences, 0.7F);
+    const Samples samples = sample(model, large_limits, nullptr, options);
+    Profiler profiler(model.device());
+    MemoryLimits limits = large_limits;
+    const TokenOutputs scores = ModelRunner(limits, profiler).score(model, samples.sequences, 0.7F);
     EXPECT_LE(ops::relative_error(samples.log_probs, scores.log_probs), 1e-5);
   }
 }
@@ -87,21 +100,23 @@ TEST_P(Generation, GivesTheSameSamplesUnderAnyLimits) {
   const Model model = tiny_model(GetParam());
   GenerationOptions options = tiny_generation();
   options.repetition_penalty = 1.3;
-  const Samples expected = sample(model, roomy, nullptr, options);
-  const int64_t page_bytes = cache_bytes(model) * ops::page_tokens;
+  const Samples expected = sample(model, large_limits, nullptr, options);
+  const int64_t page_bytes = model.cache_bytes() * ops::page_tokens;
   // Six pages hold only the longest prompt with one completion. A burst pads the rows to a power of two.
-  for (const Limits& limits :
-       {Limits{.micro_batch_tokens = 99,
+  for (const MemoryLimits& limits :
+       {MemoryLimits{.micro_batch_tokens = 99,
        .live_sequences = 64,
-       .decode_burst = 8,
+       .steps_per_sync = 8,
        .cache_bytes = 99 * page_bytes},
-        Limits{.micro_batch_tokens = 99,
+        MemoryLimits{.micro_batch_tokens = 99,
         .live_sequences = 64,
-        .decode_burst = 8,
+        .steps_per_sync = 8,
         .cache_bytes = 12 * page_bytes},
-        Limits{
-            .micro_batch_tokens = 1, .live_sequences = 5, .decode_burst = 3, .cache_bytes = 99 * page_bytes},
-        Limits{.micro_batch_tokens = 1, .live_sequences = 64, .cache_bytes = 6 * page_bytes}}) {
+        MemoryLimits{.micro_batch_tokens = 1,
+        .live_sequences = 5,
+        .steps_per_sync = 3,
+        .cache_bytes = 99 * page_bytes},
+        MemoryLimits{.micro_batch_tokens = 1, .live_sequences = 64, .cache_bytes = 6 * page_bytes}}) {
     const Samples actual = sample(model, limits, nullptr, options);
     EXPECT_EQ(actual.completions, expected.completions);
     EXPECT_LE(ops::relative_error(actual.log_probs, expected.log_probs), 1e-5);
@@ -124,14 +139,14 @@ TEST_P(Generation, LeavesATapeThatTrainsAsTheForwardPassDoes) {
   for (const ModelOptions& options : {ModelOptions{}, ModelOptions{.lora = tiny_adapter()}}) {
     const Model model = tiny_model(GetParam(), options);
     const NamedTensors expected = pass_results(model, sample(model).sequences);
-    Limits limits = roomy;
+    MemoryLimits limits = large_limits;
     limits.micro_batch_tokens = 70;
     limits.live_sequences = 7;
-    limits.decode_burst = 8;
+    limits.steps_per_sync = 8;
     std::set<int64_t> depths;
     // The rollout has between 300 and 400 rows, so each step adds at most a layer.
     for (int64_t rows = 300; rows <= 1500; rows += 200) {
-      limits.tape_bytes = rows * record_bytes(model);
+      limits.tape_bytes = rows * model.max_layer_sizes().record_bytes;
       limits.recompute_all = rows == 700;
       Tape tape;
       const Samples samples = sample(model, limits, &tape);
@@ -141,6 +156,83 @@ TEST_P(Generation, LeavesATapeThatTrainsAsTheForwardPassDoes) {
     }
     EXPECT_EQ(std::ssize(depths), tiny_layers);
   }
+}
+
+/// Runs episodes of several turns, inserting `inserted` after each turn that ends with a stop token.
+std::vector<Episode> run_turns(const GenerationSetup& setup, const Tokens& inserted,
+                               const std::vector<int64_t>& expected_prompt_lengths = {}) {
+  GenerationSession session(setup, expected_prompt_lengths);
+  RandomKey key = 0;
+  for (const Tokens& prompt : tiny_prompts()) {
+    session.add(prompt, {key, key + 1});
+    key += 2;
+  }
+  std::vector<Episode> episodes(key);
+  while (session.has_unfinished()) {
+    for (const SequenceId sequence : session.step()) {
+      if (!session.episode(sequence).stopped || !session.extend(sequence, inserted))
+        episodes[sequence] = session.release(sequence);
+    }
+  }
+  return episodes;
+}
+
+TEST_P(Generation, ScoresTheSampledTokensOfEveryTurnAsTheForwardPassDoes) {
+  const Model model = tiny_model(GetParam());
+  const GenerationOptions options{.max_completion_length = 30, .stop_token_ids = {0, 1, 2, 3, 4, 5, 6, 7}};
+  const Tokens inserted{9, 9, 9};
+  Profiler profiler(model.device());
+  MemoryLimits limits = large_limits;
+  limits.cache_bytes = 1 << 22;
+  const std::vector<Episode> episodes = run_turns({model, options, limits, profiler}, inserted);
+  int64_t inserted_tokens = 0;
+  for (const Episode& episode : episodes) {
+    EXPECT_LE(episode.completion_length(), options.max_completion_length);
+    for (int64_t index = 0; index < episode.completion_length(); ++index) {
+      inserted_tokens += episode.is_sampled[index] ? 0 : 1;
+      EXPECT_TRUE(episode.is_sampled[index] || episode.completion()[index] == 9);
+    }
+    const Tensor scored =
+        ModelRunner(limits, profiler).score(model, std::array{episode.sequence()}).log_probs;
+    EXPECT_LE(ops::relative_error(to_tensor(episode.log_probs), scored), 1e-5);
+  }
+  EXPECT_GT(inserted_tokens, 8 * std::ssize(inserted));
+
+  // The other sequences in the batch, and the order in which turns finish, change no token.
+  limits.live_sequences = 3;
+  limits.steps_per_sync = 4;
+  limits.cache_bytes = 9 * ops::page_tokens * model.cache_bytes();
+  const std::vector<Episode> again = run_turns({model, options, limits, profiler}, inserted);
+  for (size_t index = 0; index < episodes.size(); ++index)
+    EXPECT_EQ(again[index].tokens, episodes[index].tokens);
+}
+
+TEST_P(Generation, FillsATapeOverSeveralTurnsOrReleasesOneThatOverflows) {
+  const Model model = tiny_model(GetParam());
+  const GenerationOptions options{.max_completion_length = 30, .stop_token_ids = {0, 1, 2, 3, 4, 5, 6, 7}};
+  Profiler profiler(model.device());
+  for (const size_t expected_prompts : {1, 20}) {
+    Tape tape;
+    std::vector<Sequence> sequences;
+    for (const Episode& episode : run_turns({model, options, large_limits, profiler, &tape}, {9},
+                                            std::vector<int64_t>(expected_prompts, 33)))
+      sequences.push_back(episode.sequence());
+    EXPECT_EQ(tape.layers() > 0, expected_prompts == 20);
+    EXPECT_TRUE(
+        all_agree(pass_results(model, sequences, large_limits, &tape), pass_results(model, sequences)));
+  }
+}
+
+TEST(GenerationSession, ReleasesAnUnfinishedSequenceButDoesNotExtendIt) {
+  const Model model = tiny_model("llama");
+  const GenerationOptions options{.max_completion_length = 20};
+  Profiler profiler(model.device());
+  GenerationSession session({model, options, large_limits, profiler}, {3});
+  const SequenceId sequence = session.add({1, 2, 3}, {5}).front();
+  EXPECT_TRUE(session.step().empty());
+  EXPECT_TRUE(refuses([&] { session.extend(sequence, {4}); }, {"before its turn is finished"}));
+  EXPECT_EQ(session.release(sequence).completion_length(), 2);
+  EXPECT_FALSE(session.has_unfinished());
 }
 
 }  // namespace

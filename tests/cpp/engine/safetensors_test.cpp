@@ -4,7 +4,7 @@
 
 #include <fstream>
 
-#include "engine/draws.h"
+#include "engine/random_ints.h"
 #include "engine/refusal.h"
 
 namespace burnish {
@@ -38,10 +38,10 @@ class Safetensors : public testing::Test {
 
 TEST_F(Safetensors, GiveBackEveryDtypeAndShape) {
   const std::array dtypes{at::kBool, at::kFloat, at::kBFloat16, at::kHalf, at::kDouble, at::kLong, at::kByte};
-  Draws draws(0);
+  RandomInts random(0);
   std::vector<PendingTensor> tensors;
   for (size_t index = 0; index < 60; ++index) {
-    const std::vector<int64_t> shape = draws.several(draws.between(0, 3), 0, 5);
+    const std::vector<int64_t> shape = random.several(random.between(0, 3), 0, 5);
     const Tensor values = at::arange(c10::multiply_integers(shape)).view(shape).transpose(0, -1);
     tensors.push_back(pending(std::to_string(index), values.to(dtypes[index % dtypes.size()])));
   }

@@ -7,9 +7,9 @@
 #include "burnish/model/pretrained.h"
 #include "burnish/ops/trial.h"
 #include "burnish/rollout/generate.h"
-#include "burnish/train/runner.h"
+#include "burnish/train/model_runner.h"
 #include "device.h"
-#include "engine/draws.h"
+#include "engine/random_ints.h"
 
 namespace burnish {
 
@@ -66,18 +66,18 @@ inline std::string family_name(const testing::TestParamInfo<std::string>& info) 
   return info.param;
 }
 
-inline constexpr Limits roomy{.micro_batch_tokens = 4096,
-                              .head_chunk_tokens = 4096,
-                              .activation_bytes = 1 << 30,
-                              .live_sequences = 64,
-                              .cache_bytes = 1 << 30,
-                              .tape_bytes = 1 << 30};
+inline constexpr MemoryLimits large_limits{.micro_batch_tokens = 4096,
+                                           .head_chunk_tokens = 4096,
+                                           .activation_bytes = 1 << 30,
+                                           .live_sequences = 64,
+                                           .cache_bytes = 1 << 30,
+                                           .tape_bytes = 1 << 30};
 
 /// Of lengths around a page's. The last two start alike.
 inline std::vector<Tokens> tiny_prompts() {
-  Draws draws(1);
-  std::vector<Tokens> prompts{draws.tokens(1, tiny_vocabulary), draws.tokens(16, tiny_vocabulary),
-                              draws.tokens(33, tiny_vocabulary), draws.tokens(21, tiny_vocabulary)};
+  RandomInts random(1);
+  std::vector<Tokens> prompts{random.tokens(1, tiny_vocabulary), random.tokens(16, tiny_vocabulary),
+                              random.tokens(33, tiny_vocabulary), random.tokens(21, tiny_vocabulary)};
   std::copy_n(prompts[2].begin(), 18, prompts[3].begin());
   return prompts;
 }
@@ -94,24 +94,23 @@ struct Samples {
   Tensor log_probs;  ///< [completion tokens]
 };
 
-inline Samples sample(const Model& model, const Limits& limits = roomy, Tape* tape = nullptr,
+inline Samples sample(const Model& model, const MemoryLimits& limits = large_limits, Tape* tape = nullptr,
                       const GenerationOptions& options = tiny_generation()) {
   const std::vector<Tokens> prompts = tiny_prompts();
-  Meter meter(model.device());
+  Profiler profiler(model.device());
   Samples samples;
   std::vector<float> log_probs;
-  for (const Completion& completion : generate({model, options, limits, meter, 7, tape}, prompts)) {
-    const Tokens& prompt = prompts[samples.sequences.size() / options.num_generations];
-    samples.sequences.emplace_back(continued(prompt, completion.tokens)).tape_rows = completion.tape_rows;
-    samples.completions.push_back(completion.tokens);
-    log_probs.insert(log_probs.end(), completion.log_probs.begin(), completion.log_probs.end());
+  for (const Episode& episode : generate({model, options, limits, profiler, tape}, prompts, /*key=*/7)) {
+    samples.sequences.push_back(episode.sequence());
+    samples.completions.push_back(episode.completion());
+    log_probs.insert(log_probs.end(), episode.log_probs.begin(), episode.log_probs.end());
   }
   samples.log_probs = to_tensor(log_probs);
   return samples;
 }
 
 /// A loss in which every score of every output counts, each with its own weight.
-inline Tensor mixed_loss(const Scores& scores, const Part& part) {
+inline Tensor mixed_loss(const TokenOutputs& scores, const LossChunk& part) {
   const Tensor index =
       at::arange(part.outputs.first, part.outputs.end, at::device(test_device()).dtype(at::kFloat));
   const Tensor loss = (scores.log_probs * index.cos() + scores.entropy * index.sin()).sum();
@@ -119,11 +118,12 @@ inline Tensor mixed_loss(const Scores& scores, const Part& part) {
 }
 
 /// Runs a training pass on `mixed_loss`, which adds to the model's gradients.
-inline Scores learn(const Model& model, std::span<const Sequence> sequences, Limits limits = roomy,
-                    Tape* tape = nullptr, bool per_token = true) {
-  Meter meter(model.device());
-  const Objective objective{.loss = mixed_loss, .per_token = per_token};
-  return Runner(limits, meter).run(model, sequences, objective, Mode::learn, tape).scores;
+inline TokenOutputs run_training_pass(const Model& model, std::span<const Sequence> sequences,
+                                      MemoryLimits limits = large_limits, Tape* tape = nullptr,
+                                      bool per_token = true) {
+  Profiler profiler(model.device());
+  const Loss loss{.compute = mixed_loss, .per_token = per_token};
+  return ModelRunner(limits, profiler).run(model, sequences, loss, Mode::train, tape).outputs;
 }
 
 /// The gradient of each parameter that trains. The model's own are zeroed.
@@ -131,7 +131,7 @@ inline NamedTensors take_gradients(const Model& model) {
   NamedTensors gradients;
   for (const Parameter& parameter : model.weights().parameters()) {
     if (!parameter.trainable) continue;
-    const Tensor gradient = model.weights().state(parameter, &BlockBuffers::gradient);
+    const Tensor gradient = model.weights().gradient(parameter);
     gradients[parameter.name] = gradient.clone();
     gradient.zero_();
   }
@@ -140,8 +140,8 @@ inline NamedTensors take_gradients(const Model& model) {
 
 /// The gradients of one training pass, and its scores as "log_probs".
 inline NamedTensors pass_results(const Model& model, std::span<const Sequence> sequences,
-                                 const Limits& limits = roomy, Tape* tape = nullptr) {
-  const Scores scores = learn(model, sequences, limits, tape);
+                                 const MemoryLimits& limits = large_limits, Tape* tape = nullptr) {
+  const TokenOutputs scores = run_training_pass(model, sequences, limits, tape);
   NamedTensors results = take_gradients(model);
   results["log_probs"] = scores.log_probs;
   return results;

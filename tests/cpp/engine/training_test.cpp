@@ -3,7 +3,7 @@
 #include <numeric>
 #include <set>
 
-#include "burnish/train/bins.h"
+#include "burnish/train/bin_packing.h"
 #include "engine/even_tokens.h"
 #include "engine/refusal.h"
 
@@ -21,9 +21,9 @@ Rows first_rows(int64_t count) {
 TEST(Bins, HoldEveryItemOnceAndNoTwoCouldBeJoined) {
   for (RandomKey seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
-    Draws draws(seed);
-    const int64_t capacity = draws.between(1, 50);
-    const std::vector<int64_t> lengths = draws.several(draws.between(0, 40), 1, capacity);
+    RandomInts random(seed);
+    const int64_t capacity = random.between(1, 50);
+    const std::vector<int64_t> lengths = random.several(random.between(0, 40), 1, capacity);
     Rows items;
     std::vector<int64_t> loads;
     for (const Rows& bin : best_fit_bins(lengths, capacity)) {
@@ -42,24 +42,25 @@ TEST(Bins, GiveEachItemTheTightestFit) {
   EXPECT_EQ(best_fit_bins({1, 4, 7, 5}, 10), (std::vector<Rows>{{2}, {3, 1, 0}}));
 }
 
-Rows take_rows(Feed& feed, int64_t count, int64_t unit = 1) {
+Rows take_rows(DataLoader& loader, int64_t count, int64_t unit = 1) {
   Rows rows;
-  for (const Example& example : feed.take(count, unit)) {
+  for (const Example& example : loader.take(count, unit)) {
     EXPECT_EQ(std::ssize(example.sequences.at(0).tokens), example.row + 1);
     rows.push_back(example.row);
   }
   return rows;
 }
 
-TEST(Feed, ShufflesEachEpochAfreshFromItsSeed) {
+TEST(DataLoader, ShufflesEachEpochAfreshFromItsSeed) {
   EvenTokens dataset(23);
-  for (const auto kind : {RowOrder::Kind::reseeded, RowOrder::Kind::continued, RowOrder::Kind::by_length}) {
-    Feed feed(dataset, {kind, 5, 2});
-    Feed again(dataset, {kind, 5, 2});
-    Feed other(dataset, {kind, 50, 2});
+  for (const auto kind :
+       {RowOrder::Kind::shuffle_per_epoch, RowOrder::Kind::shuffle_continued, RowOrder::Kind::by_length}) {
+    DataLoader loader(dataset, {kind, 5, 2});
+    DataLoader again(dataset, {kind, 5, 2});
+    DataLoader other(dataset, {kind, 50, 2});
     std::set<Rows> orders;
     for (int epoch = 0; epoch < 3; ++epoch) {
-      const Rows rows = take_rows(feed, 23);
+      const Rows rows = take_rows(loader, 23);
       EXPECT_TRUE(std::is_permutation(rows.begin(), rows.end(), first_rows(23).begin()));
       EXPECT_EQ(take_rows(again, 23), rows);
       EXPECT_NE(take_rows(other, 23), rows);
@@ -69,16 +70,16 @@ TEST(Feed, ShufflesEachEpochAfreshFromItsSeed) {
   }
 }
 
-TEST(Feed, EndsAnEpochOnWholeUnitsForTablesAndStreams) {
+TEST(DataLoader, EndsAnEpochOnWholeUnitsForTablesAndStreams) {
   for (const bool streams : {false, true}) {
     EvenTokens dataset(7, streams);
-    Feed feed(dataset, {});
-    EXPECT_EQ(take_rows(feed, 4, 2), (Rows{0, 1, 2, 3}));
-    EXPECT_EQ(take_rows(feed, 4, 2), (Rows{4, 5}));
-    EXPECT_EQ(take_rows(feed, 2, 2), (Rows{0, 1}));
-    feed.end_epoch();
-    EXPECT_EQ(take_rows(feed, 9), first_rows(7));
-    EXPECT_TRUE(refuses([&] { feed.take(8, 8); }, {"fewer rows", "8"}));
+    DataLoader loader(dataset, {});
+    EXPECT_EQ(take_rows(loader, 4, 2), (Rows{0, 1, 2, 3}));
+    EXPECT_EQ(take_rows(loader, 4, 2), (Rows{4, 5}));
+    EXPECT_EQ(take_rows(loader, 2, 2), (Rows{0, 1}));
+    loader.end_epoch();
+    EXPECT_EQ(take_rows(loader, 9), first_rows(7));
+    EXPECT_TRUE(refuses([&] { loader.take(8, 8); }, {"fewer rows", "8"}));
   }
 }
 
@@ -86,9 +87,9 @@ TEST(Grpo, RaisesTheReward) {
   Model model = tiny_model("llama");
   EvenTokens task(8);
   Trainer trainer = make_trainer(quick_grpo(40), {model});
-  EXPECT_LT(trainer.evaluate(task).at("reward"), 0.65);
-  trainer.train(task);
-  EXPECT_GT(trainer.evaluate(task).at("reward"), 0.9);
+  EXPECT_LT(trainer.evaluate({task, task}).at("reward"), 0.65);
+  trainer.train({task, task});
+  EXPECT_GT(trainer.evaluate({task, task}).at("reward"), 0.9);
 }
 
 TEST(Grpo, RepeatsBitForBit) {
@@ -97,7 +98,7 @@ TEST(Grpo, RepeatsBitForBit) {
     EvenTokens task(8);
     GrpoOptions options = quick_grpo(3);
     options.seed = seed;
-    make_trainer(options, {model}).train(task);
+    make_trainer(options, {model}).train({task, task});
     return model.weights().blocks()[1].master;
   };
   const Tensor weights = trained_weights(1);

@@ -58,7 +58,7 @@ TEST_P(Attention, EqualsAutogradThroughADenseMask) {
     const Tensor output_gradient = random.floats(expected.sizes());
     expected.backward(output_gradient);
 
-    const Attended attended = attention(backend, qkv.detach(), test_heads, layout, window);
+    const AttentionOutput attended = attention(backend, qkv.detach(), test_heads, layout, window);
     EXPECT_TRUE(agree(attended.output, expected)) << longest << ", " << window;
     EXPECT_TRUE(agree(
         attention_backward(backend, output_gradient, qkv.detach(), attended, test_heads, layout, window),
@@ -81,8 +81,8 @@ TEST_P(Attention, FromACacheFullOfNanEqualsAttentionRecomputed) {
     rope_and_store(backend, qkv, test_heads, {}, cache, slots);
     const PageTable table{pages.repeat({tokens, 1}), at::full_like(positions, prompt), positions};
     for (const int64_t window : {0, 7, 20}) {
-      const Attended cached = paged_attention(backend, qkv, test_heads, cache, table, window);
-      const Attended recomputed =
+      const AttentionOutput cached = paged_attention(backend, qkv, test_heads, cache, table, window);
+      const AttentionOutput recomputed =
           attention(backend, qkv, test_heads, make_layout(backend, {{.length = tokens}}, device), window);
       EXPECT_TRUE(agree(cached.output, recomputed.output));
       EXPECT_TRUE(agree(cached.log_sum_exp, recomputed.log_sum_exp));

@@ -19,7 +19,7 @@ using Sampler = EachBackend;
 TEST_P(Sampler, DrawsEachTokenWithItsProbabilityAfterFiltering) {
   constexpr int64_t draws = 20000;
   const Tensor probabilities = to_tensor<float>({0.1F, 0.4F, 0.05F, 0.25F, 0.1F, 0.1F, 0});
-  const std::vector<std::pair<SamplingRule, std::vector<float>>> cases{
+  const std::vector<std::pair<SamplingParams, std::vector<float>>> cases{
       {{}, {2, 8, 1, 5, 2, 2, 0}},
       {{.temperature = 0.5F}, {4, 64, 1, 25, 4, 4, 0}},
       {{.temperature = 0}, {0, 1, 0, 0, 0, 0, 0}},
@@ -32,7 +32,7 @@ TEST_P(Sampler, DrawsEachTokenWithItsProbabilityAfterFiltering) {
       {{.repetition_penalty = 2}, {10, 16, 5, 25, 10, 10, 0}},
   };
   for (const auto& [rule, weights] : cases) {
-    const Sampled sampled = sample(backend, repeated_row(probabilities.log(), draws), rule);
+    const SamplerOutput sampled = sample(backend, repeated_row(probabilities.log(), draws), rule);
     const Tensor shares = to_tensor(weights) / to_tensor(weights).sum();
     const Tensor deviation = (draws * shares * (1 - shares)).sqrt();
     const Tensor counts = sampled.tokens.cpu().bincount({}, 7);
@@ -64,7 +64,7 @@ TEST_P(Sampler, GreedyTakesTheLowestIdAmongEquals) {
 
 TEST_P(Sampler, StaysWithinTheVocabularyWhenLogitsAreNotFinite) {
   for (const float value : {NAN, INFINITY, -INFINITY}) {
-    for (const SamplingRule& rule : {SamplingRule{}, {.temperature = 0}, {1, 5, 0.5F, 0.1F, 2}}) {
+    for (const SamplingParams& rule : {SamplingParams{}, {.temperature = 0}, {1, 5, 0.5F, 0.1F, 2}}) {
       const auto token = sample(backend, repeated_row(at::full({33}, value), 1), rule).tokens.item<int64_t>();
       EXPECT_TRUE(token >= 0 && token < 33) << token;
     }

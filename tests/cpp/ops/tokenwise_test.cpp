@@ -26,7 +26,7 @@ TEST_P(Tokenwise, NormsEqualAutograd) {
         has_bias ? at::layer_norm(sum, {33}, weight, bias, 0.01) : at::rms_norm(sum, {33}, weight, 0.01);
     (expected * output_gradient[0] + sum * output_gradient[1]).sum().backward();
 
-    const Normed normed = add_norm(backend, residual, delta, norm);
+    const NormOutput normed = add_norm(backend, residual, delta, norm);
     const NormGradients gradients{at::ones({33}, device), has_bias ? at::ones({33}, device) : Tensor()};
     EXPECT_TRUE(agree(normed.normed, expected));
     EXPECT_TRUE(

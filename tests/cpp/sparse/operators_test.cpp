@@ -107,14 +107,14 @@ TEST_P(SparseKernels, EveryOptimizerEqualsItsDefinition) {
   for (const char* optimizer : optimizers) {
     for (const int width : {0, 8, 33}) {
       SCOPED_TRACE(fmt::format("{}, width {}", optimizer, width));
-      const TableOptions options{.widths = {width},
-                                 .first_order = width != 8,
-                                 .sparse_optimizer = optimizer,
+      const TableOptions options{.sparse_optimizer = optimizer,
                                  .first_order_learning_rate = 0.02F,
                                  .gradient_reduction = width == 8 ? "sum" : "mean",
                                  .sparse_weight_decay = 0.1F,
                                  .weight_bound = 0.12F,
-                                 .admission_threshold = 2.05F};
+                                 .admission_threshold = 2.05F,
+                                 .widths = {width},
+                                 .first_order = width != 8};
       const Layout layout = options.layouts().front();
       UpdateTarget found{options.optimizer_args(), layout, on_device(blank_rows(40, layout))};
       UpdateTarget expected{options.optimizer_args(), layout, on_device(blank_rows(40, layout))};
@@ -140,7 +140,7 @@ TEST_P(SparseKernels, EveryOptimizerEqualsItsDefinition) {
 }
 
 TEST_P(SparseKernels, PaddlesAdagradMatchesAWorkedExample) {
-  const TableOptions options{.widths = {2}, .sparse_optimizer = "adagrad"};
+  const TableOptions options{.sparse_optimizer = "adagrad", .widths = {2}};
   const Layout layout = options.layouts().front();
   const Tensor row = blank_rows(1, layout);
   header_of(words_of(row)).flags = RowHeader::admitted;

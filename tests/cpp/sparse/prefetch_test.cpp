@@ -34,14 +34,14 @@ ClickDataset skewed_clicks(int64_t blocks) {
 /// passes.
 std::vector<Tensor> trained(const std::function<void(TableOptions&, const std::string& folder)>& vary) {
   const ScratchFolder folder(testing::TempDir());
-  ClickOptions options{.hidden_sizes = {8},
+  ClickOptions options{.table = {.admission_threshold = 1.5F, .widths = {4, 9, 4}},
+                       .hidden_sizes = {8},
                        .per_device_train_batch_size = 50,
                        .shuffle_rows = 300,
                        .logging_steps = 3,
                        .eval_steps = 37,
                        .save_steps = 41,
-                       .export_steps = 29,
-                       .table = {.widths = {4, 9, 4}, .admission_threshold = 1.5F}};
+                       .export_steps = 29};
   vary(options.table, folder.path());
   ClickTrainer trainer(options, at::kCPU);
   trainer.train(

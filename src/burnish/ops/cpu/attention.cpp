@@ -75,24 +75,25 @@ void attend_trees(const SegmentArguments& shared, const Layout& layout) {
   });
 }
 
-SegmentArguments arguments_of(const Tensor& qkv, const Attended& attended, Heads heads, int64_t window) {
+SegmentArguments arguments_of(const Tensor& qkv, const AttentionOutput& attended, Heads heads,
+                              int64_t window) {
   return {heads, window, pointer(qkv), pointer(attended.output), pointer(attended.log_sum_exp)};
 }
 
 }  // namespace
 
-Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
   const Tensor wide = qkv.to(at::kFloat);
-  const Attended attended = empty_attended(wide, heads);
+  const AttentionOutput attended = empty_attention_output(wide, heads);
   attend_trees(arguments_of(wide, attended, heads, window), layout);
   return {attended.output.to(qkv.scalar_type()), attended.log_sum_exp};
 }
 
-Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& attended,
+Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const AttentionOutput& attended,
                           Heads heads, const Layout& layout, int64_t window) {
   const Tensor wide = qkv.to(at::kFloat);
   const Tensor grad_output = output_gradient.to(at::kFloat);
-  const Attended wide_attended{attended.output.to(at::kFloat), attended.log_sum_exp};
+  const AttentionOutput wide_attended{attended.output.to(at::kFloat), attended.log_sum_exp};
   const int64_t tokens = qkv.size(0);
   const Tensor by_query_head = wide.new_empty({tokens, 3 * heads.query_width()});
   SegmentArguments task = arguments_of(wide, wide_attended, heads, window);

@@ -38,8 +38,8 @@ void logit_gradients(const Tensor& logits, const Tensor& targets, float temperat
   launch(kernels().logit_gradients, task, logits.size(0), logits.size(1));
 }
 
-Sampled sample(const SamplerInputs& inputs, const SamplingRule& rule) {
-  Sampled sampled{at::empty_like(inputs.keys), inputs.logits.new_empty(inputs.keys.sizes())};
+SamplerOutput sample(const SamplerInputs& inputs, const SamplingParams& rule) {
+  SamplerOutput sampled{at::empty_like(inputs.keys), inputs.logits.new_empty(inputs.keys.sizes())};
   const SamplerArguments task{.vocabulary = inputs.logits.size(1),
                               .temperature = rule.temperature,
                               .top_k = rule.top_k,

@@ -16,7 +16,7 @@ namespace burnish::ops::cpu {
 void matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write write);
 void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& out);
 
-Normed add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm);
+NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm);
 Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradient, const Tensor& sum,
                          const Norm& norm, const NormGradients& gradients);
 
@@ -27,18 +27,18 @@ void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, cons
                     const Tensor& slots);
 void rope_backward(const Tensor& qkv_gradient, Heads heads, const Tensor& rotation);
 
-Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window);
-Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& attended,
+AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window);
+Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const AttentionOutput& attended,
                           Heads heads, const Layout& layout, int64_t window);
-Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache, const PageTable& table,
-                         int64_t window);
+AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache,
+                                const PageTable& table, int64_t window);
 
 RowScores score_logits(const Tensor& logits, const Tensor& targets, float temperature);
 
 void logit_gradients(const Tensor& logits, const Tensor& targets, float temperature, const RowScores& scores,
                      const ScoreGradients& gradients, const Tensor& out);
 
-Sampled sample(const SamplerInputs& inputs, const SamplingRule& rule);
+SamplerOutput sample(const SamplerInputs& inputs, const SamplingParams& rule);
 
 Tensor sum_of_squares(const Tensor& values);
 void adamw(const AdamBuffers& buffers, const AdamStep& step);

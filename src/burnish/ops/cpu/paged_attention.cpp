@@ -19,9 +19,9 @@ void require_within_page_table(const PagedArguments& task, int64_t rows) {
 
 }  // namespace
 
-Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache, const PageTable& table,
-                         int64_t window) {
-  Attended attended = empty_attended(qkv, heads);
+AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache,
+                                const PageTable& table, int64_t window) {
+  AttentionOutput attended = empty_attention_output(qkv, heads);
   const PagedArguments task{.heads = heads,
                             .window = window,
                             .max_pages = table.pages.size(1),

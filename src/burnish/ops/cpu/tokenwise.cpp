@@ -21,9 +21,9 @@ Tensor run_activation(Activation activation, const Tensor& input, const Tensor& 
 
 }  // namespace
 
-Normed add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
-  Normed result{delta.defined() ? at::empty_like(residual) : residual,
-                norm.weight.new_empty(residual.sizes())};
+NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
+  NormOutput result{delta.defined() ? at::empty_like(residual) : residual,
+                    norm.weight.new_empty(residual.sizes())};
   launch(kernels().add_norm,
          {arguments_of(norm), pointer(residual), array(delta), pointer(result.sum), array(result.normed)},
          residual.size(0), residual.size(1));

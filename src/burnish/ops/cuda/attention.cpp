@@ -89,8 +89,8 @@ PackedAttention pack_sequences(const Tensor& qkv, Heads heads, const LayoutIndex
 
 /// Adds the prefixes' queries to each sequence, so that it has as many queries as keys. The added queries get
 /// a zero output gradient, so they do not change the result.
-Qkv backward_with_all_queries(PackedAttention packed, const Attended& attended, const Tensor& output_gradient,
-                              const LayoutIndex& index) {
+Qkv backward_with_all_queries(PackedAttention packed, const AttentionOutput& attended,
+                              const Tensor& output_gradient, const LayoutIndex& index) {
   const auto copied = [&](const Tensor& rows) { return rows.index_select(0, index.key_tokens); };
   const Tensor own_rows =
       (index.keys.starts.index_select(0, index.copies.select(1, 0)) + index.copies.select(1, 2))
@@ -117,21 +117,22 @@ std::shared_ptr<const LayoutIndex> index_layout(const std::vector<Segment>& segm
       .copies = to_tensor(list_copies(segments), device).view({-1, 3})});
 }
 
-Attended attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
   if (qkv.size(0) == 0) {
     return {at::empty({0, heads.query_width()}, qkv.options()), empty_floats({0, heads.queries}, qkv)};
   }
-  const Attended attended = packed_attention_forward(pack_sequences(qkv, heads, *layout.index, window));
+  const AttentionOutput attended =
+      packed_attention_forward(pack_sequences(qkv, heads, *layout.index, window));
   return {join_heads(attended.output, heads.width), attended.log_sum_exp};
 }
 
-Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const Attended& attended,
+Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const AttentionOutput& attended,
                           Heads heads, const Layout& layout, int64_t window) {
   Tensor result = at::empty_like(qkv);
   if (qkv.size(0) == 0) return result;
   const LayoutIndex& index = *layout.index;
   const PackedAttention packed = pack_sequences(qkv, heads, index, window);
-  const Attended by_head = {split_heads(attended.output, heads.width), attended.log_sum_exp};
+  const AttentionOutput by_head = {split_heads(attended.output, heads.width), attended.log_sum_exp};
   const Tensor gradient_by_head = split_heads(output_gradient, heads.width);
   const bool needs_all_queries =
       qkv.scalar_type() == at::kFloat && packed.window > 0 && index.key_tokens.defined();

@@ -9,7 +9,7 @@
 
 namespace burnish::ops {
 
-std::function<void()> replayable(c10::Device device, std::function<void()> work) {
+std::function<void()> make_graphed_callable(c10::Device device, std::function<void()> work) {
   if (!device.is_cuda()) return work;
   // The warm-up run loads kernels and creates cuBLAS handles, which is not allowed during capture.
   return [device, work = std::move(work), has_run = false, replay = std::function<void()>()]() mutable {
@@ -39,8 +39,8 @@ int64_t count_splits(int64_t blocks, int64_t max_pages) {
 
 }  // namespace
 
-Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache, const PageTable& table,
-                         int64_t window) {
+AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache,
+                                const PageTable& table, int64_t window) {
   const Launcher on(qkv);
   const int64_t sequences = qkv.size(0);
   const int64_t group = heads.queries / heads.keys;
@@ -48,12 +48,13 @@ Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache
                heads.keys * divide_up(heads.width, attention_tile_columns)};
   grid.z = count_splits(grid.x * grid.y, table.pages.size(1));
 
-  Attended whole = {at::empty({sequences, heads.query_width()}, qkv.options()),
-                    empty_floats({sequences, heads.queries}, qkv)};
+  AttentionOutput whole = {at::empty({sequences, heads.query_width()}, qkv.options()),
+                           empty_floats({sequences, heads.queries}, qkv)};
   const bool is_split = grid.z > 1;
-  const Attended splits = is_split ? Attended{empty_floats({grid.z, sequences, heads.query_width()}, qkv),
-                                              empty_floats({grid.z, sequences, heads.queries}, qkv)}
-                                   : Attended{{}, whole.log_sum_exp};
+  const AttentionOutput splits =
+      is_split ? AttentionOutput{empty_floats({grid.z, sequences, heads.query_width()}, qkv),
+                                 empty_floats({grid.z, sequences, heads.queries}, qkv)}
+               : AttentionOutput{{}, whole.log_sum_exp};
   dispatch_dtype(qkv, [&]<typename T>(T) {
     on.launch(PagedAttention<T>{.qkv = on(qkv),
                                 .cached_keys = on(cache.keys),
@@ -83,12 +84,12 @@ Attended paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache
   return whole;
 }
 
-Sampled sample(const SamplerInputs& inputs, const SamplingRule& rule) {
+SamplerOutput sample(const SamplerInputs& inputs, const SamplingParams& rule) {
   const Launcher on(inputs.logits);
   const int64_t rows = inputs.logits.size(0);
   const bool is_greedy = rule.temperature == 0;
-  Sampled sampled = {at::empty({rows}, inputs.logits.options().dtype(at::kLong)),
-                     empty_floats({rows}, inputs.logits)};
+  SamplerOutput sampled = {at::empty({rows}, inputs.logits.options().dtype(at::kLong)),
+                           empty_floats({rows}, inputs.logits)};
   on.launch(Sample{.logits = on(inputs.logits),
                    .keys = on(inputs.keys),
                    .positions = on(inputs.positions),

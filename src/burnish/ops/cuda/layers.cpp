@@ -60,7 +60,7 @@ void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const
   if (bias.defined()) result.add_(bias);
 }
 
-Normed add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
+NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
   const Launcher on(residual);
   const Tensor sum = delta.defined() ? at::empty_like(residual) : Tensor();
   const Tensor normed = at::empty(residual.sizes(), norm.weight.options());

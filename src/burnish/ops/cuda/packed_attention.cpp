@@ -17,7 +17,7 @@ int64_t flash_window_left(const PackedAttention& packed) {
   return packed.window - 1;
 }
 
-Attended flash_forward(const PackedAttention& packed) {
+AttentionOutput flash_forward(const PackedAttention& packed) {
   const auto result = at::_flash_attention_forward(
       packed.qkv.queries, packed.qkv.keys, packed.qkv.values, packed.queries.starts, packed.keys.starts,
       flash_max_seqlen(packed.queries), packed.keys.longest, /*dropout_p=*/0, /*is_causal=*/true,
@@ -25,7 +25,8 @@ Attended flash_forward(const PackedAttention& packed) {
   return {std::get<0>(result), std::get<1>(result).t().contiguous()};
 }
 
-Qkv flash_backward(const PackedAttention& packed, const Attended& attended, const Tensor& output_gradient) {
+Qkv flash_backward(const PackedAttention& packed, const AttentionOutput& attended,
+                   const Tensor& output_gradient) {
   const Tensor no_dropout = at::empty({2}, output_gradient.options().dtype(at::kUInt64));
   const auto [queries, keys, values] = at::_flash_attention_backward(
       output_gradient, packed.qkv.queries, packed.qkv.keys, packed.qkv.values, attended.output,
@@ -59,7 +60,7 @@ c10::List<std::optional<Tensor>> log_sum_exp_indices(const PackedAttention& pack
   return c10::List<std::optional<Tensor>>({sequences, rows - starts.index_select(0, sequences)});
 }
 
-Attended efficient_forward(const PackedAttention& packed) {
+AttentionOutput efficient_forward(const PackedAttention& packed) {
   const Qkv qkv = efficient_inputs(packed.qkv);
   const auto result = at::_efficient_attention_forward(
       qkv.queries, qkv.keys, qkv.values, /*bias=*/{}, packed.queries.starts, packed.keys.starts,
@@ -69,7 +70,7 @@ Attended efficient_forward(const PackedAttention& packed) {
           std::get<1>(result).transpose(1, 2).index(log_sum_exp_indices(packed)).contiguous()};
 }
 
-Qkv efficient_backward(const PackedAttention& packed, const Attended& attended,
+Qkv efficient_backward(const PackedAttention& packed, const AttentionOutput& attended,
                        const Tensor& output_gradient) {
   // The padding matches what the forward kernel writes, and gives an attention weight of zero.
   const Tensor log_sum_exp = at::full(
@@ -94,11 +95,11 @@ Qkv efficient_backward(const PackedAttention& packed, const Attended& attended,
 
 }  // namespace
 
-Attended packed_attention_forward(const PackedAttention& packed) {
+AttentionOutput packed_attention_forward(const PackedAttention& packed) {
   return packed.qkv.queries.scalar_type() == at::kFloat ? efficient_forward(packed) : flash_forward(packed);
 }
 
-Qkv packed_attention_backward(const PackedAttention& packed, const Attended& attended,
+Qkv packed_attention_backward(const PackedAttention& packed, const AttentionOutput& attended,
                               const Tensor& output_gradient) {
   return packed.qkv.queries.scalar_type() == at::kFloat
              ? efficient_backward(packed, attended, output_gradient)

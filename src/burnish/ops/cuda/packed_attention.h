@@ -30,11 +30,11 @@ struct PackedAttention {
 };
 
 /// The output and its gradient have the same shape as the queries.
-Attended packed_attention_forward(const PackedAttention& packed);
+AttentionOutput packed_attention_forward(const PackedAttention& packed);
 
 /// In float32 with a sliding window, every sequence must have as many queries as keys. LibTorch's backward
 /// kernel assumes this when it places the window, and otherwise gives wrong gradients.
-Qkv packed_attention_backward(const PackedAttention& packed, const Attended& attended,
+Qkv packed_attention_backward(const PackedAttention& packed, const AttentionOutput& attended,
                               const Tensor& output_gradient);
 
 }  // namespace burnish::ops::cuda

@@ -146,7 +146,7 @@ PassReader::PassReader(ClickDataLoader loader, Table& table, int64_t max_steps)
 
 std::vector<ClickStep> PassReader::next() {
   std::vector<ClickStep> steps;
-  table_.world().together("reading clicks", [&] { steps = reading_.get(); });
+  table_.world().run_synchronized("reading clicks", [&] { steps = reading_.get(); });
   require_same_data(table_.world(), steps);
   start_reading();
   table_.route(requests_of(steps));

@@ -2,24 +2,16 @@
 
 namespace burnish::sparse {
 
-void ClickOptions::visit(OptionVisitor& option) {
-  option("model", model);
-  option("numerics", numerics);
-  option("hidden_sizes", hidden_sizes);
-  option("cross_layers", cross_layers);
-  option("learning_rate", learning_rate);
-  option("weight_decay", weight_decay);
-  option("per_device_train_batch_size", per_device_train_batch_size);
-  option("per_device_eval_batch_size", per_device_eval_batch_size);
-  option("num_train_epochs", num_train_epochs);
-  option("max_steps", max_steps);
-  option("shuffle_rows", shuffle_rows);
-  option("logging_steps", logging_steps);
-  option("eval_steps", eval_steps);
-  option("save_steps", save_steps);
-  option("shrink_steps", shrink_steps);
-  option("export_steps", export_steps);
-  table.visit(option);
+bool ClickOptions::has_linear_part() const {
+  return model == "lr" || has_pairs();
+}
+
+bool ClickOptions::has_pairs() const {
+  return model == "fm" || model == "deepfm";
+}
+
+bool ClickOptions::has_network() const {
+  return model != "lr" && model != "fm";
 }
 
 void ClickOptions::check() const {
@@ -38,7 +30,7 @@ void ClickOptions::check() const {
   between("per_device_train_batch_size", per_device_train_batch_size, 1, max_batch);
   between("per_device_eval_batch_size", per_device_eval_batch_size.value_or(1), 1, max_batch);
   between("num_train_epochs", num_train_epochs, 1);
-  between("shuffle_rows", shuffle_rows, 0);
+  between("shuffle_rows", shuffle_rows.value_or(0), 0);
   between("logging_steps", logging_steps, 0);
   between("eval_steps", eval_steps, 0);
   between("save_steps", save_steps, 0);
@@ -47,6 +39,7 @@ void ClickOptions::check() const {
   table_of_model().check();
 }
 
+/// Returns the table's options, with rows reduced to the parts that the model reads.
 TableOptions ClickOptions::table_of_model() const {
   TableOptions options = table;
   options.first_order = has_linear_part();

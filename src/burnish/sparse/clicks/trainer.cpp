@@ -31,7 +31,7 @@ bool ClickTrainer::train(const ClickDataset& dataset, const ClickObserver& obser
     std::vector<ClickStep> pass;
     save_if_it_fails(observer, step_ > first_step, [&] {
       pass = reader.next();
-      table_.world().together("planning a pass", [&] { table_.cache().enqueue(requests_of(pass)); });
+      table_.world().run_synchronized("planning a pass", [&] { table_.cache().enqueue(requests_of(pass)); });
     });
     return pass;
   };
@@ -100,7 +100,8 @@ void ClickTrainer::end_step(const ClickBatch& batch, bool is_last, const ClickOb
     const char* kind = ends_day || table_.export_state().written_id.empty() ? "base" : "delta";
     save_if_it_fails(observer, /*has_progress=*/true, [&] { observer.export_rows(kind); });
   }
-  if (is_last) table_.world().together("storing a table's rows", [&] { table_.cache().flush_and_trim(); });
+  if (is_last)
+    table_.world().run_synchronized("storing a table's rows", [&] { table_.cache().flush_and_trim(); });
   if (is_last || is_due(options_.logging_steps)) log(observer);
   if (is_due(options_.eval_steps)) save_if_it_fails(observer, /*has_progress=*/true, observer.evaluate);
 }
@@ -127,7 +128,7 @@ ClickDataLoader ClickTrainer::make_loader(const ClickDataset& dataset, bool trai
   if (!training) return {dataset, options};
   options.batch = batch * world.size();
   options.epochs = options_.max_steps > 0 ? INT64_MAX : options_.num_train_epochs;
-  options.shuffle_rows = options_.shuffle_rows;
+  options.shuffle_rows = options_.shuffle_rows.value_or(0);
   options.seed = purpose_key(options_.table.seed, Purpose::shuffling);
   return {dataset, options, position_};
 }
@@ -158,14 +159,14 @@ void ClickTrainer::predict(const ClickDataset& dataset, const std::function<void
 }
 
 void ClickTrainer::save(const std::string& kind, Destination destination) {
-  Archived weights;
+  StateDict weights;
   model_.serialize_weights(Archive::saving(weights));
   destination.files.push_back(tensor_file("dense.safetensors", weights.tensors));
   if (kind != "checkpoint") {
     export_table(table_, kind, destination);
     return;
   }
-  Archived run;
+  StateDict run;
   serialize_progress(Archive::saving(run));
   destination.files.push_back(tensor_file("state-dense.safetensors", run.tensors));
   destination.values.update(run.values);
@@ -173,7 +174,7 @@ void ClickTrainer::save(const std::string& kind, Destination destination) {
 }
 
 void ClickTrainer::load(const std::filesystem::path& folder, bool resumes) {
-  Archived loaded = load_table(table_, folder);
+  StateDict loaded = load_table(table_, folder);
   try {
     model_.serialize_weights(Archive::loading(loaded));
     if (loaded.values["table"]["kind"] == "checkpoint" || resumes)
@@ -198,8 +199,8 @@ void ClickTrainer::serialize_progress(const Archive& archive) {
   archive.value("examples", examples_);
   archive.value("position.epoch", position_.epoch);
   archive.value("position.examples", position_.examples);
-  since_log_.carry(archive["since_log"]);
-  since_start_.carry(archive["since_start"]);
+  since_log_.serialize(archive["since_log"]);
+  since_start_.serialize(archive["since_start"]);
 }
 
 }  // namespace burnish::sparse

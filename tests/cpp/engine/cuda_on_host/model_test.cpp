@@ -9,8 +9,8 @@ namespace {
 void expect_plain_results(const std::string& family, bool bf16, double tolerance) {
   Model model = tiny_model(family, {.bf16 = bf16});
   model.use_backend(ops::Backend::cuda);
-  Limits limits = roomy;
-  limits.decode_burst = 4;
+  MemoryLimits limits = large_limits;
+  limits.steps_per_sync = 4;
   GenerationOptions options = tiny_generation();
   options.max_completion_length = 6;
   Tape tape;
@@ -24,7 +24,7 @@ void expect_plain_results(const std::string& family, bool bf16, double tolerance
   EXPECT_TRUE(all_agree(from_tape, expected, tolerance));
   // In bfloat16, rounding may flip a close draw.
   if (bf16) return;
-  EXPECT_EQ(samples.completions, sample(model, roomy, nullptr, options).completions);
+  EXPECT_EQ(samples.completions, sample(model, large_limits, nullptr, options).completions);
 }
 
 class CudaModel : public EachFamily {};

@@ -1,0 +1,91 @@
+#include "burnish/algo/rollout_batch.h"
+
+namespace burnish {
+namespace {
+
+template <typename Read>
+Tensor for_each_episode(const std::vector<Episode>& episodes, Read read) {
+  std::vector<float> values(episodes.size());
+  std::transform(episodes.begin(), episodes.end(), values.begin(), read);
+  return to_tensor(values);
+}
+
+}  // namespace
+
+Tensor RolloutBatch::sampled_log_probs() const {
+  std::vector<float> flat;
+  for (int64_t index = 0; index < size(); ++index) {
+    std::copy_n(episodes[index].log_probs.begin(), sequences[index].outputs.size(), std::back_inserter(flat));
+  }
+  return padded(to_tensor(flat));
+}
+
+Tensor RolloutBatch::lengths() const {
+  return for_each_episode(episodes, [](const Episode& episode) { return episode.completion_length(); });
+}
+
+Tensor RolloutBatch::stopped() const {
+  return for_each_episode(episodes, [](const Episode& episode) { return episode.stopped; }).to(at::kBool);
+}
+
+void RolloutBatch::append_groups(const RolloutBatch& other, const Tensor& is_preferred, int64_t count) {
+  group = other.group;
+  temperature = other.temperature;
+  const Tensor chosen =
+      is_preferred.to(at::kFloat).argsort(/*stable=*/true, 0, /*descending=*/true).narrow(0, 0, count);
+  std::vector<int64_t> indices;
+  for (const int64_t chosen_group : to_vector<int64_t>(chosen)) {
+    for (int64_t index = chosen_group * group; index < (chosen_group + 1) * group; ++index) {
+      indices.push_back(index);
+      episodes.push_back(other.episodes[index]);
+      sequences.push_back(other.sequences[index]);
+      rows.push_back(other.rows[index]);
+      scored_indices.push_back(other.scored_indices[index]);
+    }
+  }
+  const Tensor added = other.rewards.index_select(0, to_tensor(indices));
+  rewards = rewards.defined() ? at::cat({rewards, added}) : added;
+}
+
+Metrics RolloutBatch::length_metrics() const {
+  Metrics result{{"completions/clipped_ratio", 1 - mean_of(stopped())}};
+  const auto describe = [&](const char* name, const Tensor& values) {
+    const Tensor some = values.numel() > 0 ? values : values.new_zeros({1});
+    result[fmt::format("completions/mean_{}", name)] = mean_of(some);
+    result[fmt::format("completions/min_{}", name)] = number(some.min());
+    result[fmt::format("completions/max_{}", name)] = number(some.max());
+  };
+  describe("length", lengths());
+  describe("terminated_length", lengths().masked_select(stopped()));
+  for (const Sequence& sequence : sequences)
+    result["num_tokens"] += static_cast<double>(sequence.tokens.size());
+  return result;
+}
+
+void RolloutBatch::serialize(const Archive& archive) {
+  std::vector<int64_t> prompt_lengths;
+  std::vector<int64_t> lengths;
+  Tokens tokens;
+  for (const Sequence& sequence : sequences) {
+    prompt_lengths.push_back(std::ssize(sequence.tokens) - std::ssize(sequence.outputs));
+    lengths.push_back(std::ssize(sequence.tokens));
+    tokens.insert(tokens.end(), sequence.tokens.begin(), sequence.tokens.end());
+  }
+  archive.numbers("prompt_lengths", prompt_lengths);
+  archive.numbers("lengths", lengths);
+  archive.numbers("tokens", tokens);
+  archive.tensor("advantages", loss_inputs.advantages);
+  archive.tensor("old_log_probs", loss_inputs.old_log_probs);
+  archive.tensor("reference_log_probs", loss_inputs.reference_log_probs);
+  if (!archive.is_loading() || archive.has("temperature")) archive.value("temperature", temperature);
+  if (!archive.is_loading()) return;
+
+  *this = {.temperature = temperature, .is_on_policy = false, .loss_inputs = loss_inputs};
+  auto start = tokens.begin();
+  for (size_t index = 0; index < lengths.size(); start += lengths[index++]) {
+    const auto prompt_end = start + prompt_lengths[index];
+    sequences.push_back(prompt_and_completion({start, prompt_end}, {prompt_end, start + lengths[index]}));
+  }
+}
+
+}  // namespace burnish

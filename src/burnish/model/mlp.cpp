@@ -1,0 +1,92 @@
+#include "burnish/model/mlp.h"
+
+namespace burnish {
+namespace {
+
+/// The norm and the activation are cheap, so their outputs are recomputed instead of saved.
+struct MlpRecord final : Record {
+  Tensor stream;     ///< The input.
+  Tensor projected;  ///< [tokens, input projection's width] before the activation.
+
+  // `input_gradient` saves these for `weight_gradient`.
+  Tensor projected_gradient;
+  Tensor output_gradient;
+
+  Tensor& input() override { return stream; }
+  std::vector<Tensor*> activations() override { return {&stream, &projected}; }
+};
+
+class Mlp final : public Block {
+ public:
+  Mlp(const MlpSpec& spec, BlockBuilder& builder)
+      : rows_(builder.rows()),
+        activation_(spec.activation),
+        norm_(builder.norm(spec.norm, spec.input.inputs)),
+        input_(builder.linear(spec.input)),
+        output_(builder.linear(spec.output)) {
+    sizes_.input_bytes = input_.inputs * float_bytes;
+    sizes_.record_bytes = sizes_.input_bytes + input_.outputs * builder.compute_bytes();
+    sizes_ += input_.sizes;
+    sizes_ += output_.sizes;
+    sizes_.recompute_flops = input_.sizes.forward_flops;
+  }
+
+  std::unique_ptr<Record> make_record() const override { return std::make_unique<MlpRecord>(); }
+
+  void recompute(const BlockContext& context, const Hidden& input, Record& saved) const override {
+    auto& record = static_cast<MlpRecord&>(saved);
+    const ops::NormOutput normed = norm_.forward(context, input);
+    record.stream = normed.sum;
+    record.projected = input_.forward(context, normed.normed, dropout_keys(context));
+  }
+
+  Hidden forward(const BlockContext& context, const Hidden& input, Record& saved) const override {
+    recompute(context, input, saved);
+    const auto& record = static_cast<MlpRecord&>(saved);
+    const Tensor activated = ops::activate(context.backend, activation_, record.projected);
+    return {record.stream, output_.forward(context, activated, dropout_keys(context))};
+  }
+
+  Tensor input_gradient(const BlockContext& context, const Tensor& gradient, Record& saved) const override {
+    auto& record = static_cast<MlpRecord&>(saved);
+    const Tensor keys = dropout_keys(context);
+    record.output_gradient = gradient.to(context.weights.dtype());
+    record.projected_gradient = ops::activate_backward(
+        context.backend, activation_, output_.input_gradient(context, record.output_gradient, keys),
+        record.projected);
+    return norm_.backward(context, input_.input_gradient(context, record.projected_gradient, keys), gradient,
+                          record.stream);
+  }
+
+  void weight_gradient(const BlockContext& context, const Record& saved) const override {
+    const auto& record = static_cast<const MlpRecord&>(saved);
+    const Tensor keys = dropout_keys(context);
+    if (output_.trains(context.weights)) {
+      output_.weight_gradient(context, record.output_gradient,
+                              ops::activate(context.backend, activation_, record.projected), keys);
+    }
+    if (input_.trains(context.weights)) {
+      input_.weight_gradient(context, record.projected_gradient,
+                             norm_.forward(context, {record.stream}).normed, keys);
+    }
+  }
+
+ private:
+  Tensor dropout_keys(const BlockContext& context) const {
+    return rows_.forward(context.batch, context.batch.dropout_keys);
+  }
+
+  RowSelection rows_;
+  ops::Activation activation_;
+  Norm norm_;
+  Linear input_;
+  Linear output_;
+};
+
+}  // namespace
+
+std::unique_ptr<Block> make_block(const MlpSpec& spec, BlockBuilder& builder) {
+  return std::make_unique<Mlp>(spec, builder);
+}
+
+}  // namespace burnish

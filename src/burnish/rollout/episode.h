@@ -1,0 +1,33 @@
+#pragma once
+
+#include <vector>
+
+#include "burnish/program/sequence.h"
+
+namespace burnish {
+
+/// A prompt and all that followed it: tokens that the model sampled and, between turns, tokens that were
+/// inserted.
+struct Episode {
+  Tokens tokens;  ///< The prompt and then the completion, which includes any stop token.
+  int64_t prompt_length = 0;
+  std::vector<bool> is_sampled;    ///< For each token of the completion.
+  std::vector<float> log_probs;    ///< For each sampled token, at the sampling temperature.
+  bool stopped = false;            ///< Whether it ends with a stop token, and not at the length limit.
+  int32_t replica = 0;             ///< The data-parallel replica that generated it.
+  std::vector<int32_t> tape_rows;  ///< If that replica filled a tape: the row of each token but the last.
+
+  int64_t completion_length() const { return std::ssize(tokens) - prompt_length; }
+  Tokens completion() const { return {tokens.begin() + prompt_length, tokens.end()}; }
+
+  /// The episode as a model's input, with an output that scores each sampled token.
+  Sequence sequence() const {
+    Sequence sequence{.tokens = tokens, .tape_rows = tape_rows, .tape_replica = replica};
+    for (int64_t index = 0; index < completion_length(); ++index) {
+      if (is_sampled[index]) sequence.outputs.push_back(static_cast<int32_t>(prompt_length + index - 1));
+    }
+    return sequence;
+  }
+};
+
+}  // namespace burnish

@@ -1,0 +1,287 @@
+#include "burnish/rollout/session.h"
+
+#include <bit>
+#include <numeric>
+
+#include "burnish/program/planner.h"
+#include "burnish/rollout/pipeline_decode.h"
+
+namespace burnish {
+namespace {
+
+// Rows that pad a decode step write to the start of the tape.
+constexpr int64_t padding_tape_rows = ops::page_tokens;
+
+// A pipeline fills and drains once between two syncs. A sequence that stops in between wastes the other
+// steps.
+constexpr int64_t pipeline_steps_per_sync = 16;
+
+}  // namespace
+
+GenerationSession::GenerationSession(GenerationSetup setup,
+                                     const std::vector<int64_t>& expected_prompt_lengths)
+    : setup_(std::move(setup)),
+      context_{
+          .model = setup_.model, .sampling = sampling_params(setup_.options), .profiler = setup_.profiler},
+      scheduler_(page_count(expected_prompt_lengths), setup_.limits.live_sequences,
+                 cached_completion_tokens()),
+      next_tape_row_(padding_tape_rows) {
+  require(static_cast<bool>(setup_.model.heads().language()), "A sequence classifier cannot generate text.");
+  const int64_t pages = page_count(expected_prompt_lengths);
+  // The tape comes first, because it may have to give up memory for the cache.
+  context_.tape = reserve_tape(expected_prompt_lengths, pages);
+  context_.cache = setup_.model.make_cache(pages);
+}
+
+std::vector<SequenceId> GenerationSession::add(const Tokens& prompt, const std::vector<RandomKey>& keys) {
+  const int64_t length = std::ssize(prompt);
+  require(length > 0, "A prompt has no tokens, so there is nothing to continue.");
+  require(
+      length < max_length(length),
+      "A prompt of {} tokens leaves no room to answer in the model's {} positions. Set max_prompt_length.",
+      length, setup_.model.config().learned_positions);
+  std::vector<SequenceId> ids(keys.size());
+  std::iota(ids.begin(), ids.end(), next_id_);
+  if (!ids.empty()) scheduler_.add(length, ids);
+  for (const RandomKey key : keys) {
+    sequences_[next_id_++] = {{.tokens = prompt, .prompt_length = length}, key, length, max_length(length)};
+  }
+  return ids;
+}
+
+std::vector<SequenceId> GenerationSession::step() {
+  prefill(scheduler_.schedule_prefills());
+  scheduler_.schedule_decodes();
+  decode();
+  return std::exchange(finished_, {});
+}
+
+bool GenerationSession::extend(SequenceId sequence, const Tokens& tokens) {
+  require(!scheduler_.contains(sequence), "A sequence cannot be extended before its turn is finished.");
+  SequenceState& state = sequences_.at(sequence);
+  Episode& episode = state.episode;
+  const int64_t length = std::ssize(episode.tokens) + std::ssize(tokens);
+  if (length >= state.max_length) return false;
+  scheduler_.add(length, {sequence});
+  episode.tokens.insert(episode.tokens.end(), tokens.begin(), tokens.end());
+  episode.is_sampled.resize(episode.completion_length(), false);
+  episode.stopped = false;
+  state.prefill_length = length;
+  return true;
+}
+
+Episode GenerationSession::release(SequenceId sequence) {
+  if (scheduler_.contains(sequence)) scheduler_.finish(sequence);
+  Episode episode = std::move(sequences_.at(sequence).episode);
+  sequences_.erase(sequence);
+  episode.tape_rows.resize(std::min(episode.tape_rows.size(), episode.tokens.size() - 1));
+  return episode;
+}
+
+int64_t GenerationSession::max_length(int64_t prompt_length) const {
+  const int64_t positions = setup_.model.config().learned_positions;
+  const int64_t length = prompt_length + setup_.options.max_completion_length;
+  return positions == 0 ? length : std::min(length, positions);
+}
+
+/// A completion's last token is never an input, so the cache does not hold it.
+int64_t GenerationSession::cached_completion_tokens() const {
+  const int64_t positions = setup_.model.config().learned_positions;
+  const int64_t tokens = setup_.options.max_completion_length - 1;
+  return positions == 0 ? tokens : std::min(tokens, positions);
+}
+
+int64_t GenerationSession::page_count(const std::vector<int64_t>& prompt_lengths) const {
+  const int64_t max_pages = setup_.limits.cache_bytes / (setup_.model.cache_bytes() * ops::page_tokens);
+  if (prompt_lengths.empty()) return max_pages;
+  return std::min(max_pages,
+                  Scheduler::pages_needed(prompt_lengths, setup_.options.num_generations,
+                                          setup_.limits.live_sequences, cached_completion_tokens()));
+}
+
+Tape* GenerationSession::reserve_tape(const std::vector<int64_t>& prompt_lengths, int64_t pages) const {
+  if (setup_.tape == nullptr) return nullptr;
+  const MemoryLimits& limits = setup_.limits;
+  int64_t rows = padding_tape_rows;
+  int64_t prompt_rows = 0;
+  int64_t prefill_rows = limits.micro_batch_tokens;
+  for (const int64_t length : prompt_lengths) {
+    rows += length + setup_.options.num_generations * std::max<int64_t>(max_length(length) - length - 1, 0);
+    prompt_rows += length;
+    prefill_rows = std::max(prefill_rows, length);
+  }
+  // A micro-batch of prompts holds its records beside the tape until it stores them.
+  prefill_rows = std::min(prefill_rows, prompt_rows);
+  const int64_t free_bytes = limits.cache_bytes - pages * ops::page_tokens * setup_.model.cache_bytes();
+  setup_.tape->reserve(setup_.model, rows,
+                       std::min(limits.tape_bytes, free_bytes / (rows + prefill_rows) * rows));
+  return setup_.tape->layers() > 0 ? setup_.tape : nullptr;
+}
+
+/// Runs prompts through the model and into the cache, and samples the first token of each of their sequences.
+void GenerationSession::prefill(PromptGroups groups) {
+  if (groups.empty()) return;
+  std::vector<Sequence> prompts;
+  std::vector<SequenceId> sequences;
+  std::vector<int64_t> offsets{0};
+  for (const std::vector<SequenceId>& group : groups) {
+    const Tokens& tokens = episode(group.front()).tokens;
+    prompts.push_back({.tokens = tokens, .outputs = {static_cast<int32_t>(tokens.size() - 1)}});
+    sequences.insert(sequences.end(), group.begin(), group.end());
+    offsets.push_back(std::ssize(sequences));
+  }
+  const Mesh& mesh = setup_.mesh;
+  std::vector<Range> parts = split_micro_batches(prompts, setup_.limits.micro_batch_tokens);
+  if (std::ssize(parts) < mesh.pipeline.size()) parts = split_evenly(prompts, mesh.pipeline.size());
+  std::erase_if(parts, [](Range part) { return part.size() == 0; });
+
+  std::vector<Batch> batches;
+  ops::SamplerOutput first_tokens;
+  run_on_all_stages(mesh, [&] {
+    for (const Range part : parts)
+      batches.push_back(prefill_batch(part.of(groups), part.of(std::span(prompts))));
+    first_tokens = empty_samples(setup_.model, /*steps=*/1, std::ssize(sequences));
+  });
+
+  const Model& model = setup_.model;
+  const Readout readout = [&](int64_t index, const Tensor& state) {
+    const Range part = parts[index];
+    const Tensor logits = model.heads().logits(model.context(batches[index]), state);
+    write_samples(first_tokens, /*step=*/0, {offsets[part.first], offsets[part.end]},
+                  sample_first_tokens(part.of(groups), logits));
+    return Tensor();
+  };
+  const auto run = [&] {
+    execute(prefill_program(model, mesh, std::ssize(batches), context_.taped_layers()),
+            {model, batches, readout, context_.tape, mesh.is_pipeline() ? &mesh : nullptr}, &setup_.profiler);
+  };
+  append_tokens(sequences, sample_on_last_stage(model, mesh, first_tokens, run));
+}
+
+Batch GenerationSession::prefill_batch(PromptGroups groups, std::span<const Sequence> prompts) {
+  const Packed packed = pack(prompts);
+  Batch batch = make_batch(setup_.model, packed);
+  std::vector<int64_t> slots;
+  std::vector<int64_t> rows;
+  for (size_t index = 0; index < groups.size(); ++index) {
+    const std::vector<int64_t> pages = scheduler_.pages(groups[index].front());
+    for (int64_t position = 0; position < std::ssize(packed.rows[index]); ++position) {
+      slots.push_back(pages[position / ops::page_tokens] * ops::page_tokens + position % ops::page_tokens);
+      rows.push_back(packed.rows[index][position]);
+    }
+  }
+  const at::Device device = setup_.model.device();
+  batch.paging = {
+      .cache = context_.cache, .slots = to_tensor(slots, device), .rows = to_tensor(rows, device)};
+  if (context_.tape) batch.tape_rows = assign_tape_rows(groups, packed);
+  return batch;
+}
+
+/// Gives tape rows to the packed prompts and to their longest completions, and returns the prompts' rows.
+Tensor GenerationSession::assign_tape_rows(PromptGroups groups, const Packed& packed) {
+  const int64_t first = std::exchange(next_tape_row_, next_tape_row_ + std::ssize(packed.tokens));
+  for (size_t index = 0; index < groups.size(); ++index) {
+    for (const SequenceId sequence : groups[index]) {
+      SequenceState& state = sequences_.at(sequence);
+      std::vector<int32_t>& rows = state.episode.tape_rows;
+      rows.clear();
+      for (const int32_t row : packed.rows[index]) rows.push_back(first + row);
+      while (std::ssize(rows) < state.max_length - 1) rows.push_back(next_tape_row_++);
+    }
+  }
+  if (next_tape_row_ > context_.tape->capacity()) {
+    // There are more prompts or turns than expected. Training will run the forward pass itself.
+    std::exchange(context_.tape, nullptr)->release();
+    decode_step_.reset();
+  }
+  return at::arange(first, first + std::ssize(packed.tokens),
+                    at::device(setup_.model.device()).dtype(at::kLong));
+}
+
+/// `logits` has a row for each group.
+ops::SamplerOutput GenerationSession::sample_first_tokens(PromptGroups groups, const Tensor& logits) const {
+  std::vector<DecodeRow> rows;
+  std::vector<int64_t> logit_rows;
+  std::vector<int64_t> keys;
+  std::vector<int64_t> positions;
+  for (int64_t index = 0; index < std::ssize(groups); ++index) {
+    for (const SequenceId sequence : groups[index]) {
+      const DecodeRow& row = rows.emplace_back(decode_row(sequence));
+      logit_rows.push_back(index);
+      keys.push_back(static_cast<int64_t>(row.key));
+      positions.push_back(std::ssize(row.tokens));
+    }
+  }
+  const at::Device device = setup_.model.device();
+  return ops::sample(setup_.model.backend(),
+                     {.logits = logits.index_select(0, to_tensor(logit_rows, device)),
+                      .keys = to_tensor(keys, device),
+                      .positions = to_tensor(positions, device),
+                      .seen = seen_tokens(context_, rows, std::ssize(rows))},
+                     context_.sampling);
+}
+
+void GenerationSession::decode() {
+  const std::vector<SequenceId> running = scheduler_.running();
+  if (running.empty()) return;
+  const int64_t steps_per_sync =
+      setup_.mesh.is_pipeline() ? pipeline_steps_per_sync : setup_.limits.steps_per_sync;
+  int64_t steps = setup_.on_token ? 1 : std::min(steps_per_sync, ops::page_tokens);
+  std::vector<DecodeRow> rows;
+  for (const SequenceId sequence : running) {
+    rows.push_back(decode_row(sequence));
+    steps = std::min(steps, sequences_.at(sequence).max_length - std::ssize(rows.back().tokens));
+  }
+  const int64_t table_width = scheduler_.table_width();
+  if (setup_.mesh.is_pipeline())
+    return append_tokens(running, pipeline_decode(context_, setup_.mesh, rows, table_width, steps));
+
+  // Decoding on a GPU is bound by kernel launches, so the batch is padded to a few sizes that each get a
+  // graph. MPS has no graphs.
+  const bool use_graph = setup_.options.cuda_graphs && steps_per_sync > 1 && !setup_.model.device().is_mps();
+  const auto padded_rows = static_cast<int64_t>(use_graph ? std::bit_ceil(running.size()) : running.size());
+  if (!decode_step_ || !decode_step_->has_shape(padded_rows, table_width))
+    decode_step_.emplace(context_, padded_rows, table_width, use_graph);
+  const Profiler::Span span = setup_.profiler.detail("decode");
+  append_tokens(running, decode_step_->run(rows, steps));
+}
+
+DecodeRow GenerationSession::decode_row(SequenceId sequence) const {
+  const SequenceState& state = sequences_.at(sequence);
+  const Episode& episode = state.episode;
+  return {.tokens = episode.tokens,
+          .prefill_length = state.prefill_length,
+          .key = state.key,
+          .pages = scheduler_.pages(sequence),
+          .tape_row = context_.tape ? episode.tape_rows[episode.tokens.size() - 1] : 0};
+}
+
+/// Reads tokens [steps, rows] from the device. Those that follow a sequence's end are dropped.
+void GenerationSession::append_tokens(const std::vector<SequenceId>& sequences,
+                                      const ops::SamplerOutput& sampled) {
+  const std::vector<Token> tokens = to_vector<Token>(sampled.tokens);
+  const std::vector<float> log_probs = to_vector<float>(sampled.log_probs);
+  const int64_t stride = sampled.tokens.size(1);
+  for (int64_t row = 0; row < std::ssize(sequences); ++row) {
+    for (int64_t index = row; index < std::ssize(tokens); index += stride) {
+      if (!append_token(sequences[row], tokens[index], log_probs[index])) break;
+    }
+  }
+}
+
+/// Returns whether the turn goes on.
+bool GenerationSession::append_token(SequenceId sequence, Token token, float log_prob) {
+  SequenceState& state = sequences_.at(sequence);
+  Episode& episode = state.episode;
+  episode.tokens.push_back(token);
+  episode.is_sampled.push_back(true);
+  episode.log_probs.push_back(log_prob);
+  episode.stopped = setup_.options.stop_token_ids.contains(token);
+  if (setup_.on_token) setup_.on_token(sequence, token);
+  if (!episode.stopped && std::ssize(episode.tokens) < state.max_length) return true;
+  scheduler_.finish(sequence);
+  finished_.push_back(sequence);
+  return false;
+}
+
+}  // namespace burnish

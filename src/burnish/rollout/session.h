@@ -1,0 +1,96 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "burnish/program/limits.h"
+#include "burnish/program/packing.h"
+#include "burnish/rollout/decode_step.h"
+#include "burnish/rollout/episode.h"
+#include "burnish/rollout/options.h"
+#include "burnish/rollout/scheduler.h"
+
+namespace burnish {
+
+/// What generation runs with. It refers to all of these, which must outlive it.
+struct GenerationSetup {
+  const Model& model;
+  const GenerationOptions& options;
+  const MemoryLimits& limits;
+  Profiler& profiler;
+  Tape* tape = nullptr;  ///< To be filled with the activations. A pipeline cannot fill one.
+  Mesh mesh;
+  std::function<void(SequenceId, Token)> on_token;  ///< Called with each token as it is sampled.
+};
+
+/// Generates on one replica with continuous batching. It owns the KV cache and the CUDA graph of a decode
+/// step. The weights must be unsharded and must not change while it has sequences. All stages of a pipeline
+/// make the same calls.
+///
+/// A sequence goes through `add`, then `step` until its turn is finished, then `extend` for another turn or
+/// `release`. Its tokens depend only on its key and the tokens before them, not on the rest of the batch.
+class GenerationSession {
+ public:
+  /// The cache and the tape are sized for `num_generations` samples of prompts of these lengths. With none,
+  /// the cache takes all the memory that the limits give it. If the tape overflows, it is released.
+  explicit GenerationSession(GenerationSetup setup, const std::vector<int64_t>& expected_prompt_lengths = {});
+  GenerationSession(const GenerationSession&) = delete;
+  GenerationSession& operator=(const GenerationSession&) = delete;
+
+  /// Adds a sequence for each random key, and returns their ids, which count up from 0. They share one
+  /// prefill of the prompt and its pages.
+  std::vector<SequenceId> add(const Tokens& prompt, const std::vector<RandomKey>& keys);
+
+  bool has_unfinished() const { return !scheduler_.empty(); }
+
+  /// Prefills the prompts that fit, and decodes at least one token of each running sequence. Returns the
+  /// sequences whose turn finished, at a stop token or at the length limit. Their pages are freed.
+  std::vector<SequenceId> step();
+
+  /// Inserts tokens after a finished turn and starts another, which prefills the episode so far. Inserted
+  /// tokens count towards `max_completion_length`. If that leaves no room to sample, it changes nothing and
+  /// returns false.
+  bool extend(SequenceId sequence, const Tokens& tokens);
+
+  const Episode& episode(SequenceId sequence) const { return sequences_.at(sequence).episode; }
+
+  /// Removes a sequence, finished or not, and returns its episode.
+  Episode release(SequenceId sequence);
+
+ private:
+  struct SequenceState {
+    Episode episode;
+    RandomKey key = 0;
+    int64_t prefill_length = 0;  ///< The tokens before the present turn.
+    int64_t max_length = 0;      ///< Of the prompt and the completion together.
+  };
+
+  /// For each prompt of a prefill, the sequences that share it.
+  using PromptGroups = std::span<const std::vector<SequenceId>>;
+
+  int64_t max_length(int64_t prompt_length) const;
+  int64_t cached_completion_tokens() const;
+  int64_t page_count(const std::vector<int64_t>& prompt_lengths) const;
+  Tape* reserve_tape(const std::vector<int64_t>& prompt_lengths, int64_t pages) const;
+
+  void prefill(PromptGroups groups);
+  Batch prefill_batch(PromptGroups groups, std::span<const Sequence> prompts);
+  Tensor assign_tape_rows(PromptGroups groups, const Packed& packed);
+  ops::SamplerOutput sample_first_tokens(PromptGroups groups, const Tensor& logits) const;
+  void decode();
+
+  DecodeRow decode_row(SequenceId sequence) const;
+  void append_tokens(const std::vector<SequenceId>& sequences, const ops::SamplerOutput& sampled);
+  bool append_token(SequenceId sequence, Token token, float log_prob);
+
+  GenerationSetup setup_;
+  DecodeContext context_;
+  Scheduler scheduler_;
+  std::optional<DecodeStep> decode_step_;
+  std::map<SequenceId, SequenceState> sequences_;
+  std::vector<SequenceId> finished_;
+  SequenceId next_id_ = 0;
+  int64_t next_tape_row_;
+};
+
+}  // namespace burnish

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <span>
+
+#include "burnish/core/profiler.h"
+#include "burnish/program/planner.h"
+#include "burnish/train/loss.h"
+
+namespace burnish {
+
+enum class Mode { train, evaluate };
+
+/// A pass's results, on the device.
+struct ModelOutput {
+  Tensor loss;
+  TokenOutputs outputs;
+};
+
+/// Runs any number of sequences through a model, in micro-batches, without reading from the device. All ranks
+/// of the mesh make each call with the same sequences, and get the same result. A tape must have been filled
+/// with the model's present weights.
+class ModelRunner {
+ public:
+  ModelRunner(MemoryLimits& limits, Profiler& profiler, Mesh mesh = {})
+      : limits_(limits), profiler_(profiler), mesh_(std::move(mesh)) {}
+
+  /// A forward pass.
+  TokenOutputs score(const Model& model, std::span<const Sequence> sequences, float temperature = 1);
+
+  /// A forward pass that skips the language head, and returns `TokenOutputs::values`.
+  Tensor values(const Model& model, std::span<const Sequence> sequences, Tape* tape = nullptr);
+
+  /// Computes the loss. In `Mode::train` it also adds the loss's gradients to the model's.
+  ModelOutput run(const Model& model, std::span<const Sequence> sequences, const Loss& loss, Mode mode,
+                  Tape* tape = nullptr);
+
+  /// Runs `work`, and retries it with lower limits while it runs out of memory. The calls above use this
+  /// themselves. A retry zeroes the gradients of `trained`, so they must also be zero at the start.
+  void retry_on_oom(const std::function<void()>& work, const Model* trained = nullptr);
+
+  /// Dropout masks depend on this key, and on the number of training passes since it was set.
+  void set_dropout_key(RandomKey key) { dropout_key_ = key; }
+
+  /// The tape for generation to fill. Running out of memory releases it.
+  Tape& tape() { return tape_; }
+
+  const MemoryLimits& limits() const { return limits_; }
+  Profiler& profiler() const { return profiler_; }
+  const Mesh& mesh() const { return mesh_; }
+
+ private:
+  ModelOutput run_pass(const Model& model, PassRequest request, const Loss& loss, bool uses_language_head);
+
+  MemoryLimits& limits_;
+  Profiler& profiler_;
+  Mesh mesh_;
+  Tape tape_;
+  RandomKey dropout_key_ = 0;
+  bool is_retrying_ = false;
+};
+
+}  // namespace burnish

@@ -21,7 +21,7 @@ from burnish.notices import printable
 class EvalArguments(Options):
     """Options of the eval command, which can read the YAML file of a training command."""
 
-    passes_over: ClassVar[tuple[type, ...]] = (*TRAINER_CONFIGS, ModelConfig, LaunchArguments)
+    ignores_options_of: ClassVar[tuple[type, ...]] = (*TRAINER_CONFIGS, ModelConfig, LaunchArguments)
 
     model_name_or_path: str | None = option(
         None, "A hub id, or a model's or an adapter's folder.", also=["model"]

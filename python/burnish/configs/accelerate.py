@@ -1,4 +1,4 @@
-"""Reads Accelerate's launch files and environment variables as the options that say the same."""
+"""Translates Accelerate's launch files and environment variables into Burnish's options."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from burnish.errors import BurnishError
 
 PRECISIONS = ("no", "false", "bf16", "fp16")  # These differ from the trainer's own only in rounding.
 _WHOLE, _KEEPS_WEIGHTS = "full_shard", "shard_grad_op"
-# The names that TRL's command takes in place of a file. Those for several processes ask for eight.
+# TRL's command accepts these names in place of a file. The multi-process ones ask for eight processes.
 _NAMED: Mapping[str, Mapping[str, Any]] = {
     "single_gpu": {},
     "multi_gpu": {"num_processes": 8},
@@ -32,13 +32,13 @@ _FILE_KEYS = (
     *_RENAMED,
     *("distributed_type", "use_cpu", "gpu_ids", "mixed_precision"),
     *("fsdp_config", "deepspeed_config", "parallelism_config"),
-    # These say how processes start or compile, or apply only to a type or precision that is refused.
+    # These only affect how processes start or compile, or apply to a type or precision that is refused.
     *("compute_environment", "debug", "rdzv_backend", "same_network", "main_training_function"),
     *("enable_cpu_affinity", "mpirun_config", "command_file", "commands", "dynamo_config", "dynamo_backend"),
     *("ipex_config", "fp16", "fp8_config", "megatron_lm_config", "downcast_bf16"),
     *("tpu_name", "tpu_zone", "tpu_use_cluster", "tpu_use_sudo", "tpu_vm", "tpu_env"),
 )
-# The keys of deepspeed_config that are read, and the variable that `accelerate launch` puts each in.
+# This maps each key of deepspeed_config that is read to the variable that `accelerate launch` puts it in.
 _DEEPSPEED_VARIABLES = {
     "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",
     "offload_optimizer_device": "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE",
@@ -62,7 +62,7 @@ _SWITCHES = ("CPU", "FSDP", "DEEPSPEED", "PARALLELISM_CONFIG", "IPEX", "XPU", "M
 
 
 def implied_options(name: str) -> dict[str, Any]:
-    """`name` is a file, or one of TRL's names for one."""
+    """Returns the options that a launch file sets. `name` is a file, or one of TRL's names for one."""
     if not Path(name).expanduser().is_file():
         if name not in _NAMED:
             raise BurnishError(
@@ -80,7 +80,7 @@ def implied_options(name: str) -> dict[str, Any]:
 
 
 def environment_options(environment: Mapping[str, str]) -> dict[str, Any]:
-    """The options that `accelerate launch` has asked for. Raises if it asked for what Burnish lacks."""
+    """Returns the options that `accelerate launch` asked for, or raises if one is not supported."""
     switches = [
         name.removeprefix("ACCELERATE_USE_")
         for name in environment
@@ -160,7 +160,7 @@ def _from_deepspeed(section: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"zero_stage must be 0, 1, 2 or 3, but is {stage}")
     offloads = "offload_optimizer_device" in section or "offload_param_device" in section
     options: dict[str, Any] = {"fsdp": _STAGES[stage] + (" offload" if offloads else "")}
-    # `accelerate config` offers 1 for both, as does the trainer, so that value asks for nothing.
+    # `accelerate config` defaults to 1 for both, as the trainer does, so that value overrides nothing.
     for key, option, hint in (
         ("gradient_accumulation_steps", "gradient_accumulation_steps", int),
         ("gradient_clipping", "max_grad_norm", float),

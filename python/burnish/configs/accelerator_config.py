@@ -1,4 +1,4 @@
-"""What transformers' `accelerator_config` asks for."""
+"""Reads transformers' `accelerator_config`."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ _ACCUMULATION_KEYS = ("num_steps", "sync_each_batch", "sync_with_dataloader", "a
 
 
 def as_mapping(config: Any) -> Any:
-    """transformers' own object becomes the fields that differ from their defaults, or None."""
+    """Converts transformers' own object to its non-default fields, or to None if it has none."""
     if not dataclasses.is_dataclass(config) or isinstance(config, type):
         return config
     pairs = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
@@ -21,7 +21,7 @@ def as_mapping(config: Any) -> Any:
 
 @dataclass(frozen=True)
 class AcceleratorConfig:
-    """Every rank reads each whole batch and takes its share, so no row is ever repeated or sent."""
+    """The parsed settings. Every rank reads each whole batch, so rows are never repeated or dispatched."""
 
     split_batches: bool = False
     use_seedable_sampler: bool = True
@@ -43,7 +43,7 @@ class AcceleratorConfig:
         return cls(**{key: _typed(key, value, hints[key]) for key, value in given.items()})
 
     def options(self) -> dict[str, Any]:
-        """The trainer's options that this sets. A Trainer of transformers leaves num_steps at 1."""
+        """Returns the trainer's options that this sets. transformers' Trainer leaves num_steps at 1."""
         steps = _typed("num_steps", (self.gradient_accumulation_kwargs or {}).get("num_steps"), int | None)
         return {} if steps in (None, 1) else {"gradient_accumulation_steps": steps}
 

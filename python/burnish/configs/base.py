@@ -1,4 +1,4 @@
-"""What every dataclass of options does: takes other names, checks names and types, refuses what we lack."""
+"""The base of all option dataclasses, which handles aliases, checks types and refuses what is unsupported."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from burnish.redaction import redacted
 
 
 class OptionsError(BurnishError):
-    """Every mistake found in a set of options."""
+    """One error that lists every mistake found in a set of options."""
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -30,7 +30,7 @@ class OptionsError(BurnishError):
 
 def unknown_option(name: str, known: Iterable[str], where: str) -> str:
     def likeness(other: str) -> float:
-        # A shared start counts extra: lora_rank means lora_r, not local_rank.
+        # A common prefix counts extra, so that lora_rank suggests lora_r and not local_rank.
         return difflib.SequenceMatcher(None, name, other).ratio() + 0.1 * other.startswith(name[:4])
 
     nearest = max(known, key=likeness, default=None)
@@ -38,7 +38,7 @@ def unknown_option(name: str, known: Iterable[str], where: str) -> str:
 
 
 def _is_misspelling(name: str, option: str) -> bool:
-    """Apart from letter case and underscores, at most two letters are added or missing."""
+    """Whether the names differ by at most two letters, ignoring letter case and underscores."""
     typed, meant = (each.lower().replace("_", "") for each in (name, option))
     shared = sum(block.size for block in difflib.SequenceMatcher(None, typed, meant).get_matching_blocks())
     most = 2 if len(meant) > 4 or sorted(typed) == sorted(meant) else 1  # `best` is not a misspelt `beta`.
@@ -53,8 +53,8 @@ def _could_take(declared: Declaration, value: Any) -> bool:
     return False
 
 
-class _TakesOtherNames(type):
-    """Works on the keywords before `__init__`, which `@dataclass` writes anew for each subclass."""
+class _ResolvesAliases(type):
+    """Resolves aliases in the keywords before `__init__`, which `@dataclass` rewrites for each subclass."""
 
     def __call__(cls, *positional: Any, **given: Any) -> Any:
         parameters, others = cls.__signature__.parameters, other_names(cls)
@@ -62,7 +62,7 @@ class _TakesOtherNames(type):
         values = {
             name: given[name] for name in given if name in parameters or (takes_any and name not in others)
         }
-        # `dataclasses.replace` names every field, and only the other name is then the caller's own.
+        # `dataclasses.replace` passes every field, so then only the alias comes from the caller.
         chosen = {} if values.keys() == parameters.keys() else dict(values)
         problems = []
         for name in [name for name in given if name not in values]:
@@ -88,23 +88,23 @@ class _TakesOtherNames(type):
 
 
 @dataclasses.dataclass
-class Options(metaclass=_TakesOtherNames):
+class Options(metaclass=_ResolvesAliases):
     """The base of every dataclass of options."""
 
     _noticed = frozenset[str]()
-    # Attributes that are not options and were assigned after construction. None during construction.
+    # These attributes are not options, and were assigned after construction. It is None during construction.
     _assigned = cast(tuple[str, ...] | None, None)
 
     def __post_init__(self) -> None:
         self._check()
 
-    def validate(self, *beside: "Options") -> None:
-        """Checks the options again, as they may have changed.
+    def validate(self, *others: "Options") -> None:
+        """Checks the options again, since they may have changed.
 
-        One notice lists those that have no effect, here and in `beside`, unless it has already been given.
+        One notice lists the options that have no effect, here and in `others`. It is given only once.
         """
         self._check()
-        names = [name for options in (self, *beside) for name in options.without_effect()]
+        names = [name for options in (self, *others) for name in options.without_effect()]
         if not self._noticed.issuperset(names):
             notice(f"these options have no effect here: {', '.join(names)}")
             self._noticed = frozenset(names)
@@ -117,7 +117,7 @@ class Options(metaclass=_TakesOtherNames):
         ] + list(self._assigned or ())
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field as JSON values, for logs: secrets are hidden."""
+        """Returns every field as a JSON value for logging, with secrets hidden."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return dict(redacted(json.loads(json.dumps(values, default=str))))
 
@@ -126,12 +126,12 @@ class Options(metaclass=_TakesOtherNames):
         return {name: values[name] for name in declared if declared[name].help.use is Use.ENGINE}
 
     def honoured_values(self) -> dict[str, Any]:
-        """Those of `to_dict` that have an effect."""
+        """Returns the entries of `to_dict` that have an effect."""
         declared, values = declarations(type(self)), self.to_dict()
         return {name: values[name] for name in declared if declared[name].help.honoured}
 
     def __str__(self) -> str:
-        """As scripts log it: likewise with no token."""
+        """Formats the options for a script's log, with secrets hidden."""
         values = ", ".join(f"{name}={value!r}" for name, value in self.to_dict().items())
         return f"{type(self).__name__}({values})"
 
@@ -139,10 +139,10 @@ class Options(metaclass=_TakesOtherNames):
         return json.dumps(self.to_dict(), indent=2)
 
     def _normalize(self) -> None:
-        """Rewrites the several spellings of a value as one, before types are checked."""
+        """Converts the alternative spellings of a value to one form, before types are checked."""
 
     def _problems(self) -> list[str]:
-        """Mistakes in values that the engine never sees, once the types are right."""
+        """Returns the mistakes in values that the engine never sees. The types have been checked."""
         return []
 
     def _check(self) -> None:
@@ -188,7 +188,7 @@ class Options(metaclass=_TakesOtherNames):
                 )
         self._assigned = (*(self._assigned or ()), name)
 
-    # Hidden from type checkers, which would otherwise accept any attribute.
+    # These methods are hidden from type checkers, which would otherwise accept any attribute.
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):

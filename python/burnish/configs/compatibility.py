@@ -1,4 +1,4 @@
-"""Options of TRL and transformers that Burnish knows by name only: they have no effect, or are refused."""
+"""The options of TRL and transformers that Burnish recognises, but either ignores or refuses."""
 
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
@@ -10,7 +10,7 @@ from burnish.configs.declare import inert, inert_if, refused
 from burnish.ranks import current_launch
 
 _OTHER_PARALLELISM = "run DeepSpeed, or tensor or context parallelism: use fsdp or pipeline_parallel_degree"
-# transformers' key-value caches that hold the keys and values exactly.
+# These KV caches of transformers hold the keys and values exactly.
 _EXACT_CACHES = (
     *("dynamic", "dynamic_full", "static", "paged", "sliding_window", "hybrid", "hybrid_chunked"),
     *("offloaded", "offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked"),
@@ -39,7 +39,7 @@ class TrainerCompatibility(Options):
     deepspeed: dict[str, Any] | str | None = refused(None, _OTHER_PARALLELISM)
     parallelism_config: Any = refused(None, _OTHER_PARALLELISM)
 
-    # How transformers computes. The engine has its own kernels and memory plan, and no float16.
+    # These control how transformers computes. The engine has its own kernels and memory plan, and no float16.
     fp16: bool = inert(False)
     fp16_full_eval: bool = inert(False)
     bf16_full_eval: bool = inert(False)
@@ -57,7 +57,7 @@ class TrainerCompatibility(Options):
     pad_to_multiple_of: int | str | None = inert("auto")
     router_aux_loss_coef: float | None = inert(None)
 
-    # How it loads rows.
+    # These control how transformers loads rows.
     dataloader_num_workers: int = inert(0)
     dataloader_pin_memory: bool = inert(True)
     dataloader_in_order: bool = inert(True)
@@ -68,7 +68,7 @@ class TrainerCompatibility(Options):
     remove_unused_columns: bool = inert(True)
     label_names: list[str] | None = inert(None)
 
-    # How it logs, and gathers predictions.
+    # These control how transformers logs and gathers predictions.
     log_level: str = inert("passive")
     log_level_replica: str = inert("warning")
     logging_nan_inf_filter: bool = inert(True)
@@ -84,11 +84,11 @@ class TrainerCompatibility(Options):
     eval_accumulation_steps: int | None = inert(None)
     include_for_metrics: list[str] = inert([])
 
-    # What Burnish always does.
+    # Burnish always does these.
     enable_jit_checkpoint: bool = inert(False)
     restore_callback_states_from_checkpoint: bool = inert(False)
 
-    # How it runs on several devices. Here the first rank saves and logs, and every mean is over all ranks.
+    # These control distributed runs. Here rank 0 saves and logs, and every mean is over all ranks.
     save_on_each_node: bool = inert_if(
         False,
         "on one machine",
@@ -109,7 +109,7 @@ class TrainerCompatibility(Options):
     ddp_backend: str | None = inert(None)
     local_rank: int = inert(-1)
 
-    # Gone from TRL and transformers, but still in scripts.
+    # TRL and transformers have removed these, but scripts still use them.
     include_tokens_per_second: bool = inert(False)
     use_liger: bool = inert(False)
     use_liger_loss: bool = inert(False)
@@ -124,7 +124,7 @@ class TrainerCompatibility(Options):
 
 @dataclass(kw_only=True)
 class GenerationCompatibility(Options):
-    """The engine generates on the training weights, so there is no other generator to choose or tune."""
+    """Options for other generation back ends. The engine generates with the training weights instead."""
 
     vllm_structured_outputs_regex: str | None = refused(None, "constrain generation")
     vllm_guided_decoding_regex: str | None = refused(None, "constrain generation")
@@ -154,7 +154,7 @@ class GenerationCompatibility(Options):
     log_multimodal: bool = inert(True)
     log_unique_prompts: bool = inert(False)
 
-    # Gone from TRL, but still in scripts.
+    # TRL has removed these, but scripts still use them.
     vllm_device: str | None = inert(None)
     vllm_dtype: str | None = inert(None)
     vllm_max_model_len: int | None = _vllm_length()

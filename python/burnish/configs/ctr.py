@@ -19,9 +19,11 @@ _SIZES = ("device_memory", "host_memory")
 class TableConfig(Options):
     """Options of a sparse table, which are also the keywords of `SparseTable`."""
 
-    pooling: str = engine("sum", "How a bag's vectors become one: sum or mean.", group="table")
+    pooling: str = engine("sum", "How a bag's vectors are pooled: sum or mean.", group="table")
     seed: int = engine(42, "Seeds new rows and weights, and the order of the examples.", group="table")
-    initial_range: float = engine(0.01, "A new vector is uniform within this of 0.", group="table")
+    initial_range: float = engine(
+        0.01, "New vectors are drawn uniformly between minus and plus this value.", group="table"
+    )
 
     sparse_optimizer: str = engine(
         "rowwise_adagrad",
@@ -31,40 +33,41 @@ class TableConfig(Options):
     sparse_learning_rate: float = engine(0.05, "The rows' learning rate.", group="table")
     first_order_learning_rate: float | None = engine(
         None,
-        "That of first-order weights. Unset: the same; 6 times it in a click model with rowwise_adagrad.",
+        "The learning rate of first-order weights. Unset: the same, or 6 times it in a click model with "
+        "rowwise_adagrad.",
         group="table",
     )
     gradient_reduction: str = engine(
         "sum",
-        "A key's gradient over its occurrences in a step: sum, as in PyTorch, or mean, as in Paddle.",
+        "How a key's gradients in one step combine: sum, as in PyTorch, or mean, as in Paddle.",
         group="table",
     )
     initial_g2sum: float = engine(3.0, "G0 in Paddle's Adagrad rules.", group="table")
-    sparse_beta1: float = engine(0.9, "Decay of the Adam rules' mean gradient.", group="table")
-    sparse_beta2: float = engine(0.999, "Decay of their mean squared gradient.", group="table")
+    sparse_beta1: float = engine(0.9, "The Adam rules' decay of the mean gradient.", group="table")
+    sparse_beta2: float = engine(0.999, "The Adam rules' decay of the mean squared gradient.", group="table")
     sparse_epsilon: float | None = engine(
         None,
         "The epsilon of the Adam rules and rowwise_adagrad. Unset: 1e-8; 1 in a click model with the latter.",
         group="table",
     )
     sparse_weight_decay: float = engine(
-        0.0, "This much of a row is added to its gradient at each of its updates.", group="table"
+        0.0, "This fraction of a row is added to its gradient at each of its updates.", group="table"
     )
     weight_bound: float | None = engine(
-        None, "Weights are clamped within this of 0 after each update.", group="table"
+        None, "Weights are clamped between minus and plus this value after each update.", group="table"
     )
 
     admission_threshold: float = engine(
         0.0, "The score at which a row gets its vector. Paddle's default is 10.", group="table"
     )
     nonclick_weight: float = engine(0.1, "What a show with no click adds to a row's score.", group="table")
-    click_weight: float = engine(1.0, "What a click adds to it.", group="table")
+    click_weight: float = engine(1.0, "What a click adds to a row's score.", group="table")
     show_click_decay: float = engine(0.98, "A shrink multiplies shows and clicks by this.", group="table")
     delete_threshold: float = engine(0.8, "A shrink deletes the rows with a lower score.", group="table")
     delete_after_unseen_days: int = engine(
-        30, "It also deletes those unseen for more shrinks than this.", group="table", cpp_type="int"
+        30, "A shrink also deletes the rows unseen for more shrinks than this.", group="table", cpp_type="int"
     )
-    base_threshold: float = engine(1.5, "The least score of an exported row.", group="table")
+    base_threshold: float = engine(1.5, "The lowest score of an exported row.", group="table")
     delta_threshold: float = engine(
         0.25, "The score that an exported row must gain to be in a delta.", group="table"
     )
@@ -73,15 +76,18 @@ class TableConfig(Options):
     )
     cache_rate: float = engine(
         0.00055,
-        "The share of rows, the most shown, that a cache model may hold.",
+        "The fraction of rows, the most shown first, that a cache model may hold.",
         group="table",
         cpp_type="double",
     )
 
-    pass_steps: int = engine(32, "Batches whose rows are on the device together.", group="table")
+    pass_steps: int = engine(
+        32, "The number of batches in a pass, whose rows are on the device together.", group="table"
+    )
     device_memory: int | str | None = engine(
         None,
-        "Most bytes of a pass's rows on a rank; a larger pass is split. Unset: a quarter of the device.",
+        "The maximum bytes of a pass's rows on a rank; a larger pass is split. Unset: a quarter of the "
+        "device.",
         group="table",
     )
     host_memory: int | str | None = engine(
@@ -98,11 +104,11 @@ class TableConfig(Options):
         True, "Read the next pass, and fetch its rows, while this one trains.", group="table"
     )
     use_fused_kernels: bool = engine(
-        True, "False runs each operator's plain definition in place of its kernel.", group="table"
+        True, "False runs each operator's plain ATen definition in place of its fused kernel.", group="table"
     )
 
     def engine_options(self) -> dict[str, Any]:
-        """The options that the engine reads, as JSON values."""
+        """Returns the options that the engine reads, as JSON values."""
         self._check()
         values = self._engine_values()
         values["disk_path"] = self.disk_path and os.path.expanduser(self.disk_path)
@@ -120,7 +126,7 @@ class TableConfig(Options):
 
 @dataclass
 class CTRConfig(TableConfig):
-    """Options of a click model and its run, beside those of its table."""
+    """Options of a click model and its run, in addition to those of its table."""
 
     model: str = engine("deepfm", "lr, fm, dnn, deepfm or dcnv2.")
     model_name_or_path: list[str] | None = option(
@@ -132,10 +138,12 @@ class CTRConfig(TableConfig):
     )
 
     dataset_name: str | None = option(
-        None, "A file or a folder to train on, or `generated` for made-up clicks."
+        None, "A file or a folder to train on, or `generated` for synthetic clicks."
     )
     eval_dataset_name: str | None = option(None, "One to evaluate on.")
-    predict_dataset_name: str | None = option(None, "One whose rows get a line each in predictions.csv.")
+    predict_dataset_name: str | None = option(
+        None, "A dataset to predict. Each of its rows gets a line in predictions.csv."
+    )
     dataset_format: Format | None = option(
         None, "csv, tsv, parquet, criteo, slot_counts, slot_key or key_slot. Unset: as the first file shows."
     )
@@ -160,12 +168,12 @@ class CTRConfig(TableConfig):
     slot_widths: dict[str, int] | None = option(None, "Other widths for some columns, as in user=32 hour=4.")
     hidden_sizes: list[int] = engine([128, 64], "The network's layers.")
     cross_layers: int = engine(2, "dcnv2's cross layers.")
-    learning_rate: float = engine(1e-3, "AdamW's, for the dense part.")
+    learning_rate: float = engine(1e-3, "AdamW's learning rate, for the dense weights.")
     weight_decay: float = engine(0.0, "AdamW's decoupled decay.")
 
     per_device_train_batch_size: int = engine(256, "Examples in a step, on each rank.")
     per_device_eval_batch_size: int | None = engine(
-        None, "Those in a batch of evaluation or prediction. Unset: as many."
+        None, "Examples in a batch of evaluation or prediction. Unset: as in training."
     )
     num_train_epochs: int = engine(1, "Passes over the training rows.")
     max_steps: int = engine(-1, "If positive, the number of steps, in place of num_train_epochs.")
@@ -178,22 +186,25 @@ class CTRConfig(TableConfig):
     eval_steps: int = engine(0, "Steps between evaluations, if not 0. The command also evaluates at the end.")
     save_steps: int = engine(10000, "Steps between checkpoints, if not 0.")
     save_strategy: Literal["steps", "no"] = option(
-        "steps", "steps also saves at the end; no saves only at a stop or at a fault in the data."
+        "steps",
+        "With steps, the run also saves at the end. With no, it saves only on a stop signal or a data error.",
     )
     save_total_limit: int | None = option(2, "Keep only this many checkpoints. Unset: all.")
     shrink_steps: int = engine(
-        0, "Steps between shrinks, if not 0. The end of a day's folder also brings one."
+        0, "Steps between shrinks, if not 0. The end of a day's folder also causes one."
     )
-    export_steps: int = engine(0, "Steps between exports, if not 0. Each shrink is followed by a base.")
+    export_steps: int = engine(
+        0, "Steps between exports, if not 0. Each shrink is followed by a base export."
+    )
     save_cache_model: bool = option(False, "Export the hottest rows at the end.")
     resume_from_checkpoint: Literal[True, False] | str | None = option(
-        None, "A checkpoint's folder to go on from, or true for the newest whole one in output_dir, if any."
+        None, "A checkpoint's folder to resume from, or true for the newest valid one in output_dir, if any."
     )
     allow_dataset_change: bool = option(
         False, "Resume at the checkpoint's position in the data even if the rows differ."
     )
     overwrite_output_dir: bool = option(
-        False, "Set aside the run that output_dir holds, in its previous-runs folder, and start afresh."
+        False, "Move the run that output_dir holds to its previous-runs folder, and start afresh."
     )
     use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.")
     ddp_timeout: int = option(1800, "Seconds that a rank waits for the others.")
@@ -211,7 +222,7 @@ class CTRConfig(TableConfig):
 
     def _normalize(self) -> None:
         self.resume_from_checkpoint = as_switch(self.resume_from_checkpoint)
-        if as_switch(self.save_strategy) is False:  # YAML reads `no` so.
+        if as_switch(self.save_strategy) is False:  # YAML reads `no` as false.
             self.save_strategy = "no"
 
     def _problems(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""How an option is declared: once, as a dataclass field, with its help and what Burnish does with it."""
+"""Declares an option once, as a dataclass field with its help and what Burnish does with it."""
 
 import dataclasses
 import enum
@@ -18,16 +18,17 @@ class Use(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Condition:
-    """When an option has no effect. `holds` takes its value and its config."""
+    """A condition under which an option has no effect. `holds` takes its value and its config."""
 
     text: str
     holds: Callable[[Any, Any], bool]
 
 
 class Help(str):
-    """An option's help, carrying the rest of its declaration.
+    """An option's help text, which also carries the rest of its declaration.
 
-    transformers' `HfArgumentParser` hands a field's whole metadata to argparse, so no other key may go there.
+    transformers' `HfArgumentParser` passes a field's whole metadata to argparse, so no other key may go
+    there.
     """
 
     use: Use
@@ -53,7 +54,7 @@ class Help(str):
         return self.use in (Use.ENGINE, Use.PYTHON)
 
     def without_secret(self, error: ValueError) -> str:
-        """The message of an error from `conform`, which ends with the value."""
+        """Returns the message of an error from `conform`, without the value if that is a secret."""
         return str(error).partition(", but is ")[0] if self.secret else str(error)
 
 
@@ -109,7 +110,7 @@ class Declaration:
     owner: type
 
     def is_set(self, value: Any) -> bool:
-        """Whether `value` asks for something. Scripts write "off" as None, False or an empty value."""
+        """Whether `value` turns something on. Scripts write "off" as None, False or an empty value."""
         if value is None or value == self.default:
             return False
         return bool(self.default or value) or isinstance(value, float)
@@ -120,7 +121,7 @@ def default_of(field: dataclasses.Field[Any]) -> Any:
 
 
 def declarations(cls: Any) -> dict[str, Declaration]:
-    """Burnish's options in a dataclass. A subclass that gives one a new default need not declare it again."""
+    """Returns the options of a dataclass. A subclass may change a default without declaring it again."""
     found = {}
     for owner in reversed(cls.__mro__):
         for name, hint in inspect.get_annotations(owner).items():
@@ -131,7 +132,7 @@ def declarations(cls: Any) -> dict[str, Declaration]:
 
 
 def other_names(cls: Any) -> dict[str, str]:
-    """The option that each other name stands for. A name that a subclass makes a field is that field's."""
+    """Maps each alias to its option. An alias that a subclass makes a field belongs to that field."""
     return {
         other: name
         for name, declaration in declarations(cls).items()

@@ -1,4 +1,4 @@
-"""The options of an evaluation. Those that training also has are declared there."""
+"""The options of `burnish eval`. Those that training also has are declared with the trainers' options."""
 
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
@@ -30,11 +30,11 @@ class EvalConfig(Options):
     pass_at: list[int] | None = option(
         None, "Each k of pass@k. Unset: the powers of 2 below num_generations, and that number."
     )
-    pass_threshold: float = option(1.0, "The lowest reward that passes.")
-    confidence: float = option(0.95, "The level of the intervals.")
+    pass_threshold: float = option(1.0, "The lowest reward that counts as a pass.")
+    confidence: float = option(0.95, "The confidence level of the intervals.")
     per_device_eval_batch_size: int = option(128, "Completions in a batch. The samples depend on it.")
     max_completion_length: int = option(
-        512, "Most tokens in a completion.", also=["max_new_tokens", "response_length"]
+        512, "The maximum number of tokens in a completion.", also=["max_new_tokens", "response_length"]
     )
     seed: int = option(42, "Seeds sampling.")
     use_cpu: bool = option(False, "Run on the CPU even where there is a GPU.", also=["no_cuda"])
@@ -59,13 +59,13 @@ class EvalConfig(Options):
     trust_remote_code: bool = _as_in_training("trust_remote_code")
 
     @property
-    def tries(self) -> list[int]:
+    def pass_at_values(self) -> list[int]:
         """Each k of pass@k, in order."""
         usual = [*(2**power for power in range(self.num_generations.bit_length())), self.num_generations]
         return sorted(set(self.pass_at or usual))
 
     def rollout_config(self) -> GRPOConfig:
-        """The config of a trainer that would read, sample and score prompts in the same way."""
+        """Returns the config of a trainer that would read, sample and score prompts in the same way."""
         values = {name: getattr(self, name) for name in declarations(EvalConfig) if name in _TRAINING}
         if self.temperature is None:
             values["temperature"] = float(self.num_generations > 1)

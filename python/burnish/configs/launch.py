@@ -13,26 +13,28 @@ _NOT_FOR_TORCHRUN = ("num_processes", "accelerate_config", "multi_gpu")
 
 @dataclass
 class LaunchArguments(Options):
-    """Given more than one process, a training command has torchrun start them."""
+    """Options with which a training command has torchrun start several processes."""
 
     nproc_per_node: int | Literal["gpu", "auto"] | None = option(
-        None, "Processes on each machine: a number, or gpu for one a GPU. Unset: 1."
+        None, "Processes on each machine: a number, or gpu for one per GPU. Unset: 1."
     )
     nnodes: int = option(1, "Machines in the run.", also=["num_machines"])
     num_processes: int | None = option(None, "Processes on all machines, in place of nproc_per_node.")
     node_rank: int | None = option(None, "This machine's number, from 0.", also=["machine_rank"])
     master_addr: str | None = option(None, "The address of machine 0.", also=["main_process_ip"])
     master_port: int | None = option(None, "Its port.", also=["main_process_port"])
-    rdzv_backend: str | None = option(None, "Another way for the machines to meet, such as c10d.")
-    rdzv_endpoint: str | None = option(None, "Where they then meet, as host:port.")
-    rdzv_id: str | None = option(None, "The name under which they meet.")
-    max_restarts: int | None = option(None, "Times that the processes are started again after a failure.")
-    rdzv_conf: str | None = option(None, "Settings of that meeting, as key=value,key=value.")
-    local_addr: str | None = option(None, "The address that this machine gives there.")
+    rdzv_backend: str | None = option(None, "The rendezvous back end, such as c10d.")
+    rdzv_endpoint: str | None = option(None, "The rendezvous endpoint, as host:port.")
+    rdzv_id: str | None = option(None, "The rendezvous id, which all machines share.")
+    max_restarts: int | None = option(None, "How many times the processes are restarted after a failure.")
+    rdzv_conf: str | None = option(None, "More rendezvous settings, as key=value,key=value.")
+    local_addr: str | None = option(None, "The address of this machine in the rendezvous.")
     log_dir: str | None = option(None, "The folder of torchrun's log files.")
-    redirects: str | None = option(None, "Streams that go to those files: 1 is output, 2 errors, 3 both.")
-    tee: str | None = option(None, "Streams that go both there and to the console.")
-    local_ranks_filter: str | None = option(None, "The ranks that the console then shows, as 0,1.")
+    redirects: str | None = option(
+        None, "The streams that go to the log files: 1 is stdout, 2 is stderr, and 3 is both."
+    )
+    tee: str | None = option(None, "The streams that go both to the log files and to the console.")
+    local_ranks_filter: str | None = option(None, "The ranks whose output the console shows, such as 0,1.")
     accelerate_config: str | None = option(
         None,
         "Accelerate's launch file, or one of TRL's by name, such as zero3. It sets the processes and fsdp.",
@@ -56,7 +58,7 @@ class LaunchArguments(Options):
         return any((self.nproc_per_node, self.num_processes, self.accelerate_config, self.multi_gpu))
 
     def torchrun_flags(self) -> list[str]:
-        """None are needed for one process."""
+        """Returns torchrun's flags, or an empty list if there is only one process."""
         values = {
             name: value
             for name, declared in declarations(LaunchArguments).items()
@@ -86,7 +88,7 @@ class LaunchArguments(Options):
 
 @dataclass
 class CommandArguments(LaunchArguments, DataArguments):
-    """What a training command takes beside its trainer's and its model's options."""
+    """The options of a training command, other than those of its trainer and its model."""
 
     def _problems(self) -> list[str]:
         return DataArguments._problems(self) + LaunchArguments._problems(self)

@@ -1,4 +1,4 @@
-"""The configs of the trainers that learn from given text: SFT, reward models and DPO."""
+"""The configs of the trainers that learn from a fixed dataset: SFT, reward models and DPO."""
 
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
@@ -11,7 +11,7 @@ from burnish.configs.training import TrainingConfig
 from burnish.configs.values import conform
 
 _ONE_ADAPTER = "hold several adapters: the reference is a frozen copy of the one that trains"
-# Keys of dataset_kwargs that older scripts pass, and that TRL no longer reads.
+# Older scripts pass these keys in dataset_kwargs, and TRL no longer reads them.
 _OLDER_DATASET_KEYS = ("add_special_tokens", "append_concat_token")
 
 
@@ -23,9 +23,9 @@ class ReferenceSync(Options):
         False, "Move the reference towards the policy at intervals.", group="reference"
     )
     ref_model_mixup_alpha: float = engine(
-        0.6, "The policy's share in the reference after each move.", group="reference"
+        0.6, "The policy's weight in the reference after each update.", group="reference"
     )
-    ref_model_sync_steps: int = engine(512, "Steps between moves of the reference.", group="reference")
+    ref_model_sync_steps: int = engine(512, "Steps between updates of the reference.", group="reference")
 
 
 @dataclass
@@ -34,7 +34,7 @@ class OfflineConfig(TrainingConfig):
 
     max_length: int | None = option(
         1024,
-        "Most tokens in a sequence. Longer ones are cut, or dropped for a reward model.",
+        "The maximum number of tokens in a sequence. Longer ones are cut, or dropped for a reward model.",
         also=["max_seq_length"],
     )
     chat_template_path: str | None = option(None, "A Jinja file, or a tokenizer whose chat template to use.")
@@ -43,7 +43,7 @@ class OfflineConfig(TrainingConfig):
         None, "The padding token of the saved tokenizer. Batches are never padded."
     )
     truncation_mode: Literal["keep_start", "keep_end"] = option(
-        "keep_start", "Which end of a long sequence stays."
+        "keep_start", "Which end of a long sequence is kept."
     )
     padding_free: bool = inert(False)
 
@@ -60,14 +60,14 @@ class SFTConfig(OfflineConfig):
     )
     dataset_text_field: str = option(
         "text",
-        "The column that holds plain text. It comes before conversations and, under another name, before any "
-        "other column.",
+        "The column that holds plain text. It takes priority over conversations and, if it is not called "
+        "text, over every other column.",
     )
     completion_only_loss: bool | None = option(
-        None, "Learn only completions. Unset: where rows have a prompt or a completion_mask."
+        None, "Train only on completions. Unset: where rows have a prompt or a completion_mask."
     )
     assistant_only_loss: bool = option(
-        False, "Learn only the assistant's turns, as the chat template marks them."
+        False, "Train only on the assistant's turns, as the chat template marks them."
     )
     shuffle_dataset: bool = option(False, "Shuffle the rows once, before packing.")
     packing: bool = option(False, "Join sequences into rows of max_length tokens.")
@@ -112,7 +112,7 @@ class RewardConfig(OfflineConfig):
 
     learning_rate: float = 1e-4
     center_rewards_coefficient: float | None = engine(
-        None, "Weight of a penalty on the square of a pair's sum."
+        None, "The weight of a penalty on the squared sum of a pair's rewards."
     )
     disable_dropout: bool = option(True, "Turn LoRA's dropout off. A model's own is always off.")
 
@@ -126,10 +126,12 @@ class DPOConfig(OfflineConfig, ReferenceSync):
     learning_rate: float = 1e-6
     beta: float = engine(0.1, "Scale of the log-ratios. A larger one keeps the policy nearer the reference.")
     loss_type: list[str] | str = engine(
-        ["sigmoid"], "Losses to add up, of sigmoid, ipo, hinge, robust and sft."
+        ["sigmoid"], "The losses to add up, chosen from sigmoid, ipo, hinge, robust and sft."
     )
     loss_weights: list[float] | None = engine(None, "A weight for each loss. Unset: 1 for all.")
-    label_smoothing: float = engine(0.0, "The share of pairs taken to be mislabelled, for the robust loss.")
+    label_smoothing: float = engine(
+        0.0, "The fraction of pairs assumed to be mislabelled, for the robust loss."
+    )
     precompute_ref_log_probs: bool = engine(
         False, "Score every pair with the reference once, before training."
     )
@@ -142,7 +144,7 @@ class DPOConfig(OfflineConfig, ReferenceSync):
     f_alpha_divergence_coef: float = inert(0.5)
     discopop_tau: float = inert(0.05)
 
-    # Gone from TRL, but still in scripts.
+    # TRL has removed these, but scripts still use them.
     max_completion_length: int | None = option(None, "Keep only the first tokens of a longer answer.")
     rpo_alpha: float | None = option(None, "The older way to add the sft loss, with this weight.")
     reference_free: bool = refused(False, "have DPO without a reference")

@@ -11,7 +11,7 @@ from burnish.configs.declare import engine, inert, inert_if, option, refused
 from burnish.configs.offline import ReferenceSync
 from burnish.configs.training import TrainingConfig
 
-# The keys that `generation_kwargs` may hold, and the option that each overrides.
+# `generation_kwargs` may hold these keys, each of which overrides the option that it maps to.
 _SAMPLING_KEYS = {
     "temperature": "temperature",
     "top_k": "top_k",
@@ -56,7 +56,7 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     chat_template_kwargs: dict[str, Any] | None = option(None, "Variables for the chat template.")
 
     max_completion_length: int = engine(
-        512, "Most tokens in a completion.", also=["response_length"], group="generation"
+        512, "The maximum number of tokens in a completion.", also=["response_length"], group="generation"
     )
     temperature: float = engine(
         1.0, "Logits are divided by this, both to sample and to train.", group="generation"
@@ -66,7 +66,7 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
         1.0, "Sample among the likeliest tokens that together have this probability.", group="generation"
     )
     min_p: float | None = engine(
-        None, "Leave out tokens less likely than this share of the likeliest.", group="generation"
+        None, "Leave out tokens less likely than this fraction of the likeliest.", group="generation"
     )
     repetition_penalty: float = engine(
         1.0, "Above 1, makes tokens that have already appeared less likely.", group="generation"
@@ -85,24 +85,26 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
         None, "Seconds that a call of a reward function may take before the run stops. Unset: no limit."
     )
     mask_truncated_completions: bool = engine(
-        False, "Learn nothing from a completion that reached the length limit."
+        False, "Exclude from the loss any completion that reached the length limit."
     )
     overlong_buffer_len: int = engine(
         0, "Tokens before the length limit over which DAPO's penalty grows; 0 is none."
     )
-    overlong_penalty_factor: float = engine(1.0, "That penalty at the length limit.")
+    overlong_penalty_factor: float = engine(1.0, "The size of DAPO's penalty at the length limit.")
     epsilon_high: float | None = engine(None, "The upper clip range, where it differs from the lower.")
     disable_dropout: bool = option(False, "Turn LoRA's dropout off. A model's own is always off.")
 
     max_live_sequences: int | None = engine(
-        None, "Most completions generated at once. Unset: as memory allows.", group="memory"
+        None, "The maximum number of completions generated at once. Unset: as memory allows.", group="memory"
     )
-    cuda_graphs: bool = engine(True, "On a GPU, replay each decoding step as one graph.", group="generation")
+    cuda_graphs: bool = engine(
+        True, "On a GPU, replay each decoding step as one CUDA graph.", group="generation"
+    )
     reuse_rollout_activations: bool = engine(
         True, "Keep generation's activations for the update, as memory allows."
     )
     log_completions: bool = option(False, "Show completions and their rewards with each log.")
-    num_completions_to_print: int | None = option(None, "How many of them to show. Unset: all.")
+    num_completions_to_print: int | None = option(None, "How many completions to show. Unset: all.")
 
     def engine_options(self) -> dict[str, Any]:
         options = super().engine_options()
@@ -133,7 +135,7 @@ class GroupConfig(OnlineConfig, ReferenceSync):
     """Options of GRPO and RLOO."""
 
     beta: float = engine(0.0, "Weight of the KL penalty against the reference. At 0 there is no reference.")
-    num_iterations: int = engine(1, "Times that each rollout is trained on.")
+    num_iterations: int = engine(1, "How many times each rollout is trained on.")
     epsilon: float = engine(0.2, "How far the probability ratio may move from 1 before it is clipped.")
 
 
@@ -155,7 +157,7 @@ class GRPOConfig(GroupConfig):
     adv_estimator: str = engine("grpo", "grpo, reinforce_plus_plus, reinforce_plus_plus_baseline or remax.")
     gamma: float = engine(1.0, "Discount for each token, in reinforce_plus_plus.")
     scale_rewards: Literal[True, False] | str | None = engine(
-        "group", "Divide advantages by the deviation of the group or batch, or none."
+        "group", "Divide advantages by the standard deviation of the group or of the batch, or by none."
     )
     multi_objective_aggregation: str = engine(
         "sum_then_normalize", "How several rewards combine: sum_then_normalize or normalize_then_sum."
@@ -163,7 +165,9 @@ class GRPOConfig(GroupConfig):
     filter_groups: bool = engine(
         False, "Replace groups whose rewards are all equal with new ones, as in DAPO."
     )
-    max_num_gen_batches: int = engine(10, "Most rollouts that filter_groups may take to fill one.")
+    max_num_gen_batches: int = engine(
+        10, "The maximum number of rollouts that filter_groups may generate to fill one."
+    )
 
     top_entropy_quantile: float = refused(1.0, "mask tokens by their entropy")
     use_adaptive_entropy: bool = refused(False, "adapt the entropy bonus")
@@ -172,13 +176,13 @@ class GRPOConfig(GroupConfig):
         None, "upload completions: log_completions writes them to completions.jsonl"
     )
     cast_lm_head_to_fp32: bool = inert(False)
-    # Corrections for a sampler that differs from the trainer. Here they are one.
+    # These correct for a sampler that differs from the trainer. Here the two use the same weights.
     vllm_importance_sampling_correction: bool = inert(True)
     vllm_importance_sampling_mode: str = inert("sequence_mask")
     vllm_importance_sampling_clip_max: float | None = _ratio_bound(3.0, upper=True)
     vllm_importance_sampling_clip_min: float | None = _ratio_bound(None, upper=False)
     vllm_importance_sampling_cap: float | None = _ratio_bound(None, upper=True)
-    # Details of losses and features that are refused.
+    # These are settings of losses and features that are refused.
     sapo_temperature_neg: float = inert(1.05)
     sapo_temperature_pos: float = inert(1.0)
     vespo_k_pos: float = inert(2.0)
@@ -205,7 +209,9 @@ class RLOOConfig(GroupConfig):
 
     num_generations: int = 2
     beta: float = 0.05
-    normalize_advantages: bool = engine(False, "Bring a rollout's advantages to mean 0 and deviation 1.")
+    normalize_advantages: bool = engine(
+        False, "Normalise a rollout's advantages to mean 0 and standard deviation 1."
+    )
     reward_clip_range: tuple[float, float] | None = engine(
         None, "The lowest and highest reward; others are clipped."
     )
@@ -247,9 +253,11 @@ class PPOConfig(ProximalConfig):
     kl_horizon: int = engine(10000, "Completions over which kl_coef adapts.")
     gamma: float = engine(1.0, "Discount for each token.")
     lam: float = engine(0.95, "The lambda of generalized advantage estimation.")
-    whiten_rewards: bool = engine(False, "Scale the tokens' rewards to deviation 1, keeping their mean.")
+    whiten_rewards: bool = engine(
+        False, "Scale the tokens' rewards to standard deviation 1, keeping their mean."
+    )
     missing_eos_penalty: float | None = engine(
-        None, "Taken from the reward of a completion that never stopped."
+        None, "Subtracted from the reward of a completion that has no stop token."
     )
     vf_coef: float = engine(0.1, "Weight of the value loss.")
     cliprange_value: float = engine(0.2, "How far a value may move from the rollout's before it is clipped.")
@@ -277,17 +285,17 @@ class PRIMEConfig(ProximalConfig):
     clip_ratio_c: float = engine(3.0, "Dual clip: a cap on the ratio where the advantage is negative.")
     entropy_coef: float = 0.001
 
-    prm_model_path: str | None = option(
-        None, "The model that the process reward model starts as. Unset: the policy."
-    )
+    prm_model_path: str | None = option(None, "The initial process reward model. Unset: the policy.")
     prm_use_fused_kernels: bool = option(True, "As use_fused_kernels, for the process reward model.")
     prm_update: str = engine("before", "Update the process reward model before or after it scores a rollout.")
     prm_learning_rate: float = engine(1e-6, "Its learning rate.")
-    prm_beta: float = engine(0.05, "Scale of its log-ratios against its own starting weights.")
-    prm_max_grad_norm: float = engine(10.0, "Its gradients are scaled down to this norm.")
+    prm_beta: float = engine(
+        0.05, "The scale of the process reward model's log-ratios against its initial weights."
+    )
+    prm_max_grad_norm: float = engine(10.0, "The process reward model's gradients are clipped to this norm.")
     reward_dpo_coef: float = engine(5.0, "Weight of the process reward in the advantage.")
     reward_gt_coef: float = engine(5.0, "Weight of the outcome in the advantage.")
-    oversample_factor: int = engine(4, "Sample this many times the prompts that are kept.")
+    oversample_factor: int = engine(4, "Sample this many times as many prompts as are kept.")
     filter_accuracy: bool = engine(True, "Prefer groups whose accuracy is within the bounds.")
     accuracy_lower_bound: float = engine(0.2, "The lowest accuracy of a preferred group.")
     accuracy_upper_bound: float = engine(0.8, "The highest accuracy of a preferred group.")

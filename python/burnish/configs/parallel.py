@@ -1,4 +1,4 @@
-"""The options of a run on several devices, and what scripts ask a config about their process."""
+"""The options of a distributed run, and the config's properties that describe this process."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -52,7 +52,7 @@ class ParallelOptions(PipelineOptions):
 
     @contextmanager
     def main_process_first(self, local: bool = True, desc: str = "work") -> Iterator[None]:
-        """The other ranks enter the block once the first, of each machine if `local`, has left it."""
+        """Lets the main process, of each machine if `local`, finish the block before the others enter it."""
         from burnish.ranks.collectives import init_distributed
 
         ranks = init_distributed(use_cpu=getattr(self, "use_cpu", False), timeout=self.ddp_timeout)

@@ -17,7 +17,7 @@ from burnish.notices import notice
 
 
 def positional(word: str, help: str) -> Any:
-    """A field that takes a command's bare words, each of which its usage calls `word`."""
+    """Declares a field that takes a command's positional arguments, which its usage calls `word`."""
     return dataclasses.field(metadata={"help": help, "positional": word})
 
 
@@ -40,7 +40,7 @@ class _Flag:
         return not isinstance(self.help, Help) or self.help.honoured
 
     def read(self, value: Any) -> Any:
-        """A flag's text or a file's value as the field's type. A value that nothing uses is not checked."""
+        """Converts a flag's text or a file's value to the field's type. An unused value is not checked."""
         if value == "None" and type(None) in alternatives(self.type):
             return None
         if value is None or not (self.honoured or isinstance(value, str)):
@@ -51,7 +51,7 @@ class _Flag:
 class TrlParser(argparse.ArgumentParser):
     """Has a flag for each field of the dataclasses, and `--config FILE`, whose values the flags override.
 
-    A dataclass's `passes_over` lists other dataclasses, whose options the file may hold to no effect.
+    A dataclass's `ignores_options_of` lists other dataclasses whose options the file may also hold.
     """
 
     def __init__(self, dataclass_types: Any = (), **settings: Any) -> None:
@@ -83,17 +83,18 @@ class TrlParser(argparse.ArgumentParser):
         fail_with_unknown_args: bool = True,
         separate_remaining_strings: bool = False,
     ) -> tuple[Any, ...]:
-        """An instance of each dataclass; a namespace if arguments were added by hand; the rest if asked for.
+        """Returns an instance of each dataclass, any extra namespace, and the unknown arguments if asked.
 
-        `fail_with_unknown_args` concerns the file's keys. An unknown flag is an error unless it is returned.
-        With `separate_remaining_strings` the rest is two lists: the file's, and the command line's.
+        `fail_with_unknown_args` applies to the file's keys. An unknown flag is an error unless it is
+        returned. With `separate_remaining_strings` the unknown arguments are two lists: the file's, and the
+        command line's.
         """
         namespace, unknown_flags = self.parse_known_args(sys.argv[1:] if args is None else list(args))
         given = vars(namespace)
         path = given.pop("config")
         from_file = self._read_file(path) if path else {}
-        passed_over = [key for key in from_file if key not in self._flags and key in self._passed_over()]
-        unknown_keys = {key: from_file[key] for key in from_file if key not in (*self._flags, *passed_over)}
+        ignored = [key for key in from_file if key not in self._flags and key in self._passed_over()]
+        unknown_keys = {key: from_file[key] for key in from_file if key not in (*self._flags, *ignored)}
         values = self._fallbacks | from_file
         values |= {name: given.pop(name) for name in self._flags if name in given}
 
@@ -102,8 +103,8 @@ class TrlParser(argparse.ArgumentParser):
             problems += self._unknown(unknown_keys if fail_with_unknown_args else (), path)
             problems += self._unknown(_flag_names(unknown_flags), self.prog)
         outputs = self._build(values, problems)
-        if passed_over:
-            notice(f"these options of {path} do not apply to {self.prog}: {', '.join(passed_over)}")
+        if ignored:
+            notice(f"these options of {path} do not apply to {self.prog}: {', '.join(ignored)}")
         if given:
             outputs += (namespace,)
         if return_remaining_strings:
@@ -129,7 +130,7 @@ class TrlParser(argparse.ArgumentParser):
         return self.parse_dict(self._read_file(yaml_file), allow_extra_keys)
 
     def set_defaults_with_config(self, **values: Any) -> list[str]:
-        """Sets values that a file and flags override. Those of no field are returned, as flags."""
+        """Sets defaults that a file and flags override. Returns those that match no field, as flags."""
         self._fallbacks |= {self._names[key]: value for key, value in values.items() if key in self._names}
         return _as_flags({key: value for key, value in values.items() if key not in self._names})
 
@@ -137,7 +138,7 @@ class TrlParser(argparse.ArgumentParser):
         return read_options(path, {name: flag.type for name, flag in self._flags.items()}, self._names)
 
     def _passed_over(self) -> set[str]:
-        others = [other for cls in self.dataclass_types for other in getattr(cls, "passes_over", ())]
+        others = [other for cls in self.dataclass_types for other in getattr(cls, "ignores_options_of", ())]
         return {name for other in others for name in (*declarations(other), *other_names(other))}
 
     def _add_flag(self, name: str, flag: _Flag) -> None:
@@ -151,7 +152,7 @@ class TrlParser(argparse.ArgumentParser):
         is_switch = bool in kinds or Literal[True, False] in alternatives(flag.type)
         shape: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "metavar": "X"}
         if kinds & {list, tuple, dict}:
-            shape |= {"nargs": "*" if is_switch else "+", "action": _Words}
+            shape |= {"nargs": "*" if is_switch else "+", "action": _TextOrList}
         elif is_switch:
             shape |= {"nargs": "?", "const": True}
         self.add_argument(*spellings, help=_help_of(flag), **shape)
@@ -167,7 +168,7 @@ class TrlParser(argparse.ArgumentParser):
         return [unknown_option(name, self._names, where) for name in names]
 
     def _build(self, values: Mapping[str, Any], problems: list[str]) -> tuple[Any, ...]:
-        """The dataclasses' instances, or one error with every problem, starting with those given."""
+        """Returns the instances, or raises one error with every problem, the given ones first."""
         typed = {}
         for name, flag in self._flags.items():
             try:
@@ -193,8 +194,8 @@ class TrlParser(argparse.ArgumentParser):
         return tuple(outputs)
 
 
-class _Words(argparse.Action):
-    """Keeps a lone word as text, for an option that takes either text or a list. None is a switch's true."""
+class _TextOrList(argparse.Action):
+    """Keeps a single argument as text, for an option that takes text or a list. No argument means true."""
 
     def __call__(
         self, parser: Any, namespace: argparse.Namespace, words: Any, option: str | None = None
@@ -203,7 +204,7 @@ class _Words(argparse.Action):
 
 
 def _flags_of(classes: list[Any]) -> dict[str, _Flag]:
-    """A script's own field takes its name from ours: Burnish has options that TRL lacks."""
+    """Returns the flags. A script's own field overrides a Burnish option of the same name that TRL lacks."""
     ours: dict[str, _Flag] = {}
     theirs: dict[str, _Flag] = {}
     for cls in classes:
@@ -228,5 +229,5 @@ def _as_flags(values: Mapping[str, Any]) -> list[str]:
 
 
 def _flag_names(words: list[str]) -> list[str]:
-    """The names of the flags among leftover words or, if there are none, the words."""
+    """Returns the flag names among the leftover arguments or, if there are none, the arguments."""
     return [word.lstrip("-").partition("=")[0] for word in words if word.startswith("--")] or words

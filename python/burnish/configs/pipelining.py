@@ -1,4 +1,4 @@
-"""The words of PaddleNLP's `pipeline_parallel_config`, and its rules for choosing a schedule."""
+"""The flags of PaddleNLP's `pipeline_parallel_config`, and its rules for choosing a schedule."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,8 +12,8 @@ ENGINE_WORDS = (
     *("best_unbalanced_scheduler", "forward_backward_overlap_scheduler", "enable_offload_queue"),
     "enable_timer",
 )
-# Shapes come from the batch plan, a loss is scaled by its batch's tokens, and every transfer is on its own
-# and runs beside compute. So these have nothing to switch.
+# These flags have no effect: shapes come from the batch plan, a loss is scaled by its batch's tokens, and
+# every transfer is separate and overlaps with compute.
 INERT_WORDS = (
     *("disable_p2p_cache_shape", "enable_clear_every_step_cache", "enable_dynamic_shape"),
     *("disable_partial_send_recv", "enable_delay_scale_loss", "enable_release_grads"),
@@ -27,8 +27,8 @@ _WORDS = ("use_dualpipev", *ENGINE_WORDS, *INERT_WORDS)
 class PipelineOptions(Options):
     """Options of a pipeline."""
 
-    pipeline_parallel_degree: int = option(1, "Ranks that a pipeline spreads the layers over.")
-    virtual_pp_degree: int = option(1, "Stages on each of them, for interleaved and zero_bubble.")
+    pipeline_parallel_degree: int = option(1, "The number of ranks in the pipeline.")
+    virtual_pp_degree: int = option(1, "The number of stages on each rank, for interleaved and zero_bubble.")
     pipeline_schedule: (
         Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv", "dualpipev", "auto"] | None
     ) = option(
@@ -37,14 +37,14 @@ class PipelineOptions(Options):
         "Unset: by Paddle's rules.",
     )
     pipeline_parallel_config: list[str] | str | None = option(  # noqa: RUF009
-        None, "PaddleNLP's words, such as use_dualpipev or forward_backward_overlap_scheduler."
+        None, "PaddleNLP's flags, such as use_dualpipev or forward_backward_overlap_scheduler."
     )
 
     def pipeline_words(self) -> list[str]:
         return words_of(self.pipeline_parallel_config or "")
 
     def pipeline_options(self) -> dict[str, Any]:
-        """For the engine, but that the schedule may be "auto". Paddle writes -1 for no pipeline."""
+        """Returns the engine's options. The schedule may be "auto". Paddle writes -1 for no pipeline."""
         words = self.pipeline_words()
         if unknown := [word for word in words if word not in _WORDS]:
             raise OptionsError(

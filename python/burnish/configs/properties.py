@@ -8,7 +8,7 @@ from burnish.ranks.launch import current_launch
 if TYPE_CHECKING:
     import torch
 
-# transformers' levels, in which passive leaves its own as it is.
+# These are transformers' log levels. Its "passive" leaves the current level unchanged.
 _LEVELS = {"detail": logging.DEBUG} | {
     name.lower(): level for name, level in logging.getLevelNamesMapping().items()
 }
@@ -24,7 +24,7 @@ class ConfigProperties:
 
     @property
     def device(self) -> "torch.device":
-        """Where this process trains."""
+        """The device on which this process trains."""
         import torch
 
         from burnish import _engine

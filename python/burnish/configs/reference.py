@@ -80,7 +80,7 @@ def page() -> str:
 
 
 def _place(owner: type) -> tuple[int, int, int]:
-    """A base comes just before the first class that has it."""
+    """Orders the classes so that a base comes just before the first class that inherits from it."""
     users = [index for index, cls in enumerate(_CLASSES) if issubclass(cls, owner)]
     return users[0], -len(users), -len(owner.__mro__)
 

@@ -1,4 +1,4 @@
-"""The options that a script or a command has beside its trainer's: which model, adapter, data and rewards."""
+"""The options of a script or a command other than its trainer's: the model, adapter, data and rewards."""
 
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
@@ -17,7 +17,9 @@ class ModelConfig(Options):
     model_name_or_path: str | None = option(None, "A hub id, or the folder of a model or an adapter.")
     model_revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     dtype: str | None = option(
-        "float32", "The dtype of the saved weights. bf16 sets that of the arithmetic.", also=["torch_dtype"]
+        "float32",
+        "The dtype of the saved weights. The bf16 option sets the compute dtype.",
+        also=["torch_dtype"],
     )
     trust_remote_code: bool = option(False, "As the trainer's option of this name.")
     use_peft: bool = option(False, "Train a LoRA adapter and leave the model's own weights as they are.")
@@ -28,7 +30,7 @@ class ModelConfig(Options):
         None, "Modules to adapt: names, a pattern or all-linear. Unset: PEFT's choice for the family."
     )
     lora_modules_to_save: list[str] | None = option(
-        None, "Modules that train whole and are saved with the adapter."
+        None, "Modules that are trained in full and are saved with the adapter."
     )
     lora_task_type: str = option("CAUSAL_LM", "PEFT's task type: SEQ_CLS for a reward model.")
     use_rslora: bool = option(False, "Scale by the square root of the rank instead.")
@@ -45,7 +47,7 @@ class ModelConfig(Options):
     def _normalize(self) -> None:
         if self.dtype is not None:
             self.dtype = str(self.dtype).removeprefix("torch.")
-        # PEFT reads text as a pattern for a whole path, and a list as the ends of paths.
+        # PEFT reads a string as a pattern for a module's full name, and a list as suffixes.
         match self.lora_target_modules:
             case str(target) | [str(target)]:
                 self.lora_target_modules = [target] if re.fullmatch(r"[\w.]+", target) else target
@@ -62,7 +64,7 @@ class ScriptArguments(Options):
     dataset_streaming: bool = option(False, "Read rows as they are needed. A stream needs max_steps.")
     eval_dataset_name: str | None = option(None, "Another dataset to evaluate on, such as a second file.")
     dataset_columns: dict[str, str] | None = option(
-        None, "The column that holds each of ours, as prompt=question."
+        None, "Maps Burnish's column names to the dataset's, as in prompt=question."
     )
     dataset_prompt_format: str | None = option(
         None, "Makes the prompt a user's message from columns: 'Solve {question}'."
@@ -90,7 +92,7 @@ class DatasetConfig(Options):
     split: str = option("train", "The split to take.")
     columns: list[str] | None = option(None, "The columns to keep. Unset: all.")
     fraction: float | None = option(
-        None, "Its share of the mixture, which repeats no row. Unset: all its rows."
+        None, "Its fraction of the mixture, in which no row is repeated. Unset: all its rows."
     )
 
     def _problems(self) -> list[str]:
@@ -107,7 +109,7 @@ class DatasetMixtureConfig(Options):
     datasets: list[DatasetConfig] = option([], "The datasets to join, in place of dataset_name.")
     streaming: bool = option(False, "Read their rows as they are needed.")
     test_split_size: float | None = option(
-        None, "Rows to hold out as the test split; below 1, a share. They are the same in every run."
+        None, "Rows to hold out as the test split; below 1, a fraction. They are the same in every run."
     )
 
     def _normalize(self) -> None:
@@ -159,22 +161,22 @@ class ReferenceArguments(Options):
     """The reference of the dpo command."""
 
     ref_model_name_or_path: str | None = option(
-        None, "The reference model. Unset: the model as it starts.", also=["ref_model"]
+        None, "The reference model. Unset: the initial model.", also=["ref_model"]
     )
 
 
 def dataset_names(script: ScriptArguments) -> list[str]:
-    """What a model card calls the data."""
+    """Returns the dataset names for a model card."""
     if not isinstance(script, DataArguments) or not script.datasets:
         return [script.dataset_name] if script.dataset_name else []
-    # With files of its own, a path is only their format, such as json.
+    # If a dataset has its own files, its path is only their format, such as json.
     return [
         each.path for each in script.datasets if "/" in each.path or not (each.data_files or each.data_dir)
     ]
 
 
 def get_peft_config(model_args: ModelConfig) -> dict[str, Any] | None:
-    """A trainer's `peft_config`, or None without `use_peft`."""
+    """Returns a trainer's `peft_config`, or None without `use_peft`."""
     if not model_args.use_peft:
         return None
     return {
@@ -191,12 +193,12 @@ def get_peft_config(model_args: ModelConfig) -> dict[str, Any] | None:
 
 
 def get_quantization_config(model_args: ModelConfig) -> None:
-    """None, for the scripts that ask: Burnish does not quantize, and says so if `model_args` want it."""
+    """Returns None, since Burnish does not quantize. It raises if `model_args` ask for quantization."""
     ModelConfig(load_in_4bit=model_args.load_in_4bit, load_in_8bit=model_args.load_in_8bit)
 
 
 def get_kbit_device_map() -> None:
-    """None, for the scripts that ask: the trainer places the model."""
+    """Returns None, since the trainer places the model itself."""
 
 
 def _as_dataset_config(entry: Any) -> DatasetConfig:

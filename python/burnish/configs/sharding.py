@@ -1,4 +1,4 @@
-"""What `fsdp` and `fsdp_config` ask for, in any of the spellings that transformers and accelerate take."""
+"""Reads `fsdp` and `fsdp_config`, in any of the spellings that transformers and accelerate accept."""
 
 import os
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from burnish.configs.accelerate import environment_options
 from burnish.configs.base import OptionsError, unknown_option
 from burnish.configs.values import conform, read_mapping
 
-# In accelerate's order, since its files may give a strategy by number.
+# These are in accelerate's order, since its files may give a strategy by number.
 STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 _TYPES: Mapping[str, Any] = {
     "sharding_strategy": str | None,
@@ -19,7 +19,7 @@ _TYPES: Mapping[str, Any] = {
     "activation_checkpointing": bool | None,
     "size": int | None,
 }
-# These choose among PyTorch's ways to wrap, prefetch, load and save, of which Burnish has one each.
+# These choose among PyTorch's ways to wrap, prefetch, load and save. Burnish has only one of each.
 _INERT = (
     *("version", "auto_wrap_policy", "transformer_layer_cls_to_wrap", "min_num_params"),
     *("backward_prefetch", "backward_prefetch_policy", "forward_prefetch", "limit_all_gathers"),
@@ -31,7 +31,7 @@ _REFUSED = {"xla": "run on XLA", "ignored_modules": "leave modules out of the re
 
 @dataclass(frozen=True)
 class Sharding:
-    """`size` is how many ranks share one copy of the weights. Unset: as the strategy says."""
+    """A sharding strategy. `size` ranks share one copy of the weights, or as the strategy says if unset."""
 
     strategy: str = "no_shard"
     size: int | None = None
@@ -45,7 +45,7 @@ class Sharding:
 
 
 def read_sharding(fsdp: bool | list[str] | str | None, config: Mapping[str, Any] | str | None) -> Sharding:
-    """Where `fsdp` is unset, `accelerate launch` may have asked for it."""
+    """Reads the strategy from the options or, if `fsdp` is unset, from `accelerate launch`'s variables."""
     given = _read_config(config)
     if fsdp is None and "fsdp" in (implied := environment_options(os.environ)):
         fsdp, given = implied["fsdp"], implied.get("fsdp_config", {}) | given
@@ -71,7 +71,7 @@ def read_sharding(fsdp: bool | list[str] | str | None, config: Mapping[str, Any]
         raise OptionsError(*problems)
     return Sharding(
         _choose_strategy(words, values),
-        values["size"] if (values["size"] or 0) > 0 else None,  # verl writes -1 for all ranks
+        values["size"] if (values["size"] or 0) > 0 else None,  # verl writes -1 for all ranks.
         bool("offload" in words or values["cpu_offload"] or values["offload_params"]),
         bool(values["activation_checkpointing"]),
         tuple(f"fsdp_config's {key}" for key in given if key in _INERT and _asks(key, given[key])),
@@ -100,7 +100,7 @@ def _choose_strategy(words: list[str], values: Mapping[str, Any]) -> str:
                     f"{', '.join(STRATEGIES)}."
                 )
             named.append(strategy)
-    # A word, or the older key, says among which ranks, and the newer key may still say for how long.
+    # `fsdp` or the older key chooses the strategy, and the newer key may still set resharding after forward.
     chosen = next((name for name in named if name not in STRATEGIES[:2]), None)
     keeps = str(values["reshard_after_forward"]).lower() == "false"
     if chosen:

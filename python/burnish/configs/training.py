@@ -25,7 +25,7 @@ _FILLED_IN_BY_TRL = (
     "debug",
     "pad_to_multiple_of",
 )
-# Attributes that TRL's configs give themselves beside their fields.
+# TRL's configs give themselves these attributes in addition to their fields.
 _DERIVED_BY_TRL = ("distributed_state", "deepspeed_plugin", "fsdp_plugin_args", "mixed_precision")
 _PLAIN_ADAMW = (
     *("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"),
@@ -38,7 +38,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     """Options of every trainer."""
 
     kind: ClassVar[str]
-    usual_metric: ClassVar[str] = "loss"  # by which the best model is chosen
+    usual_metric: ClassVar[str] = "loss"  # This is the default metric_for_best_model.
 
     output_dir: str = option("trainer_output", "Folder for the model, its checkpoints and metrics.jsonl.")
 
@@ -76,8 +76,8 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     lr_scheduler_kwargs: dict[str, Any] | None = engine(
         None, "The schedule's own arguments, such as min_lr.", group="schedule"
     )
-    warmup_steps: float = engine(0, "Steps of warm-up; below 1, a share of all steps.", group="schedule")
-    warmup_ratio: float | None = option(None, "Warm-up as a share of all steps, where warmup_steps is 0.")
+    warmup_steps: float = engine(0, "Steps of warm-up; below 1, a fraction of all steps.", group="schedule")
+    warmup_ratio: float | None = option(None, "Warm-up as a fraction of all steps, where warmup_steps is 0.")
     optim: str = option("adamw_torch_fused", "The optimizer, by any of transformers' names for plain AdamW.")
     adam_beta1: float = engine(0.9, "Decay of AdamW's mean gradient.", group="optimizer")
     adam_beta2: float = engine(0.999, "Decay of AdamW's mean squared gradient.", group="optimizer")
@@ -86,7 +86,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
         0.0, "Decoupled decay of all weights but biases and norms.", group="optimizer"
     )
     max_grad_norm: float | None = engine(
-        1.0, "Gradients are scaled down to this norm; 0 or None leaves them.", group="optimizer"
+        1.0, "Gradients are clipped to this norm; 0 or None turns clipping off.", group="optimizer"
     )
 
     use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.", also=["no_cuda"])
@@ -98,7 +98,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
         False, "On a GPU, use torch's deterministic algorithms during the run, so that it repeats exactly."
     )
     use_fused_kernels: bool = option(
-        True, "False runs each operator's plain definition in place of its kernel."
+        True, "False runs each operator's plain ATen definition in place of its fused kernel."
     )
     activation_checkpointing: bool | None = engine(
         None,
@@ -107,7 +107,9 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
         group="memory",
     )
     micro_batch_tokens: int | None = engine(
-        None, "Most tokens in one pass through the model. Unset: as memory allows.", group="memory"
+        None,
+        "The maximum number of tokens in one pass through the model. Unset: as memory allows.",
+        group="memory",
     )
     memory_budget: int | str | None = engine(
         None, "Memory to plan for, in bytes or as 12GiB. Unset: what is free.", group="memory"
@@ -118,7 +120,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     trust_remote_code: bool = option(False, "Let the model's tokenizer run its own code.")
 
     logging_strategy: str = engine("steps", "When to log: no, steps or epoch.")
-    logging_steps: float = engine(10, "Steps between logs; below 1, a share of all steps.")
+    logging_steps: float = engine(10, "Steps between logs; below 1, a fraction of all steps.")
     logging_first_step: bool = engine(False, "Also log the first step.")
     disable_tqdm: bool | None = option(None, "Show no progress bar.")
     profile: bool = option(False, "Write where the time goes to trace.json in output_dir.")
@@ -135,79 +137,84 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
 
     push_to_hub: bool = option(False, "Upload the model to the hub whenever it is saved.")
     hub_model_id: str | None = option(None, "The repository to upload to. Unset: the name of output_dir.")
-    hub_revision: str | None = option(None, "Its branch, which is made if need be. Unset: main.")
+    hub_revision: str | None = option(
+        None, "The repository's branch, which is created if needed. Unset: main."
+    )
     hub_token: str | None = option(
-        None, "A token that may write there. Unset: that of `hf auth login`.", secret=True
+        None, "A token that may write to the repository. Unset: the one from `hf auth login`.", secret=True
     )
     hub_strategy: Literal["end", "every_save", "checkpoint", "all_checkpoints"] = option(
         "every_save",
-        "What a checkpoint uploads: nothing (end), its model (every_save), or also itself, as "
-        "last-checkpoint (checkpoint) or under its own name (all_checkpoints).",
+        "What is uploaded at each checkpoint: nothing (end), the model (every_save), or also the "
+        "checkpoint, as last-checkpoint (checkpoint) or under its own name (all_checkpoints).",
     )
-    hub_always_push: bool = option(False, "Upload a checkpoint even if the last one is still on its way.")
+    hub_always_push: bool = option(False, "Upload a checkpoint even if the previous upload has not finished.")
     hub_private_repo: bool | None = option(None, "Whether a new repository or Space on the hub is private.")
 
     eval_strategy: str = engine("no", "When to evaluate: no, steps or epoch.", also=["evaluation_strategy"])
     eval_steps: float | None = engine(
-        None, "Steps between evaluations; below 1, a share. Unset: logging_steps."
+        None, "Steps between evaluations; below 1, a fraction. Unset: logging_steps."
     )
     eval_delay: float = engine(0, "Steps, or epochs, before the first evaluation.")
     eval_on_start: bool = engine(False, "Also evaluate before the first step.")
-    do_eval: bool = option(False, "Have a command evaluate after training. An eval_strategy sets it.")
+    do_eval: bool = option(False, "Make a command evaluate after training. An eval_strategy turns it on.")
     per_device_eval_batch_size: int = engine(8, "Rows in a batch of evaluation.")
     metric_for_best_model: str | None = option(
         None,
-        "What picks the best checkpoint, and what a plateau schedule watches. Unset: loss; for the best "
-        "checkpoint of an RL trainer, reward.",
+        "The metric that picks the best checkpoint, and that a plateau schedule watches. Unset: loss, or "
+        "reward for the best checkpoint of an RL trainer.",
     )
     greater_is_better: bool | None = option(
-        None, "Whether that metric should rise. Unset: unless it is a loss."
+        None, "Whether a higher value of that metric is better. Unset: true unless it is a loss."
     )
 
     save_strategy: str = engine(
-        "steps", "When to save a checkpoint: no, steps, epoch, or best for each evaluation that is."
+        "steps",
+        "When to save a checkpoint: no, steps, epoch, or best (after each evaluation that is the best "
+        "so far).",
     )
-    save_steps: float = engine(500, "Steps between checkpoints; below 1, a share of all steps.")
+    save_steps: float = engine(500, "Steps between checkpoints; below 1, a fraction of all steps.")
     save_total_limit: int | None = option(
         None, "Keep only this many checkpoints. The newest and the best always stay."
     )
     save_only_model: bool = option(
-        False, "Leave out of a checkpoint what resuming needs, unless a stop or a fault saves it."
+        False,
+        "Save checkpoints without the state that resuming needs, except after a stop signal or an error.",
     )
     load_best_model_at_end: bool = option(
         False, "Save each step that evaluates best so far, and end with the best one's weights."
     )
     resume_from_checkpoint: Literal[True, False] | str | None = option(
-        None, "A checkpoint's folder to go on from, or true for the newest whole one in output_dir, if any."
+        None, "A checkpoint's folder to resume from, or true for the newest valid one in output_dir, if any."
     )
     allow_dataset_change: bool = option(
         False, "Resume at the checkpoint's position in the data even if the rows or their tokens differ."
     )
     overwrite_output_dir: bool = option(
         False,
-        "Set aside the run that output_dir holds, in its previous-runs folder, unless it is still training.",
+        "Move the run that output_dir holds to its previous-runs folder, unless it is still training.",
     )
     dry_run: bool = option(
         False, "Show the first rows as tokens, and the memory plan; then exit without training."
     )
-    save_merged_model: bool = option(False, "With LoRA, save a whole model with the adapter merged in.")
+    save_merged_model: bool = option(False, "With LoRA, save a full model with the adapter merged in.")
 
     @property
     def saves_best(self) -> bool:
         return self.load_best_model_at_end or self.save_strategy == "best"
 
     def engine_options(self) -> dict[str, Any]:
-        """The options that the engine reads, as JSON values."""
+        """Returns the options that the engine reads, as JSON values."""
         self._check()
         options = self._engine_values()
         options["max_grad_norm"] = self.max_grad_norm or 0.0
         if self.save_strategy == "best":
             options["save_strategy"] = "no"  # The trainer asks for each save.
         if self.warmup_ratio and not self.warmup_steps:
-            # The engine would read a whole 1 as one step.
+            # The engine would read exactly 1 as one step.
             options["warmup_steps"] = min(self.warmup_ratio, math.nextafter(1, 0))
         if self.train_sampling_strategy == "batch_rebalance":
-            options["train_sampling_strategy"] = "random"  # It deals out a random batch, as the engine does.
+            options["train_sampling_strategy"] = "random"  # That strategy also draws random batches.
         if self.group_by_length:
             options["train_sampling_strategy"] = "group_by_length"
         if self.sharding().activation_checkpointing:
@@ -218,7 +225,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
 
     @classmethod
     def adopt(cls, config: object) -> Self:
-        """`config` if it is of this class, the defaults for None, or a copy of TRL's or transformers'."""
+        """Returns `config` if it has this class, the defaults for None, or a converted copy of TRL's."""
         if config is None or isinstance(config, cls):
             return config or cls()
         if isinstance(config, Options | type) or not dataclasses.is_dataclass(config):
@@ -243,7 +250,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
         for name, value in own_attributes(config).items():
             if name not in fields:  # A script has assigned it after construction.
                 setattr(adopted, name, value)
-        vars(adopted)["_adopted_from"] = config  # trainers/changes.py follows later changes to it.
+        vars(adopted)["_adopted_from"] = config  # trainers/changes.py applies later changes to it.
         return adopted
 
     def without_effect(self) -> list[str]:
@@ -252,7 +259,8 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     def _normalize(self) -> None:
         self.accelerator_config = as_mapping(self.accelerator_config)
         for name in ("logging_strategy", "eval_strategy", "save_strategy"):
-            if str(getattr(self, name)).lower() in ("false", "off", "no"):  # YAML's spellings of one word
+            # YAML has several spellings of this value.
+            if str(getattr(self, name)).lower() in ("false", "off", "no"):
                 setattr(self, name, "no")
         if isinstance(self.output_dir, str | os.PathLike | None):
             self.output_dir = os.path.expanduser(self.output_dir or TrainingConfig.output_dir)
@@ -298,13 +306,13 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
 
 
 def own_attributes(config: object) -> dict[str, Any]:
-    """The fields of a config of TRL's, and whatever else a script has assigned to it."""
+    """Returns the fields of a TRL config, and whatever else a script has assigned to it."""
     return {
         name: value for name, value in vars(config).items() if name[0] != "_" and name not in _DERIVED_BY_TRL
     }
 
 
 def _library_fields(cls: type) -> set[str]:
-    """The fields that TRL or transformers declare, as against those of a user's subclass."""
+    """Returns the fields that TRL or transformers declare, without those of a user's subclass."""
     bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] in ("trl", "transformers")]
     return {name for base in bases for name in getattr(base, "__dataclass_fields__", ())}

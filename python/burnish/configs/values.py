@@ -1,4 +1,4 @@
-"""Brings a value from Python, YAML or a command line to the type that its option declares."""
+"""Converts a value from Python, YAML or a command line to the type that its option declares."""
 
 import contextlib
 import enum
@@ -15,7 +15,7 @@ from typing import Any
 
 _TRUTH = {"true": True, "yes": True, "y": True, "t": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "n": False, "f": False, "0": False}
-# Keys of a mapping such as model_init_kwargs whose values are text, even if they look like numbers.
+# In a mapping such as model_init_kwargs, the values of these keys are text even if they look like numbers.
 TEXT_KEYS = ("revision", "code_revision", "subfolder", "variant", "cache_dir", "token")
 _WORDS = {
     bool: "true or false",
@@ -28,17 +28,17 @@ _WORDS = {
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:
-    """The members of a union, or the type alone."""
+    """Returns the members of a union, or the type alone."""
     return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
 
 
 def kind_of(hint: Any) -> Any:
-    """`list` for `list[str]`."""
+    """Returns the container type, such as `list` for `list[str]`."""
     return typing.get_origin(hint) or hint
 
 
 def describe(hint: Any) -> str:
-    """A type in words, for a message."""
+    """Describes a type in words, for an error message."""
     words = []
     for member in alternatives(hint):
         kind, items = kind_of(member), typing.get_args(member)
@@ -53,7 +53,7 @@ def describe(hint: Any) -> str:
 
 
 def conform(value: Any, hint: Any) -> Any:
-    """`value` as a `hint`, or ValueError. In a union, the type that it already has is tried first."""
+    """Converts `value` to the type `hint`, or raises ValueError. In a union, its own type is tried first."""
     for member in sorted(alternatives(hint), key=lambda member: kind_of(member) is not type(value)):
         with contextlib.suppress(ValueError, TypeError, KeyError, OverflowError):
             return _convert(value, member)
@@ -139,7 +139,7 @@ _CONVERTERS: Mapping[Any, Callable[[Any], Any]] = {
 
 
 def parse_bytes(size: int | str) -> int:
-    """Bytes from a count, or from text such as "12GiB" or "500 MB"."""
+    """Returns a number of bytes, from a count or from text such as "12GiB" or "500 MB"."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
     if not match:
         raise ValueError(f'must be a number of bytes or a size such as "12GiB", but is {size!r}')
@@ -148,17 +148,17 @@ def parse_bytes(size: int | str) -> int:
 
 
 def as_switch(value: Any) -> Any:
-    """For an option that is a switch or else text."""
+    """Reads a value as a boolean if it spells one, for an option that takes a boolean or text."""
     return {"true": True, "false": False}.get(str(value).lower(), value)
 
 
 def is_true(value: Any) -> bool:
-    """For a switch in an environment variable."""
+    """Reads a boolean from an environment variable."""
     return str(value).lower() == "on" or _TRUTH.get(str(value).lower(), False)
 
 
 def read_mapping(value: Any) -> dict[str, Any]:
-    """From a mapping, JSON text, `key=value` text or the path of a JSON file. Raises `ValueError`."""
+    """Reads a mapping, JSON text, `key=value` text or the path of a JSON file. Raises `ValueError`."""
     try:
         if isinstance(value, str | os.PathLike) and not re.search("[{=]", str(value)):
             value = json.loads(Path(value).expanduser().read_bytes())

@@ -12,7 +12,7 @@ from typing import Any, Literal
 import yaml
 from yaml.constructor import SafeConstructor
 
-from burnish.configs.limits import TOO_DEEP, check_extent
+from burnish.configs.limits import TOO_DEEP, check_size
 from burnish.configs.values import TEXT_KEYS, alternatives, kind_of
 from burnish.errors import BurnishError
 from burnish.installed import recipes
@@ -20,21 +20,21 @@ from burnish.installed import recipes
 _TAG = "tag:yaml.org,2002:"
 # YAML 1.1 also finds numbers in 007, 0x1F and 1:30.
 _DECIMAL = re.compile(r"[-+]?(0|[1-9][\d_]*)?(\.[\d_]*)?([eE][-+]?\d+)?|[-+]?\.(inf|nan)", re.IGNORECASE)
-# YAML 1.1 finds no number in 1e-6.
+# YAML 1.1 does not read 1e-6 as a number.
 _EXPONENT = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)[eE][-+]?\d{1,2}")
 
 
 class _Printed:
-    """The type of a value that ends up in text. It is a number only if that prints as it was typed."""
+    """Marks a value that ends up in text. It is read as a number only if that prints as it was typed."""
 
 
 def read_options(
     path: str | os.PathLike[str], hints: Mapping[str, Any] = {}, names: Mapping[str, str] = {}
 ) -> dict[str, Any]:
-    """A YAML file's options, by the main names that `names` gives. Its `env` goes into the environment."""
+    """Returns a YAML file's options under their main `names`, and puts its `env` into the environment."""
     try:
         root = yaml.compose(_locate(path).read_bytes(), yaml.SafeLoader)
-        check_extent(root, _children)
+        check_size(root, _children)
         if not isinstance(root, yaml.MappingNode):
             raise ValueError("it must hold `option: value` lines.")
         nodes = _entries(root, names)
@@ -51,7 +51,7 @@ def read_options(
 
 
 def _locate(path: str | os.PathLike[str]) -> Path:
-    """A bare name that is not a file's is a shipped recipe's."""
+    """Finds the file. A bare name that is not a file is the name of a shipped recipe."""
     if Path(path).is_file() or Path(path).name != os.fspath(path):
         return Path(path)
     if recipe := recipes().get(os.fspath(path).removesuffix(".yaml")):
@@ -66,7 +66,10 @@ def _children(node: yaml.Node | None) -> list[yaml.Node]:
 
 
 def _entries(node: yaml.Node, names: Mapping[str, str] = {}) -> dict[str, yaml.Node]:
-    """A mapping's values by key. Its own keys may override those that `<<` merges in, but not each other."""
+    """Returns a mapping's values by key.
+
+    Its keys may override those that `<<` merges in, but may not repeat.
+    """
     if not isinstance(node, yaml.MappingNode):
         raise ValueError(f"line {node.start_mark.line + 1} must hold `name: value` pairs.")
     merged: dict[str, yaml.Node] = {}
@@ -89,7 +92,7 @@ def _entries(node: yaml.Node, names: Mapping[str, str] = {}) -> dict[str, yaml.N
 
 
 def _field(node: yaml.Node, hint: Any) -> Any:
-    """An option's value. Here null always unsets, whereas in a list or mapping of text it is a word."""
+    """Reads an option's value. Here null always unsets, but in a list or mapping of text it is text."""
     return None if node.tag == f"{_TAG}null" else _value(node, hint)
 
 
@@ -126,7 +129,7 @@ def _scalar(node: yaml.ScalarNode, hint: Any) -> Any:
         if str in kinds or not kinds & {int, float}:
             return text
         if text.lstrip("+-").isdecimal():
-            return int(text)  # not octal
+            return int(text)  # A leading zero does not mean octal.
     value = _construct(node)
     if str in kinds and type(value) not in kinds and text:
         return text
@@ -134,7 +137,7 @@ def _scalar(node: yaml.ScalarNode, hint: Any) -> Any:
 
 
 def _kinds(hint: Any) -> set[Any]:
-    """The types of scalar that a hint takes. One item may stand for a list."""
+    """Returns the scalar types that a hint accepts. A single item may stand for a list."""
     kinds: set[Any] = set()
     for member in alternatives(hint):
         kind, items = kind_of(member), typing.get_args(member)
@@ -145,7 +148,7 @@ def _kinds(hint: Any) -> set[Any]:
         elif isinstance(kind, type) and (
             issubclass(kind, str | os.PathLike) or dataclasses.is_dataclass(kind)
         ):
-            kinds.add(str)  # One of `datasets` may be just its path.
+            kinds.add(str)  # An entry of `datasets` may be only a path.
         else:
             kinds.add(kind)
     return kinds

@@ -53,7 +53,7 @@ class Evaluation:
         scores = {}
         for name in (None, *self.weights):
             models = [[self._rewards(each, name) for each in side] for side in self._by_model().values()]
-            for k in (None, *self.args.tries):
+            for k in (None, *self.args.pass_at_values):
                 scores[_key(name, k)] = self._score(models, k)
         return scores
 
@@ -129,7 +129,7 @@ class Evaluation:
         is_repeat = any(self.scores[_key(name, None)] == total for name in self.weights)
         for name in self.weights if is_repeat else (None, *self.weights):
             yield "weighted reward" if name is None else TITLES.get(name, name), _key(name, None)
-            for k in self.args.tries:
+            for k in self.args.pass_at_values:
                 if k > 1 or self.scores[_key(name, k)] != self.scores[_key(name, None)]:
                     yield f"  pass@{k}", _key(name, k)
 

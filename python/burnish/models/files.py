@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors as hub
 
-from burnish.configs.limits import TOO_DEEP, check_extent
+from burnish.configs.limits import TOO_DEEP, check_size
 from burnish.errors import BurnishError
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
@@ -109,7 +109,7 @@ class ModelFiles:
 def read_json(path: Path) -> dict[str, Any]:
     try:
         values = dict(json.loads(path.read_bytes()))
-        check_extent(values, _members)
+        check_size(values, _members)
     except (ValueError, TypeError, RecursionError) as error:
         reason = TOO_DEEP if isinstance(error, RecursionError) else error
         raise BurnishError(

@@ -7,9 +7,9 @@ import re
 
 import devices
 import launches
+import multi_rank
 import pytest
 import selection
-import spread
 import tiny
 import torch
 from tests import cuda_runtime
@@ -69,7 +69,9 @@ def cuda():
 def deep_folder(tmp_path_factory):
     """Like `model_folder`, with enough layers for any pipeline. With `scores`, it has a classifier."""
     return functools.cache(
-        lambda family, scores=False: spread.save_model(tmp_path_factory.mktemp(family), family, scores=scores)
+        lambda family, scores=False: multi_rank.save_model(
+            tmp_path_factory.mktemp(family), family, scores=scores
+        )
     )
 
 

@@ -3,9 +3,9 @@
 import dataclasses
 
 import clicks
+import multi_rank
 import pytest
 import runs
-import spread
 import tiny
 import torch
 import traces
@@ -20,14 +20,14 @@ PIPELINE = {"pipeline_parallel_degree": 2}
 
 
 def train_on_gpu(case, folder, layout, resume=None):
-    outcome = spread.train(case, folder, layout | {"use_cpu": False}, resume)
+    outcome = multi_rank.train(case, folder, layout | {"use_cpu": False}, resume)
     changes = {name: change.cpu() for name, change in outcome.changes.items()}
     return dataclasses.replace(outcome, changes=changes), take_counts()
 
 
 def short_case(kind, model, **fields):
     options = SHORT if runs.rows(kind) is runs.PROMPTS else SHORT[:1]
-    return spread.Case(kind, model, **fields | {"options": options + fields.get("options", ())})
+    return multi_rank.Case(kind, model, **fields | {"options": options + fields.get("options", ())})
 
 
 def check(cuda, case, folder, layout=None, ranks=1, gpu=None):
@@ -36,7 +36,7 @@ def check(cuda, case, folder, layout=None, ranks=1, gpu=None):
     for outcome, counts in results:
         assert counts.kernels
         outcome = dataclasses.replace(outcome, completions=results[0][0].completions)
-        spread.assert_same(outcome, spread.alone(case))
+        multi_rank.assert_same(outcome, multi_rank.alone(case))
     return results[0][1]
 
 
@@ -87,7 +87,7 @@ def test_a_resumed_run_equals_the_cpu_run(cuda, model_folder, tmp_path):
     case, saving = short_case("DPO", model_folder(), lora=True), {"save_strategy": "steps", "save_steps": 1}
     check(cuda, case, tmp_path / "first", saving)
     resumed, _ = cuda.run(train_on_gpu, case, tmp_path / "second", {}, tmp_path / "first/checkpoint-1")
-    traces.assert_same_tensors(resumed.changes, spread.alone(case).changes, "change")
+    traces.assert_same_tensors(resumed.changes, multi_rank.alone(case).changes, "change")
 
 
 @pytest.mark.parametrize("streams", ["default stream", "other streams"])

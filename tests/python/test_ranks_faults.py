@@ -8,13 +8,13 @@ import time
 from pathlib import Path
 
 import launches
+import multi_rank
 import pytest
 import runs
-import spread
 import tiny
 import traces
 from launches import Failed, Launch
-from spread import Case
+from multi_rank import Case
 
 from burnish import BurnishError
 
@@ -40,7 +40,7 @@ def die_when_writing(folder):
 
 
 def train_until_killed(case, folder, layout, victim, moment):
-    run = spread.trainer(case, folder, layout)
+    run = multi_rank.trainer(case, folder, layout)
     if launches.rank() == victim and moment == "step":
         run.add_callback(runs.at("pre_optimizer_step", 1, die))
     if launches.rank() == victim and moment == "save":
@@ -62,8 +62,8 @@ def test_a_killed_rank_ends_the_others_and_the_run_recovers(
         assert f"rank {victim} stopped answering" in message
         assert "stops while" in message
     assert runs.checkpoints(tmp_path) == [1]
-    recovered = launch(2).run(spread.train, case, str(tmp_path), {"fsdp": True}, True)[0]
-    spread.assert_same(recovered, spread.alone(case))
+    recovered = launch(2).run(multi_rank.train, case, str(tmp_path), {"fsdp": True}, True)[0]
+    multi_rank.assert_same(recovered, multi_rank.alone(case))
     assert not list(tmp_path.glob(".*"))
 
 
@@ -77,7 +77,7 @@ def train_with_reward(case, folder, behaviour, timeout):
             time.sleep(1.5 * timeout)
         return traces.varied(completion_ids)
 
-    run = spread.trainer(case, folder, {"fsdp": True, "ddp_timeout": timeout}, reward_funcs=reward)
+    run = multi_rank.trainer(case, folder, {"fsdp": True, "ddp_timeout": timeout}, reward_funcs=reward)
     return run.train().global_step
 
 
@@ -106,7 +106,7 @@ def train_with_a_fault_outside_the_engine(case, folder):
             return super().__getitem__(index)
 
     is_training = False
-    run = spread.trainer(case, folder, {}, train_dataset=Rows(spread.rows(case.kind)))
+    run = multi_rank.trainer(case, folder, {}, train_dataset=Rows(multi_rank.rows(case.kind)))
     is_training = True
     run.train()
 
@@ -125,9 +125,9 @@ def test_a_rank_that_fails_alone_tells_the_others(deep_folder, tmp_path):
 def train_differently(case, folder, difference):
     rank = launches.rank()
     layout = {"learning_rate": 0.01 * (1 + rank)} if difference == "learning_rate" else {}
-    rows = spread.rows("SFT")[rank::2] if difference == "train_dataset" else spread.rows("SFT")
+    rows = multi_rank.rows("SFT")[rank::2] if difference == "train_dataset" else multi_rank.rows("SFT")
     model = case.model if difference != "model" or rank == 0 else dict(case.others)["other"]
-    spread.trainer(Case("SFT", model), f"{folder}/{rank}", layout, train_dataset=rows).train()
+    multi_rank.trainer(Case("SFT", model), f"{folder}/{rank}", layout, train_dataset=rows).train()
 
 
 @pytest.mark.parametrize("difference", ["learning_rate", "train_dataset", "model"])
@@ -148,7 +148,7 @@ def train_in_a_folder_of_its_own(case, folder):
     own = Path(folder, str(launches.rank()))
     own.mkdir()
     with contextlib.chdir(own):
-        spread.trainer(case, "run", {"fsdp": True}).train()
+        multi_rank.trainer(case, "run", {"fsdp": True}).train()
 
 
 def test_a_sharded_run_needs_a_shared_folder(launch, deep_folder, tmp_path):
@@ -159,7 +159,7 @@ def test_a_sharded_run_needs_a_shared_folder(launch, deep_folder, tmp_path):
 
 
 def train_until_signalled(case, folder):
-    run = spread.trainer(case, folder, {"fsdp": True})
+    run = multi_rank.trainer(case, folder, {"fsdp": True})
     if launches.rank() == 1:
         run.add_callback(runs.at("step_end", 2, lambda: os.kill(os.getpid(), signal.SIGTERM)))
     run.train()

@@ -8,9 +8,9 @@ import sys
 import uuid
 
 import launches
+import multi_rank
 import pytest
 import runs
-import spread
 import traces
 
 from burnish.cli import main
@@ -38,7 +38,7 @@ class Command:
 
     def __init__(self, model, folder):
         self.folder = folder
-        (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, spread.rows("GRPO"))))
+        (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, multi_rank.rows("GRPO"))))
         (folder / "rewards.py").write_text(REWARDS)
         (folder / "script.py").write_text(SCRIPT)
         options = traces.settings("GRPO", {"max_steps": 4, "save_strategy": "steps", "save_steps": 1})

@@ -4,9 +4,9 @@ import itertools
 import json
 import random
 
+import multi_rank
 import pytest
-import spread
-from spread import Case
+from multi_rank import Case
 
 from burnish.configs.pipelining import ENGINE_WORDS, INERT_WORDS, SCHEDULES
 
@@ -41,7 +41,7 @@ def test_every_schedule(mesh, launch, deep_folder, tmp_path, subtests):
         with subtests.test(schedule):
             case = Case("SFT", deep_folder(FAMILIES[index % 2]), lora=index % 3 == 0, accumulation=3)
             options = layout(mesh, pipeline_schedule=schedule, activation_checkpointing=index % 4 == 0)
-            spread.check(launch(MESHES[mesh][0]), case, tmp_path, options)
+            multi_rank.check(launch(MESHES[mesh][0]), case, tmp_path, options)
             passed.add(schedule)
     assert len(passed) == 7
 
@@ -53,7 +53,7 @@ def test_every_pipeline_parallel_config_flag(mesh, launch, deep_folder, share_of
     for words, (options, count) in share_of(WORDED.items(), 2, first=list(MESHES).index(mesh)):
         with subtests.test(words):
             case = Case("SFT", deep_folder("qwen2"), accumulation=count(degree))
-            spread.check(
+            multi_rank.check(
                 launch(size), case, tmp_path, layout(mesh, pipeline_parallel_config=words, **options)
             )
 
@@ -76,7 +76,7 @@ def test_every_pipeline_parallel_config_flag(mesh, launch, deep_folder, share_of
 )
 def test_each_trainer(kind, mesh, schedule, lora, launch, deep_folder, tmp_path):
     case = Case(kind, deep_folder("qwen2", scores=kind == "Reward"), lora)
-    spread.check(launch(MESHES[mesh][0]), case, tmp_path, layout(mesh, pipeline_schedule=schedule))
+    multi_rank.check(launch(MESHES[mesh][0]), case, tmp_path, layout(mesh, pipeline_schedule=schedule))
 
 
 @pytest.mark.parametrize("options", [{"pipeline_parallel_degree": 2, "fsdp": "offload"}, {"fsdp": "offload"}])
@@ -84,8 +84,8 @@ def test_a_reference_a_critic_and_a_reward_model_are_pipelined_too(options, laun
     scores = deep_folder("llama", scores=True)
     others = {"ref_model": deep_folder("qwen3"), "value_model": scores, "reward_model": scores}
     case = Case("PPO", deep_folder("qwen2"), others=tuple(others.items()))
-    found = spread.check(launch(4), case, tmp_path, options)
-    assert found.last("state_bytes") < 0.4 * spread.alone(case).last("state_bytes")
+    found = multi_rank.check(launch(4), case, tmp_path, options)
+    assert found.last("state_bytes") < 0.4 * multi_rank.alone(case).last("state_bytes")
 
 
 def random_layout(seed, deep_folder):
@@ -117,7 +117,7 @@ def test_random_layouts(launch, deep_folder, share_of, tmp_path, subtests):
     layouts = [random_layout(seed, deep_folder) for seed in range(60)]
     for size, case, options in share_of(layouts, 12, cost=cost):
         with subtests.test(f"{size} ranks: {case} {options}"):
-            spread.check(launch(size), case, tmp_path, options)
+            multi_rank.check(launch(size), case, tmp_path, options)
 
 
 class Trace:
@@ -126,7 +126,7 @@ class Trace:
     def __init__(self, launch, model, folder, micro_batches, **options):
         case = Case("SFT", model, accumulation=micro_batches, options=(("max_steps", 1),))
         options |= {"pipeline_parallel_degree": launch.size, "profile": True}
-        self.outcome = launch.run(spread.train, case, str(folder), options)[0]
+        self.outcome = launch.run(multi_rank.train, case, str(folder), options)[0]
         self.events = json.loads((folder / "trace.json").read_text())["traceEvents"]
 
     def order(self, rank, *names):
@@ -181,7 +181,7 @@ def test_a_split_backward_defers_weight_gradients(schedule, is_split, trace):
 
 def test_use_dualpipev_puts_both_ends_on_the_first_rank(trace):
     blocks = {block for *_, block in trace(4, pipeline_parallel_config="use_dualpipev").order(0, "forward")}
-    assert {0, spread.LAYERS + 1} <= blocks
+    assert {0, multi_rank.LAYERS + 1} <= blocks
 
 
 def test_the_overlap_scheduler_pairs_block_by_block_and_transfers_run_under_compute(trace):

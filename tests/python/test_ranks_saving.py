@@ -3,15 +3,15 @@
 import json
 
 import launches
+import multi_rank
 import peft
 import pytest
 import runs
-import spread
 import tiny
 import torch
 import traces
+from multi_rank import Case
 from safetensors.torch import load_file
-from spread import Case
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from burnish import BurnishError
@@ -23,7 +23,7 @@ EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
 
 
 def train_on(launch, size, *arguments):
-    return spread.train(*arguments) if size == 1 else launch(size).run(spread.train, *arguments)[0]
+    return multi_rank.train(*arguments) if size == 1 else launch(size).run(multi_rank.train, *arguments)[0]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def train_on(launch, size, *arguments):
 def test_a_checkpoint_resumes_in_any_layout(kind, lora, saver, resumers, launch, deep_folder, tmp_path):
     """GRPO's first step ends in the middle of a rollout's use."""
     case = Case(kind, deep_folder("qwen2"), lora)
-    expected = spread.alone(case)
+    expected = multi_rank.alone(case)
     train_on(launch, saver[0], case, str(tmp_path / "saved"), saver[1] | EVERY_STEP)
     for size, layout in resumers:
         found = train_on(
@@ -67,10 +67,10 @@ def test_fewer_ranks_with_a_smaller_batch_continue_with_the_remaining_rows(launc
 
 
 def train_and_save(case, folder, layout):
-    run = spread.trainer(case, folder, layout)
+    run = multi_rank.trainer(case, folder, layout)
     run.train()
     run.save_model()
-    return spread.weights(run)
+    return multi_rank.weights(run)
 
 
 @pytest.mark.parametrize(
@@ -86,20 +86,20 @@ def train_and_save(case, folder, layout):
 )
 def test_transformers_loads_what_is_saved(family, kind, lora, size, layout, launch, deep_folder, tmp_path):
     case = Case(kind, deep_folder(family, scores=kind == "Reward"), lora)
-    launch(size).run(train_and_save, case, str(tmp_path / "spread"), layout | {"save_strategy": "steps"})
-    expected = spread.trainer(case, tmp_path / "alone", {})
+    launch(size).run(train_and_save, case, str(tmp_path / "sharded"), layout | {"save_strategy": "steps"})
+    expected = multi_rank.trainer(case, tmp_path / "alone", {})
     expected.train()
     loader = AutoModelForSequenceClassification if kind == "Reward" else AutoModelForCausalLM
-    for folder in (tmp_path / "spread", tmp_path / "spread/checkpoint-3"):
+    for folder in (tmp_path / "sharded", tmp_path / "spread/checkpoint-3"):
         runs.assert_computes_as(loader.from_pretrained(folder), expected)
         assert not list(folder.glob(".*"))
     if layout and not lora:
-        index = json.loads((tmp_path / "spread/model.safetensors.index.json").read_text())
+        index = json.loads((tmp_path / "sharded/model.safetensors.index.json").read_text())
         assert len(set(index["weight_map"].values())) == size
 
 
 def train_twice(case, folder, layout):
-    run = spread.trainer(case, folder, layout | {"max_steps": 1} | EVERY_STEP)
+    run = multi_rank.trainer(case, folder, layout | {"max_steps": 1} | EVERY_STEP)
     for _ in range(2):
         run.train()
         run.save_model()
@@ -122,7 +122,7 @@ def test_ranks_archive_a_run_and_save_the_critic(layout, is_separate, launch, de
 def use_the_model(folder, lora):
     """Each rank brings a model whose new parts it has drawn by itself."""
     torch.manual_seed(launches.rank())
-    module = traces.policy("qwen2", **spread.SHAPE)
+    module = traces.policy("qwen2", **multi_rank.SHAPE)
     torch.nn.init.normal_(module.model.norm.weight)
     if lora:
         module = peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules="all-linear"))
@@ -132,14 +132,14 @@ def use_the_model(folder, lora):
         with pytest.raises(BurnishError, match="gather_model"):
             runs.trainer("SFT", module, folder, options, processing_class=tiny.tokenizer())
     run.train()
-    return tiny.logits(module, runs.PROBE), spread.weights(run)
+    return tiny.logits(module, runs.PROBE), multi_rank.weights(run)
 
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_loaded_model_starts_as_the_first_ranks_and_receives_the_training(lora, launch, tmp_path):
     first, second = launch(2).run(use_the_model, str(tmp_path), lora)
     torch.testing.assert_close(first, second, rtol=0, atol=0)
-    module = traces.policy("qwen2", **spread.SHAPE)
+    module = traces.policy("qwen2", **multi_rank.SHAPE)
     if lora:
         module = peft.get_peft_model(module, peft.LoraConfig(r=2, target_modules="all-linear"))
     for name, parameter in module.named_parameters():
@@ -149,7 +149,7 @@ def test_a_loaded_model_starts_as_the_first_ranks_and_receives_the_training(lora
 
 
 def gather_and_merge(case, folder, layout):
-    run = spread.trainer(case, folder, layout)
+    run = multi_rank.trainer(case, folder, layout)
     assert run.model.config.model_type == "qwen2"
     run.train()
     if layout:
@@ -173,7 +173,7 @@ def test_a_sharded_model_is_used_through_the_trainer_or_gathered(launch, deep_fo
 
 
 def act_on_the_first_rank_alone(case, folder):
-    run = spread.trainer(case, folder, {})
+    run = multi_rank.trainer(case, folder, {})
     with run.args.main_process_first():
         assert run.accelerator.unwrap_model(run.model) is run.model
     run.train()
@@ -200,17 +200,17 @@ def evaluate_and_keep_the_best(case, folder, layout):
         "save_total_limit": 1,
     }
     options |= {"metric_for_best_model": "loss", "greater_is_better": True}
-    run = spread.trainer(case, folder, layout | options, eval_dataset=spread.rows(case.kind)[:13])
-    start = spread.weights(run)
+    run = multi_rank.trainer(case, folder, layout | options, eval_dataset=multi_rank.rows(case.kind)[:13])
+    start = multi_rank.weights(run)
     run.train()
-    return run.state.log_history, traces.moved(start, spread.weights(run)), runs.checkpoints(folder)
+    return run.state.log_history, traces.moved(start, multi_rank.weights(run)), runs.checkpoints(folder)
 
 
 @pytest.mark.parametrize("kind, size, layout", [("SFT", 3, SHARDED), ("GRPO", 4, BOTH), ("DPO", 2, {})])
 def test_evaluation_and_the_best_model(kind, size, layout, launch, deep_folder, tmp_path):
     case = Case(kind, deep_folder("qwen2"))
     logs, changes, kept = evaluate_and_keep_the_best(case, str(tmp_path / "alone"), {})
-    for found in launch(size).run(evaluate_and_keep_the_best, case, str(tmp_path / "spread"), layout):
+    for found in launch(size).run(evaluate_and_keep_the_best, case, str(tmp_path / "sharded"), layout):
         traces.assert_same_logs(found[0], logs, unlike=("state_bytes",))
         traces.assert_same_tensors(found[1], changes, "change")
         assert found[2] == kept

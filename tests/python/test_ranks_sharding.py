@@ -7,10 +7,10 @@ import statistics
 from pathlib import Path
 
 import launches
+import multi_rank
 import pytest
-import spread
 import traces
-from spread import Case
+from multi_rank import Case
 
 pytestmark = pytest.mark.every_device
 
@@ -42,7 +42,7 @@ def test_sft_over_the_grid(size, launch, deep_folder, share_of, tmp_path, subtes
         with subtests.test(f"{strategy} {offload=} {no_sync=} {lora=}"):
             case = Case("SFT", deep_folder(("qwen2", "llama", "gpt2")[index // 3 % 3]), lora)
             options = layout(strategy, size, offload=offload, no_sync=no_sync) | {"tf32": index // 3 % 2 == 0}
-            spread.check(launch(size), case, tmp_path, options)
+            multi_rank.check(launch(size), case, tmp_path, options)
             passed.append((strategy, offload, no_sync))
     assert len(GRID) == 32
     assert len(passed) == len(cases) >= 10
@@ -69,22 +69,22 @@ def test_sft_over_the_grid(size, launch, deep_folder, share_of, tmp_path, subtes
 )
 def test_each_trainer(kind, size, strategy, offload, no_sync, lora, launch, deep_folder, tmp_path):
     case = Case(kind, deep_folder("qwen2", scores=kind == "Reward"), lora)
-    spread.check(launch(size), case, tmp_path, layout(strategy, size, offload=offload, no_sync=no_sync))
+    multi_rank.check(launch(size), case, tmp_path, layout(strategy, size, offload=offload, no_sync=no_sync))
 
 
 @pytest.mark.parametrize("kind, lora", [("SFT", False), ("GRPO", True), ("PPO", False)])
 def test_offload_on_one_device(kind, lora, deep_folder, tmp_path):
     case = Case(kind, deep_folder("qwen2"), lora)
-    found = spread.train(case, tmp_path, {"fsdp": "offload", "no_sync": lora})
-    spread.assert_same(found, spread.alone(case))
+    found = multi_rank.train(case, tmp_path, {"fsdp": "offload", "no_sync": lora})
+    multi_rank.assert_same(found, multi_rank.alone(case))
 
 
 def test_a_ranks_state_falls_with_the_number_of_shards(launch, deep_folder, tmp_path):
     def share(size, options, lora=False):
         case = Case("SFT", deep_folder("qwen2"), lora)
-        return spread.check(launch(size), case, tmp_path, options).last("state_bytes") / whole
+        return multi_rank.check(launch(size), case, tmp_path, options).last("state_bytes") / whole
 
-    whole = spread.alone(Case("SFT", deep_folder("qwen2"))).last("state_bytes")
+    whole = multi_rank.alone(Case("SFT", deep_folder("qwen2"))).last("state_bytes")
     assert share(2, {}) == 1
     assert share(2, {"fsdp": True}) < 0.53
     assert share(3, {"fsdp": "shard_grad_op"}) < 0.37
@@ -98,17 +98,17 @@ def test_a_ranks_state_falls_with_the_number_of_shards(launch, deep_folder, tmp_
 def test_bfloat16_is_reduced_in_float32(launch, deep_folder, tmp_path):
     """With a row to each micro-batch, every pass has the same bits anywhere, and only the sums differ."""
     options = (("bf16", True), ("micro_batch_tokens", 1), ("max_steps", 1))
-    spread.check(launch(3), Case("SFT", deep_folder("llama"), options=options), tmp_path, {"fsdp": True})
+    multi_rank.check(launch(3), Case("SFT", deep_folder("llama"), options=options), tmp_path, {"fsdp": True})
 
 
 def count_transfers(case, folder, options):
-    spread.train(case, folder, options | {"profile": True, "micro_batch_tokens": 20})
+    multi_rank.train(case, folder, options | {"profile": True, "micro_batch_tokens": 20})
     events = json.loads(Path(folder, "trace.json").read_text())["traceEvents"] if launches.rank() == 0 else []
     return collections.Counter(each["name"] for each in events if each["pid"] == 0 and each["ph"] == "b")
 
 
 def test_each_option_saves_the_transfers_that_it_should(launch, deep_folder, tmp_path):
-    case, blocks = Case("SFT", deep_folder("llama"), options=(("max_steps", 1),)), spread.LAYERS + 2
+    case, blocks = Case("SFT", deep_folder("llama"), options=(("max_steps", 1),)), multi_rank.LAYERS + 2
     full, kept, unsynced = (
         launch(2).run(count_transfers, case, str(tmp_path), options)[0]
         for options in ({"fsdp": True}, {"fsdp": "shard_grad_op"}, {"fsdp": True, "no_sync": True})
@@ -127,7 +127,7 @@ def score_in_shares(case, folder):
         log_extra("first", [ids[0] for ids in completion_ids])
         return traces.varied(completion_ids)
 
-    run = spread.trainer(case, folder, {}, reward_funcs=reward)
+    run = multi_rank.trainer(case, folder, {}, reward_funcs=reward)
     run.train()
     return seen[0], run.state.log_history, run._rewards.scorer.last_batch["first"]
 

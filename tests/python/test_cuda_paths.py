@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import struct
 
 import pytest
@@ -12,6 +13,7 @@ from tests.cuda_runtime.server import Failed
 
 from burnish import installed
 from burnish.cli import main
+from burnish.ranks.collectives import init_distributed
 
 # The engine treats a GPU that is too old for its kernels like a build that has no kernels.
 WITHOUT_KERNELS = Gpu(capability=75, has_values=False)
@@ -98,3 +100,18 @@ def test_full_determinism_reaches_flash_attention_and_ends_with_the_run(
     assert clears == {not deterministic}
     assert flags == [False, True]
     assert counts.graph_launches > 0
+
+
+def gpus_under_mpirun_with_reversed_local_ranks():
+    rank = int(os.environ.pop("RANK"))
+    del os.environ["LOCAL_RANK"]
+    for name, value in {"RANK": rank, "SIZE": 2, "LOCAL_RANK": 1 - rank, "LOCAL_SIZE": 2}.items():
+        os.environ[f"OMPI_COMM_WORLD_{name}"] = str(value)
+    init_distributed(use_cpu=False, timeout=600)
+    bound = torch.distributed.group.WORLD.bound_device_id  # None where NCCL waits for the first tensor.
+    return {torch.cuda.current_device(), *([bound.index] if bound else [])}
+
+
+def test_nccl_uses_the_gpu_of_the_local_rank_under_any_launcher(cuda):
+    gpus = cuda.run_on_ranks(2, gpus_under_mpirun_with_reversed_local_ranks, gpu=Gpu(has_values=False))
+    assert gpus == [{1}, {0}]

@@ -152,7 +152,12 @@ def _connect(launch: Launch, on_gpus: bool, timeout: timedelta) -> None:
     store, *_ = next(rendezvous("env://", launch.rank, launch.size, timeout=timeout))
     store = PrefixStore(_attempt_id(store, launch, timeout), store)
     backend = "cpu:gloo,cuda:nccl" if on_gpus else "gloo"
-    dist.init_process_group(backend, store=store, rank=launch.rank, world_size=launch.size, timeout=timeout)
+    # From torch 2.15, NCCL connects at once, and guesses the GPU from LOCAL_RANK, which only torchrun sets.
+    binds_gpu = on_gpus and torch.__version__ >= "2.15"
+    device = torch.device("cuda", torch.cuda.current_device()) if binds_gpu else None
+    dist.init_process_group(
+        backend, store=store, rank=launch.rank, world_size=launch.size, timeout=timeout, device_id=device
+    )
 
 
 def _attempt_id(store: Store, launch: Launch, timeout: timedelta) -> str:

@@ -90,7 +90,7 @@ def test_transformers_loads_what_is_saved(family, kind, lora, size, layout, laun
     expected = multi_rank.trainer(case, tmp_path / "alone", {})
     expected.train()
     loader = AutoModelForSequenceClassification if kind == "Reward" else AutoModelForCausalLM
-    for folder in (tmp_path / "sharded", tmp_path / "spread/checkpoint-3"):
+    for folder in (tmp_path / "sharded", tmp_path / "sharded/checkpoint-3"):
         runs.assert_computes_as(loader.from_pretrained(folder), expected)
         assert not list(folder.glob(".*"))
     if layout and not lora:

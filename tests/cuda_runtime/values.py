@@ -28,7 +28,7 @@ def computing() -> Iterator[None]:
     torch.ops.load_library(str(OPERATORS))
     ctypes.CDLL(str(OPERATORS)).stand_in_set_out_of_memory_type(ctypes.py_object(torch.OutOfMemoryError))
     # operators/out_of_memory.cpp handles this key.
-    key = torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode")
+    key: Any = torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode")
     with torch._C._IncludeDispatchKeyGuard(key), _Values() as mode:
         yield
         torch.cuda.synchronize()

@@ -115,6 +115,29 @@ format: .venv/.extra-lint
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+# A folder to run on a GPU host with Python 3.12 and torch 2.11: see docs/gpu.md. It shares the engine's objects
+# if .venv has that torch, and otherwise has an environment and a build folder of its own.
+KIT_PYTHON ?= python3.12
+KIT_VENV = $(if $(filter 2.11,$(TORCH)),.venv,build/torch-2.11/venv)
+KIT_BUILD = $(if $(filter 2.11,$(TORCH)),build,build/torch-2.11/build)
+# PYENV_VERSION lets pyenv's shim find a 3.12 that is installed but not selected.
+KIT_HEADERS = $(shell PYENV_VERSION=3.12 $(KIT_PYTHON) -c 'import sysconfig; print(sysconfig.get_path("include"))')
+
+.PHONY: device-kit
+device-kit: export PATH := $(CURDIR)/$(KIT_VENV)/bin:$(PATH)
+device-kit: rocksdb $(if $(filter 2.11,$(TORCH)),build/.installed,build/torch-2.11/venv/.dependencies)
+	@grep -qsE 'define PY_MINOR_VERSION\s+12' "$(KIT_HEADERS)/patchlevel.h" || \
+	  { echo 'The kit needs Python 3.12 and its headers. Name it, as in: make device-kit KIT_PYTHON=PATH'; exit 2; }
+	cmake -B $(KIT_BUILD) -G Ninja -D CMAKE_BUILD_TYPE=Release -D BURNISH_TESTS=ON \
+	  -D Python_EXECUTABLE="$(CURDIR)/$(KIT_VENV)/bin/python" -D BURNISH_KIT_PYTHON_INCLUDE="$(KIT_HEADERS)"
+	cmake --build $(KIT_BUILD) --target device_kit
+	$(BIN)/python tools/device_kit/assemble.py $(KIT_BUILD)
+
+build/torch-2.11/venv/.dependencies: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
+	$(BIN)/python tools/requirements.py > $@.txt
+	$(INSTALL) --python $(@D)/bin/python --requirements $@.txt --group build 'torch==2.11.*'
+	@touch $@
 # Everything that is generated from the options in python/burnish/configs. The engine is rebuilt with its new structs.
 options: build/.installed
 	$(BIN)/python -m tools.option_structs

@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 
 #include "state.h"
 
@@ -20,6 +21,14 @@ std::atomic<unsigned> devices_with_context = 0;
 
 int unsupported_driver_function() {
   return reject(cudaErrorNotSupported, "a driver function that it lacks");
+}
+
+/// Recent releases of torch replace a few ATen kernels with Triton or CuTe ones, which they load as driver
+/// modules. The stand-in has no modules, so it asks for ATen's. This runs before Python reads the
+/// environment.
+[[gnu::constructor]] void ask_for_aten_kernels() {
+  for (const char* name : {"TORCH_DISABLE_NATIVE_AOT", "TORCH_DISABLE_NATIVE_JIT"})
+    setenv(name, "1", /*overwrite=*/1);
 }
 
 }  // namespace

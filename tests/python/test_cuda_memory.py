@@ -59,6 +59,7 @@ def count_a_few_calls():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         values.neg_().neg_()
+    torch.cuda.empty_cache()  # Some releases of torch leave a small block cached after a capture.
     take_counts()
     more = torch.empty(2 * GIB, dtype=torch.uint8, device="cuda")
     more[:100].copy_(torch.zeros(100, dtype=torch.uint8))

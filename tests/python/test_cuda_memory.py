@@ -87,8 +87,8 @@ def test_the_command_prints_a_workloads_counts(cuda, monkeypatch, capsys):
 
 def run_beside_a_reward_that_fills_the_cache(folder):
     def reward(completions, **_):
-        """Leaves all of the free memory in the allocator's cache, as a large reward model does."""
-        torch.empty(max(torch.cuda.mem_get_info()[0] - 2**22, 0), dtype=torch.uint8, device="cuda")
+        """Leaves free memory in the cache, as a large reward model does, but for enough for small tensors."""
+        torch.empty(max(torch.cuda.mem_get_info()[0] - 2**24, 0), dtype=torch.uint8, device="cuda")
         return random_reward(completions)
 
     return measure(make_trainer(folder, "grpo", SMALL, {"max_completion_length": 16}, reward_funcs=reward))

@@ -48,7 +48,8 @@ def locate(job: Job) -> tuple[str, Any]:
         return job.size.model, transformers.AutoTokenizer.from_pretrained(job.size.model)
     folder, config = job.scratch / job.size.model, read_config(job)
     tokenizer = _word_tokenizer(config.vocab_size)
-    if not folder.exists():
+    # The tokenizer is written last, so a job that failed while writing does not fail the later ones.
+    if not (folder / "tokenizer.json").exists():
         torch.manual_seed(0)
         with torch.device(job.device):
             model = transformers.AutoModelForCausalLM.from_config(config, dtype=compute_dtype(job))

@@ -170,4 +170,4 @@ def _common_options(job: Job, batch: int) -> dict[str, Any]:
         "report_to": "none",
         "disable_tqdm": True,
     }
-    return options | ({"activation_checkpointing": False} if job.is_peer else {"overwrite_output_dir": True})
+    return options | ({"gradient_checkpointing": False} if job.is_peer else {"overwrite_output_dir": True})

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from tests.cuda_runtime.runtime import OPERATORS, Callback, library
+from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -104,7 +105,9 @@ def _on_host(value: Any) -> Any:
         return torch.empty(value.shape, dtype=value.dtype)
     storage = value.untyped_storage()
     same = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), CPU, storage.nbytes())
-    return torch.empty(0, dtype=value.dtype).set_(same, value.storage_offset(), value.shape, value.stride())
+    view = torch.empty(0, dtype=value.dtype).set_(same, value.storage_offset(), value.shape, value.stride())
+    torch._C._set_conj(view, value.is_conj())
+    return view
 
 
 def _as_input(value: Any) -> Any:
@@ -139,6 +142,11 @@ def _cpu_version(func: Any, name: str, args: Any, kwargs: Any, result: Any) -> C
         inputs[0] = _on_host(args[0])
     if args and kwargs.get("out") is args[0]:
         options["out"] = inputs[0]
+    if "device" in kwargs:
+        # The default dtype may have changed by the time that the queue runs this.
+        options["dtype"] = result.dtype
+    if name == "_fused_rms_norm_backward":  # The CPU has no such operator.
+        return _writing(result, lambda: decomposition_table[func](*inputs, **options))
     if name == "log_sigmoid_backward":
         # Only the CPU's version reads the buffer, so CUDA's forward pass leaves it empty.
         return _writing(result, lambda: func(inputs[0], inputs[1], (-inputs[1].abs()).exp()))

@@ -35,7 +35,7 @@ class Ranks:
         self._groups: dict[str, str] = {}
         self.world = _engine.World()
         if launch.size > 1:
-            control_group = dist.new_group(timeout=self._timeout, backend="gloo")
+            control_group: Any = dist.new_group(timeout=self._timeout, backend="gloo")
             world_group = self.open_group([range(launch.size)])
             self.world = _engine.World(world_group, control_group.group_name, launch.local_size, timeout)
 
@@ -53,7 +53,7 @@ class Ranks:
             self._groups[key] = ""
             backend = "cpu:gloo,cuda:nccl" if self.on_gpus else "gloo"
             for members in (members for members in partition if len(members) > 1):
-                group = dist.new_group(list(members), timeout=self._timeout, backend=backend)
+                group: Any = dist.new_group(list(members), timeout=self._timeout, backend=backend)
                 if self.launch.rank in members:
                     self._groups[key] = group.group_name
         return self._groups[key]

@@ -45,6 +45,8 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
   endif()
 endif()
+# CMake links a test program with nvcc, and PyPI's nvcc 13.0 looks for its libraries in a lib64 that it lacks.
+set(ENV{LIBRARY_PATH} "$ENV{LIBRARY_PATH}:${NVIDIA_ROOT}/cu${TORCH_CUDA}/lib")
 enable_language(CUDA)
 message(STATUS "Burnish: CUDA kernels for ${CMAKE_CUDA_ARCHITECTURES}, by ${NVCC}")
 

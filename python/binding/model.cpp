@@ -12,8 +12,8 @@
 #include "burnish/train/inference.h"
 #include "burnish/train/optimizer.h"
 
+#include "bindings.h"
 #include "options.h"
-#include "parts.h"
 
 namespace burnish {
 namespace {

@@ -3,11 +3,11 @@
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "bindings.h"
 #include "burnish/algo/trainers.h"
 #include "burnish/core/device.h"
 #include "burnish/train/bin_packing.h"
 #include "options.h"
-#include "parts.h"
 
 namespace burnish {
 namespace {

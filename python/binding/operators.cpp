@@ -3,11 +3,11 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "bindings.h"
 #include "burnish/ops/check.h"
 #include "burnish/ops/head.h"
 #include "burnish/ops/matmul.h"
 #include "options.h"
-#include "parts.h"
 
 namespace burnish {
 namespace {

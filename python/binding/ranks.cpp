@@ -4,11 +4,11 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "bindings.h"
 #include "burnish/program/schedule_search.h"
 #include "burnish/program/schedules.h"
 #include "burnish/train/memory_plan.h"
 #include "options.h"
-#include "parts.h"
 
 namespace burnish {
 namespace {

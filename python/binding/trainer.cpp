@@ -2,10 +2,10 @@
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "bindings.h"
 #include "burnish/algo/trainers.h"
 #include "dataset.h"
 #include "options.h"
-#include "parts.h"
 
 namespace burnish {
 namespace {
@@ -47,9 +47,9 @@ Metrics train_observed(BoundTrainer& trainer, py::handle dataset, py::handle rew
     const py::gil_scoped_acquire with_gil;
     // Python gets a copy, which stays safe to hold after the run has ended.
     const py::object shown = py::cast(Progress(progress));
-    const py::object watched = observer(events.at(static_cast<size_t>(event)), shown, metrics);
+    const py::object plateau_metric = observer(events.at(static_cast<size_t>(event)), shown, metrics);
     progress = shown.cast<Progress>();
-    return watched.cast<std::optional<double>>();
+    return plateau_metric.cast<std::optional<double>>();
   };
   return trainer.train(task.task(), notify, checkpoint);
 }

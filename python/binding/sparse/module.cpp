@@ -132,7 +132,7 @@ void bind_data(py::module_& module) {
       .def_static("deserialize", &deserialize, "data"_a, "slots"_a, "numerics"_a)
       .def_readwrite("day", &Examples::day)
       .def_readonly("labels", &Examples::labels)
-      .def_readonly("numbers", &Examples::numbers)
+      .def_readonly("numbers", &Examples::dense_features)
       .def_readonly("keys", &Examples::keys)
       .def_readonly("offsets", &Examples::offsets);
 

@@ -171,7 +171,7 @@ class Options(metaclass=_ResolvesAliases):
             except ValueError as error:
                 problems.append(f"{name} {error}.")
                 continue
-            if value is not None and not condition.holds(value, self):
+            if value is not None and not condition.predicate(value, self):
                 problems.append(
                     f"{name} is {value!r}, but {declared.help} It is accepted only {condition.text}."
                 )

@@ -18,10 +18,10 @@ class Use(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Condition:
-    """A condition under which an option has no effect. `holds` takes its value and its config."""
+    """A condition under which an option has no effect. `predicate` takes its value and its config."""
 
     text: str
-    holds: Callable[[Any, Any], bool]
+    predicate: Callable[[Any, Any], bool]
 
 
 class Help(str):
@@ -88,17 +88,19 @@ def inert(default: T) -> T:
     return _field(default, Help("Has no effect in Burnish.", Use.INERT))
 
 
-def inert_if(default: T, when: str, holds: Callable[[Any, Any], bool], lack: str) -> T:
-    """An option that has no effect where `holds(value, config)`, and is otherwise refused.
+def inert_if(default: T, when: str, predicate: Callable[[Any, Any], bool], unsupported: str) -> T:
+    """An option that has no effect where `predicate(value, config)`, and is otherwise refused.
 
-    `when` completes the sentence "It is accepted ...", and `lack` completes "Burnish does not ...".
+    `when` completes the sentence "It is accepted ...", and `unsupported` completes "Burnish does not ...".
     """
-    return _field(default, Help(f"Burnish does not {lack}.", Use.INERT, condition=Condition(when, holds)))
+    return _field(
+        default, Help(f"Burnish does not {unsupported}.", Use.INERT, condition=Condition(when, predicate))
+    )
 
 
-def refused(default: T, lack: str) -> T:
-    """An option that must keep its default. `lack` completes the sentence "Burnish does not ..."."""
-    return _field(default, Help(f"Burnish does not {lack}.", Use.REFUSED))
+def refused(default: T, unsupported: str) -> T:
+    """An option that must keep its default. `unsupported` completes the sentence "Burnish does not ..."."""
+    return _field(default, Help(f"Burnish does not {unsupported}.", Use.REFUSED))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -75,7 +75,7 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
         None, f"Overrides for any of {', '.join(_SAMPLING_KEYS)}."
     )
     stop_token: str | None = option(None, "One more token that ends a completion; eos is the tokenizer's.")
-    stop_token_id: int | None = option(None, "Likewise, by its id.")
+    stop_token_id: int | None = option(None, "One more token that ends a completion, by its id.")
 
     reward_weights: list[float] | None = engine(None, "A weight for each reward function. Unset: 1 for all.")
     reward_label: int | str | None = option(
@@ -288,7 +288,7 @@ class PRIMEConfig(ProximalConfig):
     prm_model_path: str | None = option(None, "The initial process reward model. Unset: the policy.")
     prm_use_fused_kernels: bool = option(True, "As use_fused_kernels, for the process reward model.")
     prm_update: str = engine("before", "Update the process reward model before or after it scores a rollout.")
-    prm_learning_rate: float = engine(1e-6, "Its learning rate.")
+    prm_learning_rate: float = engine(1e-6, "The process reward model's learning rate.")
     prm_beta: float = engine(
         0.05, "The scale of the process reward model's log-ratios against its initial weights."
     )

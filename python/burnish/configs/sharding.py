@@ -63,8 +63,8 @@ def read_sharding(fsdp: bool | list[str] | str | None, config: Mapping[str, Any]
         except ValueError as error:
             problems.append(f"fsdp_config's {key} {error}.")
     problems += [
-        f"fsdp_config asks for {key}, but Burnish does not {lack}. Leave it out."
-        for key, lack in _REFUSED.items()
+        f"fsdp_config asks for {key}, but Burnish does not {unsupported}. Leave it out."
+        for key, unsupported in _REFUSED.items()
         if given.get(key)
     ]
     if problems:

@@ -236,7 +236,7 @@ def _context(template: ChatTemplate, messages: list[Message], turns: list[int], 
 
 
 def _ending(template: ChatTemplate, context: list[Message], options: Options, written: str) -> str:
-    """Returns the text that follows the anchor when its turn comes last."""
+    """Returns the template's text after the placeholder, when that message ends the chat."""
     if not context[-1].get("tool_calls") and written.endswith(template.last_ending):
         return template.last_ending
     return _after_anchor(template.render(context, options))

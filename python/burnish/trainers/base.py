@@ -42,7 +42,7 @@ from burnish.trainers.loop import TrainingLoop
 from burnish.trainers.models import ModelSet
 from burnish.trainers.outputs import OutputDir
 from burnish.trainers.record import RunRecorder
-from burnish.trainers.rewards import RewardManager
+from burnish.trainers.rewards import TrainerRewards
 from burnish.trainers.saving import ModelSaver
 
 Config = TypeVar("Config", bound=TrainingConfig)
@@ -100,7 +100,7 @@ class Trainer(CheckedAttributes, Generic[Config]):
                 mesh.ranks.run_on_main("opening output_dir", lambda: make_writable(output.path))
             given = tokenizer if processing_class is None else processing_class
             self.processing_class = self._load_tokenizer(source, given)
-            self._rewards = rewards = self._make_reward_manager()
+            self._rewards = rewards = self._make_rewards()
             self._data = data = PreparedData(self, source, self._tokenize_dataset, now)
             self._models = models = ModelSet(args, len(self.processing_class), mesh)
             self._changes = ChangeTracker(self, mesh.ranks, models, data, rewards, output)
@@ -308,7 +308,7 @@ class Trainer(CheckedAttributes, Generic[Config]):
             raise BurnishError(f"processing_class must be a tokenizer, not a {type(given).__name__}.")
         return load_tokenizer(source, self.args.trust_remote_code) if given is None else given
 
-    def _make_reward_manager(self) -> RewardManager | None:
+    def _make_rewards(self) -> TrainerRewards | None:
         return None
 
     def _run_training(self, resume: Resume, save: Callable[[TrainOutput], None] | None = None) -> TrainOutput:

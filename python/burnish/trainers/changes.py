@@ -18,7 +18,7 @@ from burnish.trainers.compatibility import GENERATION_OPTIONS
 from burnish.trainers.datasets import PreparedData, dataset_version
 from burnish.trainers.models import ModelSet
 from burnish.trainers.outputs import OutputDir
-from burnish.trainers.rewards import RewardManager
+from burnish.trainers.rewards import TrainerRewards
 
 # Python reads these options each time that they are used, or they only label the run.
 _READ_WHEN_USED = """
@@ -59,7 +59,7 @@ class ChangeTracker:
         ranks: Ranks,
         models: ModelSet,
         data: PreparedData,
-        rewards: RewardManager | None,
+        rewards: TrainerRewards | None,
         output: OutputDir,
     ) -> None:
         self._trainer, self._ranks, self._models, self._data = trainer, ranks, models, data

@@ -9,14 +9,14 @@ from burnish.logs.files import append_lines, replace_lines, size_of, truncate_fi
 from burnish.ranks.collectives import Ranks
 from burnish.trainers.callbacks import TrainerAPI, call_event
 from burnish.trainers.outputs import OutputDir
-from burnish.trainers.rewards import RewardManager, Rows
+from burnish.trainers.rewards import Rows, TrainerRewards
 
 
 class RunLogger:
     """Every rank keeps the history and calls its callbacks. Only the main process writes or prints."""
 
     def __init__(
-        self, trainer: TrainerAPI, ranks: Ranks, output: OutputDir, rewards: RewardManager | None
+        self, trainer: TrainerAPI, ranks: Ranks, output: OutputDir, rewards: TrainerRewards | None
     ) -> None:
         self._trainer, self._ranks, self._output, self._rewards = trainer, ranks, output, rewards
         self.display = Display(wants_bar=not trainer.args.disable_tqdm)

@@ -34,7 +34,7 @@ from burnish.trainers.logger import RunLogger
 from burnish.trainers.models import ModelSet
 from burnish.trainers.outputs import OutputDir
 from burnish.trainers.record import RunRecorder
-from burnish.trainers.rewards import RewardManager
+from burnish.trainers.rewards import TrainerRewards
 from burnish.trainers.saving import ModelSaver, folders_of
 
 # A stop signal takes effect at these events: no step is under way, and what comes next may take long.
@@ -52,7 +52,7 @@ class TrainingLoop:
     saver: ModelSaver
     recorder: RunRecorder
     logger: RunLogger
-    rewards: RewardManager | None
+    rewards: TrainerRewards | None
 
     def run(self, resume: Resume, save: Callable[[TrainOutput], None] | None) -> TrainOutput:
         """Trains and then calls `save`. A stop signal cannot end the process between the two."""

@@ -11,7 +11,7 @@ from burnish.models import ModelSource
 from burnish.rewards.scorer import as_list
 from burnish.trainers.base import Trainer
 from burnish.trainers.compatibility import CommonArguments, GenerationConfigView
-from burnish.trainers.rewards import RewardManager
+from burnish.trainers.rewards import TrainerRewards
 
 Config = TypeVar("Config", bound=OnlineConfig)
 
@@ -37,8 +37,8 @@ class OnlineTrainer(Trainer[Config]):
     def generation_config(self) -> GenerationConfigView:
         return GenerationConfigView(self.args)
 
-    def _make_reward_manager(self) -> RewardManager:
-        return RewardManager(self, self._mesh)
+    def _make_rewards(self) -> TrainerRewards:
+        return TrainerRewards(self, self._mesh)
 
     def _tokenize_dataset(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
         assert self._rewards

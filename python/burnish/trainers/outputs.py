@@ -60,7 +60,7 @@ class OutputDir:
         return folder == self._locked_folder or stamp in (self._trained_in[folder], None)
 
     def request_run(self) -> None:
-        """Called when `train` starts. The run counts as refused until `begin_run`."""
+        """Marks the run as not started. `begin_run` clears that once the checks have passed."""
         name = self._trainer.args.output_dir
         self._pinned = {name: Path(name).absolute()}  # A callback may change the working directory.
         self._was_refused = True

@@ -21,7 +21,7 @@ from burnish.runs.checkpoints import changes_between, check_same_run
 from burnish.trainers.callbacks import TrainerAPI
 from burnish.trainers.datasets import PreparedData
 from burnish.trainers.models import ModelSet
-from burnish.trainers.rewards import RewardManager
+from burnish.trainers.rewards import TrainerRewards
 
 VERSION = 2
 _FILE = "run.json"
@@ -136,7 +136,7 @@ class RunRecorder:
         ranks: Ranks,
         models: ModelSet,
         data: PreparedData,
-        rewards: RewardManager | None,
+        rewards: TrainerRewards | None,
     ) -> None:
         self._trainer, self._ranks, self._models, self._data = trainer, ranks, models, data
         self._rewards = rewards

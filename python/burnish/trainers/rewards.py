@@ -10,7 +10,7 @@ from burnish.rewards.scorer import DatasetRewards, Scorer, as_list
 Rows = list[dict[str, Any]]
 
 
-class RewardManager:
+class TrainerRewards:
     """Keeps a `Scorer` in step with `trainer.reward_funcs`, which a script or a callback may replace."""
 
     def __init__(self, trainer: Any, mesh: Mesh) -> None:

@@ -3,8 +3,8 @@
 namespace burnish {
 namespace {
 
-Tensor in_groups(const Tensor& values, int64_t group) {
-  return values.unflatten(0, {-1, group});
+Tensor in_groups(const Tensor& values, int64_t group_size) {
+  return values.unflatten(0, {-1, group_size});
 }
 
 Tensor next_token_values(const Tensor& values) {
@@ -18,8 +18,8 @@ Tensor nan_std(const Tensor& values, int64_t dim) {
   return (squares / (values.isnan().logical_not().sum(dim) - 1).clamp_min(0)).sqrt();
 }
 
-Tensor subtract_group_mean(const Tensor& rewards, int64_t group) {
-  const Tensor grouped = in_groups(rewards, group);
+Tensor subtract_group_mean(const Tensor& rewards, int64_t group_size) {
+  const Tensor grouped = in_groups(rewards, group_size);
   // The mean of equal numbers can differ from them by rounding. Subtracting the minimum first makes it
   // exactly 0.
   const Tensor shifted =
@@ -27,13 +27,15 @@ Tensor subtract_group_mean(const Tensor& rewards, int64_t group) {
   return (shifted - shifted.nanmean(1, /*keepdim=*/true)).flatten(0, 1);
 }
 
-Tensor group_std(const Tensor& rewards, int64_t group) {
-  return nan_std(in_groups(subtract_group_mean(rewards, group), group), 1).repeat_interleave(group, 0);
+Tensor group_std(const Tensor& rewards, int64_t group_size) {
+  return nan_std(in_groups(subtract_group_mean(rewards, group_size), group_size), 1)
+      .repeat_interleave(group_size, 0);
 }
 
-Tensor leave_one_out(const Tensor& rewards, int64_t group) {
-  const Tensor scored = in_groups(rewards, group).isnan().logical_not().sum(1).repeat_interleave(group, 0);
-  return subtract_group_mean(rewards, group) * scored / (scored - 1);
+Tensor leave_one_out(const Tensor& rewards, int64_t group_size) {
+  const Tensor scored =
+      in_groups(rewards, group_size).isnan().logical_not().sum(1).repeat_interleave(group_size, 0);
+  return subtract_group_mean(rewards, group_size) * scored / (scored - 1);
 }
 
 Tensor divide_by_std(const Tensor& values, const Tensor& deviation) {
@@ -73,13 +75,13 @@ Tensor gae(const Tensor& rewards, const Tensor& values, const Tensor& mask, doub
   return reward_to_go(rewards + gamma * next_token_values(values * mask) - values, mask, gamma * lambda);
 }
 
-Tensor process_advantages(const Tensor& implicit_rewards, const Tensor& mask, int64_t group) {
+Tensor process_advantages(const Tensor& implicit_rewards, const Tensor& mask, int64_t group_size) {
   // The last token gets the outcome reward instead.
   Tensor rewards = implicit_rewards * next_token_values(mask);
   rewards = rewards / (reward_to_go(rewards, mask, 1).abs().max() + 1e-6);
   const Tensor means = rewards.sum(1) / mask.sum(1).clamp_min(1);
-  const Tensor baseline = in_groups(means, group).sum(1).repeat_interleave(group, 0).unsqueeze(1);
-  return (rewards * group - baseline) / (group - 1) * mask;
+  const Tensor baseline = in_groups(means, group_size).sum(1).repeat_interleave(group_size, 0).unsqueeze(1);
+  return (rewards * group_size - baseline) / (group_size - 1) * mask;
 }
 
 }  // namespace burnish

@@ -1,8 +1,8 @@
 #pragma once
 
-// Advantage estimation, as pure functions of float32 host tensors. Rewards are [episodes], with the `group`
-// samples of a prompt adjacent, and NaN where an episode has no reward. Per-token values are [episodes,
-// longest], with a `mask` that is 1 on each episode's tokens.
+// Advantage estimation, as pure functions of float32 host tensors. Rewards are [episodes], with the
+// `group_size` samples of a prompt adjacent, and NaN where an episode has no reward. Per-token values are
+// [episodes, longest], with a `mask` that is 1 on each episode's tokens.
 
 #include "burnish/core/tensor.h"
 
@@ -13,13 +13,13 @@ Tensor nan_std(const Tensor& values, int64_t dim = 0);
 
 /// Each reward minus its group's mean, which is exactly 0 where a group's rewards are equal. `rewards` may
 /// have a column for each reward function.
-Tensor subtract_group_mean(const Tensor& rewards, int64_t group);
+Tensor subtract_group_mean(const Tensor& rewards, int64_t group_size);
 
 /// For each reward, its group's standard deviation.
-Tensor group_std(const Tensor& rewards, int64_t group);
+Tensor group_std(const Tensor& rewards, int64_t group_size);
 
 /// Each reward minus the mean of the others in its group.
-Tensor leave_one_out(const Tensor& rewards, int64_t group);
+Tensor leave_one_out(const Tensor& rewards, int64_t group_size);
 
 /// Divides by a standard deviation plus TRL's epsilon.
 Tensor divide_by_std(const Tensor& values, const Tensor& deviation);
@@ -41,6 +41,6 @@ Tensor gae(const Tensor& rewards, const Tensor& values, const Tensor& mask, doub
 
 /// PRIME's process rewards, normalised and with a leave-one-out baseline. `implicit_rewards` are beta times
 /// the reward model's log-ratios.
-Tensor process_advantages(const Tensor& implicit_rewards, const Tensor& mask, int64_t group);
+Tensor process_advantages(const Tensor& implicit_rewards, const Tensor& mask, int64_t group_size);
 
 }  // namespace burnish

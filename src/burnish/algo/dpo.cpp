@@ -26,8 +26,8 @@ Metrics pair_metrics(double beta, const TokenOutputs& outputs, const Ragged& ans
   const Tensor log_probs = answers.sum(outputs.log_probs);
   const Pairs rewards(beta * (log_probs - reference));
   return {{"entropy", mean_of(outputs.entropy)},
-          {"mean_token_accuracy",
-           number(Pairs(answers.sum(outputs.is_top)).chosen.sum() / Pairs(answers.lengths()).chosen.sum())},
+          {"mean_token_accuracy", number(Pairs(answers.sum(outputs.is_argmax)).chosen.sum() /
+                                         Pairs(answers.lengths()).chosen.sum())},
           {"rewards/chosen", mean_of(rewards.chosen)},
           {"rewards/rejected", mean_of(rewards.rejected)},
           {"rewards/accuracies", mean_of(rewards.chosen > rewards.rejected)},
@@ -149,7 +149,7 @@ class Dpo final : public SupervisedAlgorithm {
       return total;
     };
     const ModelOutput output =
-        runner.run(policy(), rows.sequences, {.compute = loss, .per_token = false, .unit = 2}, mode);
+        runner.run(policy(), rows.sequences, {.compute = loss, .per_token = false, .keep_together = 2}, mode);
     const TokenOutputs outputs = output.outputs.to(at::kCPU);
     Metrics metrics = pair_metrics(options_.beta, outputs, answers, reference.to(at::kCPU));
     metrics["loss"] = number(output.loss);

@@ -117,7 +117,7 @@ std::vector<WeightedEpisode> GroupAlgorithm::weighted(const RolloutBatch& rollou
   counts.in_batch = std::max(counts.in_batch, 1.0F);
   float in_rollout = 0;
   for (int64_t index = 0; index < rollout.size(); ++index) in_rollout += tokens_of(index);
-  counts.in_mean_batch =
+  counts.mean_per_batch =
       std::max(in_rollout, 1.0F) * counts.episodes_in_batch / static_cast<float>(rollout.size());
 
   std::vector<WeightedEpisode> result;
@@ -141,8 +141,8 @@ void GroupAlgorithm::start() {
   batches_done_ = 0;
 }
 
-void GroupAlgorithm::serialize_position(const Archive& archive) {
-  RlAlgorithm::serialize_position(archive);
+void GroupAlgorithm::serialize_progress(const Archive& archive) {
+  RlAlgorithm::serialize_progress(archive);
   std::vector<std::vector<int64_t>> waiting;
   for (const QueuedBatch& batch : queue_) waiting.push_back(batch.episodes);
   archive.value("batches_served", batches_done_);

@@ -12,7 +12,7 @@ class GroupAlgorithm : public RlAlgorithm {
  public:
   BatchShape batch_shape() const final;
   void start() final;
-  void serialize_position(const Archive& archive) final;
+  void serialize_progress(const Archive& archive) final;
 
  protected:
   GroupAlgorithm(const GroupOptions& options, const Models& models, std::unique_ptr<PolicyLoss> loss,
@@ -22,7 +22,7 @@ class GroupAlgorithm : public RlAlgorithm {
   struct TokenCounts {
     float in_episode = 0;
     float in_batch = 0;
-    float in_mean_batch = 0;  ///< The mean over the rollout's batches.
+    float mean_per_batch = 0;  ///< The mean over the rollout's batches.
     float episodes_in_batch = 0;
   };
 

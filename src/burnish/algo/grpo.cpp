@@ -7,13 +7,15 @@ namespace burnish {
 namespace {
 
 std::unique_ptr<PolicyLoss> grpo_loss(const GrpoOptions& options) {
+  using Surrogate = ClippedLossOptions::Surrogate;
   using Level = ClippedLossOptions::Level;
   return make_clipped_loss(
-      {.level = options.importance_sampling_level == "token" ? Level::token : Level::sequence_mean,
+      {.surrogate = options.loss_type == "cispo" ? Surrogate::cispo : Surrogate::clipped_ratio,
+       .level = options.importance_sampling_level == "token" ? Level::token : Level::sequence_mean,
        .epsilon_low = options.epsilon,
        .epsilon_high = options.epsilon_high.value_or(options.epsilon),
        .delta = options.delta,
-       .is_cispo = options.loss_type == "cispo",
+
        .kl_coefficient = options.beta,
        .corrects_kl_bias = options.use_bias_correction_kl,
        .entropy_coefficient = options.entropy_coef});
@@ -49,7 +51,7 @@ class Grpo final : public GroupAlgorithm {
     if (options_.loss_type == "grpo") return 1 / (counts.episodes_in_batch * counts.in_episode);
     if (options_.loss_type == "dr_grpo")
       return 1 / (counts.episodes_in_batch * static_cast<float>(options_.generation.max_completion_length));
-    return 1 / (options_.loss_type == "bnpo" ? counts.in_batch : counts.in_mean_batch);
+    return 1 / (options_.loss_type == "bnpo" ? counts.in_batch : counts.mean_per_batch);
   }
 
   /// [episodes, longest]. An episode with no reward has no advantage, and is left out of the statistics.
@@ -60,23 +62,23 @@ class Grpo final : public GroupAlgorithm {
     const std::string& estimator = options_.adv_estimator;
     if (estimator == "grpo") return on_every_token(group_advantages(batch));
     if (estimator == "remax")
-      return on_every_token(rewards - batch.baseline_rewards.repeat_interleave(batch.group, 0));
+      return on_every_token(rewards - batch.baseline_rewards.repeat_interleave(batch.group_size, 0));
     if (estimator == "reinforce_plus_plus")
       return whiten(reward_to_go(on_last_token(rewards.nan_to_num(), mask), mask, options_.gamma), mask);
-    return whiten(on_every_token(subtract_group_mean(rewards, batch.group)), mask);
+    return whiten(on_every_token(subtract_group_mean(rewards, batch.group_size)), mask);
   }
 
   Tensor group_advantages(const RolloutBatch& batch) const {
     const Tensor rewards = reward_manager_.total(batch);
     if (options_.multi_objective_aggregation == "normalize_then_sum") {
-      const Tensor each = divide_by_std(subtract_group_mean(batch.rewards, batch.group),
-                                        group_std(batch.rewards, batch.group));
+      const Tensor each = divide_by_std(subtract_group_mean(batch.rewards, batch.group_size),
+                                        group_std(batch.rewards, batch.group_size));
       return normalize((each * reward_manager_.weights()).nansum(1).masked_fill(rewards.isnan(), NAN));
     }
-    Tensor centred = subtract_group_mean(rewards, batch.group);
+    Tensor centred = subtract_group_mean(rewards, batch.group_size);
     if (options_.scale_rewards == "none") return centred;
     return divide_by_std(
-        centred, options_.scale_rewards == "group" ? group_std(rewards, batch.group) : nan_std(rewards));
+        centred, options_.scale_rewards == "group" ? group_std(rewards, batch.group_size) : nan_std(rewards));
   }
 
   /// ReMax's baseline: the reward of each prompt's greedy completion.
@@ -98,8 +100,8 @@ class Grpo final : public GroupAlgorithm {
     for (int64_t round = 1;; ++round) {
       compute_rewards(request, sampled);
       means.add(sampled.metrics);
-      const Tensor varies =
-          group_std(reward_manager_.task_reward(sampled), sampled.group).slice(0, 0, {}, sampled.group) > 0;
+      const Tensor varies = group_std(reward_manager_.task_reward(sampled), sampled.group_size)
+                                .slice(0, 0, {}, sampled.group_size) > 0;
       const auto usable = round == options_.max_num_gen_batches ? sampled.groups()
                                                                 : static_cast<int64_t>(number(varies.sum()));
       std::fill(kept.scored_indices.begin(), kept.scored_indices.end(), -1);

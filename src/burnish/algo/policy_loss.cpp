@@ -14,7 +14,7 @@ class ClippedLoss final : public PolicyLoss, private ClippedLossOptions {
   Tensor compute(const TokenOutputs& outputs, const LossInputs& inputs,
                  const Ragged& sequences) const override {
     const Tensor& log_probs = outputs.log_probs;
-    Tensor losses = surrogate(log_probs, ratios(log_probs, inputs, sequences), inputs.advantages);
+    Tensor losses = surrogate_losses(log_probs, ratios(log_probs, inputs, sequences), inputs.advantages);
     if (kl_coefficient != 0) losses = losses + kl_coefficient * kl(log_probs, inputs);
     if (value_coefficient != 0)
       losses = losses + value_coefficient * value_losses(outputs.values.squeeze(1), inputs, value_clip);
@@ -36,13 +36,13 @@ class ClippedLoss final : public PolicyLoss, private ClippedLossOptions {
     Metrics metrics{{"entropy", mean_of(outputs.entropy)}};
     if (kl_coefficient != 0) metrics["kl"] = mean_of(kl(outputs.log_probs, inputs));
     if (entropy_coefficient != 0 || inputs.returns.defined()) {
-      metrics["loss/policy_avg"] = mean_of(surrogate(outputs.log_probs, ratio, advantages));
+      metrics["loss/policy_avg"] = mean_of(surrogate_losses(outputs.log_probs, ratio, advantages));
       metrics["policy/approxkl_avg"] =
           mean_of(estimate_kl("k2", log_ratios_to_old(outputs.log_probs, inputs)));
     }
     if (value_coefficient != 0)
       metrics["loss/value_avg"] = mean_of(value_losses(outputs.values.squeeze(1), inputs, value_clip));
-    if (is_cispo) {
+    if (surrogate == Surrogate::cispo) {
       metrics["cispo_clip_ratio"] = fraction((ratio > epsilon_high) & (advantages > 0));
       return metrics;
     }
@@ -70,14 +70,15 @@ class ClippedLoss final : public PolicyLoss, private ClippedLossOptions {
     // On policy every ratio is 1, and a sequence's tokens share their weight and advantage. So each token can
     // stand for its whole sequence and give the same gradient, which keeps the loss a sum over tokens.
     if (is_per_token(inputs))
-      return (level == Level::sequence_sum ? log_ratios * inputs.lengths : log_ratios).exp();
+      return (level == Level::sequence_sum ? log_ratios * inputs.sequence_lengths : log_ratios).exp();
     return sequences.repeat_per_element(
         (level == Level::sequence_sum ? sequences.sum(log_ratios) : sequences.mean(log_ratios)).exp());
   }
 
   /// The policy-gradient term of each token.
-  Tensor surrogate(const Tensor& log_probs, const Tensor& ratios, const Tensor& advantages) const {
-    if (is_cispo) return -ratios.detach().clamp_max(epsilon_high) * advantages * log_probs;
+  Tensor surrogate_losses(const Tensor& log_probs, const Tensor& ratios, const Tensor& advantages) const {
+    if (surrogate == Surrogate::cispo)
+      return -ratios.detach().clamp_max(epsilon_high) * advantages * log_probs;
     const Tensor losses = -at::minimum((delta ? ratios.clamp_max(*delta) : ratios) * advantages,
                                        ratios.clamp(1 - epsilon_low, 1 + epsilon_high) * advantages);
     return dual_clip ? at::where(advantages < 0, at::minimum(losses, -*dual_clip * advantages), losses)
@@ -94,9 +95,10 @@ class ClippedLoss final : public PolicyLoss, private ClippedLossOptions {
 
 LossInputs LossInputs::map(const std::function<Tensor(const Tensor&)>& function) const {
   LossInputs mapped;
-  for (const auto field : {&LossInputs::advantages, &LossInputs::old_log_probs,
-                           &LossInputs::reference_log_probs, &LossInputs::old_values, &LossInputs::returns,
-                           &LossInputs::weights, &LossInputs::entropy_weights, &LossInputs::lengths}) {
+  for (const auto field :
+       {&LossInputs::advantages, &LossInputs::old_log_probs, &LossInputs::reference_log_probs,
+        &LossInputs::old_values, &LossInputs::returns, &LossInputs::weights, &LossInputs::entropy_weights,
+        &LossInputs::sequence_lengths}) {
     if ((this->*field).defined()) mapped.*field = function(this->*field);
   }
   return mapped;

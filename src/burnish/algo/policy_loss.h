@@ -16,9 +16,9 @@ struct LossInputs {
   Tensor reference_log_probs;
   Tensor old_values;
   Tensor returns;
-  Tensor weights;          ///< The weight of each token's loss in the update.
-  Tensor entropy_weights;  ///< The weight of each token's entropy bonus.
-  Tensor lengths;          ///< The number of trained tokens in each token's sequence.
+  Tensor weights;           ///< The weight of each token's loss in the update.
+  Tensor entropy_weights;   ///< The weight of each token's entropy bonus.
+  Tensor sequence_lengths;  ///< The number of trained tokens in each token's sequence.
 
   /// Applies `function` to each tensor that is present.
   LossInputs map(const std::function<Tensor(const Tensor&)>& function) const;
@@ -49,12 +49,18 @@ struct ClippedLossOptions {
   /// Whether the ratio of new to old probability is taken for each token or for each sequence.
   enum class Level { token, sequence_mean, sequence_sum };
 
+  /// How a token's term follows from its ratio and advantage.
+  enum class Surrogate {
+    clipped_ratio,  ///< PPO's.
+    cispo,          ///< The log-probability, weighted by the ratio capped at `epsilon_high`.
+  };
+
+  Surrogate surrogate = Surrogate::clipped_ratio;
   Level level = Level::token;
   double epsilon_low = 0.2;
   double epsilon_high = 0.2;
   std::optional<double> delta;      ///< Caps the unclipped ratio.
   std::optional<double> dual_clip;  ///< Caps the loss where the advantage is negative.
-  bool is_cispo = false;            ///< Weights log-probabilities by the ratio, capped at `epsilon_high`.
   double kl_coefficient = 0;
   bool corrects_kl_bias = false;
   double entropy_coefficient = 0;

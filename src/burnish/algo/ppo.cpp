@@ -1,7 +1,7 @@
 #include "burnish/algo/ppo.h"
 
 #include "burnish/algo/advantages.h"
-#include "burnish/algo/proximal_algorithm.h"
+#include "burnish/algo/ppo_style_algorithm.h"
 #include "burnish/core/numbers.h"
 
 namespace burnish {
@@ -14,10 +14,10 @@ std::unique_ptr<PolicyLoss> ppo_loss(const PpoOptions& options, bool has_value_h
   return make_clipped_loss(loss);
 }
 
-class Ppo final : public ProximalAlgorithm {
+class Ppo final : public PpoStyleAlgorithm {
  public:
   Ppo(const PpoOptions& options, const Models& models)
-      : ProximalAlgorithm(options, models, Reference(models, options.kl_coef != 0),
+      : PpoStyleAlgorithm(options, models, Reference(models, options.kl_coef != 0),
                           ppo_loss(options, models.critic == nullptr),
                           /*can_use_tape=*/models.critic == nullptr || options.num_mini_batches == 1),
         options_(options),
@@ -40,8 +40,8 @@ class Ppo final : public ProximalAlgorithm {
     kl_coefficient_ = options_.kl_coef;
   }
 
-  void serialize_position(const Archive& archive) override {
-    RlAlgorithm::serialize_position(archive);
+  void serialize_progress(const Archive& archive) override {
+    RlAlgorithm::serialize_progress(archive);
     // A fixed coefficient is an option, which a resumed run may change.
     if (options_.adap_kl_ctrl) archive.value("kl_coefficient", kl_coefficient_);
   }

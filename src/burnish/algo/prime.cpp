@@ -1,7 +1,7 @@
 #include "burnish/algo/prime.h"
 
 #include "burnish/algo/advantages.h"
-#include "burnish/algo/proximal_algorithm.h"
+#include "burnish/algo/ppo_style_algorithm.h"
 
 namespace burnish {
 namespace {
@@ -18,10 +18,10 @@ OptimizerOptions reward_model_optimizer(const PrimeOptions& options) {
   return optimizer;
 }
 
-class Prime final : public ProximalAlgorithm {
+class Prime final : public PpoStyleAlgorithm {
  public:
   Prime(const PrimeOptions& options, const Models& models)
-      : ProximalAlgorithm(options, models, Reference(), make_clipped_loss(proximal_loss_options(options)),
+      : PpoStyleAlgorithm(options, models, Reference(), make_clipped_loss(proximal_loss_options(options)),
                           /*can_use_tape=*/oversampling(options) == 1 && options.num_mini_batches == 1),
         options_(options),
         reward_model_(add_trained_model({"reward_model", *models.reward_model,
@@ -60,9 +60,9 @@ class Prime final : public ProximalAlgorithm {
 
   void estimate_advantages(RolloutBatch& batch, Mode /*mode*/) override {
     const Tensor mask = batch.layout().mask();
-    const Tensor outcome = leave_one_out(reward_manager_.total(batch), batch.group);
+    const Tensor outcome = leave_one_out(reward_manager_.total(batch), batch.group_size);
     const Tensor rewards =
-        options_.reward_dpo_coef * process_advantages(batch.process_rewards, mask, batch.group) +
+        options_.reward_dpo_coef * process_advantages(batch.process_rewards, mask, batch.group_size) +
         options_.reward_gt_coef * on_last_token(outcome, mask);
     // An evaluation may have groups of one, which have no baseline.
     batch.loss_inputs.advantages = whiten(reward_to_go(rewards.nan_to_num(0, 0, 0), mask, 1), mask);
@@ -76,7 +76,7 @@ class Prime final : public ProximalAlgorithm {
           values[index] >= 0 && values[index] <= 1,
           "PRIME takes the reward as an accuracy from 0 to 1, but a completion of row {} got {}. Scale the "
           "reward functions, or set reward_weights.",
-          batch.rows[index], values[index]);
+          batch.dataset_rows[index], values[index]);
     }
     return rewards;
   }
@@ -86,10 +86,10 @@ class Prime final : public ProximalAlgorithm {
   RolloutBatch filtered(const RolloutBatch& sampled) const {
     Tensor passes = at::ones({sampled.groups()}, at::kBool);
     if (options_.filter_accuracy) {
-      const Tensor means = accuracies(sampled).view({-1, sampled.group}).mean(1);
+      const Tensor means = accuracies(sampled).view({-1, sampled.group_size}).mean(1);
       passes &= (means >= options_.accuracy_lower_bound) & (means <= options_.accuracy_upper_bound);
     }
-    if (options_.filter_truncate) passes &= sampled.stopped().view({-1, sampled.group}).all(1);
+    if (options_.filter_truncate) passes &= sampled.stopped().view({-1, sampled.group_size}).all(1);
     RolloutBatch kept{.metrics = sampled.metrics};
     kept.append_groups(sampled, passes, rollout_prompts(options_));
     return kept;

@@ -31,7 +31,7 @@ class RewardModeling final : public SupervisedAlgorithm {
           .sum();
     };
     const ModelOutput output =
-        runner.run(policy(), sequences, {.compute = loss, .per_token = false, .unit = 2}, mode);
+        runner.run(policy(), sequences, {.compute = loss, .per_token = false, .keep_together = 2}, mode);
 
     const Tensor all = output.outputs.values.squeeze(1).to(at::kCPU);
     const Pairs rewards(all);

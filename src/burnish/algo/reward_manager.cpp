@@ -29,7 +29,7 @@ void RewardManager::compute_rewards(RewardFunctions& functions, RolloutBatch& ba
   std::transform(batch.episodes.begin(), batch.episodes.end(), completions.begin(),
                  std::mem_fn(&Episode::completion));
   std::vector<float> flat;
-  for (const std::vector<float>& row : functions.rewards(batch.rows, completions))
+  for (const std::vector<float>& row : functions.rewards(batch.dataset_rows, completions))
     flat.insert(flat.end(), row.begin(), row.end());
   const int64_t count = std::ssize(options_.reward_names);
   require(std::ssize(flat) == batch.size() * count, "{} functions gave {} rewards for {} completions.", count,
@@ -66,7 +66,8 @@ Metrics RewardManager::metrics(const RolloutBatch& batch) const {
   const Tensor rewards = total(batch);
   metrics["reward"] = number(rewards.nanmean());
   metrics["reward_std"] = number(nan_std(rewards));
-  metrics["frac_reward_zero_std"] = batch.group > 1 ? mean_of(group_std(rewards, batch.group) == 0) : 1;
+  metrics["frac_reward_zero_std"] =
+      batch.group_size > 1 ? mean_of(group_std(rewards, batch.group_size) == 0) : 1;
   return metrics;
 }
 

@@ -18,7 +18,7 @@ void log_advantages(const RolloutRequest& request, const RolloutBatch& batch) {
   const Ragged layout = batch.layout();
   const Tensor sums = (batch.loss_inputs.advantages * layout.mask()).sum(1);
   const std::vector<float> means = to_vector<float>(sums / layout.lengths().clamp_min(1));
-  std::vector<float> advantages(request.prompts.size() * batch.group, NAN);
+  std::vector<float> advantages(request.prompts.size() * batch.group_size, NAN);
   for (int64_t index = 0; index < batch.size(); ++index) {
     if (batch.scored_indices[index] >= 0) advantages[batch.scored_indices[index]] = means[index];
   }
@@ -104,7 +104,7 @@ RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const Generation
   std::vector<Tokens> prompts(request.prompts.size());
   std::transform(request.prompts.begin(), request.prompts.end(), prompts.begin(),
                  [](const Example& example) { return example.sequences.at(0).tokens; });
-  RolloutBatch batch{.group = generation.num_generations,
+  RolloutBatch batch{.group_size = generation.num_generations,
                      .temperature = static_cast<float>(generation.temperature),
                      .tape = tape};
   runner.retry_on_oom([&] {
@@ -112,7 +112,7 @@ RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const Generation
         {policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh()}, prompts, key);
   });
   for (const Episode& episode : batch.episodes) {
-    batch.rows.push_back(request.prompts[batch.size() / batch.group].row);
+    batch.dataset_rows.push_back(request.prompts[batch.size() / batch.group_size].row);
     Sequence& sequence = batch.sequences.emplace_back(episode.sequence());
     if (rl_options_.mask_truncated_completions && !episode.stopped) sequence.outputs.clear();
   }
@@ -139,7 +139,7 @@ Metrics RlAlgorithm::policy_pass(ModelRunner& runner, const RolloutBatch& batch,
                                  std::vector<WeightedEpisode> episodes, Mode mode) const {
   const Profiler::Span phase = runner.profiler().phase("train");
   sort_by_index(episodes);
-  const int64_t untrained =
+  const int64_t num_forward_only =
       loss_->is_zero_without_advantage() ? partition_by_advantage(episodes, batch.loss_inputs.advantages) : 0;
   MiniBatch mini_batch(batch, episodes);
   if (batch.is_on_policy) mini_batch.inputs.old_log_probs.reset();
@@ -152,7 +152,7 @@ Metrics RlAlgorithm::policy_pass(ModelRunner& runner, const RolloutBatch& batch,
   };
   const Loss loss{.compute = compute,
                   .per_token = loss_->is_per_token(inputs),
-                  .untrained = untrained,
+                  .num_forward_only = num_forward_only,
                   .temperature = batch.temperature};
   const ModelOutput output =
       runner.run(policy(), mini_batch.sequences, loss, mode, batch.is_on_policy ? batch.tape : nullptr);
@@ -180,11 +180,11 @@ RlAlgorithm::RlAlgorithm(const RlOptions& options, const Models& models, Referen
 BatchShape RlAlgorithm::batch_shape() const {
   const RlOptions& options = rl_options_;
   const bool shuffles = options.shuffle_dataset && options.train_sampling_strategy == "random";
-  const int64_t group = options.num_generations_eval.value_or(options.generation.num_generations);
+  const int64_t group_size = options.num_generations_eval.value_or(options.generation.num_generations);
   // Generation is fast only for many sequences, so an evaluation takes at least as many as a rollout.
   const int64_t evaluated = std::max(options.per_device_eval_batch_size, rollout_completions(options));
   return {.rows = rollout_prompts(options),
-          .evaluation_rows = std::max<int64_t>(evaluated / group, 1),
+          .evaluation_rows = std::max<int64_t>(evaluated / group_size, 1),
           .order = {.kind = shuffles ? RowOrder::Kind::shuffle_continued : RowOrder::Kind::sequential,
                     .seed = static_cast<uint64_t>(options.data_seed.value_or(options.seed))}};
 }
@@ -202,7 +202,7 @@ void RlAlgorithm::start() {
   shuffles_ = 0;
 }
 
-void RlAlgorithm::serialize_position(const Archive& archive) {
+void RlAlgorithm::serialize_progress(const Archive& archive) {
   archive.value("rollouts", rollouts_);
   archive.value("shuffles", shuffles_);
 }
@@ -228,7 +228,7 @@ MiniBatch::MiniBatch(const RolloutBatch& batch, const std::vector<WeightedEpisod
       [&](const Tensor& padded) { return layout.flatten(padded.index_select(0, rows)); });
   inputs.weights = layout.repeat_per_element(to_tensor(weights));
   inputs.entropy_weights = layout.repeat_per_element(to_tensor(entropy_weights));
-  inputs.lengths = layout.repeat_per_element(layout.lengths());
+  inputs.sequence_lengths = layout.repeat_per_element(layout.lengths());
 }
 
 void sort_by_index(std::vector<WeightedEpisode>& episodes) {

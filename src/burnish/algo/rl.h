@@ -33,7 +33,7 @@ struct WeightedEpisode {
 
 /// What all RL trainers share. `step` runs generate, score, estimate advantages, update. An algorithm
 /// supplies `estimate_advantages` and a `PolicyLoss`. It derives from `GroupAlgorithm` or
-/// `ProximalAlgorithm`, which decide how a rollout is divided into updates.
+/// `PpoStyleAlgorithm`, which decide how a rollout is divided into updates.
 class RlAlgorithm : public Algorithm {
  public:
   Metrics step(Step& step) final;
@@ -42,11 +42,11 @@ class RlAlgorithm : public Algorithm {
   BatchShape batch_shape() const override;
   MemoryNeeds memory_needs() const override;
   void start() override;
-  void serialize_position(const Archive& archive) override;
+  void serialize_progress(const Archive& archive) override;
   void serialize_tensors(const Archive& archive) override;
 
  protected:
-  /// `can_use_tape` says that the first update after a rollout trains on all of it, and on nothing else.
+  /// `can_use_tape` is true if the first update uses exactly the rollout that was just generated.
   RlAlgorithm(const RlOptions& options, const Models& models, Reference reference,
               std::unique_ptr<PolicyLoss> loss, bool can_use_tape);
 

@@ -29,12 +29,12 @@ class Rloo final : public GroupAlgorithm {
       rewards = rewards - options_.beta * kl;
       batch.metrics["kl"] = number(kl.sum() / mask.sum().clamp_min(1));
     }
-    const Tensor advantages = leave_one_out(rewards, batch.group);
+    const Tensor advantages = leave_one_out(rewards, batch.group_size);
     inputs.advantages =
         (options_.normalize_advantages ? normalize(advantages) : advantages).nan_to_num().unsqueeze(1) * mask;
   }
 
-  /// Each token has its whole sequence's loss, so a sequence's tokens share one sequence's weight.
+  /// This divides by the length, because each token repeats its sequence's loss.
   float token_weight(const TokenCounts& counts) const override {
     return 1 / (counts.episodes_in_batch * counts.in_episode);
   }

@@ -29,17 +29,17 @@ Tensor RolloutBatch::stopped() const {
 }
 
 void RolloutBatch::append_groups(const RolloutBatch& other, const Tensor& is_preferred, int64_t count) {
-  group = other.group;
+  group_size = other.group_size;
   temperature = other.temperature;
   const Tensor chosen =
       is_preferred.to(at::kFloat).argsort(/*stable=*/true, 0, /*descending=*/true).narrow(0, 0, count);
   std::vector<int64_t> indices;
   for (const int64_t chosen_group : to_vector<int64_t>(chosen)) {
-    for (int64_t index = chosen_group * group; index < (chosen_group + 1) * group; ++index) {
+    for (int64_t index = chosen_group * group_size; index < (chosen_group + 1) * group_size; ++index) {
       indices.push_back(index);
       episodes.push_back(other.episodes[index]);
       sequences.push_back(other.sequences[index]);
-      rows.push_back(other.rows[index]);
+      dataset_rows.push_back(other.dataset_rows[index]);
       scored_indices.push_back(other.scored_indices[index]);
     }
   }
@@ -68,6 +68,8 @@ void RolloutBatch::serialize(const Archive& archive) {
   Tokens tokens;
   for (const Sequence& sequence : sequences) {
     prompt_lengths.push_back(std::ssize(sequence.tokens) - std::ssize(sequence.outputs));
+    require(sequence.outputs.empty() || sequence.outputs.front() == prompt_lengths.back() - 1,
+            "A rollout with several turns cannot be saved, because checkpoints do not store its mask.");
     lengths.push_back(std::ssize(sequence.tokens));
     tokens.insert(tokens.end(), sequence.tokens.begin(), sequence.tokens.end());
   }

@@ -8,15 +8,15 @@
 
 namespace burnish {
 
-/// The episodes of a rollout and what the stages of an RL step compute for them. The `group` samples of a
-/// prompt are adjacent. All tensors are on the host.
+/// The episodes of a rollout and what the stages of an RL step compute for them. The `group_size` samples of
+/// a prompt are adjacent. All tensors are on the host.
 struct RolloutBatch {
   // Generation fills these.
-  int64_t group = 1;
+  int64_t group_size = 1;
   std::vector<Episode> episodes;
-  std::vector<Sequence> sequences;  ///< The episodes as model inputs. One that is masked has no outputs.
-  std::vector<int64_t> rows;        ///< Each episode's row of the dataset.
-  float temperature = 1;            ///< The sampler's, which all the log-probabilities use.
+  std::vector<Sequence> sequences;    ///< The episodes as model inputs. One that is masked has no outputs.
+  std::vector<int64_t> dataset_rows;  ///< Each episode's row of the dataset.
+  float temperature = 1;              ///< The sampler's, which all the log-probabilities use.
   Tape* tape = nullptr;
   bool is_on_policy = true;  ///< Whether the policy has not been updated since.
 
@@ -30,7 +30,7 @@ struct RolloutBatch {
   Metrics metrics;
 
   int64_t size() const { return std::ssize(sequences); }
-  int64_t groups() const { return size() / group; }
+  int64_t groups() const { return size() / group_size; }
 
   /// Groups the trained tokens by episode.
   Ragged layout() const { return outputs_by_sequence(sequences); }

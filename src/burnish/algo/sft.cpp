@@ -35,7 +35,7 @@ class Sft final : public SupervisedAlgorithm {
     const ModelOutput output = runner.run(policy(), rows.sequences, {.compute = loss}, mode);
     return {{"loss", number(output.loss)},
             {"entropy", mean_of(output.outputs.entropy)},
-            {"mean_token_accuracy", mean_of(output.outputs.is_top)}};
+            {"mean_token_accuracy", mean_of(output.outputs.is_argmax)}};
   }
 
   bool is_dft_;

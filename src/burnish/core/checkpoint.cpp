@@ -142,7 +142,7 @@ void write_checkpoint(const CheckpointPaths& paths, const std::vector<PendingFil
     to_remove.push_back(replace_folder(paths.folder, paths.staging));
     flush_to_disk(fs::absolute(paths.folder).parent_path());
   } catch (const std::exception& error) {
-    fail("{} could not be saved, and the earlier checkpoints are whole. {}", paths.folder.string(),
+    fail("{} could not be saved, and the earlier checkpoints are intact. {}", paths.folder.string(),
          error.what());
   }
   for (const fs::path& folder : paths.obsolete) {

@@ -4,7 +4,7 @@ namespace burnish {
 namespace {
 
 struct AttentionRecord final : Record {
-  Tensor stream;       ///< The input.
+  Tensor residual;     ///< The input.
   Tensor qk_unnormed;  ///< [tokens, query and key widths] before the query and key norms, if there are any.
   Tensor qkv;          ///< [tokens, qkv width] after RoPE.
   Tensor attended;     ///< [tokens, query width]
@@ -14,9 +14,9 @@ struct AttentionRecord final : Record {
   Tensor qkv_gradient;
   Tensor output_gradient;
 
-  Tensor& input() override { return stream; }
+  Tensor& input() override { return residual; }
   std::vector<Tensor*> activations() override {
-    return {&stream, &qk_unnormed, &qkv, &attended, &log_sum_exp};
+    return {&residual, &qk_unnormed, &qkv, &attended, &log_sum_exp};
   }
 };
 
@@ -45,7 +45,7 @@ class Attention final : public Block {
         rope_(spec.rope),
         window_(spec.sliding_window) {
     const auto add_head_norm = [&](const NormSpec& norm, int64_t first, int64_t width) {
-      head_norms_.push_back({builder.norm(norm, heads_.width), {first, first + width}, heads_.width});
+      head_norms_.push_back({builder.norm(norm, heads_.head_dim), {first, first + width}, heads_.head_dim});
     };
     if (spec.query_norm) add_head_norm(*spec.query_norm, 0, heads_.query_width());
     if (spec.key_norm) add_head_norm(*spec.key_norm, heads_.query_width(), heads_.key_width());
@@ -55,7 +55,7 @@ class Attention final : public Block {
 
     sizes_.input_bytes = spec.qkv.inputs * float_bytes;
     sizes_.record_bytes =
-        sizes_.input_bytes + heads_.queries * float_bytes +
+        sizes_.input_bytes + heads_.num_heads * float_bytes +
         (normed_width() + heads_.qkv_width() + heads_.query_width()) * builder.compute_bytes();
     sizes_.cache_bytes = 2 * heads_.key_width() * builder.compute_bytes();
     sizes_ += qkv_.sizes;
@@ -66,7 +66,7 @@ class Attention final : public Block {
 
   ops::LayerCache make_cache(const Weights& weights, int64_t pages) const override {
     const auto make = [&] {
-      return at::empty({pages, heads_.keys, ops::page_tokens, heads_.width},
+      return at::empty({pages, heads_.num_kv_heads, ops::page_tokens, heads_.head_dim},
                        at::device(weights.device()).dtype(weights.dtype()));
     };
     return {make(), make()};
@@ -76,7 +76,7 @@ class Attention final : public Block {
     auto& record = static_cast<AttentionRecord&>(saved);
     const Batch& batch = context.batch;
     const ops::NormOutput normed = norm_.forward(context, input);
-    record.stream = normed.sum;
+    record.residual = normed.sum;
     record.qkv = qkv_.forward(context, normed.normed, batch.dropout_keys);
     if (!head_norms_.empty())
       record.qk_unnormed = record.qkv.narrow(1, 0, normed_width()).clone(at::MemoryFormat::Contiguous);
@@ -89,7 +89,7 @@ class Attention final : public Block {
     record.log_sum_exp = std::move(attended.log_sum_exp);
     const Tensor output = output_.forward(context, rows_.forward(batch, record.attended),
                                           rows_.forward(batch, batch.dropout_keys));
-    return {rows_.forward(batch, record.stream), output};
+    return {rows_.forward(batch, record.residual), output};
   }
 
   Tensor input_gradient(const BlockContext& context, const Tensor& gradient, Record& saved) const override {
@@ -109,7 +109,7 @@ class Attention final : public Block {
                  part.norm.backward(context, part.read(record.qkv_gradient), {}, unnormed));
     }
     return norm_.backward(context, qkv_.input_gradient(context, record.qkv_gradient, batch.dropout_keys),
-                          rows_.backward(batch, gradient), record.stream);
+                          rows_.backward(batch, gradient), record.residual);
   }
 
   void weight_gradient(const BlockContext& context, const Record& saved) const override {
@@ -121,7 +121,7 @@ class Attention final : public Block {
     }
     // The norm is cheap, so its output is recomputed instead of saved.
     if (qkv_.trains(context.weights)) {
-      qkv_.weight_gradient(context, record.qkv_gradient, norm_.forward(context, {record.stream}).normed,
+      qkv_.weight_gradient(context, record.qkv_gradient, norm_.forward(context, {record.residual}).normed,
                            batch.dropout_keys);
     }
   }
@@ -150,7 +150,7 @@ class Attention final : public Block {
 
   int64_t block_;
   RowSelection rows_;
-  ops::Heads heads_;
+  ops::AttentionShape heads_;
   std::optional<size_t> rope_;
   int64_t window_;
   std::vector<HeadNorm> head_norms_;

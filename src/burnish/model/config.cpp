@@ -31,12 +31,12 @@ void require_full_attention(const Json& json, int64_t max_positions) {
           family);
 }
 
-void require_supported(const ops::Heads& heads) {
-  require(heads.queries % heads.keys == 0,
+void require_supported(const ops::AttentionShape& heads) {
+  require(heads.num_heads % heads.num_kv_heads == 0,
           "The model's num_attention_heads, {}, is not a multiple of its num_key_value_heads, {}.",
-          heads.queries, heads.keys);
-  require(heads.width % 2 == 0, "The model's head_dim is {}, and Burnish implements only even ones.",
-          heads.width);
+          heads.num_heads, heads.num_kv_heads);
+  require(heads.head_dim % 2 == 0, "The model's head_dim is {}, and Burnish implements only even ones.",
+          heads.head_dim);
 }
 
 int64_t read_sliding_window(const Json& json) {

@@ -37,7 +37,7 @@ struct AttentionSpec {
   NormSpec norm;
   LinearSpec qkv;
   LinearSpec output;
-  ops::Heads heads;
+  ops::AttentionShape heads;
   std::optional<NormSpec> query_norm;  ///< These two normalise each head.
   std::optional<NormSpec> key_norm;
   std::optional<size_t> rope;  ///< An index into `ModelConfig::ropes`. Unset: no RoPE.

@@ -17,7 +17,7 @@ struct EmbeddingRecord final : Record {
 }  // namespace
 
 Embedding::Embedding(const ModelConfig& config, BlockBuilder builder)
-    : tokens_(builder.table(config.token_embedding, Role::vocabulary, config.vocabulary)),
+    : tokens_(builder.table(config.token_embedding, Role::embedding, config.vocabulary)),
       padding_idx_(config.padding_idx) {
   if (config.learned_positions > 0) {
     positions_ = builder.table(config.position_embedding, Role::matrix, config.learned_positions);

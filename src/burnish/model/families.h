@@ -5,7 +5,8 @@
 namespace burnish {
 
 // Each family is one file in families/, which turns its transformers config into specs. config.cpp lists them
-// by `model_type`.
+// by `model_type`. From Python the config has every key, with the defaults that transformers gives the
+// family.
 
 ModelConfig gpt2_config(const Json& json);
 ModelConfig llama_config(const Json& json);
@@ -34,7 +35,10 @@ void require_flag(const Json& json, const char* name, bool implemented);
 void require_full_attention(const Json& json, int64_t max_positions);
 
 /// Refuses heads that the attention kernels cannot compute.
-void require_supported(const ops::Heads& heads);
+void require_supported(const ops::AttentionShape& heads);
+
+/// Gives layers their sliding windows from `use_sliding_window` and `layer_types`, as Qwen does.
+ModelConfig with_sliding_windows(ModelConfig config, const Json& json);
 
 /// Reads `sliding_window`, with transformers' default. Null means none, and gives 0.
 int64_t read_sliding_window(const Json& json);

@@ -7,9 +7,9 @@ namespace burnish {
 namespace {
 
 struct HeadsRecord final : Record {
-  Tensor stream;
+  Tensor residual;
 
-  Tensor& input() override { return stream; }
+  Tensor& input() override { return residual; }
 };
 
 }  // namespace
@@ -20,8 +20,7 @@ Heads::Heads(const ModelConfig& config, const ModelOptions& options, Handle embe
     values_ = builder.table(score_head_name, Role::score_head, options.num_labels);
     return;
   }
-  language_ =
-      config.tied ? embedding : builder.table(language_head_name, Role::vocabulary, config.vocabulary);
+  language_ = config.tied ? embedding : builder.table(language_head_name, Role::embedding, config.vocabulary);
   sizes_.base_flops = sizes_.forward_flops = 2 * config.vocabulary * config.hidden;
   if (builder.trains(language_)) sizes_.weight_gradient_flops = sizes_.forward_flops;
   if (options.head == "language_and_value") {

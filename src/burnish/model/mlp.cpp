@@ -5,15 +5,15 @@ namespace {
 
 /// The norm and the activation are cheap, so their outputs are recomputed instead of saved.
 struct MlpRecord final : Record {
-  Tensor stream;     ///< The input.
+  Tensor residual;   ///< The input.
   Tensor projected;  ///< [tokens, input projection's width] before the activation.
 
   // `input_gradient` saves these for `weight_gradient`.
   Tensor projected_gradient;
   Tensor output_gradient;
 
-  Tensor& input() override { return stream; }
-  std::vector<Tensor*> activations() override { return {&stream, &projected}; }
+  Tensor& input() override { return residual; }
+  std::vector<Tensor*> activations() override { return {&residual, &projected}; }
 };
 
 class Mlp final : public Block {
@@ -36,7 +36,7 @@ class Mlp final : public Block {
   void recompute(const BlockContext& context, const Hidden& input, Record& saved) const override {
     auto& record = static_cast<MlpRecord&>(saved);
     const ops::NormOutput normed = norm_.forward(context, input);
-    record.stream = normed.sum;
+    record.residual = normed.sum;
     record.projected = input_.forward(context, normed.normed, dropout_keys(context));
   }
 
@@ -44,7 +44,7 @@ class Mlp final : public Block {
     recompute(context, input, saved);
     const auto& record = static_cast<MlpRecord&>(saved);
     const Tensor activated = ops::activate(context.backend, activation_, record.projected);
-    return {record.stream, output_.forward(context, activated, dropout_keys(context))};
+    return {record.residual, output_.forward(context, activated, dropout_keys(context))};
   }
 
   Tensor input_gradient(const BlockContext& context, const Tensor& gradient, Record& saved) const override {
@@ -55,7 +55,7 @@ class Mlp final : public Block {
         context.backend, activation_, output_.input_gradient(context, record.output_gradient, keys),
         record.projected);
     return norm_.backward(context, input_.input_gradient(context, record.projected_gradient, keys), gradient,
-                          record.stream);
+                          record.residual);
   }
 
   void weight_gradient(const BlockContext& context, const Record& saved) const override {
@@ -67,7 +67,7 @@ class Mlp final : public Block {
     }
     if (input_.trains(context.weights)) {
       input_.weight_gradient(context, record.projected_gradient,
-                             norm_.forward(context, {record.stream}).normed, keys);
+                             norm_.forward(context, {record.residual}).normed, keys);
     }
   }
 

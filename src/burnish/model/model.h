@@ -65,7 +65,7 @@ class Model {
   std::vector<Tensor> rotations(const Tensor& positions) const;
 
   /// Exact host copies of frozen weights that the compute dtype rounds, so that saving gives them back.
-  std::map<std::string, Tensor> originals;
+  std::map<std::string, Tensor> unrounded_weights;
 
  private:
   ModelConfig config_;

@@ -110,9 +110,9 @@ Tensor with_added_rows(const Tensor& table, int64_t rows) {
 void set_value(Model& model, const Parameter& parameter, const Tensor& stored) {
   const Slice local = model.weights().slice(parameter);
   local.fill(stored);
-  model.originals.erase(parameter.name);
+  model.unrounded_weights.erase(parameter.name);
   if (local.values.scalar_type() == at::kBFloat16 && stored.scalar_type() != at::kBFloat16) {
-    model.originals[parameter.name] = stored.to(at::kCPU);
+    model.unrounded_weights[parameter.name] = stored.to(at::kCPU);
   }
 }
 
@@ -127,11 +127,11 @@ Tensor stored_value(const Parameter& parameter, const StoredWeights& checkpoint,
           "The model's {} is of type {}. Burnish does not implement quantisation.", parameter.name,
           c10::toString(stored.scalar_type()));
   std::vector<int64_t> shape = parameter.shape();
-  if (parameter.role == Role::vocabulary) shape[0] = stored_vocabulary;
+  if (parameter.role == Role::embedding) shape[0] = stored_vocabulary;
   require(stored.sizes() == at::IntArrayRef(shape),
           "The model's {} has the shape {}, but its config asks for {}.", parameter.name,
           stored.sizes().vec(), shape);
-  const bool grows = parameter.role == Role::vocabulary && parameter.rows > stored_vocabulary;
+  const bool grows = parameter.role == Role::embedding && parameter.rows > stored_vocabulary;
   return grows ? with_added_rows(stored, parameter.rows) : stored;
 }
 

@@ -7,8 +7,8 @@ namespace {
 
 /// The parameter's value, or the exact one that it was rounded from if it has not been changed since.
 Tensor exact_value(const Model& model, const Parameter& parameter, const Tensor& value) {
-  const auto original = model.originals.find(parameter.name);
-  if (original == model.originals.end()) return value;
+  const auto original = model.unrounded_weights.find(parameter.name);
+  if (original == model.unrounded_weights.end()) return value;
   return original->second.to(value.scalar_type()).equal(value.to(at::kCPU)) ? original->second : value;
 }
 
@@ -76,10 +76,10 @@ std::vector<SlicedFile> adapter_files(const Model& model) {
   };
   for (const Parameter& parameter : model.weights().parameters()) {
     // The base model has no rows for added tokens, so the adapter must carry them.
-    const bool is_grown = parameter.role == Role::vocabulary && model.has_added_tokens();
+    const bool is_grown = parameter.role == Role::embedding && model.has_added_tokens();
     if (!parameter.in_adapter && !is_grown) continue;
     add(parameter.name, parameter);
-    if (parameter.role == Role::vocabulary && model.has_tied_head()) {
+    if (parameter.role == Role::embedding && model.has_tied_head()) {
       add(std::string(language_head_name) + ".weight", parameter);
     }
   }

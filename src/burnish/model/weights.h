@@ -18,8 +18,8 @@ struct Handle {
   explicit operator bool() const { return index >= 0; }
 };
 
-/// Decides how a parameter is initialised and where it is saved.
-enum class Role { matrix, vocabulary, norm_weight, bias, score_head, value_head, lora_down, lora_up };
+/// Decides how a parameter is initialised and where it is saved. A language head counts as an embedding.
+enum class Role { matrix, embedding, norm_weight, bias, score_head, value_head, lora_down, lora_up };
 
 /// One tensor, under its name in transformers or PEFT.
 struct Parameter {

@@ -28,8 +28,8 @@ void add_to_sequence(const Tensor& tensor, const Layout& layout, const Segment& 
   if (segment.prefix >= 0) add_to_sequence(tensor, layout, layout.segments[segment.prefix], addend);
 }
 
-/// Returns the scaled scores [heads.keys, group, segment's tokens, sequence's tokens], with -inf for masked
-/// keys.
+/// Returns the scaled scores [heads.num_kv_heads, group, segment's tokens, sequence's tokens], with -inf for
+/// masked keys.
 Tensor masked_scores(const Tensor& queries, const Tensor& keys, int64_t window) {
   const Tensor positions = at::arange(keys.size(2), keys.options().dtype(at::kLong));
   const Tensor distance = positions.slice(0, -queries.size(2)).unsqueeze(1) - positions;
@@ -39,10 +39,10 @@ Tensor masked_scores(const Tensor& queries, const Tensor& keys, int64_t window) 
 
 }  // namespace
 
-AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window) {
   const SplitHeads inputs = split_heads(qkv.to(at::kFloat), heads);
   AttentionOutput attended = empty_attention_output(qkv, heads);
-  const Tensor output = by_head(attended.output, heads, heads.width);
+  const Tensor output = by_head(attended.output, heads, heads.head_dim);
   const Tensor log_sum_exp = by_head(attended.log_sum_exp, heads, 1);
   for (const Segment& segment : layout.segments) {
     const Tensor scores =
@@ -54,10 +54,10 @@ AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, 
 }
 
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv,
-                          const AttentionOutput& /*attended*/, Heads heads, const Layout& layout,
+                          const AttentionOutput& /*attended*/, AttentionShape heads, const Layout& layout,
                           int64_t window) {
   const SplitHeads inputs = split_heads(qkv.to(at::kFloat), heads);
-  const Tensor all_grad_output = by_head(output_gradient.to(at::kFloat), heads, heads.width);
+  const Tensor all_grad_output = by_head(output_gradient.to(at::kFloat), heads, heads.head_dim);
   const Tensor result = at::zeros_like(qkv, at::kFloat);
   const SplitHeads gradients = split_heads(result, heads);
   for (const Segment& segment : layout.segments) {
@@ -67,7 +67,7 @@ Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv,
     const Tensor probs = masked_scores(queries, keys, window).softmax(3);
     const Tensor grad_probs = grad_output.matmul(sequence_of(inputs.values, layout, segment).mT());
     const Tensor grad_scores =
-        probs * (grad_probs - (probs * grad_probs).sum(3, true)) / std::sqrt(heads.width);
+        probs * (grad_probs - (probs * grad_probs).sum(3, true)) / std::sqrt(heads.head_dim);
     tokens_of(gradients.queries, segment).copy_(grad_scores.matmul(keys));
     add_to_sequence(gradients.keys, layout, segment, grad_scores.mT().matmul(queries).sum(1, true));
     add_to_sequence(gradients.values, layout, segment, probs.mT().matmul(grad_output).sum(1, true));
@@ -100,7 +100,7 @@ void check_depth_first(const std::vector<Segment>& segments) {
   }
 }
 
-void check_packed(const Tensor& qkv, Heads heads, const Layout& layout) {
+void check_packed(const Tensor& qkv, AttentionShape heads, const Layout& layout) {
   check_qkv(qkv, heads);
   const int64_t tokens =
       layout.segments.empty() ? 0 : layout.segments.back().start + layout.segments.back().length;
@@ -115,19 +115,19 @@ Layout make_layout(Backend backend, std::vector<Segment> segments, at::Device de
   return {std::move(segments), std::move(index)};
 }
 
-AttentionOutput attention(Backend backend, const Tensor& qkv, Heads heads, const Layout& layout,
+AttentionOutput attention(Backend backend, const Tensor& qkv, AttentionShape heads, const Layout& layout,
                           int64_t window) {
   check_packed(qkv, heads, layout);
   return dispatch(backend, plain::attention, cpu::attention, cuda::attention)(qkv, heads, layout, window);
 }
 
 Tensor attention_backward(Backend backend, const Tensor& output_gradient, const Tensor& qkv,
-                          const AttentionOutput& attended, Heads heads, const Layout& layout,
+                          const AttentionOutput& attended, AttentionShape heads, const Layout& layout,
                           int64_t window) {
   check_packed(qkv, heads, layout);
   check_tensor("Attention's output", attended.output, {qkv.size(0), heads.query_width()}, qkv.scalar_type());
   check_tensor("Attention's output gradient", output_gradient, attended.output.sizes(), qkv.scalar_type());
-  check_tensor("Attention's log-sum-exp", attended.log_sum_exp, {qkv.size(0), heads.queries}, at::kFloat);
+  check_tensor("Attention's log-sum-exp", attended.log_sum_exp, {qkv.size(0), heads.num_heads}, at::kFloat);
   return dispatch(backend, plain::attention_backward, cpu::attention_backward, cuda::attention_backward)(
       output_gradient, qkv, attended, heads, layout, window);
 }

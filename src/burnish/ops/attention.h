@@ -34,17 +34,18 @@ Layout make_layout(Backend backend, std::vector<Segment> segments, at::Device de
 
 struct AttentionOutput {
   Tensor output;       ///< [tokens, heads.query_width()] in the compute dtype.
-  Tensor log_sum_exp;  ///< [tokens, heads.queries] float32, of the scaled scores.
+  Tensor log_sum_exp;  ///< [tokens, heads.num_heads] float32, of the scaled scores.
 };
 
-/// Causal attention, with scores scaled by 1 / sqrt(heads.width). With `window` > 0, a token at position p
+/// Causal attention, with scores scaled by 1 / sqrt(heads.head_dim). With `window` > 0, a token at position p
 /// sees only positions above p - window. The fused back ends need memory linear in the tokens.
-AttentionOutput attention(Backend backend, const Tensor& qkv, Heads heads, const Layout& layout,
+AttentionOutput attention(Backend backend, const Tensor& qkv, AttentionShape heads, const Layout& layout,
                           int64_t window);
 
 /// Returns the gradient with respect to `qkv`. `attended` may come from `attention` or, row by row, from
 /// `paged_attention`.
 Tensor attention_backward(Backend backend, const Tensor& output_gradient, const Tensor& qkv,
-                          const AttentionOutput& attended, Heads heads, const Layout& layout, int64_t window);
+                          const AttentionOutput& attended, AttentionShape heads, const Layout& layout,
+                          int64_t window);
 
 }  // namespace burnish::ops

@@ -5,7 +5,7 @@
 namespace burnish::ops {
 namespace {
 
-double trial_error(const TrialOperator& checked, const Trial& trial) {
+double trial_error(const TrialOperator& checked, const RandomInputs& trial) {
   const std::vector<Tensor> actual = checked.run(trial);
   const std::vector<Tensor> expected =
       checked.run({TrialSizes(trial), Backend::plain, trial.device, trial.dtype});

@@ -21,17 +21,17 @@ void check_optional_tensor(std::string_view name, const Tensor& tensor, at::IntA
   if (tensor.defined()) check_tensor(name, tensor, shape, dtype);
 }
 
-void check_qkv(const Tensor& qkv, Heads heads) {
-  require(heads.keys > 0 && heads.queries % heads.keys == 0 && heads.width % 2 == 0,
+void check_qkv(const Tensor& qkv, AttentionShape heads) {
+  require(heads.num_kv_heads > 0 && heads.num_heads % heads.num_kv_heads == 0 && heads.head_dim % 2 == 0,
           "Attention needs an even head width and key heads that divide the query heads, but has {} query "
           "heads and {} key heads of width {}.",
-          heads.queries, heads.keys, heads.width);
+          heads.num_heads, heads.num_kv_heads, heads.head_dim);
   check_tensor("qkv", qkv, {qkv.size(0), heads.qkv_width()}, compute_dtype("qkv", qkv));
 }
 
-void check_cache(const LayerCache& cache, Heads heads, at::ScalarType dtype) {
-  check_tensor("The key cache", cache.keys, {cache.keys.size(0), heads.keys, page_tokens, heads.width},
-               dtype);
+void check_cache(const LayerCache& cache, AttentionShape heads, at::ScalarType dtype) {
+  check_tensor("The key cache", cache.keys,
+               {cache.keys.size(0), heads.num_kv_heads, page_tokens, heads.head_dim}, dtype);
   check_tensor("The value cache", cache.values, cache.keys.sizes(), dtype);
 }
 

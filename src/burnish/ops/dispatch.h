@@ -29,8 +29,8 @@ void check_optional_tensor(std::string_view name, const Tensor& tensor, at::IntA
                            at::ScalarType dtype);
 
 /// Checks that the head counts are valid and that `qkv` is [tokens, heads.qkv_width()].
-void check_qkv(const Tensor& qkv, Heads heads);
+void check_qkv(const Tensor& qkv, AttentionShape heads);
 
-void check_cache(const LayerCache& cache, Heads heads, at::ScalarType dtype);
+void check_cache(const LayerCache& cache, AttentionShape heads, at::ScalarType dtype);
 
 }  // namespace burnish::ops

@@ -12,7 +12,7 @@ RowScores score_logits(const Tensor& logits, const Tensor& targets, float temper
   const auto at_targets = [&](const Tensor& rows) { return rows.gather(1, targets.unsqueeze(1)).squeeze(1); };
   return {{.log_probs = at_targets(log_probs),
            .entropy = -(log_probs.exp() * log_probs).sum(1),
-           .is_top = (at_targets(logits) >= logits.amax(1)).to(at::kFloat)},
+           .is_argmax = (at_targets(logits) >= logits.amax(1)).to(at::kFloat)},
           scaled.logsumexp(1)};
 }
 
@@ -68,7 +68,7 @@ TokenScores score_chunks(Backend backend, const HeadInputs& inputs,
         chunk.logits, chunk.targets, inputs.temperature);
     all.log_probs.narrow(0, first, count).copy_(chunk.rows.scores.log_probs);
     all.entropy.narrow(0, first, count).copy_(chunk.rows.scores.entropy);
-    all.is_top.narrow(0, first, count).copy_(chunk.rows.scores.is_top);
+    all.is_argmax.narrow(0, first, count).copy_(chunk.rows.scores.is_argmax);
     visit(chunk);
   }
   return all;

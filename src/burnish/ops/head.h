@@ -21,7 +21,7 @@ struct HeadInputs {
 struct TokenScores {
   Tensor log_probs;  ///< The log-probabilities of the targets.
   Tensor entropy;
-  Tensor is_top;  ///< 1 where no logit is above the target's, else 0.
+  Tensor is_argmax;  ///< 1 where no logit is above the target's, else 0.
 };
 
 /// The loss's gradients with respect to `TokenScores`, each [tokens] float32. `entropy` is optional.

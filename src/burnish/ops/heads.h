@@ -5,14 +5,14 @@
 namespace burnish::ops {
 
 /// The shape of attention. A `qkv` tensor is [tokens, qkv_width()]: the query heads, then the key heads, then
-/// the value heads. Query head h reads key head h / (queries / keys).
-struct Heads {
-  int64_t queries = 0;
-  int64_t keys = 0;
-  int64_t width = 0;  ///< The head dimension, which must be even.
+/// the value heads. Query head h reads key head h / (num_heads / num_kv_heads).
+struct AttentionShape {
+  int64_t num_heads = 0;
+  int64_t num_kv_heads = 0;
+  int64_t head_dim = 0;  ///< It must be even.
 
-  int64_t query_width() const { return queries * width; }
-  int64_t key_width() const { return keys * width; }
+  int64_t query_width() const { return num_heads * head_dim; }
+  int64_t key_width() const { return num_kv_heads * head_dim; }
   int64_t qkv_width() const { return query_width() + 2 * key_width(); }
 };
 

@@ -19,8 +19,8 @@ Tensor masked_entries(const PageTable& table, int64_t window) {
   return window > 0 ? masked | (distance >= window) : masked;
 }
 
-/// Gathers [sequences, heads.keys, entries, heads.width] float32 from the cache. Masked entries may hold NaN,
-/// so they are replaced by zeros.
+/// Gathers [sequences, heads.num_kv_heads, entries, heads.head_dim] float32 from the cache. Masked entries
+/// may hold NaN, so they are replaced by zeros.
 Tensor gather_pages(const Tensor& cache, const PageTable& table, const Tensor& masked) {
   return cache.index({table.pages})
       .transpose(1, 2)
@@ -31,14 +31,15 @@ Tensor gather_pages(const Tensor& cache, const PageTable& table, const Tensor& m
 
 }  // namespace
 
-AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache,
+AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const LayerCache& cache,
                                 const PageTable& table, int64_t window) {
   const Tensor masked = masked_entries(table, window);
-  const Tensor queries = qkv.narrow(1, 0, heads.query_width())
-                             .view({qkv.size(0), heads.keys, heads.queries / heads.keys, heads.width})
-                             .to(at::kFloat);
+  const Tensor queries =
+      qkv.narrow(1, 0, heads.query_width())
+          .view({qkv.size(0), heads.num_kv_heads, heads.num_heads / heads.num_kv_heads, heads.head_dim})
+          .to(at::kFloat);
   const Tensor scores =
-      (queries.matmul(gather_pages(cache.keys, table, masked).mT()) / std::sqrt(heads.width))
+      (queries.matmul(gather_pages(cache.keys, table, masked).mT()) / std::sqrt(heads.head_dim))
           .masked_fill_(masked.unsqueeze(2), -INFINITY);
   const Tensor output = scores.softmax(3).matmul(gather_pages(cache.values, table, masked));
   return {output.flatten(1).to(qkv.scalar_type()), scores.logsumexp(3).flatten(1)};
@@ -46,8 +47,8 @@ AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache
 
 }  // namespace plain
 
-AttentionOutput paged_attention(Backend backend, const Tensor& qkv, Heads heads, const LayerCache& cache,
-                                const PageTable& table, int64_t window) {
+AttentionOutput paged_attention(Backend backend, const Tensor& qkv, AttentionShape heads,
+                                const LayerCache& cache, const PageTable& table, int64_t window) {
   check_qkv(qkv, heads);
   check_cache(cache, heads, qkv.scalar_type());
   check_tensor("The page table", table.pages, {qkv.size(0), table.pages.size(1)}, at::kLong);

@@ -21,7 +21,7 @@ struct PageTable {
 
 /// Computes attention for one new token per sequence. It reads only the queries of `qkv` [sequences,
 /// heads.qkv_width()].
-AttentionOutput paged_attention(Backend backend, const Tensor& qkv, Heads heads, const LayerCache& cache,
-                                const PageTable& table, int64_t window);
+AttentionOutput paged_attention(Backend backend, const Tensor& qkv, AttentionShape heads,
+                                const LayerCache& cache, const PageTable& table, int64_t window);
 
 }  // namespace burnish::ops

@@ -7,9 +7,9 @@ namespace plain {
 namespace {
 
 /// Rotates the queries and keys. `direction` is 1 for the forward pass and -1 for the inverse rotation.
-void apply_rope(const Tensor& qkv, Heads heads, const Tensor& rotation, float direction) {
+void apply_rope(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, float direction) {
   const Tensor rotated = qkv.narrow(1, 0, heads.query_width() + heads.key_width())
-                             .view({qkv.size(0), heads.queries + heads.keys, heads.width});
+                             .view({qkv.size(0), heads.num_heads + heads.num_kv_heads, heads.head_dim});
   const auto halves = rotated.to(at::kFloat).chunk(2, 2);
   const auto angles = rotation.unsqueeze(1).chunk(2, 2);
   const Tensor& cosines = angles[0];
@@ -25,7 +25,7 @@ void store_in_pages(const Tensor& pages, const Tensor& slots, const Tensor& rows
 
 }  // namespace
 
-void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, const LayerCache& cache,
+void rope_and_store(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, const LayerCache& cache,
                     const Tensor& slots) {
   if (rotation.defined()) apply_rope(qkv, heads, rotation, 1);
   if (!slots.defined()) return;
@@ -34,16 +34,16 @@ void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, cons
   store_in_pages(cache.values, slots, keys_and_values[1]);
 }
 
-void rope_backward(const Tensor& qkv_gradient, Heads heads, const Tensor& rotation) {
+void rope_backward(const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation) {
   apply_rope(qkv_gradient, heads, rotation, -1);
 }
 
 }  // namespace plain
 
-void rope_and_store(Backend backend, const Tensor& qkv, Heads heads, const Tensor& rotation,
+void rope_and_store(Backend backend, const Tensor& qkv, AttentionShape heads, const Tensor& rotation,
                     const LayerCache& cache, const Tensor& slots) {
   check_qkv(qkv, heads);
-  check_optional_tensor("The rotation", rotation, {qkv.size(0), heads.width}, at::kFloat);
+  check_optional_tensor("The rotation", rotation, {qkv.size(0), heads.head_dim}, at::kFloat);
   check_optional_tensor("The cache slots", slots, {qkv.size(0)}, at::kLong);
   if (slots.defined()) check_cache(cache, heads, qkv.scalar_type());
   if (!rotation.defined() && !slots.defined()) return;
@@ -51,10 +51,11 @@ void rope_and_store(Backend backend, const Tensor& qkv, Heads heads, const Tenso
                                                                                       cache, slots);
 }
 
-void rope_backward(Backend backend, const Tensor& qkv_gradient, Heads heads, const Tensor& rotation) {
+void rope_backward(Backend backend, const Tensor& qkv_gradient, AttentionShape heads,
+                   const Tensor& rotation) {
   if (!rotation.defined()) return;
   check_qkv(qkv_gradient, heads);
-  check_tensor("The rotation", rotation, {qkv_gradient.size(0), heads.width}, at::kFloat);
+  check_tensor("The rotation", rotation, {qkv_gradient.size(0), heads.head_dim}, at::kFloat);
   dispatch(backend, plain::rope_backward, cpu::rope_backward, cuda::rope_backward)(qkv_gradient, heads,
                                                                                    rotation);
 }

@@ -6,8 +6,8 @@
 
 namespace burnish::ops {
 
-/// One layer's paged keys and values, each [pages, heads.keys, page_tokens, heads.width] in the compute
-/// dtype. It starts uninitialised, so a slot that was never written may hold NaN.
+/// One layer's paged keys and values, each [pages, heads.num_kv_heads, page_tokens, heads.head_dim] in the
+/// compute dtype. It starts uninitialised, so a slot that was never written may hold NaN.
 struct LayerCache {
   Tensor keys;
   Tensor values;
@@ -15,13 +15,13 @@ struct LayerCache {
 
 /// Applies RoPE to the queries and keys of `qkv` in place, then writes the keys and values to the KV cache.
 ///
-/// `rotation` [tokens, heads.width] float32 holds each token's width / 2 cosines, then its sines. Element i
-/// of a head pairs with element i + width / 2. If it is undefined, RoPE is skipped. `slots` [tokens] int64
+/// `rotation` [tokens, heads.head_dim] float32 holds each token's width / 2 cosines, then its sines. Element
+/// i of a head pairs with element i + width / 2. If it is undefined, RoPE is skipped. `slots` [tokens] int64
 /// holds page * page_tokens + offset, like vLLM's slot mapping. If it is undefined, the cache is not written.
-void rope_and_store(Backend backend, const Tensor& qkv, Heads heads, const Tensor& rotation,
+void rope_and_store(Backend backend, const Tensor& qkv, AttentionShape heads, const Tensor& rotation,
                     const LayerCache& cache = {}, const Tensor& slots = {});
 
 /// Applies the inverse rotation to `qkv_gradient` in place, which is RoPE's backward pass.
-void rope_backward(Backend backend, const Tensor& qkv_gradient, Heads heads, const Tensor& rotation);
+void rope_backward(Backend backend, const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation);
 
 }  // namespace burnish::ops

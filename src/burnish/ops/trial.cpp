@@ -19,7 +19,7 @@ using Results = std::vector<Tensor>;
 
 /// A linear layer's three GEMMs. The forward one writes to a slice, and must not change the columns beside
 /// it.
-Results try_products(const Trial& trial) {
+Results try_products(const RandomInputs& trial) {
   const int64_t outputs = 2 * trial.width + 1;
   const Tensor input = trial.values({trial.tokens, trial.width});
   const Tensor weight = trial.values({outputs, trial.width});
@@ -35,7 +35,7 @@ Results try_products(const Trial& trial) {
 }
 
 template <bool has_bias>
-Results try_norm(const Trial& trial) {
+Results try_norm(const RandomInputs& trial) {
   const Norm norm{trial.values({trial.width}), has_bias ? trial.values({trial.width}) : Tensor(), 1e-5F};
   const Tensor residual = trial.floats({trial.tokens, trial.width}) + 1;
   const Tensor output_gradient = trial.values(residual.sizes());
@@ -53,19 +53,19 @@ Results try_norm(const Trial& trial) {
 }
 
 template <Activation activation>
-Results try_activation(const Trial& trial) {
+Results try_activation(const RandomInputs& trial) {
   const Tensor input = trial.values({trial.tokens, 2 * trial.width}) * 4;
   const Tensor output = activate(trial.backend, activation, input);
   return {output, activate_backward(trial.backend, activation, trial.values(output.sizes()), input)};
 }
 
-LayerCache random_cache(const Trial& trial, int64_t pages) {
-  const std::array shape{pages, trial.heads.keys, page_tokens, trial.heads.width};
+LayerCache random_cache(const RandomInputs& trial, int64_t pages) {
+  const std::array shape{pages, trial.heads.num_kv_heads, page_tokens, trial.heads.head_dim};
   return {trial.values(shape), trial.values(shape)};
 }
 
-Results try_rope(const Trial& trial) {
-  const Tensor angles = trial.floats({trial.tokens, trial.heads.width / 2});
+Results try_rope(const RandomInputs& trial) {
+  const Tensor angles = trial.floats({trial.tokens, trial.heads.head_dim / 2});
   const Tensor rotation = at::cat({angles.cos(), angles.sin()}, 1);
   const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
   const Tensor gradient = trial.values(qkv.sizes());
@@ -88,7 +88,7 @@ std::vector<Segment> branching_segments(int64_t tokens) {
           {6 * unit, unit, 0, unit},  {7 * unit, tokens - 7 * unit, -1, 0}};
 }
 
-Results try_attention(const Trial& trial) {
+Results try_attention(const RandomInputs& trial) {
   const Layout layout = make_layout(trial.backend, branching_segments(trial.tokens), trial.device);
   const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
   const Tensor output_gradient = trial.values({trial.tokens, trial.heads.query_width()});
@@ -103,7 +103,7 @@ Results try_attention(const Trial& trial) {
 }
 
 /// Each group of four sequences shares a prompt's pages, and each sequence's own pages follow those.
-Results paged_attention_results(const Trial& trial, int64_t listed_pages) {
+Results paged_attention_results(const RandomInputs& trial, int64_t listed_pages) {
   const Tensor rows = at::arange(trial.tokens, at::device(trial.device).dtype(at::kLong));
   const Tensor group_starts = rows - rows % 4;
   const Tensor prompts = trial.integers(1, (listed_pages - 2) * page_tokens).index({group_starts});
@@ -118,16 +118,16 @@ Results paged_attention_results(const Trial& trial, int64_t listed_pages) {
   return {all.output, all.log_sum_exp, recent.output, recent.log_sum_exp};
 }
 
-Results try_paged_attention(const Trial& trial) {
+Results try_paged_attention(const RandomInputs& trial) {
   Results results = paged_attention_results(trial, 5);
   // CUDA splits a few long sequences among blocks, and merges the splits in another kernel.
-  Trial few = trial;
+  RandomInputs few = trial;
   few.tokens = std::min<int64_t>(trial.tokens, 2);
   for (const Tensor& result : paged_attention_results(few, 34)) results.push_back(result);
   return results;
 }
 
-Results try_head(const Trial& trial) {
+Results try_head(const RandomInputs& trial) {
   const HeadInputs inputs{.hidden = trial.values({trial.tokens, trial.width}) * (2 / std::sqrt(trial.width)),
                           .weight = trial.values({trial.vocabulary, trial.width}),
                           .targets = trial.integers(0, trial.vocabulary),
@@ -141,11 +141,11 @@ Results try_head(const Trial& trial) {
   };
   const HeadBackward backward = head_backward(trial.backend, inputs, gradients, weight_gradient);
   const TokenScores scores = head_scores(trial.backend, inputs);
-  return {scores.log_probs,          scores.entropy,           scores.is_top,
+  return {scores.log_probs,          scores.entropy,           scores.is_argmax,
           backward.scores.log_probs, backward.hidden_gradient, weight_gradient};
 }
 
-Results try_sampler(const Trial& trial) {
+Results try_sampler(const RandomInputs& trial) {
   const int64_t rows = std::min<int64_t>(trial.tokens, 33);
   // Logits that were rounded to bfloat16 have many ties.
   const SamplerInputs inputs{.logits = trial.values({rows, trial.vocabulary}).to(at::kFloat) * 3,
@@ -165,7 +165,7 @@ Results try_sampler(const Trial& trial) {
   return results;
 }
 
-Results try_adamw(const Trial& trial) {
+Results try_adamw(const RandomInputs& trial) {
   const int64_t length = trial.tokens * trial.width;
   const bool has_copy = trial.dtype == at::kBFloat16;
   const AdamBuffers buffers{trial.floats({length}), has_copy ? trial.values({length}) : Tensor(),
@@ -177,7 +177,7 @@ Results try_adamw(const Trial& trial) {
           buffers.gradient, buffers.first_moment, buffers.second_moment};
 }
 
-Results try_dropout(const Trial& trial) {
+Results try_dropout(const RandomInputs& trial) {
   const Tensor keys = trial.integers(INT64_MIN, INT64_MAX);
   return {dropout(trial.backend, trial.values({trial.tokens, trial.width}), keys, 5, 0.3F)};
 }

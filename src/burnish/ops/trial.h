@@ -17,11 +17,11 @@ struct TrialSizes {
   int64_t tokens = 0;
   int64_t width = 0;
   int64_t vocabulary = 0;
-  Heads heads;
+  AttentionShape heads;
 };
 
 /// One run of an operator on random inputs, which are the same in every trial of the same sizes and dtype.
-struct Trial : TrialSizes {
+struct RandomInputs : TrialSizes {
   Backend backend = Backend::plain;
   at::Device device = at::kCPU;
   at::ScalarType dtype = at::kFloat;
@@ -45,7 +45,7 @@ struct Trial : TrialSizes {
 /// `run` calls the operator in each of its modes, and returns every tensor that the calls wrote.
 struct TrialOperator {
   std::string_view name;
-  std::vector<Tensor> (*run)(const Trial&);
+  std::vector<Tensor> (*run)(const RandomInputs&);
 };
 
 std::span<const TrialOperator> trial_operators();

@@ -103,7 +103,7 @@ void commit_distributed_checkpoint(const World& world, const CheckpointPaths& pa
   } catch (const std::exception& error) {
     std::error_code ignored;
     if (world.rank() == 0) std::filesystem::remove_all(paths.staging, ignored);
-    fail("{} could not be saved, and the earlier checkpoints are whole. {}", paths.folder.string(),
+    fail("{} could not be saved, and the earlier checkpoints are intact. {}", paths.folder.string(),
          error.what());
   }
   world.run_synchronized("committing a checkpoint", [&] {

@@ -38,7 +38,7 @@ class MicroBatchRun {
       case ActionType::restore:
         record = restore(index);
         return;
-      case ActionType::resume:
+      case ActionType::load_input:
         hidden_ = {restore(index)->input()};
         return;
       case ActionType::readout:

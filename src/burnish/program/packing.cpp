@@ -47,11 +47,7 @@ class TriePacker {
 
 void check_tokens(const ModelConfig& config, const Packed& packed) {
   for (const auto* tokens : {&packed.tokens, &packed.targets}) {
-    for (const int64_t token : *tokens) {
-      require(token >= 0 && token < config.vocabulary,
-              "The token id {} is outside the model's vocabulary of {}. Use the model's own tokenizer.",
-              token, config.vocabulary);
-    }
+    for (const int64_t token : *tokens) require_in_vocabulary(config, token);
   }
   if (config.learned_positions == 0 || packed.positions.empty()) return;
   const int64_t longest = *std::max_element(packed.positions.begin(), packed.positions.end()) + 1;
@@ -74,6 +70,12 @@ std::vector<int64_t> dropout_keys(const Packed& packed, RandomKey start) {
 }
 
 }  // namespace
+
+void require_in_vocabulary(const ModelConfig& config, int64_t token) {
+  require(token >= 0 && token < config.vocabulary,
+          "The token id {} is outside the model's vocabulary of {}. Use the model's own tokenizer.", token,
+          config.vocabulary);
+}
 
 Packed pack(std::span<const Sequence> sequences) {
   Packed packed;

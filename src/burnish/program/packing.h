@@ -24,6 +24,8 @@ struct Packed {
 
 Packed pack(std::span<const Sequence> sequences);
 
+void require_in_vocabulary(const ModelConfig& config, int64_t token);
+
 /// Checks the token ids and copies the batch to the model's device. With a `dropout` key, a token's dropout
 /// mask depends only on that key and the tokens up to it, so packing does not change it.
 Batch make_batch(const Model& model, const Packed& packed, std::optional<RandomKey> dropout = {});

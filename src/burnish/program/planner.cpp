@@ -10,7 +10,8 @@ namespace {
 
 using Sequences = std::span<const Sequence>;
 
-/// For each replica, the sequences that it generated. They stop short if the sequences are in another order.
+/// For each replica, the sequences that it generated. The ranges cover all the sequences only if those are
+/// sorted by replica.
 std::vector<Range> shares_by_tape(Sequences sequences, int64_t replicas) {
   std::vector<Range> shares(replicas);
   int64_t end = 0;
@@ -36,17 +37,18 @@ bool is_tape_faster(Sequences sequences, int64_t replicas) {
 
 std::vector<Range> local_micro_batches(Sequences sequences, const Mesh& mesh, int64_t max_tokens,
                                        const PassRequest& request) {
-  if (mesh.world.size() == 1) return split_micro_batches(sequences, max_tokens, request.unit);
+  if (mesh.world.size() == 1) return split_micro_batches(sequences, max_tokens, request.keep_together);
   const int64_t replicas = mesh.data_parallel.size();
-  const std::vector<Range> shares =
-      request.tape ? shares_by_tape(sequences, replicas) : split_evenly(sequences, replicas, request.unit);
+  const std::vector<Range> shares = request.tape ? shares_by_tape(sequences, replicas)
+                                                 : split_evenly(sequences, replicas, request.keep_together);
   const PipelineOptions& pipeline = mesh.pipeline_options;
   int64_t count = mesh.is_pipeline() ? std::max(pipeline.micro_batches, pipeline.min_micro_batches()) : 1;
   for (const Range share : shares) {
-    count = std::max(count, std::ssize(split_micro_batches(share.of(sequences), max_tokens, request.unit)));
+    count = std::max(count,
+                     std::ssize(split_micro_batches(share.of(sequences), max_tokens, request.keep_together)));
   }
   const Range share = shares[mesh.data_parallel.rank()];
-  std::vector<Range> parts = split_evenly(share.of(sequences), count, request.unit);
+  std::vector<Range> parts = split_evenly(share.of(sequences), count, request.keep_together);
   for (Range& part : parts) part = part.shifted(share.first);
   return parts;
 }
@@ -123,8 +125,8 @@ Tape* agree_on_tape(const PassRequest& request, const Mesh& mesh) {
   };
   const bool can_use = request.tape != nullptr &&
                        (is_filled || std::none_of(sequences.begin(), sequences.end(), is_local)) &&
-                       is_tape_faster(sequences.first(request.trained), replicas) &&
-                       is_tape_faster(sequences.subspan(request.trained), replicas);
+                       is_tape_faster(sequences.first(request.num_with_backward), replicas) &&
+                       is_tape_faster(sequences.subspan(request.num_with_backward), replicas);
 
   constexpr std::string_view operation = "comparing batches";
   RandomKey key = sequences.size();
@@ -148,8 +150,8 @@ PassPlan plan_pass(const Model& model, const Mesh& mesh, const MemoryLimits& lim
   PassPlan pass{.outputs = output_offsets.back()};
 
   for (const bool is_training : {true, false}) {
-    const Range range =
-        is_training ? Range{0, request.trained} : Range{request.trained, std::ssize(request.sequences)};
+    const Range range = is_training ? Range{0, request.num_with_backward}
+                                    : Range{request.num_with_backward, std::ssize(request.sequences)};
     if (range.size() == 0) continue;
     const std::vector<Range> parts =
         local_micro_batches(range.of(request.sequences), mesh, limits.micro_batch_tokens, request);

@@ -14,11 +14,11 @@ namespace burnish {
 // Turns sequences into this rank's micro-batches and program. Every rank has the whole batch, and each
 // data-parallel replica takes a consecutive part of it. A pipeline's programs are verified before they run.
 
-/// A forward pass over some sequences, and a backward pass over the first `trained` of them.
+/// A forward pass over some sequences, and a backward pass over the first `num_with_backward` of them.
 struct PassRequest {
   std::span<const Sequence> sequences;
-  int64_t trained = 0;
-  int64_t unit = 1;  ///< Each this many adjacent sequences stay in one micro-batch.
+  int64_t num_with_backward = 0;
+  int64_t keep_together = 1;  ///< Groups of this many consecutive sequences are never split.
   RandomKey dropout_key = 0;
   Tape* tape = nullptr;  ///< If given, each replica takes the sequences that it generated.
 };

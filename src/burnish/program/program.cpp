@@ -20,9 +20,9 @@ class ProgramBuilder {
   void add(ActionType type, int64_t block, Keep keep = Keep::nothing) { add(type, {block, block + 1}, keep); }
 
   /// Skips the blocks that the tape covers, and returns the first block that must still run.
-  int64_t resume(Range stage) {
+  int64_t skip_taped_blocks(Range stage) {
     if (plan_.taped_layers == 0) return stage.first;
-    add(ActionType::resume, last_layer(plan_));
+    add(ActionType::load_input, last_layer(plan_));
     return last_layer(plan_);
   }
 
@@ -56,7 +56,7 @@ Keep kept_for_training(const MicroBatchPlan& plan, Range stage, int64_t block) {
 }  // namespace
 
 std::string_view name_of(ActionType type) {
-  constexpr std::array names{"forward", "recompute",      "store",           "restore", "resume",
+  constexpr std::array names{"forward", "recompute",      "store",           "restore", "load_input",
                              "readout", "input_gradient", "weight_gradient", "gather",  "release",
                              "reduce",  "send",           "receive",         "offload"};
   return names.at(static_cast<size_t>(type));
@@ -87,7 +87,7 @@ Program generation_program(const MicroBatchPlan& plan) {
 
 Program scoring_forward(const MicroBatchPlan& plan, Range stage) {
   ProgramBuilder builder(plan);
-  for (int64_t block = builder.resume(stage); block < stage.end; ++block)
+  for (int64_t block = builder.skip_taped_blocks(stage); block < stage.end; ++block)
     builder.add(ActionType::forward, block);
   builder.read_out(stage);
   return builder.finish();
@@ -95,7 +95,7 @@ Program scoring_forward(const MicroBatchPlan& plan, Range stage) {
 
 Program training_forward(const MicroBatchPlan& plan, Range stage) {
   ProgramBuilder builder(plan);
-  for (int64_t block = builder.resume(stage); block < stage.end; ++block) {
+  for (int64_t block = builder.skip_taped_blocks(stage); block < stage.end; ++block) {
     builder.add(ActionType::forward, block, kept_for_training(plan, stage, block));
   }
   builder.read_out(stage, Keep::everything);

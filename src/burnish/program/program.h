@@ -12,7 +12,7 @@ enum class ActionType {
   recompute,        ///< Recomputes a block's record from its saved input.
   store,            ///< Moves the blocks' records to the tape.
   restore,          ///< Fills a block's record from the tape.
-  resume,           ///< Starts the forward pass at a block, from its input on the tape.
+  load_input,       ///< Starts the forward pass at a block, from its input on the tape.
   readout,          ///< Applies the heads and, in training, the loss and its gradient.
   input_gradient,   ///< Computes the gradient of a block's input.
   weight_gradient,  ///< Adds a block's weight gradients, and frees its record.

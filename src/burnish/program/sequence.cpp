@@ -18,10 +18,12 @@ int64_t added_tokens(std::span<const Sequence> sequences, Range units, int64_t f
   return tokens;
 }
 
-std::vector<Range> fill_greedily(std::span<const Sequence> sequences, int64_t max_tokens, int64_t unit) {
+std::vector<Range> fill_greedily(std::span<const Sequence> sequences, int64_t max_tokens,
+                                 int64_t keep_together) {
   std::vector<Range> parts;
   int64_t filled = 0;
-  for (Range next{0, unit}; next.end <= std::ssize(sequences); next = {next.end, next.end + unit}) {
+  for (Range next{0, keep_together}; next.end <= std::ssize(sequences);
+       next = {next.end, next.end + keep_together}) {
     if (parts.empty() ||
         (filled > 0 && filled + added_tokens(sequences, next, parts.back().first) > max_tokens)) {
       parts.push_back({next.first, next.first});
@@ -35,13 +37,14 @@ std::vector<Range> fill_greedily(std::span<const Sequence> sequences, int64_t ma
 
 /// Searches for the smallest token budget that needs at most `count` parts. That balances them, so that none
 /// is too small to be fast.
-std::vector<Range> balance(std::span<const Sequence> sequences, int64_t enough, size_t count, int64_t unit) {
+std::vector<Range> balance(std::span<const Sequence> sequences, int64_t enough, size_t count,
+                           int64_t keep_together) {
   int64_t too_few = 0;
   while (count > 1 && enough - too_few > 1 + enough / 64) {
     const int64_t middle = (too_few + enough) / 2;
-    (fill_greedily(sequences, middle, unit).size() <= count ? enough : too_few) = middle;
+    (fill_greedily(sequences, middle, keep_together).size() <= count ? enough : too_few) = middle;
   }
-  return fill_greedily(sequences, enough, unit);
+  return fill_greedily(sequences, enough, keep_together);
 }
 
 }  // namespace
@@ -75,12 +78,13 @@ Ragged outputs_by_sequence(std::span<const Sequence> sequences, at::Device devic
 }
 
 std::vector<Range> split_micro_batches(std::span<const Sequence> sequences, int64_t max_tokens,
-                                       int64_t unit) {
-  return balance(sequences, max_tokens, fill_greedily(sequences, max_tokens, unit).size(), unit);
+                                       int64_t keep_together) {
+  return balance(sequences, max_tokens, fill_greedily(sequences, max_tokens, keep_together).size(),
+                 keep_together);
 }
 
-std::vector<Range> split_evenly(std::span<const Sequence> sequences, int64_t count, int64_t unit) {
-  std::vector<Range> parts = balance(sequences, packed_tokens(sequences), count, unit);
+std::vector<Range> split_evenly(std::span<const Sequence> sequences, int64_t count, int64_t keep_together) {
+  std::vector<Range> parts = balance(sequences, packed_tokens(sequences), count, keep_together);
   parts.resize(count, {std::ssize(sequences), std::ssize(sequences)});
   return parts;
 }

@@ -44,13 +44,14 @@ inline int64_t common_prefix_length(const Sequence& one, const Sequence& other) 
   return std::mismatch(one.tokens.begin(), end, other.tokens.begin()).first - one.tokens.begin();
 }
 
-/// Splits sequences into balanced micro-batches of at most about `max_tokens`. Each `unit` adjacent sequences
-/// stay together. Token counts assume that only neighbours share a prefix.
+/// Splits sequences into balanced micro-batches of at most about `max_tokens`. Groups of `keep_together`
+/// consecutive sequences are never split. Token counts assume that only neighbours share a prefix.
 std::vector<Range> split_micro_batches(std::span<const Sequence> sequences, int64_t max_tokens,
-                                       int64_t unit = 1);
+                                       int64_t keep_together = 1);
 
 /// Splits them into exactly `count` balanced parts. The last parts may be empty.
-std::vector<Range> split_evenly(std::span<const Sequence> sequences, int64_t count, int64_t unit = 1);
+std::vector<Range> split_evenly(std::span<const Sequence> sequences, int64_t count,
+                                int64_t keep_together = 1);
 
 /// How many tokens the sequences pack to, if only neighbours share a prefix.
 int64_t packed_tokens(std::span<const Sequence> sequences);

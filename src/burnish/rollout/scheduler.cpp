@@ -15,8 +15,8 @@ int64_t pages_for(int64_t tokens) {
 
 }  // namespace
 
-Scheduler::Scheduler(int64_t page_count, int64_t max_running, int64_t completion_tokens)
-    : page_count_(page_count), max_running_(max_running), completion_pages_(pages_for(completion_tokens)) {
+Scheduler::Scheduler(int64_t page_count, int64_t max_running)
+    : page_count_(page_count), max_running_(max_running) {
   for (int64_t page = page_count - 1; page > 0; --page) free_.push_back(page);
 }
 
@@ -29,18 +29,20 @@ int64_t Scheduler::pages_needed(std::span<const int64_t> prompt_lengths, int64_t
     longest = std::max(longest, pages_for(length));
   }
   const int64_t running = std::min(std::ssize(prompt_lengths) * samples, max_running);
-  return 1 + std::min(total, running * longest) + running * pages_for(completion_tokens);
+  const int64_t for_first_turns = std::min(total, running * longest) + running * pages_for(completion_tokens);
+  // A later turn splits the same tokens at another point, which may take one more page.
+  return 1 + std::max(for_first_turns, longest + pages_for(completion_tokens) + 1);
 }
 
-void Scheduler::add(int64_t prompt_length, std::vector<SequenceId> sequences) {
-  const int64_t needed = pages_for(prompt_length) + completion_pages_;
+void Scheduler::add(int64_t prompt_length, int64_t completion_tokens, std::vector<SequenceId> sequences) {
+  const int64_t needed = pages_for(prompt_length) + pages_for(completion_tokens);
   require(needed < page_count_,
           "The memory plan leaves room to generate {} tokens, but a prompt and its completion need {}. "
           "Lower max_completion_length or max_prompt_length, or raise memory_budget.",
           std::max<int64_t>(page_count_ - 1, 0) * ops::page_tokens, needed * ops::page_tokens);
-  max_prompt_pages_ = std::max(max_prompt_pages_, pages_for(prompt_length));
-  const auto& prompt =
-      queued_.emplace_back(std::make_shared<Prompt>(Prompt{prompt_length, std::move(sequences)}));
+  table_width_ = std::max(table_width_, needed);
+  const auto& prompt = queued_.emplace_back(
+      std::make_shared<Prompt>(Prompt{prompt_length, pages_for(completion_tokens), std::move(sequences)}));
   for (const SequenceId sequence : prompt->sequences) sequences_[sequence] = {prompt};
 }
 
@@ -48,11 +50,12 @@ std::vector<std::vector<SequenceId>> Scheduler::schedule_prefills() {
   std::vector<std::vector<SequenceId>> scheduled;
   for (; !queued_.empty(); queued_.pop_front()) {
     Prompt& prompt = *queued_.front();
-    const int64_t waiting = std::ssize(prefilled_);
-    // Leaving pages for all waiting sequences, and for one more, means that a waiting one can always start in
-    // the end.
-    const int64_t needed = pages_for(prompt.length) + (waiting + 1) * completion_pages_;
-    if (std::ssize(running_) + waiting >= max_running_ || std::ssize(free_) < needed) break;
+
+    // Completion pages are left for every waiting sequence and for one of this prompt's, which prevents a
+    // deadlock.
+    int64_t needed = pages_for(prompt.length) + prompt.completion_pages;
+    for (const SequenceId waiting : prefilled_) needed += completion_pages(waiting);
+    if (std::ssize(running_) + std::ssize(prefilled_) >= max_running_ || std::ssize(free_) < needed) break;
     prompt.pages = allocate(pages_for(prompt.length));
     prefilled_.insert(prefilled_.end(), prompt.sequences.begin(), prompt.sequences.end());
     scheduled.push_back(prompt.sequences);
@@ -62,8 +65,8 @@ std::vector<std::vector<SequenceId>> Scheduler::schedule_prefills() {
 
 void Scheduler::schedule_decodes() {
   while (!prefilled_.empty() && std::ssize(running_) < max_running_ &&
-         std::ssize(free_) >= completion_pages_) {
-    sequences_.at(prefilled_.front()).pages = allocate(completion_pages_);
+         std::ssize(free_) >= completion_pages(prefilled_.front())) {
+    sequences_.at(prefilled_.front()).pages = allocate(completion_pages(prefilled_.front()));
     running_.push_back(prefilled_.front());
     prefilled_.pop_front();
   }

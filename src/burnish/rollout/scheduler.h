@@ -19,15 +19,16 @@ using SequenceId = int64_t;
 /// write to it.
 class Scheduler {
  public:
-  /// A sequence stores at most `completion_tokens` beyond its prompt.
-  Scheduler(int64_t page_count, int64_t max_running, int64_t completion_tokens);
+  Scheduler(int64_t page_count, int64_t max_running);
 
-  /// The fewest pages with which `samples` sequences of each prompt never wait for a page.
+  /// The fewest pages with which `samples` sequences of each prompt never wait for a page, and
+  /// any one of them can be extended.
   static int64_t pages_needed(std::span<const int64_t> prompt_lengths, int64_t samples, int64_t max_running,
                               int64_t completion_tokens);
 
-  /// Queues sequences that share a prompt. Throws if the cache cannot hold the prompt with one completion.
-  void add(int64_t prompt_length, std::vector<SequenceId> sequences);
+  /// Queues sequences that share a prompt, and that each store at most `completion_tokens` beyond it. Throws
+  /// if the cache cannot hold the prompt with one completion.
+  void add(int64_t prompt_length, int64_t completion_tokens, std::vector<SequenceId> sequences);
 
   /// Allocates pages for as many queued prompts as can start soon, and returns the sequences of each.
   std::vector<std::vector<SequenceId>> schedule_prefills();
@@ -48,11 +49,12 @@ class Scheduler {
   std::vector<int64_t> pages(SequenceId sequence) const;
 
   /// The most pages that any sequence added so far can have.
-  int64_t table_width() const { return max_prompt_pages_ + completion_pages_; }
+  int64_t table_width() const { return table_width_; }
 
  private:
   struct Prompt {
     int64_t length = 0;
+    int64_t completion_pages = 0;       ///< What each of its sequences reserves.
     std::vector<SequenceId> sequences;  ///< Those that are not finished.
     std::vector<int64_t> pages;
   };
@@ -62,6 +64,9 @@ class Scheduler {
     std::vector<int64_t> pages;
   };
 
+  int64_t completion_pages(SequenceId sequence) const {
+    return sequences_.at(sequence).prompt->completion_pages;
+  }
   std::vector<int64_t> allocate(int64_t count);
   void deallocate(const std::vector<int64_t>& pages) {
     free_.insert(free_.end(), pages.rbegin(), pages.rend());
@@ -69,8 +74,7 @@ class Scheduler {
 
   int64_t page_count_;
   int64_t max_running_;
-  int64_t completion_pages_;
-  int64_t max_prompt_pages_ = 0;
+  int64_t table_width_ = 0;
   std::vector<int64_t> free_;
   std::map<SequenceId, Allocation> sequences_;
   std::deque<std::shared_ptr<Prompt>> queued_;

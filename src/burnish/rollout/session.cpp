@@ -23,12 +23,11 @@ GenerationSession::GenerationSession(GenerationSetup setup,
     : setup_(std::move(setup)),
       context_{
           .model = setup_.model, .sampling = sampling_params(setup_.options), .profiler = setup_.profiler},
-      scheduler_(page_count(expected_prompt_lengths), setup_.limits.live_sequences,
-                 cached_completion_tokens()),
+      scheduler_(page_count(expected_prompt_lengths), setup_.limits.live_sequences),
       next_tape_row_(padding_tape_rows) {
   require(static_cast<bool>(setup_.model.heads().language()), "A sequence classifier cannot generate text.");
   const int64_t pages = page_count(expected_prompt_lengths);
-  // The tape comes first, because it may have to give up memory for the cache.
+  // The tape is resized first, so that its old buffers are freed before the KV cache is allocated.
   context_.tape = reserve_tape(expected_prompt_lengths, pages);
   context_.cache = setup_.model.make_cache(pages);
 }
@@ -40,9 +39,10 @@ std::vector<SequenceId> GenerationSession::add(const Tokens& prompt, const std::
       length < max_length(length),
       "A prompt of {} tokens leaves no room to answer in the model's {} positions. Set max_prompt_length.",
       length, setup_.model.config().learned_positions);
+  check_tokens(prompt);
   std::vector<SequenceId> ids(keys.size());
   std::iota(ids.begin(), ids.end(), next_id_);
-  if (!ids.empty()) scheduler_.add(length, ids);
+  if (!ids.empty()) scheduler_.add(length, cached_completion_tokens(), ids);
   for (const RandomKey key : keys) {
     sequences_[next_id_++] = {{.tokens = prompt, .prompt_length = length}, key, length, max_length(length)};
   }
@@ -50,19 +50,23 @@ std::vector<SequenceId> GenerationSession::add(const Tokens& prompt, const std::
 }
 
 std::vector<SequenceId> GenerationSession::step() {
+  require(!std::exchange(has_failed_, true),
+          "A step of this generation session has failed. Start a new session.");
   prefill(scheduler_.schedule_prefills());
   scheduler_.schedule_decodes();
   decode();
+  has_failed_ = false;
   return std::exchange(finished_, {});
 }
 
 bool GenerationSession::extend(SequenceId sequence, const Tokens& tokens) {
   require(!scheduler_.contains(sequence), "A sequence cannot be extended before its turn is finished.");
+  check_tokens(tokens);
+  const int64_t length = std::ssize(episode(sequence).tokens) + std::ssize(tokens);
   SequenceState& state = sequences_.at(sequence);
-  Episode& episode = state.episode;
-  const int64_t length = std::ssize(episode.tokens) + std::ssize(tokens);
   if (length >= state.max_length) return false;
-  scheduler_.add(length, {sequence});
+  scheduler_.add(length, state.max_length - length - 1, {sequence});
+  Episode& episode = state.episode;
   episode.tokens.insert(episode.tokens.end(), tokens.begin(), tokens.end());
   episode.is_sampled.resize(episode.completion_length(), false);
   episode.stopped = false;
@@ -70,12 +74,23 @@ bool GenerationSession::extend(SequenceId sequence, const Tokens& tokens) {
   return true;
 }
 
+const Episode& GenerationSession::episode(SequenceId sequence) const {
+  require(sequences_.contains(sequence), "The session has no sequence {}. It was released, or never added.",
+          sequence);
+  return sequences_.at(sequence).episode;
+}
+
 Episode GenerationSession::release(SequenceId sequence) {
+  Episode released = episode(sequence);
   if (scheduler_.contains(sequence)) scheduler_.finish(sequence);
-  Episode episode = std::move(sequences_.at(sequence).episode);
+  std::erase(finished_, sequence);
   sequences_.erase(sequence);
-  episode.tape_rows.resize(std::min(episode.tape_rows.size(), episode.tokens.size() - 1));
-  return episode;
+  released.tape_rows.resize(std::min(released.tape_rows.size(), released.tokens.size() - 1));
+  return released;
+}
+
+void GenerationSession::check_tokens(const Tokens& tokens) const {
+  for (const Token token : tokens) require_in_vocabulary(setup_.model.config(), token);
 }
 
 int64_t GenerationSession::max_length(int64_t prompt_length) const {
@@ -267,6 +282,10 @@ void GenerationSession::append_tokens(const std::vector<SequenceId>& sequences,
       if (!append_token(sequences[row], tokens[index], log_probs[index])) break;
     }
   }
+  // With a callback there is one token for each row. It is called last, because it may release any sequence.
+  for (size_t row = 0; setup_.on_token && row < sequences.size(); ++row) {
+    if (sequences_.contains(sequences[row])) setup_.on_token(sequences[row], tokens[row]);
+  }
 }
 
 /// Returns whether the turn goes on.
@@ -277,7 +296,7 @@ bool GenerationSession::append_token(SequenceId sequence, Token token, float log
   episode.is_sampled.push_back(true);
   episode.log_probs.push_back(log_prob);
   episode.stopped = setup_.options.stop_token_ids.contains(token);
-  if (setup_.on_token) setup_.on_token(sequence, token);
+
   if (!episode.stopped && std::ssize(episode.tokens) < state.max_length) return true;
   scheduler_.finish(sequence);
   finished_.push_back(sequence);

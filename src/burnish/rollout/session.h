@@ -20,7 +20,7 @@ struct GenerationSetup {
   Profiler& profiler;
   Tape* tape = nullptr;  ///< To be filled with the activations. A pipeline cannot fill one.
   Mesh mesh;
-  std::function<void(SequenceId, Token)> on_token;  ///< Called with each token as it is sampled.
+  std::function<void(SequenceId, Token)> on_token;  ///< Called with each token. It may release sequences.
 };
 
 /// Generates on one replica with continuous batching. It owns the KV cache and the CUDA graph of a decode
@@ -44,7 +44,9 @@ class GenerationSession {
   bool has_unfinished() const { return !scheduler_.empty(); }
 
   /// Prefills the prompts that fit, and decodes at least one token of each running sequence. Returns the
-  /// sequences whose turn finished, at a stop token or at the length limit. Their pages are freed.
+  /// sequences whose turn finished, at a stop token or at the length limit. Their pages are freed. If it
+  /// throws, the
+  /// cache may be incomplete, so the session refuses further steps.
   std::vector<SequenceId> step();
 
   /// Inserts tokens after a finished turn and starts another, which prefills the episode so far. Inserted
@@ -52,7 +54,7 @@ class GenerationSession {
   /// returns false.
   bool extend(SequenceId sequence, const Tokens& tokens);
 
-  const Episode& episode(SequenceId sequence) const { return sequences_.at(sequence).episode; }
+  const Episode& episode(SequenceId sequence) const;
 
   /// Removes a sequence, finished or not, and returns its episode.
   Episode release(SequenceId sequence);
@@ -68,6 +70,7 @@ class GenerationSession {
   /// For each prompt of a prefill, the sequences that share it.
   using PromptGroups = std::span<const std::vector<SequenceId>>;
 
+  void check_tokens(const Tokens& tokens) const;
   int64_t max_length(int64_t prompt_length) const;
   int64_t cached_completion_tokens() const;
   int64_t page_count(const std::vector<int64_t>& prompt_lengths) const;
@@ -89,6 +92,7 @@ class GenerationSession {
   std::optional<DecodeStep> decode_step_;
   std::map<SequenceId, SequenceState> sequences_;
   std::vector<SequenceId> finished_;
+  bool has_failed_ = false;
   SequenceId next_id_ = 0;
   int64_t next_tape_row_;
 };

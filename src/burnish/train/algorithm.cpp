@@ -86,10 +86,10 @@ void Algorithm::serialize_extra_weights(const Archive& archive) const {
   }
 }
 
-void copy_position(Algorithm& from, Algorithm& to) {
+void copy_progress(Algorithm& from, Algorithm& to) {
   StateDict position;
-  from.serialize_position(Archive::saving(position));
-  to.serialize_position(Archive::loading(position));
+  from.serialize_progress(Archive::saving(position));
+  to.serialize_progress(Archive::loading(position));
 }
 
 void EvaluationMetrics::add(const Metrics& metrics, size_t rows, const Metrics& counts) {

@@ -41,7 +41,7 @@ struct Step {
   double update(const TrainedModel& trained, double loss);
 };
 
-/// How an algorithm consumes its data: each `rows` rows make `batches` batches.
+/// How an algorithm consumes its data. One fetch reads `rows` rows and yields `batches` batches.
 struct BatchShape {
   int64_t rows = 1;
   int64_t batches = 1;
@@ -75,7 +75,7 @@ class Algorithm {
 
   /// The state that a step changes before it updates any weights: counters, and a rollout that is still in
   /// use. It is small, so it can be saved before each step and restored if the step fails.
-  virtual void serialize_position(const Archive& /*archive*/) {}
+  virtual void serialize_progress(const Archive& /*archive*/) {}
 
   /// The rest of its state: the optimizers, and the models other than the policy.
   virtual void serialize_tensors(const Archive& archive);
@@ -95,7 +95,7 @@ class Algorithm {
 };
 
 /// Makes `to` continue from the position of `from`. They are the same algorithm with different options.
-void copy_position(Algorithm& from, Algorithm& to);
+void copy_progress(Algorithm& from, Algorithm& to);
 
 /// Combines the metrics of an evaluation's batches into those of the whole dataset.
 class EvaluationMetrics {

@@ -90,7 +90,7 @@ void add_untrained_vocabulary(StateDict& checkpoint, const Model& policy, const 
   };
   for (const Parameter& parameter : policy.weights().parameters()) {
     const std::string& name = parameter.name;
-    if (!parameter.trainable || parameter.role != Role::vocabulary ||
+    if (!parameter.trainable || parameter.role != Role::embedding ||
         checkpoint.tensors.contains(adapter_prefix + name))
       continue;
     const Tensor weight = mesh.gather(policy.weights().slice(parameter))

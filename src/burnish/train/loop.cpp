@@ -68,7 +68,7 @@ Metrics TrainingLoop::run() {
 
 void TrainingLoop::set_algorithm(Algorithm& algorithm) {
   flow_.set_options(algorithm.options(), algorithm.batch_shape());
-  copy_position(*algorithm_, algorithm);
+  copy_progress(*algorithm_, algorithm);
   algorithm_ = &algorithm;
   const LrScheduler earlier =
       std::exchange(lr_scheduler_, make_lr_scheduler(options().schedule, flow_.progress.max_steps));
@@ -146,7 +146,7 @@ Metrics TrainingLoop::try_step() {
   progress.learning_rate = factor * options().schedule.learning_rate;
   runner_.set_dropout_key(derive_key(purpose_key(options().seed, Purpose::dropout), progress.step));
   StateDict before;
-  serialize_position(Archive::saving(before));
+  serialize_progress(Archive::saving(before));
   Step step{
       runner_, loader_, rewards_, progress.step + 1, flow_.next_step_batches(), factor, [this](Event event) {
         notify(event);
@@ -158,7 +158,7 @@ Metrics TrainingLoop::try_step() {
     return metrics;
   } catch (const std::exception&) {
     can_be_saved_ = !step.has_updated;
-    serialize_position(Archive::loading(before));
+    serialize_progress(Archive::loading(before));
     throw;
   }
 }
@@ -175,9 +175,10 @@ void TrainingLoop::maybe_log_evaluate_save() {
     }
   }
   if (progress.should_evaluate) {
-    const std::optional<double> watched = notify(Event::evaluate);
+    const std::optional<double> plateau_metric = notify(Event::evaluate);
     progress.should_evaluate = false;
-    if (watched && lr_scheduler_.plateau && progress.step > 0) lr_scheduler_.plateau->observe(*watched);
+    if (plateau_metric && lr_scheduler_.plateau && progress.step > 0)
+      lr_scheduler_.plateau->observe(*plateau_metric);
   }
   if (std::exchange(progress.should_save, false)) {
     // If saving fails, there is no use in trying again as the run stops.
@@ -202,15 +203,15 @@ Metrics TrainingLoop::summary() const {
           {"total_flos", flops_}};
 }
 
-void TrainingLoop::serialize_position(const Archive& archive) {
+void TrainingLoop::serialize_progress(const Archive& archive) {
   loader_.serialize(archive["data"]);
-  algorithm_->serialize_position(archive);
+  algorithm_->serialize_progress(archive);
 }
 
 void TrainingLoop::serialize(const Archive& archive) {
-  serialize_position(archive);
+  serialize_progress(archive);
   algorithm_->serialize_tensors(archive);
-  flow_.serialize(archive["course"]);
+  flow_.serialize(archive["course"]);  // Stored checkpoints have the counters under this key.
   if (archive.is_loading()) lr_scheduler_ = make_lr_scheduler(options().schedule, flow_.progress.max_steps);
   if (lr_scheduler_.plateau) lr_scheduler_.plateau->serialize(archive["plateau"]);
 

@@ -26,7 +26,7 @@ class TrainingLoop {
 
  private:
   /// The state that a step changes before it updates any weights.
-  void serialize_position(const Archive& archive);
+  void serialize_progress(const Archive& archive);
 
   std::optional<double> notify(Event event, const Metrics& metrics = {});
   void write_trace(const std::filesystem::path& file) const;

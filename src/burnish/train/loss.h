@@ -11,14 +11,14 @@ namespace burnish {
 struct TokenOutputs {
   Tensor log_probs;  ///< [outputs]: of the next token. A classifier has none of these first three.
   Tensor entropy;    ///< [outputs]
-  Tensor is_top;     ///< [outputs]: 1 where the next token is the likeliest.
+  Tensor is_argmax;  ///< [outputs]: 1 where the next token is the likeliest.
   Tensor values;     ///< [outputs, labels], from a classifier's head or a value head.
 
   TokenOutputs to(at::Device device) const;
 };
 
 inline constexpr std::array token_output_fields{&TokenOutputs::log_probs, &TokenOutputs::entropy,
-                                                &TokenOutputs::is_top, &TokenOutputs::values};
+                                                &TokenOutputs::is_argmax, &TokenOutputs::values};
 
 inline TokenOutputs TokenOutputs::to(at::Device device) const {
   TokenOutputs moved;
@@ -43,8 +43,9 @@ struct Loss {
   /// Whether it is a sum over tokens. If so, the head computes its gradients chunk by chunk, in one pass over
   /// the logits. Otherwise it computes the logits twice.
   bool per_token = true;
-  int64_t unit = 1;       ///< Each this many adjacent sequences stay in one chunk, such as 2 for pairs.
-  int64_t untrained = 0;  ///< This many sequences at the end have no gradient, and skip the backward pass.
+  int64_t keep_together = 1;  ///< Groups of this many consecutive sequences are never split: 2 for pairs.
+  int64_t num_forward_only =
+      0;  ///< This many sequences at the end have no gradient, and skip the backward pass.
   float temperature = 1;
 };
 

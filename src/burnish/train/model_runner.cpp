@@ -4,7 +4,7 @@
 
 #include "burnish/core/memory.h"
 #include "burnish/program/schedule_search.h"
-#include "burnish/train/readout.h"
+#include "burnish/train/head_and_loss.h"
 
 namespace burnish {
 namespace {
@@ -23,7 +23,7 @@ class LocalPass {
     if (uses_language_head)
       result_.outputs = {.log_probs = zeros({plan_.outputs}),
                          .entropy = zeros({plan_.outputs}),
-                         .is_top = zeros({plan_.outputs})};
+                         .is_argmax = zeros({plan_.outputs})};
     if (model.heads().has_values())
       result_.outputs.values =
           zeros({plan_.outputs, model.options().head == "scores" ? model.options().num_labels : 1});
@@ -70,9 +70,9 @@ class LocalPass {
 
   Tensor read_out(int64_t index, const Tensor& hidden, int64_t head_chunk_tokens) const {
     const LossChunk& chunk = chunks_[index];
-    const HeadReadout heads(model_, plan_.batches[index], hidden, targets_[index], loss_.temperature,
+    const HeadAndLoss heads(model_, plan_.batches[index], hidden, targets_[index], loss_.temperature,
                             head_chunk_tokens);
-    const HeadReadout::Result result = plan_.micro_batches[index].is_training
+    const HeadAndLoss::Result result = plan_.micro_batches[index].is_training
                                            ? heads.forward_backward(loss_, chunk)
                                            : heads.forward(loss_, chunk);
     if (result.loss.defined()) result_.loss.add_(result.loss);
@@ -113,11 +113,12 @@ ModelOutput ModelRunner::run(const Model& model, std::span<const Sequence> seque
   ModelOutput output;
   const auto work = [&] {
     if (is_training) dropout_key_ = derive_key(dropout_key_, 0);
-    const PassRequest request{.sequences = sequences,
-                              .trained = is_training ? std::ssize(sequences) - loss.untrained : 0,
-                              .unit = loss.unit,
-                              .dropout_key = dropout_key_,
-                              .tape = tape};
+    const PassRequest request{
+        .sequences = sequences,
+        .num_with_backward = is_training ? std::ssize(sequences) - loss.num_forward_only : 0,
+        .keep_together = loss.keep_together,
+        .dropout_key = dropout_key_,
+        .tape = tape};
     output =
         run_pass(model, request, loss, /*uses_language_head=*/static_cast<bool>(model.heads().language()));
   };

@@ -80,7 +80,7 @@ MemoryPlan Trainer::make_plan() const {
 
 void Trainer::set_algorithm(std::unique_ptr<Algorithm> algorithm) {
   for (const Model* model : algorithm->memory_needs().models) mesh_.check(*model);
-  copy_position(*algorithm_, *algorithm);
+  copy_progress(*algorithm_, *algorithm);
   next_algorithm_ = std::move(algorithm);
 }
 
@@ -116,9 +116,9 @@ Metrics Trainer::train(const Task& task, const Observer& observer,
       *algorithm_, task, plan_, mesh_, [&](Event event, Progress& progress, const Metrics& metrics) {
         if (event == Event::step_begin) checkpoint_writer_.poll();
         if (event == Event::train_end) checkpoint_writer_.finish();
-        const auto watched = observer ? observer(event, progress, metrics) : std::nullopt;
+        const auto plateau_metric = observer ? observer(event, progress, metrics) : std::nullopt;
         if (event == Event::step_begin) switch_algorithm();
-        return watched;
+        return plateau_metric;
       });
   if (checkpoint) resume(*checkpoint);
   try {

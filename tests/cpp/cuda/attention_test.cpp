@@ -25,7 +25,7 @@ TEST_P(CudaTest, PackedAttentionMatchesInBothDirections) {
       tiled({{3, -1}, {7, -1}, {4, 1}, {2, 2}, {6, 2}, {1, 1}, {2, -1}, {9, 6}})};
   for (const std::vector<Segment>& segments : batches) {
     const int64_t tokens = segments.empty() ? 0 : segments.back().start + segments.back().length;
-    for (const Heads heads : {Heads{2, 2, 8}, {6, 2, 10}, {4, 1, 16}}) {
+    for (const AttentionShape heads : {AttentionShape{2, 2, 8}, {6, 2, 10}, {4, 1, 16}}) {
       const Tensor qkv = random({tokens, heads.qkv_width()});
       const Tensor gradient = random({tokens, heads.query_width()});
       for (const int64_t window : {0, 1, 6, 100}) {
@@ -54,9 +54,9 @@ struct Decoding {
   LayerCache cache;
   PageTable table;
 
-  Decoding(Heads heads, at::ScalarType dtype, const std::vector<Group>& groups, int64_t most_pages) {
+  Decoding(AttentionShape heads, at::ScalarType dtype, const std::vector<Group>& groups, int64_t most_pages) {
     constexpr int64_t pool = 80;
-    const Tensor caches = at::full({2, pool, heads.keys, page_tokens, heads.width}, NAN, dtype);
+    const Tensor caches = at::full({2, pool, heads.num_kv_heads, page_tokens, heads.head_dim}, NAN, dtype);
     std::vector<int64_t> unused = to_vector<int64_t>(at::randperm(pool, at::kLong));
     const auto write = [&](std::vector<int64_t> listed, int64_t tokens) {
       for (; tokens > 0; tokens -= page_tokens) {
@@ -84,14 +84,15 @@ struct Decoding {
              on_device(to_tensor(positions))};
   }
 
-  std::vector<Tensor> attend(Backend backend, Heads heads, int64_t window) const {
+  std::vector<Tensor> attend(Backend backend, AttentionShape heads, int64_t window) const {
     const AttentionOutput attended = paged_attention(backend, qkv, heads, cache, table, window);
     return {attended.output, attended.log_sum_exp};
   }
 };
 
 TEST_P(CudaTest, PagedAttentionMatchesForAnyHeads) {
-  for (const Heads heads : {Heads{2, 2, 2}, {3, 1, 10}, {14, 2, 64}, {4, 1, 130}, {19, 1, 8}, {1, 1, 256}}) {
+  for (const AttentionShape heads :
+       {AttentionShape{2, 2, 2}, {3, 1, 10}, {14, 2, 64}, {4, 1, 130}, {19, 1, 8}, {1, 1, 256}}) {
     const Decoding decoding(heads, GetParam(), {{21, {1, 17, 16}}, {1, {0}}, {32, {5, 1}}, {0, {3}}}, 4);
     for (const int64_t window : {0, 1, 19}) {
       expect_plain_results([&](Backend backend) { return decoding.attend(backend, heads, window); });
@@ -100,7 +101,7 @@ TEST_P(CudaTest, PagedAttentionMatchesForAnyHeads) {
 }
 
 TEST_P(CudaTest, PagedAttentionMatchesOverManyPagesSplitOrNot) {
-  const Heads heads = {4, 2, 8};
+  const AttentionShape heads = {4, 2, 8};
   for (const int64_t most_pages : {31, 32, 70}) {
     const Decoding decoding(heads, GetParam(), {{300, {170, 2}}, {5, {1}}}, most_pages);
     for (const int64_t window : {0, 200}) {
@@ -110,7 +111,7 @@ TEST_P(CudaTest, PagedAttentionMatchesOverManyPagesSplitOrNot) {
 }
 
 TEST_P(CudaTest, PagedAttentionKeepsOneSequencesNanFromItsNeighbours) {
-  const Heads heads = {2, 1, 8};
+  const AttentionShape heads = {2, 1, 8};
   const Decoding decoding(heads, GetParam(), {{20, {3, 4, 5}}}, 3);
   const Tensor before = decoding.attend(Backend::cuda, heads, 0)[0];
   decoding.cache.values[decoding.table.pages[1][2].item<int64_t>()].fill_(NAN);

@@ -96,11 +96,12 @@ TEST_P(CudaTest, DropoutDropsTheSameElements) {
 
 TEST_P(CudaTest, RopeRotatesAndStoresOnlyItsSlots) {
   const Tensor slots = to_tensor<int64_t>({37, 0, 15, 16}, test_device());
-  for (const Heads heads : {Heads{2, 1, 2}, {3, 3, 10}, {14, 2, 64}, {16, 4, 128}}) {
+  for (const AttentionShape heads : {AttentionShape{2, 1, 2}, {3, 3, 10}, {14, 2, 64}, {16, 4, 128}}) {
     const Tensor start = random({4, heads.qkv_width()});
-    for (const Tensor& rotation : {on_device(at::rand({4, heads.width})), Tensor()}) {
+    for (const Tensor& rotation : {on_device(at::rand({4, heads.head_dim})), Tensor()}) {
       expect_plain_results([&](Backend backend) {
-        const Tensor caches = at::ones({2, 3, heads.keys, page_tokens, heads.width}, start.options());
+        const Tensor caches =
+            at::ones({2, 3, heads.num_kv_heads, page_tokens, heads.head_dim}, start.options());
         const Tensor qkv = start.repeat({3, 1, 1});
         rope_and_store(backend, qkv[0], heads, rotation, {caches[0], caches[1]}, slots);
         rope_and_store(backend, qkv[1], heads, rotation);
@@ -155,7 +156,7 @@ TEST_P(CudaTest, HeadRowsMatchAutograd) {
       const RowScores rows = cuda::score_logits(logits, targets, temperature);
       const Tensor out = logits.to(GetParam());  // In float32, the logits themselves.
       cuda::logit_gradients(logits, targets, temperature, rows, gradients, out);
-      return std::vector{rows.scores.log_probs, rows.scores.entropy, rows.scores.is_top, out};
+      return std::vector{rows.scores.log_probs, rows.scores.entropy, rows.scores.is_argmax, out};
     });
   }
 }

@@ -38,7 +38,7 @@ void expect_finite_differences(const Model& model) {
   run_training_pass(model, sequences);
   const NamedTensors gradients = take_gradients(model);
   ASSERT_FALSE(gradients.empty());
-  const ops::Trial random{.device = test_device()};
+  const ops::RandomInputs random{.device = test_device()};
   for (const auto& [name, gradient] : gradients) {
     const double size = number(gradient.norm());
     ASSERT_GT(size, 0) << name;

@@ -165,7 +165,7 @@ struct Interpreter {
       case ActionType::recompute:
         EXPECT_EQ(std::exchange(record, Keep::everything), Keep::input);
         return;
-      case ActionType::resume:
+      case ActionType::load_input:
         EXPECT_GT(plan.taped_layers, 0);
         EXPECT_EQ(std::exchange(next_block, block), 0);
         return;

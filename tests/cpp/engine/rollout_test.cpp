@@ -42,13 +42,13 @@ TEST(Scheduler, FinishesAllWithinItsLimitsAndGivesNoPageTwice) {
     const int64_t max_running = random.between(1, 12);
     const int64_t page_count =
         Scheduler::pages_needed(requests.prompt_lengths, 1, 1, requests.completion_tokens) +
-        random.between(0, 24);
-    Scheduler scheduler(page_count, max_running, requests.completion_tokens);
+        random.between(-1, 24);
+    Scheduler scheduler(page_count, max_running);
     SequenceId count = 0;
     for (const int64_t length : requests.prompt_lengths) {
       std::vector<SequenceId> sequences(requests.group);
       for (SequenceId& sequence : sequences) sequence = count++;
-      scheduler.add(length, sequences);
+      scheduler.add(length, requests.completion_tokens, sequences);
     }
 
     std::set<int64_t> finished;
@@ -75,7 +75,7 @@ TEST(Scheduler, FinishesAllWithinItsLimitsAndGivesNoPageTwice) {
 TEST(Scheduler, RefusesACacheTooSmallForOneSequence) {
   EXPECT_TRUE(refuses(
       [] {
-        Scheduler(/*page_count=*/3, 4, 16).add(32, {0, 1});
+        Scheduler(/*page_count=*/3, 4).add(32, 16, {0, 1});
       },
       {"max_completion_length", "memory_budget"}));
 }
@@ -221,6 +221,57 @@ TEST_P(Generation, FillsATapeOverSeveralTurnsOrReleasesOneThatOverflows) {
     EXPECT_TRUE(
         all_agree(pass_results(model, sequences, large_limits, &tape), pass_results(model, sequences)));
   }
+}
+
+TEST(GenerationSession, HasRoomForEveryTurnOfTheSequenceThatItWasSizedFor) {
+  const Model model = tiny_model("llama");
+  Profiler profiler(model.device());
+  GenerationOptions options{.num_generations = 1};
+  for (Token token = 0; token < tiny_vocabulary; ++token) options.stop_token_ids.insert(token);
+  for (const int64_t prompt_length : {15, 16, 17}) {
+    for (options.max_completion_length = 31; options.max_completion_length <= 34;
+         ++options.max_completion_length) {
+      GenerationSession session({model, options, large_limits, profiler}, {prompt_length});
+      session.add(Tokens(prompt_length, 1), {5});
+      do {
+        ASSERT_EQ(session.step().size(), 1);
+      } while (session.extend(0, {2}));
+      EXPECT_GE(session.episode(0).completion_length(), options.max_completion_length - 1);
+    }
+  }
+}
+
+TEST(GenerationSession, RefusesBadInputWithoutHarmToOtherSequences) {
+  const Model model = tiny_model("llama");
+  const GenerationOptions options{.max_completion_length = 2};
+  Profiler profiler(model.device());
+  GenerationSession session({model, options, large_limits, profiler}, {3});
+  session.add({1, 2, 3}, {5});
+  EXPECT_TRUE(refuses([&] { session.add({1, 999}, {6}); }, {"999", "vocabulary"}));
+  EXPECT_EQ(session.step(), std::vector<SequenceId>{0});
+  EXPECT_TRUE(refuses([&] { session.extend(0, {999}); }, {"999", "vocabulary"}));
+  EXPECT_EQ(session.release(0).completion_length(), 2);
+  EXPECT_TRUE(refuses([&] { session.release(0); }, {"no sequence 0"}));
+}
+
+TEST(GenerationSession, LetsTheCallbackReleaseSequencesAndRefusesToGoOnAfterAFailedStep) {
+  const Model model = tiny_model("llama");
+  const GenerationOptions options{.max_completion_length = 2};
+  Profiler profiler(model.device());
+  std::optional<GenerationSession> session;
+  const auto on_token = [&](SequenceId sequence, Token /*token*/) {
+    require(sequence < 3, "The callback failed.");
+    if (sequence != 0 || session->episode(0).completion_length() < 2) return;
+    session->release(0);
+    session->release(1);
+  };
+  session.emplace(GenerationSetup{model, options, large_limits, profiler, nullptr, {}, on_token},
+                  std::vector<int64_t>{3});
+  session->add({1, 2, 3}, {5, 6, 7});
+  EXPECT_EQ(session->step(), std::vector<SequenceId>{2});
+  session->add({1, 2, 3}, {8});
+  EXPECT_TRUE(refuses([&] { session->step(); }, {"The callback failed."}));
+  EXPECT_TRUE(refuses([&] { session->step(); }, {"new session"}));
 }
 
 TEST(GenerationSession, ReleasesAnUnfinishedSequenceButDoesNotExtendIt) {

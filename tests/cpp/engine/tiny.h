@@ -40,7 +40,7 @@ inline Model tiny_model(const std::string& family, ModelOptions options = {}) {
   options.device = test_device().str();
   options.bf16 = options.bf16.value_or(false);
   Model model = load_model(tiny_config(family), options, {});
-  const ops::Trial random{.device = test_device()};
+  const ops::RandomInputs random{.device = test_device()};
   for (const Parameter& parameter : model.weights().parameters()) {
     const Tensor value = model.weights().value(parameter);
     value.add_(random.floats(value.sizes()), 0.05);

@@ -6,10 +6,10 @@
 namespace burnish::ops {
 namespace {
 
-constexpr Heads test_heads{4, 2, 10};
+constexpr AttentionShape test_heads{4, 2, 10};
 
 /// A random forest of segments, in depth-first order.
-std::vector<Segment> random_segments(const Trial& random, int64_t count, int64_t longest) {
+std::vector<Segment> random_segments(const RandomInputs& random, int64_t count, int64_t longest) {
   const auto below = [&](int64_t limit) { return random.shuffled(limit)[0].item<int64_t>(); };
   std::vector<Segment> segments;
   for (int64_t index = 0, start = 0; index < count; ++index) {
@@ -39,8 +39,9 @@ Tensor dense_attention(const Tensor& qkv, const std::vector<Segment>& segments, 
       mask[query * tokens + key] = 0;
     }
   }
-  const auto parts = qkv.view({tokens, -1, test_heads.width}).transpose(0, 1).split_with_sizes({4, 2, 2});
-  const Tensor scores = parts[0].matmul(parts[1].repeat_interleave(2, 0).mT()) / std::sqrt(test_heads.width);
+  const auto parts = qkv.view({tokens, -1, test_heads.head_dim}).transpose(0, 1).split_with_sizes({4, 2, 2});
+  const Tensor scores =
+      parts[0].matmul(parts[1].repeat_interleave(2, 0).mT()) / std::sqrt(test_heads.head_dim);
   const Tensor probabilities = (scores + to_tensor(mask, qkv.device()).view({tokens, tokens})).softmax(2);
   return probabilities.matmul(parts[2].repeat_interleave(2, 0)).transpose(0, 1).flatten(1);
 }
@@ -76,7 +77,8 @@ TEST_P(Attention, FromACacheFullOfNanEqualsAttentionRecomputed) {
     const Tensor entries = positions + (positions >= prompt) * (-prompt & (page_tokens - 1));
     const Tensor slots =
         pages.index({at::floor_divide(entries, page_tokens)}) * page_tokens + entries % page_tokens;
-    const Tensor unwritten = at::full({2, 6, test_heads.keys, page_tokens, test_heads.width}, NAN, device);
+    const Tensor unwritten =
+        at::full({2, 6, test_heads.num_kv_heads, page_tokens, test_heads.head_dim}, NAN, device);
     const LayerCache cache{unwritten[0], unwritten[1]};
     rope_and_store(backend, qkv, test_heads, {}, cache, slots);
     const PageTable table{pages.repeat({tokens, 1}), at::full_like(positions, prompt), positions};

@@ -13,7 +13,7 @@ class EachBackend : public testing::TestWithParam<Backend> {
  protected:
   const Backend backend = GetParam();
   const at::Device device = test_device();
-  const Trial random{.device = device};
+  const RandomInputs random{.device = device};
 };
 
 inline Backend fused_backend() {

@@ -54,7 +54,7 @@ TEST_P(Head, EqualsAutogradForAnyVocabularyAndChunk) {
       const HeadBackward actual = head_backward(backend, inputs, loss_gradients, weight_gradient);
       EXPECT_TRUE(agree(actual.scores.log_probs, expected.scores.log_probs));
       EXPECT_TRUE(agree(actual.scores.entropy, expected.scores.entropy));
-      EXPECT_TRUE(at::equal(actual.scores.is_top.cpu(), expected.scores.is_top));
+      EXPECT_TRUE(at::equal(actual.scores.is_argmax.cpu(), expected.scores.is_argmax));
       EXPECT_TRUE(agree(actual.hidden_gradient, expected.hidden_gradient));
       EXPECT_TRUE(agree(weight_gradient, expected.weight_gradient));
     }

@@ -45,7 +45,7 @@ TEST(RelativeError, IsInfiniteForWhatNoToleranceShouldPass) {
 }
 
 /// Small whole numbers, whose products are exact, in a slice of a wider matrix that may be transposed.
-Tensor exact_matrix(const Trial& random, int64_t rows, int64_t columns, at::ScalarType dtype) {
+Tensor exact_matrix(const RandomInputs& random, int64_t rows, int64_t columns, at::ScalarType dtype) {
   const auto choices = to_vector<int64_t>(random.shuffled(6));
   const bool is_transposed = choices[0] % 2 == 1;
   if (is_transposed) std::swap(rows, columns);

@@ -54,7 +54,7 @@ TEST_P(Tokenwise, ActivationsEqualAutogradEvenFarFromZero) {
 }
 
 TEST_P(Tokenwise, RopeIsAComplexProductWhoseBackwardPassEqualsAutograd) {
-  const Heads heads{4, 2, 6};
+  const AttentionShape heads{4, 2, 6};
   const Tensor angles = random.floats({7, 3});
   const Tensor input = leaf(random.floats({7, heads.qkv_width()}));
   const auto halves = input.narrow(1, 0, 36).view({7, 6, 6}).chunk(2, 2);

@@ -14,10 +14,11 @@ ModelConfig gpt2_config(const Json& json) {
   const int64_t hidden = read_size(json, "n_embd");
   const int64_t intermediate = read_size(json, "n_inner", 4 * hidden);
   const int64_t layers = read_size(json, "n_layer");
-  const int64_t queries = read_size(json, "n_head");
-  require(hidden % queries == 0, "The model's n_embd, {}, is not a multiple of its n_head, {}.", hidden,
-          queries);
-  const ops::Heads heads{.queries = queries, .keys = queries, .width = hidden / queries};
+  const int64_t num_heads = read_size(json, "n_head");
+  require(hidden % num_heads == 0, "The model's n_embd, {}, is not a multiple of its n_head, {}.", hidden,
+          num_heads);
+  const ops::AttentionShape heads{
+      .num_heads = num_heads, .num_kv_heads = num_heads, .head_dim = hidden / num_heads};
   require_supported(heads);
   const float epsilon = key_or(json, "layer_norm_epsilon", 1e-5F);
 

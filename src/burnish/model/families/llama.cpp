@@ -9,18 +9,18 @@ ModelConfig llama_like_config(const Json& json, const LlamaVariant& variant) {
   const int64_t hidden = read_size(json, "hidden_size");
   const int64_t intermediate = read_size(json, "intermediate_size");
   const int64_t layers = read_size(json, "num_hidden_layers");
-  const int64_t queries = read_size(json, "num_attention_heads");
-  const ops::Heads heads{
-      .queries = queries,
-      .keys = read_size(json, "num_key_value_heads", queries),
-      .width = read_size(json, "head_dim", variant.default_head_dim.value_or(hidden / queries))};
+  const int64_t num_heads = read_size(json, "num_attention_heads");
+  const ops::AttentionShape heads{
+      .num_heads = num_heads,
+      .num_kv_heads = read_size(json, "num_key_value_heads", num_heads),
+      .head_dim = read_size(json, "head_dim", variant.default_head_dim.value_or(hidden / num_heads))};
   require_supported(heads);
   const float epsilon = key_or(json, "rms_norm_eps", 1e-6F);
 
   ModelConfig config{.base_model_prefix = "model.",
                      .token_embedding = "model.embed_tokens",
                      .hidden = hidden,
-                     .ropes = {rope_frequencies(json, heads.width)},
+                     .ropes = {rope_frequencies(json, heads.head_dim)},
                      .final_norm = {"model.norm", epsilon},
                      .tied = key_or(json, "tie_word_embeddings", false)};
   read_key(json, "pad_token_id", config.padding_idx);

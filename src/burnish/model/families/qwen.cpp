@@ -1,7 +1,6 @@
 #include "burnish/model/families.h"
 
 namespace burnish {
-namespace {
 
 ModelConfig with_sliding_windows(ModelConfig config, const Json& json) {
   const int64_t window = key_or(json, "use_sliding_window", false) ? read_sliding_window(json) : 0;
@@ -21,8 +20,6 @@ ModelConfig with_sliding_windows(ModelConfig config, const Json& json) {
   }
   return config;
 }
-
-}  // namespace
 
 ModelConfig qwen2_config(const Json& json) {
   return with_sliding_windows(llama_like_config(json, {.qkv_bias = true}), json);

@@ -23,15 +23,15 @@ std::vector<Range> trees_of(const std::vector<Segment>& segments) {
 
 /// Pops a segment's key and value gradients off their stacks, after all segments that continue it are done.
 void pop_gradients(const SegmentArguments& task, const Segment& segment) {
-  const Heads heads = task.heads;
+  const AttentionShape heads = task.heads;
   for (int64_t offset = 0; offset < segment.length; ++offset) {
     float* target =
-        task.gradient + (segment.start + offset) * 3 * heads.query_width() + task.head * heads.width;
+        task.gradient + (segment.start + offset) * 3 * heads.query_width() + task.head * heads.head_dim;
     for (float* stack : {task.key_gradients, task.value_gradients}) {
-      float* row = stack + (segment.position + offset) * heads.width;
+      float* row = stack + (segment.position + offset) * heads.head_dim;
       target += heads.query_width();
-      std::copy_n(row, heads.width, target);
-      std::fill_n(row, heads.width, 0);
+      std::copy_n(row, heads.head_dim, target);
+      std::fill_n(row, heads.head_dim, 0);
     }
   }
 }
@@ -41,9 +41,9 @@ void attend_tree(SegmentArguments task, const std::vector<Segment>& segments, Ra
   for (int64_t index = tree.first; index < tree.last; ++index) {
     longest = std::max(longest, segments[index].position + segments[index].length);
   }
-  const int64_t stack = round_up(longest, cache_line_words) * task.heads.width;
+  const int64_t stack = round_up(longest, cache_line_words) * task.heads.head_dim;
   task.keys = static_cast<float*>(
-      scratch(4 * stack + tile_queries * (longest + 5 * task.heads.width + 2 * block_keys + 2)));
+      scratch(4 * stack + tile_queries * (longest + 5 * task.heads.head_dim + 2 * block_keys + 2)));
   task.values = task.keys + stack;
   task.key_gradients = task.keys + 2 * stack;
   task.value_gradients = task.keys + 3 * stack;
@@ -64,25 +64,25 @@ void attend_tree(SegmentArguments task, const std::vector<Segment>& segments, Ra
 /// Trees differ in size, so tasks are scheduled dynamically. No two tasks write to the same element.
 void attend_trees(const SegmentArguments& shared, const Layout& layout) {
   const std::vector<Range> trees = trees_of(layout.segments);
-  const int64_t pieces = std::ssize(trees) * shared.heads.queries;
+  const int64_t pieces = std::ssize(trees) * shared.heads.num_heads;
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, pieces, 1, [&](int64_t, int64_t) {
     SegmentArguments task = shared;
     for (int64_t piece = next++; piece < pieces; piece = next++) {
-      task.head = piece % task.heads.queries;
-      attend_tree(task, layout.segments, trees[piece / task.heads.queries]);
+      task.head = piece % task.heads.num_heads;
+      attend_tree(task, layout.segments, trees[piece / task.heads.num_heads]);
     }
   });
 }
 
-SegmentArguments arguments_of(const Tensor& qkv, const AttentionOutput& attended, Heads heads,
+SegmentArguments arguments_of(const Tensor& qkv, const AttentionOutput& attended, AttentionShape heads,
                               int64_t window) {
   return {heads, window, pointer(qkv), pointer(attended.output), pointer(attended.log_sum_exp)};
 }
 
 }  // namespace
 
-AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window) {
   const Tensor wide = qkv.to(at::kFloat);
   const AttentionOutput attended = empty_attention_output(wide, heads);
   attend_trees(arguments_of(wide, attended, heads, window), layout);
@@ -90,7 +90,7 @@ AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, 
 }
 
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const AttentionOutput& attended,
-                          Heads heads, const Layout& layout, int64_t window) {
+                          AttentionShape heads, const Layout& layout, int64_t window) {
   const Tensor wide = qkv.to(at::kFloat);
   const Tensor grad_output = output_gradient.to(at::kFloat);
   const AttentionOutput wide_attended{attended.output.to(at::kFloat), attended.log_sum_exp};
@@ -101,9 +101,10 @@ Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, cons
   task.gradient = pointer(by_query_head);
   attend_trees(task, layout);
 
-  if (heads.keys == heads.queries) return by_query_head.to(qkv.scalar_type());
-  const Tensor by_group = by_query_head.slice(1, heads.query_width())
-                              .view({tokens, 2 * heads.keys, heads.queries / heads.keys, heads.width});
+  if (heads.num_kv_heads == heads.num_heads) return by_query_head.to(qkv.scalar_type());
+  const Tensor by_group =
+      by_query_head.slice(1, heads.query_width())
+          .view({tokens, 2 * heads.num_kv_heads, heads.num_heads / heads.num_kv_heads, heads.head_dim});
   return at::cat({by_query_head.narrow(1, 0, heads.query_width()), by_group.sum(2).flatten(1)}, 1)
       .to(qkv.scalar_type());
 }

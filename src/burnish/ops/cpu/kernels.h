@@ -87,7 +87,7 @@ struct ActivationArguments {
 };
 
 struct RopeArguments {
-  Heads heads;
+  AttentionShape heads;
   Array qkv;
   const float* rotation;
   float direction;  ///< 1 for the forward pass, and -1 for the inverse rotation.
@@ -115,7 +115,7 @@ struct HeadArguments {
   float temperature;
   const float* logits;
   const int64_t* targets;
-  float *log_probs, *entropy, *is_top, *log_sum_exp;
+  float *log_probs, *entropy, *is_argmax, *log_sum_exp;
   const float *grad_log_prob, *grad_entropy;
   Array grad_logits;
 };
@@ -139,7 +139,7 @@ inline constexpr int64_t block_keys = 48;
 /// The attention of one segment and one query head, in float32. If `gradient` is given, the kernel runs the
 /// backward pass.
 struct SegmentArguments {
-  Heads heads;
+  AttentionShape heads;
   int64_t window;
   const float* qkv;
   float *output, *log_sum_exp;
@@ -147,13 +147,13 @@ struct SegmentArguments {
   /// [tokens, 3, heads.query_width()]: like `qkv`, but with a key and a value for each query head.
   float* gradient;
   int64_t head, start, length, position;
-  /// Stacks of shape [positions, heads.width]. They already hold the prefixes' scaled keys and values, and
+  /// Stacks of shape [positions, heads.head_dim]. They already hold the prefixes' scaled keys and values, and
   /// the kernel appends the segment's.
   float *keys, *values, *key_gradients, *value_gradients;
 };
 
 struct PagedArguments {
-  Heads heads;
+  AttentionShape heads;
   int64_t window, max_pages;
   Array qkv, keys, values;
   const int64_t *pages, *prompt_lengths, *positions;
@@ -191,9 +191,9 @@ struct Kernels {
   void (*logit_gradients)(const HeadArguments&, Range);
   /// `scratch` holds two rows of logits.
   void (*sample)(const SamplerArguments&, Range, float* scratch);
-  /// `scratch` holds tile_queries * (positions + 5 * heads.width + 2 * block_keys + 2) floats.
+  /// `scratch` holds tile_queries * (positions + 5 * heads.head_dim + 2 * block_keys + 2) floats.
   void (*attend_segment)(const SegmentArguments&, float* scratch);
-  /// `scratch` holds a page of one head, then for each query 2 * heads.width + most_pages * page_tokens
+  /// `scratch` holds a page of one head, then for each query 2 * heads.head_dim + most_pages * page_tokens
   /// floats.
   void (*paged_attention)(const PagedArguments&, Range, int64_t key_head, float* scratch);
 };

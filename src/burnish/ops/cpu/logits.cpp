@@ -14,7 +14,7 @@ HeadArguments arguments_of(const Tensor& logits, const Tensor& targets, float te
           .targets = pointer<int64_t>(targets),
           .log_probs = pointer(rows.scores.log_probs),
           .entropy = pointer(rows.scores.entropy),
-          .is_top = pointer(rows.scores.is_top),
+          .is_argmax = pointer(rows.scores.is_argmax),
           .log_sum_exp = pointer(rows.log_sum_exp)};
 }
 

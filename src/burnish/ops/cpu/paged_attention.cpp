@@ -19,7 +19,7 @@ void require_within_page_table(const PagedArguments& task, int64_t rows) {
 
 }  // namespace
 
-AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache,
+AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const LayerCache& cache,
                                 const PageTable& table, int64_t window) {
   AttentionOutput attended = empty_attention_output(qkv, heads);
   const PagedArguments task{.heads = heads,
@@ -39,9 +39,10 @@ AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache
 
   // Each thread gets a range of (key head, row) pairs, and processes it a few rows at a time.
   constexpr int64_t rows_per_call = 8;
-  const int64_t per_row = heads.queries / heads.keys * (2 * heads.width + task.max_pages * page_tokens);
-  for_rows(heads.keys * rows, per_row * heads.width, [&](Range pairs) {
-    auto* buffer = static_cast<float*>(scratch(page_tokens * heads.width + rows_per_call * per_row));
+  const int64_t per_row =
+      heads.num_heads / heads.num_kv_heads * (2 * heads.head_dim + task.max_pages * page_tokens);
+  for_rows(heads.num_kv_heads * rows, per_row * heads.head_dim, [&](Range pairs) {
+    auto* buffer = static_cast<float*>(scratch(page_tokens * heads.head_dim + rows_per_call * per_row));
     for (int64_t pair = pairs.first; pair < pairs.last;) {
       const int64_t row = pair % rows;
       const int64_t count = std::min({rows_per_call - row % rows_per_call, rows - row, pairs.last - pair});

@@ -55,7 +55,7 @@ Tensor activate_backward(Activation activation, const Tensor& output_gradient, c
   return run_activation(activation, input, output_gradient);
 }
 
-void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, const LayerCache& cache,
+void rope_and_store(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, const LayerCache& cache,
                     const Tensor& slots) {
   if (slots.defined()) require_within("A cache slot", slots, cache.keys.size(0) * page_tokens);
   launch(kernels().rope_and_store,
@@ -64,7 +64,7 @@ void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, cons
          qkv.size(0), qkv.size(1));
 }
 
-void rope_backward(const Tensor& qkv_gradient, Heads heads, const Tensor& rotation) {
+void rope_backward(const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation) {
   launch(kernels().rope_and_store, {heads, array(qkv_gradient), pointer(rotation), -1}, qkv_gradient.size(0),
          qkv_gradient.size(1));
 }

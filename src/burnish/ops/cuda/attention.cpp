@@ -76,15 +76,16 @@ Tensor join_heads(const Tensor& heads, int64_t width) {
   return heads.narrow(2, 0, width).flatten(1).contiguous();
 }
 
-PackedAttention pack_sequences(const Tensor& qkv, Heads heads, const LayoutIndex& index, int64_t window) {
+PackedAttention pack_sequences(const Tensor& qkv, AttentionShape heads, const LayoutIndex& index,
+                               int64_t window) {
   Tensor keys_and_values = qkv.narrow(1, heads.query_width(), 2 * heads.key_width());
   if (index.key_tokens.defined()) keys_and_values = keys_and_values.index_select(0, index.key_tokens);
-  const std::vector<Tensor> halves = split_heads(keys_and_values, heads.width).chunk(2, 1);
-  return {.qkv = {split_heads(qkv.narrow(1, 0, heads.query_width()), heads.width), halves[0], halves[1]},
+  const std::vector<Tensor> halves = split_heads(keys_and_values, heads.head_dim).chunk(2, 1);
+  return {.qkv = {split_heads(qkv.narrow(1, 0, heads.query_width()), heads.head_dim), halves[0], halves[1]},
           .queries = index.queries,
           .keys = index.keys,
           .window = window < index.keys.longest ? window : 0,
-          .scale = 1 / std::sqrt(heads.width)};
+          .scale = 1 / std::sqrt(heads.head_dim)};
 }
 
 /// Adds the prefixes' queries to each sequence, so that it has as many queries as keys. The added queries get
@@ -117,23 +118,23 @@ std::shared_ptr<const LayoutIndex> index_layout(const std::vector<Segment>& segm
       .copies = to_tensor(list_copies(segments), device).view({-1, 3})});
 }
 
-AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window) {
   if (qkv.size(0) == 0) {
-    return {at::empty({0, heads.query_width()}, qkv.options()), empty_floats({0, heads.queries}, qkv)};
+    return {at::empty({0, heads.query_width()}, qkv.options()), empty_floats({0, heads.num_heads}, qkv)};
   }
   const AttentionOutput attended =
       packed_attention_forward(pack_sequences(qkv, heads, *layout.index, window));
-  return {join_heads(attended.output, heads.width), attended.log_sum_exp};
+  return {join_heads(attended.output, heads.head_dim), attended.log_sum_exp};
 }
 
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const AttentionOutput& attended,
-                          Heads heads, const Layout& layout, int64_t window) {
+                          AttentionShape heads, const Layout& layout, int64_t window) {
   Tensor result = at::empty_like(qkv);
   if (qkv.size(0) == 0) return result;
   const LayoutIndex& index = *layout.index;
   const PackedAttention packed = pack_sequences(qkv, heads, index, window);
-  const AttentionOutput by_head = {split_heads(attended.output, heads.width), attended.log_sum_exp};
-  const Tensor gradient_by_head = split_heads(output_gradient, heads.width);
+  const AttentionOutput by_head = {split_heads(attended.output, heads.head_dim), attended.log_sum_exp};
+  const Tensor gradient_by_head = split_heads(output_gradient, heads.head_dim);
   const bool needs_all_queries =
       qkv.scalar_type() == at::kFloat && packed.window > 0 && index.key_tokens.defined();
   const Qkv gradients = needs_all_queries
@@ -141,8 +142,9 @@ Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, cons
                             : packed_attention_backward(packed, by_head, gradient_by_head);
 
   const Launcher on(qkv);
-  const Qkv joined = {join_heads(gradients.queries, heads.width), join_heads(gradients.keys, heads.width),
-                      join_heads(gradients.values, heads.width)};
+  const Qkv joined = {join_heads(gradients.queries, heads.head_dim),
+                      join_heads(gradients.keys, heads.head_dim),
+                      join_heads(gradients.values, heads.head_dim)};
   dispatch_dtype(qkv, [&]<typename T>(T) {
     on.launch(CollectQkvGradient<T>{.queries = on(joined.queries),
                                     .keys = on(joined.keys),

@@ -39,21 +39,21 @@ int64_t count_splits(int64_t blocks, int64_t max_pages) {
 
 }  // namespace
 
-AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache,
+AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const LayerCache& cache,
                                 const PageTable& table, int64_t window) {
   const Launcher on(qkv);
   const int64_t sequences = qkv.size(0);
-  const int64_t group = heads.queries / heads.keys;
+  const int64_t group = heads.num_heads / heads.num_kv_heads;
   Grid grid = {divide_up(sequences * group, queries_per_tile(group)),
-               heads.keys * divide_up(heads.width, attention_tile_columns)};
+               heads.num_kv_heads * divide_up(heads.head_dim, attention_tile_columns)};
   grid.z = count_splits(grid.x * grid.y, table.pages.size(1));
 
   AttentionOutput whole = {at::empty({sequences, heads.query_width()}, qkv.options()),
-                           empty_floats({sequences, heads.queries}, qkv)};
+                           empty_floats({sequences, heads.num_heads}, qkv)};
   const bool is_split = grid.z > 1;
   const AttentionOutput splits =
       is_split ? AttentionOutput{empty_floats({grid.z, sequences, heads.query_width()}, qkv),
-                                 empty_floats({grid.z, sequences, heads.queries}, qkv)}
+                                 empty_floats({grid.z, sequences, heads.num_heads}, qkv)}
                : AttentionOutput{{}, whole.log_sum_exp};
   dispatch_dtype(qkv, [&]<typename T>(T) {
     on.launch(PagedAttention<T>{.qkv = on(qkv),
@@ -70,7 +70,7 @@ AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache
                                 .max_pages = table.pages.size(1),
                                 .window = window,
                                 .tile_queries = static_cast<int>(queries_per_tile(group)),
-                                .scale = static_cast<float>(1 / std::sqrt(heads.width))},
+                                .scale = static_cast<float>(1 / std::sqrt(heads.head_dim))},
               grid);
     if (!is_split) return;
     on.launch(MergeSplits<T>{.split_outputs = on(splits.output),
@@ -78,8 +78,8 @@ AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache
                              .output = on(whole.output),
                              .log_sum_exp = on(whole.log_sum_exp),
                              .splits = grid.z,
-                             .width = heads.width},
-              {sequences * heads.queries});
+                             .width = heads.head_dim},
+              {sequences * heads.num_heads});
   });
   return whole;
 }

@@ -86,7 +86,7 @@ struct Rope {
   const int64_t* slots;   ///< Optional. The cache is written only if this is given.
   T* cached_keys;
   T* cached_values;
-  Heads heads;
+  AttentionShape heads;
   float direction;  ///< 1 for the forward pass, and -1 for the inverse rotation.
 };
 
@@ -119,10 +119,10 @@ struct PagedAttention {
   const int64_t* prompt_lengths;
   const int64_t* positions;
   T* output;  ///< Written if there is one split.
-  /// Written if there are several: [splits, sequences * heads.queries, heads.width].
+  /// Written if there are several: [splits, sequences * heads.num_heads, heads.head_dim].
   float* split_outputs;
-  float* log_sum_exp;  ///< [splits, sequences * heads.queries]
-  Heads heads;
+  float* log_sum_exp;  ///< [splits, sequences * heads.num_heads]
+  AttentionShape heads;
   int64_t sequences;
   int64_t max_pages;
   int64_t window;
@@ -147,7 +147,7 @@ struct ScoreLogits {
   const int64_t* targets;
   float* log_probs;
   float* entropy;
-  float* is_top;
+  float* is_argmax;
   float* log_sum_exp;
   int64_t vocabulary;
   float temperature;

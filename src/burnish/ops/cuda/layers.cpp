@@ -22,7 +22,7 @@ void launch_activation(Activation activation, const Tensor& input, const Tensor&
   });
 }
 
-void launch_rope(const Tensor& qkv, Heads heads, const Tensor& rotation, float direction,
+void launch_rope(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, float direction,
                  const LayerCache& cache, const Tensor& slots) {
   const Launcher on(qkv);
   dispatch_dtype(qkv, [&]<typename T>(T) {
@@ -121,12 +121,12 @@ Tensor activate_backward(Activation activation, const Tensor& output_gradient, c
   return input_gradient;
 }
 
-void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, const LayerCache& cache,
+void rope_and_store(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, const LayerCache& cache,
                     const Tensor& slots) {
   launch_rope(qkv, heads, rotation, 1, cache, slots);
 }
 
-void rope_backward(const Tensor& qkv_gradient, Heads heads, const Tensor& rotation) {
+void rope_backward(const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation) {
   launch_rope(qkv_gradient, heads, rotation, -1, {}, {});
 }
 

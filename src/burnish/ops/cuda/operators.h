@@ -26,15 +26,15 @@ Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradie
 Tensor activate(Activation activation, const Tensor& input);
 Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input);
 
-void rope_and_store(const Tensor& qkv, Heads heads, const Tensor& rotation, const LayerCache& cache,
+void rope_and_store(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, const LayerCache& cache,
                     const Tensor& slots);
-void rope_backward(const Tensor& qkv_gradient, Heads heads, const Tensor& rotation);
+void rope_backward(const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation);
 
 std::shared_ptr<const LayoutIndex> index_layout(const std::vector<Segment>& segments, at::Device device);
-AttentionOutput attention(const Tensor& qkv, Heads heads, const Layout& layout, int64_t window);
+AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window);
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const AttentionOutput& attended,
-                          Heads heads, const Layout& layout, int64_t window);
-AttentionOutput paged_attention(const Tensor& qkv, Heads heads, const LayerCache& cache,
+                          AttentionShape heads, const Layout& layout, int64_t window);
+AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const LayerCache& cache,
                                 const PageTable& table, int64_t window);
 
 /// logits [chunk, vocabulary] are float32, and not yet divided by the temperature.

@@ -15,7 +15,7 @@ RowScores score_logits(const Tensor& logits, const Tensor& targets, float temper
                         .targets = on(targets),
                         .log_probs = on(rows.scores.log_probs),
                         .entropy = on(rows.scores.entropy),
-                        .is_top = on(rows.scores.is_top),
+                        .is_argmax = on(rows.scores.is_argmax),
                         .log_sum_exp = on(rows.log_sum_exp),
                         .vocabulary = logits.size(1),
                         .temperature = temperature},

@@ -82,10 +82,10 @@ ClickBatch ClickDataLoader::take(int64_t count) {
   const int64_t examples = ready_.begin() + count * (options_.rank + 1) / options_.ranks - first;
   ClickBatch batch{.keys = {.examples = examples},
                    .labels = at::empty({examples}, at::kFloat),
-                   .numbers = at::empty({examples, numerics}, at::kFloat),
+                   .dense_features = at::empty({examples, numerics}, at::kFloat),
                    .all_examples = count};
   float* const labels = data_of<float>(batch.labels);
-  float* const numbers = data_of<float>(batch.numbers);
+  float* const dense_features = data_of<float>(batch.dense_features);
 
   std::vector<int64_t> next(slots + 1);
   bool is_one_each = true;
@@ -94,7 +94,8 @@ ClickBatch ClickDataLoader::take(int64_t count) {
     require(block->slots == slots && block->numerics == numerics,
             "The dataset's blocks differ in their columns.");
     labels[example] = block->labels[number];
-    std::copy_n(block->numbers.data() + number * numerics, numerics, numbers + example * numerics);
+    std::copy_n(block->dense_features.data() + number * numerics, numerics,
+                dense_features + example * numerics);
     const uint32_t* const bounds = &block->offsets[number * slots];
     for (int64_t slot = 0; slot < slots; ++slot) {
       next[slot + 1] += bounds[slot + 1] - bounds[slot];
@@ -165,7 +166,7 @@ std::vector<ClickStep> PassReader::read() {
     if (!batch) break;
     auto request = table_.prepare(std::exchange(batch->keys, {}));
     batch->labels = batch->labels.to(table_.device());
-    batch->numbers = batch->numbers.to(table_.device());
+    batch->dense_features = batch->dense_features.to(table_.device());
     steps.push_back({*std::move(batch), std::move(request)});
   }
   return steps;

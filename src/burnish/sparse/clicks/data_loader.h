@@ -26,7 +26,7 @@ struct DataPosition {
 struct ClickBatch {
   SparseFeatures keys;
   Tensor labels;             ///< [examples] float32
-  Tensor numbers;            ///< [examples, numerics] float32
+  Tensor dense_features;     ///< [examples, numerics] float32
   int64_t all_examples = 0;  ///< Over all ranks.
   /// A checksum of a sample of the global batch, used to check that all ranks read the same data.
   uint64_t digest = 0;

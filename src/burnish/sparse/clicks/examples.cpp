@@ -40,11 +40,11 @@ void Examples::end_bag() {
   offsets.push_back(static_cast<uint32_t>(keys.size()));
 }
 
-Examples examples_from_columns(std::span<const float> labels, std::span<const float> numbers,
+Examples examples_from_columns(std::span<const float> labels, std::span<const float> dense_features,
                                const std::vector<KeyColumn>& columns) {
   const size_t count = labels.size();
-  require(count > 0 && numbers.size() % count == 0, "A block has {} labels and {} numbers.", count,
-          numbers.size());
+  require(count > 0 && dense_features.size() % count == 0, "A block has {} labels and {} numbers.", count,
+          dense_features.size());
   size_t keys = 0;
   for (const KeyColumn& column : columns) {
     const auto& offsets = column.offsets;
@@ -56,9 +56,9 @@ Examples examples_from_columns(std::span<const float> labels, std::span<const fl
     keys += column.keys.size();
   }
   Examples examples{.slots = std::ssize(columns),
-                    .numerics = static_cast<int64_t>(numbers.size() / count),
+                    .numerics = static_cast<int64_t>(dense_features.size() / count),
                     .labels = {labels.begin(), labels.end()},
-                    .numbers = {numbers.begin(), numbers.end()}};
+                    .dense_features = {dense_features.begin(), dense_features.end()}};
   examples.keys.reserve(keys);
   examples.offsets.reserve(count * columns.size() + 1);
   for (int64_t row = 0; row < examples.size(); ++row) {
@@ -76,14 +76,14 @@ Examples examples_from_columns(std::span<const float> labels, std::span<const fl
 SerializedExamples serialize(const Examples& examples) {
   SerializedExamples serialized{.offsets = {0}};
   std::string& bytes = serialized.bytes;
-  bytes.reserve(sizeof(float) * (examples.labels.size() + examples.numbers.size()) +
+  bytes.reserve(sizeof(float) * (examples.labels.size() + examples.dense_features.size()) +
                 sizeof(uint32_t) * examples.offsets.size() + sizeof(uint64_t) * examples.keys.size());
   std::vector<uint32_t> sizes(examples.slots);
   for (int64_t row = 0; row < examples.size(); ++row) {
     const uint32_t* const bounds = &examples.offsets[row * examples.slots];
     for (int64_t slot = 0; slot < examples.slots; ++slot) sizes[slot] = bounds[slot + 1] - bounds[slot];
     append_values(bytes, &examples.labels[row], 1);
-    append_values(bytes, examples.numbers.data() + row * examples.numerics, examples.numerics);
+    append_values(bytes, examples.dense_features.data() + row * examples.numerics, examples.numerics);
     append_values(bytes, sizes.data(), sizes.size());
     append_values(bytes, examples.keys.data() + bounds[0], bounds[examples.slots] - bounds[0]);
     serialized.offsets.push_back(std::ssize(bytes));
@@ -98,7 +98,7 @@ Examples deserialize(std::string_view bytes, int64_t slots, int64_t numerics) {
   examples.offsets.reserve(examples.keys.capacity() + 1);
   while (!bytes.empty()) {
     take_values(bytes, 1, examples.labels);
-    take_values(bytes, numerics, examples.numbers);
+    take_values(bytes, numerics, examples.dense_features);
     take_values(bytes, slots, examples.offsets);
     const auto start = examples.offsets.end() - slots - 1;
     std::partial_sum(start, examples.offsets.end(), start);

@@ -12,9 +12,9 @@ namespace burnish::sparse {
 struct Examples {
   int64_t slots = 0;
   int64_t numerics = 0;
-  int64_t day = 0;             ///< The date of the YYYYMMDD folder that they came from, or 0.
-  std::vector<float> labels;   ///< [examples]
-  std::vector<float> numbers;  ///< [examples, numerics]
+  int64_t day = 0;                    ///< The date of the YYYYMMDD folder that they came from, or 0.
+  std::vector<float> labels;          ///< [examples]
+  std::vector<float> dense_features;  ///< [examples, numerics]
   std::vector<uint64_t> keys;
   std::vector<uint32_t> offsets{0};  ///< [examples * slots + 1]: where each bag of keys starts.
 
@@ -28,7 +28,7 @@ struct KeyColumn {
   std::span<const int64_t> offsets;  ///< [examples + 1]. Empty if each example has one key.
 };
 
-Examples examples_from_columns(std::span<const float> labels, std::span<const float> numbers,
+Examples examples_from_columns(std::span<const float> labels, std::span<const float> dense_features,
                                const std::vector<KeyColumn>& columns);
 
 /// Serialised examples. The bytes do not depend on how the dataset is split into blocks. Each example is its

@@ -83,13 +83,13 @@ Tensor ClickModel::by_slot(const Tensor& pooled) const {
   return padded.view({padded.size(0), slots, padded.size(1) / slots});
 }
 
-Tensor ClickModel::logits(const Tensor& pooled, const Tensor& numbers) const {
+Tensor ClickModel::logits(const Tensor& pooled, const Tensor& dense_features) const {
   const NamedTensors views = parameters();
   const auto apply = [&](const std::string& layer, const Tensor& input) {
     return at::linear(input, views.at(layer + ".weight"), views.at(layer + ".bias"));
   };
   // Counts and prices span orders of magnitude.
-  const Tensor scaled = numbers.abs().log1p().copysign(numbers);
+  const Tensor scaled = dense_features.abs().log1p().copysign(dense_features);
   Tensor logits = pooled.new_zeros({pooled.size(0), 1});
 
   if (options_.has_linear_part()) {

@@ -19,8 +19,8 @@ class ClickModel {
   ClickModel(const ClickOptions& options, at::Device device);
 
   /// Computes logits [examples] from the pooled embeddings [examples, columns] and the dense features
-  /// `numbers` [examples, numerics]. Autograd accumulates the gradient in `weights().grad()`.
-  Tensor logits(const Tensor& pooled, const Tensor& numbers) const;
+  /// `dense_features` [examples, numerics]. Autograd accumulates the gradient in `weights().grad()`.
+  Tensor logits(const Tensor& pooled, const Tensor& dense_features) const;
 
   /// All the weights, as one flat vector.
   const Tensor& weights() const { return weights_; }

@@ -90,13 +90,14 @@ class TextParser::Line {
       bag.clear();
     }
     for (size_t index = 0; index < numbers_.size(); ++index) {
-      std::vector<float>& numbers = numbers_[index];
+      std::vector<float>& dense_features = numbers_[index];
       const auto& [name, count] = schema_.numeric[index];
-      if (numbers.empty()) numbers.resize(count);
-      require(std::ssize(numbers) == count, "the slot '{}' must have {} numbers, but has {}", name, count,
-              numbers.size());
-      examples.numbers.insert(examples.numbers.end(), numbers.begin(), numbers.end());
-      numbers.clear();
+      if (dense_features.empty()) dense_features.resize(count);
+      require(std::ssize(dense_features) == count, "the slot '{}' must have {} numbers, but has {}", name,
+              count, dense_features.size());
+      examples.dense_features.insert(examples.dense_features.end(), dense_features.begin(),
+                                     dense_features.end());
+      dense_features.clear();
     }
   }
 

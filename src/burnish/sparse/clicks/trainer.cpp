@@ -55,8 +55,8 @@ bool ClickTrainer::train_step(const ClickStep& step, bool wants_stop) {
   const ClickBatch& batch = step.batch;
   const c10::AutoGradMode with_gradients(true);
   const Tensor pooled = table_.look_up(step.request, /*training=*/true).requires_grad_();
-  const Tensor loss = at::binary_cross_entropy_with_logits(model_.logits(pooled, batch.numbers), batch.labels,
-                                                           {}, {}, at::Reduction::Sum);
+  const Tensor loss = at::binary_cross_entropy_with_logits(model_.logits(pooled, batch.dense_features),
+                                                           batch.labels, {}, {}, at::Reduction::Sum);
   loss.backward();
 
   const c10::NoGradGuard no_gradients;
@@ -139,7 +139,8 @@ void ClickTrainer::for_each_prediction(const ClickDataset& dataset,
   PassReader reader(make_loader(dataset, /*training=*/false), table_);
   for (std::vector<ClickStep> pass = reader.next(); !pass.empty(); pass = reader.next()) {
     for (const ClickStep& step : pass) {
-      take(model_.logits(table_.look_up(step.request, /*training=*/false), step.batch.numbers), step.batch);
+      take(model_.logits(table_.look_up(step.request, /*training=*/false), step.batch.dense_features),
+           step.batch);
     }
   }
   table_.cache().flush_and_trim();

@@ -17,9 +17,9 @@ bool is_valid(const Examples& examples) {
   return std::ssize(examples.offsets) == examples.size() * examples.slots + 1 &&
          examples.offsets.back() == examples.keys.size() &&
          std::is_sorted(examples.offsets.begin(), examples.offsets.end()) &&
-         std::ssize(examples.numbers) == examples.size() * examples.numerics &&
+         std::ssize(examples.dense_features) == examples.size() * examples.numerics &&
          std::all_of(examples.labels.begin(), examples.labels.end(), is_label) &&
-         std::all_of(examples.numbers.begin(), examples.numbers.end(), is_finite);
+         std::all_of(examples.dense_features.begin(), examples.dense_features.end(), is_finite);
 }
 
 bool is_valid(std::string_view message) {

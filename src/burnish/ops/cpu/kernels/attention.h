@@ -40,7 +40,7 @@ class QueryTile {
   /// Creates the tile of queries that starts at `offset` in the segment.
   QueryTile(const SegmentArguments& task, int64_t offset, float* scratch)
       : task_(task),
-        width_(task.heads.width),
+        width_(task.heads.head_dim),
         token_(task.start + offset),
         position_(task.position + offset),
         queries_(smaller(tile_queries, task.length - offset)),
@@ -66,7 +66,7 @@ class QueryTile {
   }
 
   void backward() {
-    const Heads heads = task_.heads;
+    const AttentionShape heads = task_.heads;
     const float* own_queries = tile_start(task_.qkv, heads.qkv_width());
     const float* own_grad_output = tile_start(task_.output_gradient, heads.query_width());
     float* query_rows = allocate(width_);
@@ -136,7 +136,7 @@ class QueryTile {
   }
 
   float* log_sum_exp_of(int64_t query) const {
-    return task_.log_sum_exp + (token_ + query) * task_.heads.queries + task_.head;
+    return task_.log_sum_exp + (token_ + query) * task_.heads.num_heads + task_.head;
   }
 
   template <typename Visit>
@@ -215,14 +215,14 @@ class QueryTile {
 };
 
 [[gnu::flatten]] inline void attend_segment(const SegmentArguments& task, float* scratch) {
-  const Heads heads = task.heads;
-  const int64_t key_head = task.head / (heads.queries / heads.keys);
+  const AttentionShape heads = task.heads;
+  const int64_t key_head = task.head / (heads.num_heads / heads.num_kv_heads);
   const float* keys =
-      task.qkv + task.start * heads.qkv_width() + heads.query_width() + key_head * heads.width;
-  const int64_t top = task.position * heads.width;
-  copy_rows(keys, heads.qkv_width(), task.length, heads.width, 1 / __builtin_sqrtf(heads.width),
+      task.qkv + task.start * heads.qkv_width() + heads.query_width() + key_head * heads.head_dim;
+  const int64_t top = task.position * heads.head_dim;
+  copy_rows(keys, heads.qkv_width(), task.length, heads.head_dim, 1 / __builtin_sqrtf(heads.head_dim),
             task.keys + top);
-  copy_rows(keys + heads.key_width(), heads.qkv_width(), task.length, heads.width, 1, task.values + top);
+  copy_rows(keys + heads.key_width(), heads.qkv_width(), task.length, heads.head_dim, 1, task.values + top);
   for (int64_t offset = 0; offset < task.length; offset += tile_queries) {
     QueryTile tile(task, offset, scratch);
     task.gradient ? tile.backward() : tile.forward();

@@ -57,20 +57,20 @@ inline void rotate_head(Array head, int64_t half, const float* rotation, float d
   });
 }
 
-inline void store_heads(Array cache, int64_t slot, Array source, Heads heads) {
-  for (int64_t head = 0; head < heads.keys; ++head) {
-    const int64_t entry = (slot / page_tokens * heads.keys + head) * page_tokens + slot % page_tokens;
-    std::memcpy((cache + entry * heads.width).data, (source + head * heads.width).data,
-                heads.width * (cache.is_bfloat16 ? 2 : 4));
+inline void store_heads(Array cache, int64_t slot, Array source, AttentionShape heads) {
+  for (int64_t head = 0; head < heads.num_kv_heads; ++head) {
+    const int64_t entry = (slot / page_tokens * heads.num_kv_heads + head) * page_tokens + slot % page_tokens;
+    std::memcpy((cache + entry * heads.head_dim).data, (source + head * heads.head_dim).data,
+                heads.head_dim * (cache.is_bfloat16 ? 2 : 4));
   }
 }
 
 [[gnu::flatten]] inline void rope_and_store(const RopeArguments& task, Range rows) {
-  const Heads heads = task.heads;
+  const AttentionShape heads = task.heads;
   for (int64_t row = rows.first; row < rows.last; ++row) {
     const Array token = task.qkv + row * heads.qkv_width();
-    for (int64_t head = 0; task.rotation && head < heads.queries + heads.keys; ++head) {
-      rotate_head(token + head * heads.width, heads.width / 2, task.rotation + row * heads.width,
+    for (int64_t head = 0; task.rotation && head < heads.num_heads + heads.num_kv_heads; ++head) {
+      rotate_head(token + head * heads.head_dim, heads.head_dim / 2, task.rotation + row * heads.head_dim,
                   task.direction);
     }
     if (!task.slots) continue;

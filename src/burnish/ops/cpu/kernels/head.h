@@ -49,7 +49,7 @@ inline Softmax online_softmax(const float* logits, int64_t length, float tempera
     const float target = logits[task.targets[row]];
     task.log_probs[row] = (target - softmax.top) / task.temperature - softmax.log_total;
     task.entropy[row] = softmax.entropy;
-    task.is_top[row] = target >= softmax.top ? 1 : 0;
+    task.is_argmax[row] = target >= softmax.top ? 1 : 0;
     task.log_sum_exp[row] = softmax.top / task.temperature + softmax.log_total;
   }
 }

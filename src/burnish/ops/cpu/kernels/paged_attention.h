@@ -65,8 +65,8 @@ class PagedRows {
       : task_(task),
         rows_(rows),
         key_head_(key_head),
-        width_(task.heads.width),
-        group_(task.heads.queries / task.heads.keys),
+        width_(task.heads.head_dim),
+        group_(task.heads.num_heads / task.heads.num_kv_heads),
         scratch_(scratch) {}
 
   void attend() const {
@@ -79,7 +79,7 @@ class PagedRows {
       add_page(values, query.scores + first, width_, visible, query.sum);
     });
     for_each_query([&](int64_t row, int64_t head, Query query) {
-      const Array output = task_.output + (row * task_.heads.queries + head) * width_;
+      const Array output = task_.output + (row * task_.heads.num_heads + head) * width_;
       for_each_vector(width_, [&](int64_t index, auto count) {
         store(output + index, load(query.sum + index, count), count);
       });
@@ -136,7 +136,7 @@ class PagedRows {
     const int64_t size = page_tokens * width_;
     const auto page_at = [&](int64_t row, int64_t page_index) {
       const int64_t page = task_.pages[row * task_.max_pages + smaller(page_index, task_.max_pages - 1)];
-      return cache + (page * task_.heads.keys + key_head_) * size;
+      return cache + (page * task_.heads.num_kv_heads + key_head_) * size;
     };
     for (int64_t page_index = 0; page_index < task_.max_pages; ++page_index) {
       for (int64_t row = rows_.first; row < rows_.last; ++row) {
@@ -186,7 +186,7 @@ class PagedRows {
     });
     for (int64_t index = 0; index < length; index += lanes)
       store(scores + index, load(scores + index) * (1 / total));
-    task_.log_sum_exp[row * task_.heads.queries + head] = top + __builtin_logf(total);
+    task_.log_sum_exp[row * task_.heads.num_heads + head] = top + __builtin_logf(total);
   }
 
   PagedArguments task_;

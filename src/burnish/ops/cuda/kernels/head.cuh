@@ -18,7 +18,7 @@ __device__ __forceinline__ void run(const ScoreLogits& in) {
   const float target = row.data[in.targets[token]];
   in.log_probs[token] = sums.log_prob(target, scale);
   in.entropy[token] = logf(sums.total) - sums.weighted / sums.total;
-  in.is_top[token] = target >= sums.largest ? 1.0F : 0.0F;
+  in.is_argmax[token] = target >= sums.largest ? 1.0F : 0.0F;
   in.log_sum_exp[token] = sums.largest * scale + logf(sums.total);
 }
 

@@ -21,9 +21,10 @@ struct WarpResults {
 template <typename T>
 struct AttentionTile {
   const PagedAttention<T>& in;
-  int group = static_cast<int>(in.heads.queries) / static_cast<int>(in.heads.keys);
-  int key_head = static_cast<int>(blockIdx.y) % static_cast<int>(in.heads.keys);
-  int first_column = static_cast<int>(blockIdx.y) / static_cast<int>(in.heads.keys) * attention_tile_columns;
+  int group = static_cast<int>(in.heads.num_heads) / static_cast<int>(in.heads.num_kv_heads);
+  int key_head = static_cast<int>(blockIdx.y) % static_cast<int>(in.heads.num_kv_heads);
+  int first_column =
+      static_cast<int>(blockIdx.y) / static_cast<int>(in.heads.num_kv_heads) * attention_tile_columns;
 
   struct QueryIndex {
     bool exists;
@@ -44,8 +45,8 @@ struct AttentionTile {
     const int64_t position = in.positions[place.sequence];
     const int64_t gap = (page_tokens - prompt_length % page_tokens) % page_tokens;
     const auto entry = [&](int64_t at) { return static_cast<int>(at < prompt_length ? at : at + gap); };
-    const int64_t row = place.sequence * (in.heads.queries + 2 * in.heads.keys) + place.head;
-    return {row_of(in.qkv, row, in.heads.width), in.pages + place.sequence * in.max_pages,
+    const int64_t row = place.sequence * (in.heads.num_heads + 2 * in.heads.num_kv_heads) + place.head;
+    return {row_of(in.qkv, row, in.heads.head_dim), in.pages + place.sequence * in.max_pages,
             static_cast<int>(prompt_length),
             entry(in.window > 0 && position >= in.window ? position - in.window + 1 : 0),
             entry(position) + 1};
@@ -54,12 +55,12 @@ struct AttentionTile {
   __device__ __forceinline__ void attend(WarpResults& results) const {
     const int warp = static_cast<int>(threadIdx.x) / warp_lanes;
     const int line = static_cast<int>(threadIdx.x) % warp_lanes / 4;
-    const int64_t head_size = page_tokens * in.heads.width;
+    const int64_t head_size = page_tokens * in.heads.head_dim;
     PageWalk<T> walk = {{query_at(line), query_at(line + 8)},
                         in.cached_keys + key_head * head_size,
                         in.cached_values + key_head * head_size,
-                        in.heads.keys * head_size,
-                        static_cast<int>(in.heads.width),
+                        in.heads.num_kv_heads * head_size,
+                        static_cast<int>(in.heads.head_dim),
                         first_column,
                         in.scale};
     walk.walk(blockIdx.z * attention_warps + warp, gridDim.z * attention_warps);
@@ -100,9 +101,9 @@ struct AttentionTile {
     // The total is 0 if this split had none of the query's pages.
     const float inverse_total = total == 0 ? 0.0F : 1.0F / total;
     const auto output = [&](int i) { return sum[i] * inverse_total; };
-    const int64_t row = (blockIdx.z * in.sequences + place.sequence) * in.heads.queries + place.head;
-    row_of(in.output, row, in.heads.width).store(first_column + column, output);
-    row_of(in.split_outputs, row, in.heads.width).store(first_column + column, output);
+    const int64_t row = (blockIdx.z * in.sequences + place.sequence) * in.heads.num_heads + place.head;
+    row_of(in.output, row, in.heads.head_dim).store(first_column + column, output);
+    row_of(in.split_outputs, row, in.heads.head_dim).store(first_column + column, output);
     if (first_column + column == 0) in.log_sum_exp[row] = largest + logf(total);
   }
 };

@@ -9,14 +9,14 @@ namespace burnish::ops::cuda {
 /// Rotates and stores one pack from each half of a head. `head` indexes all the heads of `qkv`.
 template <typename T>
 __device__ __forceinline__ void rotate_and_store(const Rope<T>& in, int64_t token, int head, int column) {
-  const Heads heads = in.heads;
-  const int64_t half = heads.width / 2;
-  const bool is_value = head >= heads.queries + heads.keys;
+  const AttentionShape heads = in.heads;
+  const int64_t half = heads.head_dim / 2;
+  const bool is_value = head >= heads.num_heads + heads.num_kv_heads;
   const bool rotates = in.rotation != nullptr && !is_value;
-  const bool is_stored = in.slots != nullptr && head >= heads.queries;
+  const bool is_stored = in.slots != nullptr && head >= heads.num_heads;
   if (!rotates && !is_stored) return;
 
-  T* const vector = in.qkv + (token * (heads.queries + 2 * heads.keys) + head) * heads.width;
+  T* const vector = in.qkv + (token * (heads.num_heads + 2 * heads.num_kv_heads) + head) * heads.head_dim;
   const auto first = row_of(vector, 0, half).load(column);
   const auto second = row_of(vector, 1, half).load(column);
   const auto cosine = row_of(in.rotation, 2 * token, half).load(column);
@@ -33,16 +33,17 @@ __device__ __forceinline__ void rotate_and_store(const Rope<T>& in, int64_t toke
 
   if (rotates) write_to(vector);
   if (is_stored) {
-    const int64_t key_head = head - heads.queries - (is_value ? heads.keys : 0);
-    const int64_t row = (slot / page_tokens * heads.keys + key_head) * page_tokens + slot % page_tokens;
-    write_to((is_value ? in.cached_values : in.cached_keys) + row * heads.width);
+    const int64_t key_head = head - heads.num_heads - (is_value ? heads.num_kv_heads : 0);
+    const int64_t row =
+        (slot / page_tokens * heads.num_kv_heads + key_head) * page_tokens + slot % page_tokens;
+    write_to((is_value ? in.cached_values : in.cached_keys) + row * heads.head_dim);
   }
 }
 
 template <typename T>
 __device__ __forceinline__ void run(const Rope<T>& in) {
-  const int head_packs = static_cast<int>(in.heads.width / 2 + pack_size - 1) / pack_size;
-  const int packs = static_cast<int>(in.heads.queries + 2 * in.heads.keys) * head_packs;
+  const int head_packs = static_cast<int>(in.heads.head_dim / 2 + pack_size - 1) / pack_size;
+  const int packs = static_cast<int>(in.heads.num_heads + 2 * in.heads.num_kv_heads) * head_packs;
   for (int pack = threadIdx.x; pack < packs; pack += block_threads) {
     rotate_and_store(in, blockIdx.x, pack / head_packs, pack % head_packs * pack_size);
   }

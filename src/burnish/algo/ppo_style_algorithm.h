@@ -9,9 +9,9 @@ ClippedLossOptions proximal_loss_options(const ProximalOptions& options);
 
 /// Updates as PPO does. A step is one rollout, with an update for each mini-batch of each PPO epoch. An
 /// update's loss is the mean over its tokens.
-class ProximalAlgorithm : public RlAlgorithm {
+class PpoStyleAlgorithm : public RlAlgorithm {
  protected:
-  ProximalAlgorithm(const ProximalOptions& options, const Models& models, Reference reference,
+  PpoStyleAlgorithm(const ProximalOptions& options, const Models& models, Reference reference,
                     std::unique_ptr<PolicyLoss> loss, bool can_use_tape);
 
   /// Computes a separate critic's loss on a mini-batch, which is added to the policy's. It also updates the

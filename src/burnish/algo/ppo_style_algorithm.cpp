@@ -1,4 +1,4 @@
-#include "burnish/algo/proximal_algorithm.h"
+#include "burnish/algo/ppo_style_algorithm.h"
 
 #include <numeric>
 
@@ -22,13 +22,13 @@ ClippedLossOptions proximal_loss_options(const ProximalOptions& options) {
           .entropy_coefficient = options.entropy_coef};
 }
 
-ProximalAlgorithm::ProximalAlgorithm(const ProximalOptions& options, const Models& models,
+PpoStyleAlgorithm::PpoStyleAlgorithm(const ProximalOptions& options, const Models& models,
                                      Reference reference, std::unique_ptr<PolicyLoss> loss, bool can_use_tape)
     : RlAlgorithm(options, models, reference, std::move(loss), can_use_tape),
       epochs_(options.num_ppo_epochs),
       mini_batches_(options.num_mini_batches) {}
 
-Metrics ProximalAlgorithm::update(Step& step) {
+Metrics PpoStyleAlgorithm::update(Step& step) {
   RolloutBatch batch = *std::exchange(rollout_, std::nullopt);
   const int64_t size = batch.size() / mini_batches_;
   MetricMeans means;
@@ -48,13 +48,13 @@ Metrics ProximalAlgorithm::update(Step& step) {
   return batch.metrics;
 }
 
-Metrics ProximalAlgorithm::evaluate_loss(ModelRunner& runner, const RolloutBatch& batch) {
+Metrics PpoStyleAlgorithm::evaluate_loss(ModelRunner& runner, const RolloutBatch& batch) {
   std::vector<int64_t> all(batch.size());
   std::iota(all.begin(), all.end(), 0);
   return mini_batch_pass(runner, batch, all, /*step=*/nullptr);
 }
 
-Metrics ProximalAlgorithm::mini_batch_pass(ModelRunner& runner, const RolloutBatch& batch,
+Metrics PpoStyleAlgorithm::mini_batch_pass(ModelRunner& runner, const RolloutBatch& batch,
                                            std::span<const int64_t> indices, Step* step) {
   // An episode to which no reward function applies trains neither the policy nor the values.
   const std::vector<int64_t> is_unscored = to_vector<int64_t>(batch.rewards.isnan().all(1));

@@ -1,4 +1,4 @@
-#include "burnish/train/readout.h"
+#include "burnish/train/head_and_loss.h"
 
 #include <ATen/core/grad_mode.h>
 
@@ -25,30 +25,30 @@ TokenOutputs differentiate(const Loss& loss, TokenOutputs outputs, const LossChu
 
 }  // namespace
 
-HeadReadout::HeadReadout(const Model& model, const Batch& batch, const Tensor& hidden, const Tensor& targets,
+HeadAndLoss::HeadAndLoss(const Model& model, const Batch& batch, const Tensor& hidden, const Tensor& targets,
                          float temperature, int64_t chunk_tokens)
     : heads_(model.heads()),
       context_(model.context(batch)),
       inputs_{hidden, targets.defined() ? model.weights().compute(heads_.language()) : Tensor(), targets,
               temperature, chunk_tokens} {}
 
-Tensor HeadReadout::values() const {
+Tensor HeadAndLoss::values() const {
   return heads_.has_values() ? heads_.values(context_, inputs_.hidden) : Tensor();
 }
 
-TokenOutputs HeadReadout::outputs() const {
+TokenOutputs HeadAndLoss::outputs() const {
   if (!inputs_.weight.defined()) return {.values = values()};
   const ops::TokenScores scores = ops::head_scores(context_.backend, inputs_);
-  return {scores.log_probs, scores.entropy, scores.is_top, values()};
+  return {scores.log_probs, scores.entropy, scores.is_argmax, values()};
 }
 
-HeadReadout::Result HeadReadout::forward(const Loss& loss, const LossChunk& chunk) const {
+HeadAndLoss::Result HeadAndLoss::forward(const Loss& loss, const LossChunk& chunk) const {
   Result result{outputs()};
   if (loss.compute) result.loss = loss.compute(result.outputs, chunk);
   return result;
 }
 
-HeadReadout::Result HeadReadout::forward_backward(const Loss& loss, const LossChunk& chunk) const {
+HeadAndLoss::Result HeadAndLoss::forward_backward(const Loss& loss, const LossChunk& chunk) const {
   const Tensor& hidden = inputs_.hidden;
   // A per-token loss is differentiated inside the fused head, as each piece of the logits is computed. Any
   // other needs all the outputs first.
@@ -64,7 +64,7 @@ HeadReadout::Result HeadReadout::forward_backward(const Loss& loss, const LossCh
     const Range piece{first, first + scores.log_probs.size(0)};
     if (!is_fused) return ops::ScoreGradients{piece.of(gradients.log_probs), piece.of(gradients.entropy)};
     const TokenOutputs found =
-        differentiate(loss, {scores.log_probs, scores.entropy, scores.is_top, piece.of(values)},
+        differentiate(loss, {scores.log_probs, scores.entropy, scores.is_argmax, piece.of(values)},
                       {.outputs = piece.shifted(chunk.outputs.first)}, result.loss);
     if (found.values.defined()) piece.of(gradients.values).copy_(found.values);
     return ops::ScoreGradients{found.log_probs, found.entropy};
@@ -72,7 +72,7 @@ HeadReadout::Result HeadReadout::forward_backward(const Loss& loss, const LossCh
   if (inputs_.weight.defined()) {
     const ops::HeadBackward head = ops::head_backward(context_.backend, inputs_, piece_gradients,
                                                       context_.weights.gradient(heads_.language()));
-    result.outputs = {head.scores.log_probs, head.scores.entropy, head.scores.is_top, values};
+    result.outputs = {head.scores.log_probs, head.scores.entropy, head.scores.is_argmax, values};
     result.hidden_gradient = head.hidden_gradient;
   }
   if (gradients.values.defined()) {

@@ -7,10 +7,10 @@
 namespace burnish {
 
 /// Applies the heads and a loss to one micro-batch's final hidden state.
-class HeadReadout {
+class HeadAndLoss {
  public:
   /// `targets` [outputs] are the tokens to score. Without them the language head is skipped.
-  HeadReadout(const Model& model, const Batch& batch, const Tensor& hidden, const Tensor& targets,
+  HeadAndLoss(const Model& model, const Batch& batch, const Tensor& hidden, const Tensor& targets,
               float temperature, int64_t chunk_tokens);
 
   struct Result {

@@ -117,11 +117,11 @@ def _as_input(value: Any) -> Any:
 
 
 def _host_reads_values(func: Any, name: str, args: Any) -> bool:
-    """Whether the result is a number, or has a shape that depends on values."""
-    if name == "index":
+    """Whether the result is a number, or a shape inside the operator depends on values."""
+    if name in ("index", "index_put_", "_index_put_impl_"):
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     is_tagged = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output} & set(func.tags)
-    return bool(is_tagged)
+    return bool(is_tagged) or name == "_unique"
 
 
 def _run_now(func: Any, args: Any, kwargs: Any) -> Any:
@@ -133,7 +133,8 @@ def _run_now(func: Any, args: Any, kwargs: Any) -> Any:
         return copy
 
     torch.cuda.current_stream().synchronize()
-    return tree_map(on_gpu, func(*tree_map(_on_host, args), **tree_map(_on_host, kwargs)))
+    result = func(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+    return args[0] if func._opname.endswith("_") else tree_map(on_gpu, result)
 
 
 def _cpu_version(func: Any, name: str, args: Any, kwargs: Any, result: Any) -> Callable[[], None]:

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[3]))
@@ -17,3 +18,13 @@ if gpu.has_values:
     values = computing()
     values.__enter__()
 del sys.path[0]
+
+
+def finish_queued_work() -> None:
+    """Closing a process group polls NCCL's events, but the stand-in's streams run only when waited for."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+# These handlers run before those of `atexit`, one of which closes the process groups.
+threading._register_atexit(finish_queued_work)

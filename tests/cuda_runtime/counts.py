@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 class Counts:
     kernels: Counter[str] = field(default_factory=Counter)  # By full name, with copies and cuBLAS's products.
     graph_kernels: Counter[str] = field(default_factory=Counter)  # Those of them that graphs launched.
+    most_blocks: Counter[str] = field(default_factory=Counter)  # The largest grid of each Burnish kernel.
     graph_captures: int = 0
     graph_launches: int = 0
     host_syncs: int = 0  # Each cudaFree is one too.

@@ -87,6 +87,7 @@ cudaError_t launch_kernel(const void* address, const LaunchConfiguration& launch
   }
   if (lacks_image(function)) return reject(cudaErrorNoKernelImageForDevice, "a kernel for later GPUs");
   if (!function.emulator) return launch_library_kernel(stream, function.name);
+  count_blocks(function.name, int64_t{grid.x} * grid.y * grid.z);
   return enqueue(stream, function.name, function.emulator(arguments[0], grid));
 }
 

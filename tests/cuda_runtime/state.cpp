@@ -18,6 +18,7 @@ struct Counts {
   std::map<const char*, int64_t> totals;
   std::map<const char*, int64_t> kernels;
   std::map<const char*, int64_t> graph_kernels;
+  std::map<const char*, int64_t> most_blocks;
 };
 
 thread_local bool is_muted = false;
@@ -52,6 +53,12 @@ void count_kernel(const char* name, int64_t launches, bool in_graph) {
   const auto lock = lock_state();
   process_wide<Counts>().kernels[name] += launches;
   if (in_graph) process_wide<Counts>().graph_kernels[name] += launches;
+}
+
+void count_blocks(const char* name, int64_t blocks) {
+  const auto lock = lock_state();
+  int64_t& most = process_wide<Counts>().most_blocks[name];
+  most = std::max(most, blocks);
 }
 
 std::string demangled(const char* name) {
@@ -99,8 +106,9 @@ const char* stand_in_take_counts() {
   const Counts counts = std::exchange(process_wide<Counts>(), {});
   std::ostringstream lines;
   for (const auto& [name, value] : counts.totals) lines << "totals\t" << name << '\t' << value << '\n';
-  for (const auto& [table, kernels] :
-       {std::pair("kernels", &counts.kernels), {"graph_kernels", &counts.graph_kernels}}) {
+  for (const auto& [table, kernels] : {std::pair("kernels", &counts.kernels),
+                                       {"graph_kernels", &counts.graph_kernels},
+                                       {"most_blocks", &counts.most_blocks}}) {
     for (const auto& [name, value] : *kernels)
       lines << table << '\t' << demangled(name) << '\t' << value << '\n';
   }

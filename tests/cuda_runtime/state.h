@@ -41,6 +41,7 @@ T& process_wide() {
 void count(const char* name, int64_t amount = 1);
 void count_most(const char* name, int64_t amount);
 void count_kernel(const char* name, int64_t launches, bool in_graph);
+void count_blocks(const char* name, int64_t blocks);
 
 /// The name itself, if it is not a mangled one.
 std::string demangled(const char* name);

@@ -1,5 +1,8 @@
 #include "burnish/model/attention.h"
 
+#include "burnish/core/error.h"
+#include "burnish/ops/qk_norm.h"
+
 namespace burnish {
 namespace {
 
@@ -10,7 +13,7 @@ struct AttentionRecord final : Record {
   Tensor attended;     ///< [tokens, query width]
   Tensor log_sum_exp;  ///< [tokens, query heads] float32
 
-  // `input_gradient` saves these for `weight_gradient`.
+  // `input_gradient` saves these for `weight_gradient`, and releases `qk_unnormed` and `qkv`.
   Tensor qkv_gradient;
   Tensor output_gradient;
 
@@ -20,19 +23,15 @@ struct AttentionRecord final : Record {
   }
 };
 
-/// Normalises each head in some columns of `qkv`.
-struct HeadNorm {
-  Norm norm;
-  Range columns;
-  int64_t head_width = 0;
+/// RMSNorm of each query head and of each key head.
+struct QkNorm {
+  Norm query;
+  Norm key;
 
-  /// Those columns as [tokens * heads, head width].
-  Tensor read(const Tensor& matrix) const {
-    return matrix.narrow(1, columns.first, columns.size()).contiguous().view({-1, head_width});
-  }
+  ops::QkNorm fetch(const BlockContext& context) const { return {query.fetch(context), key.fetch(context)}; }
 
-  void write(const Tensor& matrix, const Tensor& heads) const {
-    matrix.narrow(1, columns.first, columns.size()).copy_(heads.view({-1, columns.size()}));
+  ops::QkNormGradients gradients(const Weights& weights) const {
+    return {weights.gradient(query.weight), weights.gradient(key.weight)};
   }
 };
 
@@ -44,11 +43,12 @@ class Attention final : public Block {
         heads_(spec.heads),
         rope_(spec.rope),
         window_(spec.sliding_window) {
-    const auto add_head_norm = [&](const NormSpec& norm, int64_t first, int64_t width) {
-      head_norms_.push_back({builder.norm(norm, heads_.head_dim), {first, first + width}, heads_.head_dim});
-    };
-    if (spec.query_norm) add_head_norm(*spec.query_norm, 0, heads_.query_width());
-    if (spec.key_norm) add_head_norm(*spec.key_norm, heads_.query_width(), heads_.key_width());
+    require(spec.query_norm.has_value() == spec.key_norm.has_value(),
+            "Attention must normalise both its queries and its keys, or neither.");
+    if (spec.query_norm && spec.key_norm) {
+      qk_norm_ = QkNorm{builder.norm(*spec.query_norm, heads_.head_dim),
+                        builder.norm(*spec.key_norm, heads_.head_dim)};
+    }
     norm_ = builder.norm(spec.norm, spec.qkv.inputs);
     qkv_ = builder.linear(spec.qkv);
     output_ = builder.linear(spec.output);
@@ -78,13 +78,7 @@ class Attention final : public Block {
     const ops::NormOutput normed = norm_.forward(context, input);
     record.residual = normed.sum;
     record.qkv = qkv_.forward(context, normed.normed, batch.dropout_keys);
-    if (!head_norms_.empty())
-      record.qk_unnormed = record.qkv.narrow(1, 0, normed_width()).clone(at::MemoryFormat::Contiguous);
-    for (const HeadNorm& part : head_norms_) {
-      part.write(record.qkv,
-                 part.norm.forward(context, {part.read(record.qk_unnormed).to(at::kFloat)}).normed);
-    }
-    ops::AttentionOutput attended = attend(context, record.qkv);
+    ops::AttentionOutput attended = attend(context, record);
     record.attended = std::move(attended.output);
     record.log_sum_exp = std::move(attended.log_sum_exp);
     const Tensor output = output_.forward(context, rows_.forward(batch, record.attended),
@@ -102,12 +96,15 @@ class Attention final : public Block {
     record.qkv_gradient =
         ops::attention_backward(context.backend, attended_gradient, record.qkv,
                                 {record.attended, record.log_sum_exp}, heads_, batch.layout, window_);
-    ops::rope_backward(context.backend, record.qkv_gradient, heads_, rotation(batch));
-    for (const HeadNorm& part : head_norms_) {
-      const Tensor unnormed = part.read(record.qk_unnormed).to(at::kFloat);
-      part.write(record.qkv_gradient,
-                 part.norm.backward(context, part.read(record.qkv_gradient), {}, unnormed));
+    if (qk_norm_) {
+      ops::qk_norm_rope_backward(context.backend, record.qkv_gradient, record.qk_unnormed, heads_,
+                                 qk_norm_->fetch(context), rotation(batch),
+                                 qk_norm_->gradients(context.weights));
+    } else {
+      ops::rope_backward(context.backend, record.qkv_gradient, heads_, rotation(batch));
     }
+    record.qkv.reset();
+    record.qk_unnormed.reset();
     return norm_.backward(context, qkv_.input_gradient(context, record.qkv_gradient, batch.dropout_keys),
                           rows_.backward(batch, gradient), record.residual);
   }
@@ -127,20 +124,33 @@ class Attention final : public Block {
   }
 
  private:
-  int64_t normed_width() const { return head_norms_.empty() ? 0 : head_norms_.back().columns.end; }
+  int64_t normed_width() const { return qk_norm_ ? heads_.query_width() + heads_.key_width() : 0; }
   Tensor rotation(const Batch& batch) const { return rope_ ? batch.rotations[*rope_] : Tensor(); }
 
-  /// Applies RoPE to `qkv` in place, stores the keys and values if there is a cache, and attends.
-  ops::AttentionOutput attend(const BlockContext& context, const Tensor& qkv) const {
+  /// Applies any query and key norms and RoPE to the record's `qkv` in place, and writes to the cache if
+  /// there are `slots`.
+  void norm_rope_and_store(const BlockContext& context, AttentionRecord& record,
+                           const ops::LayerCache& cache = {}, const Tensor& slots = {}) const {
+    if (qk_norm_) {
+      record.qk_unnormed =
+          ops::qk_norm_rope_and_store(context.backend, record.qkv, heads_, qk_norm_->fetch(context),
+                                      rotation(context.batch), cache, slots);
+    } else {
+      ops::rope_and_store(context.backend, record.qkv, heads_, rotation(context.batch), cache, slots);
+    }
+  }
+
+  /// Finishes the record's `qkv`, stores the keys and values if there is a cache, and attends.
+  ops::AttentionOutput attend(const BlockContext& context, AttentionRecord& record) const {
     const Batch& batch = context.batch;
+    const Tensor& qkv = record.qkv;
     const std::optional<Paging>& paging = batch.paging;
     if (paging && paging->table) {
-      ops::rope_and_store(context.backend, qkv, heads_, rotation(batch), paging->cache[block_],
-                          paging->slots);
+      norm_rope_and_store(context, record, paging->cache[block_], paging->slots);
       return ops::paged_attention(context.backend, qkv, heads_, paging->cache[block_], *paging->table,
                                   window_);
     }
-    ops::rope_and_store(context.backend, qkv, heads_, rotation(batch));
+    norm_rope_and_store(context, record);
     if (paging) {
       ops::rope_and_store(context.backend, qkv.index_select(0, paging->rows), heads_, /*rotation=*/{},
                           paging->cache[block_], paging->slots);
@@ -153,7 +163,7 @@ class Attention final : public Block {
   ops::AttentionShape heads_;
   std::optional<size_t> rope_;
   int64_t window_;
-  std::vector<HeadNorm> head_norms_;
+  std::optional<QkNorm> qk_norm_;
   Norm norm_;
   Linear qkv_;
   Linear output_;

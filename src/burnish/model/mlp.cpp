@@ -1,14 +1,17 @@
 #include "burnish/model/mlp.h"
 
+#include <utility>
+
 namespace burnish {
 namespace {
 
-/// The norm and the activation are cheap, so their outputs are recomputed instead of saved.
+/// The norm and the activation are cheap, so the backward pass recomputes their outputs.
 struct MlpRecord final : Record {
   Tensor residual;   ///< The input.
   Tensor projected;  ///< [tokens, input projection's width] before the activation.
 
-  // `input_gradient` saves these for `weight_gradient`.
+  // `input_gradient` saves these for `weight_gradient`, and releases `projected`.
+  Tensor activated;  ///< Absent if nothing of the output projection trains.
   Tensor projected_gradient;
   Tensor output_gradient;
 
@@ -51,9 +54,8 @@ class Mlp final : public Block {
     auto& record = static_cast<MlpRecord&>(saved);
     const Tensor keys = dropout_keys(context);
     record.output_gradient = gradient.to(context.weights.dtype());
-    record.projected_gradient = ops::activate_backward(
-        context.backend, activation_, output_.input_gradient(context, record.output_gradient, keys),
-        record.projected);
+    record.projected_gradient =
+        activation_backward(context, output_.input_gradient(context, record.output_gradient, keys), record);
     return norm_.backward(context, input_.input_gradient(context, record.projected_gradient, keys), gradient,
                           record.residual);
   }
@@ -62,8 +64,7 @@ class Mlp final : public Block {
     const auto& record = static_cast<const MlpRecord&>(saved);
     const Tensor keys = dropout_keys(context);
     if (output_.trains(context.weights)) {
-      output_.weight_gradient(context, record.output_gradient,
-                              ops::activate(context.backend, activation_, record.projected), keys);
+      output_.weight_gradient(context, record.output_gradient, record.activated, keys);
     }
     if (input_.trains(context.weights)) {
       input_.weight_gradient(context, record.projected_gradient,
@@ -72,6 +73,13 @@ class Mlp final : public Block {
   }
 
  private:
+  /// If the output projection trains, the activation's output overwrites `gradient` in the same pass.
+  Tensor activation_backward(const BlockContext& context, const Tensor& gradient, MlpRecord& record) const {
+    if (output_.trains(context.weights)) record.activated = gradient;
+    return ops::activate_backward(context.backend, activation_, gradient, std::exchange(record.projected, {}),
+                                  record.activated);
+  }
+
   Tensor dropout_keys(const BlockContext& context) const {
     return rows_.forward(context.batch, context.batch.dropout_keys);
   }

@@ -4,6 +4,18 @@
 
 namespace burnish::ops {
 namespace plain {
+namespace {
+
+Tensor activation_gradient(Activation activation, const Tensor& grad_output, const Tensor& values) {
+  if (activation == Activation::gelu_tanh) return at::gelu_backward(grad_output, values, "tanh");
+  const auto halves = values.chunk(2, 1);
+  const Tensor sigmoid = halves[0].sigmoid();
+  const Tensor silu = halves[0] * sigmoid;
+  const Tensor slope = sigmoid + silu * (1 - sigmoid);
+  return at::cat({grad_output * halves[1] * slope, grad_output * silu}, 1);
+}
+
+}  // namespace
 
 Tensor activate(Activation activation, const Tensor& input) {
   const Tensor values = input.to(at::kFloat);
@@ -12,17 +24,12 @@ Tensor activate(Activation activation, const Tensor& input) {
   return (at::silu(halves[0]) * halves[1]).to(input.scalar_type());
 }
 
-Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input) {
-  const Tensor values = input.to(at::kFloat);
-  const Tensor grad_output = output_gradient.to(at::kFloat);
-  if (activation == Activation::gelu_tanh) {
-    return at::gelu_backward(grad_output, values, "tanh").to(input.scalar_type());
-  }
-  const auto halves = values.chunk(2, 1);
-  const Tensor sigmoid = halves[0].sigmoid();
-  const Tensor silu = halves[0] * sigmoid;
-  const Tensor slope = sigmoid + silu * (1 - sigmoid);
-  return at::cat({grad_output * halves[1] * slope, grad_output * silu}, 1).to(input.scalar_type());
+Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input,
+                         const Tensor& output) {
+  const Tensor gradient =
+      activation_gradient(activation, output_gradient.to(at::kFloat), input.to(at::kFloat));
+  if (output.defined()) output.copy_(activate(activation, input));
+  return gradient.to(input.scalar_type());
 }
 
 }  // namespace plain
@@ -46,11 +53,12 @@ Tensor activate(Backend backend, Activation activation, const Tensor& input) {
 }
 
 Tensor activate_backward(Backend backend, Activation activation, const Tensor& output_gradient,
-                         const Tensor& input) {
+                         const Tensor& input, const Tensor& output) {
   check_tensor("An activation's output gradient", output_gradient,
                {input.size(0), check_activation(activation, input)}, input.scalar_type());
+  check_optional_tensor("An activation's output", output, output_gradient.sizes(), input.scalar_type());
   return dispatch(backend, plain::activate_backward, cpu::activate_backward, cuda::activate_backward)(
-      activation, output_gradient, input);
+      activation, output_gradient, input, output);
 }
 
 }  // namespace burnish::ops

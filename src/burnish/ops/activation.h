@@ -13,8 +13,9 @@ enum class Activation {
 /// Applies the MLP's activation function. All tensors are in the compute dtype.
 Tensor activate(Backend backend, Activation activation, const Tensor& input);
 
-/// Returns the gradient with respect to `input`, in a new tensor of the same shape.
+/// Returns the gradient with respect to `input`, in a new tensor of the same shape. In the same pass it
+/// writes the activation's output to the optional `output`, which may be `output_gradient` itself.
 Tensor activate_backward(Backend backend, Activation activation, const Tensor& output_gradient,
-                         const Tensor& input);
+                         const Tensor& input, const Tensor& output = {});
 
 }  // namespace burnish::ops

@@ -7,9 +7,11 @@
 #include "burnish/ops/adamw.h"
 #include "burnish/ops/dropout.h"
 #include "burnish/ops/head.h"
+#include "burnish/ops/lora.h"
 #include "burnish/ops/matmul.h"
 #include "burnish/ops/norm.h"
 #include "burnish/ops/paged_attention.h"
+#include "burnish/ops/qk_norm.h"
 #include "burnish/ops/sampler.h"
 
 namespace burnish::ops {
@@ -34,6 +36,21 @@ Results try_products(const RandomInputs& trial) {
   return {wider, input_gradient, weight_gradient};
 }
 
+/// Three adapters of unequal widths, with gaps between them. On CUDA a batch of training size goes to cuBLAS.
+Results try_lora_expand(const RandomInputs& trial) {
+  const int64_t width = trial.width;
+  const std::array<Range, 3> columns{{{0, width}, {width + 3, width + 8}, {width + 8, 3 * width + 8}}};
+  Results results;
+  for (const int64_t tokens : {trial.tokens, trial.tokens + 513}) {
+    for (const int64_t rank : {1, 16, 21}) {
+      const Tensor out = results.emplace_back(trial.values({tokens, 3 * width + 12}));
+      const Tensor low_rank = trial.values({tokens, 3 * rank});
+      lora_expand(trial.backend, low_rank, trial.values({3 * width + 5, rank}), columns, 0.3F, out);
+    }
+  }
+  return results;
+}
+
 template <bool has_bias>
 Results try_norm(const RandomInputs& trial) {
   const Norm norm{trial.values({trial.width}), has_bias ? trial.values({trial.width}) : Tensor(), 1e-5F};
@@ -56,7 +73,10 @@ template <Activation activation>
 Results try_activation(const RandomInputs& trial) {
   const Tensor input = trial.values({trial.tokens, 2 * trial.width}) * 4;
   const Tensor output = activate(trial.backend, activation, input);
-  return {output, activate_backward(trial.backend, activation, trial.values(output.sizes()), input)};
+  const Tensor gradient = trial.values(output.sizes());
+  const Tensor overwritten = gradient.clone();
+  return {output, activate_backward(trial.backend, activation, gradient, input),
+          activate_backward(trial.backend, activation, overwritten, input, overwritten), overwritten};
 }
 
 LayerCache random_cache(const RandomInputs& trial, int64_t pages) {
@@ -64,9 +84,13 @@ LayerCache random_cache(const RandomInputs& trial, int64_t pages) {
   return {trial.values(shape), trial.values(shape)};
 }
 
-Results try_rope(const RandomInputs& trial) {
+Tensor random_rotation(const RandomInputs& trial) {
   const Tensor angles = trial.floats({trial.tokens, trial.heads.head_dim / 2});
-  const Tensor rotation = at::cat({angles.cos(), angles.sin()}, 1);
+  return at::cat({angles.cos(), angles.sin()}, 1);
+}
+
+Results try_rope(const RandomInputs& trial) {
+  const Tensor rotation = random_rotation(trial);
   const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
   const Tensor gradient = trial.values(qkv.sizes());
   const int64_t pages = trial.tokens / page_tokens + 2;
@@ -76,6 +100,24 @@ Results try_rope(const RandomInputs& trial) {
   rope_and_store(trial.backend, qkv, trial.heads, rotation, cache, slots());
   rope_backward(trial.backend, gradient, trial.heads, rotation);
   return {qkv, gradient, cache.keys, cache.values};
+}
+
+Results try_qk_norm(const RandomInputs& trial) {
+  const AttentionShape heads = trial.heads;
+  const Tensor rotation = random_rotation(trial);
+  const QkNorm norm{{trial.values({heads.head_dim}), {}, 1e-5F}, {trial.values({heads.head_dim}), {}, 0.1F}};
+  const Tensor qkv = trial.values({trial.tokens, heads.qkv_width()});
+  const int64_t pages = trial.tokens / page_tokens + 2;
+  const LayerCache cache = random_cache(trial, pages);
+  const Tensor slots = trial.shuffled(pages * page_tokens).narrow(0, 0, trial.tokens);
+  const Tensor unnormed = qk_norm_rope_and_store(trial.backend, qkv, heads, norm, rotation, cache, slots);
+
+  const Tensor gradient = trial.values(qkv.sizes());
+  const Tensor frozen_gradient = gradient.clone();
+  const QkNormGradients gradients{trial.floats({heads.head_dim}), trial.floats({heads.head_dim})};
+  qk_norm_rope_backward(trial.backend, gradient, unnormed, heads, norm, rotation, gradients);
+  qk_norm_rope_backward(trial.backend, frozen_gradient, unnormed, heads, norm, {}, {});
+  return {qkv, unnormed, cache.keys, cache.values, gradient, frozen_gradient, gradients.query, gradients.key};
 }
 
 /// A prefix with two prompts, the first of which has two completions; then a sequence by itself.
@@ -187,11 +229,13 @@ Results try_dropout(const RandomInputs& trial) {
 std::span<const TrialOperator> trial_operators() {
   static constexpr auto operators = std::to_array<TrialOperator>({
       {"matrix products", try_products},
+      {"LoRA expand", try_lora_expand},
       {"RMSNorm", try_norm<false>},
       {"LayerNorm", try_norm<true>},
       {"SwiGLU", try_activation<Activation::swiglu>},
       {"GELU", try_activation<Activation::gelu_tanh>},
       {"RoPE and cache write", try_rope},
+      {"QK norm with RoPE", try_qk_norm},
       {"attention", try_attention},
       {"paged attention", try_paged_attention},
       {"head", try_head},

@@ -55,7 +55,7 @@ struct Decoding {
   PageTable table;
 
   Decoding(AttentionShape heads, at::ScalarType dtype, const std::vector<Group>& groups, int64_t most_pages) {
-    constexpr int64_t pool = 80;
+    const int64_t pool = 80 + most_pages;
     const Tensor caches = at::full({2, pool, heads.num_kv_heads, page_tokens, heads.head_dim}, NAN, dtype);
     std::vector<int64_t> unused = to_vector<int64_t>(at::randperm(pool, at::kLong));
     const auto write = [&](std::vector<int64_t> listed, int64_t tokens) {
@@ -105,6 +105,18 @@ TEST_P(CudaTest, PagedAttentionMatchesOverManyPagesSplitOrNot) {
   for (const int64_t most_pages : {31, 32, 70}) {
     const Decoding decoding(heads, GetParam(), {{300, {170, 2}}, {5, {1}}}, most_pages);
     for (const int64_t window : {0, 200}) {
+      expect_plain_results([&](Backend backend) { return decoding.attend(backend, heads, window); });
+    }
+  }
+}
+
+TEST_P(CudaTest, PagedAttentionMatchesOverMoreSplitsThanTheMergeHasGroups) {
+  // These have 132 and 22 splits without a window, and 8 with the longer one.
+  for (const auto& [shape, pages] :
+       std::vector<std::pair<AttentionShape, int64_t>>{{{2, 1, 8}, 530}, {{6, 3, 66}, 90}}) {
+    const AttentionShape heads = shape;
+    const Decoding decoding(heads, GetParam(), {{(pages - 20) * page_tokens + 5, {290, 1}}, {7, {2}}}, pages);
+    for (const int64_t window : {0, 40, 515}) {
       expect_plain_results([&](Backend backend) { return decoding.attend(backend, heads, window); });
     }
   }

@@ -40,6 +40,27 @@ TEST_P(CudaTest, MatmulWritesIntoSlicesOfEitherDtype) {
   }
 }
 
+TEST_P(CudaTest, LoraExpandWritesOnlyItsColumns) {
+  const std::vector<std::vector<Range>> layouts = {
+      {{0, 288}}, {{0, 160}, {192, 224}}, {{1, 2}, {2, 133}, {135, 150}, {270, 287}}};
+  for (const std::vector<Range>& columns : layouts) {
+    int64_t rows = 0;
+    for (const Range range : columns) rows += range.size();
+    // The last has more tokens than the kernel takes.
+    for (const auto& [tokens, rank] :
+         std::vector<std::pair<int64_t, int64_t>>{{1, 1}, {17, 16}, {9, 35}, {513, 1}}) {
+      const Tensor start = random({tokens, 288});
+      const Tensor low_rank = random({tokens, std::ssize(columns) * rank});
+      const Tensor up = random({rows, rank});
+      expect_plain_results([&](Backend backend) {
+        const Tensor out = start.clone();
+        lora_expand(backend, low_rank, up, columns, 0.25F, out);
+        return std::vector{out};
+      });
+    }
+  }
+}
+
 void add_norm_results(std::vector<Tensor>& results, Backend backend, const Tensor& residual,
                       const Tensor& delta, const Norm& norm) {
   const NormOutput normed = add_norm(backend, residual, delta, norm);
@@ -74,7 +95,13 @@ TEST_P(CudaTest, ActivationsMatchInBothDirections) {
       const Tensor narrow_gradient = random({3, width});
       const Tensor wide_gradient = random({3, 2 * width});
       expect_plain_results([&](Backend backend) {
-        return std::vector{activate(backend, Activation::swiglu, input),
+        const Tensor narrow = narrow_gradient.clone();
+        const Tensor wide = wide_gradient.clone();
+        return std::vector{activate_backward(backend, Activation::swiglu, narrow, input, narrow),
+                           activate_backward(backend, Activation::gelu_tanh, wide, input, wide),
+                           narrow,
+                           wide,
+                           activate(backend, Activation::swiglu, input),
                            activate(backend, Activation::gelu_tanh, input),
                            activate_backward(backend, Activation::swiglu, narrow_gradient, input),
                            activate_backward(backend, Activation::gelu_tanh, wide_gradient, input)};
@@ -109,6 +136,30 @@ TEST_P(CudaTest, RopeRotatesAndStoresOnlyItsSlots) {
         return std::vector{qkv, caches};
       });
     }
+  }
+}
+
+TEST_P(CudaTest, QkNormMatchesInBothDirections) {
+  // The last has more tokens than the backward kernel has blocks.
+  for (const auto& sizes : std::vector<std::pair<int64_t, AttentionShape>>{
+           {3, {3, 3, 10}}, {3, {16, 8, 128}}, {2, {2, 1, 262}}, {530, {1, 1, 4}}}) {
+    const int64_t tokens = sizes.first;
+    const AttentionShape heads = sizes.second;
+    const Tensor start = random({2, tokens, heads.qkv_width()});
+    const Tensor rotation = on_device(at::rand({tokens, heads.head_dim}));
+    const Tensor slots = on_device(at::randperm(34 * page_tokens, at::kLong).narrow(0, 0, tokens));
+    const QkNorm norm = {{random({heads.head_dim}), {}, 1e-3F}, {random({heads.head_dim}), {}, 0.5F}};
+    expect_plain_results([&](Backend backend) {
+      const Tensor caches =
+          at::ones({2, 34, heads.num_kv_heads, page_tokens, heads.head_dim}, start.options());
+      const Tensor sums = at::ones({2, heads.head_dim}, test_device());
+      const Tensor qkv = start[0].clone();
+      const Tensor gradient = start[1].clone();
+      const Tensor unnormed =
+          qk_norm_rope_and_store(backend, qkv, heads, norm, rotation, {caches[0], caches[1]}, slots);
+      qk_norm_rope_backward(backend, gradient, unnormed, heads, norm, rotation, {sums[0], sums[1]});
+      return std::vector{qkv, unnormed, caches, gradient, sums};
+    });
   }
 }
 

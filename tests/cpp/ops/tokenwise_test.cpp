@@ -4,7 +4,9 @@
 #include "burnish/ops/activation.h"
 #include "burnish/ops/adamw.h"
 #include "burnish/ops/dropout.h"
+#include "burnish/ops/lora.h"
 #include "burnish/ops/norm.h"
+#include "burnish/ops/qk_norm.h"
 #include "burnish/ops/rope.h"
 #include "ops/each_backend.h"
 
@@ -49,6 +51,11 @@ TEST_P(Tokenwise, ActivationsEqualAutogradEvenFarFromZero) {
       EXPECT_TRUE(agree(activate(backend, activation, input.detach()), expected));
       EXPECT_TRUE(
           agree(activate_backward(backend, activation, output_gradient, input.detach()), input.grad()));
+
+      const Tensor& output = output_gradient;
+      EXPECT_TRUE(agree(activate_backward(backend, activation, output_gradient, input.detach(), output),
+                        input.grad()));
+      EXPECT_TRUE(agree(output, expected));
     }
   }
 }
@@ -71,6 +78,69 @@ TEST_P(Tokenwise, RopeIsAComplexProductWhoseBackwardPassEqualsAutograd) {
   rope_backward(backend, gradient, heads, rotation);
   EXPECT_TRUE(agree(qkv, expected));
   EXPECT_TRUE(agree(gradient, input.grad()));
+}
+
+TEST_P(Tokenwise, QkNormEqualsAutogradFollowedByRope) {
+  const AttentionShape heads{4, 2, 22};
+  const Tensor rotation = random.floats({19, 22});
+  const Tensor input = leaf(random.floats({19, 8, 22}));
+  const Tensor weights = leaf(random.floats({2, 22}));
+  const Tensor normed =
+      at::cat({at::rms_norm(input.slice(1, 0, 4), {22}, weights[0], 0.01),
+               at::rms_norm(input.slice(1, 4, 6), {22}, weights[1], 0.2), input.slice(1, 6)},
+              1)
+          .flatten(1);
+  const Tensor expected = normed.detach().clone();
+  rope_and_store(Backend::plain, expected, heads, rotation);
+  const Tensor gradient = random.floats(normed.sizes());
+  const Tensor normed_gradient = gradient.clone();
+  rope_backward(Backend::plain, normed_gradient, heads, rotation);
+  normed.backward(normed_gradient);
+
+  const QkNorm norm{{weights[0].detach(), {}, 0.01F}, {weights[1].detach(), {}, 0.2F}};
+  const Tensor qkv = input.detach().flatten(1).clone();
+  const Tensor sums = at::ones({2, 22}, device);
+  const Tensor unnormed = qk_norm_rope_and_store(backend, qkv, heads, norm, rotation);
+  qk_norm_rope_backward(backend, gradient, unnormed, heads, norm, rotation, {sums[0], sums[1]});
+  EXPECT_TRUE(at::equal(unnormed, input.slice(1, 0, 6).flatten(1)));
+  EXPECT_TRUE(agree(qkv, expected));
+  EXPECT_TRUE(agree(gradient, input.grad().flatten(1)));
+  EXPECT_TRUE(agree(sums, weights.grad() + 1));
+
+  const QkNorm with_bias{norm.query, {norm.key.weight, norm.key.weight}};
+  EXPECT_THROW(qk_norm_rope_and_store(backend, qkv, heads, with_bias, rotation), Error);
+}
+
+TEST_P(Tokenwise, LoraExpandIsAProductWithABlockDiagonalMatrix) {
+  const std::vector<Range> columns{{2, 33}, {40, 41}, {41, 74}};
+  for (const int64_t rank : {1, 5}) {
+    const Tensor low_rank = random.floats({7, 3 * rank});
+    const Tensor up = random.floats({65, rank});
+    const Tensor out = random.floats({7, 80});
+    const Tensor blocks = at::zeros({80, 3, rank}, device);
+    const auto matrices = up.split_with_sizes({31, 1, 33});
+    for (int64_t adapter = 0; adapter < 3; ++adapter)
+      columns[adapter].of(blocks).select(1, adapter).copy_(matrices[adapter]);
+    const Tensor expected = out + 1.5 * low_rank.mm(blocks.flatten(1).t());
+    lora_expand(backend, low_rank, up, columns, 1.5F, out);
+    EXPECT_TRUE(agree(out, expected));
+  }
+}
+
+TEST_P(Tokenwise, LoraExpandRefusesColumnsThatDoNotFit) {
+  const auto expand = [&](const std::vector<Range>& columns) {
+    lora_expand(backend, at::ones({2, std::ssize(columns)}, device), at::ones({5, 1}, device), columns, 1,
+                at::ones({2, 8}, device));
+  };
+  EXPECT_NO_THROW(expand({{0, 2}, {5, 8}}));
+  for (const auto& columns : std::vector<std::vector<Range>>{{},
+                                                             {{0, 4}},
+                                                             {{4, 9}},
+                                                             {{0, 3}, {2, 4}},
+                                                             {{5, 8}, {0, 2}},
+                                                             {{0, 1}, {1, 2}, {2, 3}, {3, 4}, {4, 5}}}) {
+    EXPECT_THROW(expand(columns), Error);
+  }
 }
 
 TEST_P(Tokenwise, DropoutFollowsTheCounterBasedGenerator) {

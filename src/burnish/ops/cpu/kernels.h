@@ -80,10 +80,10 @@ struct NormBackward {
   float* result;
 };
 
-/// If `output_gradient` is given, `result` receives the input's gradient. Otherwise it receives the output.
+/// The backward pass has both gradients, and `output` is optional in it.
 struct ActivationArguments {
   int64_t width;  ///< The width of the output.
-  Array input, output_gradient, result;
+  Array input, output, output_gradient, input_gradient;
 };
 
 struct RopeArguments {
@@ -93,6 +93,13 @@ struct RopeArguments {
   float direction;  ///< 1 for the forward pass, and -1 for the inverse rotation.
   Array keys, values;
   const int64_t* slots;
+};
+
+/// In the backward pass, `qkv` is its gradient.
+struct QkNormArguments {
+  AttentionShape heads;
+  NormArguments query_norm, key_norm;
+  Array qkv, unnormed;
 };
 
 struct DropoutArguments {
@@ -182,6 +189,9 @@ struct Kernels {
   void (*swiglu)(const ActivationArguments&, Range);
   void (*gelu)(const ActivationArguments&, Range);
   void (*rope_and_store)(const RopeArguments&, Range);
+  void (*qk_norm)(const QkNormArguments&, int64_t row);
+  /// Accumulates the query and key weights' gradients into the optional `totals` [2, heads.head_dim].
+  void (*qk_norm_backward)(const QkNormArguments&, int64_t row, float* totals);
   void (*dropout)(const DropoutArguments&, Range);
 
   float (*sum_of_squares)(const float*, Range);

@@ -9,6 +9,7 @@
 #include "burnish/ops/matmul.h"
 #include "burnish/ops/norm.h"
 #include "burnish/ops/paged_attention.h"
+#include "burnish/ops/qk_norm.h"
 #include "burnish/ops/sampler.h"
 
 namespace burnish::ops::cpu {
@@ -21,11 +22,16 @@ Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradie
                          const Norm& norm, const NormGradients& gradients);
 
 Tensor activate(Activation activation, const Tensor& input);
-Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input);
+Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input,
+                         const Tensor& output);
 
 void rope_and_store(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, const LayerCache& cache,
                     const Tensor& slots);
 void rope_backward(const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation);
+Tensor qk_norm_rope_and_store(const Tensor& qkv, AttentionShape heads, const QkNorm& norm,
+                              const Tensor& rotation, const LayerCache& cache, const Tensor& slots);
+void qk_norm_rope_backward(const Tensor& qkv_gradient, const Tensor& unnormed, AttentionShape heads,
+                           const QkNorm& norm, const Tensor& rotation, const QkNormGradients& gradients);
 
 AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window);
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const AttentionOutput& attended,

@@ -10,13 +10,26 @@ NormArguments arguments_of(const Norm& norm) {
   return {norm.weight.numel(), norm.epsilon, array(norm.weight), array(norm.bias)};
 }
 
-Tensor run_activation(Activation activation, const Tensor& input, const Tensor& output_gradient) {
-  const bool is_gated = activation == Activation::swiglu;
-  const int64_t width = is_gated ? input.size(1) / 2 : input.size(1);
-  Tensor result = input.new_empty({input.size(0), output_gradient.defined() ? input.size(1) : width});
-  launch(is_gated ? kernels().swiglu : kernels().gelu,
-         {width, array(input), array(output_gradient), array(result)}, input.size(0), input.size(1));
-  return result;
+QkNormArguments arguments_of(const QkNorm& norm, AttentionShape heads, const Tensor& qkv,
+                             const Tensor& unnormed) {
+  return {heads, arguments_of(norm.query), arguments_of(norm.key), array(qkv), array(unnormed)};
+}
+
+RopeArguments rope_arguments(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, float direction,
+                             const LayerCache& cache = {}, const Tensor& slots = {}) {
+  if (slots.defined()) require_within("A cache slot", slots, cache.keys.size(0) * page_tokens);
+  return {heads,
+          array(qkv),
+          pointer(rotation),
+          direction,
+          array(cache.keys),
+          array(cache.values),
+          pointer<int64_t>(slots)};
+}
+
+void run_activation(Activation activation, const ActivationArguments& task, const Tensor& input) {
+  launch(activation == Activation::swiglu ? kernels().swiglu : kernels().gelu, task, input.size(0),
+         input.size(1));
 }
 
 }  // namespace
@@ -48,25 +61,66 @@ Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradie
 }
 
 Tensor activate(Activation activation, const Tensor& input) {
-  return run_activation(activation, input, {});
+  const int64_t width = activation == Activation::swiglu ? input.size(1) / 2 : input.size(1);
+  Tensor output = input.new_empty({input.size(0), width});
+  run_activation(activation, {width, array(input), array(output)}, input);
+  return output;
 }
 
-Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input) {
-  return run_activation(activation, input, output_gradient);
+Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input,
+                         const Tensor& output) {
+  Tensor input_gradient = at::empty_like(input);
+  run_activation(
+      activation,
+      {output_gradient.size(1), array(input), array(output), array(output_gradient), array(input_gradient)},
+      input);
+  return input_gradient;
 }
 
 void rope_and_store(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, const LayerCache& cache,
                     const Tensor& slots) {
-  if (slots.defined()) require_within("A cache slot", slots, cache.keys.size(0) * page_tokens);
-  launch(kernels().rope_and_store,
-         {heads, array(qkv), pointer(rotation), 1, array(cache.keys), array(cache.values),
-          pointer<int64_t>(slots)},
-         qkv.size(0), qkv.size(1));
+  launch(kernels().rope_and_store, rope_arguments(qkv, heads, rotation, 1, cache, slots), qkv.size(0),
+         qkv.size(1));
 }
 
 void rope_backward(const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation) {
-  launch(kernels().rope_and_store, {heads, array(qkv_gradient), pointer(rotation), -1}, qkv_gradient.size(0),
+  launch(kernels().rope_and_store, rope_arguments(qkv_gradient, heads, rotation, -1), qkv_gradient.size(0),
          qkv_gradient.size(1));
+}
+
+Tensor qk_norm_rope_and_store(const Tensor& qkv, AttentionShape heads, const QkNorm& norm,
+                              const Tensor& rotation, const LayerCache& cache, const Tensor& slots) {
+  Tensor unnormed = qkv.new_empty({qkv.size(0), heads.query_width() + heads.key_width()});
+  const QkNormArguments norms = arguments_of(norm, heads, qkv, unnormed);
+  const RopeArguments rope = rope_arguments(qkv, heads, rotation, 1, cache, slots);
+  for_rows(qkv.size(0), qkv.size(1), [&](Range rows) {
+    for (int64_t row = rows.first; row < rows.last; ++row) {
+      kernels().qk_norm(norms, row);
+      kernels().rope_and_store(rope, {row, row + 1});
+    }
+  });
+  return unnormed;
+}
+
+void qk_norm_rope_backward(const Tensor& qkv_gradient, const Tensor& unnormed, AttentionShape heads,
+                           const QkNorm& norm, const Tensor& rotation, const QkNormGradients& gradients) {
+  constexpr int64_t block_rows = 8;
+  const int64_t tokens = qkv_gradient.size(0);
+  const bool is_trained = gradients.query.defined() || gradients.key.defined();
+  const Tensor totals =
+      is_trained ? unnormed.new_zeros({divide_up(tokens, block_rows), 2, heads.head_dim}, at::kFloat)
+                 : Tensor();
+  const QkNormArguments norms = arguments_of(norm, heads, qkv_gradient, unnormed);
+  const RopeArguments rope = rope_arguments(qkv_gradient, heads, rotation, -1);
+  for_blocks(tokens, block_rows, heads.qkv_width(), [&](int64_t block, Range rows) {
+    float* const block_totals = is_trained ? pointer(totals) + block * 2 * heads.head_dim : nullptr;
+    for (int64_t row = rows.first; row < rows.last; ++row) {
+      kernels().rope_and_store(rope, {row, row + 1});
+      kernels().qk_norm_backward(norms, row, block_totals);
+    }
+  });
+  if (gradients.query.defined()) gradients.query.add_(totals.select(1, 0).sum(0));
+  if (gradients.key.defined()) gradients.key.add_(totals.select(1, 1).sum(0));
 }
 
 Tensor dropout(const Tensor& input, const Tensor& keys, int64_t site, float probability) {

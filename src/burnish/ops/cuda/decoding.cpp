@@ -28,13 +28,16 @@ int64_t queries_per_tile(int64_t group) {
   return group > attention_tile_queries ? attention_tile_queries : attention_tile_queries / group * group;
 }
 
-/// Splits the KV cache across blocks, as in flash-decoding, but only if SMs would be idle and each split has
-/// enough pages to outweigh the cost of merging.
-int64_t count_splits(int64_t blocks, int64_t max_pages) {
-  constexpr int64_t min_pages = 16;
-  constexpr int64_t max_splits = 16;
-  const int64_t wanted = std::min(multiprocessors / std::max<int64_t>(blocks, 1), max_pages / min_pages);
-  return std::clamp<int64_t>(wanted, 1, max_splits);
+/// Splits a long context across blocks, as in flash-decoding, until each SM has a block. It depends only on
+/// shapes, because the step is replayed as a graph.
+int64_t count_splits(int64_t blocks, int64_t max_pages, int64_t window) {
+  // A shorter context takes less time than the launch that would merge its splits.
+  constexpr int64_t min_context_pages = 32;
+  // One page for each of an SM's warp schedulers.
+  constexpr int64_t min_split_pages = 4;
+  const int64_t pages = window > 0 ? std::min(max_pages, divide_up(window, page_tokens)) : max_pages;
+  if (pages < min_context_pages) return 1;
+  return std::clamp<int64_t>(multiprocessors / std::max<int64_t>(blocks, 1), 1, pages / min_split_pages);
 }
 
 }  // namespace
@@ -44,9 +47,9 @@ AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const L
   const Launcher on(qkv);
   const int64_t sequences = qkv.size(0);
   const int64_t group = heads.num_heads / heads.num_kv_heads;
-  Grid grid = {divide_up(sequences * group, queries_per_tile(group)),
-               heads.num_kv_heads * divide_up(heads.head_dim, attention_tile_columns)};
-  grid.z = count_splits(grid.x * grid.y, table.pages.size(1));
+  const int64_t column_tiles = divide_up(heads.head_dim, attention_tile_columns);
+  Grid grid = {divide_up(sequences * group, queries_per_tile(group)), heads.num_kv_heads * column_tiles};
+  grid.z = count_splits(grid.x * grid.y, table.pages.size(1), window);
 
   AttentionOutput whole = {at::empty({sequences, heads.query_width()}, qkv.options()),
                            empty_floats({sequences, heads.num_heads}, qkv)};
@@ -79,7 +82,7 @@ AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const L
                              .log_sum_exp = on(whole.log_sum_exp),
                              .splits = grid.z,
                              .width = heads.head_dim},
-              {sequences * heads.num_heads});
+              {sequences * heads.num_heads, column_tiles});
   });
   return whole;
 }

@@ -24,6 +24,8 @@ struct Grid {
 /// The number of elements in one thread's vectorised load or store.
 inline constexpr int pack_size = 4;
 inline constexpr int block_threads = 256;
+inline constexpr int warp_lanes = 32;
+inline constexpr int block_warps = block_threads / warp_lanes;
 /// The number of elements that a block loads or stores at once.
 inline constexpr int tile_size = block_threads * pack_size;
 
@@ -60,8 +62,9 @@ struct AddNormBackward {
 template <typename T>
 struct Activate {
   const T* input;
-  const T* output_gradient;  ///< If given, `result` is the input's gradient and not the output.
-  T* result;
+  T* output;                 ///< Optional in the backward pass, where it may be `output_gradient`.
+  const T* output_gradient;  ///< Given only in the backward pass, like `input_gradient`.
+  T* input_gradient;
   int64_t width;
   bool is_gated;
 };
@@ -88,6 +91,58 @@ struct Rope {
   T* cached_values;
   AttentionShape heads;
   float direction;  ///< 1 for the forward pass, and -1 for the inverse rotation.
+};
+
+template <typename T>
+struct QkNormWeights {
+  const T* query;
+  const T* key;
+  float query_epsilon;
+  float key_epsilon;
+};
+
+/// Grid: one block per token.
+template <typename T>
+struct QkNormRope {
+  Rope<T> rope;
+  QkNormWeights<T> norm;
+  T* unnormed;
+};
+
+/// Grid: any number of blocks, in a grid-stride loop over the tokens.
+template <typename T>
+struct QkNormRopeBackward {
+  Rope<T> rope;  ///< The inverse rotation of the gradient.
+  QkNormWeights<T> norm;
+  const T* unnormed;
+  /// Optional [blocks * block_warps, 2, head_dim]: each warp accumulates its sums for queries and keys here.
+  float* weight_partials;
+  int64_t tokens;
+};
+
+inline constexpr int max_lora_adapters = 4;
+/// The part of the output that one block of `LoraExpand` computes.
+inline constexpr int lora_tile_tokens = 16;
+inline constexpr int lora_tile_columns = 128;
+
+/// One adapter's rows of `up` and columns of `out`.
+struct LoraSlice {
+  int64_t first_row;
+  int64_t first_column;
+  int64_t columns;
+};
+
+/// Grid: tiles of tokens, tiles of the widest adapter's columns, adapters.
+template <typename T>
+struct LoraExpand {
+  const T* low_rank;
+  const T* up;
+  T* out;
+  int64_t tokens;
+  int64_t width;
+  int64_t rank;
+  float scale;
+  LoraSlice slices[max_lora_adapters];
 };
 
 /// Builds the gradient of `qkv` by summing over the sequences that each hold a copy of a prefix. Grid: one
@@ -130,7 +185,7 @@ struct PagedAttention {
   float scale;
 };
 
-/// Grid: one block per sequence and query head.
+/// Grid: sequences times query heads, tiles of `attention_tile_columns` columns.
 template <typename T>
 struct MergeSplits {
   const float* split_outputs;
@@ -213,8 +268,8 @@ template <template <typename> class... Typed>
 using KernelsWith =
     std::variant<ScoreLogits, Sample, SumOfSquares, AdamW, Typed<float>..., Typed<Bfloat16>...>;
 
-using Kernel = KernelsWith<AddNorm, AddNormBackward, Activate, Dropout, Rope, CollectQkvGradient,
-                           PagedAttention, MergeSplits, LogitGradients>;
+using Kernel = KernelsWith<AddNorm, AddNormBackward, Activate, Dropout, Rope, QkNormRope, QkNormRopeBackward,
+                           LoraExpand, CollectQkvGradient, PagedAttention, MergeSplits, LogitGradients>;
 
 /// The number of threads per block. Kernels that scan a whole vocabulary need more loads in flight.
 template <typename Arguments>

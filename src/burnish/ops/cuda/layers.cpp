@@ -1,6 +1,8 @@
 // The operators of a decoder layer, except attention.
 
+#include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "burnish/ops/cuda/launcher.h"
 #include "burnish/ops/cuda/operators.h"
@@ -8,33 +10,51 @@
 namespace burnish::ops::cuda {
 namespace {
 
-void launch_activation(Activation activation, const Tensor& input, const Tensor& output_gradient,
-                       const Tensor& result) {
+void launch_activation(Activation activation, const Tensor& input, const Tensor& output,
+                       const Tensor& output_gradient = {}, const Tensor& input_gradient = {}) {
   const Launcher on(input);
-  const Tensor& output = output_gradient.defined() ? output_gradient : result;
+  const Tensor& like_output = output.defined() ? output : output_gradient;
   dispatch_dtype(input, [&]<typename T>(T) {
     on.launch(Activate<T>{.input = on(input),
+                          .output = on(output),
                           .output_gradient = on(output_gradient),
-                          .result = on(result),
-                          .width = output.size(1),
+                          .input_gradient = on(input_gradient),
+                          .width = like_output.size(1),
                           .is_gated = activation == Activation::swiglu},
-              tiles_of(output));
+              tiles_of(like_output));
   });
 }
 
-void launch_rope(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, float direction,
-                 const LayerCache& cache, const Tensor& slots) {
+template <typename T>
+Rope<T> rope_arguments(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, float direction,
+                       const LayerCache& cache = {}, const Tensor& slots = {}) {
   const Launcher on(qkv);
-  dispatch_dtype(qkv, [&]<typename T>(T) {
-    on.launch(Rope<T>{.qkv = on(qkv),
-                      .rotation = on(rotation),
-                      .slots = on(slots),
-                      .cached_keys = on(cache.keys),
-                      .cached_values = on(cache.values),
-                      .heads = heads,
-                      .direction = direction},
-              {qkv.size(0)});
-  });
+  return {.qkv = on(qkv),
+          .rotation = on(rotation),
+          .slots = on(slots),
+          .cached_keys = on(cache.keys),
+          .cached_values = on(cache.values),
+          .heads = heads,
+          .direction = direction};
+}
+
+template <typename T>
+QkNormWeights<T> weights_of(const QkNorm& norm, const Launcher& on) {
+  return {on(norm.query.weight), on(norm.key.weight), norm.query.epsilon, norm.key.epsilon};
+}
+
+/// Runs one cuBLAS product for each adapter.
+void expand_with_cublas(const Tensor& low_rank, const Tensor& up, std::span<const LoraSlice> slices,
+                        float scale, const Tensor& out) {
+  const int64_t rank = up.size(1);
+  for (int64_t adapter = 0; adapter < std::ssize(slices); ++adapter) {
+    const LoraSlice slice = slices[adapter];
+    const Tensor rows = up.narrow(0, slice.first_row, slice.columns);
+    // The transpose of one column has a row stride of 1, which cuBLASLt refuses as a leading dimension.
+    const Tensor right = rank == 1 ? rows.flatten().unsqueeze(0) : rows.t();
+    out.narrow(1, slice.first_column, slice.columns)
+        .addmm_(low_rank.narrow(1, adapter * rank, rank), right, /*beta=*/1, /*alpha=*/scale);
+  }
 }
 
 }  // namespace
@@ -58,6 +78,37 @@ void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const
   // cuBLASLt cannot add a bfloat16 bias to a float32 result.
   matmul(input, weight.t(), out, Write::replace);
   if (bias.defined()) result.add_(bias);
+}
+
+void lora_expand(const Tensor& low_rank, const Tensor& up, std::span<const Range> columns, float scale,
+                 const Tensor& out) {
+  std::vector<LoraSlice> slices;
+  int64_t rows = 0;
+  int64_t widest = 0;
+  for (const Range range : columns) {
+    slices.push_back({.first_row = rows, .first_column = range.first, .columns = range.size()});
+    rows += range.size();
+    widest = std::max(widest, range.size());
+  }
+  // A decode step is bound by its number of launches. Larger batches are bound by memory, and cuBLAS's larger
+  // tiles read the operands less often.
+  constexpr int64_t max_fused_tokens = 512;
+  const int64_t tokens = out.size(0);
+  if (tokens > max_fused_tokens) return expand_with_cublas(low_rank, up, slices, scale, out);
+
+  const Launcher on(out);
+  dispatch_dtype(out, [&]<typename T>(T) {
+    LoraExpand<T> kernel{.low_rank = on(low_rank),
+                         .up = on(up),
+                         .out = on(out),
+                         .tokens = tokens,
+                         .width = out.size(1),
+                         .rank = up.size(1),
+                         .scale = scale};
+    std::copy(slices.begin(), slices.end(), kernel.slices);
+    on.launch(kernel, {divide_up(tokens, lora_tile_tokens), divide_up(widest, lora_tile_columns),
+                       std::ssize(slices)});
+  });
 }
 
 NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
@@ -111,23 +162,65 @@ Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradie
 Tensor activate(Activation activation, const Tensor& input) {
   const int64_t width = activation == Activation::swiglu ? input.size(1) / 2 : input.size(1);
   Tensor output = at::empty({input.size(0), width}, input.options());
-  launch_activation(activation, input, {}, output);
+  launch_activation(activation, input, output);
   return output;
 }
 
-Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input) {
+Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input,
+                         const Tensor& output) {
   Tensor input_gradient = at::empty_like(input);
-  launch_activation(activation, input, output_gradient, input_gradient);
+  launch_activation(activation, input, output, output_gradient, input_gradient);
   return input_gradient;
 }
 
 void rope_and_store(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, const LayerCache& cache,
                     const Tensor& slots) {
-  launch_rope(qkv, heads, rotation, 1, cache, slots);
+  dispatch_dtype(qkv, [&]<typename T>(T) {
+    Launcher(qkv).launch(rope_arguments<T>(qkv, heads, rotation, 1, cache, slots), {qkv.size(0)});
+  });
 }
 
 void rope_backward(const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation) {
-  launch_rope(qkv_gradient, heads, rotation, -1, {}, {});
+  dispatch_dtype(qkv_gradient, [&]<typename T>(T) {
+    Launcher(qkv_gradient)
+        .launch(rope_arguments<T>(qkv_gradient, heads, rotation, -1), {qkv_gradient.size(0)});
+  });
+}
+
+Tensor qk_norm_rope_and_store(const Tensor& qkv, AttentionShape heads, const QkNorm& norm,
+                              const Tensor& rotation, const LayerCache& cache, const Tensor& slots) {
+  const Launcher on(qkv);
+  Tensor unnormed = qkv.new_empty({qkv.size(0), heads.query_width() + heads.key_width()});
+  dispatch_dtype(qkv, [&]<typename T>(T) {
+    on.launch(QkNormRope<T>{.rope = rope_arguments<T>(qkv, heads, rotation, 1, cache, slots),
+                            .norm = weights_of<T>(norm, on),
+                            .unnormed = on(unnormed)},
+              {qkv.size(0)});
+  });
+  return unnormed;
+}
+
+void qk_norm_rope_backward(const Tensor& qkv_gradient, const Tensor& unnormed, AttentionShape heads,
+                           const QkNorm& norm, const Tensor& rotation, const QkNormGradients& gradients) {
+  const Launcher on(qkv_gradient);
+  const int64_t tokens = qkv_gradient.size(0);
+  // Launch as many blocks as can be resident at once, given the kernel's register use.
+  const int64_t blocks = std::min(tokens, 4 * multiprocessors);
+  const bool is_trained = gradients.query.defined() || gradients.key.defined();
+  const Tensor partials =
+      is_trained ? unnormed.new_zeros({blocks * block_warps, 2, heads.head_dim}, at::kFloat) : Tensor();
+  dispatch_dtype(qkv_gradient, [&]<typename T>(T) {
+    on.launch(QkNormRopeBackward<T>{.rope = rope_arguments<T>(qkv_gradient, heads, rotation, -1),
+                                    .norm = weights_of<T>(norm, on),
+                                    .unnormed = on(unnormed),
+                                    .weight_partials = on(partials),
+                                    .tokens = tokens},
+              {blocks});
+  });
+  if (!is_trained) return;
+  const Tensor totals = partials.sum(0);
+  if (gradients.query.defined()) gradients.query.add_(totals[0]);
+  if (gradients.key.defined()) gradients.key.add_(totals[1]);
 }
 
 Tensor dropout(const Tensor& input, const Tensor& keys, int64_t site, float probability) {

@@ -9,26 +9,35 @@
 #include "burnish/ops/adamw.h"
 #include "burnish/ops/cuda/available.h"
 #include "burnish/ops/head.h"
+#include "burnish/ops/lora.h"
 #include "burnish/ops/matmul.h"
 #include "burnish/ops/norm.h"
 #include "burnish/ops/paged_attention.h"
+#include "burnish/ops/qk_norm.h"
 #include "burnish/ops/sampler.h"
 
 namespace burnish::ops::cuda {
 
 void matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write write);
 void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& out);
+void lora_expand(const Tensor& low_rank, const Tensor& up, std::span<const Range> columns, float scale,
+                 const Tensor& out);
 
 NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm);
 Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradient, const Tensor& sum,
                          const Norm& norm, const NormGradients& gradients);
 
 Tensor activate(Activation activation, const Tensor& input);
-Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input);
+Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input,
+                         const Tensor& output);
 
 void rope_and_store(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, const LayerCache& cache,
                     const Tensor& slots);
 void rope_backward(const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation);
+Tensor qk_norm_rope_and_store(const Tensor& qkv, AttentionShape heads, const QkNorm& norm,
+                              const Tensor& rotation, const LayerCache& cache, const Tensor& slots);
+void qk_norm_rope_backward(const Tensor& qkv_gradient, const Tensor& unnormed, AttentionShape heads,
+                           const QkNorm& norm, const Tensor& rotation, const QkNormGradients& gradients);
 
 std::shared_ptr<const LayoutIndex> index_layout(const std::vector<Segment>& segments, at::Device device);
 AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window);

@@ -21,10 +21,13 @@ inline Floats sigmoid(Floats x) {
       const Floats up = load(task.input + place + task.width, count);
       const Floats sigmoid_value = sigmoid(gate);
       const Floats silu = gate * sigmoid_value;
-      if (!task.output_gradient.data) return store(task.result + start + index, silu * up, count);
-      const Floats grad_output = load(task.output_gradient + start + index, count);
-      store(task.result + place, grad_output * up * (sigmoid_value + silu * (1 - sigmoid_value)), count);
-      store(task.result + place + task.width, grad_output * silu, count);
+      if (task.output_gradient.data) {
+        const Floats grad_output = load(task.output_gradient + start + index, count);
+        const Floats slope = sigmoid_value + silu * (1 - sigmoid_value);
+        store(task.input_gradient + place, grad_output * up * slope, count);
+        store(task.input_gradient + place + task.width, grad_output * silu, count);
+      }
+      if (task.output.data) store(task.output + start + index, silu * up, count);
     });
   }
 }
@@ -38,10 +41,13 @@ inline Floats sigmoid(Floats x) {
     for_each_vector(task.width, [&](int64_t index, auto count) {
       const Floats x = load(task.input + start + index, count);
       const Floats sigmoid_value = sigmoid(x * (linear + cubic * x * x));
-      if (!task.output_gradient.data) return store(task.result + start + index, x * sigmoid_value, count);
-      const Floats slope =
-          sigmoid_value + x * sigmoid_value * (1 - sigmoid_value) * (linear + 3 * cubic * x * x);
-      store(task.result + start + index, load(task.output_gradient + start + index, count) * slope, count);
+      if (task.output_gradient.data) {
+        const Floats grad_output = load(task.output_gradient + start + index, count);
+        const Floats slope =
+            sigmoid_value + x * sigmoid_value * (1 - sigmoid_value) * (linear + 3 * cubic * x * x);
+        store(task.input_gradient + start + index, grad_output * slope, count);
+      }
+      if (task.output.data) store(task.output + start + index, x * sigmoid_value, count);
     });
   }
 }

@@ -70,4 +70,64 @@ struct NormalisedRow {
   }
 }
 
+/// One query or key head of one token.
+struct NormedHead {
+  bool is_key;
+  NormArguments norm;
+  Array in_qkv, unnormed;
+
+  NormedHead(const QkNormArguments& task, int64_t row, int64_t head)
+      : is_key(head >= task.heads.num_heads),
+        norm(is_key ? task.key_norm : task.query_norm),
+        in_qkv(task.qkv + (row * task.heads.qkv_width() + head * norm.width)),
+        unnormed(task.unnormed +
+                 (row * (task.heads.num_heads + task.heads.num_kv_heads) + head) * norm.width) {}
+
+  /// The reciprocal of the root mean square of `values`.
+  float scale_of(Array values) const {
+    const float squares = sum_over(norm.width, [&](int64_t index, auto count) {
+      const Floats loaded = load(values + index, count);
+      return loaded * loaded;
+    });
+    return 1 / __builtin_sqrtf(squares / norm.width + norm.epsilon);
+  }
+};
+
+[[gnu::flatten]] inline void qk_norm(const QkNormArguments& task, int64_t row) {
+  for (int64_t number = 0; number < task.heads.num_heads + task.heads.num_kv_heads; ++number) {
+    const NormedHead head(task, row, number);
+    const float scale = head.scale_of(head.in_qkv);
+    for_each_vector(head.norm.width, [&](int64_t index, auto count) {
+      const Floats input = load(head.in_qkv + index, count);
+      store(head.unnormed + index, input, count);
+      store(head.in_qkv + index, input * scale * load(head.norm.weight + index, count), count);
+    });
+  }
+}
+
+[[gnu::flatten]] inline void qk_norm_backward(const QkNormArguments& task, int64_t row, float* totals) {
+  const int64_t width = task.heads.head_dim;
+  for (int64_t number = 0; number < task.heads.num_heads + task.heads.num_kv_heads; ++number) {
+    const NormedHead head(task, row, number);
+    const float scale = head.scale_of(head.unnormed);
+    const auto normed = [&](int64_t index, auto count) { return load(head.unnormed + index, count) * scale; };
+    const auto weighted = [&](int64_t index, auto count) {
+      return load(head.in_qkv + index, count) * load(head.norm.weight + index, count);
+    };
+    const float projection =
+        sum_over(width,
+                 [&](int64_t index, auto count) { return weighted(index, count) * normed(index, count); }) /
+        width;
+
+    for_each_vector(width, [&](int64_t index, auto count) {
+      const Floats values = normed(index, count);
+      if (totals) {
+        float* const total = totals + (head.is_key ? width : 0) + index;
+        store(total, load(total, count) + load(head.in_qkv + index, count) * values, count);
+      }
+      store(head.in_qkv + index, (weighted(index, count) - values * projection) * scale, count);
+    });
+  }
+}
+
 }  // namespace burnish::ops::cpu::BURNISH_LEVEL

@@ -21,6 +21,8 @@ constinit const Kernels BURNISH_TABLE{
     .swiglu = level::swiglu,
     .gelu = level::gelu,
     .rope_and_store = level::rope_and_store,
+    .qk_norm = level::qk_norm,
+    .qk_norm_backward = level::qk_norm_backward,
     .dropout = level::dropout,
     .sum_of_squares = level::sum_of_squares,
     .adamw = level::adamw,

@@ -31,30 +31,30 @@ template <typename T>
 __device__ __forceinline__ void run(const Activate<T>& in) {
   const int64_t token = blockIdx.x;
   const int64_t column = column_in_tile(blockIdx.y);
-  const bool is_backward = in.output_gradient != nullptr;
   const auto gradient = row_of(in.output_gradient, token, in.width).load(column);
+  const Row<T> output = row_of(in.output, token, in.width);
 
   if (!in.is_gated) {
     const auto input = row_of(in.input, token, in.width).load(column);
-    row_of(in.result, token, in.width).store(column, [&](int i) {
-      const ValueAndSlope gelu = gelu_tanh(input[i]);
-      return is_backward ? gradient[i] * gelu.slope : gelu.value;
+    row_of(in.input_gradient, token, in.width).store(column, [&](int i) {
+      return gradient[i] * gelu_tanh(input[i]).slope;
     });
+    output.store(column, [&](int i) { return gelu_tanh(input[i]).value; });
     return;
   }
 
   const auto gate = row_of(in.input, 2 * token, in.width).load(column);
   const auto up = row_of(in.input, 2 * token + 1, in.width).load(column);
-  if (is_backward) {
-    row_of(in.result, 2 * token, in.width).store(column, [&](int i) {
-      return gradient[i] * up[i] * silu(gate[i]).slope;
-    });
-    row_of(in.result, 2 * token + 1, in.width).store(column, [&](int i) {
-      return gradient[i] * silu(gate[i]).value;
-    });
-  } else {
-    row_of(in.result, token, in.width).store(column, [&](int i) { return silu(gate[i]).value * up[i]; });
-  }
+  ValueAndSlope activated[pack_size];
+#pragma unroll
+  for (int i = 0; i < pack_size; ++i) activated[i] = silu(gate[i]);
+  row_of(in.input_gradient, 2 * token, in.width).store(column, [&](int i) {
+    return gradient[i] * up[i] * activated[i].slope;
+  });
+  row_of(in.input_gradient, 2 * token + 1, in.width).store(column, [&](int i) {
+    return gradient[i] * activated[i].value;
+  });
+  output.store(column, [&](int i) { return activated[i].value * up[i]; });
 }
 
 }  // namespace burnish::ops::cuda

@@ -1,19 +1,18 @@
 #pragma once
 
-// A tile's pages are dealt round-robin to the warps of all its splits. Their partial softmax results are then
+// A tile's pages are dealt round-robin to its splits, and each split's to its warps. So the splits have equal
+// work for any length and window. The partial softmax results of the warps, and then of the splits, are
 // merged.
 
 #include "burnish/ops/cuda/kernels/page_walk.cuh"
 
 namespace burnish::ops::cuda {
 
-inline constexpr int attention_warps = block_threads / warp_lanes;
-
 /// Each warp's partial result for each query of the tile.
 struct WarpResults {
-  float largest[attention_warps][attention_tile_queries];
-  float total[attention_warps][attention_tile_queries];
-  float output[attention_warps][attention_tile_queries]
+  float largest[block_warps][attention_tile_queries];
+  float total[block_warps][attention_tile_queries];
+  float output[block_warps][attention_tile_queries]
               [attention_tile_columns + 1];  ///< Padded to avoid bank conflicts.
 };
 
@@ -63,7 +62,7 @@ struct AttentionTile {
                         static_cast<int>(in.heads.head_dim),
                         first_column,
                         in.scale};
-    walk.walk(blockIdx.z * attention_warps + warp, gridDim.z * attention_warps);
+    walk.walk(warp * gridDim.z + blockIdx.z, block_warps * gridDim.z);
 
 #pragma unroll
     for (int q = 0; q < 2; ++q) {
@@ -91,7 +90,7 @@ struct AttentionTile {
     for (const auto& of_warp : results.largest) largest = fmaxf(largest, of_warp[query]);
     float total = 0;
     float sum[pack_size] = {};
-    for (int warp = 0; warp < attention_warps; ++warp) {
+    for (int warp = 0; warp < block_warps; ++warp) {
       const float weight = __expf(results.largest[warp][query] - largest);
       total += weight * results.total[warp][query];
 #pragma unroll
@@ -117,25 +116,49 @@ __device__ __forceinline__ void run(const PagedAttention<T>& in) {
   tile.merge(results);
 }
 
+/// `MergeSplits` divides its threads into groups that each cover the tile's columns, and deals them the
+/// splits.
+inline constexpr int merge_groups = tile_size / attention_tile_columns;
+
+struct GroupSums {
+  float total[merge_groups];
+  float output[merge_groups][attention_tile_columns];
+};
+
 template <typename T>
 __device__ __forceinline__ void run(const MergeSplits<T>& in) {
   const auto row_in = [](int64_t split) { return split * gridDim.x + blockIdx.x; };
-  for_each_pack(in.width, [&](int64_t column) {
-    float largest = -FLT_MAX;
-    for (int split = 0; split < in.splits; ++split)
-      largest = fmaxf(largest, in.split_log_sum_exp[row_in(split)]);
-    float total = 0;
-    float sum[pack_size] = {};
-    for (int split = 0; split < in.splits; ++split) {
-      const auto output = row_of(in.split_outputs, row_in(split), in.width).load(column);
-      const float weight = __expf(in.split_log_sum_exp[row_in(split)] - largest);
-      total += weight;
+  float largest = -FLT_MAX;
+  for (int split = threadIdx.x; split < in.splits; split += block_threads)
+    largest = fmaxf(largest, in.split_log_sum_exp[row_in(split)]);
+  largest = block_reduce<block_threads>(largest, Max());
+
+  const int group = static_cast<int>(threadIdx.x) * pack_size / attention_tile_columns;
+  const int in_tile = static_cast<int>(threadIdx.x) * pack_size % attention_tile_columns;
+  const int column = static_cast<int>(blockIdx.y) * attention_tile_columns + in_tile;
+  float total = 0;
+  float sum[pack_size] = {};
+  for (int split = group; split < in.splits; split += merge_groups) {
+    const auto output = row_of(in.split_outputs, row_in(split), in.width).load(column);
+    const float weight = __expf(in.split_log_sum_exp[row_in(split)] - largest);
+    total += weight;
 #pragma unroll
-      for (int i = 0; i < pack_size; ++i) sum[i] += weight * output[i];
-    }
-    row_of(in.output, blockIdx.x, in.width).store(column, [&](int i) { return sum[i] / total; });
-    if (column == 0) in.log_sum_exp[blockIdx.x] = largest + logf(total);
-  });
+    for (int i = 0; i < pack_size; ++i) sum[i] += weight * output[i];
+  }
+  GroupSums& sums = shared<GroupSums>();
+  if (in_tile == 0) sums.total[group] = total;
+#pragma unroll
+  for (int i = 0; i < pack_size; ++i) sums.output[group][in_tile + i] = sum[i];
+  __syncthreads();
+  if (group > 0) return;
+
+  for (int other = 1; other < merge_groups; ++other) {
+    total += sums.total[other];
+#pragma unroll
+    for (int i = 0; i < pack_size; ++i) sum[i] += sums.output[other][in_tile + i];
+  }
+  row_of(in.output, blockIdx.x, in.width).store(column, [&](int i) { return sum[i] / total; });
+  if (column == 0) in.log_sum_exp[blockIdx.x] = largest + logf(total);
 }
 
 }  // namespace burnish::ops::cuda

@@ -41,12 +41,17 @@ __device__ __forceinline__ void rotate_and_store(const Rope<T>& in, int64_t toke
 }
 
 template <typename T>
-__device__ __forceinline__ void run(const Rope<T>& in) {
+__device__ __forceinline__ void rotate_and_store_token(const Rope<T>& in, int64_t token) {
   const int head_packs = static_cast<int>(in.heads.head_dim / 2 + pack_size - 1) / pack_size;
   const int packs = static_cast<int>(in.heads.num_heads + 2 * in.heads.num_kv_heads) * head_packs;
   for (int pack = threadIdx.x; pack < packs; pack += block_threads) {
-    rotate_and_store(in, blockIdx.x, pack / head_packs, pack % head_packs * pack_size);
+    rotate_and_store(in, token, pack / head_packs, pack % head_packs * pack_size);
   }
+}
+
+template <typename T>
+__device__ __forceinline__ void run(const Rope<T>& in) {
+  rotate_and_store_token(in, blockIdx.x);
 }
 
 template <typename T>

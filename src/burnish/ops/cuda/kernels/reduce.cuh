@@ -2,11 +2,11 @@
 
 #include <cstring>
 
+#include "burnish/ops/cuda/kernels.h"
 #include "burnish/ops/cuda/kernels/intrinsics.cuh"
 
 namespace burnish::ops::cuda {
 
-inline constexpr int warp_lanes = 32;
 inline constexpr uint32_t whole_warp = 0xffffffffU;
 
 /// Reduces the values within each group of `lanes` lanes. The whole warp must call it.

@@ -1,0 +1,34 @@
+#pragma once
+
+// The norms of queries and keys, as in Qwen3, fused with RoPE and the cache write. In every back end the norm
+// is a stage of its own that rounds its result into `qkv`, and the stage of rope.h follows in the same pass.
+
+#include "burnish/ops/norm.h"
+#include "burnish/ops/rope.h"
+
+namespace burnish::ops {
+
+/// RMSNorm of each query head and of each key head. The weights are [heads.head_dim], and there is no bias.
+struct QkNorm {
+  Norm query;
+  Norm key;
+};
+
+/// Normalises the query and key heads of `qkv` in place, and then does what `rope_and_store` does. Returns
+/// the queries and keys from before the norm, [tokens, heads.query_width() + heads.key_width()].
+Tensor qk_norm_rope_and_store(Backend backend, const Tensor& qkv, AttentionShape heads, const QkNorm& norm,
+                              const Tensor& rotation, const LayerCache& cache = {}, const Tensor& slots = {});
+
+/// Optional float32 buffers [heads.head_dim], into which the weights' gradients accumulate.
+struct QkNormGradients {
+  Tensor query;
+  Tensor key;
+};
+
+/// Propagates `qkv_gradient` back through RoPE and the norms, in place. `unnormed` is what the forward pass
+/// returned.
+void qk_norm_rope_backward(Backend backend, const Tensor& qkv_gradient, const Tensor& unnormed,
+                           AttentionShape heads, const QkNorm& norm, const Tensor& rotation,
+                           const QkNormGradients& gradients);
+
+}  // namespace burnish::ops

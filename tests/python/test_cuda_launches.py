@@ -1,0 +1,45 @@
+"""The kernels that models of real shapes launch on the stand-in CUDA runtime, and their grids."""
+
+import json
+
+import pytest
+from tests.cuda_runtime import Gpu, take_counts
+from tests.cuda_runtime.counts import by_short_name
+from tests.cuda_runtime.shapes import SHAPES
+from tests.cuda_runtime.workloads import make_trainer, run_workload
+
+GPU = Gpu(has_values=False)
+H100_MULTIPROCESSORS = 132
+
+
+@pytest.mark.parametrize(("model", "most_kernels"), [("Qwen2.5-0.5B", 253), ("Qwen3-0.6B", 320)])
+def test_the_kernels_in_a_decode_step_of_a_full_batch(model, most_kernels, cuda):
+    (step,) = cuda.run(run_workload, "grpo", model, {"max_steps": 1}, gpu=GPU).steps
+    assert SHAPES[model].num_hidden_layers < step.kernels_per_decode_step <= most_kernels
+    assert "burnish MergeSplits" not in by_short_name(step.graph_kernels)
+
+
+@pytest.mark.parametrize("workload", ["sft", "sft-lora"])
+def test_training_passes_over_the_activations_twice(workload, cuda):
+    options = {"max_steps": 1, "per_device_train_batch_size": 2}
+    (step,) = cuda.run(run_workload, workload, "Qwen3-0.6B", options, gpu=GPU).steps
+    kernels, layers = by_short_name(step.kernels), SHAPES["Qwen3-0.6B"].num_hidden_layers
+    assert kernels["burnish Activate"] == 2 * layers
+    assert kernels["burnish QkNormRope"] == kernels["burnish QkNormRopeBackward"] == layers
+
+
+def attention_blocks(folder, model, context_tokens):
+    """The blocks of decode attention, for one to four sequences."""
+    engine, blocks = make_trainer(folder, "grpo-lora", model).engine_model, []
+    for sequences in range(1, 5):
+        take_counts()
+        options = {"num_generations": sequences, "max_completion_length": 4}
+        engine.generate([[5] * context_tokens], json.dumps(options))
+        blocks.append(by_short_name(take_counts().most_blocks)["burnish PagedAttention"])
+    return blocks
+
+
+@pytest.mark.parametrize("model", ["Qwen2.5-0.5B", "Qwen3-0.6B", "Qwen2.5-7B"])
+def test_decode_attention_fills_the_device_with_a_few_long_sequences(model, cuda, tmp_path):
+    for blocks in cuda.run(attention_blocks, tmp_path, model, 4096, gpu=GPU):
+        assert 0.95 * H100_MULTIPROCESSORS <= blocks <= H100_MULTIPROCESSORS

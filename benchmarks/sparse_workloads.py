@@ -35,3 +35,12 @@ def tier_jobs(is_toy: bool) -> list[Job]:
         Job(side, "sparse_tiers.deepfm", size, shape | more, steps=5, warm_up_steps=7)
         for side, more in sides.items()
     ]
+
+
+def ctr_jobs(is_toy: bool, on_gpu: bool) -> list[Job]:
+    # The model's name is only for `processes.measure_on_ranks`, which prepares a language model.
+    size = Size("toy", (32 if is_toy else 4096,))
+    shape = {"rows": 26_000 if is_toy else 10_000_000, "batches": 1 if is_toy else 96}
+    sides = {"two ranks": 2, "one rank": 1}
+    jobs = [Job(f"Burnish, {side}", "sparse_ctr.deepfm", size, shape, ranks=ranks) for side, ranks in sides.items()]
+    return [] if on_gpu else jobs

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.job import GIB, Job, Size
 from benchmarks.peers import KEEP_FREED_MEMORY
-from benchmarks.sparse_workloads import table_jobs, tier_jobs
+from benchmarks.sparse_workloads import ctr_jobs, table_jobs, tier_jobs
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = "qwen2.5-0.5b"
@@ -198,4 +198,5 @@ WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "long": longer_completions,
     "sparse": lambda scale, on_gpu: table_jobs(scale is TOY, on_gpu),
     "sparse-tiers": lambda scale, _: tier_jobs(scale is TOY),
+    "ctr": lambda scale, on_gpu: ctr_jobs(scale is TOY, on_gpu),
 }

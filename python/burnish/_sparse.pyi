@@ -51,16 +51,23 @@ class Table:
 def category_keys(text: NDArray[Any], offsets: NDArray[Any]) -> NDArray[Any]:
     """Returns the key of each string in an Arrow string array, given as its bytes and offsets."""
 
+def crc32_combine(first: int, second: int, second_size: int) -> int: ...
+
 class Examples:
     """A block of examples. A slot is (keys, offsets), with empty offsets if each example has one key."""
 
     day: int
+    # With several ranks a block holds only every `ranks`th of its `all_examples` rows, from the row `first`.
+    first: int
+    all_examples: int
 
     def __init__(
         self, labels: NDArray[Any], numbers: NDArray[Any], slots: Sequence[tuple[NDArray[Any], NDArray[Any]]]
     ) -> None: ...
     def serialize(self) -> tuple[bytes, NDArray[Any]]:
         """Returns the examples as bytes, with the offset of each example and of the end."""
+    def exchange(self, sizes: Sequence[int], first_row: int, world: World) -> list[Examples]:
+        """Returns this rank's shard of every rank's block. The blocks follow each other from `first_row`."""
     @staticmethod
     def deserialize(data: bytes, slots: int, numerics: int) -> Examples: ...
     @property

@@ -14,6 +14,7 @@ from clicks import COLUMNS, as_csv
 
 from burnish import BurnishError, CTRConfig
 from burnish.data import files
+from burnish.ranks.collectives import single_process
 from burnish.sparse import column_types, text
 from burnish.sparse.schema import Schema
 from burnish.sparse.sources import ClickDataset
@@ -24,7 +25,7 @@ def read(data, purpose="train", schema=None, **options):
     config = CTRConfig(**options)
     source, examples = ClickDataset(data, purpose, config), []
     schema = schema or Schema.of(source.summarize(), config)
-    for block in source.blocks(schema):
+    for block in iter(source.reader(schema, single_process())(), None):
         keys, offsets, numbers, count = block.keys, block.offsets, block.numbers, sum(schema.numeric.values())
         bags = (keys[start:end] for start, end in pairwise(offsets))
         for row, label in enumerate(block.labels):

@@ -126,11 +126,19 @@ std::pair<py::bytes, Array<int64_t>> to_bytes(const Examples& examples) {
 
 void bind_data(py::module_& module) {
   module.def("category_keys", &category_keys, "text"_a, "offsets"_a);
+  module.def("crc32_combine", &crc32_combine, "first"_a, "second"_a, "second_size"_a);
+  const auto exchange = [](const Examples& own, const std::vector<int64_t>& sizes, int64_t first_row, const World& world) {
+    return exchange_blocks(own, sizes, first_row, world.all());
+  };
   py::class_<Examples, std::shared_ptr<Examples>>(module, "Examples")
       .def(py::init(&from_columns), "labels"_a, "numbers"_a, "slots"_a)
       .def("serialize", &to_bytes)
       .def_static("deserialize", &deserialize, "data"_a, "slots"_a, "numerics"_a)
+      .def("exchange", exchange, "sizes"_a, "first_row"_a, "world"_a, WithoutGil())
       .def_readwrite("day", &Examples::day)
+      .def_readwrite("first", &Examples::first)
+      .def_property("all_examples", &Examples::all_examples,
+                    [](Examples& shard, int64_t all) { shard.on_other_ranks = all - shard.size(); })
       .def_readonly("labels", &Examples::labels)
       .def_readonly("numbers", &Examples::dense_features)
       .def_readonly("keys", &Examples::keys)

@@ -6,7 +6,7 @@ The delimiter and the header are detected, and the header may be below a title o
 import csv
 import io
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile
 from pathlib import Path
@@ -215,19 +215,20 @@ class CsvFile:
         )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """Yields the rows, except blank ones and the repeated headers of concatenated files."""
-        for text, line in self._blocks():
-            for batch in self._parse(text, line).to_batches():
-                batch = _without_rows(batch, [""] * len(self.columns))
-                if len(batch := _without_rows(batch, self.columns) if len(self.columns) > 1 else batch):
-                    yield batch
+        return (self.batch_of(*block) for block in self.blocks())
 
-    def place(self, row: int) -> str:
-        """Describes where a row of `batches` is in the file, for an error message."""
-        lines = (line for block in self._blocks() for line, _ in self._rows_of(*block))
+    def batch_of(self, text: str, line: int) -> pa.RecordBatch:
+        """Parses a block's rows, except blank ones and the repeated headers of concatenated files."""
+        columns = [cells.combine_chunks() for cells in self._parse(text, line).columns]
+        batch = _without_rows(pa.record_batch(columns, self.columns), [""] * len(self.columns))
+        return _without_rows(batch, self.columns) if len(self.columns) > 1 else batch
+
+    def place(self, row: int, blocks: Iterable[tuple[str, int]] = ()) -> str:
+        """Describes where a row of `blocks`, or else of the whole file, is, for an error message."""
+        lines = (line for block in blocks or self.blocks() for line, _ in self._rows_of(*block))
         return f"{self._path}, line {next(islice(lines, row, None), '?')}"
 
-    def _blocks(self) -> Iterator[tuple[str, int]]:
+    def blocks(self) -> Iterator[tuple[str, int]]:
         """Yields the text below the header in blocks of whole records, each with its first line number."""
         blocks = read_lines(self._path)
         text, line = next(blocks)

@@ -1,7 +1,7 @@
 """Infers whether a column is numeric, because it has decimals, or categorical, as whole numbers are."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -72,25 +72,17 @@ class ColumnTypes:
             )
         return True
 
-    def checked(
-        self, batches: Iterable[pa.RecordBatch], categories: Iterable[str], place: Callable[[int], str]
-    ) -> Iterator[pa.RecordBatch]:
-        """Yields the batches, but raises at a decimal in a column that was inferred to hold ids."""
-        ambiguous = [
-            name for name in categories if name in self._counts and self._counts[name].keys() <= {"whole"}
-        ]
-        first = 0
-        for batch in batches:
-            for name in ambiguous:
-                if _may_have_fraction(cells := batch[name]) and _count(cells)["decimal"]:
-                    row = next(row for row in range(len(cells)) if _count(cells[row : row + 1])["decimal"])
-                    raise BurnishError(
-                        f"{place(first + row)}: {name} is {cells[row].as_py()!r:.40}, but has no decimal "
-                        f"in the first {INSPECTED_ROWS:,} rows, so it may be a number or a category. "
-                        "Name it in numeric_columns, or name the categories in category_columns."
-                    )
-            first += len(batch)
-            yield batch
+    def check(self, batch: pa.RecordBatch, categories: Iterable[str], place: Callable[[int], str]) -> None:
+        """Raises at a decimal in a column that was inferred to hold ids."""
+        for name in categories:
+            is_ambiguous = name in self._counts and self._counts[name].keys() <= {"whole"}
+            if is_ambiguous and _may_have_fraction(cells := batch[name]) and _count(cells)["decimal"]:
+                row = next(row for row in range(len(cells)) if _count(cells[row : row + 1])["decimal"])
+                raise BurnishError(
+                    f"{place(row)}: {name} is {cells[row].as_py()!r:.40}, but has no decimal "
+                    f"in the first {INSPECTED_ROWS:,} rows, so it may be a number or a category. "
+                    "Name it in numeric_columns, or name the categories in category_columns."
+                )
 
 
 def _may_have_fraction(cells: pa.Array) -> bool:

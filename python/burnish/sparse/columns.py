@@ -1,6 +1,6 @@
 """Converts Arrow columns to the engine's examples."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,22 +22,16 @@ class _CellError(Exception):
 
 
 def read_columns(
-    batches: Iterable[pa.RecordBatch],
-    place: Callable[[int], str],
-    schema: Schema,
-    *,
-    labelled: bool,
-    decimal_comma: bool,
-) -> Iterator[_sparse.Examples]:
-    """Converts batches. `place` locates a row for errors. With `decimal_comma`, 1,234 means 1.234."""
-    first = 0
-    for batch in batches:
-        try:
-            if examples := _convert(batch, schema, labelled, decimal_comma):
-                yield examples
-        except _CellError as error:
-            raise BurnishError(f"{place(first + error.args[0])}: {error.args[1]}.") from None
-        first += len(batch)
+    batch: pa.RecordBatch, place: Callable[[int], str], schema: Schema, *, labelled: bool, decimal_comma: bool
+) -> _sparse.Examples | None:
+    """Converts a batch, unless it has no rows.
+
+    `place` locates a row for errors. With `decimal_comma`, 1,234 means 1.234.
+    """
+    try:
+        return _convert(batch, schema, labelled, decimal_comma)
+    except _CellError as error:
+        raise BurnishError(f"{place(error.args[0])}: {error.args[1]}.") from None
 
 
 def _convert(

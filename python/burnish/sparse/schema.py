@@ -89,6 +89,11 @@ class Schema:
             {name: summary.values.get(name, 1) for name in numeric},
         )
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """An example's number of slots, and of numeric values."""
+        return len(self.widths), sum(self.numeric.values())
+
     def needed(self, *, labelled: bool) -> list[str]:
         return [*([self.label] if labelled else []), *filter(None, self.widths), *self.numeric]
 

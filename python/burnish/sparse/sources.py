@@ -4,9 +4,10 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -19,6 +20,8 @@ from burnish.data.files import file_type
 from burnish.data.rows import find_column
 from burnish.errors import BurnishError
 from burnish.notices import notice
+from burnish.ranks.collectives import Ranks, single_process
+from burnish.sparse.blocks import Block, RawBlock, parse_blocks
 from burnish.sparse.column_types import ColumnTypes
 from burnish.sparse.columns import read_columns
 from burnish.sparse.generated import generated_clicks
@@ -29,7 +32,17 @@ Purpose = Literal["train", "evaluate", "predict"]
 GENERATED = "generated"
 _GENERATED_EXAMPLES = {"train": 400_000, "evaluate": 40_000, "predict": 1_000}
 _BATCH_ROWS = 16384
+# One rank decodes a Parquet row group of up to this size. Every rank decodes a larger one, in batches.
+_MAX_UNSPLIT_ROWS = 8 * _BATCH_ROWS
 _SPLITS = {"train": ["train"], "evaluate": ["test", "validation"], "predict": ["test"]}
+
+
+class RawBatch(NamedTuple):
+    """Consecutive rows of a table, which `read` decodes. `place` locates one of them for an error message."""
+
+    content: str | pa.RecordBatch  # As in `RawBlock`.
+    read: Callable[[], pa.RecordBatch]
+    place: Callable[[int], str]
 
 
 class Columnar(Protocol):
@@ -37,27 +50,51 @@ class Columnar(Protocol):
 
     columns: list[str]
 
-    def batches(self) -> Iterable[pa.RecordBatch]: ...
-    def place(self, row: int) -> str: ...
+    def raw_batches(self) -> Iterator[RawBatch]: ...
+
+
+class Csv(CsvFile):
+    def raw_batches(self) -> Iterator[RawBatch]:
+        for block in self.blocks():
+            yield RawBatch(block[0], partial(self.batch_of, *block), partial(self.place, blocks=[block]))
 
 
 class Parquet:
     def __init__(self, file: Path) -> None:
         self._file = file
-        try:
+        with self._reading():
             self.columns = pyarrow.parquet.read_schema(file).names
-        except (pa.ArrowException, OSError) as error:
-            raise BurnishError(f"Cannot read {file}: {error}") from None
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
+    def raw_batches(self) -> Iterator[RawBatch]:
+        with (
+            self._reading(),
+            pyarrow.parquet.ParquetFile(self._file, buffer_size=1 << 20, pre_buffer=False) as file,
+        ):
+            first, groups, rows = 0, [], 0
+            for index in range(file.num_row_groups):
+                groups.append(index)
+                rows += (group := file.metadata.row_group(index)).num_rows
+                if rows < _BATCH_ROWS and index < file.num_row_groups - 1:
+                    continue
+                if rows > _MAX_UNSPLIT_ROWS:
+                    batches = file.iter_batches(_BATCH_ROWS, groups, use_threads=False)
+                    yield from _decoded(batches, self._file, first)
+                elif rows:
+                    content = f"{rows} {_describe(group)}"
+                    yield RawBatch(content, partial(self._read, file, groups), partial(_place, self._file, first))
+                first, groups, rows = first + rows, [], 0
+
+    def _read(self, file: pyarrow.parquet.ParquetFile, groups: list[int]) -> pa.RecordBatch:
+        with self._reading():
+            table = file.read_row_groups(groups, use_threads=False)
+            return pa.record_batch([cells.combine_chunks() for cells in table.columns], table.column_names)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            with pyarrow.parquet.ParquetFile(self._file, buffer_size=1 << 20, pre_buffer=False) as file:
-                yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+            yield
         except (pa.ArrowException, OSError) as error:
             raise BurnishError(f"Cannot read {self._file}: {error}") from None
-
-    def place(self, row: int) -> str:
-        return f"{self._file}, row {row + 1}"
 
 
 class InMemory:
@@ -84,8 +121,25 @@ class InMemory:
                 f"The dataset is not a table of rows: {str(error) or 'it is empty'}."
             ) from None
 
-    def place(self, row: int) -> str:
-        return f"The dataset, row {row + 1}"
+    def raw_batches(self) -> Iterator[RawBatch]:
+        return _decoded(self.batches(), "The dataset", 0)
+
+
+def _describe(group: pyarrow.parquet.RowGroupMetaData) -> str:
+    """Identifies a row group without decoding it, by its columns' sizes and ranges."""
+    columns = [group.column(index) for index in range(group.num_columns)]
+    ranges = [(each.statistics.min_raw, each.statistics.max_raw) for each in columns if each.is_stats_set]
+    return str([[each.total_compressed_size for each in columns], ranges])
+
+
+def _decoded(batches: Iterable[pa.RecordBatch], name: Path | str, first: int) -> Iterator[RawBatch]:
+    for batch in batches:
+        yield RawBatch(batch, partial(batch.slice, 0), partial(_place, name, first))
+        first += len(batch)
+
+
+def _place(name: Path | str, first: int, row: int) -> str:
+    return f"{name}, row {first + row + 1}"
 
 
 class ClickDataset:
@@ -152,30 +206,40 @@ class ClickDataset:
 
     def check(self, schema: Schema) -> None:
         """Reads the first block, so that a dataset that does not fit the model fails before training."""
-        next(self.blocks(schema), None)
+        next(self.blocks(schema, single_process()), None)
 
-    def reader(self, schema: Schema) -> Callable[[], Callable[[], _sparse.Examples | None]]:
-        return lambda: partial(next, self.blocks(schema), None)
+    def reader(self, schema: Schema, ranks: Ranks) -> Callable[[], Callable[[], _sparse.Examples | None]]:
+        return lambda: partial(next, (block.examples for block in self.blocks(schema, ranks)), None)
 
-    def blocks(self, schema: Schema) -> Iterator[_sparse.Examples]:
+    def blocks(self, schema: Schema, ranks: Ranks) -> Iterator[Block]:
+        return parse_blocks(self._raw_blocks(schema), schema, ranks, prefetch=self._config.prefetch)
+
+    def _raw_blocks(self, schema: Schema) -> Iterator[RawBlock]:
         for file, blocks in self._by_file(schema):
             day = day_of(file, self._path) if file and self._purpose == "train" else 0
-            for block in blocks:
-                block.day = day
-                yield block
+            yield from (block._replace(day=day) for block in blocks)
 
-    def _by_file(self, schema: Schema) -> Iterator[tuple[Path | None, Iterator[_sparse.Examples]]]:
+    def _read_columns(self, part: Columnar, schema: Schema) -> Iterator[RawBlock]:
+        names, labelled = _renaming(part, schema.needed(labelled=True)), self._purpose != "predict"
+
+        def parse(raw: RawBatch) -> _sparse.Examples | None:
+            batch = _renamed(raw.read(), names)
+            if self._column_types:
+                self._column_types.check(batch, schema.widths, raw.place)
+            return read_columns(
+                batch, raw.place, schema, labelled=labelled, decimal_comma=_has_decimal_comma(part)
+            )
+
+        return (RawBlock(raw.content, partial(parse, raw)) for raw in part.raw_batches())
+
+    def _by_file(self, schema: Schema) -> Iterator[tuple[Path | None, Iterator[RawBlock]]]:
         labelled = self._purpose != "predict"
         needed, why = schema.needed(labelled=labelled), "which the model needs"
         if not (form := self.text_format):
             spellings = schema.needed(labelled=True)
             for file, part in self._parts(spellings):
                 _summarize_columns(file, _match_case(part.columns, spellings)).require(needed, why)
-                batches = _batches(part, spellings)
-                if self._column_types:
-                    batches = self._column_types.checked(batches, schema.widths, part.place)
-                comma = _has_decimal_comma(part)
-                yield file, read_columns(batches, part.place, schema, labelled=labelled, decimal_comma=comma)
+                yield file, self._read_columns(part, schema)
             return
         columns = []
         if form in ("criteo", "slot_counts"):
@@ -199,7 +263,7 @@ class ClickDataset:
         if not self._config.label_column:
             expected = [*expected, *USUAL_LABELS]
         for file in self._files:
-            yield file, Parquet(file) if self.format == "parquet" else CsvFile(file, expected)
+            yield file, Parquet(file) if self.format == "parquet" else Csv(file, expected)
 
 
 def _has_decimal_comma(part: Columnar) -> bool:
@@ -221,14 +285,18 @@ def _match_case(columns: list[str], spellings: Sequence[str]) -> list[str]:
     return [column if column in spellings else renamed.get(column, column) for column in columns]
 
 
-def _batches(part: Columnar, spellings: Sequence[str]) -> Iterable[pa.RecordBatch]:
-    renamed = dict(zip(part.columns, _match_case(part.columns, spellings), strict=True))
-    if list(renamed) == list(renamed.values()):
-        return part.batches()
-    return (
-        batch.rename_columns([renamed.get(name, name) for name in batch.schema.names])
-        for batch in part.batches()
-    )
+def _renaming(part: Columnar, spellings: Sequence[str]) -> dict[str, str]:
+    pairs = zip(part.columns, _match_case(part.columns, spellings), strict=True)
+    return {column: name for column, name in pairs if column != name}
+
+
+def _renamed(batch: pa.RecordBatch, names: dict[str, str]) -> pa.RecordBatch:
+    return batch.rename_columns([names.get(name, name) for name in batch.schema.names]) if names else batch
+
+
+def _batches(part: Columnar, spellings: Sequence[str]) -> Iterator[pa.RecordBatch]:
+    names = _renaming(part, spellings)
+    return (_renamed(raw.read(), names) for raw in part.raw_batches())
 
 
 def is_generated(data: Any) -> bool:

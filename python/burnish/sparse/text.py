@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from burnish import _sparse
 from burnish.data.files import read_lines
 from burnish.errors import BurnishError
+from burnish.sparse.blocks import RawBlock
 from burnish.sparse.schema import DataSummary, Schema
 
 _INSPECTED_BYTES = 16 << 20
@@ -96,10 +98,10 @@ def _counts(words: list[str]) -> list[int]:
 
 def read_text(
     file: Path, form: str, columns: list[str], schema: Schema, *, labelled: bool, refuses_others: bool
-) -> Iterator[_sparse.Examples]:
+) -> Iterator[RawBlock]:
     numeric = list(schema.numeric.items())
     parser = _sparse.TextParser(
         form, columns, schema.label, list(schema.widths), numeric, labelled, refuses_others
     )
     for block, line in read_lines(file):
-        yield parser.parse(block, str(file), line)
+        yield RawBlock(block, partial(parser.parse, block, str(file), line))

@@ -137,7 +137,7 @@ class CTRTrainer:
             source = self._eval if eval_dataset is None else self._source(eval_dataset, "evaluate")
             if source is None:
                 raise BurnishError("There is nothing to evaluate on. Give an eval_dataset_name.")
-            scores = self._loaded().evaluate(source.reader(self._record.schema))
+            scores = self._loaded().evaluate(source.reader(self._record.schema, self._ranks))
             metrics = {f"eval_{name}": value for name, value in scores.items()} | self._engine.table.report()
             return self._log(metrics)
 
@@ -146,7 +146,7 @@ class CTRTrainer:
         pieces: list[torch.Tensor] = []
         with self._ranks.propagate_errors():
             self._loaded().predict(
-                self._source(dataset, "predict").reader(self._record.schema), pieces.append
+                self._source(dataset, "predict").reader(self._record.schema, self._ranks), pieces.append
             )
         return torch.cat(pieces)
 
@@ -162,7 +162,7 @@ class CTRTrainer:
                 if output:
                     output.writelines(f"{next(rows)},{value:.7g}\n" for value in probabilities.tolist())
 
-            self._loaded().predict(self._source(dataset, "predict").reader(self._record.schema), add)
+            self._loaded().predict(self._source(dataset, "predict").reader(self._record.schema, self._ranks), add)
 
     def save_model(self, output_dir: Folder | None = None) -> Path:
         """Writes a checkpoint in the folder, which can then be a `model_name_or_path`.
@@ -261,7 +261,7 @@ class CTRTrainer:
         )
         if earlier and checkpoint:
             record.check_resuming(earlier, checkpoint)
-        data = TrainingData(source, schema, self.args.seed if shuffle_rows is None else None)
+        data = TrainingData(source, schema, self.args.seed if shuffle_rows is None else None, self._ranks)
         if (
             earlier
             and not earlier.was_trained_on(data, self.args.dataset_name)

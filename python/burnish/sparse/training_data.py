@@ -2,27 +2,22 @@
 
 import math
 import random
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, count, groupby, islice
-from typing import Any
-
-from numpy.typing import NDArray
 
 from burnish import _sparse
 from burnish.configs.ctr import SHUFFLE_BUFFER_ROWS
 from burnish.data.cache import RecordFile
+from burnish.ranks.collectives import Ranks
+from burnish.sparse.blocks import Block
 from burnish.sparse.schema import Schema
 from burnish.sparse.sources import ClickDataset
 
 # A checkpoint's position in the data depends on these.
 _CHUNK_ROWS = 256
 _GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
-
-# This is a block of examples, its serialised bytes, and the offset of each example in those.
-_Block = tuple[_sparse.Examples, bytes, NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -33,8 +28,37 @@ class Fingerprint:
     crc32: int = 0
     is_whole: bool = False  # The dataset ends after these rows.
 
-    def extended(self, data: bytes, rows: int) -> "Fingerprint":
-        return Fingerprint(self.rows + rows, zlib.crc32(data, self.crc32))
+    def extended(self, block: Block, rows: int) -> "Fingerprint":
+        return Fingerprint(self.rows + rows, _sparse.crc32_combine(self.crc32, *block.checksum(rows)))
+
+
+class _Day:
+    """This rank's shard of a day's rows, in a temporary file.
+
+    A chunk covers a fixed number of the day's rows, regardless of the ranks and of where the blocks end.
+    """
+
+    def __init__(self, blocks: Iterable[Block], ranks: int) -> None:
+        self._chunks, self._ranks, self._rows, rest = RecordFile(), ranks, 0, b""
+        for block in blocks:
+            (data, offsets), first, start = block.serialized, block.examples.first, 0
+            if not self._rows:
+                self._day, self._first = block.examples.day, first
+            for rows in range(_CHUNK_ROWS - self._rows % _CHUNK_ROWS, block.rows + 1, _CHUNK_ROWS):
+                end = offsets[len(range(first, rows, ranks))]
+                self._chunks.append(rest + data[start:end])
+                rest, start = b"", end
+            rest += data[start:]
+            self._rows += block.rows
+        if self._rows % _CHUNK_ROWS:
+            self._chunks.append(rest)
+
+    def scattered(self, schema: Schema, seed: int | None) -> Iterator[_sparse.Examples]:
+        for index in _strided_order(len(self._chunks), seed):
+            chunk, start = _sparse.Examples.deserialize(self._chunks[index], *schema.shape), index * _CHUNK_ROWS
+            chunk.day, chunk.first = self._day, (self._first - start) % self._ranks
+            chunk.all_examples = min(_CHUNK_ROWS, self._rows - start)
+            yield chunk
 
 
 class TrainingData:
@@ -43,10 +67,10 @@ class TrainingData:
     The engine then shuffles a buffer of those chunks, so even sorted rows are evenly mixed.
     """
 
-    def __init__(self, source: ClickDataset, schema: Schema, seed: int | None) -> None:
-        self._source, self._schema, self._seed = source, schema, seed
+    def __init__(self, source: ClickDataset, schema: Schema, seed: int | None, ranks: Ranks) -> None:
+        self._source, self._schema, self._seed, self._ranks = source, schema, seed, ranks
         self.fingerprint = Fingerprint()  # This covers all the rows read so far.
-        self._only_day: list[tuple[int, RecordFile]] = []
+        self._only_day: list[_Day] = []
         self._first_epoch: Iterator[_sparse.Examples] | None = None
         # The first day is read now, on the main thread, where Ctrl-C can interrupt it.
         if seed is not None:
@@ -56,19 +80,18 @@ class TrainingData:
     def reader(self) -> Callable[[], _sparse.Examples | None]:
         """Starts an epoch."""
         blocks, self._first_epoch = self._first_epoch or self._shuffled(), None
-        return partial(next, (block for block, _, _ in self._read()) if self._seed is None else blocks, None)
+        return partial(next, (block.examples for block in self._read()) if self._seed is None else blocks, None)
 
     def matches(self, earlier: Fingerprint) -> bool:
         """Whether the dataset has the examples that an earlier run read."""
         if self.fingerprint == earlier:
             return True
         found = Fingerprint()
-        for block in self._source.blocks(self._schema):
-            data, offsets = block.serialize()
-            rows = min(len(offsets) - 1, earlier.rows - found.rows)
-            if earlier.is_whole and rows < len(offsets) - 1:
+        for block in self._source.blocks(self._schema, self._ranks):
+            rows = min(block.rows, earlier.rows - found.rows)
+            if earlier.is_whole and rows < block.rows:
                 return False
-            found = found.extended(data[: offsets[rows]], rows)
+            found = found.extended(block, rows)
             if found.rows == earlier.rows and not earlier.is_whole:
                 break
         if is_same := (found.rows, found.crc32) == (earlier.rows, earlier.crc32):
@@ -78,42 +101,23 @@ class TrainingData:
     def _update_fingerprint(self, found: Fingerprint) -> None:
         self.fingerprint = max(self.fingerprint, found, key=lambda each: (each.is_whole, each.rows))
 
-    def _read(self) -> Iterator[_Block]:
+    def _read(self) -> Iterator[Block]:
         found = Fingerprint()
-        for block in self._source.blocks(self._schema):
-            data, offsets = block.serialize()
-            self._update_fingerprint(found := found.extended(data, len(offsets) - 1))
-            yield block, data, offsets
+        for block in self._source.blocks(self._schema, self._ranks):
+            self._update_fingerprint(found := found.extended(block, block.rows))
+            yield block
         self._update_fingerprint(Fingerprint(found.rows, found.crc32, is_whole=True))
 
     def _shuffled(self) -> Iterator[_sparse.Examples]:
-        slots, numerics = len(self._schema.widths), sum(self._schema.numeric.values())
-        for day, chunks in self._only_day or self._days():
-            for index in _strided_order(len(chunks), self._seed):
-                block = _sparse.Examples.deserialize(chunks[index], slots, numerics)
-                block.day = day
-                yield block
+        for day in self._only_day or self._days():
+            yield from day.scattered(self._schema, self._seed)
 
-    def _days(self) -> Iterator[tuple[int, RecordFile]]:
-        for day, blocks in groupby(self._read(), lambda block: block[0].day):
-            chunks = _in_chunks(blocks)
+    def _days(self) -> Iterator[_Day]:
+        for _, blocks in groupby(self._read(), lambda block: block.examples.day):
+            day = _Day(blocks, self._ranks.launch.size)
             if self._source.is_one_day:
-                self._only_day = [(day, chunks)]
-            yield day, chunks
-
-
-def _in_chunks(blocks: Iterable[_Block]) -> RecordFile:
-    """Stores the examples in chunks of a fixed number of rows, regardless of where the blocks end."""
-    chunks, rest, rows = RecordFile(), b"", 0
-    for _, data, offsets in blocks:
-        start = 0
-        for end in offsets[_CHUNK_ROWS - rows % _CHUNK_ROWS :: _CHUNK_ROWS].tolist():
-            chunks.append(rest + data[start:end])
-            rest, start = b"", end
-        rest, rows = rest + data[start:], rows + len(offsets) - 1
-    if rest:
-        chunks.append(rest)
-    return chunks
+                self._only_day = [day]
+            yield day
 
 
 def _strided_order(size: int, seed: int | None) -> Iterable[int]:

@@ -82,6 +82,18 @@ void route_group(const std::vector<LookupRequest::Part*>& parts, const SlotGroup
   }
 }
 
+/// `index_add_` on a CPU, where ATen's dispatches a kernel for each row.
+void add_rows(const Tensor& total, const Tensor& index, const Tensor& terms) {
+  const int64_t size = terms.size(1);
+  float* const totals = data_of<float>(total);
+  const float* term = data_of<float>(terms);
+  for (const int32_t row : std::span(data_of<int32_t>(index), index.numel())) {
+    float* const sum = totals + row * size;
+    for (int64_t i = 0; i < size; ++i) sum[i] += term[i];
+    term += size;
+  }
+}
+
 }  // namespace
 
 void route_requests(const LookupRequests& requests, const std::vector<SlotGroup>& groups,
@@ -100,7 +112,16 @@ void route_requests(const LookupRequests& requests, const std::vector<SlotGroup>
   }
 }
 
-Tensor send_values(const AllToAllPlan& route, const Tensor& values, const Group& ranks) {
+Tensor send_values(const AllToAllPlan& route, const Tensor& source, const Tensor& row_indices,
+                   const Operators& operators, const Group& ranks) {
+  // Pooling bags of one key is a gather, and is several times faster than `index_select` on strided rows.
+  const Bags keys{.examples = route.index.numel(),
+                  .values = source.size(1),
+                  .columns = route.index.new_zeros({1}),
+                  .index = route.index,
+                  .starts = {0, row_indices.numel()}};
+  const Tensor values = source.new_empty({keys.examples, keys.values});
+  operators.pool(keys, source, row_indices, values);
   return all_to_all(values, route.received, route.sent, ranks, "exchanging a table's rows");
 }
 
@@ -108,6 +129,10 @@ Tensor send_sums(const AllToAllPlan& route, const Tensor& sums, int64_t local_ke
   const Tensor terms = all_to_all(sums.index_select(0, route.order), route.sent, route.received, ranks,
                                   "exchanging a table's gradients");
   Tensor total = sums.new_zeros({local_keys, sums.size(1)});
+  if (total.is_cpu()) {
+    add_rows(total, route.index, terms);
+    return total;
+  }
   // No rank sends a key twice, so adding one rank at a time is deterministic even with a GPU's atomic
   // additions.
   int64_t first = 0;

@@ -16,9 +16,10 @@ inline int64_t owner_of(int64_t slot, uint64_t key, int64_t ranks) {
 /// the keys that any rank needs from this one.
 void route_requests(const LookupRequests& requests, const std::vector<SlotGroup>& groups, const Group& ranks);
 
-/// Sends the `values` of the received keys back to the ranks that asked for them. Returns the values of this
-/// rank's batch, in `AllToAllPlan::order`.
-Tensor send_values(const AllToAllPlan& route, const Tensor& values, const Group& ranks);
+/// Sends the received keys' values back to the ranks that asked for them. A local key's values are
+/// `source[row_indices[key]]`. Returns the values of this rank's batch, in `AllToAllPlan::order`.
+Tensor send_values(const AllToAllPlan& route, const Tensor& source, const Tensor& row_indices,
+                   const Operators& operators, const Group& ranks);
 
 /// Sends the gradient `sums` of this rank's batch to the keys' owners. Returns the totals for the
 /// `local_keys` keys that this rank owns, added in rank order.

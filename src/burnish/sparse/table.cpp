@@ -40,8 +40,7 @@ Tensor Table::look_up(const std::shared_ptr<LookupRequest>& request, bool traini
     Tensor values = values_of(working_set.parts[group].rows, groups_[group].layout);
     Tensor row_indices = working_set.parts[group].row_indices[working_set.index_of(*request)];
     if (world_.size() > 1) {
-      values = values.index_select(0, row_indices.index_select(0, part.route.index));
-      values = send_values(part.route, values, world_.all());
+      values = send_values(part.route, values, row_indices, operators_, world_.all());
       row_indices = part.route.row_indices;
     }
     operators_.pool(part.bags, values, row_indices, output);

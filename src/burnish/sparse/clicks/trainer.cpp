@@ -123,8 +123,7 @@ Metrics ClickTrainer::totals() const {
 ClickDataLoader ClickTrainer::make_loader(const ClickDataset& dataset, bool training) const {
   const World& world = table_.world();
   const int64_t batch = options_.per_device_train_batch_size;
-  DataLoaderOptions options{options_.per_device_eval_batch_size.value_or(batch) * world.size(), world.rank(),
-                            world.size()};
+  DataLoaderOptions options{options_.per_device_eval_batch_size.value_or(batch) * world.size(), world.size()};
   if (!training) return {dataset, options};
   options.batch = batch * world.size();
   options.epochs = options_.max_steps > 0 ? INT64_MAX : options_.num_train_epochs;
@@ -154,8 +153,13 @@ Metrics ClickTrainer::evaluate(const ClickDataset& dataset) {
 }
 
 void ClickTrainer::predict(const ClickDataset& dataset, const std::function<void(const Tensor&)>& take) {
-  for_each_prediction(dataset, [&](const Tensor& logits, const ClickBatch& /*batch*/) {
-    take(at::cat(table_.world().all().gather(logits.sigmoid().cpu(), "gathering predictions")));
+  for_each_prediction(dataset, [&](const Tensor& logits, const ClickBatch& batch) {
+    const std::vector<Tensor> shards = table_.world().all().gather(logits.sigmoid().cpu(), "gathering predictions");
+    // Row i of the dataset is on rank i % ranks, and every batch starts with a row of rank 0.
+    const Tensor all = at::empty({batch.all_examples}, at::kFloat);
+    for (int64_t rank = 0; rank < std::ssize(shards); ++rank)
+      all.slice(0, rank, batch.all_examples, std::ssize(shards)).copy_(shards[rank]);
+    take(all);
   });
 }
 

@@ -1,4 +1,5 @@
 #include <rocksdb/db.h>
+#include <rocksdb/file_system.h>
 #include <rocksdb/filter_policy.h>
 #include <rocksdb/sst_file_writer.h>
 #include <rocksdb/table.h>
@@ -57,7 +58,52 @@ class SilentLogger : public rocksdb::Logger {
   void Logv(rocksdb::InfoLogLevel /*level*/, const char* /*format*/, va_list /*arguments*/) override {}
 };
 
-rocksdb::Options scratch_options() {
+/// Never waits for data to reach the disk, because the files do not outlive the process. Most of them are
+/// merged and deleted before the system writes them back.
+class UnsyncedFileSystem : public rocksdb::FileSystemWrapper {
+ public:
+  UnsyncedFileSystem() : FileSystemWrapper(Default()) {}
+
+  const char* Name() const override { return "UnsyncedFileSystem"; }
+
+  rocksdb::IOStatus NewWritableFile(const std::string& path, const rocksdb::FileOptions& options,
+                                    std::unique_ptr<rocksdb::FSWritableFile>* file,
+                                    rocksdb::IODebugContext* debug) override {
+    rocksdb::IOStatus status = target()->NewWritableFile(path, options, file, debug);
+    if (status.ok()) *file = std::make_unique<File>(std::move(*file));
+    return status;
+  }
+
+  /// RocksDB reopens an ingested file only to sync it, and skips that if it is not supported.
+  rocksdb::IOStatus ReopenWritableFile(const std::string& /*path*/, const rocksdb::FileOptions& /*options*/,
+                                       std::unique_ptr<rocksdb::FSWritableFile>* /*file*/,
+                                       rocksdb::IODebugContext* /*debug*/) override {
+    return rocksdb::IOStatus::NotSupported();
+  }
+
+  rocksdb::IOStatus NewDirectory(const std::string& /*path*/, const rocksdb::IOOptions& /*options*/,
+                                 std::unique_ptr<rocksdb::FSDirectory>* directory,
+                                 rocksdb::IODebugContext* /*debug*/) override {
+    *directory = std::make_unique<Directory>();
+    return {};
+  }
+
+ private:
+  struct File : rocksdb::FSWritableFileOwnerWrapper {
+    using FSWritableFileOwnerWrapper::FSWritableFileOwnerWrapper;
+    rocksdb::IOStatus Sync(const rocksdb::IOOptions& /*options*/, rocksdb::IODebugContext* /*debug*/) override {
+      return {};
+    }
+  };
+
+  struct Directory : rocksdb::FSDirectory {
+    rocksdb::IOStatus Fsync(const rocksdb::IOOptions& /*options*/, rocksdb::IODebugContext* /*debug*/) override {
+      return {};
+    }
+  };
+};
+
+rocksdb::Options scratch_options(rocksdb::Env* environment) {
   rocksdb::BlockBasedTableOptions files;
   // The hash tables in RAM are the cache. A block is read for one row, so it is small.
   files.no_block_cache = true;
@@ -69,6 +115,7 @@ rocksdb::Options scratch_options() {
 
   rocksdb::Options options;
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(files));
+  options.env = environment;
   options.create_if_missing = true;
   options.info_log = std::make_shared<SilentLogger>();
   options.compression = rocksdb::kNoCompression;
@@ -224,7 +271,8 @@ class RocksDisk : public Disk {
   }
 
   ScratchFolder folder_;
-  rocksdb::Options options_ = scratch_options();
+  std::unique_ptr<rocksdb::Env> environment_ = rocksdb::NewCompositeEnv(std::make_shared<UnsyncedFileSystem>());
+  rocksdb::Options options_ = scratch_options(environment_.get());
   std::vector<Layout> layouts_;
   std::unique_ptr<rocksdb::DB> database_;
   bool is_empty_ = true;

@@ -29,11 +29,17 @@ def json_object(text: str) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
+def questions_in(file: str) -> tuple[str, ...]:
+    return tuple(json.loads(line)["question"] for line in Path(file).read_text().splitlines())
+
+
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     add, names = parser.add_argument, ", ".join(workloads.WORKLOADS)
     add("workloads", nargs="*", metavar="workload", help=f"any of {names} (default: all)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="float32 on a CPU, bfloat16 on a GPU")
+    add("--bf16", action="store_true", help="bfloat16 on a CPU too, for the training workloads and head")
+    add("--questions", type=questions_in, metavar="FILE", help="for grpo-natural: JSON lines, such as GSM8K's")
     add("--steps", type=positive, help="timed steps (default: 3, but 9 for products, 1 for scale and long)")
     add("--json", type=Path, metavar="FILE", help="also write every figure here, after each side")
     add("--only", choices=("ours", "peers"), help="skip the other sides")
@@ -51,6 +57,9 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
 def plan(workload: str, arguments: argparse.Namespace, scratch: Path, best: dict[str, str]) -> list[Job]:
     on_gpu = arguments.device == "cuda"
     scale = workloads.TOY if arguments.toy else workloads.GPU if on_gpu else workloads.CPU
+    if arguments.questions and scale.natural.questions:
+        chosen = arguments.questions[: len(scale.natural.lengths)]
+        scale = replace(scale, natural=replace(scale.natural, questions=chosen))
     return [
         replace(
             job,
@@ -59,6 +68,7 @@ def plan(workload: str, arguments: argparse.Namespace, scratch: Path, best: dict
             environment=(best if job.is_peer else {}) | job.environment,
             steps=arguments.steps or job.steps,
             device=arguments.device,
+            bf16=on_gpu or arguments.bf16,
             scratch=scratch,
         )
         for job in workloads.WORKLOADS[workload](scale, on_gpu)
@@ -74,7 +84,7 @@ def main(words: Sequence[str] | None = None) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         best = peers.best_environment(Path(scratch)) if arguments.device == "cpu" else {}
         machine = processes.call_in_subprocess(
-            "meters.describe_machine", arguments.device, side, environment=best
+            "meters.describe_machine", arguments.device, side, arguments.bf16, environment=best
         )
         for workload in arguments.workloads or workloads.WORKLOADS:
             outcomes, earlier = [], rows

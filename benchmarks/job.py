@@ -18,6 +18,10 @@ class Size:
     new_tokens: int = 0  # in each of them
     max_length: int | None = None
     micro_batch: int = 1  # rows in each micro-batch of a peer; the engine plans its own
+    lora_rank: int = 0  # on all linear layers; 0 trains every weight
+    stops_early: bool = False  # whether completions may end before `new_tokens`
+    median_new_tokens: int = 0  # if so, for random weights: their median length
+    questions: tuple[str, ...] = ()  # if given, the prompts, whatever their lengths
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class Job:
     steps: int = 3
     warm_up_steps: int = 1
     device: str = "cpu"
+    bf16: bool = False
     scratch: Path = Path()  # shared by a run's jobs
 
     @property
@@ -53,7 +58,13 @@ class Measurement:
     generated_tokens: int | None = None
     start_bytes: int = 0  # held before the model was loaded: the interpreter and its libraries
     note: str = ""
+    is_uneven: bool = False  # whether steps differ in their tokens, so that all figures are means
 
     @property
     def seconds(self) -> float:
-        return statistics.median(self.step_seconds)
+        return statistics.mean(self.step_seconds) if self.is_uneven else statistics.median(self.step_seconds)
+
+    @property
+    def cost(self) -> float:
+        """What two sides are compared by: the seconds of a step, or of a generated token if steps are uneven."""
+        return self.seconds / (self.generated_tokens or 1) if self.is_uneven else self.seconds

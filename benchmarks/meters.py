@@ -76,14 +76,14 @@ def sampling_anonymous_memory() -> Iterator[list[int]]:
         ended.set()
 
 
-def gemm_rate(device: str, side: int) -> float:
+def gemm_rate(device: str, side: int, bf16: bool) -> float:
     """FLOP/s of the fastest of PyTorch's libraries on square matrices."""
     matrix = torch.randn(side, side, device=device)
-    operands = [matrix, matrix.to_mkldnn()] if device == "cpu" else [matrix.bfloat16()]
+    operands = [matrix, matrix.to_mkldnn()] if device == "cpu" and not bf16 else [matrix.bfloat16()]
     products = [partial(torch.nn.functional.linear, operand, operand) for operand in operands]
     return 2 * side**3 / min(time_call(product, device) for product in products for _ in range(10))
 
 
-def describe_machine(device: str, gemm_side: int) -> dict[str, Any]:
+def describe_machine(device: str, gemm_side: int, bf16: bool) -> dict[str, Any]:
     name = torch.cpu.get_capabilities()["cpu_name"] if device == "cpu" else torch.cuda.get_device_name()
-    return {"name": name, "threads": torch.get_num_threads(), "gemm_rate": gemm_rate(device, gemm_side)}
+    return {"name": name, "threads": torch.get_num_threads(), "gemm_rate": gemm_rate(device, gemm_side, bf16)}

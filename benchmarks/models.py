@@ -16,6 +16,7 @@ _FIELDS = (
 SHAPES = {
     "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2),
     "qwen2.5-1.5b": ("qwen2", 151936, 1536, 8960, 28, 12, 2),
+    "qwen2.5-7b": ("qwen2", 152064, 3584, 18944, 28, 28, 4),
     "small": ("llama", 1024, 128, 384, 4, 2, 1),
     "toy": ("llama", 256, 64, 96, 2, 2, 1),
 }
@@ -27,7 +28,7 @@ _CHAT_TEMPLATE = (
 
 
 def compute_dtype(job: Job) -> torch.dtype:
-    return torch.float32 if job.device == "cpu" else torch.bfloat16
+    return torch.bfloat16 if job.bf16 else torch.float32
 
 
 def read_config(job: Job) -> Any:
@@ -37,7 +38,7 @@ def read_config(job: Job) -> Any:
     values |= zip(("pad_token_id", "bos_token_id", "eos_token_id"), range(len(_SPECIAL)), strict=True)
     return transformers.AutoConfig.for_model(
         **values,
-        tie_word_embeddings=True,
+        tie_word_embeddings=job.size.model != "qwen2.5-7b",
         max_position_embeddings=32768,
     )
 
@@ -65,16 +66,19 @@ def layer_shapes(config: Any) -> list[tuple[int, int]]:
     return [(width + 2 * key_width, width), (width, width), (2 * inner, width), (width, inner)]
 
 
-def needed_flops(job: Job, passes: int) -> float:
+def needed_flops(job: Job, passes: int, tokens: tuple[float, float] | None = None) -> float:
     """The FLOPs of the weight GEMMs that a step needs at least, which are the same for every side.
 
-    A prompt counts once and skips the head. `passes` counts 1 for a forward pass and 2 for a backward pass.
+    A prompt counts once and skips the head. `passes` counts 1 for a forward pass and 2 for a backward pass,
+    or 1 if the weights are frozen. `tokens` are the prompts' and the completions', if the size does not fix them.
     """
     config, size = read_config(job), job.size
     body = config.num_hidden_layers * sum(rows * columns for rows, columns in layer_shapes(config))
     head = config.hidden_size * config.vocab_size
-    prompt_tokens = sum(min(length, size.max_length or length) for length in size.lengths)
-    new_tokens = len(size.lengths) * size.samples * size.new_tokens
+    prompt_tokens, new_tokens = tokens or (
+        sum(min(length, size.max_length or length) for length in size.lengths),
+        len(size.lengths) * size.samples * size.new_tokens,
+    )
     return float(2 * passes * (body * (prompt_tokens + new_tokens) + head * (new_tokens or prompt_tokens)))
 
 

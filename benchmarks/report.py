@@ -58,11 +58,13 @@ def _rates(measured: Measurement, gemm_rate: float) -> dict[str, float]:
 
 def _ratios(measured: Measurement, first: Measurement) -> dict[str, float | None]:
     memory = measured.peak_bytes / first.peak_bytes if first.peak_bytes else None
-    return {"time_ratio": measured.seconds / first.seconds, "memory_ratio": memory}
+    return {"time_ratio": measured.cost / first.cost, "memory_ratio": memory}
 
 
 def _notes(outcome: Outcome, measured: Measurement, first: Measurement | None) -> list[str]:
     job, notes = outcome.job, [measured.note]
+    if measured.is_uneven:
+        return [*notes, "the time ratio is for each generated token"]
     if isinstance(budget := job.options.get("memory_budget"), int):
         # A budget is for the engine's tensors, so the interpreter and its libraries are outside it.
         used = measured.peak_bytes - measured.start_bytes

@@ -17,6 +17,16 @@ _SENTENCES = (
     "How many {things} are left if the {name} sells {few} in every {many}?",
 )
 
+# Whole problems, which a real model answers at lengths of its own choosing.
+QUESTIONS = (
+    "A baker makes 48 rolls each morning and sells them in bags of 6. Each bag costs 4 dollars. She spends 11 "
+    "dollars a day on flour. How many dollars does she keep after five days?",
+    "A train travels 90 miles in the first two hours and half as far in the third. How far does it go in all?",
+    "Omar has 3 times as many stamps as Lena, and Lena has 14 fewer than Pia. Pia has 40 stamps. If Omar gives "
+    "a third of his stamps to Lena, how many does she have?",
+    "A tank holds 600 litres. One pipe adds 25 litres a minute and a leak loses 5. How long does it take to fill?",
+)
+
 
 def words() -> list[str]:
     """Every word and punctuation mark that the texts can contain."""
@@ -32,6 +42,8 @@ class RowGenerator:
         self._random = random.Random(0)
 
     def prompts(self, size: Size) -> list[dict[str, Any]]:
+        if size.questions:
+            return [{"prompt": [{"role": "user", "content": question}]} for question in size.questions]
         return [{"prompt": self._chat(["user"], length)} for length in size.lengths]
 
     def chats(self, size: Size) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+import math
 import random
 import statistics
 from collections.abc import Callable
@@ -9,12 +10,15 @@ from dataclasses import replace
 from typing import Any
 
 import datasets
+import peft
 import torch
 import transformers
 
 from benchmarks import meters, models
 from benchmarks.job import GIB, Job, Measurement, Size
 from benchmarks.texts import RowGenerator
+
+LORA_BETA = 0.04
 
 
 class StepClock(transformers.TrainerCallback):
@@ -35,42 +39,65 @@ class StepClock(transformers.TrainerCallback):
 
 def grpo(job: Job) -> Measurement:
     size, draws = job.size, random.Random(0)
-    lengths: list[int] = []
+    generated: list[int] = []
 
     def random_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        lengths.extend(map(len, completion_ids))
+        generated.append(sum(map(len, completion_ids)))
         return [draws.random() for _ in completion_ids]
 
-    # The sides sample different tokens, so their work is equal only if no completion stops early.
-    impossible_ids = [models.read_config(job).vocab_size]
     options: dict[str, Any] = {
         "shuffle_dataset": False,
         "num_generations": size.samples,
         "max_completion_length": size.new_tokens,
+        "beta": LORA_BETA if size.lora_rank else 0.0,
     }
-    if job.is_peer:
-        ignoring_eos = {"ignore_eos": True, "stop_token_ids": []}
+    stop_ids = _stop_ids(job)
+    # No token has the id that is past the vocabulary.
+    peer_stop_ids = stop_ids or [models.read_config(job).vocab_size]
+    if job.is_peer and stop_ids is not None:
         options["generation_kwargs"] = (
-            ignoring_eos if job.options.get("use_vllm") else {"eos_token_id": impossible_ids}
+            {"ignore_eos": True, "stop_token_ids": stop_ids}
+            if job.options.get("use_vllm")
+            else {"eos_token_id": peer_stop_ids}
         )
-    run = Run(
-        job,
-        "GRPO",
-        RowGenerator.prompts,
-        len(size.lengths) * size.samples,
-        options,
-        reward_funcs=random_reward,
+    completions = len(size.lengths) * size.samples
+    run = Run(job, "GRPO", RowGenerator.prompts, completions, options, reward_funcs=random_reward)
+    if stop_ids is not None and job.is_peer:
+        run.trainer.eos_token_ids = peer_stop_ids
+    elif stop_ids is not None:
+        run.trainer._data.stop_token_ids = run.trainer._changes.engine_options["stop_token_ids"] = stop_ids
+
+    # With LoRA the reference's pass takes the place of the weight gradients.
+    measured = run.measure(passes=3)
+    new_tokens = round(statistics.mean(generated[job.warm_up_steps :]))
+    if not size.stops_early:
+        return replace(measured, generated_tokens=new_tokens)
+    prompt_tokens = round((measured.tokens - statistics.mean(generated)) / size.samples)
+    return replace(
+        measured,
+        tokens=prompt_tokens * size.samples + new_tokens,
+        generated_tokens=new_tokens,
+        flops=models.needed_flops(job, 3, (prompt_tokens, new_tokens)),
+        is_uneven=True,
     )
-    if job.is_peer:
-        run.trainer.eos_token_ids = impossible_ids
-    else:
-        run.trainer._data.stop_token_ids = run.trainer._changes.engine_options["stop_token_ids"] = []
-    return replace(run.measure(passes=3), generated_tokens=sum(lengths) // job.all_steps)
+
+
+def _stop_ids(job: Job) -> list[int] | None:
+    """The tokens that end a completion, or None for the model's own."""
+    size = job.size
+    if not size.stops_early:
+        # The sides sample different tokens, so their work is equal only if no completion stops early.
+        return []
+    if not size.median_new_tokens:
+        return None
+    # Random weights sample almost uniformly, so a share of the vocabulary gives geometric lengths.
+    vocabulary = models.read_config(job).vocab_size
+    return list(range(vocabulary - round(vocabulary * math.log(2) / size.median_new_tokens), vocabulary))
 
 
 def sft(job: Job) -> Measurement:
-    options = {"max_length": job.size.max_length}
-    return Run(job, "SFT", RowGenerator.chats, len(job.size.lengths), options).measure(passes=3)
+    run = Run(job, "SFT", RowGenerator.chats, len(job.size.lengths), {"max_length": job.size.max_length})
+    return run.measure(passes=2 if job.size.lora_rank else 3)
 
 
 def dpo(job: Job) -> Measurement:
@@ -94,6 +121,13 @@ class Run:
         config_class, trainer_class = getattr(library, f"{kind}Config"), getattr(library, f"{kind}Trainer")
         name, tokenizer = models.locate(job)
         rows = datasets.Dataset.from_list(write(RowGenerator(tokenizer), job.size) * job.all_steps)
+        if job.size.lora_rank:
+            arguments["peft_config"] = peft.LoraConfig(
+                r=job.size.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
+            )
+            # A frozen base needs no float32 copy.
+            if job.is_peer and job.bf16:
+                options = options | {"model_init_kwargs": {"dtype": "bfloat16"}}
         self._job, self._clock = job, StepClock(job.device)
         self._start_bytes = meters.reset_peak(job.device)
         self.trainer = trainer_class(
@@ -163,7 +197,7 @@ def _common_options(job: Job, batch: int) -> dict[str, Any]:
         "gradient_accumulation_steps": batch // micro_batch,
         "train_sampling_strategy": "sequential",
         "use_cpu": job.device == "cpu",
-        "bf16": job.device != "cpu",
+        "bf16": job.bf16,
         "optim": "adamw_torch_fused",
         "logging_steps": 1,
         "save_strategy": "no",

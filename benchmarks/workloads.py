@@ -8,7 +8,9 @@ from typing import Any
 from benchmarks.job import GIB, Job, Size
 from benchmarks.peers import KEEP_FREED_MEMORY
 from benchmarks.sparse_workloads import ctr_jobs, table_jobs, tier_jobs
+from benchmarks.texts import QUESTIONS
 
+LORA_RANK = 16
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = "qwen2.5-0.5b"
 
@@ -18,6 +20,7 @@ class Scale:
     """The sizes for one kind of machine."""
 
     grpo: Size
+    natural: Size
     sft: Size
     dpo: Size
     head: Size
@@ -27,10 +30,12 @@ class Scale:
     memory_budget: int
     head_chunk_tokens: int  # what the memory plan chooses when memory is plentiful
     larger_model: str | None = None
+    larger_lora_model: str | None = None
 
 
 CPU = Scale(
     grpo=Size(SMOL, (100,) * 4, samples=8, new_tokens=64, micro_batch=4),
+    natural=Size(SMOL, (100,) * 4, samples=8, new_tokens=256, micro_batch=4, stops_early=True, questions=QUESTIONS),
     sft=Size(SMOL, (240, 64, 460, 124, 640, 90, 332, 172), max_length=512),
     dpo=Size(SMOL, (128,) * 4, samples=2, new_tokens=64),
     head=Size(SMOL, (2048,)),
@@ -43,6 +48,7 @@ CPU = Scale(
 )
 GPU = Scale(
     grpo=Size(QWEN, (128,) * 16, samples=8, new_tokens=256, micro_batch=32),
+    natural=Size(QWEN, (128,) * 16, samples=8, new_tokens=4096, micro_batch=4, stops_early=True, median_new_tokens=500),
     sft=Size(QWEN, (1024,) * 16, max_length=1024, micro_batch=16),
     dpo=Size(QWEN, (512,) * 32, samples=2, new_tokens=256, micro_batch=8),
     head=Size(QWEN, (16384,)),
@@ -52,9 +58,11 @@ GPU = Scale(
     memory_budget=12 * GIB,
     head_chunk_tokens=1536,
     larger_model="qwen2.5-1.5b",
+    larger_lora_model="qwen2.5-7b",
 )
 TOY = Scale(
     grpo=Size("toy", (16, 16), samples=4, new_tokens=6, micro_batch=4),
+    natural=Size("toy", (16, 16), samples=4, new_tokens=24, micro_batch=4, stops_early=True, median_new_tokens=6),
     sft=Size("toy", (20, 48, 27, 16), max_length=32),
     dpo=Size("toy", (12, 12), samples=2, new_tokens=6),
     head=Size("toy", (96,)),
@@ -70,22 +78,37 @@ def peer(side: str, runner: str, size: Size, *needs: str, **options: Any) -> Job
     return Job(side, runner, size, options, needs=needs, is_peer=True)
 
 
+def grpo_sides(size: Size, on_gpu: bool) -> list[Job]:
+    run = "training.grpo"
+    jobs = [Job("Burnish", run, size), peer("TRL", run, size, "trl")]
+    if on_gpu:
+        jobs.append(peer("TRL, continuous batching", run, size, "trl", use_transformers_continuous_batching=True))
+        jobs.append(peer("TRL, vLLM", run, size, "trl", "vllm", use_vllm=True, vllm_mode="colocate"))
+    return jobs
+
+
 def grpo(scale: Scale, on_gpu: bool) -> list[Job]:
-    run, size = "training.grpo", scale.grpo
-    ours, trl = Job("Burnish", run, size), peer("TRL", run, size, "trl")
-    if not on_gpu:
-        return [
-            ours,
-            Job("Burnish, large memory_budget", run, size, {"memory_budget": 2 * scale.memory_budget}),
-            trl,
-        ]
-    return [
-        ours,
-        Job("Burnish, small memory_budget", run, size, {"memory_budget": scale.memory_budget}),
-        trl,
-        peer("TRL, continuous batching", run, size, "trl", use_transformers_continuous_batching=True),
-        peer("TRL, vLLM", run, size, "trl", "vllm", use_vllm=True, vllm_mode="colocate"),
-    ]
+    ours, *peers = grpo_sides(scale.grpo, on_gpu)
+    word, budget = ("small", scale.memory_budget) if on_gpu else ("large", 2 * scale.memory_budget)
+    return [ours, replace(ours, side=f"Burnish, {word} memory_budget", options={"memory_budget": budget}), *peers]
+
+
+def with_lora(size: Size, model: str | None) -> Size:
+    micro_batch = size.micro_batch if model is None else size.micro_batch // 4
+    return replace(size, lora_rank=LORA_RANK, model=model or size.model, micro_batch=micro_batch)
+
+
+def grpo_lora(scale: Scale, on_gpu: bool, model: str | None = None) -> list[Job]:
+    return grpo_sides(with_lora(scale.grpo, model), on_gpu)
+
+
+def sft_lora(scale: Scale, on_gpu: bool, model: str | None = None) -> list[Job]:
+    jobs = sft(replace(scale, sft=with_lora(scale.sft, model)), on_gpu)
+    return [job for job in jobs if job.runner == "training.sft"]
+
+
+def larger_lora(workload: Callable[[Scale, bool, str], list[Job]], scale: Scale, on_gpu: bool) -> list[Job]:
+    return workload(scale, on_gpu, scale.larger_lora_model) if scale.larger_lora_model else []
 
 
 def sft(scale: Scale, on_gpu: bool) -> list[Job]:
@@ -185,7 +208,12 @@ def pipelined(scale: Scale, on_gpu: bool) -> list[Job]:
 
 WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "grpo": grpo,
+    "grpo-lora": grpo_lora,
+    "grpo-lora-7b": partial(larger_lora, grpo_lora),
+    "grpo-natural": lambda scale, on_gpu: grpo_sides(scale.natural, on_gpu),
     "sft": sft,
+    "sft-lora": sft_lora,
+    "sft-lora-7b": partial(larger_lora, sft_lora),
     "sft-1.5b": larger_sft,
     "dpo": dpo,
     "head": head,

@@ -108,8 +108,9 @@ RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const Generation
                      .temperature = static_cast<float>(generation.temperature),
                      .tape = tape};
   runner.retry_on_oom([&] {
-    batch.episodes = burnish::generate(
-        {policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh()}, prompts, key);
+    batch.episodes =
+        burnish::generate({policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh()}, prompts,
+                          key, request.mode() == Mode::train ? &runner.session() : nullptr);
   });
   for (const Episode& episode : batch.episodes) {
     batch.dataset_rows.push_back(request.prompts[batch.size() / batch.group_size].row);

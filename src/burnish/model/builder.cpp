@@ -19,16 +19,40 @@ Parameter BlockBuilder::parameter(const std::string& module, const char* suffix,
   return parameter;
 }
 
-Linear::Adapter BlockBuilder::adapter(const LinearSpec::Module& module, int64_t inputs,
-                                      int64_t first_column) {
+std::vector<Linear::Adapters> BlockBuilder::adapters(const LinearSpec& spec) {
+  if (!options_.lora) return {};
   const LoraOptions& lora = *options_.lora;
-  return {.columns = {first_column, first_column + module.outputs},
-          .down = weights_.add(block_,
-                               {parameter(module.name, ".lora_A.weight", Role::lora_down, lora.r, inputs)}),
-          .up = weights_.add(
-              block_, {parameter(module.name, ".lora_B.weight", Role::lora_up, module.outputs, lora.r)}),
-          .scale = static_cast<float>(lora.scale()),
-          .dropout = static_cast<float>(lora.lora_dropout)};
+  struct Stack {
+    std::vector<Range> columns;
+    std::vector<Parameter> downs, ups;
+  };
+  std::vector<Stack> stacks;
+  Range columns;
+  for (const LinearSpec::Module& module : spec.modules) {
+    columns = {columns.end, columns.end + module.outputs};
+    if (!lora.adapts(module.name)) continue;
+    Parameter down = parameter(module.name, ".lora_A.weight", Role::lora_down, lora.r, spec.inputs);
+    Parameter up = parameter(module.name, ".lora_B.weight", Role::lora_up, module.outputs, lora.r);
+    if (stacks.empty() || down.trainable != stacks.back().downs.back().trainable ||
+        up.trainable != stacks.back().ups.back().trainable) {
+      stacks.emplace_back();
+    }
+    stacks.back().columns.push_back(columns);
+    stacks.back().downs.push_back(std::move(down));
+    stacks.back().ups.push_back(std::move(up));
+  }
+  std::vector<Linear::Adapters> all;
+  for (const Stack& stack : stacks) {
+    all.push_back({.columns = stack.columns,
+                   .down = weights_.add(block_, stack.downs),
+                   .up = weights_.add(block_, stack.ups),
+                   .rank = lora.r,
+                   .scale = static_cast<float>(lora.scale()),
+                   .dropout = static_cast<float>(lora.lora_dropout),
+                   .first_dropout_site = next_dropout_site_});
+    next_dropout_site_ += all.back().size();
+  }
+  return all;
 }
 
 BlockSizes BlockBuilder::sizes_of(const Linear& linear) const {
@@ -39,9 +63,11 @@ BlockSizes BlockBuilder::sizes_of(const Linear& linear) const {
     if (weights_.trains(matrix)) sizes.weight_gradient_flops += 2 * elements;
   };
   for (const Linear::Piece& piece : linear.pieces) count(piece.weight, linear.inputs * piece.columns.size());
-  for (const Linear::Adapter& adapter : linear.adapters) {
-    count(adapter.down, linear.inputs * options_.lora->r);
-    count(adapter.up, options_.lora->r * adapter.columns.size());
+  for (const Linear::Adapters& stack : linear.adapters) {
+    for (const Range columns : stack.columns) {
+      count(stack.down, stack.rank * linear.inputs);
+      count(stack.up, stack.rank * columns.size());
+    }
   }
   sizes.recompute_flops = sizes.forward_flops;
   return sizes;
@@ -49,7 +75,7 @@ BlockSizes BlockBuilder::sizes_of(const Linear& linear) const {
 
 Linear BlockBuilder::linear(const LinearSpec& spec) {
   const int64_t inputs = spec.inputs;
-  Linear linear{.inputs = inputs};
+  Linear linear{.inputs = inputs, .adapters = adapters(spec)};
   std::vector<Parameter> matrices;
   std::vector<Parameter> biases;
   const auto finish_piece = [&] {
@@ -70,9 +96,6 @@ Linear BlockBuilder::linear(const LinearSpec& spec) {
     }
     matrices.push_back(std::move(matrix));
     biases.push_back(std::move(bias_parameter));
-    if (options_.lora && options_.lora->adapts(module.name)) {
-      linear.adapters.push_back(adapter(module, inputs, linear.outputs));
-    }
     linear.outputs += module.outputs;
   }
   finish_piece();

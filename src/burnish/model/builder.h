@@ -35,12 +35,13 @@ class BlockBuilder {
                       int64_t columns = 0) const;
   bool is_saved_with_adapter(const std::string& module) const;
   BlockSizes sizes_of(const Linear& linear) const;
-  Linear::Adapter adapter(const LinearSpec::Module& module, int64_t inputs, int64_t first_column);
+  std::vector<Linear::Adapters> adapters(const LinearSpec& spec);
 
   Weights& weights_;
   const ModelConfig& config_;
   const ModelOptions& options_;
   int64_t block_;
+  int64_t next_dropout_site_ = block_ << 16;  ///< So that no two adapters of a model share a mask.
 };
 
 }  // namespace burnish

@@ -1,43 +1,110 @@
 #include "burnish/model/linear.h"
 
 #include "burnish/ops/dropout.h"
+#include "burnish/ops/lora.h"
 #include "burnish/ops/matmul.h"
 
 namespace burnish {
 namespace {
 
-using Adapter = Linear::Adapter;
 using ops::Write;
 
 Tensor columns_of(const Tensor& matrix, Range columns) {
   return columns.size() == matrix.size(1) ? matrix : matrix.narrow(1, columns.first, columns.size());
 }
 
-Tensor product(const BlockContext& context, const Tensor& left, const Tensor& right) {
-  Tensor out = at::empty({left.size(0), right.size(1)}, left.options());
-  ops::matmul(context.backend, left, right, out, Write::replace);
-  return out;
-}
+/// The forward and backward passes of stacked adapters, for one batch.
+class AdapterPass {
+ public:
+  AdapterPass(const BlockContext& context, const Linear::Adapters& adapters, const Tensor& keys)
+      : context_(context),
+        adapters_(adapters),
+        keys_(adapters.dropout > 0 ? keys : Tensor()),
+        down_(context.weights.compute(adapters.down)),
+        up_(context.weights.compute(adapters.up)) {}
 
-bool drops(const Adapter& adapter, const Tensor& keys) {
-  return adapter.dropout > 0 && keys.defined();
-}
+  void add_output(const Tensor& input, const Tensor& output) const {
+    const Tensor low_rank = empty_low_rank(input);
+    for_each_mask([&](int64_t mask, Range ranks) { shrink(dropped(mask, input), ranks, low_rank); });
+    ops::lora_expand(context_.backend, low_rank, up_, adapters_.columns, adapters_.scale, output);
+  }
 
-Tensor dropped(const BlockContext& context, const Adapter& adapter, const Tensor& values,
-               const Tensor& keys) {
-  if (!drops(adapter, keys)) return values;
-  return ops::dropout(context.backend, values, keys, /*site=*/adapter.down.index, adapter.dropout);
-}
+  void add_input_gradient(const Tensor& gradient, const Tensor& result) const {
+    const Tensor low_rank_grad = low_rank_gradient(gradient);
+    if (!keys_.defined()) return ops::matmul(context_.backend, low_rank_grad, down_, result, Write::add);
+    const Tensor part = at::empty_like(result);
+    for_each_mask([&](int64_t mask, Range ranks) {
+      ops::matmul(context_.backend, columns_of(low_rank_grad, ranks), ranks.of(down_), part, Write::replace);
+      result.add_(dropped(mask, part));
+    });
+  }
 
-/// [tokens, rank], scaled.
-Tensor low_rank(const BlockContext& context, const Adapter& adapter, const Tensor& dropped_input) {
-  return product(context, dropped_input, context.weights.compute(adapter.down).t()).mul_(adapter.scale);
-}
+  void add_weight_gradients(const Tensor& gradient, const Tensor& input) const {
+    const Tensor down_sum = context_.weights.gradient(adapters_.down);
+    const Tensor up_sum = context_.weights.gradient(adapters_.up);
+    if (!down_sum.defined() && !up_sum.defined()) return;
+    const Tensor low_rank = empty_low_rank(input);
+    const Tensor low_rank_grad = down_sum.defined() ? low_rank_gradient(gradient) : Tensor();
+    for_each_mask([&](int64_t mask, Range ranks) {
+      const Tensor kept = dropped(mask, input);
+      if (up_sum.defined()) shrink(kept, ranks, low_rank);
+      if (down_sum.defined())
+        ops::matmul(context_.backend, columns_of(low_rank_grad, ranks).t(), kept, ranks.of(down_sum), Write::add);
+    });
+    if (!up_sum.defined()) return;
+    low_rank.mul_(adapters_.scale);
+    for_each_adapter([&](Range columns, Range rows, Range ranks) {
+      ops::matmul(context_.backend, columns_of(gradient, columns).t(), columns_of(low_rank, ranks),
+                  rows.of(up_sum), Write::add);
+    });
+  }
 
-Tensor low_rank_gradient(const BlockContext& context, const Adapter& adapter, const Tensor& gradient) {
-  const Tensor up = context.weights.compute(adapter.up);
-  return product(context, columns_of(gradient, adapter.columns), up).mul_(adapter.scale);
-}
+ private:
+  Range ranks_of(int64_t adapter) const { return Range{0, adapters_.rank}.shifted(adapter * adapters_.rank); }
+
+  /// Visits the rows of `down` that read the same input: all at once, or with dropout one adapter's at a time.
+  template <typename Visit>
+  void for_each_mask(Visit visit) const {
+    if (!keys_.defined()) return visit(0, Range{0, down_.size(0)});
+    for (int64_t adapter = 0; adapter < adapters_.size(); ++adapter) visit(adapter, ranks_of(adapter));
+  }
+
+  /// Visits each adapter's columns of the output, its rows of `up`, and its rows of `down`.
+  template <typename Visit>
+  void for_each_adapter(Visit visit) const {
+    Range rows;
+    for (int64_t adapter = 0; adapter < adapters_.size(); ++adapter) {
+      rows = {rows.end, rows.end + adapters_.columns[adapter].size()};
+      visit(adapters_.columns[adapter], rows, ranks_of(adapter));
+    }
+  }
+
+  Tensor dropped(int64_t mask, const Tensor& values) const {
+    if (!keys_.defined()) return values;
+    return ops::dropout(context_.backend, values, keys_, adapters_.first_dropout_site + mask, adapters_.dropout);
+  }
+
+  Tensor empty_low_rank(const Tensor& rows) const { return rows.new_empty({rows.size(0), down_.size(0)}); }
+
+  void shrink(const Tensor& input, Range ranks, const Tensor& low_rank) const {
+    ops::matmul(context_.backend, input, ranks.of(down_).t(), columns_of(low_rank, ranks), Write::replace);
+  }
+
+  Tensor low_rank_gradient(const Tensor& gradient) const {
+    const Tensor result = empty_low_rank(gradient);
+    for_each_adapter([&](Range columns, Range rows, Range ranks) {
+      ops::matmul(context_.backend, columns_of(gradient, columns), rows.of(up_), columns_of(result, ranks),
+                  Write::replace);
+    });
+    return result.mul_(adapters_.scale);
+  }
+
+  const BlockContext& context_;
+  const Linear::Adapters& adapters_;
+  Tensor keys_;  ///< Absent if nothing is dropped.
+  Tensor down_;
+  Tensor up_;
+};
 
 }  // namespace
 
@@ -48,10 +115,7 @@ Tensor Linear::forward(const BlockContext& context, const Tensor& input, const T
     ops::linear(context.backend, input, weights.compute(piece.weight), weights.compute(piece.bias),
                 columns_of(output, piece.columns));
   }
-  for (const Adapter& adapter : adapters) {
-    ops::matmul(context.backend, low_rank(context, adapter, dropped(context, adapter, input, keys)),
-                weights.compute(adapter.up).t(), columns_of(output, adapter.columns), Write::add);
-  }
+  for (const Adapters& stack : adapters) AdapterPass(context, stack, keys).add_output(input, output);
   return output;
 }
 
@@ -61,15 +125,7 @@ Tensor Linear::input_gradient(const BlockContext& context, const Tensor& gradien
     ops::matmul(context.backend, columns_of(gradient, piece.columns), context.weights.compute(piece.weight),
                 result, piece.columns.first == 0 ? Write::replace : Write::add);
   }
-  for (const Adapter& adapter : adapters) {
-    const Tensor low_rank_grad = low_rank_gradient(context, adapter, gradient);
-    const Tensor down = context.weights.compute(adapter.down);
-    if (drops(adapter, keys)) {
-      result.add_(dropped(context, adapter, product(context, low_rank_grad, down), keys));
-    } else {
-      ops::matmul(context.backend, low_rank_grad, down, result, Write::add);
-    }
-  }
+  for (const Adapters& stack : adapters) AdapterPass(context, stack, keys).add_input_gradient(gradient, result);
   return result;
 }
 
@@ -84,17 +140,7 @@ void Linear::weight_gradient(const BlockContext& context, const Tensor& gradient
     if (const Tensor sum = weights.gradient(piece.bias); sum.defined())
       sum.add_(piece_gradient.sum(0, false, at::kFloat));
   }
-  for (const Adapter& adapter : adapters) {
-    const Tensor dropped_input = dropped(context, adapter, input, keys);
-    if (const Tensor sum = weights.gradient(adapter.up); sum.defined()) {
-      ops::matmul(context.backend, columns_of(gradient, adapter.columns).t(),
-                  low_rank(context, adapter, dropped_input), sum, Write::add);
-    }
-    if (const Tensor sum = weights.gradient(adapter.down); sum.defined()) {
-      ops::matmul(context.backend, low_rank_gradient(context, adapter, gradient).t(), dropped_input, sum,
-                  Write::add);
-    }
-  }
+  for (const Adapters& stack : adapters) AdapterPass(context, stack, keys).add_weight_gradients(gradient, input);
 }
 
 bool Linear::trains(const Weights& weights) const {
@@ -102,7 +148,7 @@ bool Linear::trains(const Weights& weights) const {
   return std::any_of(pieces.begin(), pieces.end(),
                      [&](const Piece& p) { return either(p.weight, p.bias); }) ||
          std::any_of(adapters.begin(), adapters.end(),
-                     [&](const Adapter& a) { return either(a.down, a.up); });
+                     [&](const Adapters& a) { return either(a.down, a.up); });
 }
 
 }  // namespace burnish

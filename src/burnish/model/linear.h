@@ -17,19 +17,24 @@ struct Linear {
     Handle bias;
   };
 
-  /// Adds scale * up(down(dropout(input))) to one module's columns.
-  struct Adapter {
-    Range columns;
-    Handle down;
-    Handle up;
+  /// LoRA adapters that are trained alike, with their matrices stacked. Each adds
+  /// scale * up(down(dropout(input))) to one module's columns.
+  struct Adapters {
+    std::vector<Range> columns;
+    Handle down;  ///< [adapters * rank, inputs]
+    Handle up;    ///< [the sum of their columns, rank]
+    int64_t rank = 0;
     float scale = 1;
     float dropout = 0;
+    int64_t first_dropout_site = 0;  ///< Each adapter has a mask of its own.
+
+    int64_t size() const { return std::ssize(columns); }
   };
 
   int64_t inputs = 0;
   int64_t outputs = 0;
   std::vector<Piece> pieces;
-  std::vector<Adapter> adapters;
+  std::vector<Adapters> adapters;
   BlockSizes sizes;
 
   /// [tokens, inputs] to [tokens, outputs], in the compute dtype.

@@ -5,7 +5,7 @@
 
 namespace burnish {
 
-void Tape::reserve(const Model& model, int64_t rows, int64_t max_bytes) {
+bool Tape::reserve(const Model& model, int64_t rows, int64_t max_bytes) {
   // Prompts differ in length between rollouts, and growing the tape each time would fragment memory.
   const int64_t capacity = rows + rows / 16;
   const auto layers_that_fit = [&](int64_t row_count) {
@@ -13,10 +13,12 @@ void Tape::reserve(const Model& model, int64_t rows, int64_t max_bytes) {
     return std::min(records_that_fit(model, row_count, max_bytes), model.layer_count() - 1);
   };
   const int64_t layers = layers_that_fit(capacity);
-  if (layers == layers_ && rows <= capacity_ && layers_that_fit(capacity_) >= layers) return;
+  if (layers == 0 && layers_ == 0 && capacity_ > 0) return true;
+  if (layers == layers_ && rows <= capacity_ && layers_that_fit(capacity_) >= layers) return true;
   fields_ = {};
   layers_ = layers;
   capacity_ = capacity;
+  return false;
 }
 
 void Tape::store(std::span<const std::unique_ptr<Record>> records, const Tensor& rows) {

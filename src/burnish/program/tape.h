@@ -14,7 +14,8 @@ namespace burnish {
 class Tape {
  public:
   /// Makes room for `rows` in as many layers as `max_bytes` allow, which may be none. Its contents are lost.
-  void reserve(const Model& model, int64_t rows, int64_t max_bytes);
+  /// Returns whether it kept its buffers, to which a CUDA graph may write.
+  bool reserve(const Model& model, int64_t rows, int64_t max_bytes);
 
   /// Frees its memory, and leaves it with no layers.
   void release() { *this = {}; }

@@ -65,7 +65,7 @@ std::vector<int64_t> blocks_to_gather(const Weights& weights) {
 }
 
 /// Starts a session with this replica's share of the prompts.
-void start_session(std::optional<GenerationSession>& session, GenerationSetup setup,
+void start_session(std::unique_ptr<GenerationSession>& session, GenerationSetup setup,
                    std::span<const Tokens> prompts, Range share, RandomKey key) {
   const int64_t samples = setup.options.num_generations;
   if (setup.on_token) {
@@ -74,7 +74,11 @@ void start_session(std::optional<GenerationSession>& session, GenerationSetup se
   }
   std::vector<int64_t> lengths;
   for (const Tokens& prompt : share.of(prompts)) lengths.push_back(std::ssize(prompt));
-  session.emplace(std::move(setup), lengths);
+  if (session) {
+    session->restart(lengths);
+  } else {
+    session = std::make_unique<GenerationSession>(std::move(setup), lengths);
+  }
   for (int64_t prompt = share.first; prompt < share.end; ++prompt) {
     std::vector<RandomKey> keys(samples);
     for (int64_t sample = 0; sample < samples; ++sample)
@@ -85,7 +89,7 @@ void start_session(std::optional<GenerationSession>& session, GenerationSetup se
 
 }  // namespace
 
-std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key) {
+std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key, std::unique_ptr<GenerationSession>* kept) {
   const Mesh& mesh = setup.mesh;
   mesh.check(setup.model);
   setup.options.check();
@@ -97,7 +101,7 @@ std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Toke
   // All memory is allocated before the gathers, so that running out of it leaves no rank waiting in one.
   ShardManager shards(setup.model.weights(), mesh);
   const std::vector<int64_t> blocks = blocks_to_gather(setup.model.weights());
-  std::optional<GenerationSession> session;
+  std::unique_ptr<GenerationSession> session = kept ? std::move(*kept) : nullptr;
   mesh.world.run_synchronized("preparing to generate", [&] {
     for (const int64_t block : blocks) shards.reserve(block);
     if (share.size() > 0) start_session(session, setup, prompts, share, key);
@@ -111,6 +115,7 @@ std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Toke
       for (const SequenceId sequence : session->step()) episodes[sequence] = session->release(sequence);
     }
   });
+  if (kept && session && session->is_worth_keeping()) *kept = std::move(session);
   return all_gather_episodes(mesh.data_parallel, std::move(episodes));
 }
 

@@ -8,6 +8,10 @@ namespace burnish {
 /// gathers its weights and generates a share of the prompts, and all ranks get all episodes. A sample's
 /// random numbers come from `key`, its prompt's index and its own. `on_token` gets an episode's index in the
 /// result.
-std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key);
+///
+/// If `kept` is given, a session that is worth keeping is left there, and the next call restarts it. That call
+/// must have the same `setup`, with no `on_token`.
+std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key,
+                              std::unique_ptr<GenerationSession>* kept = nullptr);
 
 }  // namespace burnish

@@ -1,6 +1,7 @@
 #include "burnish/rollout/scheduler.h"
 
 #include <algorithm>
+#include <set>
 
 #include "burnish/core/error.h"
 #include "burnish/core/numbers.h"
@@ -40,22 +41,17 @@ void Scheduler::add(int64_t prompt_length, int64_t completion_tokens, std::vecto
           "The memory plan leaves room to generate {} tokens, but a prompt and its completion need {}. "
           "Lower max_completion_length or max_prompt_length, or raise memory_budget.",
           std::max<int64_t>(page_count_ - 1, 0) * ops::page_tokens, needed * ops::page_tokens);
-  table_width_ = std::max(table_width_, needed);
-  const auto& prompt = queued_.emplace_back(
-      std::make_shared<Prompt>(Prompt{prompt_length, pages_for(completion_tokens), std::move(sequences)}));
-  for (const SequenceId sequence : prompt->sequences) sequences_[sequence] = {prompt};
+  queued_.push_back(make_prompt(prompt_length, completion_tokens, std::move(sequences)));
 }
 
 std::vector<std::vector<SequenceId>> Scheduler::schedule_prefills() {
   std::vector<std::vector<SequenceId>> scheduled;
-  for (; !queued_.empty(); queued_.pop_front()) {
+  for (; !queued_.empty() && std::ssize(running_) + std::ssize(prefilled_) < max_running_; queued_.pop_front()) {
     Prompt& prompt = *queued_.front();
-
-    // Completion pages are left for every waiting sequence and for one of this prompt's, which prevents a
-    // deadlock.
-    int64_t needed = pages_for(prompt.length) + prompt.completion_pages;
-    for (const SequenceId waiting : prefilled_) needed += completion_pages(waiting);
-    if (std::ssize(running_) + std::ssize(prefilled_) >= max_running_ || std::ssize(free_) < needed) break;
+    int64_t needed = pages_for(prompt.length) + expected_pages(prompt);
+    for (const SequenceId waiting : prefilled_) needed += expected_pages(*sequences_.at(waiting).prompt);
+    const bool is_idle = running_.empty() && prefilled_.empty();
+    if (!is_idle && (spare_pages() < needed || !leaves_room_to_finish(prompt))) break;
     prompt.pages = allocate(pages_for(prompt.length));
     prefilled_.insert(prefilled_.end(), prompt.sequences.begin(), prompt.sequences.end());
     scheduled.push_back(prompt.sequences);
@@ -64,15 +60,84 @@ std::vector<std::vector<SequenceId>> Scheduler::schedule_prefills() {
 }
 
 void Scheduler::schedule_decodes() {
-  while (!prefilled_.empty() && std::ssize(running_) < max_running_ &&
-         std::ssize(free_) >= completion_pages(prefilled_.front())) {
-    sequences_.at(prefilled_.front()).pages = allocate(completion_pages(prefilled_.front()));
+  if (prefilled_.empty()) return;
+  for (int64_t spare = spare_pages(); !prefilled_.empty() && std::ssize(running_) < max_running_;
+       prefilled_.pop_front()) {
+    spare -= expected_pages(*sequences_.at(prefilled_.front()).prompt);
+    if (spare < 0 && !running_.empty()) break;
     running_.push_back(prefilled_.front());
-    prefilled_.pop_front();
   }
 }
 
+std::vector<SequenceId> Scheduler::append_slots(int64_t tokens) {
+  std::vector<SequenceId> preempted;
+  for (size_t index = 0; index < running_.size();) {
+    Allocation& allocation = sequences_.at(running_[index]);
+    const int64_t lacking = pages_for(allocation.tokens + tokens) - std::ssize(allocation.pages);
+    if (lacking <= std::ssize(free_)) {
+      for (const int64_t page : allocate(lacking)) allocation.pages.push_back(page);
+      allocation.tokens += tokens;
+      decoded_tokens_ += tokens;
+      ++index;
+      continue;
+    }
+    const SequenceId newest = preempted.emplace_back(running_.back());
+    const Allocation earlier = sequences_.at(newest);
+    remove(newest);
+    // Its last token was sampled, but is not stored yet.
+    const int64_t sampled = earlier.tokens + 1;
+    queued_.push_front(
+        make_prompt(earlier.prompt->length + sampled, earlier.prompt->completion_tokens - sampled, {newest}));
+  }
+  return preempted;
+}
+
 void Scheduler::finish(SequenceId sequence) {
+  ++finished_sequences_;
+  remove(sequence);
+}
+
+std::shared_ptr<Scheduler::Prompt> Scheduler::make_prompt(int64_t length, int64_t completion_tokens,
+                                                          std::vector<SequenceId> sequences) {
+  table_width_ = std::max(table_width_, pages_for(length) + pages_for(completion_tokens));
+  auto prompt = std::make_shared<Prompt>(Prompt{length, completion_tokens, std::move(sequences)});
+  for (const SequenceId sequence : prompt->sequences) sequences_[sequence] = {prompt};
+  return prompt;
+}
+
+/// The pages that a sequence is expected to reach. It is taken to go on for as many tokens as have been decoded
+/// for each finished sequence. One more of full length is counted, so that a few early stops mislead little.
+int64_t Scheduler::expected_pages(const Prompt& prompt, int64_t stored_tokens) const {
+  const int64_t more = divide_up(decoded_tokens_ + prompt.completion_tokens, finished_sequences_ + 1);
+  return pages_for(std::min(stored_tokens + more, prompt.completion_tokens));
+}
+
+/// The free pages that the running sequences are not expected to need.
+int64_t Scheduler::spare_pages() const {
+  int64_t spare = std::ssize(free_);
+  for (const SequenceId sequence : running_) {
+    const Allocation& allocation = sequences_.at(sequence);
+    spare -= expected_pages(*allocation.prompt, allocation.tokens) - std::ssize(allocation.pages);
+  }
+  return spare;
+}
+
+/// Whether, with this prompt in the cache too, any one sequence could reach its full length. Then only running
+/// sequences need ever be preempted.
+bool Scheduler::leaves_room_to_finish(const Prompt& prompt) const {
+  std::set<const Prompt*> prompts{&prompt};
+  for (const SequenceId sequence : running_) prompts.insert(sequences_.at(sequence).prompt.get());
+  for (const SequenceId sequence : prefilled_) prompts.insert(sequences_.at(sequence).prompt.get());
+  int64_t shared = 0;
+  int64_t longest = 0;
+  for (const Prompt* one : prompts) {
+    shared += pages_for(one->length);
+    longest = std::max(longest, pages_for(one->completion_tokens));
+  }
+  return shared + longest < page_count_;
+}
+
+void Scheduler::remove(SequenceId sequence) {
   const Allocation allocation = std::move(sequences_.extract(sequence).mapped());
   if (std::erase(running_, sequence) == 0) std::erase(prefilled_, sequence);
   deallocate(allocation.pages);

@@ -14,9 +14,10 @@ using SequenceId = int64_t;
 /// Decides which sequences are prefilled and decoded, and which pages of the KV cache they hold. It touches
 /// no device.
 ///
-/// The samples of a prompt share its pages. A sequence reserves pages for its longest completion when it
-/// starts to decode, so none is ever preempted. Page 0 is never allocated, because rows that pad a batch
-/// write to it.
+/// The samples of a prompt share its pages, and each gets pages of its own as it grows. Sequences start while
+/// there are pages for what all are expected to need, by the lengths of those that have finished. If pages run
+/// out even so, the newest sequence is preempted: it gives its pages up, and is prefilled again later. Page 0 is
+/// never allocated, because rows that pad a batch write to it.
 class Scheduler {
  public:
   Scheduler(int64_t page_count, int64_t max_running);
@@ -36,6 +37,10 @@ class Scheduler {
   /// Moves prefilled sequences to `running` while there is room.
   void schedule_decodes();
 
+  /// Gives the running sequences pages for `tokens` more, at most a page of them. Returns those that it
+  /// preempted, each of which is now a queued prompt of all its tokens.
+  std::vector<SequenceId> append_slots(int64_t tokens);
+
   /// Removes a sequence in any state, and frees its pages.
   void finish(SequenceId sequence);
 
@@ -54,7 +59,7 @@ class Scheduler {
  private:
   struct Prompt {
     int64_t length = 0;
-    int64_t completion_pages = 0;       ///< What each of its sequences reserves.
+    int64_t completion_tokens = 0;  ///< The most that each of its sequences stores.
     std::vector<SequenceId> sequences;  ///< Those that are not finished.
     std::vector<int64_t> pages;
   };
@@ -62,11 +67,14 @@ class Scheduler {
   struct Allocation {
     std::shared_ptr<Prompt> prompt;
     std::vector<int64_t> pages;
+    int64_t tokens = 0;  ///< In its own pages.
   };
 
-  int64_t completion_pages(SequenceId sequence) const {
-    return sequences_.at(sequence).prompt->completion_pages;
-  }
+  std::shared_ptr<Prompt> make_prompt(int64_t length, int64_t completion_tokens, std::vector<SequenceId> sequences);
+  int64_t expected_pages(const Prompt& prompt, int64_t stored_tokens = 0) const;
+  int64_t spare_pages() const;
+  bool leaves_room_to_finish(const Prompt& prompt) const;
+  void remove(SequenceId sequence);
   std::vector<int64_t> allocate(int64_t count);
   void deallocate(const std::vector<int64_t>& pages) {
     free_.insert(free_.end(), pages.rbegin(), pages.rend());
@@ -75,6 +83,8 @@ class Scheduler {
   int64_t page_count_;
   int64_t max_running_;
   int64_t table_width_ = 0;
+  int64_t decoded_tokens_ = 0;
+  int64_t finished_sequences_ = 0;
   std::vector<int64_t> free_;
   std::map<SequenceId, Allocation> sequences_;
   std::deque<std::shared_ptr<Prompt>> queued_;

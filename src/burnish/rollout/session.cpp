@@ -23,13 +23,34 @@ GenerationSession::GenerationSession(GenerationSetup setup,
     : setup_(std::move(setup)),
       context_{
           .model = setup_.model, .sampling = sampling_params(setup_.options), .profiler = setup_.profiler},
-      scheduler_(page_count(expected_prompt_lengths), setup_.limits.live_sequences),
-      next_tape_row_(padding_tape_rows) {
+      scheduler_(/*page_count=*/0, /*max_running=*/0) {
   require(static_cast<bool>(setup_.model.heads().language()), "A sequence classifier cannot generate text.");
+  restart(expected_prompt_lengths);
+}
+
+void GenerationSession::restart(const std::vector<int64_t>& expected_prompt_lengths) {
   const int64_t pages = page_count(expected_prompt_lengths);
+  scheduler_ = Scheduler(pages, setup_.limits.live_sequences);
+  sequences_.clear();
+  finished_.clear();
+  has_failed_ = false;
+  next_id_ = 0;
+  next_tape_row_ = padding_tape_rows;
+
+  // Prompts differ in length between rollouts, so a cache that is kept has some pages to spare.
+  const int64_t kept_pages = pages <= cache_pages_ ? cache_pages_ : pages + pages / 8;
+  is_worth_keeping_ = uses_graphs() && fits_beside_training(expected_prompt_lengths, kept_pages);
+  const int64_t cache_pages = is_worth_keeping_ ? kept_pages : pages;
+  const bool is_new_cache = cache_pages != cache_pages_;
+  if (is_new_cache) {
+    decode_steps_.clear();
+    context_.cache.clear();
+    cache_pages_ = 0;
+  }
   // The tape is resized first, so that its old buffers are freed before the KV cache is allocated.
-  context_.tape = reserve_tape(expected_prompt_lengths, pages);
-  context_.cache = setup_.model.make_cache(pages);
+  reserve_tape(expected_prompt_lengths, pages);
+  if (is_new_cache) context_.cache = setup_.model.make_cache(cache_pages);
+  cache_pages_ = cache_pages;
 }
 
 std::vector<SequenceId> GenerationSession::add(const Tokens& prompt, const std::vector<RandomKey>& keys) {
@@ -114,8 +135,25 @@ int64_t GenerationSession::page_count(const std::vector<int64_t>& prompt_lengths
                                           setup_.limits.live_sequences, cached_completion_tokens()));
 }
 
-Tape* GenerationSession::reserve_tape(const std::vector<int64_t>& prompt_lengths, int64_t pages) const {
-  if (setup_.tape == nullptr) return nullptr;
+/// Decoding on a GPU is bound by kernel launches. MPS has no graphs.
+bool GenerationSession::uses_graphs() const {
+  return setup_.options.cuda_graphs && setup_.limits.steps_per_sync > 1 && !setup_.model.device().is_mps() &&
+         !setup_.mesh.is_pipeline();
+}
+
+bool GenerationSession::fits_beside_training(const std::vector<int64_t>& prompt_lengths, int64_t pages) const {
+  const Model& model = setup_.model;
+  // Gathered weights are at another address in each rollout.
+  if (prompt_lengths.empty() || model.weights().partition().needs_gather()) return false;
+  const int64_t tokens =
+      std::max(setup_.limits.micro_batch_tokens, max_length(std::ranges::max(prompt_lengths)));
+  return pages * ops::page_tokens * model.cache_bytes() +
+             tokens * model.layer_count() * model.max_layer_sizes().record_bytes <=
+         setup_.limits.activation_bytes;
+}
+
+void GenerationSession::reserve_tape(const std::vector<int64_t>& prompt_lengths, int64_t pages) {
+  if (setup_.tape == nullptr) return;
   const MemoryLimits& limits = setup_.limits;
   int64_t rows = padding_tape_rows;
   int64_t prompt_rows = 0;
@@ -128,9 +166,9 @@ Tape* GenerationSession::reserve_tape(const std::vector<int64_t>& prompt_lengths
   // A micro-batch of prompts holds its records beside the tape until it stores them.
   prefill_rows = std::min(prefill_rows, prompt_rows);
   const int64_t free_bytes = limits.cache_bytes - pages * ops::page_tokens * setup_.model.cache_bytes();
-  setup_.tape->reserve(setup_.model, rows,
-                       std::min(limits.tape_bytes, free_bytes / (rows + prefill_rows) * rows));
-  return setup_.tape->layers() > 0 ? setup_.tape : nullptr;
+  const int64_t bytes = std::min(limits.tape_bytes, free_bytes / (rows + prefill_rows) * rows);
+  if (!setup_.tape->reserve(setup_.model, rows, bytes)) decode_steps_.clear();
+  context_.tape = setup_.tape->layers() > 0 ? setup_.tape : nullptr;
 }
 
 /// Runs prompts through the model and into the cache, and samples the first token of each of their sequences.
@@ -207,7 +245,7 @@ Tensor GenerationSession::assign_tape_rows(PromptGroups groups, const Packed& pa
   if (next_tape_row_ > context_.tape->capacity()) {
     // There are more prompts or turns than expected. Training will run the forward pass itself.
     std::exchange(context_.tape, nullptr)->release();
-    decode_step_.reset();
+    decode_steps_.clear();
   }
   return at::arange(first, first + std::ssize(packed.tokens),
                     at::device(setup_.model.device()).dtype(at::kLong));
@@ -237,28 +275,37 @@ ops::SamplerOutput GenerationSession::sample_first_tokens(PromptGroups groups, c
 }
 
 void GenerationSession::decode() {
-  const std::vector<SequenceId> running = scheduler_.running();
-  if (running.empty()) return;
   const int64_t steps_per_sync =
       setup_.mesh.is_pipeline() ? pipeline_steps_per_sync : setup_.limits.steps_per_sync;
   int64_t steps = setup_.on_token ? 1 : std::min(steps_per_sync, ops::page_tokens);
-  std::vector<DecodeRow> rows;
-  for (const SequenceId sequence : running) {
-    rows.push_back(decode_row(sequence));
-    steps = std::min(steps, sequences_.at(sequence).max_length - std::ssize(rows.back().tokens));
+  for (const SequenceId sequence : scheduler_.running())
+    steps = std::min(steps, sequences_.at(sequence).max_length - std::ssize(episode(sequence).tokens));
+  for (const SequenceId preempted : scheduler_.append_slots(steps)) {
+    sequences_.at(preempted).prefill_length = std::ssize(episode(preempted).tokens);
+    setup_.profiler.count("preemptions");
   }
-  const int64_t table_width = scheduler_.table_width();
-  if (setup_.mesh.is_pipeline())
-    return append_tokens(running, pipeline_decode(context_, setup_.mesh, rows, table_width, steps));
 
-  // Decoding on a GPU is bound by kernel launches, so the batch is padded to a few sizes that each get a
-  // graph. MPS has no graphs.
-  const bool use_graph = setup_.options.cuda_graphs && steps_per_sync > 1 && !setup_.model.device().is_mps();
-  const auto padded_rows = static_cast<int64_t>(use_graph ? std::bit_ceil(running.size()) : running.size());
-  if (!decode_step_ || !decode_step_->has_shape(padded_rows, table_width))
-    decode_step_.emplace(context_, padded_rows, table_width, use_graph);
+  const std::vector<SequenceId> running = scheduler_.running();
+  if (running.empty()) return;
+  std::vector<DecodeRow> rows(running.size());
+  std::ranges::transform(running, rows.begin(), [&](SequenceId sequence) { return decode_row(sequence); });
+  if (setup_.mesh.is_pipeline())
+    return append_tokens(running, pipeline_decode(context_, setup_.mesh, rows, scheduler_.table_width(), steps));
   const Profiler::Span span = setup_.profiler.detail("decode");
-  append_tokens(running, decode_step_->run(rows, steps));
+  append_tokens(running, decode_step(std::ssize(rows)).run(rows, steps));
+}
+
+/// With graphs, the batch and the page table are padded to a few sizes, each of which is captured once.
+DecodeStep& GenerationSession::decode_step(int64_t rows) {
+  const auto padded = [&](int64_t size) {
+    return uses_graphs() ? static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size))) : size;
+  };
+  rows = padded(rows);
+  const int64_t table_width = padded(scheduler_.table_width());
+  std::erase_if(decode_steps_, [&](const auto& step) {
+    return !step.second.has_shape(is_worth_keeping_ ? step.first : rows, table_width);
+  });
+  return decode_steps_.try_emplace(rows, context_, rows, table_width, uses_graphs()).first->second;
 }
 
 DecodeRow GenerationSession::decode_row(SequenceId sequence) const {

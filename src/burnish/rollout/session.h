@@ -23,8 +23,8 @@ struct GenerationSetup {
   std::function<void(SequenceId, Token)> on_token;  ///< Called with each token. It may release sequences.
 };
 
-/// Generates on one replica with continuous batching. It owns the KV cache and the CUDA graph of a decode
-/// step. The weights must be unsharded and must not change while it has sequences. All stages of a pipeline
+/// Generates on one replica with continuous batching. It owns the KV cache and the CUDA graphs of its
+/// decode steps. The weights must be unsharded and must not change while it has sequences. All stages of a pipeline
 /// make the same calls.
 ///
 /// A sequence goes through `add`, then `step` until its turn is finished, then `extend` for another turn or
@@ -37,6 +37,13 @@ class GenerationSession {
   GenerationSession(const GenerationSession&) = delete;
   GenerationSession& operator=(const GenerationSession&) = delete;
 
+  /// Starts afresh, as a new session would, but keeps the cache and the CUDA graphs if they still serve. Results
+  /// do not depend on what it kept.
+  void restart(const std::vector<int64_t>& expected_prompt_lengths);
+
+  /// Whether it has graphs to keep for the next rollout, and training has room beside its cache.
+  bool is_worth_keeping() const { return is_worth_keeping_; }
+
   /// Adds a sequence for each random key, and returns their ids, which count up from 0. They share one
   /// prefill of the prompt and its pages.
   std::vector<SequenceId> add(const Tokens& prompt, const std::vector<RandomKey>& keys);
@@ -45,8 +52,7 @@ class GenerationSession {
 
   /// Prefills the prompts that fit, and decodes at least one token of each running sequence. Returns the
   /// sequences whose turn finished, at a stop token or at the length limit. Their pages are freed. If it
-  /// throws, the
-  /// cache may be incomplete, so the session refuses further steps.
+  /// throws, the cache may be incomplete, so the session refuses further steps.
   std::vector<SequenceId> step();
 
   /// Inserts tokens after a finished turn and starts another, which prefills the episode so far. Inserted
@@ -74,13 +80,16 @@ class GenerationSession {
   int64_t max_length(int64_t prompt_length) const;
   int64_t cached_completion_tokens() const;
   int64_t page_count(const std::vector<int64_t>& prompt_lengths) const;
-  Tape* reserve_tape(const std::vector<int64_t>& prompt_lengths, int64_t pages) const;
+  bool uses_graphs() const;
+  bool fits_beside_training(const std::vector<int64_t>& prompt_lengths, int64_t pages) const;
+  void reserve_tape(const std::vector<int64_t>& prompt_lengths, int64_t pages);
 
   void prefill(PromptGroups groups);
   Batch prefill_batch(PromptGroups groups, std::span<const Sequence> prompts);
   Tensor assign_tape_rows(PromptGroups groups, const Packed& packed);
   ops::SamplerOutput sample_first_tokens(PromptGroups groups, const Tensor& logits) const;
   void decode();
+  DecodeStep& decode_step(int64_t rows);
 
   DecodeRow decode_row(SequenceId sequence) const;
   void append_tokens(const std::vector<SequenceId>& sequences, const ops::SamplerOutput& sampled);
@@ -89,12 +98,14 @@ class GenerationSession {
   GenerationSetup setup_;
   DecodeContext context_;
   Scheduler scheduler_;
-  std::optional<DecodeStep> decode_step_;
+  int64_t cache_pages_ = 0;
+  bool is_worth_keeping_ = false;
+  std::map<int64_t, DecodeStep> decode_steps_;  ///< By their number of rows.
   std::map<SequenceId, SequenceState> sequences_;
   std::vector<SequenceId> finished_;
   bool has_failed_ = false;
   SequenceId next_id_ = 0;
-  int64_t next_tape_row_;
+  int64_t next_tape_row_ = 0;
 };
 
 }  // namespace burnish

@@ -69,6 +69,8 @@ Metrics TrainingLoop::run() {
 void TrainingLoop::set_algorithm(Algorithm& algorithm) {
   flow_.set_options(algorithm.options(), algorithm.batch_shape());
   copy_progress(*algorithm_, algorithm);
+  // It refers to the earlier algorithm's options and model.
+  runner_.session().reset();
   algorithm_ = &algorithm;
   const LrScheduler earlier =
       std::exchange(lr_scheduler_, make_lr_scheduler(options().schedule, flow_.progress.max_steps));

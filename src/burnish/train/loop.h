@@ -21,8 +21,7 @@ class TrainingLoop {
   /// Continues with the same algorithm under other options. Call it only on `Event::step_begin`.
   void set_algorithm(Algorithm& algorithm);
 
-  /// The tape is kept between steps only to avoid allocating it again.
-  void release_tape() { runner_.tape().release(); }
+  void release_rollout_memory() { runner_.release_rollout_memory(); }
 
  private:
   /// The state that a step changes before it updates any weights.

@@ -139,6 +139,11 @@ ModelOutput ModelRunner::run_pass(const Model& model, PassRequest request, const
   return pass->all_reduce(mesh_, profiler_);
 }
 
+void ModelRunner::release_rollout_memory() {
+  session_.reset();
+  tape_.release();
+}
+
 void ModelRunner::retry_on_oom(const std::function<void()>& work, const Model* trained) {
   // Only the outermost call knows everything that must be repeated.
   if (std::exchange(is_retrying_, true)) return work();
@@ -152,7 +157,7 @@ void ModelRunner::retry_on_oom(const std::function<void()>& work, const Model* t
     require(limits_.shrink(),
             "The device ran out of memory even for one sequence at a time. Lower max_length or "
             "max_completion_length, train a LoRA adapter (use_peft), or free memory on the device.");
-    tape_.release();
+    release_rollout_memory();
     profiler_.count("out_of_memory_retries");
     if (trained) trained->weights().zero_gradients();
   }

@@ -4,6 +4,7 @@
 
 #include "burnish/core/profiler.h"
 #include "burnish/program/planner.h"
+#include "burnish/rollout/session.h"
 #include "burnish/train/loss.h"
 
 namespace burnish {
@@ -41,8 +42,11 @@ class ModelRunner {
   /// Dropout masks depend on this key, and on the number of training passes since it was set.
   void set_dropout_key(RandomKey key) { dropout_key_ = key; }
 
-  /// The tape for generation to fill. Running out of memory releases it.
+  /// The tape for a rollout to fill, and the session that the last rollout left. Both are kept between steps
+  /// only to save time, and running out of memory releases them.
   Tape& tape() { return tape_; }
+  std::unique_ptr<GenerationSession>& session() { return session_; }
+  void release_rollout_memory();
 
   const MemoryLimits& limits() const { return limits_; }
   Profiler& profiler() const { return profiler_; }
@@ -55,6 +59,7 @@ class ModelRunner {
   Profiler& profiler_;
   Mesh mesh_;
   Tape tape_;
+  std::unique_ptr<GenerationSession> session_;
   RandomKey dropout_key_ = 0;
   bool is_retrying_ = false;
 };

@@ -93,7 +93,7 @@ void Trainer::switch_algorithm() {
   algorithm_ = std::move(next_algorithm_);
   if (next.models != now.models || next.generated_tokens != now.generated_tokens ||
       next.reward_model_bytes != now.reward_model_bytes) {
-    if (loop_) loop_->release_tape();
+    if (loop_) loop_->release_rollout_memory();
     plan_ = make_plan();
   }
 }
@@ -133,7 +133,7 @@ Metrics Trainer::evaluate(const Task& task) {
   const RunScope scope(*algorithm_);
   Profiler profiler(at::kCPU);
   ModelRunner runner(plan_.limits, profiler, mesh_);
-  if (loop_) loop_->release_tape();
+  if (loop_) loop_->release_rollout_memory();
   return (next_algorithm_ ? next_algorithm_ : algorithm_)->evaluate(runner, task);
 }
 

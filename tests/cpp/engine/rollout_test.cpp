@@ -1,3 +1,4 @@
+#include <numeric>
 #include <set>
 
 #include "burnish/core/numbers.h"
@@ -8,21 +9,24 @@
 namespace burnish {
 namespace {
 
-/// Prompts of random lengths with `group` samples each. Sequence `s` is a sample of prompt `s / group`.
-struct Requests {
-  std::vector<int64_t> prompt_lengths;
-  int64_t group = 1;
-  int64_t completion_tokens = 0;
+/// What a session would know of a sequence.
+struct Progress {
+  std::string prompt;  ///< A name for the pages that it may share.
+  int64_t prefill_length = 0;
+  int64_t length = 0;
+  int64_t final_length = 0;
+  int64_t max_length = 0;
 };
 
 /// Expects each page of a running sequence to be its own or its prompt's, and nobody else's.
-void expect_disjoint_pages(const Scheduler& scheduler, const Requests& requests, int64_t page_count) {
+void expect_disjoint_pages(const Scheduler& scheduler, const std::vector<Progress>& all, int64_t page_count) {
   std::map<int64_t, std::string> owners;
   for (const int64_t sequence : scheduler.running()) {
-    const int64_t prompt = sequence / requests.group;
-    const int64_t shared = divide_up(requests.prompt_lengths[prompt], ops::page_tokens);
+    const Progress& progress = all[sequence];
+    const std::string& prompt = progress.prompt;
+    const int64_t shared = divide_up(progress.prefill_length, ops::page_tokens);
     const std::vector<int64_t> pages = scheduler.pages(sequence);
-    EXPECT_EQ(std::ssize(pages), shared + divide_up(requests.completion_tokens, ops::page_tokens));
+    EXPECT_EQ(std::ssize(pages), shared + divide_up(progress.length - 1 - progress.prefill_length, ops::page_tokens));
     EXPECT_LE(std::ssize(pages), scheduler.table_width());
     for (int64_t index = 0; index < std::ssize(pages); ++index) {
       const std::string owner = index < shared ? fmt::format("page {} of prompt {}", index, prompt)
@@ -33,42 +37,95 @@ void expect_disjoint_pages(const Scheduler& scheduler, const Requests& requests,
   }
 }
 
+struct SchedulerCounts {
+  int64_t decode_steps = 0;
+  int64_t preemptions = 0;
+};
+
+/// Drives the scheduler as a session does, until each sequence has its final length or has been `released`.
+SchedulerCounts run_to_the_end(Scheduler& scheduler, std::vector<Progress> all, int64_t page_count,
+                               int64_t max_running, const std::function<SequenceId()>& released) {
+  SchedulerCounts counts;
+  const auto finish_if_done = [&](SequenceId sequence) {
+    if (all[sequence].length >= all[sequence].final_length) scheduler.finish(sequence);
+  };
+  for (int round = 0; !scheduler.empty() && round < 100000; ++round) {
+    for (const std::vector<SequenceId>& group : scheduler.schedule_prefills()) {
+      for (const SequenceId sequence : group) {
+        ++all[sequence].length;
+        finish_if_done(sequence);
+      }
+    }
+    if (const SequenceId any = released(); scheduler.contains(any)) scheduler.finish(any);
+    scheduler.schedule_decodes();
+    int64_t steps = 8;
+    for (const SequenceId sequence : scheduler.running())
+      steps = std::min(steps, all[sequence].max_length - all[sequence].length);
+    for (const SequenceId sequence : scheduler.append_slots(steps)) {
+      all[sequence].prefill_length = all[sequence].length;
+      all[sequence].prompt = fmt::format("preemption {}", counts.preemptions++);
+    }
+    const std::vector<SequenceId> running = scheduler.running();
+    EXPECT_LE(std::ssize(running), max_running);
+    for (const SequenceId sequence : running) all[sequence].length += steps;
+    expect_disjoint_pages(scheduler, all, page_count);
+    std::ranges::for_each(running, finish_if_done);
+    counts.decode_steps += steps;
+  }
+  EXPECT_TRUE(scheduler.empty()) << "It is stuck.";
+  return counts;
+}
+
+/// Adds `group` samples of a prompt.
+void add_group(Scheduler& scheduler, std::vector<Progress>& all, int64_t length, int64_t group,
+               int64_t max_completion, const std::function<int64_t()>& completion) {
+  std::vector<SequenceId> sequences(group);
+  std::iota(sequences.begin(), sequences.end(), std::ssize(all));
+  scheduler.add(length, max_completion - 1, sequences);
+  for (int64_t sample = 0; sample < group; ++sample) {
+    all.push_back({std::to_string(sequences.front()), length, length,
+                   length + std::min(completion(), max_completion), length + max_completion});
+  }
+}
+
 TEST(Scheduler, FinishesAllWithinItsLimitsAndGivesNoPageTwice) {
+  int64_t preemptions = 0;
   for (RandomKey seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);
     RandomInts random(seed);
-    const Requests requests{random.several(random.between(1, 8), 1, 70), random.between(1, 5),
-                            random.between(0, 40)};
+    const std::vector<int64_t> lengths = random.several(random.between(1, 8), 1, 70);
+    const int64_t group = random.between(1, 5);
+    const int64_t max_completion = random.between(1, 120);
     const int64_t max_running = random.between(1, 12);
-    const int64_t page_count =
-        Scheduler::pages_needed(requests.prompt_lengths, 1, 1, requests.completion_tokens) +
-        random.between(-1, 24);
+    const int64_t page_count = Scheduler::pages_needed(lengths, 1, 1, max_completion - 1) + random.between(-1, 12);
     Scheduler scheduler(page_count, max_running);
-    SequenceId count = 0;
-    for (const int64_t length : requests.prompt_lengths) {
-      std::vector<SequenceId> sequences(requests.group);
-      for (SequenceId& sequence : sequences) sequence = count++;
-      scheduler.add(length, requests.completion_tokens, sequences);
+    std::vector<Progress> all;
+    for (const int64_t length : lengths) {
+      add_group(scheduler, all, length, group, max_completion,
+                [&] { return random.between(0, 1) == 0 ? random.between(1, 3) : random.between(1, 200); });
     }
+    preemptions += run_to_the_end(scheduler, all, page_count, max_running, [&] {
+                     return random.between(0, 30 * std::ssize(all));
+                   }).preemptions;
+  }
+  EXPECT_GT(preemptions, 20);
+}
 
-    std::set<int64_t> finished;
-    const auto finish = [&](int64_t sequence) {
-      EXPECT_TRUE(finished.insert(sequence).second);
-      scheduler.finish(sequence);
-    };
-    for (int round = 0; !scheduler.empty(); ++round) {
-      ASSERT_LT(round, 100) << "It is stuck.";
-      scheduler.schedule_prefills();
-      // A sequence may end in any state: its first token stops it, or it is released while it is queued.
-      if (const SequenceId any = random.between(0, 3 * count); scheduler.contains(any)) finish(any);
-      scheduler.schedule_decodes();
-      const std::vector<int64_t>& running = scheduler.running();
-      ASSERT_LE(std::ssize(running), max_running);
-      ASSERT_TRUE(std::is_sorted(running.begin(), running.end()));
-      expect_disjoint_pages(scheduler, requests, page_count);
-      if (!running.empty()) finish(running[random.between(0, std::ssize(running) - 1)]);
+TEST(Scheduler, FillsTheBatchWhenCompletionsAreShortAndPreemptsNoneWhenAllAreLong) {
+  // There are pages for four sequences of full length.
+  constexpr int64_t page_count = 1 + 4 * 64 + 32;
+  for (const bool is_full_length : {false, true}) {
+    RandomInts random(1);
+    Scheduler scheduler(page_count, /*max_running=*/64);
+    std::vector<Progress> all;
+    for (int prompt = 0; prompt < 32; ++prompt) {
+      add_group(scheduler, all, /*length=*/16, /*group=*/8, /*max_completion=*/1024,
+                [&] { return is_full_length ? 1024 : random.between(20, 180); });
     }
-    ASSERT_EQ(std::ssize(finished), count);
+    const SchedulerCounts counts = run_to_the_end(scheduler, all, page_count, 64, [] { return -1; });
+    EXPECT_EQ(counts.preemptions, 0);
+    // Four at a time would take 64 turns of the mean length.
+    EXPECT_LE(counts.decode_steps, is_full_length ? 64 * 1024 : 64 * 100 / 3);
   }
 }
 
@@ -121,6 +178,55 @@ TEST_P(Generation, GivesTheSameSamplesUnderAnyLimits) {
     EXPECT_EQ(actual.completions, expected.completions);
     EXPECT_LE(ops::relative_error(actual.log_probs, expected.log_probs), 1e-5);
   }
+}
+
+TEST_P(Generation, GivesTheSameSamplesWhenSequencesArePreempted) {
+  const Model model = tiny_model(GetParam());
+  const GenerationOptions options{
+      .num_generations = 12, .max_completion_length = 30, .repetition_penalty = 1.2, .stop_token_ids = {0, 1, 2}};
+  Profiler profiler(model.device());
+  const std::vector<Episode> expected = generate({model, options, large_limits, profiler}, tiny_prompts(), 3);
+  for (const int64_t pages : {6, 8, 11, 16}) {
+    MemoryLimits limits = large_limits;
+    limits.cache_bytes = pages * ops::page_tokens * model.cache_bytes();
+    limits.steps_per_sync = pages % 5;
+    const std::vector<Episode> actual = generate({model, options, limits, profiler}, tiny_prompts(), 3);
+    for (size_t index = 0; index < expected.size(); ++index) {
+      ASSERT_EQ(actual[index].tokens, expected[index].tokens);
+      EXPECT_LE(ops::relative_error(to_tensor(actual[index].log_probs), to_tensor(expected[index].log_probs)), 1e-5);
+    }
+  }
+  EXPECT_GT(profiler.take_phases()["preemptions"], 0);
+}
+
+TEST_P(Generation, GivesTheSameBitsInASessionThatWasKept) {
+  const Model model = tiny_model(GetParam());
+  const GenerationOptions options = tiny_generation();
+  MemoryLimits limits = large_limits;
+  limits.steps_per_sync = 4;
+  Profiler profiler(model.device());
+  Tape kept_tape;
+  std::unique_ptr<GenerationSession> kept;
+  const std::vector<Tokens> all = tiny_prompts();
+  RandomKey key = 0;
+  // The rollouts grow, stay the same and shrink.
+  for (const size_t count : {size_t{1}, all.size(), all.size(), size_t{2}}) {
+    const auto prompts = std::span(all).first(count);
+    Tape new_tape;
+    const std::vector<Episode> expected = generate({model, options, limits, profiler, &new_tape}, prompts, ++key);
+    const std::vector<Episode> actual = generate({model, options, limits, profiler, &kept_tape}, prompts, key, &kept);
+    ASSERT_NE(kept, nullptr);
+    std::vector<Sequence> sequences;
+    for (size_t index = 0; index < expected.size(); ++index) {
+      EXPECT_EQ(actual[index].tokens, expected[index].tokens);
+      EXPECT_EQ(actual[index].log_probs, expected[index].log_probs);
+      sequences.push_back(actual[index].sequence());
+    }
+    EXPECT_TRUE(all_agree(pass_results(model, sequences, limits, &kept_tape), pass_results(model, sequences)));
+  }
+  limits.activation_bytes = limits.micro_batch_tokens * model.layer_count() * model.max_layer_sizes().record_bytes;
+  generate({model, options, limits, profiler, &kept_tape}, all, key, &kept);
+  EXPECT_EQ(kept, nullptr) << "Training needs the cache's memory.";
 }
 
 TEST_P(Generation, EndsAtTheFirstStopTokenOrTheLength) {

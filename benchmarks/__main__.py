@@ -39,7 +39,9 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     add("workloads", nargs="*", metavar="workload", help=f"any of {names} (default: all)")
     add("--device", choices=("cpu", "cuda"), default="cpu", help="float32 on a CPU, bfloat16 on a GPU")
     add("--bf16", action="store_true", help="bfloat16 on a CPU too, for the training workloads and head")
-    add("--questions", type=questions_in, metavar="FILE", help="for grpo-natural: JSON lines, such as GSM8K's")
+    add(
+        "--questions", type=questions_in, metavar="FILE", help="for grpo-natural: JSON lines, such as GSM8K's"
+    )
     add("--steps", type=positive, help="timed steps (default: 3, but 9 for products, 1 for scale and long)")
     add("--json", type=Path, metavar="FILE", help="also write every figure here, after each side")
     add("--only", choices=("ours", "peers"), help="skip the other sides")

@@ -42,5 +42,8 @@ def ctr_jobs(is_toy: bool, on_gpu: bool) -> list[Job]:
     size = Size("toy", (32 if is_toy else 4096,))
     shape = {"rows": 26_000 if is_toy else 10_000_000, "batches": 1 if is_toy else 96}
     sides = {"two ranks": 2, "one rank": 1}
-    jobs = [Job(f"Burnish, {side}", "sparse_ctr.deepfm", size, shape, ranks=ranks) for side, ranks in sides.items()]
+    jobs = [
+        Job(f"Burnish, {side}", "sparse_ctr.deepfm", size, shape, ranks=ranks)
+        for side, ranks in sides.items()
+    ]
     return [] if on_gpu else jobs

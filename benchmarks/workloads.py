@@ -35,7 +35,9 @@ class Scale:
 
 CPU = Scale(
     grpo=Size(SMOL, (100,) * 4, samples=8, new_tokens=64, micro_batch=4),
-    natural=Size(SMOL, (100,) * 4, samples=8, new_tokens=256, micro_batch=4, stops_early=True, questions=QUESTIONS),
+    natural=Size(
+        SMOL, (100,) * 4, samples=8, new_tokens=256, micro_batch=4, stops_early=True, questions=QUESTIONS
+    ),
     sft=Size(SMOL, (240, 64, 460, 124, 640, 90, 332, 172), max_length=512),
     dpo=Size(SMOL, (128,) * 4, samples=2, new_tokens=64),
     head=Size(SMOL, (2048,)),
@@ -48,7 +50,9 @@ CPU = Scale(
 )
 GPU = Scale(
     grpo=Size(QWEN, (128,) * 16, samples=8, new_tokens=256, micro_batch=32),
-    natural=Size(QWEN, (128,) * 16, samples=8, new_tokens=4096, micro_batch=4, stops_early=True, median_new_tokens=500),
+    natural=Size(
+        QWEN, (128,) * 16, samples=8, new_tokens=4096, micro_batch=4, stops_early=True, median_new_tokens=500
+    ),
     sft=Size(QWEN, (1024,) * 16, max_length=1024, micro_batch=16),
     dpo=Size(QWEN, (512,) * 32, samples=2, new_tokens=256, micro_batch=8),
     head=Size(QWEN, (16384,)),
@@ -62,7 +66,9 @@ GPU = Scale(
 )
 TOY = Scale(
     grpo=Size("toy", (16, 16), samples=4, new_tokens=6, micro_batch=4),
-    natural=Size("toy", (16, 16), samples=4, new_tokens=24, micro_batch=4, stops_early=True, median_new_tokens=6),
+    natural=Size(
+        "toy", (16, 16), samples=4, new_tokens=24, micro_batch=4, stops_early=True, median_new_tokens=6
+    ),
     sft=Size("toy", (20, 48, 27, 16), max_length=32),
     dpo=Size("toy", (12, 12), samples=2, new_tokens=6),
     head=Size("toy", (96,)),
@@ -82,7 +88,9 @@ def grpo_sides(size: Size, on_gpu: bool) -> list[Job]:
     run = "training.grpo"
     jobs = [Job("Burnish", run, size), peer("TRL", run, size, "trl")]
     if on_gpu:
-        jobs.append(peer("TRL, continuous batching", run, size, "trl", use_transformers_continuous_batching=True))
+        jobs.append(
+            peer("TRL, continuous batching", run, size, "trl", use_transformers_continuous_batching=True)
+        )
         jobs.append(peer("TRL, vLLM", run, size, "trl", "vllm", use_vllm=True, vllm_mode="colocate"))
     return jobs
 
@@ -90,7 +98,11 @@ def grpo_sides(size: Size, on_gpu: bool) -> list[Job]:
 def grpo(scale: Scale, on_gpu: bool) -> list[Job]:
     ours, *peers = grpo_sides(scale.grpo, on_gpu)
     word, budget = ("small", scale.memory_budget) if on_gpu else ("large", 2 * scale.memory_budget)
-    return [ours, replace(ours, side=f"Burnish, {word} memory_budget", options={"memory_budget": budget}), *peers]
+    return [
+        ours,
+        replace(ours, side=f"Burnish, {word} memory_budget", options={"memory_budget": budget}),
+        *peers,
+    ]
 
 
 def with_lora(size: Size, model: str | None) -> Size:

@@ -27,6 +27,8 @@ def toy_jobs(workload, scratch):
     [
         ("grpo", [8 * (16 + 6)] * 3, [8 * 6] * 3),
         ("sft", [20 + 32 + 27 + 16] * 2, [None] * 2),
+        ("grpo-lora", [8 * (16 + 6)] * 2, [8 * 6] * 2),
+        ("sft-lora", [20 + 32 + 27 + 16] * 2, [None] * 2),
         ("dpo", [4 * (12 + 6)] * 2, [None] * 2),
         ("scale", [8 * (16 + 6), 80 * (16 + 6)], [8 * 6, 80 * 6]),
         ("long", [2 * (16 + 8), 2 * (16 + 16), 2 * (16 + 32)], [2 * 8, 2 * 16, 2 * 32]),
@@ -37,6 +39,13 @@ def test_each_side_trains_on_the_stated_tokens(workload, tokens, generated, tmp_
     assert [side.tokens for side in measured] == tokens
     assert [side.generated_tokens for side in measured] == generated
     assert all(len(side.step_seconds) == 1 for side in measured)
+
+
+def test_both_sides_of_the_natural_workload_stop_early(tmp_path):
+    for job in toy_jobs("grpo-natural", tmp_path):
+        measured = processes.call(job.runner, job)
+        assert 8 < measured.generated_tokens < 8 * 24 * 3 / 4
+        assert measured.tokens == 8 * 16 + measured.generated_tokens
 
 
 def test_generation_reaches_full_length(tmp_path):

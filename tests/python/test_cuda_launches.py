@@ -12,9 +12,13 @@ GPU = Gpu(has_values=False)
 H100_MULTIPROCESSORS = 132
 
 
-@pytest.mark.parametrize(("model", "most_kernels"), [("Qwen2.5-0.5B", 253), ("Qwen3-0.6B", 320)])
-def test_the_kernels_in_a_decode_step_of_a_full_batch(model, most_kernels, cuda):
-    (step,) = cuda.run(run_workload, "grpo", model, {"max_steps": 1}, gpu=GPU).steps
+@pytest.mark.parametrize(
+    ("workload", "model", "most_kernels"),
+    [("grpo", "Qwen2.5-0.5B", 253), ("grpo", "Qwen3-0.6B", 320), ("grpo-lora", "Qwen2.5-0.5B", 450)],
+)
+def test_the_calls_of_a_steady_step_with_a_full_batch(workload, model, most_kernels, cuda):
+    first, step = cuda.run(run_workload, workload, model, gpu=GPU).steps
+    assert (first.graph_captures, step.graph_captures, step.frees) == (1, 0, 0)
     assert SHAPES[model].num_hidden_layers < step.kernels_per_decode_step <= most_kernels
     assert "burnish MergeSplits" not in by_short_name(step.graph_kernels)
 

@@ -91,7 +91,16 @@ def run_beside_a_reward_that_fills_the_cache(folder):
         torch.empty(max(torch.cuda.mem_get_info()[0] - 2**24, 0), dtype=torch.uint8, device="cuda")
         return random_reward(completions)
 
-    return measure(make_trainer(folder, "grpo", SMALL, {"max_completion_length": 16}, reward_funcs=reward))
+    class NewTemperature(transformers.TrainerCallback):
+        """The graph holds the temperature, so the next step must capture another."""
+
+        def on_step_end(self, args, *_, **__):
+            args.temperature *= 0.9
+
+    options = {"max_completion_length": 16}
+    return measure(
+        make_trainer(folder, "grpo", SMALL, options, reward_funcs=reward, callbacks=[NewTemperature()])
+    )
 
 
 def test_running_out_of_memory_in_graph_capture_lowers_no_limit(cuda, tmp_path):

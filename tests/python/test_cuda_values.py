@@ -59,6 +59,15 @@ def test_every_trainer_equals_its_cpu_run(cuda, policy_folder, share_of, subtest
                 assert (counts.graph_launches > 0) == (runs.rows(kind) is runs.PROMPTS)
 
 
+@pytest.mark.parametrize("estimator", ["grpo", "remax"])
+def test_later_rollouts_replay_the_first_ones_graphs(estimator, cuda, policy_folder, tmp_path):
+    """ReMax also decodes greedily in each step, which must not use the graphs that sample."""
+    options = (("max_steps", 3), ("adv_estimator", estimator))
+    assert (
+        check(cuda, short_case("GRPO", policy_folder("qwen3"), options=options), tmp_path).graph_launches > 0
+    )
+
+
 def click_losses(folder, options):
     options = clicks.COLUMNS | {"hidden_sizes": [8], "embedding_dim": 4, "logging_steps": 1} | options
     config = CTRConfig(output_dir=str(folder), max_steps=3, per_device_train_batch_size=32, **options)

@@ -127,7 +127,8 @@ std::pair<py::bytes, Array<int64_t>> to_bytes(const Examples& examples) {
 void bind_data(py::module_& module) {
   module.def("category_keys", &category_keys, "text"_a, "offsets"_a);
   module.def("crc32_combine", &crc32_combine, "first"_a, "second"_a, "second_size"_a);
-  const auto exchange = [](const Examples& own, const std::vector<int64_t>& sizes, int64_t first_row, const World& world) {
+  const auto exchange = [](const Examples& own, const std::vector<int64_t>& sizes, int64_t first_row,
+                           const World& world) {
     return exchange_blocks(own, sizes, first_row, world.all());
   };
   py::class_<Examples, std::shared_ptr<Examples>>(module, "Examples")

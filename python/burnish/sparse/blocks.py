@@ -7,12 +7,12 @@ that it holds, so the batches do not depend on the number of ranks.
 
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, Generator, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -85,7 +85,9 @@ class _Round(NamedTuple):
     checksum: Checksum | None
 
 
-def parse_blocks(blocks: Iterator[RawBlock], schema: Schema, ranks: Ranks, *, prefetch: bool) -> Iterator[Block]:
+def parse_blocks(
+    blocks: Iterator[RawBlock], schema: Schema, ranks: Ranks, *, prefetch: bool
+) -> Iterator[Block]:
     """Yields the blocks that have rows. Several ranks must iterate together, on their main threads."""
     if ranks.launch.size == 1:
         return filter(None, map(_parse, blocks))

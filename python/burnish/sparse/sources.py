@@ -81,7 +81,9 @@ class Parquet:
                     yield from _decoded(batches, self._file, first)
                 elif rows:
                     content = f"{rows} {_describe(group)}"
-                    yield RawBatch(content, partial(self._read, file, groups), partial(_place, self._file, first))
+                    yield RawBatch(
+                        content, partial(self._read, file, groups), partial(_place, self._file, first)
+                    )
                 first, groups, rows = first + rows, [], 0
 
     def _read(self, file: pyarrow.parquet.ParquetFile, groups: list[int]) -> pa.RecordBatch:

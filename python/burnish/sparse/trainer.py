@@ -162,7 +162,9 @@ class CTRTrainer:
                 if output:
                     output.writelines(f"{next(rows)},{value:.7g}\n" for value in probabilities.tolist())
 
-            self._loaded().predict(self._source(dataset, "predict").reader(self._record.schema, self._ranks), add)
+            self._loaded().predict(
+                self._source(dataset, "predict").reader(self._record.schema, self._ranks), add
+            )
 
     def save_model(self, output_dir: Folder | None = None) -> Path:
         """Writes a checkpoint in the folder, which can then be a `model_name_or_path`.

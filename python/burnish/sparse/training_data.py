@@ -55,7 +55,10 @@ class _Day:
 
     def scattered(self, schema: Schema, seed: int | None) -> Iterator[_sparse.Examples]:
         for index in _strided_order(len(self._chunks), seed):
-            chunk, start = _sparse.Examples.deserialize(self._chunks[index], *schema.shape), index * _CHUNK_ROWS
+            chunk, start = (
+                _sparse.Examples.deserialize(self._chunks[index], *schema.shape),
+                index * _CHUNK_ROWS,
+            )
             chunk.day, chunk.first = self._day, (self._first - start) % self._ranks
             chunk.all_examples = min(_CHUNK_ROWS, self._rows - start)
             yield chunk
@@ -80,7 +83,9 @@ class TrainingData:
     def reader(self) -> Callable[[], _sparse.Examples | None]:
         """Starts an epoch."""
         blocks, self._first_epoch = self._first_epoch or self._shuffled(), None
-        return partial(next, (block.examples for block in self._read()) if self._seed is None else blocks, None)
+        return partial(
+            next, (block.examples for block in self._read()) if self._seed is None else blocks, None
+        )
 
     def matches(self, earlier: Fingerprint) -> bool:
         """Whether the dataset has the examples that an earlier run read."""

@@ -86,7 +86,7 @@ class Grpo final : public GroupAlgorithm {
     GenerationOptions greedy = options_.generation;
     greedy.num_generations = 1;
     greedy.temperature = 0;
-    RolloutBatch batch = sample(request, greedy, /*key=*/0, /*tape=*/nullptr);
+    RolloutBatch batch = sample(request, greedy, /*key=*/0);
     compute_rewards(request, batch);
     return reward_manager_.total(batch);
   }

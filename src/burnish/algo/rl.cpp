@@ -50,14 +50,15 @@ Metrics RlAlgorithm::step(Step& step) {
 RolloutBatch RlAlgorithm::generate(const RolloutRequest& request) {
   if (request.mode() == Mode::train) {
     const RandomKey key = derive_key(purpose_key(rl_options_.seed, Purpose::sampling), rollouts_++);
-    return sample(request, rl_options_.generation, key, fills_tape_ ? &request.runner.tape() : nullptr);
+    return sample(request, rl_options_.generation, key, fills_tape_ ? &request.runner.tape() : nullptr,
+                  &request.runner.session());
   }
   // Every evaluation uses the same random numbers, so only the model differs between two of them.
   GenerationOptions generation = rl_options_.generation;
   generation.num_generations = rl_options_.num_generations_eval.value_or(generation.num_generations);
   const RandomKey key =
       derive_key(purpose_key(rl_options_.seed, Purpose::evaluation), request.prompts.front().row);
-  return sample(request, generation, key, /*tape=*/nullptr);
+  return sample(request, generation, key);
 }
 
 void RlAlgorithm::score(const RolloutRequest& request, RolloutBatch& batch) {
@@ -98,7 +99,7 @@ RolloutRequest RlAlgorithm::next_request(Step& step) const {
 }
 
 RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const GenerationOptions& generation,
-                                 RandomKey key, Tape* tape) const {
+                                 RandomKey key, Tape* tape, std::unique_ptr<GenerationSession>* kept) const {
   ModelRunner& runner = request.runner;
   const Profiler::Span phase = runner.profiler().phase("generate");
   std::vector<Tokens> prompts(request.prompts.size());
@@ -108,9 +109,8 @@ RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const Generation
                      .temperature = static_cast<float>(generation.temperature),
                      .tape = tape};
   runner.retry_on_oom([&] {
-    batch.episodes =
-        burnish::generate({policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh()}, prompts,
-                          key, request.mode() == Mode::train ? &runner.session() : nullptr);
+    batch.episodes = burnish::generate(
+        {policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh()}, prompts, key, kept);
   });
   for (const Episode& episode : batch.episodes) {
     batch.dataset_rows.push_back(request.prompts[batch.size() / batch.group_size].row);

@@ -77,7 +77,7 @@ class RlAlgorithm : public Algorithm {
 
   RolloutRequest next_request(Step& step) const;
   RolloutBatch sample(const RolloutRequest& request, const GenerationOptions& generation, RandomKey key,
-                      Tape* tape) const;
+                      Tape* tape = nullptr, std::unique_ptr<GenerationSession>* kept = nullptr) const;
   void compute_rewards(const RolloutRequest& request, RolloutBatch& batch) const;
 
   /// Returns a value for each trained token, or an absent tensor if there is no reference. The result is on

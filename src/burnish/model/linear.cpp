@@ -49,7 +49,8 @@ class AdapterPass {
       const Tensor kept = dropped(mask, input);
       if (up_sum.defined()) shrink(kept, ranks, low_rank);
       if (down_sum.defined())
-        ops::matmul(context_.backend, columns_of(low_rank_grad, ranks).t(), kept, ranks.of(down_sum), Write::add);
+        ops::matmul(context_.backend, columns_of(low_rank_grad, ranks).t(), kept, ranks.of(down_sum),
+                    Write::add);
     });
     if (!up_sum.defined()) return;
     low_rank.mul_(adapters_.scale);
@@ -62,7 +63,8 @@ class AdapterPass {
  private:
   Range ranks_of(int64_t adapter) const { return Range{0, adapters_.rank}.shifted(adapter * adapters_.rank); }
 
-  /// Visits the rows of `down` that read the same input: all at once, or with dropout one adapter's at a time.
+  /// Visits the rows of `down` that read the same input: all at once, or with dropout one adapter's at a
+  /// time.
   template <typename Visit>
   void for_each_mask(Visit visit) const {
     if (!keys_.defined()) return visit(0, Range{0, down_.size(0)});
@@ -81,7 +83,8 @@ class AdapterPass {
 
   Tensor dropped(int64_t mask, const Tensor& values) const {
     if (!keys_.defined()) return values;
-    return ops::dropout(context_.backend, values, keys_, adapters_.first_dropout_site + mask, adapters_.dropout);
+    return ops::dropout(context_.backend, values, keys_, adapters_.first_dropout_site + mask,
+                        adapters_.dropout);
   }
 
   Tensor empty_low_rank(const Tensor& rows) const { return rows.new_empty({rows.size(0), down_.size(0)}); }
@@ -125,7 +128,8 @@ Tensor Linear::input_gradient(const BlockContext& context, const Tensor& gradien
     ops::matmul(context.backend, columns_of(gradient, piece.columns), context.weights.compute(piece.weight),
                 result, piece.columns.first == 0 ? Write::replace : Write::add);
   }
-  for (const Adapters& stack : adapters) AdapterPass(context, stack, keys).add_input_gradient(gradient, result);
+  for (const Adapters& stack : adapters)
+    AdapterPass(context, stack, keys).add_input_gradient(gradient, result);
   return result;
 }
 
@@ -140,7 +144,8 @@ void Linear::weight_gradient(const BlockContext& context, const Tensor& gradient
     if (const Tensor sum = weights.gradient(piece.bias); sum.defined())
       sum.add_(piece_gradient.sum(0, false, at::kFloat));
   }
-  for (const Adapters& stack : adapters) AdapterPass(context, stack, keys).add_weight_gradients(gradient, input);
+  for (const Adapters& stack : adapters)
+    AdapterPass(context, stack, keys).add_weight_gradients(gradient, input);
 }
 
 bool Linear::trains(const Weights& weights) const {

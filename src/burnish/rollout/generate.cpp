@@ -89,7 +89,8 @@ void start_session(std::unique_ptr<GenerationSession>& session, GenerationSetup 
 
 }  // namespace
 
-std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key, std::unique_ptr<GenerationSession>* kept) {
+std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key,
+                              std::unique_ptr<GenerationSession>* kept) {
   const Mesh& mesh = setup.mesh;
   mesh.check(setup.model);
   setup.options.check();

@@ -9,8 +9,8 @@ namespace burnish {
 /// random numbers come from `key`, its prompt's index and its own. `on_token` gets an episode's index in the
 /// result.
 ///
-/// If `kept` is given, a session that is worth keeping is left there, and the next call restarts it. That call
-/// must have the same `setup`, with no `on_token`.
+/// If `kept` is given, a session that is worth keeping is left there, and the next call restarts it. That
+/// call must have the same `setup`, with no `on_token`.
 std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key,
                               std::unique_ptr<GenerationSession>* kept = nullptr);
 

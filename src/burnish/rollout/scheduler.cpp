@@ -46,7 +46,8 @@ void Scheduler::add(int64_t prompt_length, int64_t completion_tokens, std::vecto
 
 std::vector<std::vector<SequenceId>> Scheduler::schedule_prefills() {
   std::vector<std::vector<SequenceId>> scheduled;
-  for (; !queued_.empty() && std::ssize(running_) + std::ssize(prefilled_) < max_running_; queued_.pop_front()) {
+  for (; !queued_.empty() && std::ssize(running_) + std::ssize(prefilled_) < max_running_;
+       queued_.pop_front()) {
     Prompt& prompt = *queued_.front();
     int64_t needed = pages_for(prompt.length) + expected_pages(prompt);
     for (const SequenceId waiting : prefilled_) needed += expected_pages(*sequences_.at(waiting).prompt);
@@ -105,8 +106,9 @@ std::shared_ptr<Scheduler::Prompt> Scheduler::make_prompt(int64_t length, int64_
   return prompt;
 }
 
-/// The pages that a sequence is expected to reach. It is taken to go on for as many tokens as have been decoded
-/// for each finished sequence. One more of full length is counted, so that a few early stops mislead little.
+/// The pages that a sequence is expected to reach. It is taken to go on for as many tokens as have been
+/// decoded for each finished sequence. One more of full length is counted, so that a few early stops mislead
+/// little.
 int64_t Scheduler::expected_pages(const Prompt& prompt, int64_t stored_tokens) const {
   const int64_t more = divide_up(decoded_tokens_ + prompt.completion_tokens, finished_sequences_ + 1);
   return pages_for(std::min(stored_tokens + more, prompt.completion_tokens));
@@ -122,8 +124,8 @@ int64_t Scheduler::spare_pages() const {
   return spare;
 }
 
-/// Whether, with this prompt in the cache too, any one sequence could reach its full length. Then only running
-/// sequences need ever be preempted.
+/// Whether, with this prompt in the cache too, any one sequence could reach its full length. Then only
+/// running sequences need ever be preempted.
 bool Scheduler::leaves_room_to_finish(const Prompt& prompt) const {
   std::set<const Prompt*> prompts{&prompt};
   for (const SequenceId sequence : running_) prompts.insert(sequences_.at(sequence).prompt.get());

@@ -15,9 +15,9 @@ using SequenceId = int64_t;
 /// no device.
 ///
 /// The samples of a prompt share its pages, and each gets pages of its own as it grows. Sequences start while
-/// there are pages for what all are expected to need, by the lengths of those that have finished. If pages run
-/// out even so, the newest sequence is preempted: it gives its pages up, and is prefilled again later. Page 0 is
-/// never allocated, because rows that pad a batch write to it.
+/// there are pages for what all are expected to need, by the lengths of those that have finished. If pages
+/// run out even so, the newest sequence is preempted: it gives its pages up, and is prefilled again later.
+/// Page 0 is never allocated, because rows that pad a batch write to it.
 class Scheduler {
  public:
   Scheduler(int64_t page_count, int64_t max_running);
@@ -59,7 +59,7 @@ class Scheduler {
  private:
   struct Prompt {
     int64_t length = 0;
-    int64_t completion_tokens = 0;  ///< The most that each of its sequences stores.
+    int64_t completion_tokens = 0;      ///< The most that each of its sequences stores.
     std::vector<SequenceId> sequences;  ///< Those that are not finished.
     std::vector<int64_t> pages;
   };
@@ -70,7 +70,8 @@ class Scheduler {
     int64_t tokens = 0;  ///< In its own pages.
   };
 
-  std::shared_ptr<Prompt> make_prompt(int64_t length, int64_t completion_tokens, std::vector<SequenceId> sequences);
+  std::shared_ptr<Prompt> make_prompt(int64_t length, int64_t completion_tokens,
+                                      std::vector<SequenceId> sequences);
   int64_t expected_pages(const Prompt& prompt, int64_t stored_tokens = 0) const;
   int64_t spare_pages() const;
   bool leaves_room_to_finish(const Prompt& prompt) const;

@@ -141,7 +141,8 @@ bool GenerationSession::uses_graphs() const {
          !setup_.mesh.is_pipeline();
 }
 
-bool GenerationSession::fits_beside_training(const std::vector<int64_t>& prompt_lengths, int64_t pages) const {
+bool GenerationSession::fits_beside_training(const std::vector<int64_t>& prompt_lengths,
+                                             int64_t pages) const {
   const Model& model = setup_.model;
   // Gathered weights are at another address in each rollout.
   if (prompt_lengths.empty() || model.weights().partition().needs_gather()) return false;
@@ -290,7 +291,8 @@ void GenerationSession::decode() {
   std::vector<DecodeRow> rows(running.size());
   std::ranges::transform(running, rows.begin(), [&](SequenceId sequence) { return decode_row(sequence); });
   if (setup_.mesh.is_pipeline())
-    return append_tokens(running, pipeline_decode(context_, setup_.mesh, rows, scheduler_.table_width(), steps));
+    return append_tokens(running,
+                         pipeline_decode(context_, setup_.mesh, rows, scheduler_.table_width(), steps));
   const Profiler::Span span = setup_.profiler.detail("decode");
   append_tokens(running, decode_step(std::ssize(rows)).run(rows, steps));
 }

@@ -24,8 +24,8 @@ struct GenerationSetup {
 };
 
 /// Generates on one replica with continuous batching. It owns the KV cache and the CUDA graphs of its
-/// decode steps. The weights must be unsharded and must not change while it has sequences. All stages of a pipeline
-/// make the same calls.
+/// decode steps. The weights must be unsharded and must not change while it has sequences. All stages of a
+/// pipeline make the same calls.
 ///
 /// A sequence goes through `add`, then `step` until its turn is finished, then `extend` for another turn or
 /// `release`. Its tokens depend only on its key and the tokens before them, not on the rest of the batch.
@@ -37,8 +37,8 @@ class GenerationSession {
   GenerationSession(const GenerationSession&) = delete;
   GenerationSession& operator=(const GenerationSession&) = delete;
 
-  /// Starts afresh, as a new session would, but keeps the cache and the CUDA graphs if they still serve. Results
-  /// do not depend on what it kept.
+  /// Starts afresh, as a new session would, but keeps the cache and the CUDA graphs if they still serve.
+  /// Results do not depend on what it kept.
   void restart(const std::vector<int64_t>& expected_prompt_lengths);
 
   /// Whether it has graphs to keep for the next rollout, and training has room beside its cache.

@@ -26,7 +26,8 @@ void expect_disjoint_pages(const Scheduler& scheduler, const std::vector<Progres
     const std::string& prompt = progress.prompt;
     const int64_t shared = divide_up(progress.prefill_length, ops::page_tokens);
     const std::vector<int64_t> pages = scheduler.pages(sequence);
-    EXPECT_EQ(std::ssize(pages), shared + divide_up(progress.length - 1 - progress.prefill_length, ops::page_tokens));
+    EXPECT_EQ(std::ssize(pages),
+              shared + divide_up(progress.length - 1 - progress.prefill_length, ops::page_tokens));
     EXPECT_LE(std::ssize(pages), scheduler.table_width());
     for (int64_t index = 0; index < std::ssize(pages); ++index) {
       const std::string owner = index < shared ? fmt::format("page {} of prompt {}", index, prompt)
@@ -97,7 +98,8 @@ TEST(Scheduler, FinishesAllWithinItsLimitsAndGivesNoPageTwice) {
     const int64_t group = random.between(1, 5);
     const int64_t max_completion = random.between(1, 120);
     const int64_t max_running = random.between(1, 12);
-    const int64_t page_count = Scheduler::pages_needed(lengths, 1, 1, max_completion - 1) + random.between(-1, 12);
+    const int64_t page_count =
+        Scheduler::pages_needed(lengths, 1, 1, max_completion - 1) + random.between(-1, 12);
     Scheduler scheduler(page_count, max_running);
     std::vector<Progress> all;
     for (const int64_t length : lengths) {
@@ -182,8 +184,10 @@ TEST_P(Generation, GivesTheSameSamplesUnderAnyLimits) {
 
 TEST_P(Generation, GivesTheSameSamplesWhenSequencesArePreempted) {
   const Model model = tiny_model(GetParam());
-  const GenerationOptions options{
-      .num_generations = 12, .max_completion_length = 30, .repetition_penalty = 1.2, .stop_token_ids = {0, 1, 2}};
+  const GenerationOptions options{.num_generations = 12,
+                                  .max_completion_length = 30,
+                                  .repetition_penalty = 1.2,
+                                  .stop_token_ids = {0, 1, 2}};
   Profiler profiler(model.device());
   const std::vector<Episode> expected = generate({model, options, large_limits, profiler}, tiny_prompts(), 3);
   for (const int64_t pages : {6, 8, 11, 16}) {
@@ -193,7 +197,8 @@ TEST_P(Generation, GivesTheSameSamplesWhenSequencesArePreempted) {
     const std::vector<Episode> actual = generate({model, options, limits, profiler}, tiny_prompts(), 3);
     for (size_t index = 0; index < expected.size(); ++index) {
       ASSERT_EQ(actual[index].tokens, expected[index].tokens);
-      EXPECT_LE(ops::relative_error(to_tensor(actual[index].log_probs), to_tensor(expected[index].log_probs)), 1e-5);
+      EXPECT_LE(ops::relative_error(to_tensor(actual[index].log_probs), to_tensor(expected[index].log_probs)),
+                1e-5);
     }
   }
   EXPECT_GT(profiler.take_phases()["preemptions"], 0);
@@ -213,8 +218,10 @@ TEST_P(Generation, GivesTheSameBitsInASessionThatWasKept) {
   for (const size_t count : {size_t{1}, all.size(), all.size(), size_t{2}}) {
     const auto prompts = std::span(all).first(count);
     Tape new_tape;
-    const std::vector<Episode> expected = generate({model, options, limits, profiler, &new_tape}, prompts, ++key);
-    const std::vector<Episode> actual = generate({model, options, limits, profiler, &kept_tape}, prompts, key, &kept);
+    const std::vector<Episode> expected =
+        generate({model, options, limits, profiler, &new_tape}, prompts, ++key);
+    const std::vector<Episode> actual =
+        generate({model, options, limits, profiler, &kept_tape}, prompts, key, &kept);
     ASSERT_NE(kept, nullptr);
     std::vector<Sequence> sequences;
     for (size_t index = 0; index < expected.size(); ++index) {
@@ -222,9 +229,11 @@ TEST_P(Generation, GivesTheSameBitsInASessionThatWasKept) {
       EXPECT_EQ(actual[index].log_probs, expected[index].log_probs);
       sequences.push_back(actual[index].sequence());
     }
-    EXPECT_TRUE(all_agree(pass_results(model, sequences, limits, &kept_tape), pass_results(model, sequences)));
+    EXPECT_TRUE(
+        all_agree(pass_results(model, sequences, limits, &kept_tape), pass_results(model, sequences)));
   }
-  limits.activation_bytes = limits.micro_batch_tokens * model.layer_count() * model.max_layer_sizes().record_bytes;
+  limits.activation_bytes =
+      limits.micro_batch_tokens * model.layer_count() * model.max_layer_sizes().record_bytes;
   generate({model, options, limits, profiler, &kept_tape}, all, key, &kept);
   EXPECT_EQ(kept, nullptr) << "Training needs the cache's memory.";
 }

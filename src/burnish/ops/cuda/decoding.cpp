@@ -11,11 +11,13 @@ namespace burnish::ops {
 
 std::function<void()> make_graphed_callable(c10::Device device, std::function<void()> work) {
   if (!device.is_cuda()) return work;
+  // A capture fails if too little memory is free, which may change later.
+  constexpr int64_t calls_between_captures = 1024;
   // The warm-up run loads kernels and creates cuBLAS handles, which is not allowed during capture.
-  return [device, work = std::move(work), has_run = false, replay = std::function<void()>()]() mutable {
-    if (has_run && !replay) replay = cuda::capture(device, work);
+  return [device, work = std::move(work), calls = int64_t{0}, replay = std::function<void()>()]() mutable {
+    if (!replay && calls % calls_between_captures == 1) replay = cuda::capture(device, work);
     (replay ? replay : work)();
-    has_run = true;
+    ++calls;
   };
 }
 

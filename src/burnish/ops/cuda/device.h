@@ -16,7 +16,7 @@ namespace burnish::ops::cuda {
 void launch(c10::Device device, const Kernel& kernel, Grid grid);
 
 /// Captures `work` as a CUDA graph without running it, and returns a function that replays the graph on the
-/// current stream. If there is not enough memory for a graph, it returns `work` itself.
+/// current stream. If there is not enough memory for a graph, it returns an empty function.
 std::function<void()> capture(c10::Device device, const std::function<void()>& work);
 
 }  // namespace burnish::ops::cuda

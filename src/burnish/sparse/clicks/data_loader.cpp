@@ -7,14 +7,16 @@
 
 namespace burnish::sparse {
 
-std::vector<Examples> exchange_blocks(const Examples& own, const std::vector<int64_t>& sizes, int64_t first_row,
-                                      const Group& ranks) {
+std::vector<Examples> exchange_blocks(const Examples& own, const std::vector<int64_t>& sizes,
+                                      int64_t first_row, const Group& ranks) {
   constexpr std::string_view operation = "exchanging clicks";
   const int64_t count = ranks.size();
   require(std::ssize(sizes) == count && sizes[ranks.rank()] == own.size(), "The blocks' sizes are wrong.");
   std::vector<int64_t> starts(count);
   std::exclusive_scan(sizes.begin(), sizes.end(), starts.begin(), first_row);
-  const auto first_for = [&](int64_t rank, int64_t block) { return (rank + count - starts[block] % count) % count; };
+  const auto first_for = [&](int64_t rank, int64_t block) {
+    return (rank + count - starts[block] % count) % count;
+  };
 
   std::string bytes;
   std::vector<int64_t> sent;
@@ -28,12 +30,16 @@ std::vector<Examples> exchange_blocks(const Examples& own, const std::vector<int
   ranks.all_to_all(lengths, ones, to_tensor(sent), ones, operation).wait();
   const std::vector<int64_t> received = to_vector<int64_t>(lengths);
   const Tensor all = at::empty({c10::sum_integers(received)}, at::kByte);
-  ranks.all_to_all(all, received, at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone(), sent, operation).wait();
+  ranks
+      .all_to_all(all, received, at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone(), sent,
+                  operation)
+      .wait();
 
   std::vector<Examples> shards;
   const auto* next = static_cast<const char*>(all.data_ptr());
   for (int64_t block = 0; block < count; next += received[block++]) {
-    Examples& shard = shards.emplace_back(deserialize({next, next + received[block]}, own.slots, own.numerics));
+    Examples& shard =
+        shards.emplace_back(deserialize({next, next + received[block]}, own.slots, own.numerics));
     shard.first = first_for(ranks.rank(), block);
     shard.on_other_ranks = sizes[block] - shard.size();
   }
@@ -192,8 +198,11 @@ void PassReader::start_reading() {
   });
   // With several ranks the dataset runs collectives, so this thread reads it. An error waits in the future.
   if (table_.world().size() > 1) selected.wait();
-  auto job = [this, selected = std::move(selected)]() mutable { return prepare(std::exchange(selected, {}).get()); };
-  reading_ = table_.options().prefetch ? thread_.start(std::move(job)) : std::async(std::launch::deferred, std::move(job));
+  auto job = [this, selected = std::move(selected)]() mutable {
+    return prepare(std::exchange(selected, {}).get());
+  };
+  reading_ = table_.options().prefetch ? thread_.start(std::move(job))
+                                       : std::async(std::launch::deferred, std::move(job));
 }
 
 PassReader::Selections PassReader::select() {

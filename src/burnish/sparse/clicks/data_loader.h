@@ -11,17 +11,17 @@
 namespace burnish::sparse {
 
 /// Returns a dataset's next block, or null at its end. With one rank any thread may call it, but not
-/// concurrently. With several it returns this rank's shard of the block, and only the training thread calls it,
-/// so that it may run collectives.
+/// concurrently. With several it returns this rank's shard of the block, and only the training thread calls
+/// it, so that it may run collectives.
 using BlockReader = std::function<std::shared_ptr<Examples>()>;
 
 /// Returns a reader that starts at the beginning of a dataset.
 using ClickDataset = std::function<BlockReader()>;
 
-/// Each rank gives a whole block, which may be empty, and gets its shard of every rank's block. The blocks have
-/// these `sizes`, and follow each other from `first_row` of the dataset. Row i goes to rank i % ranks.
-std::vector<Examples> exchange_blocks(const Examples& own, const std::vector<int64_t>& sizes, int64_t first_row,
-                                      const Group& ranks);
+/// Each rank gives a whole block, which may be empty, and gets its shard of every rank's block. The blocks
+/// have these `sizes`, and follow each other from `first_row` of the dataset. Row i goes to rank i % ranks.
+std::vector<Examples> exchange_blocks(const Examples& own, const std::vector<int64_t>& sizes,
+                                      int64_t first_row, const Group& ranks);
 
 /// A position in the data that does not depend on the batch size or the number of ranks.
 struct DataPosition {
@@ -48,8 +48,8 @@ struct DataLoaderOptions {
 };
 
 /// Splits a stream of blocks into batches. No batch spans two days or two epochs. Every rank shuffles the
-/// numbers of all the rows, and keeps those of each global batch that are in its shards. So the global batches
-/// depend on neither the number of ranks nor the block sizes.
+/// numbers of all the rows, and keeps those of each global batch that are in its shards. So the global
+/// batches depend on neither the number of ranks nor the block sizes.
 class ClickDataLoader {
  public:
   struct Row {

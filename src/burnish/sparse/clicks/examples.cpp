@@ -35,7 +35,8 @@ void take_values(std::string_view& bytes, size_t count, std::vector<T>& values) 
 /// Multiplies two polynomials modulo that of CRC-32. The highest bit is the constant term.
 uint32_t multiply_modulo(uint32_t left, uint32_t right) {
   uint32_t product = 0;
-  for (; left != 0; left <<= 1, right = (right >> 1) ^ ((right & 1) * 0xedb88320)) product ^= (left >> 31) * right;
+  for (; left != 0; left <<= 1, right = (right >> 1) ^ ((right & 1) * 0xedb88320))
+    product ^= (left >> 31) * right;
   return product;
 }
 
@@ -84,7 +85,8 @@ SerializedExamples serialize(const Examples& examples, int64_t first, int64_t st
   SerializedExamples serialized{.offsets = {0}};
   std::string& bytes = serialized.bytes;
   const size_t all_bytes = sizeof(float) * (examples.labels.size() + examples.dense_features.size()) +
-                           sizeof(uint32_t) * examples.offsets.size() + sizeof(uint64_t) * examples.keys.size();
+                           sizeof(uint32_t) * examples.offsets.size() +
+                           sizeof(uint64_t) * examples.keys.size();
   bytes.reserve(all_bytes / stride + all_bytes / stride / 8);
   std::vector<uint32_t> sizes(examples.slots);
   for (int64_t row = first; row < examples.size(); row += stride) {
@@ -117,7 +119,8 @@ Examples deserialize(std::string_view bytes, int64_t slots, int64_t numerics) {
 
 uint32_t crc32_combine(uint32_t first, uint32_t second, uint64_t second_size) {
   // Each appended byte multiplies the first CRC by x^8.
-  for (uint32_t power = 1U << (31 - 8); second_size > 0; second_size /= 2, power = multiply_modulo(power, power)) {
+  for (uint32_t power = 1U << (31 - 8); second_size > 0;
+       second_size /= 2, power = multiply_modulo(power, power)) {
     if (second_size % 2 == 1) first = multiply_modulo(first, power);
   }
   return first ^ second;

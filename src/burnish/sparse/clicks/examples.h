@@ -8,8 +8,8 @@
 
 namespace burnish::sparse {
 
-/// A block of consecutive examples of a dataset, in row-major order. With several ranks, each holds a shard of
-/// the block: every `ranks`th example, starting from the example `first`.
+/// A block of consecutive examples of a dataset, in row-major order. With several ranks, each holds a shard
+/// of the block: every `ranks`th example, starting from the example `first`.
 struct Examples {
   int64_t slots = 0;
   int64_t numerics = 0;

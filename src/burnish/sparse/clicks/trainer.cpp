@@ -154,7 +154,8 @@ Metrics ClickTrainer::evaluate(const ClickDataset& dataset) {
 
 void ClickTrainer::predict(const ClickDataset& dataset, const std::function<void(const Tensor&)>& take) {
   for_each_prediction(dataset, [&](const Tensor& logits, const ClickBatch& batch) {
-    const std::vector<Tensor> shards = table_.world().all().gather(logits.sigmoid().cpu(), "gathering predictions");
+    const std::vector<Tensor> shards =
+        table_.world().all().gather(logits.sigmoid().cpu(), "gathering predictions");
     // Row i of the dataset is on rank i % ranks, and every batch starts with a row of rank 0.
     const Tensor all = at::empty({batch.all_examples}, at::kFloat);
     for (int64_t rank = 0; rank < std::ssize(shards); ++rank)

@@ -67,7 +67,7 @@ std::function<void()> capture(c10::Device device, const std::function<void()>& w
     }
     c10::cuda::CUDACachingAllocator::emptyCache();
   }
-  return work;
+  return {};
 }
 
 }  // namespace burnish::ops::cuda

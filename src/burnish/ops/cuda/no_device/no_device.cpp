@@ -14,8 +14,8 @@ void launch(c10::Device /*device*/, const Kernel& /*kernel*/, Grid /*grid*/) {
   throw std::logic_error("This build of Burnish has no CUDA kernels.");
 }
 
-std::function<void()> capture(c10::Device /*device*/, const std::function<void()>& work) {
-  return work;
+std::function<void()> capture(c10::Device /*device*/, const std::function<void()>& /*work*/) {
+  return {};
 }
 
 }  // namespace burnish::ops::cuda

@@ -91,13 +91,15 @@ class UnsyncedFileSystem : public rocksdb::FileSystemWrapper {
  private:
   struct File : rocksdb::FSWritableFileOwnerWrapper {
     using FSWritableFileOwnerWrapper::FSWritableFileOwnerWrapper;
-    rocksdb::IOStatus Sync(const rocksdb::IOOptions& /*options*/, rocksdb::IODebugContext* /*debug*/) override {
+    rocksdb::IOStatus Sync(const rocksdb::IOOptions& /*options*/,
+                           rocksdb::IODebugContext* /*debug*/) override {
       return {};
     }
   };
 
   struct Directory : rocksdb::FSDirectory {
-    rocksdb::IOStatus Fsync(const rocksdb::IOOptions& /*options*/, rocksdb::IODebugContext* /*debug*/) override {
+    rocksdb::IOStatus Fsync(const rocksdb::IOOptions& /*options*/,
+                            rocksdb::IODebugContext* /*debug*/) override {
       return {};
     }
   };
@@ -271,7 +273,8 @@ class RocksDisk : public Disk {
   }
 
   ScratchFolder folder_;
-  std::unique_ptr<rocksdb::Env> environment_ = rocksdb::NewCompositeEnv(std::make_shared<UnsyncedFileSystem>());
+  std::unique_ptr<rocksdb::Env> environment_ =
+      rocksdb::NewCompositeEnv(std::make_shared<UnsyncedFileSystem>());
   rocksdb::Options options_ = scratch_options(environment_.get());
   std::vector<Layout> layouts_;
   std::unique_ptr<rocksdb::DB> database_;

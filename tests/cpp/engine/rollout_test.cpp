@@ -189,12 +189,14 @@ TEST_P(Generation, GivesTheSameSamplesWhenSequencesArePreempted) {
                                   .repetition_penalty = 1.2,
                                   .stop_token_ids = {0, 1, 2}};
   Profiler profiler(model.device());
-  const std::vector<Episode> expected = generate({model, options, large_limits, profiler}, tiny_prompts(), 3);
-  for (const int64_t pages : {6, 8, 11, 16}) {
+  for (int64_t pages = 6; pages < 18; ++pages) {
+    const RandomKey key = pages;
+    const std::vector<Episode> expected =
+        generate({model, options, large_limits, profiler}, tiny_prompts(), key);
     MemoryLimits limits = large_limits;
     limits.cache_bytes = pages * ops::page_tokens * model.cache_bytes();
-    limits.steps_per_sync = pages % 5;
-    const std::vector<Episode> actual = generate({model, options, limits, profiler}, tiny_prompts(), 3);
+    limits.steps_per_sync = 1 + pages % 4;
+    const std::vector<Episode> actual = generate({model, options, limits, profiler}, tiny_prompts(), key);
     for (size_t index = 0; index < expected.size(); ++index) {
       ASSERT_EQ(actual[index].tokens, expected[index].tokens);
       EXPECT_LE(ops::relative_error(to_tensor(actual[index].log_probs), to_tensor(expected[index].log_probs)),

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "burnish/ops/check.h"
+#include "burnish/ops/cpu/mkl.h"
 #include "burnish/ops/matmul.h"
 #include "ops/each_backend.h"
 
@@ -57,8 +58,9 @@ Tensor exact_matrix(const RandomInputs& random, int64_t rows, int64_t columns, a
 using Products = EachBackend;
 
 TEST_P(Products, AreExactInEveryLayoutWithAFloat32Result) {
-  const std::vector<std::array<int64_t, 3>> shapes{
-      {1, 1, 1}, {5, 0, 7}, {1, 64, 200}, {7, 33, 95}, {32, 2500, 70}, {150, 900, 420}, {1000, 1500, 20}};
+  const std::vector<std::array<int64_t, 3>> shapes{{1, 1, 1},       {5, 0, 7},       {1, 64, 200},
+                                                   {7, 33, 95},     {32, 2500, 70},  {150, 900, 420},
+                                                   {200, 210, 230}, {1000, 1500, 20}};
   for (const auto& [rows, inner, columns] : shapes) {
     for (int attempt = 0; attempt < 12; ++attempt) {
       const at::ScalarType dtype = attempt % 2 == 0 ? at::kFloat : at::kBFloat16;
@@ -91,6 +93,28 @@ TEST_P(Products, RefuseFactorsThatDoNotFit) {
   const Tensor square = at::ones({2, 2}, device);
   EXPECT_THROW(matmul(backend, square, at::ones({3, 2}, device), square.clone(), Write::add), Error);
   EXPECT_THROW(matmul(backend, square, square.to(at::kBFloat16), square.clone(), Write::add), Error);
+}
+
+// Only Intel's processors take this path by themselves.
+TEST_P(Products, AreExactThroughMklInEveryLayoutThatItAccepts) {
+  if (!device.is_cpu() || !at::hasMKL()) GTEST_SKIP() << "MKL runs only on an x86 CPU.";
+  int accepted = 0;
+  for (int attempt = 0; attempt < 200; ++attempt) {
+    const at::ScalarType dtype = attempt % 2 == 0 ? at::kFloat : at::kBFloat16;
+    const Write write = attempt % 4 < 2 ? Write::add : Write::replace;
+    const int64_t rows = 1 + attempt % 7 * 33, inner = 1 + attempt % 5 * 51, columns = 1 + attempt % 3 * 100;
+    const Tensor left = exact_matrix(random, rows, inner, dtype);
+    const Tensor right = exact_matrix(random, inner, columns, dtype);
+    const Tensor out = exact_matrix(random, rows, columns, at::kFloat);
+    if (!cpu::mkl_can_multiply(left, right, out)) continue;
+    ++accepted;
+    const Tensor expected =
+        at::addmm(out, left.to(at::kFloat), right.to(at::kFloat), write == Write::add ? 1 : 0);
+    if (write == Write::replace) out.fill_(NAN);
+    cpu::mkl_matmul(left, right, out, write);
+    EXPECT_TRUE(at::equal(out, expected)) << "attempt " << attempt;
+  }
+  EXPECT_GT(accepted, 20);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Products, both_backends(), backend_name);

@@ -1,8 +1,12 @@
 // Cache-blocked GEMM. A block of the right operand is packed and stays in the L2 cache, while panels of the
-// left operand stream past it. The left operand is read in place when its rows are contiguous.
+// left operand stream past it. The left operand is read in place when its rows are contiguous. Products that
+// a library does faster go to it.
+
+#include <ATen/cpu/Utils.h>
 
 #include "burnish/core/device.h"
 #include "burnish/ops/cpu/launch.h"
+#include "burnish/ops/cpu/mkl.h"
 #include "burnish/ops/cpu/operators.h"
 
 namespace burnish::ops::cpu {
@@ -160,19 +164,50 @@ void multiply_in_parallel(const Product& product) {
 }
 
 /// Does the same as `add_product` through LibTorch, in the dtype of `out`.
-void add_library_product(const Tensor& addend, const Tensor& left, const Tensor& right, Tensor out) {
+void add_libtorch_product(const Tensor& addend, const Tensor& left, const Tensor& right, Tensor out) {
   const at::ScalarType dtype = out.scalar_type();
   at::addmm_out(out, addend.defined() ? addend.to(dtype) : out, left.to(dtype), right.to(dtype),
                 /*beta=*/addend.defined() ? 1 : 0);
 }
 
+bool is_intel() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+bool has_amx() {
+  static const bool is_enabled = at::cpu::init_amx();
+  return is_enabled;
+}
+
+enum class Library { none, libtorch, mkl };
+
+/// The choice depends only on the processor and the shapes, so that a run gives the same bits each time.
+Library choose_library(const Tensor& left, const Tensor& right, const Tensor& out) {
+  if (left.numel() == 0 || right.numel() == 0) return Library::libtorch;
+  // The libraries pack the weights, which only AMX or many rows can make up for.
+  if (out.scalar_type() == at::kBFloat16) {
+    const bool is_faster = has_bfloat16(at::kCPU) && (has_amx() || left.size(0) > few_rows);
+    return is_faster ? Library::libtorch : Library::none;
+  }
+  // MKL uses its best kernels only on Intel's processors.
+  const bool is_large = std::min({left.size(0), left.size(1), right.size(1)}) > few_rows;
+  const bool is_faster = is_large && (left.scalar_type() == at::kFloat ? is_intel() : has_amx());
+  return is_faster && mkl_can_multiply(left, right, out) ? Library::mkl : Library::none;
+}
+
 /// Computes out = addend + left · right. The optional `addend` has the shape of `out` and may alias it.
 void add_product(const Tensor& addend, const Tensor& left, const Tensor& right, const Tensor& out) {
-  const bool is_bfloat16 = out.scalar_type() == at::kBFloat16;
-  // LibTorch can use AMX, but cannot produce a float32 result from bfloat16 operands.
-  if (left.numel() == 0 || right.numel() == 0 || (is_bfloat16 && has_bfloat16(at::kCPU))) {
-    return add_library_product(addend, left, right, out);
+  const Library library = choose_library(left, right, out);
+  if (library == Library::libtorch) return add_libtorch_product(addend, left, right, out);
+  if (library == Library::mkl) {
+    if (addend.defined() && !addend.is_same(out)) out.copy_(addend);
+    return mkl_matmul(left, right, out, addend.defined() ? Write::add : Write::replace);
   }
+  const bool is_bfloat16 = out.scalar_type() == at::kBFloat16;
   const Tensor wide_addend = addend.defined() ? addend.to(at::kFloat) : addend;
   const Tensor wide_out = is_bfloat16 ? out.new_empty(out.sizes(), at::kFloat) : out;
   const Product product{operand(left, 0), operand(right, 1), float_matrix(wide_addend),

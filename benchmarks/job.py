@@ -66,5 +66,5 @@ class Measurement:
 
     @property
     def cost(self) -> float:
-        """What two sides are compared by: the seconds of a step, or of a generated token if steps are uneven."""
+        """Sides are compared by the seconds of a step, or of a generated token if steps are uneven."""
         return self.seconds / (self.generated_tokens or 1) if self.is_uneven else self.seconds

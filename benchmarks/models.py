@@ -70,7 +70,8 @@ def needed_flops(job: Job, passes: int, tokens: tuple[float, float] | None = Non
     """The FLOPs of the weight GEMMs that a step needs at least, which are the same for every side.
 
     A prompt counts once and skips the head. `passes` counts 1 for a forward pass and 2 for a backward pass,
-    or 1 if the weights are frozen. `tokens` are the prompts' and the completions', if the size does not fix them.
+    or 1 if the weights are frozen. `tokens` are the prompts' and the completions', if the size does not
+    fix them.
     """
     config, size = read_config(job), job.size
     body = config.num_hidden_layers * sum(rows * columns for rows, columns in layer_shapes(config))

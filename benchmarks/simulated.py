@@ -36,7 +36,7 @@ def step_seconds(schedule: str, replicas: int) -> tuple[float, float]:
 
 
 def table() -> str:
-    lines = [["GPUs", "Micro-batches", "State a GPU", *(f"`{name}`" for name in SCHEDULES)]]
+    lines = [["GPUs", "Micro-batches", "Training state per GPU", *(f"`{name}`" for name in SCHEDULES)]]
     lines.append(["---"] * len(lines[0]))
     for replicas in (1, 4, 16, 32, 64):
         gpus = PIPELINE * replicas

@@ -19,12 +19,12 @@ _SENTENCES = (
 
 # Whole problems, which a real model answers at lengths of its own choosing.
 QUESTIONS = (
-    "A baker makes 48 rolls each morning and sells them in bags of 6. Each bag costs 4 dollars. She spends 11 "
-    "dollars a day on flour. How many dollars does she keep after five days?",
-    "A train travels 90 miles in the first two hours and half as far in the third. How far does it go in all?",
-    "Omar has 3 times as many stamps as Lena, and Lena has 14 fewer than Pia. Pia has 40 stamps. If Omar gives "
-    "a third of his stamps to Lena, how many does she have?",
-    "A tank holds 600 litres. One pipe adds 25 litres a minute and a leak loses 5. How long does it take to fill?",
+    "A baker makes 48 rolls each morning and sells them in bags of 6. Each bag costs 4 dollars. She spends "
+    "11 dollars a day on flour. How many dollars does she keep after five days?",
+    "A train travels 90 miles in the first two hours and half as far in the third. How far does it go?",
+    "Omar has 3 times as many stamps as Lena, and Lena has 14 fewer than Pia. Pia has 40 stamps. If Omar "
+    "gives a third of his stamps to Lena, how many does she have?",
+    "A tank holds 600 litres. One pipe adds 25 litres a minute and a leak loses 5. When is it full?",
 )
 
 

@@ -1,5 +1,6 @@
 """Stages for test_check.py, with a check for each way to fail."""
 
+import dataclasses
 import os
 import signal
 import time
@@ -30,7 +31,12 @@ def hanging_checks(job):
 
 
 def checks_on_two_ranks(job):
-    yield Check("rank 1 dies", lambda _: os._exit(3) if job.rank == 1 else time.sleep(600))
+    def die_once_both_have_started(_):
+        while not dataclasses.replace(job, rank=0).events_file.read_text():
+            time.sleep(0.01)
+        os._exit(3)
+
+    yield Check("rank 1 dies", die_once_both_have_started if job.rank == 1 else lambda _: time.sleep(600))
     yield Check("passes", passes)
 
 

@@ -39,7 +39,7 @@ def test_a_shipped_recipe_goes_by_its_name_unless_a_file_has_it(tmp_path, monkey
 
 def test_the_wrong_torch_gets_a_sentence():
     script = (
-        "import sys, torch, burnish.cli; torch.__version__ = '2.9.1'; sys.exit(burnish.cli.main(['check']))"
+        "import sys, torch, burnish.cli; torch.__version__ = '2.9.1'; sys.exit(burnish.cli.main(['sft']))"
     )
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert ended.returncode == 2

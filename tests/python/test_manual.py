@@ -42,8 +42,8 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "lvwerra/gpt2-imdb")
 QWEN = "Qwen/Qwen2.5-0.5B-Instruct"
 PAIRS = "instruction-data-with-preference.json"
 
-# Flags that are added to a command to make it short.
-SMALL = "--max_steps 1 --overwrite_output_dir"
+# Flags that are added to a command to make it short, and the same on every processor.
+SMALL = "--max_steps 1 --overwrite_output_dir --bf16 false"
 SHORT = f"{SMALL} --max_completion_length 3 --per_device_train_batch_size 40"
 FLAGS = {
     **dict.fromkeys(("sft", "dpo", "reward"), SMALL),
@@ -447,7 +447,8 @@ def check_shell(block, request):
 
 def check_grpo_script(names):
     model = assert_trained(Path("runs/brief"), 5)
-    runs.assert_computes_as(model, names["trainer"])
+    # The script leaves the precision to the processor, so the weights are compared and not the logits.
+    torch.testing.assert_close(model.state_dict(), names["trainer"].model.state_dict(), rtol=0, atol=0)
     assert not torch.equal(model.lm_head.weight, load(MODELS[0]).lm_head.weight)
     assert logged("runs/brief", "rewards/brevity/mean")
 
@@ -525,11 +526,14 @@ def check_text(block):
             folder, _ = check_training(words)
             assert logged(folder, "eval_loss")
     elif "pass@1" in block:
+
+        def json_reward(completions, **_):
+            """Partial credit, because pass@1 has no row where it equals the mean reward."""
+            return [0.5] * len(completions)
+
         rows = burnish.quickstart.make_rows(4, "test")
         args = burnish.evaluation.EvalConfig(num_generations=4, max_completion_length=3)
-        result = burnish.evaluation.evaluate(
-            "runs/math", rows, burnish.quickstart.json_reward, args, baseline=QWEN
-        )
+        result = burnish.evaluation.evaluate("runs/math", rows, json_reward, args, baseline=QWEN)
         assert table_shape(block) == table_shape(str(result).partition("\n\n")[2])
     else:
         check_quotation(block)

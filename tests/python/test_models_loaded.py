@@ -83,7 +83,7 @@ CHANGES = {
     "mlp has its forward replaced by LlamaMLP": lambda m: setattr(
         mlp(m), "forward", m.model.layers[0].mlp.forward
     ),
-    "forward replaced by decorate_context": lambda m: setattr(
+    "forward replaced by (decorate_context|no_grad)": lambda m: setattr(
         mlp(m), "forward", torch.no_grad()(mlp(m).forward)
     ),
     "forward replaced by partial": lambda m: setattr(

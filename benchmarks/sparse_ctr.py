@@ -4,6 +4,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,7 @@ _NUMERIC = [f"I{number}" for number in range(13)]
 def _write_clicks(file: Path, rows: int, examples: int) -> None:
     """Writes a label, 13 counts, and 26 Zipf keys as eight hexadecimal digits."""
     random = np.random.default_rng(0)
-    columns = {"label": (random.random(examples) < 0.25).astype(np.int8)}
+    columns: dict[str, Any] = {"label": (random.random(examples) < 0.25).astype(np.int8)}
     columns |= {name: random.geometric(0.02, examples) for name in _NUMERIC}
     for slot, numbers in enumerate(draw_rows(rows, examples).numpy()):
         digits = (scattered(numbers.astype(np.int64)) >> 32).astype(np.int32).tobytes().hex().encode()

@@ -125,10 +125,6 @@ Tensor persistent_zeros(int64_t size, const at::TensorOptions& options) {
     return at::zeros({size}, options);
   void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (data == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-  // Every step streams through these buffers, and huge pages spare it most of the TLB misses.
-  madvise(data, bytes, MADV_HUGEPAGE);
-#endif
   // Writing the pages now finds a lack of memory at the start, and not in the first step.
   return at::from_blob(
              data, {size}, [bytes](void* mapped) { munmap(mapped, bytes); }, options)

@@ -30,7 +30,11 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def questions_in(file: str) -> tuple[str, ...]:
-    return tuple(json.loads(line)["question"] for line in Path(file).read_text().splitlines())
+    try:
+        lines = Path(file).read_text(encoding="utf-8-sig").splitlines()
+        return tuple(json.loads(line)["question"] for line in lines if line.strip())
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise argparse.ArgumentTypeError(f"{file} must be JSON lines with a question: {error!r}") from None
 
 
 def parse(words: Sequence[str] | None) -> argparse.Namespace:
@@ -53,13 +57,18 @@ def parse(words: Sequence[str] | None) -> argparse.Namespace:
     arguments = parser.parse_args(words)
     if unknown := [name for name in arguments.workloads if name not in workloads.WORKLOADS]:
         parser.error(f"there is no workload {unknown[0]!r}: choose from {names}")
+    needed = len(workloads.CPU.natural.lengths)
+    if arguments.questions is not None and len(arguments.questions) < needed:
+        parser.error(f"--questions needs at least {needed} questions")
+    if arguments.questions and (arguments.toy or arguments.device == "cuda"):
+        parser.error("--questions needs a real model, but --toy and --device cuda use random weights")
     return arguments
 
 
 def plan(workload: str, arguments: argparse.Namespace, scratch: Path, best: dict[str, str]) -> list[Job]:
     on_gpu = arguments.device == "cuda"
     scale = workloads.TOY if arguments.toy else workloads.GPU if on_gpu else workloads.CPU
-    if arguments.questions and scale.natural.questions:
+    if arguments.questions:
         chosen = arguments.questions[: len(scale.natural.lengths)]
         scale = replace(scale, natural=replace(scale.natural, questions=chosen))
     return [

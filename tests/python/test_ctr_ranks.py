@@ -208,3 +208,29 @@ def finish_stored_run(folder, output):
 def test_ranks_resume_a_stored_run_in_its_own_order(name, launch, tmp_path):
     expected = torch.tensor(json.loads((FIXTURES / name / "predictions.json").read_text())["finished"])
     assert_same(launch(2).run(finish_stored_run, FIXTURES / name, tmp_path), [expected] * 2, 1e-6)
+
+
+def predict_after_training(folder, file):
+    trainer = trainer_in(folder, file, ignored_columns=["until"])
+    trainer.train()
+    return trainer.predict(file)
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_parquet_dictionaries_and_unprintable_dates_read_like_plain_columns(in_memory, launch, tmp_path):
+    """Together the row groups' dictionaries overflow int8. The ignored dates are past the year 9999."""
+    groups = []
+    for group in range(3):
+        names = pa.array([f"user {group} {index}" for index in range(100)])
+        users = pa.DictionaryArray.from_arrays(pa.array(range(100), pa.int8()), names)
+        until = pa.array([3_000_000] * 100, pa.date32())
+        groups.append(pa.table({"label": [0, 1] * 50, "user": users, "until": until}))
+    plain = pa.concat_tables(group.set_column(1, "user", group["user"].cast(pa.string())) for group in groups)
+    pyarrow.parquet.write_table(plain, tmp_path / "plain.parquet")
+    with pyarrow.parquet.ParquetWriter(tmp_path / "groups.parquet", groups[0].schema) as writer:
+        for group in groups:
+            writer.write_table(group)
+    expected = predict_after_training(tmp_path / "one", tmp_path / "plain.parquet")
+    data = plain if in_memory else tmp_path / "groups.parquet"
+    for found in launch(2).run(predict_after_training, tmp_path / "two", data):
+        torch.testing.assert_close(found, expected)

@@ -5,8 +5,8 @@ import json
 import pytest
 from tests.cuda_runtime import Gpu, take_counts
 from tests.cuda_runtime.counts import by_short_name
-from tests.cuda_runtime.shapes import SHAPES
-from tests.cuda_runtime.workloads import make_trainer, run_workload
+from tests.cuda_runtime.shapes import SHAPES, WORDS
+from tests.cuda_runtime.workloads import make_trainer, measure, run_workload
 
 GPU = Gpu(has_values=False)
 H100_MULTIPROCESSORS = 132
@@ -47,3 +47,19 @@ def attention_blocks(folder, model, context_tokens):
 def test_decode_attention_fills_the_device_with_a_few_long_sequences(model, cuda, tmp_path):
     for blocks in cuda.run(attention_blocks, tmp_path, model, 4096, gpu=GPU):
         assert 0.95 * H100_MULTIPROCESSORS <= blocks <= H100_MULTIPROCESSORS
+
+
+def captures_with_short_and_long_prompts(folder):
+    options = {
+        "max_steps": 4,
+        "per_device_train_batch_size": 8,
+        "max_completion_length": 4,
+        "shuffle_dataset": False,
+    }
+    trainer = make_trainer(folder, "grpo", "Qwen2.5-0.5B", options)
+    trainer.train_dataset = [{"prompt": " " + " ".join(WORDS[:1] * length)} for length in (100, 3) * 2]
+    return [step.graph_captures for step in measure(trainer).steps]
+
+
+def test_each_width_of_page_table_is_captured_once(cuda, tmp_path):
+    assert cuda.run(captures_with_short_and_long_prompts, tmp_path, gpu=GPU) == [1, 1, 0, 0]

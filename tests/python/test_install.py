@@ -13,6 +13,7 @@ import torch
 from packaging.requirements import Requirement
 
 import burnish
+import burnish.cli
 from burnish import BurnishError, GRPOConfig, ModelConfig, ScriptArguments, TrlParser, _sparse
 from burnish.configs import RewardArguments
 from burnish.installed import architecture_names, check_torch, environment, installed, recipes
@@ -100,6 +101,12 @@ def test_make_keeps_the_installed_torch_and_rebuilds_for_another(
     plan = subprocess.check_output(command, cwd=tmp_path, text=True, env={"PATH": os.environ["PATH"]})
     assert f"'torch=={pin}.*'" in plan if pin else "torch==" not in plan
     assert ("rm -rf build\n" in plan) == rebuilds
+
+
+def test_the_command_prints_its_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        burnish.cli.main(["--version"])
+    assert capsys.readouterr().out == f"burnish {burnish.__version__}\n"
 
 
 def test_env_describes_this_build():

@@ -10,6 +10,8 @@ import datasets
 import pytest
 import runs
 import tiny
+import torch
+import transformers
 from transformers import EarlyStoppingCallback, TrainerCallback
 
 from burnish import BurnishError
@@ -313,3 +315,42 @@ def test_a_checkpoint_of_each_version_resumes(version, tmp_path):
     runs.trainer("SFT", checkpoint, tmp_path, SAVING).train(checkpoint)
     losses = [entry["loss"] for entry in runs.results(tmp_path)[:-1]]
     assert losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), rel=1e-5)
+
+
+class ScaleFrozenWeights(transformers.TrainerCallback):
+    def __init__(self, when):
+        self.when = when
+
+    def on_train_begin(self, args, state, control, model, **_):
+        if self.when == "at the start":
+            self.scale(model)
+
+    def on_step_end(self, args, state, control, model, **_):
+        if self.when == "in mid-run" and state.global_step == 1:
+            self.scale(model)
+
+    def scale(self, model):
+        for name, parameter in model.named_parameters():
+            if not parameter.requires_grad and "layers.0.mlp" in name:
+                parameter.data.mul_(1.5)
+
+
+@pytest.mark.parametrize("when", ["at the start", "in mid-run"])
+@pytest.mark.parametrize("lora", [None, runs.LORA], ids=["frozen layer", "LoRA"])
+def test_frozen_weights_that_a_callback_edited_are_resumed(lora, when, model_folder, tokenizer, tmp_path):
+    def make(folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(model_folder())
+        model.model.layers[0].requires_grad_(False)
+        options = {"max_steps": 4, "save_strategy": "steps", "save_steps": 2}
+        arguments = {
+            "peft_config": lora,
+            "processing_class": tokenizer,
+            "callbacks": [ScaleFrozenWeights(when)],
+        }
+        return runs.trainer("SFT", model, folder, options, **arguments)
+
+    whole, resumed = make(tmp_path / "whole"), make(tmp_path / "resumed")
+    whole.train()
+    resumed.train(tmp_path / "whole/checkpoint-2")
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+    runs.assert_computes_as(runs.trainer("SFT", tmp_path / "whole/checkpoint-4", tmp_path / "x").model, whole)

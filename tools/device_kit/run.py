@@ -199,16 +199,18 @@ def main(words: Sequence[str] | None = None) -> int:
     add("stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(names)} (default: all)")
     add("--output", type=Path, default=Path("results"), help="the folder for the results (default: results)")
     add("--toy", action="store_true", help="run the benchmarks on a tiny model, for a rehearsal")
-    add("--python", nargs=argparse.REMAINDER, help="run Python with these arguments in the kit, and no stage")
+    add("--python", nargs=argparse.REMAINDER, help="run Python in the kit's folder, with its packages")
     arguments = parser.parse_args(words)
     if unknown := [name for name in arguments.stages if name not in names]:
         parser.error(f"there is no stage {unknown[0]!r}: choose from {', '.join(names)}")
     if sys.version_info[:2] != (3, 12):
         parser.error(f"the kit was built for Python 3.12, but this is Python {sys.version.split()[0]}")
+    if importlib.util.find_spec("torch") is None:
+        parser.error(f"the kit needs torch 2.11, but {sys.executable} has no torch")
 
     with tempfile.TemporaryDirectory() as packages:
         environment = _environment(Path(packages))
-        if arguments.python:
+        if arguments.python is not None:
             return subprocess.run([sys.executable, *arguments.python], cwd=KIT, env=environment).returncode
         # A slow first import is no reason to give up: the stages have their own limits.
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from burnish import __version__
 from burnish.cli.command import Command
 from burnish.cli.launch import exec_torchrun, parse_with_launch
 from burnish.cli.tools import TOOL_COMMANDS
@@ -62,6 +63,7 @@ def _choose(words: list[str]) -> Command:
         description="Post-train language models, with TRL's flags and YAML files.",
         epilog="`burnish COMMAND --help` lists a command's options.",
     )
+    parser.add_argument("--version", action="version", version=f"burnish {__version__}")
     choices = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for command in COMMANDS.values():
         choices.add_parser(command.name, help=command.summary)

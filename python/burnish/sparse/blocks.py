@@ -114,7 +114,8 @@ def _sample(content: str | pa.RecordBatch) -> str:
     if isinstance(content, str):
         return content[:: len(content) // _COMPARED_CHARACTERS + 1]
     rows = range(0, len(content), len(content) // _COMPARED_ROWS + 1)
-    return str([cells[row] for cells in content.columns for row in rows])
+    # Arrow prints the cells, because not all of its values have a Python equivalent.
+    return "".join(cells.slice(row, 1).to_string() for cells in content.columns for row in rows)
 
 
 def _repeat(work: Callable[[], _Round], ahead: int) -> Generator[_Round, None, None]:

@@ -89,7 +89,10 @@ class Parquet:
     def _read(self, file: pyarrow.parquet.ParquetFile, groups: list[int]) -> pa.RecordBatch:
         with self._reading():
             table = file.read_row_groups(groups, use_threads=False)
-            return pa.record_batch([cells.combine_chunks() for cells in table.columns], table.column_names)
+            columns = [
+                cells.cast(_without_dictionary(cells.type)).combine_chunks() for cells in table.columns
+            ]
+            return pa.record_batch(columns, table.column_names)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -125,6 +128,13 @@ class InMemory:
 
     def raw_batches(self) -> Iterator[RawBatch]:
         return _decoded(self.batches(), "The dataset", 0)
+
+
+def _without_dictionary(kind: pa.DataType) -> pa.DataType:
+    """Each row group has its own dictionary, and together they may have too many values for their indices."""
+    if pa.types.is_list(kind):
+        return pa.list_(_without_dictionary(kind.value_type))
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
 def _describe(group: pyarrow.parquet.RowGroupMetaData) -> str:

@@ -21,7 +21,9 @@ from transformers import TrainerState
 from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.logs.files import explain_write_errors
+from burnish.models.adapter_base import ensure_base_saved
 from burnish.models.files import read_json
+from burnish.models.frozen import frozen_checksums
 from burnish.models.manifest import update_manifest
 from burnish.models.saving import save_tokenizer, write_configs
 from burnish.notices import notice
@@ -50,6 +52,7 @@ class Checkpointer:
     signals: StopSignals
     extra_state: Callable[[], dict[str, Any]]
     saved_step: int | None = None  # This is the step of the newest checkpoint in output_dir.
+    frozen: dict[str, int] | None = None  # These are the checksums of its frozen weights.
 
     def save_and_notify(self) -> None:
         """Saves the checkpoint that is due, and calls the `on_save` callbacks, which may write into it."""
@@ -94,6 +97,9 @@ class Checkpointer:
             state.best_model_checkpoint = str(checkpoint)
         with self.signals.interruptible(False):
             ranks.barrier("saving")
+            if (frozen := frozen_checksums(self.models.policy)) != self.frozen:
+                ensure_base_saved(self.models.policy, checkpoint.parent)  # A callback may have edited it.
+                self.frozen = frozen
             rng_states = ranks.all_gather(_rng_state(), "saving")
             obsolete = ranks.run_on_main("saving", lambda: self._stage(checkpoint, rng_states))
             staging = staging_dir(checkpoint)
@@ -149,6 +155,7 @@ class Checkpointer:
                 stored = {
                     "generators": rng_states[0],
                     "other_generators": rng_states[1:],
+                    "frozen": self.frozen,
                 } | self.extra_state()
                 (staging / "process.json").write_text(json.dumps(stored, default=str), encoding="utf-8")
         except BaseException:

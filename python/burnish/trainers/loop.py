@@ -14,6 +14,7 @@ from burnish import _engine
 from burnish.errors import BurnishError, Stopped
 from burnish.logs.display import MetricWarnings
 from burnish.mesh import Mesh, check_options_match
+from burnish.models.frozen import restore_frozen
 from burnish.notices import notice
 from burnish.runs.checkpoints import CheckpointRotation
 from burnish.runs.contents import MANIFEST, is_inside
@@ -215,6 +216,7 @@ class TrainingLoop:
         call_event(trainer, "train_begin")  # transformers clears should_training_stop here.
         if resumed:  # The stored changes were made after the callbacks' `on_train_begin`.
             self.changes.restore(stored.get("changes", {}))
+            restore_frozen(self.models.policy, resumed, stored.get("frozen", {}))
         if has_ended:
             notice(f"the run had already ended at step {state.global_step}, so nothing is trained")
             trainer.control.should_training_stop = True

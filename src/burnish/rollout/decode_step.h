@@ -63,10 +63,6 @@ class DecodeStep {
   DecodeStep(const DecodeStep&) = delete;
   DecodeStep& operator=(const DecodeStep&) = delete;
 
-  bool has_shape(int64_t rows, int64_t table_width) const {
-    return pages_.size(0) == rows && pages_.size(1) == table_width;
-  }
-
   /// Samples `steps` tokens for each of `running`, and returns them on the device as [steps, rows]. The other
   /// rows are padding, which writes to page 0 and to the tape's first rows. So `steps` is at most a page.
   ops::SamplerOutput run(std::span<const DecodeRow> running, int64_t steps);

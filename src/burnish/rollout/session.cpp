@@ -302,12 +302,9 @@ DecodeStep& GenerationSession::decode_step(int64_t rows) {
   const auto padded = [&](int64_t size) {
     return uses_graphs() ? static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size))) : size;
   };
-  rows = padded(rows);
-  const int64_t table_width = padded(scheduler_.table_width());
-  std::erase_if(decode_steps_, [&](const auto& step) {
-    return !step.second.has_shape(is_worth_keeping_ ? step.first : rows, table_width);
-  });
-  return decode_steps_.try_emplace(rows, context_, rows, table_width, uses_graphs()).first->second;
+  const std::pair shape(padded(rows), padded(scheduler_.table_width()));
+  if (!is_worth_keeping_ && !decode_steps_.contains(shape)) decode_steps_.clear();
+  return decode_steps_.try_emplace(shape, context_, shape.first, shape.second, uses_graphs()).first->second;
 }
 
 DecodeRow GenerationSession::decode_row(SequenceId sequence) const {

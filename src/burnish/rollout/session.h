@@ -100,7 +100,7 @@ class GenerationSession {
   Scheduler scheduler_;
   int64_t cache_pages_ = 0;
   bool is_worth_keeping_ = false;
-  std::map<int64_t, DecodeStep> decode_steps_;  ///< By their number of rows.
+  std::map<std::pair<int64_t, int64_t>, DecodeStep> decode_steps_;  ///< By the shape of their page table.
   std::map<SequenceId, SequenceState> sequences_;
   std::vector<SequenceId> finished_;
   bool has_failed_ = false;

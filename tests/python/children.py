@@ -5,6 +5,9 @@ Each is forked from a server that has only imported the libraries, which takes s
 
 import contextlib
 import multiprocessing
+import os
+import resource
+import sys
 
 import torch
 
@@ -38,6 +41,15 @@ def answer(function, *arguments):
     """The first thing that the function sends."""
     with started(function, *arguments) as (_, pipe):
         return receive(pipe)
+
+
+def limit_file_size(room):
+    """Makes writes fail that would take a file past `room` bytes. Python ignores the signal."""
+    sys.dont_write_bytecode = True
+    # The child's output goes to one of pytest's files, which may be past the limit already.
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
 
 
 def _main(function, *arguments):

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import resource
 import shutil
 import signal
 import subprocess
@@ -342,7 +341,7 @@ WIDE = {
 
 def train_on_a_small_disk(pipe, folder, options):
     trainer_in(folder, wide_rows(), max_steps=4, **WIDE).train()
-    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, 500_000))
+    children.limit_file_size(500_000)
     try:
         trainer_in(folder, wide_rows(), **WIDE | options).train(True)
     except BurnishError as error:

@@ -1,7 +1,6 @@
 """A run that cannot continue saves what it has and says why, and one that learns nothing says so."""
 
 import math
-import resource
 import time
 
 import children
@@ -90,18 +89,17 @@ def test_several_non_finite_steps_in_a_row_stop_the_run_with_its_last_good_weigh
 
 
 def _fill_the_disk(pipe, model, folder, room):
-    """From step 3 on no file may grow past `room` bytes. Python ignores the signal, so writes fail."""
-
-    def fill():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (room, resource.RLIM_INFINITY))
-
+    """From step 3 on no file may grow past `room` bytes."""
     run = runs.trainer("SFT", model, folder, SAVING)
-    run.add_callback(runs.at("step_end", 3, lambda: (run.engine.finish_saving(), fill())))
+    run.add_callback(
+        runs.at("step_end", 3, lambda: (run.engine.finish_saving(), children.limit_file_size(room)))
+    )
     try:
         run.train()
     except (BurnishError, _engine.Error) as error:
-        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         pipe.send(str(error))
+    except Exception as error:
+        pipe.send(f"An unexpected {type(error)}")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ class Embedding final : public Block {
   std::unique_ptr<Record> make_record() const override;
   Hidden forward(const BlockContext& context, const Hidden& input, Record& record) const override;
   Tensor input_gradient(const BlockContext& context, const Tensor& gradient, Record& record) const override;
-  void weight_gradient(const BlockContext& context, const Record& record) const override;
+  void weight_gradient(const BlockContext& context, const Record& saved) const override;
 
   Handle tokens() const { return tokens_; }
 

@@ -34,8 +34,8 @@ constexpr int64_t min_head_chunk_tokens = 8;
 // For the interpreter, libraries and data. It is not measured, since a run must get the same plan each time.
 constexpr int64_t host_reserve_bytes = 1 << 30;
 // A host's memory is shared with other programs, and the tape only buys time. So unless a budget offers more,
-// there it takes at most this, or a third as much as the state.
-constexpr int64_t host_tape_bytes = 768 << 20;
+// there it takes what the state leaves of this, or a third as much as the state.
+constexpr int64_t host_state_and_tape_bytes = int64_t{2816} << 20;
 
 /// Counts a buffer that several models share once. With a `device`, it counts only the buffers that are
 /// there.
@@ -224,7 +224,7 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
   const bool uses_tape = needs.fills_tape && !options.activation_checkpointing.value_or(false);
   int64_t tape = uses_tape ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
   if (device.is_cpu() && !options.memory_budget) {
-    tape = std::min(tape, std::max(host_tape_bytes, plan.state.total() / 3));
+    tape = std::min(tape, std::max(host_state_and_tape_bytes - plan.state.total(), plan.state.total() / 3));
   }
   plan.limits = {
       .micro_batch_tokens = tokens,

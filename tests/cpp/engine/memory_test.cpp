@@ -98,7 +98,7 @@ TEST(MemoryPlan, GivesTheTapeMuchOfAHostOnlyWithinABudget) {
   SKIP_ON_GPU("This limit is for a CPU.");
   const Model model = tiny_model("llama");
   const MemoryNeeds needs{.models = {&model}, .generated_tokens = 100, .fills_tape = true};
-  EXPECT_LE(plan_memory(needs, {}).limits.tape_bytes, 768 << 20);
+  EXPECT_LE(plan_memory(needs, {}).limits.tape_bytes, int64_t{2816} << 20);
   EXPECT_GT(plan_memory(needs, {.memory_budget = int64_t{8} << 30}).limits.tape_bytes, int64_t{4} << 30);
 }
 

@@ -19,6 +19,8 @@ struct MeshModel : Model {
   }
 };
 
+/// Also adds the general path's methods to the class of models.
+void bind_general(pybind11::module_& module, pybind11::class_<MeshModel>& model);
 void bind_model(pybind11::module_& module);
 void bind_operators(pybind11::module_& module);
 void bind_ranks(pybind11::module_& module);

@@ -38,7 +38,8 @@ class PythonDataset final : public Dataset {
  private:
   /// The output at a position predicts the next token.
   static Sequence to_sequence(pybind11::handle given) {
-    Sequence sequence{.tokens = given.attr("input_ids").cast<Tokens>()};
+    Sequence sequence{.tokens = given.attr("input_ids").cast<Tokens>(),
+                      .images = given.attr("images").cast<int64_t>()};
     const auto loss_mask = given.attr("loss_mask").cast<std::optional<std::vector<bool>>>();
     for (size_t token = 1; loss_mask && token < sequence.tokens.size(); ++token) {
       if (loss_mask->at(token)) sequence.outputs.push_back(static_cast<int32_t>(token - 1));

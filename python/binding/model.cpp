@@ -40,6 +40,15 @@ MeshModel make_model(const std::string& config, const std::string& options, cons
           mesh};
 }
 
+/// Refuses a model with these numbers of parameters, before any weight is read.
+void require_fits(int64_t frozen, int64_t trained, const std::string& options,
+                  const std::optional<Mesh>& mesh) {
+  auto typed = parse_options<ModelOptions>(options);
+  typed.partition = mesh.value_or(Mesh()).partition();
+  const int64_t stages = typed.partition.stages.ranks;
+  empty_weights(typed).require_memory(frozen / stages, trained / stages, AdamW::state_bytes_per_parameter);
+}
+
 NamedTensors views_of(const MeshModel& model, bool gradients) {
   require(!model.mesh.partition().is_distributed(),
           "The model is sharded or pipelined, so no rank has its full tensors.");
@@ -66,6 +75,12 @@ Slice slice_named(const Model& model, const std::string& name) {
   return model.weights().slice(*parameter);
 }
 
+/// On the first rank, a weight as it would be saved. The other ranks of a sharded model get nothing.
+Tensor gather_exact(const MeshModel& model, const std::string& name) {
+  const Tensor value = model.mesh.gather(slice_named(model, name), /*root=*/0);
+  return value.defined() ? exact_value(model, *model.weights().find(name), value) : value;
+}
+
 void save_as(const MeshModel& model, const std::filesystem::path& folder, const std::string& dtype,
              int64_t shard_bytes) {
   require_one_of("The dtype to save in", dtype, {"float32", "bfloat16", "float16"});
@@ -81,10 +96,11 @@ void save_adapter(const MeshModel& model, const std::filesystem::path& folder) {
 
 std::vector<Tokens> generate_tokens(const MeshModel& model, const std::vector<Tokens>& prompts,
                                     const std::string& options,
-                                    const std::function<void(int64_t, Token)>& on_token) {
+                                    const std::function<void(int64_t, Token)>& on_token,
+                                    const std::vector<int64_t>& images) {
   std::vector<Tokens> tokens;
-  for (const Episode& episode :
-       complete(model, prompts, parse_options<InferenceOptions>(options), on_token, model.owning_ranks())) {
+  for (const Episode& episode : complete(model, prompts, parse_options<InferenceOptions>(options), on_token,
+                                         model.owning_ranks(), images)) {
     tokens.push_back(episode.completion());
   }
   return tokens;
@@ -93,8 +109,11 @@ std::vector<Tokens> generate_tokens(const MeshModel& model, const std::vector<To
 }  // namespace
 
 void bind_model(py::module_& module) {
+  module.def("require_fits", &require_fits, "frozen"_a, "trained"_a, "options"_a, "mesh"_a = py::none());
   using Self = const MeshModel&;
-  py::class_<MeshModel>(module, "Model")
+  py::class_<MeshModel> model_class(module, "Model");
+  bind_general(module, model_class);
+  model_class
       .def(py::init(&make_model), "config"_a, "options"_a, "weights"_a, "adapter"_a = py::none(),
            "mesh"_a = py::none())
       .def_property_readonly("device", [](Self model) { return model.device().str(); })
@@ -112,6 +131,7 @@ void bind_model(py::module_& module) {
           "gather",
           [](Self model, const std::string& name) { return model.mesh.gather(slice_named(model, name)); },
           "name"_a, WithoutGil())
+      .def("gather_exact", &gather_exact, "name"_a, WithoutGil())
       .def(
           "sample",
           [](Self model, const std::string& name, int64_t step) {
@@ -137,7 +157,8 @@ void bind_model(py::module_& module) {
             return classify(model, texts, model.owning_ranks());
           },
           "sequences"_a, WithoutGil())
-      .def("generate", &generate_tokens, "prompts"_a, "options"_a, "on_token"_a = py::none(), WithoutGil())
+      .def("generate", &generate_tokens, "prompts"_a, "options"_a, "on_token"_a = py::none(),
+           "images"_a = std::vector<int64_t>(), WithoutGil())
       .def(
           "smoke_test", [](Self model) { smoke_test(model); }, WithoutGil());
 }

@@ -151,6 +151,22 @@ class Model:
     def gather(self, name: str) -> torch.Tensor:
         """A parameter: a copy on the host if the model is distributed, else a view."""
 
+    def gather_exact(self, name: str) -> torch.Tensor:
+        """Like `gather`, but a frozen weight is not rounded, and only the first rank gets a sharded one."""
+
+    @staticmethod
+    def of_module(
+        runner: ModuleRunner,
+        spec: str,
+        options: str,
+        weights: dict[str, torch.Tensor],
+        mesh: Mesh | None = None,
+    ) -> Model:
+        """A model on the general path. `spec` is a `ModuleSpec` of model/module.h, as JSON."""
+
+    def set_traits(self, traits: str) -> None:
+        """Sets the `ModuleTraits` of a model on the general path, before it computes."""
+
     def sample(self, name: str, step: int) -> torch.Tensor:
         """Every `step`th element of a parameter, on the host in float32."""
 
@@ -189,6 +205,7 @@ class Model:
         prompts: Sequence[Sequence[int]],
         options: str,
         on_token: Callable[[int, int], None] | None = None,
+        images: Sequence[int] = (),
     ) -> list[list[int]]:
         """`num_generations` completions a prompt, in order, each with its stop token if it reached one.
 
@@ -196,6 +213,76 @@ class Model:
         repetition_penalty, stop_token_ids, seed, cuda_graphs and the memory plan's options. `on_token` gets a
         completion's index and its next token.
         """
+
+class HostSequence:
+    tokens: list[int]
+    outputs: list[int]
+    rows: list[int]
+    images: int
+    def __len__(self) -> int: ...
+
+class ModuleCall:
+    """A `Batch` of model/batch.h, with the operators that a module may call for it."""
+
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    output_rows: torch.Tensor | None
+    dropout_keys: torch.Tensor | None
+    sequences: list[HostSequence]
+    is_generating: bool
+    is_decoding: bool
+    is_training: bool
+    has_backward: bool
+    recomputed_layers: int
+    needs_router_logits: bool
+    needs_own_loss: bool
+    def attend(
+        self, index: int, qkv: torch.Tensor, shape: tuple[int, int, int], window: int
+    ) -> tuple[torch.Tensor, torch.Tensor]: ...
+    def attend_backward(
+        self,
+        gradient: torch.Tensor,
+        qkv: torch.Tensor,
+        output: torch.Tensor,
+        log_sum_exp: torch.Tensor,
+        shape: tuple[int, int, int],
+        window: int,
+    ) -> torch.Tensor: ...
+    def linear(self, rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor: ...
+    def matmul(self, left: torch.Tensor, right: torch.Tensor, out: torch.Tensor, adds: bool) -> None: ...
+    def dropout(self, rows: torch.Tensor, keys: torch.Tensor, site: int, rate: float) -> torch.Tensor: ...
+
+# The state, any router logits, any own loss and the backward pass: see `ModuleOutput` in model/module.h.
+ModuleOutput: TypeAlias = tuple[
+    torch.Tensor,
+    torch.Tensor | None,
+    torch.Tensor | None,
+    Callable[[torch.Tensor, torch.Tensor | None, list[torch.Tensor | None]], None],
+]
+
+class ModuleRunner(Protocol):
+    def forward(self, call: ModuleCall, weights: list[torch.Tensor]) -> ModuleOutput: ...
+    def clear_cache(self) -> None: ...
+
+def probe_call(device: str, use_fused_kernels: bool, sequences: Sequence[Sequence[int]]) -> ModuleCall:
+    """A packed batch with an output at every token."""
+
+def probe_decoding(
+    device: str,
+    use_fused_kernels: bool,
+    sequences: Sequence[Sequence[int]],
+    attention: Sequence[tuple[int, int, int]],
+) -> tuple[ModuleCall, ModuleCall]:
+    """A prefill of all but each sequence's last token, and a decode step for those."""
+
+def keyed_uniform(keys: torch.Tensor, count: int) -> torch.Tensor:
+    """[keys, count] random numbers between 0 and 1, which depend only on their key and column."""
+
+def computes_in_bfloat16(options: str) -> bool:
+    """Whether a `Model` with these options would."""
+
+def require_fits(frozen: int, trained: int, options: str, mesh: Mesh | None = None) -> None:
+    """Raises if a `Model` with these numbers of parameters could not be loaded."""
 
 class Dataset(Protocol):
     def size(self) -> int | None:

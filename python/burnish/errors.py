@@ -28,3 +28,11 @@ class Stopped(SystemExit, KeyboardInterrupt):
             self.summary = f"stopped after step {step}, which is saved in {checkpoint}."
             call = f"trainer.train(resume_from_checkpoint={str(checkpoint)!r})"
             super().__init__(f"burnish: {self.summary} To resume:\n  {call}")
+
+
+class UnsupportedModelError(BurnishError):
+    """transformers can run the model, but the native path would compute something different."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(f"{cause} {advice}".strip())
+        self.cause = cause

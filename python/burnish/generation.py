@@ -7,13 +7,13 @@ from typing import Any, TypeAlias
 
 from tokenizers.decoders import DecodeStream
 
-from burnish import _engine
 from burnish.configs.base import unknown_option
 from burnish.data.chat import ChatFormatter
+from burnish.data.images import ImageFormatter, ImageStore
 from burnish.data.rows import RowError
 from burnish.data.tokens import encode
 from burnish.errors import BurnishError
-from burnish.models import EngineModel, LoadOptions, ModelSource
+from burnish.models import EngineModel, LoadOptions, ModelSource, load_model
 from burnish.models.tokens import load_tokenizer, stop_token_ids
 
 # A prompt is plain text or a list of chat messages.
@@ -34,7 +34,7 @@ def sampling_options(sampling: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def complete(
-    model: _engine.Model,
+    model: EngineModel,
     tokenizer: Any,
     prompts: Sequence[Prompt],
     options: Mapping[str, Any],
@@ -43,7 +43,8 @@ def complete(
     """Returns the completions of each prompt in order, without their stop tokens."""
     if isinstance(prompts, str):
         raise BurnishError("prompts must be a list: put a single prompt in brackets.")
-    completions = model.generate(_encode(tokenizer, prompts, template), json.dumps(options))
+    encoded, images = _encode(tokenizer, prompts, template, model.load_options.images)
+    completions = model.engine.generate(encoded, json.dumps(options), images=images)
     return [_decode(tokenizer, tokens, options["stop_token_ids"]) for tokens in completions]
 
 
@@ -65,14 +66,14 @@ def stream_reply(
     """
     source = ModelSource.of(model, model_init_kwargs)
     tokenizer = load_tokenizer(source)
-    encoded = _encode(tokenizer, [_as_chat(tokenizer, prompt, system)], {})
+    encoded, _ = _encode(tokenizer, [_as_chat(tokenizer, prompt, system)], {})
     options = source.sampling(
         {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
     )
     load_options = LoadOptions(
         use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False
     )
-    live = EngineModel(source, load_options, tokens=len(tokenizer))
+    live = load_model(source, load_options, tokens=len(tokenizer))
     stream = DecodeStream(skip_special_tokens=True)
 
     def on_token(_completion: int, token: int) -> None:
@@ -96,15 +97,19 @@ def _as_chat(tokenizer: Any, prompt: str, system: str | None) -> Prompt:
     return prompt
 
 
-def _encode(tokenizer: Any, prompts: Sequence[Prompt], template: Mapping[str, Any]) -> list[list[int]]:
-    """Tokenises the prompts exactly as an RL trainer would."""
-    formatter, pieces = ChatFormatter(tokenizer), []
+def _encode(
+    tokenizer: Any, prompts: Sequence[Prompt], template: Mapping[str, Any], store: ImageStore | None = None
+) -> tuple[list[list[int]], list[int]]:
+    """Tokenises the prompts exactly as an RL trainer would. Returns their tokens and their images' ids."""
+    formatter, pieces, images = ImageFormatter(store, tokenizer), [], []
     for number, prompt in enumerate(prompts, 1):
         try:
-            pieces.append(formatter.format_prompt(formatter.read({"prompt": prompt}, "prompt"), template))
+            row = formatter.begin_row({"prompt": prompt})
+            pieces.append(formatter.format_prompt(formatter.read(row, "prompt"), template))
         except RowError as error:
             raise BurnishError(f"Prompt {number} {error}") from None
-    return [ids for ids, _ in encode(pieces, tokenizer)]
+        images.append(formatter.images_id)
+    return [ids for ids, _ in encode(pieces, tokenizer)], images
 
 
 def _decode(tokenizer: Any, tokens: Sequence[int], stops: Sequence[int]) -> str:

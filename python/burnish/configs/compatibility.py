@@ -33,7 +33,6 @@ class TrainerCompatibility(Options):
     optim_args: str | None = refused(None, "have an optimizer other than AdamW")
     optim_target_modules: list[str] | str | None = refused(None, "have an optimizer other than AdamW")
     label_smoothing_factor: float = refused(0.0, "smooth the labels of the language loss")
-    neftune_noise_alpha: float | None = refused(None, "add noise to embeddings")
     ignore_data_skip: bool = refused(False, "go back to the first row when it resumes")
     save_safetensors: bool = refused(True, "save weights in a format other than safetensors")
     deepspeed: dict[str, Any] | str | None = refused(None, _OTHER_PARALLELISM)
@@ -55,7 +54,6 @@ class TrainerCompatibility(Options):
     auto_find_batch_size: bool = inert(False)
     torch_empty_cache_steps: int | None = inert(None)
     pad_to_multiple_of: int | str | None = inert("auto")
-    router_aux_loss_coef: float | None = inert(None)
 
     # These control how transformers loads rows.
     dataloader_num_workers: int = inert(0)

@@ -35,8 +35,10 @@ class ModelConfig(Options):
     lora_task_type: str = option("CAUSAL_LM", "PEFT's task type: SEQ_CLS for a reward model.")
     use_rslora: bool = option(False, "Scale by the square root of the rank instead.")
 
-    lora_target_parameters: list[str] | None = refused(None, "adapt bare parameters")
-    use_dora: bool = refused(False, "have DoRA")
+    lora_target_parameters: list[str] | None = option(
+        None, "Parameters that get an adapter, such as stacks of experts. It needs the general path."
+    )
+    use_dora: bool = option(False, "Train DoRA. It needs the general path.")
     load_in_8bit: bool = refused(False, "quantize")
     load_in_4bit: bool = refused(False, "quantize")
     attn_implementation: str | None = inert(None)

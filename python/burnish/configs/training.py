@@ -117,7 +117,19 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     model_init_kwargs: dict[str, Any] | None = option(
         None, "Arguments for loading a model by name, such as revision.", secret=True
     )
-    trust_remote_code: bool = option(False, "Let the model's tokenizer run its own code.")
+    trust_remote_code: bool = option(False, "Let the model and its tokenizer run their own code.")
+    model_impl: Literal["auto", "burnish", "transformers"] = option(
+        "auto",
+        "Which code runs the model: burnish is the native path, and transformers the general one. "
+        "auto takes the native path if that computes the model exactly.",
+    )
+    freeze_vision_tower: bool = option(False, "Leave the image encoder of a vision-language model as it is.")
+    neftune_noise_alpha: float | None = option(
+        None, "The size of NEFTune's noise on the embeddings in training. It needs the general path."
+    )
+    router_aux_loss_coef: float | None = option(
+        None, "The weight of the experts' balance loss in SFT, DPO, GRPO and RLOO. Unset: the model's own."
+    )
 
     logging_strategy: str = engine("steps", "When to log: no, steps or epoch.")
     logging_steps: float = engine(10, "Steps between logs; below 1, a fraction of all steps.")

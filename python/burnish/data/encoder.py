@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from functools import partial
+from operator import getitem
 from typing import Any
 
-from burnish.data.chat import ChatFormatter
+from burnish.data.images import ImageFormatter, ImageStore, keeps
 from burnish.data.rows import Row, RowError, Rows, as_rows, cell, is_from_arrow, is_stream
 from burnish.data.storage import Tokens
 from burnish.data.tokens import Text, TokenizerInput, encode
-from burnish.data.unsupported import refuse_columns
+from burnish.data.unsupported import has_transform, refuse_columns
 from burnish.errors import BurnishError
 from burnish.notices import notice
 
@@ -37,11 +39,20 @@ class RowEncoder:
         context_length: int | None = None,
         vocab_size: int | None = None,
         now: datetime | None = None,
+        images: ImageStore | None = None,
     ) -> None:
         self.rows, self.tokenizer, self.args = as_rows(dataset), tokenizer, args
         self.context_length, self.vocab_size = context_length, vocab_size
         self.warnings = RowWarnings(self.rows)
-        self.formatter = ChatFormatter(tokenizer, self.warnings.add, now, from_arrow=is_from_arrow(self.rows))
+        self.formatter = ImageFormatter(
+            None if self.kind == "reward" else images,
+            tokenizer,
+            self.warnings.add,
+            now,
+            from_arrow=is_from_arrow(self.rows),
+        )
+        # These describe the row that `encode` last yielded.
+        self.images_id, self._image_tokens = 0, list[int]()
 
     def format_row(self, row: Row) -> list[TokenizerInput]:
         raise NotImplementedError
@@ -52,14 +63,20 @@ class RowEncoder:
         """Yields each row with the tokens of each of its inputs. Tokens after `limit` may be missing."""
         source = iter(rows)
         while batch := self._format_batch(source):
-            encoded = iter(encode([each for _, _, inputs in batch for each in inputs], self.tokenizer, limit))
-            for index, row, inputs in batch:
-                self.warnings.row = index
+            encoded = iter(
+                encode([each for _, _, inputs, _ in batch for each in inputs], self.tokenizer, limit)
+            )
+            for index, row, inputs, images in batch:
+                self.warnings.row, (self.images_id, self._image_tokens) = index, images
                 yield row, [next(encoded) for _ in inputs]
 
     def error(self, problem: str) -> BurnishError:
         """Returns an error about the row that `encode` last yielded."""
         return RowError(problem).in_row(self.warnings.row)
+
+    def cuts_images(self, *sequences: list[int]) -> bool:
+        """Whether cutting the row to these sequences has removed any token of its images."""
+        return not all(keeps(ids, self._image_tokens) for ids in sequences)
 
     def check_fits(self, length: int) -> None:
         if (limit := self.context_length) is not None and length > limit:
@@ -79,16 +96,25 @@ class RowEncoder:
                 f"{lengths[0]}. Leave out length_column_name, or remove the column."
             )
 
-    def _format_batch(self, rows: Iterator[tuple[int, Row]]) -> list[tuple[int, Row, list[TokenizerInput]]]:
-        batch, size = [], 0
+    def _format_batch(
+        self, rows: Iterator[tuple[int, Row]]
+    ) -> list[tuple[int, Row, list[TokenizerInput], tuple[int, list[int]]]]:
+        batch, size, formatter = [], 0, self.formatter
+        # A stream's images, and those of a transform, cannot be read again.
+        is_fixed = not is_stream(self.rows) and not has_transform(self.rows)
         for index, row in rows:
             self.warnings.row = index
             try:
-                refuse_columns(row, self.kind)
-                inputs = self.format_row(row)
+                text_row = formatter.begin_row(row, partial(getitem, self.rows, index) if is_fixed else None)
+                refuse_columns(text_row, self.kind)
+                inputs = self.format_row(text_row)
+                if formatter.has_unused_images:
+                    raise RowError(
+                        "has images beside its token ids. Give its text, so that the processor can place them."
+                    )
             except RowError as error:
                 raise error.in_row(index) from error.__cause__
-            batch.append((index, row, inputs))
+            batch.append((index, row, inputs, (formatter.images_id, formatter.image_tokens)))
             size += sum(len(each.text if isinstance(each, Text) else each[0]) for each in inputs)
             if len(batch) == BATCH_ROWS or size >= BATCH_CHARACTERS:
                 break

@@ -29,7 +29,7 @@ from burnish.data.rows import (
     is_stream,
     locate_row_errors,
 )
-from burnish.data.storage import Examples, StoredExample, Tokens, materialize
+from burnish.data.storage import Examples, StoredExample, Tokens, materialize, stored_example
 from burnish.data.tokenized import read_ids
 from burnish.data.tokens import (
     PROMPT_CHANGES,
@@ -110,8 +110,11 @@ class _DPOEncoder(_PairEncoder):
                 warn(f"cut to max_length={limit} tokens.")
             masked = [(ids, [0] * length + [1] * (len(ids) - length)) for ids in sequences]
             sides = [mask_first_token(*truncated(*each, limit, mode)) for each in masked]
+            if self.cuts_images(*(ids for ids, _ in sides)):
+                self.warnings.drop("since max_length or max_prompt_length would cut its images")
+                continue
             self.check_pair(row, sides)
-            yield sides, 0.0
+            yield stored_example(sides, self.images_id)
         self.warnings.report()
 
 

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from burnish.data.context import template_options, with_context
 from burnish.data.encoder import RowEncoder
+from burnish.data.images import shown, without_images
 from burnish.data.messages import Content
 from burnish.data.rows import Row, cell, enumerate_rows, is_stream
 from burnish.data.storage import FIRST_ITEMS, Example, LazyList, RowFetcher, Stream, TokenSequence, shuffled
@@ -39,6 +40,7 @@ class Prompt:
     row: Row
     content: Content
     ids: list[int]
+    images: int = 0
 
 
 class ColumnNeeds(Protocol):
@@ -83,7 +85,7 @@ class PromptDataset(RowEncoder):
     def fetch(self, rows: list[int]) -> list[Example]:
         prompts = [self._prompt(row, ids) for row, ids in self._read(self._source.fetch(rows))]
         self._fetched = dict(zip(rows, prompts, strict=False))
-        return [Example([TokenSequence(prompt.ids)]) for prompt in prompts]
+        return [Example([TokenSequence(prompt.ids, images=prompt.images)]) for prompt in prompts]
 
     def fetched(self, row: int) -> Prompt:
         """Returns a row of the latest `fetch`."""
@@ -98,7 +100,14 @@ class PromptDataset(RowEncoder):
         digest = hashlib.sha256()
         for at, item in enumerate(self._read(rows)):
             separator = ", " if at % HASHED_ROWS else ("][" if at else "[")
-            digest.update((separator + json.dumps(item, skipkeys=True, default=_plain)).encode())
+            digest.update(
+                (
+                    separator
+                    + json.dumps(
+                        [*item, self.images_id] if self.images_id else item, skipkeys=True, default=_plain
+                    )
+                ).encode()
+            )
         digest.update(b"]")
         if not self._columns:
             raise BurnishError("The dataset has no rows.")
@@ -117,7 +126,8 @@ class PromptDataset(RowEncoder):
     def _prompt(self, row: Row, ids: list[int]) -> Prompt:
         if _is_tokenised(row):
             return Prompt(self.warnings.row, row, self.tokenizer.decode(ids, skip_special_tokens=True), ids)
-        return Prompt(self.warnings.row, row, self._content(row), ids)
+        content = self._content(without_images(row)[0] if self.images_id else row)
+        return Prompt(self.warnings.row, row, shown(content), ids, self.images_id)
 
     def _content(self, row: Row) -> Content:
         return with_context(row, self.formatter.read(row, "prompt"), self._reward_columns)
@@ -133,7 +143,11 @@ class PromptDataset(RowEncoder):
         if not ids:
             raise self.error("has an empty `prompt`. Fill it in or remove the row.")
         limit = self.args.max_prompt_length
-        if limit is not None and len(ids) > limit:
+        if limit is not None and len(ids) > limit and self.cuts_images(ids[-limit:]):
+            self.warnings.add(
+                f"the prompt is kept whole, since max_prompt_length={limit} would cut its images."
+            )
+        elif limit is not None and len(ids) > limit:
             self.warnings.add(f"the prompt is cut to its last max_prompt_length={limit} tokens.")
             ids = ids[-limit:]
         if len(ids) >= self._max_tokens:

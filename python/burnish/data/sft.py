@@ -28,6 +28,7 @@ from burnish.data.storage import (
     Tokens,
     materialize,
     shuffled,
+    stored_example,
 )
 from burnish.data.tokenized import has_loss_mask, read_sequences
 from burnish.data.tokens import (
@@ -66,23 +67,24 @@ def sft_dataset(
         pack = partial(_packed, sequences, args.max_length, args.packing_strategy, encoder.context_length)
         examples = materialize(pack, streaming=streaming)
     else:
-        examples = materialize(lambda: map(_example, encoder.all_rows()), streaming=streaming)
+        examples = materialize(lambda: map(encoder.example, encoder.all_rows()), streaming=streaming)
     return Examples(examples, args.seed if args.shuffle_dataset and not encoder.unprepared else None)
-
-
-def _example(sequences: list[MaskedTokens]) -> StoredExample:
-    return [mask_first_token(*each) for each in sequences], 0.0
 
 
 class _LazyExamples(Examples):
     """Reads a row each time it is used, for skip_prepare_dataset, so that a transform can augment it."""
 
     def __init__(self, encoder: "_SFTEncoder") -> None:
-        rows, checked = encoder.rows, DiskList(map(_example, encoder.all_rows()))
+        rows, checked = encoder.rows, DiskList(map(encoder.example, encoder.all_rows()))
         super().__init__(checked)
-        self._items = LazyList(range(len(rows)), lambda at: _example(next(encoder.read([(at, rows[at])]))))
+        self._items = LazyList(
+            range(len(rows)), lambda at: encoder.example(next(encoder.read([(at, rows[at])])))
+        )
         # Rows that differ on each read can be fingerprinted only by their number.
-        if any(_example(again) != checked[at] for at, again in enumerate(encoder.read(enumerate_rows(rows)))):
+        if any(
+            encoder.example(again) != checked[at]
+            for at, again in enumerate(encoder.read(enumerate_rows(rows)))
+        ):
             self._fingerprint = f"{len(rows)} random rows"
 
 
@@ -103,6 +105,10 @@ class _SFTEncoder(RowEncoder):
         self._format = formatting_func
         self._cuts = not self.packing or args.packing_strategy == "bfd"
         self._mode = "keep_start" if self.packing else args.truncation_mode
+
+    def example(self, sequences: list[MaskedTokens]) -> StoredExample:
+        """Takes what `read` last yielded."""
+        return stored_example([mask_first_token(*each) for each in sequences], self.images_id)
 
     def all_rows(self) -> Iterator[list[MaskedTokens]]:
         yield from self.read(enumerate_rows(self.rows))
@@ -128,10 +134,15 @@ class _SFTEncoder(RowEncoder):
                 yield sequences
 
     def _truncate(self, sequences: list[MaskedTokens], limit: int | None) -> list[MaskedTokens]:
+        if self.packing and self.images_id:
+            raise self.error("has images, which cannot be packed. Turn off packing.")
         if self.packing:
             kept = [truncated(*each, limit, self._mode) for each in sequences] if self._cuts else sequences
         else:
             kept = _cut(sequences, limit, self._mode)
+        if self.cuts_images(kept[0][0]):
+            self.warnings.drop(f"since max_length={limit} would cut its images")
+            return []
         may_drop = limit is not None and not self.packing and not self.unprepared
         if may_drop and not any(any(loss_mask) for _, loss_mask in kept):
             self.warnings.drop(f"with nothing to learn within max_length={limit} tokens")

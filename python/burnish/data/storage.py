@@ -16,7 +16,8 @@ from burnish.errors import BurnishError
 Tokens: TypeAlias = tuple[list[int], list[int] | None]
 MaskedTokens: TypeAlias = tuple[list[int], list[int]]
 # The fields of an `Example` as plain tuples, whose serialised form a dataset's fingerprint depends on.
-StoredExample: TypeAlias = tuple[list[Tokens], float]
+# Only a row with images has their id.
+StoredExample: TypeAlias = tuple[list[Tokens], float] | tuple[list[Tokens], float, int]
 
 SHUFFLE_BUFFER = 1000
 # A stream's fingerprint covers this many of its first items.
@@ -29,6 +30,7 @@ class TokenSequence(NamedTuple):
     input_ids: list[int]
     # 1 marks a token that is trained on. Prompts and a reward model's sequences have no mask.
     loss_mask: list[int] | None = None
+    images: int = 0  # This is their id in an `ImageStore`.
 
 
 class Example(NamedTuple):
@@ -90,6 +92,10 @@ class Stream(Generic[Item]):
 
     def __iter__(self) -> Iterator[Item]:
         return iter(self._start())
+
+
+def stored_example(sequences: list[Tokens], images: int) -> StoredExample:
+    return (sequences, 0.0, images) if images else (sequences, 0.0)
 
 
 def materialize(start: Callable[[], Iterable[Item]], *, streaming: bool) -> Rows:
@@ -163,7 +169,10 @@ class Examples(RowFetcher):
 
     def fetch(self, rows: list[int]) -> list[Example]:
         stored: list[StoredExample] = super().fetch(rows)
-        return [Example([TokenSequence(*each) for each in sequences], margin) for sequences, margin in stored]
+        return [
+            Example([TokenSequence(*each, *images) for each in sequences], margin)
+            for sequences, margin, *images in stored
+        ]
 
     def fingerprint(self) -> str:
         """Returns a hash of the tokens and their loss masks, which is the same in every process."""

@@ -45,9 +45,10 @@ def _is_undesirable_label(row: Row, label: Any) -> bool:
 
 _UNDESIRABLE = "False or 0 there marks an undesirable answer in KTO's format, and SFT would learn to give it"
 RULES = (
+    Rule(("image", "images"), "images need a model that reads them, and a trainer other than RewardTrainer"),
     Rule(
-        ("image", "images", "video", "videos", "audio", "audios", "pixel_values", "multi_modal_data"),
-        "Burnish trains on text only",
+        ("video", "videos", "audio", "audios", "pixel_values", "multi_modal_data"),
+        "Burnish trains only on text and on the columns `image` and `images`",
     ),
     Rule(
         ("inputs_embeds", "shift_labels", "cu_seqlens", "cu_seq_lens_q"),
@@ -107,10 +108,14 @@ def _rules_for(columns: tuple[str, ...], kind: str) -> list[tuple[str, Rule]]:
     return [(name, rule) for name in columns for rule in rules if str(name).strip().lower() in rule.columns]
 
 
+def has_transform(rows: Rows) -> bool:
+    form = getattr(rows, "format", None)
+    return isinstance(form, Mapping) and form.get("type") == "custom"
+
+
 def refuse_random_transform(rows: Rows, advice: str = "") -> None:
     """Refuses a random `with_transform`, since tokenising once would freeze a single draw of it."""
-    form = getattr(rows, "format", None)
-    if is_stream(rows) or not isinstance(form, Mapping) or form.get("type") != "custom":
+    if is_stream(rows) or not has_transform(rows):
         return
     for (_, first), (_, again) in zip(enumerate_rows(rows), enumerate_rows(rows), strict=True):
         if any(_differ(cell(first, name), cell(again, name)) for name in first):

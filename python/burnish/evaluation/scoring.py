@@ -17,8 +17,8 @@ from burnish.errors import BurnishError
 from burnish.evaluation import gsm8k
 from burnish.evaluation.results import Evaluation, PromptResult
 from burnish.logs.display import prompt_progress
-from burnish.models import EngineModel, LoadOptions, ModelSource, generation_config
-from burnish.models.tokens import extra_stop_ids, load_tokenizer, stop_token_ids
+from burnish.models import LoadOptions, ModelSource, generation_config, load_model
+from burnish.models.tokens import extra_stop_ids, load_processor, load_tokenizer, stop_token_ids, tokenizer_of
 from burnish.rewards import DatasetRewards, Scorer
 
 _HUB_ACCESS = ("token", "cache_dir", "local_files_only")
@@ -74,7 +74,10 @@ class _Candidate:
 
     def __init__(self, source: ModelSource, rows: Rows, functions: list[Any], config: GRPOConfig) -> None:
         self.source, self._config = source, config
-        self._tokenizer = tokenizer = load_tokenizer(source, config.trust_remote_code)
+        self._images = images = load_processor(source)
+        self._tokenizer = tokenizer = tokenizer_of(
+            (images and images.processor) or load_tokenizer(source, config.trust_remote_code)
+        )
         self._stops = stop_token_ids(tokenizer, source) + extra_stop_ids(tokenizer, config)
         self.options: dict[str, Any] = source.sampling(
             config.engine_options() | {"stop_token_ids": self._stops}
@@ -86,7 +89,8 @@ class _Candidate:
             config,
             self.scorer,
             context_length=source.context_length,
-            vocab_size=max(source.config.vocab_size, len(tokenizer)),
+            vocab_size=max(source.text_config.vocab_size, len(tokenizer)),
+            images=self._images,
         )
 
     def generate_and_score(self) -> list[PromptResult]:
@@ -96,8 +100,9 @@ class _Candidate:
             bf16=config.bf16,
             use_fused_kernels=config.use_fused_kernels,
             trainable=False,
+            images=self._images,
         )
-        model = EngineModel(self.source.copied(), load_options, tokens=len(self._tokenizer)).engine
+        model = load_model(self.source.copied(), load_options, tokens=len(self._tokenizer)).engine
         set_seed(config.seed)  # This is for reward functions.
         # The engine's sampling noise depends on a prompt's index in the batch, so each batch needs its own
         # seed.
@@ -114,7 +119,7 @@ class _Candidate:
         total = self._prompts.size()
         for start in itertools.count(0, size):
             rows = list(range(start, start + size if total is None else min(start + size, total)))
-            prompts = [each.sequences[0].input_ids for each in self._prompts.fetch(rows)] if rows else []
+            prompts = [each.sequences[0] for each in self._prompts.fetch(rows)] if rows else []
             if prompts:
                 yield rows[: len(prompts)], prompts
             if len(prompts) < size:
@@ -123,14 +128,14 @@ class _Candidate:
     def _run_batch(
         self, model: _engine.Model, rows: list[int], prompts: list[Any], seed: int
     ) -> list[PromptResult]:
-        completions = model.generate(prompts, json.dumps(self.options | {"seed": seed}))
+        completions = model.generate([each.input_ids for each in prompts], json.dumps(self.options | {"seed": seed}), images=[each.images for each in prompts])
         rewards = DatasetRewards(self.scorer, self._prompts).rewards(rows, completions)
         texts = self._tokenizer.batch_decode(completions, skip_special_tokens=True)
         size = self._config.num_generations
         groups = (slice(start, start + size) for start in range(0, len(completions), size))
         return [
             PromptResult(
-                prompt=self._tokenizer.decode(prompt, skip_special_tokens=True),
+                prompt=self._tokenizer.decode(prompt.input_ids, skip_special_tokens=True),
                 completions=texts[group],
                 lengths=[len(tokens) for tokens in completions[group]],
                 stopped=[tokens[-1] in self._stops for tokens in completions[group]],

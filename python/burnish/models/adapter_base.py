@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 import json
 import math
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -21,9 +20,8 @@ from burnish.logs.files import explain_write_errors
 from burnish.models.engine_model import EngineModel
 from burnish.models.files import ModelFiles
 from burnish.models.saving import SHARD_BYTES, Dtype, write_configs
-from burnish.models.tensors import fingerprint, sample_step, stored_tensors
+from burnish.models.tensors import fingerprint, sample_step
 from burnish.ranks.collectives import Ranks, single_process
-from burnish.runs.contents import BASE_MODEL
 
 _OPERATION = "saving the adapter's base"
 
@@ -38,29 +36,26 @@ def ensure_base_saved(model: EngineModel, folder: Path) -> None:
     if lora is None or (mesh and not mesh.ranks.is_main_process and not engine.is_distributed):
         return
     ranks = mesh.ranks if mesh and engine.is_distributed else single_process()
-    in_adapter, trained = (
-        ("lora_A", "lora_B", *(lora.modules_to_save or ())),
-        engine.shapes(only_trained=True),
-    )
+    shapes, trained = engine.shapes(), engine.shapes(only_trained=True)
     samples = {
-        name: (step := sample_step(shape), engine.sample(name, step))
-        for name, shape in sorted(engine.shapes().items())
-        if name not in trained and not any(f".{part}." in f".{name}" for part in in_adapter)
+        name: (step := sample_step(shapes[name]), engine.sample(name, step))
+        for name in sorted(model.base_names())
+        if name not in trained
     }
     name = lora.base_model_name_or_path or ""
     options = {key: value for key, value in model.source.files.options.items() if key != "force_download"}
     files = ModelFiles(name, options | {"local_files_only": True, "revision": lora.revision})
     # Each output folder gets its own copy of the base, so that deleting one does not break another.
-    is_copy = bool(re.fullmatch(BASE_MODEL, Path(name).name)) and Path(name) != _local_path(
-        model.source.files
-    )
+    is_copy = lora.has_own_base and Path(name) != _local_path(model.source.files)
 
     def look() -> tuple[str, bool]:
-        if name and not is_copy and _has_same_weights(files, samples):
+        if name and not is_copy and _has_same_weights(model, files, samples):
             return name, True
         places = (folder.resolve() / f"base_model{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
         place = next(
-            path for path in places if not path.exists() or _has_same_weights(ModelFiles(str(path)), samples)
+            path
+            for path in places
+            if not path.exists() or _has_same_weights(model, ModelFiles(str(path)), samples)
         )
         return str(place), place.exists()
 
@@ -101,10 +96,12 @@ def _local_path(files: ModelFiles) -> Path | None:
     return Path(files.name).resolve() if files.is_local else None
 
 
-def _has_same_weights(files: ModelFiles, samples: dict[str, tuple[int, torch.Tensor]]) -> bool:
+def _has_same_weights(
+    model: EngineModel, files: ModelFiles, samples: dict[str, tuple[int, torch.Tensor]]
+) -> bool:
     """Whether the files hold the sampled weights, allowing for rounding to bfloat16 or float16."""
     try:
-        stored = stored_tensors(files.weights())
+        stored = model.read_weights(files)
     except BurnishError:
         return False
     for name, (step, ours) in samples.items():
@@ -122,9 +119,10 @@ def _has_same_weights(files: ModelFiles, samples: dict[str, tuple[int, torch.Ten
 def _save_base(model: EngineModel, place: Path, ranks: Ranks) -> None:
     """Saves the base model. Its `modules_to_save` are saved as trained, since the adapter replaces them."""
     engine, dtype = model.engine, getattr(torch, model.source.dtype)
+    write_module = model.gather_for_saving(merged=False, is_base=True)
     shards: dict[str, list[str]] = {}
     size = 0
-    for name, shape in sorted(engine.shapes().items()):
+    for name, shape in () if write_module else sorted(engine.shapes().items()):
         if ".lora_" not in name and not name.startswith("value_head."):
             size += math.prod(shape) * dtype.itemsize
             shards.setdefault(f"model-{size // SHARD_BYTES + 1:05d}.safetensors", []).append(name)
@@ -142,7 +140,10 @@ def _save_base(model: EngineModel, place: Path, ranks: Ranks) -> None:
 
     def finish() -> None:
         with explain_write_errors(place):
-            write_configs(model, staged, cast(Dtype, model.source.dtype), merged=True)
+            if write_module:
+                write_module(staged)
+            else:
+                write_configs(model, staged, cast(Dtype, model.source.dtype), merged=True)
             if len(shards) > 1:
                 index = {name: file for file, names in shards.items() for name in names}
                 text = json.dumps({"metadata": {"total_size": size}, "weight_map": index}, indent=2)

@@ -31,7 +31,10 @@ def architecture(config: PreTrainedConfig) -> dict[str, Any]:
 
 def parse_config(values: Mapping[str, Any], where: object) -> PreTrainedConfig:
     if values.get("model_type") not in CONFIG_MAPPING:
-        raise BurnishError(f"{where} has model_type {values.get('model_type')!r}, which is not supported.")
+        raise BurnishError(
+            f"{where} has model_type {values.get('model_type')!r}, which this transformers does not know. "
+            "Upgrade transformers or, if the model brings its own code, set trust_remote_code."
+        )
     try:
         config: PreTrainedConfig = CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(dict(values)))
     except Exception as error:  # transformers' config checks raise many unrelated types.

@@ -4,19 +4,23 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from burnish import _engine
-from burnish.errors import BurnishError
+from burnish.data.images import ImageStore
+from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.mesh import Mesh
 from burnish.models import modules
 from burnish.models.changes import ModuleSnapshot
 from burnish.models.config import architecture, config_json
+from burnish.models.files import ModelFiles
 from burnish.models.loading import (
     Head,
-    check_head,
+    check_head_weights,
+    check_kind,
     choose_adapter,
     require_saved_modules,
     resolve_adapter,
@@ -24,8 +28,8 @@ from burnish.models.loading import (
     with_value_head,
 )
 from burnish.models.source import ModelSource
-from burnish.models.support import require_supported
-from burnish.models.tensors import Tensors, find_tensor, with_vocabulary
+from burnish.models.support import why_unsupported
+from burnish.models.tensors import Tensors, find_tensor, stored_tensors, with_vocabulary
 
 
 @dataclass(frozen=True)
@@ -41,13 +45,27 @@ class LoadOptions:
     mesh: Mesh | None = None
     loads_on_all_ranks: bool = True  # This is False if only some ranks are loading the model.
 
+    # Only the general path uses the rest.
+    neftune_noise_alpha: float | None = None
+    router_aux_loss_coef: float | None = None
+    wants_own_loss: bool = False  # This says whether terms that the model adds to its own loss count.
+    freeze_vision_tower: bool = False
+    copies_module: bool = False  # This leaves a loaded model free for another role.
+    images: ImageStore | None = None
+
+    @property
+    def unsupported(self) -> UnsupportedModelError | None:
+        if self.neftune_noise_alpha:
+            return UnsupportedModelError("The native path has no NEFTune.", "Unset neftune_noise_alpha.")
+        return None
+
     def engine_options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("bf16", "use_fused_kernels", "seed", "trainable")}
         return options | {"device": "cpu" if self.use_cpu else _engine.best_device()}
 
 
 class EngineModel:
-    """A model in the engine. `engine` owns the weights, and `module` is a transformers or PEFT view of them.
+    """A model on the native path. `engine` owns the weights, and `module` is a transformers or PEFT view of them.
 
     `tokens` is the tokenizer's size, and a smaller embedding grows to it. `labels` is the number of outputs
     that a "scores" head must have, or None for any number.
@@ -73,9 +91,16 @@ class EngineModel:
         self._fingerprint: object = None
         self._snapshot: ModuleSnapshot | None = None  # This is `module` when it last matched the engine.
         self._unblock_module: Callable[[], None] | None = None
+        self._load_source(labels, tokens, peft_config)
+
+    def _load_source(self, labels: int | None, tokens: int, peft_config: Any) -> None:
+        source, load_options = self.source, self.load_options
+        if load_options.freeze_vision_tower:
+            raise BurnishError(f"freeze_vision_tower is set, but {source.name!r} has no vision tower.")
+        check_kind(source, self.head, labels)
         adapter = source.adapter()
         weights = source.weights()
-        check_head(source, head, weights, adapter, labels)
+        check_head_weights(source, self.head, weights, adapter)
         if source.module is not None and not self.is_classifier:
             self.config.tie_word_embeddings = modules.has_tied_head(source.module)
         require_saved_modules(source, adapter, scores=self.is_classifier)
@@ -143,17 +168,41 @@ class EngineModel:
         self.sync_frozen()
         self.frozen = {name for name in self.frozen | frozen.keys() if frozen.get(name, True)}
         if self._module is not None:
-            modules.set_trained(self._module, self._trained())
+            self._set_trained()
+
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        """The parameters of `module`, by the engine's names."""
+        return modules.by_engine_name(self.module)
+
+    def base_names(self) -> list[str]:
+        """The engine's names of the parameters that are no part of an adapter or a value head."""
+        in_adapter = ("lora_A", "lora_B", "value_head", *((self.lora and self.lora.modules_to_save) or ()))
+        return [
+            name for name in self.engine.shapes() if not any(f".{part}." in f".{name}" for part in in_adapter)
+        ]
+
+    def read_weights(self, files: ModelFiles) -> Mapping[str, torch.Tensor]:
+        """Reads a saved base model's weights, by the engine's names with or without their prefix."""
+        return stored_tensors(files.weights())
+
+    def gather_for_saving(self, *, merged: bool, is_base: bool = False) -> Callable[[Path], None] | None:
+        """Returns None, because the engine writes a native model's weights itself."""
+        return None
+
+    def can_run_snapshots_of(self, earlier: "EngineModel") -> bool:
+        """Whether a reference that was taken from `earlier` is still valid, now that this has replaced it."""
+        return type(earlier) is EngineModel
 
     def is_outdated(self) -> bool:
-        """Whether a script has changed `module` so that it must be loaded again.
-
-        Raises if the engine cannot compute the changed model.
-        """
+        """Whether a script has changed `module` so that it must be loaded again."""
         if (snapshot := self._snapshot) is None:
             return False
         if not snapshot.is_current():
-            require_supported(self._module)
+            if reason := why_unsupported(self._module):
+                if self.source.model_impl == "burnish":
+                    raise reason
+                self._require_gathered()
+                return True
         elif snapshot.read_requires_grad() == snapshot.requires_grad:
             return False
         self._sync_generation_config()
@@ -163,12 +212,18 @@ class EngineModel:
         ):
             self._snapshot = ModuleSnapshot(self._module, with_edits=self.engine.is_distributed)
             return False
+        self._require_gathered()
+        return True
+
+    def _require_gathered(self) -> None:
         if self._unblock_module:
             raise BurnishError(
                 "trainer.model was changed, but it is sharded or pipelined. Call trainer.gather_model() on "
                 "all ranks first, or change the model before the trainer gets it."
             )
-        return True
+
+    def _set_trained(self) -> None:
+        modules.set_trained(self._module, self._trained())
 
     def _trained(self) -> set[str]:
         """The names of the parameters of `module` that train. The value head is not part of `module`."""
@@ -196,11 +251,11 @@ class EngineModel:
         options.update(head=self.head, vocab_size=vocab_size)
         if self.is_classifier:
             options["num_labels"] = self.config.num_labels
-        self.config.vocab_size = vocab_size
         if self.lora is not None:
             options["lora"] = resolve_adapter(self.lora, self.config, scores=self.is_classifier)
             if not self.load_options.lora_dropout:
                 options["lora"]["lora_dropout"] = 0.0
+        self.config.vocab_size = vocab_size
         adds_adapter = self.lora is not None and self.source.lora is None
         if module is not None and self.load_options.trainable and not adds_adapter:
             frozen = modules.frozen_names(module, adapted=self.lora is not None)
@@ -263,21 +318,3 @@ class EngineModel:
             stored = find_tensor(self.source.weights(), name, name.removeprefix(f"{prefix}."))
             if stored is not None:
                 parameter.data[: len(stored)] = stored
-
-
-def load_classifier(
-    source: Any,
-    *,
-    use_cpu: bool,
-    bf16: bool | None,
-    use_fused_kernels: bool = True,
-    mesh: Mesh | None = None,
-    trust_remote_code: bool = False,
-) -> _engine.Model:
-    """Loads a frozen sequence classifier from a hub id, a folder, an adapter or a loaded model."""
-    load_options = LoadOptions(
-        use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False, mesh=mesh
-    )
-    return EngineModel(
-        ModelSource.of(source, None, trust_remote_code).copied(), load_options, head="scores"
-    ).engine

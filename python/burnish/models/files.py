@@ -59,6 +59,18 @@ class ModelFiles:
             raise BurnishError(f"The model {self.name!r} has no {filename}: {advice}.")
         return path
 
+    def needs_download(self) -> bool:
+        """Whether the weights are neither in a folder nor in the cache."""
+        if self.is_local:
+            return False
+        try:
+            ModelFiles(
+                self.name, {**self.options, "local_files_only": True, "force_download": False}
+            ).weights()
+        except BurnishError:
+            return True
+        return False
+
     def weights(self) -> list[str]:
         """Returns the paths of all the model's safetensors files."""
         if whole := self.find("model.safetensors"):

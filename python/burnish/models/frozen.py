@@ -41,9 +41,9 @@ def _checksum(model: EngineModel, name: str, shape: list[int]) -> int:
     return zlib.crc32(str(model.engine.sample(name, sample_step(shape)).bfloat16().tolist()).encode())
 
 
-def _stored_weights(model: EngineModel, checkpoint: Path) -> dict[str, torch.Tensor]:
+def _stored_weights(model: EngineModel, checkpoint: Path) -> Mapping[str, torch.Tensor]:
     if model.lora is None:
-        return stored_tensors(ModelFiles(str(checkpoint)).weights())
+        return model.read_weights(ModelFiles(str(checkpoint)))
     name = read_json(checkpoint / "adapter_config.json")["base_model_name_or_path"]
     base = model.source.files if name == model.source.files.name else ModelFiles(name)
-    return stored_tensors([*base.weights(), str(checkpoint / "adapter_model.safetensors")])
+    return {**model.read_weights(base), **stored_tensors([str(checkpoint / "adapter_model.safetensors")])}

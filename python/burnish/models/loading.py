@@ -9,12 +9,12 @@ from typing import Any, Literal, TypeAlias
 import torch
 from transformers import PreTrainedConfig
 
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.models.files import ModelFiles, read_json
 from burnish.models.lora import LoraSettings, disk_name
 from burnish.models.modules import empty_module
 from burnish.models.source import ModelSource
-from burnish.models.tensors import Tensors, fingerprint, shapes_of, with_file
+from burnish.models.tensors import Tensors, fingerprint, shapes_of, stored_tensors
 from burnish.models.tokens import load_tokenizer
 from burnish.notices import notice
 from burnish.runs.contents import VALUE_HEAD
@@ -30,7 +30,7 @@ _UNUSED_HEADS = {
 
 
 def choose_adapter(
-    source: ModelSource, peft_config: Any, *, scores: bool, tokens: int
+    source: ModelSource, peft_config: Any, *, scores: bool, tokens: int, is_native: bool = True
 ) -> LoraSettings | None:
     """Returns the adapter that the model came with, or the new one that `peft_config` asks for.
 
@@ -45,9 +45,13 @@ def choose_adapter(
     if lora is None:
         return None
     _require_same_base(source, lora)
-    lora = _with_added_tokens(lora, source, scores=scores, tokens=tokens)
+    if is_native and lora.unsupported:
+        raise UnsupportedModelError(lora.unsupported, "Leave them out.")
+    if is_native:
+        lora = _with_added_tokens(lora, source, scores=scores, tokens=tokens)
+        lora = lora.with_default_targets(source.config.model_type)
     if not (source.module and source.lora):
-        lora = lora.with_modules_to_save("score") if scores else lora
+        lora = lora.with_modules_to_save("score") if scores and is_native else lora
         lora = dataclasses.replace(lora, task_type="SEQ_CLS" if scores else "CAUSAL_LM")
     files = source.files
     init_kwargs = dict(source.config_changes)
@@ -56,7 +60,7 @@ def choose_adapter(
     if init_kwargs and tokens:
         notice(f"the adapter records {init_kwargs} for its base: to use it in PEFT, load the base with that")
     return dataclasses.replace(
-        lora.with_default_targets(source.config.model_type),
+        lora,
         task_type=lora.task_type or (None if scores else "CAUSAL_LM"),
         # An absolute path still finds the base from another working folder.
         base_model_name_or_path=str(Path(files.name).resolve()) if files.is_local else files.name or None,
@@ -88,15 +92,12 @@ def _with_added_tokens(lora: LoraSettings, source: ModelSource, *, scores: bool,
     missing = [name for name in tables if name not in saved]
     if tokens > config.vocab_size and is_new:
         missing = tables
-    elif not missing or (
-        lora.ensure_weight_tying and len(missing) < len(tables) and config.tie_word_embeddings
+    elif (
+        not missing
+        or (lora.ensure_weight_tying and len(missing) < len(tables) and config.tie_word_embeddings)
+        or not _has_tokens_beyond_base(source, tokens)
     ):
         return lora
-    else:
-        # An added pad token is never looked up or predicted, unless it also ends the text.
-        unused = {config.pad_token_id} if config.pad_token_id != config.eos_token_id else set()
-        if not tokens or not set(range(_base_tokens(source, tokens), tokens)) - unused:
-            return lora
     notice("the tokenizer has new tokens, so the embedding and head are trained along with the adapter")
     # An existing PEFT model cannot have the two tied afterwards, and one that is already trained must be
     # kept.
@@ -105,12 +106,24 @@ def _with_added_tokens(lora: LoraSettings, source: ModelSource, *, scores: bool,
     return dataclasses.replace(lora.with_modules_to_save(*missing), ensure_weight_tying=tied)
 
 
+def has_new_tokens(source: ModelSource, tokens: int) -> bool:
+    """Whether a tokenizer of this size has tokens whose rows the base model has not learnt."""
+    return tokens > source.text_config.vocab_size or _has_tokens_beyond_base(source, tokens)
+
+
+def _has_tokens_beyond_base(source: ModelSource, tokens: int) -> bool:
+    # An added pad token is never looked up or predicted, unless it also ends the text.
+    config = source.text_config
+    unused = {config.pad_token_id} if config.pad_token_id != config.eos_token_id else set()
+    return bool(tokens and set(range(_base_tokens(source, tokens), tokens)) - unused)
+
+
 def _base_tokens(source: ModelSource, tokens: int) -> int:
     """Returns the size of the base model's own tokenizer, or at least `tokens` if it has all of those.
 
     The embedding's size is no guide, since it may have spare rows or have been resized after loading.
     """
-    files, rows = source.files, int(source.config.vocab_size)
+    files, rows = source.files, int(source.text_config.vocab_size)
     if source.module is not None:
         files = ModelFiles(files.name, {**files.options, "local_files_only": True})
     try:
@@ -161,28 +174,33 @@ def resolve_adapter(lora: LoraSettings, config: PreTrainedConfig, *, scores: boo
         return lora.engine_options(empty_module(config, classifier=scores))
 
 
-def check_head(
-    source: ModelSource, head: Head, weights: Tensors, adapter: Tensors | None, labels: int | None
-) -> None:
-    """Checks that the model has this head or can be given it, and sets a classifier's `num_labels`."""
-    if source.is_classifier and head != "scores":
-        raise BurnishError(f"{source.name!r} is a sequence classifier, but a language model is needed.")
+def check_head_weights(source: ModelSource, head: Head, weights: Tensors, adapter: Tensors | None) -> None:
     names = shapes_of(weights)
     if heads := [name for name in names if name.startswith(_UNUSED_HEADS[head])]:
         notice(f"{source.name!r} has weights of another head, which are not used: {', '.join(heads)}")
-    if head != "scores":
-        return
     if source.is_classifier and "score.weight" not in names and not stored_rows(adapter, "score"):
         raise BurnishError(
             f"{source.name!r} is a sequence classifier, but its weights have no score.weight, so its "
             "scores would be random: save it again with its head."
         )
+
+
+def check_kind(source: ModelSource, head: Head, labels: int | None) -> None:
+    """Checks that the model has this head or can be given it, and sets a classifier's `num_labels`."""
+    if source.is_classifier and head != "scores":
+        raise BurnishError(f"{source.name!r} is a sequence classifier, but a language model is needed.")
+    if head != "scores":
+        return
     if source.module is not None and not source.is_classifier:
         raise BurnishError(
             "A reward or value model must be a sequence classifier: load it with "
             "AutoModelForSequenceClassification and num_labels=1, or give its name."
         )
-    stored = (stored_rows(adapter, "score") or source.config.num_labels) if source.is_classifier else labels
+    stored = (
+        (stored_rows(source.adapter(), "score") or source.config.num_labels)
+        if source.is_classifier
+        else labels
+    )
     if stored is None:
         raise BurnishError(f"{source.name!r} has no score head: train one with `burnish reward`.")
     if labels not in (None, stored):
@@ -190,8 +208,19 @@ def check_head(
     source.config.num_labels = stored
 
 
+def stored_value_head(source: ModelSource) -> dict[str, torch.Tensor]:
+    """Returns the value head that an earlier PPO run saved with the model, if there is one."""
+    path = _value_head_file(source)
+    return stored_tensors([path]) if path else {}
+
+
 def with_value_head(source: ModelSource, weights: Tensors) -> Tensors:
-    """Adds the value head that an earlier PPO run saved with the model, if there is one."""
+    if isinstance(weights, dict):
+        return weights | stored_value_head(source)
+    return [*weights, *filter(None, [_value_head_file(source)])]
+
+
+def _value_head_file(source: ModelSource) -> str | None:
     files = source.adapter_files or source.files
     path = files.find(VALUE_HEAD) if source.module is None or files.is_local else None
-    return weights if path is None else with_file(weights, str(path))
+    return str(path) if path else None

@@ -1,14 +1,17 @@
 """Reads PEFT's LoRA settings, and finds the modules of a model that they select."""
 
+import copy
 import dataclasses
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, UnsupportedModelError
+from burnish.runs.contents import BASE_MODEL
 
 # These settings only describe an adapter, or matter only together with a setting that is refused.
 _IGNORED = frozenset(
@@ -20,13 +23,17 @@ _IGNORED = frozenset(
 # These initialisations leave the base unchanged, so they do not matter for an adapter that is already
 # trained.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+_OWN_FIELDS = {"given", "unsupported"}
 _HEADS = ("lm_head", "score")
 _PREFIX = "base_model.model."
 
 
 @dataclass(frozen=True)
 class LoraSettings:
-    """The fields of PEFT's `LoraConfig` that Burnish implements, with PEFT's defaults."""
+    """The fields of PEFT's `LoraConfig` that the native path implements, with PEFT's defaults.
+
+    Any other PEFT config runs on the general path, from `given`.
+    """
 
     r: int = 8
     lora_alpha: float = 8
@@ -45,27 +52,61 @@ class LoraSettings:
     auto_mapping: dict[str, Any] | None = None
     # This field is not PEFT's. It holds the base's hub subfolder and the config overrides used in training.
     base_model_init_kwargs: dict[str, Any] | None = None
+    given: Any = dataclasses.field(default=None, compare=False)  # This is PEFT's config, or its dictionary.
+    unsupported: str | None = None  # This is why the native path cannot run it.
 
     @classmethod
     def read(cls, config: Any, *, has_weights: bool) -> Self:
-        """Reads a PEFT config or its dictionary, and refuses any enabled setting that is not implemented."""
+        """Reads a PEFT config or its dictionary."""
         settings = _settings_of(config)
         kind = settings.get("peft_type") or "LORA"
-        if kind != "LORA":
-            raise BurnishError(f"peft_type={kind} is not supported: use a LoraConfig.")
         starts = _INITS_THAT_KEEP_THE_BASE if has_weights else (True,)
         neutral = {"bias": ("none",), "init_lora_weights": starts}
-        built = {field.name for field in dataclasses.fields(cls)}
-        refused = [
+        built = {field.name for field in dataclasses.fields(cls)} - _OWN_FIELDS
+        others = [
             f"{name}={value!r}"
             for name, value in settings.items()
             if name not in built | _IGNORED and (value not in neutral[name] if name in neutral else value)
         ]
-        if refused:
-            raise BurnishError(
-                f"These PEFT settings are not supported: {', '.join(refused)}. Leave them out."
-            )
-        return cls(**{name: value for name, value in settings.items() if name in built})
+        others = others if kind == "LORA" else [f"peft_type={kind}"]
+        unsupported = f"The native path lacks these PEFT settings: {', '.join(others)}." if others else None
+        return cls(
+            **{name: value for name, value in settings.items() if name in built},
+            given=config,
+            unsupported=unsupported,
+        )
+
+    @property
+    def has_own_base(self) -> bool:
+        """Whether the base that it names was saved along with it."""
+        return re.fullmatch(BASE_MODEL, Path(self.base_model_name_or_path or "").name) is not None
+
+    def other_settings(self) -> dict[str, Any]:
+        """Returns the kind and the numeric settings of an adapter that the native path lacks."""
+        settings = _settings_of(self.given) if self.unsupported else {}
+        kept = (
+            name
+            for name, value in settings.items()
+            if name == "peft_type" or (isinstance(value, int | float) and value)
+        )
+        return {
+            name: settings[name]
+            for name in kept
+            if name not in _IGNORED - {"peft_type"} and not re.search("dropout|init_", name)
+        }
+
+    def to_peft(self, peft: Any) -> Any:
+        """Returns PEFT's config object for the general path."""
+        config = copy.deepcopy(self.given)
+        if isinstance(config, Mapping):
+            settings = {"peft_type": "LORA"} | {
+                key: config[key] for key in config if key != "base_model_init_kwargs"
+            }
+            config = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(settings["peft_type"])](**settings)
+        config.task_type, config.auto_mapping = self.task_type, None
+        if self.modules_to_save:
+            config.modules_to_save = list(self.modules_to_save)
+        return config
 
     def with_modules_to_save(self, *names: str) -> Self:
         return dataclasses.replace(self, modules_to_save=sorted({*(self.modules_to_save or ()), *names}))
@@ -77,7 +118,10 @@ class LoraSettings:
 
     def peft_settings(self, family: str) -> dict[str, Any]:
         """Returns the arguments of a `LoraConfig`, which are also the content of `adapter_config.json`."""
-        settings = {"peft_type": "LORA", "fan_in_fan_out": family == "gpt2", **dataclasses.asdict(self)}
+        settings = {"peft_type": "LORA", "fan_in_fan_out": family == "gpt2"}
+        settings |= copy.deepcopy(
+            {name: value for name, value in vars(self).items() if name not in _OWN_FIELDS}
+        )
         for name in ("base_model_init_kwargs", "auto_mapping"):
             if not settings[name]:
                 del settings[name]
@@ -112,9 +156,9 @@ class LoraSettings:
                 "model."
             )
         if others := [name for name in targets if name not in projections]:
-            raise BurnishError(
-                f"target_modules includes {', '.join(others)}, but LoRA adapts only {choices}: train the "
-                "others in full through modules_to_save."
+            raise UnsupportedModelError(
+                f"target_modules includes {', '.join(others)}, but the native path adapts only {choices}.",
+                "Train the others in full through modules_to_save.",
             )
         return targets
 

@@ -31,7 +31,8 @@ def update_manifest(checkpoint: Path, policy: EngineModel) -> None:
         if own := [name for name in changed if any(map(Path(name).match, _ONLY_BURNISH_WRITES))]:
             raise ValueError(f"it changed {', '.join(own)}")
         TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
-        if any(name.endswith(".safetensors") for name in changed):
+        # A model on the general path resumes from the state files alone.
+        if any(name.endswith(".safetensors") for name in changed) and type(policy) is EngineModel:
             changed += _same_weights(checkpoint, policy)
         for name in changed:
             listed.pop(name, None)

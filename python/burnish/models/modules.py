@@ -16,32 +16,64 @@ from burnish.errors import BurnishError
 from burnish.models.lora import LoraSettings, disk_name
 
 # PEFT inserts these into a parameter's name: its wrappers, and the name of the adapter.
-_WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)|(?<=\.lora_[AB])\.[^.]+")
+_WRAPPING = re.compile(
+    r"\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+)|(?<=\.lora_[AB])\.[^.]+"
+)
 # The wrappers of torch.compile and of activation checkpointing keep their module under these names.
 _INNER_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
 _INNER_NAME = re.compile(rf"\b({'|'.join(_INNER_MODULES)})\.")
 _NEED_WEIGHTS = ("forward", "generate", "state_dict", "save_pretrained", "push_to_hub", "merge_and_unload")
 
 
-def empty_module(config: PreTrainedConfig, *, classifier: bool) -> Any:
+def auto_class(config: PreTrainedConfig, *, classifier: bool) -> Any:
+    """A model that also reads images is loaded whole, as in TRL, so that saving it loses nothing."""
+    if classifier:
+        return transformers.AutoModelForSequenceClassification
+    return (
+        transformers.AutoModelForImageTextToText
+        if reads_images(config)
+        else transformers.AutoModelForCausalLM
+    )
+
+
+def reads_images(config: PreTrainedConfig) -> bool:
+    if not config.sub_configs and "auto_map" not in vars(config):
+        return False  # This saves importing the mapping.
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as NAMES
+
+    return config.model_type in NAMES or "AutoModelForImageTextToText" in (
+        getattr(config, "auto_map", None) or ()
+    )
+
+
+def empty_module(config: PreTrainedConfig, *, classifier: bool, trust_remote_code: bool = False) -> Any:
     """Builds a transformers model whose parameters are never initialised, and so take no memory."""
     from transformers.initialization import no_init_weights
 
-    kind = (
-        transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
-    )
-    with no_init_weights():
-        module = kind.from_config(config)
+    try:
+        with no_init_weights():
+            module = auto_class(config, classifier=classifier).from_config(
+                config, trust_remote_code=trust_remote_code
+            )
+    except ValueError as error:
+        raise BurnishError(
+            f"transformers cannot build this model: {str(error).partition(chr(10))[0]}"
+        ) from error
     module.tie_weights()
     return module.eval()
 
 
-def with_adapter(module: Any, lora: LoraSettings, name: str = "default") -> Any:
-    """Wraps the model, in place, as PEFT would."""
+def import_peft() -> Any:
     try:
         import peft
     except ImportError as error:
         raise BurnishError("A model with an adapter is a PEFT object: run `pip install peft`.") from error
+    return peft
+
+
+def with_adapter(module: Any, lora: LoraSettings, name: str = "default") -> Any:
+    """Wraps the model, in place, as PEFT would."""
+    peft = import_peft()
     settings = dataclasses.replace(lora, base_model_init_kwargs=None).peft_settings(module.config.model_type)
     return peft.get_peft_model(module, peft.LoraConfig(**settings), adapter_name=name)
 
@@ -91,9 +123,9 @@ def split_adapter(module: Any) -> tuple[Any, LoraSettings | None]:
         raise BurnishError("The model's adapter is merged into its base: call unmerge_adapter() first.")
     # Trainers switch dropout off in the layers, and leave the config as it was.
     rates = {getattr(layer, "p", 0.0) for name, layer in module.named_modules() if ".lora_dropout." in name}
-    if len(rates) > 1:
-        raise BurnishError("The adapter's layers differ in lora_dropout: give them all the same.")
     lora = LoraSettings.read(configs[0], has_weights=True)
+    if len(rates) > 1:
+        lora = dataclasses.replace(lora, unsupported="The adapter's layers differ in lora_dropout.")
     return unwrapped(module), dataclasses.replace(lora, lora_dropout=max(rates, default=0.0))
 
 
@@ -104,11 +136,11 @@ def is_merged(module: Any) -> bool:
 def base_tensors(module: Any) -> dict[str, torch.Tensor]:
     """Returns the weights without the adapter and without a tied head."""
     named = base_of(module).named_parameters()
-    return {_plain(name): parameter.detach() for name, parameter in named if not _is_adapter(name)}
+    return {plain_name(name): parameter.detach() for name, parameter in named if not _is_adapter(name)}
 
 
 def by_engine_name(module: Any) -> dict[str, torch.nn.Parameter]:
-    return {_plain(name): parameter for name, parameter in _parameters(module) if not _is_original(name)}
+    return {plain_name(name): parameter for name, parameter in _parameters(module) if not is_original(name)}
 
 
 def has_tied_head(module: Any) -> bool:
@@ -120,7 +152,7 @@ def has_tied_head(module: Any) -> bool:
 
 def adapter_tensors(module: Any) -> dict[str, torch.Tensor]:
     return {
-        disk_name(_plain(name)): parameter.detach()
+        disk_name(plain_name(name)): parameter.detach()
         for name, parameter in _parameters(module)
         if _is_adapter(name)
     }
@@ -129,12 +161,12 @@ def adapter_tensors(module: Any) -> dict[str, torch.Tensor]:
 def frozen_names(module: Any, *, adapted: bool) -> list[str]:
     """Returns the names of the trainable parameters that have `requires_grad` off."""
     named = list(base_of(module).named_parameters())
-    unfrozen = [_plain(name) for name, value in named if value.requires_grad and not _is_adapter(name)]
+    unfrozen = [plain_name(name) for name, value in named if value.requires_grad and not _is_adapter(name)]
     if adapted and unfrozen:
         raise BurnishError(
             f"{unfrozen[0]} cannot train together with an adapter: name it in modules_to_save."
         )
-    return [_plain(name) for name, value in named if not value.requires_grad and not _is_original(name)]
+    return [plain_name(name) for name, value in named if not value.requires_grad and not is_original(name)]
 
 
 def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str, torch.nn.Parameter]:
@@ -144,15 +176,17 @@ def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str
     """
     pointed = set()
     for name, parameter in list(_parameters(module)):
-        if _plain(name) in views and not _is_original(name):
+        if plain_name(name) in views and not is_original(name):
             if parameter in pointed:  # The config ties two weights that differ in the files.
                 parameter = torch.nn.Parameter(parameter.detach())
                 base_of(module).get_submodule(name.removesuffix(".weight")).weight = parameter
             # Views share their block's storage, so transformers would treat them as tied weights when it
             # saves. DLPack gives each view the same memory under a separate storage.
-            parameter.data = from_dlpack(views[_plain(name)])
+            parameter.data = from_dlpack(views[plain_name(name)])
             pointed.add(parameter)
-    return {_plain(name): value for name, value in base_of(module).named_parameters() if value not in pointed}
+    return {
+        plain_name(name): value for name, value in base_of(module).named_parameters() if value not in pointed
+    }
 
 
 def run_in_bfloat16(module: Any, device: torch.device) -> None:
@@ -197,18 +231,19 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 def fingerprint(module: Any, *, with_edits: bool) -> object:
     """Returns a value that changes when parameters are replaced, merged, resized or (`with_edits`) edited."""
     return [
-        (_plain(name), value.data_ptr(), with_edits and value._version) for name, value in _parameters(module)
+        (plain_name(name), value.data_ptr(), with_edits and value._version)
+        for name, value in _parameters(module)
     ]
 
 
 def trained_names(module: Any) -> set[str]:
     """Returns the engine's names of the parameters that have `requires_grad` on."""
-    return {_plain(name) for name, value in base_of(module).named_parameters() if value.requires_grad}
+    return {plain_name(name) for name, value in base_of(module).named_parameters() if value.requires_grad}
 
 
 def set_trained(module: Any, trained: Collection[str]) -> None:
     for name, parameter in base_of(module).named_parameters():
-        parameter.requires_grad_(_plain(name) in trained and not _is_original(name))
+        parameter.requires_grad_(plain_name(name) in trained and not is_original(name))
 
 
 def named_parameters(module: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
@@ -220,11 +255,11 @@ def _parameters(module: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
     yield from base_of(module).named_parameters(remove_duplicate=False)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return _WRAPPING.sub("", _INNER_NAME.sub("", name))
 
 
-def _is_original(name: str) -> bool:
+def is_original(name: str) -> bool:
     return ".original_module." in name
 
 

@@ -13,6 +13,7 @@ import torch
 from burnish.errors import BurnishError
 from burnish.models.engine_model import EngineModel
 from burnish.models.files import read_json
+from burnish.models.tokens import tokenizer_of
 from burnish.ranks.collectives import single_process
 from burnish.runs.contents import VALUE_HEAD
 
@@ -41,6 +42,7 @@ def save_models(
     if mesh and not mesh.ranks.is_main_process and not is_distributed:
         return
     ranks, operation = mesh.ranks if mesh and is_distributed else single_process(), "saving the model"
+    writers = {name: model.gather_for_saving(merged=merged) for name, model in models.items()}
     with _explain_save_errors(folder), ExitStack() as held:
 
         def stage() -> str:
@@ -48,7 +50,10 @@ def save_models(
                 staged = held.enter_context(staging())
                 for name, model in models.items():
                     (staged / name).mkdir(exist_ok=True)
-                    write_configs(model, staged / name, cast(Dtype, model.source.dtype), merged=merged)
+                    if write := writers[name]:
+                        write(staged / name)
+                    else:
+                        write_configs(model, staged / name, cast(Dtype, model.source.dtype), merged=merged)
                     save_tokenizer(tokenizer, staged / name)
             return str(staged)
 
@@ -61,7 +66,7 @@ def save_models(
 
         staged = Path(ranks.run_on_main(operation, stage))
         for name, model in models.items():
-            if model.engine.is_distributed or ranks.is_main_process:
+            if not writers[name] and (model.engine.is_distributed or ranks.is_main_process):
                 _save_weights(model, staged / name, merged=merged)
         policy = models[""].engine
         names = sorted(name for name in policy.shapes() if name.startswith("value_head."))
@@ -123,8 +128,9 @@ def save_config(config: Any, folder: Path) -> None:
         _write(folder / "config.json", values)
 
 
-def save_tokenizer(tokenizer: Any, folder: Path) -> None:
-    tokenizer.save_pretrained(folder)
+def save_tokenizer(processing_class: Any, folder: Path) -> None:
+    processing_class.save_pretrained(folder)
+    tokenizer = tokenizer_of(processing_class)
     for path in folder.glob("tokenizer_config.json"):
         _write(path, _for_both_versions(read_json(path), tokenizer))
 
@@ -132,7 +138,8 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 def _for_both_versions(values: dict[str, Any], tokenizer: Any) -> dict[str, Any]:
     if isinstance(values.get("extra_special_tokens"), list):  # transformers 4 expects a dictionary here.
         values["additional_special_tokens"] = values.pop("extra_special_tokens")
-    has_own_code = "auto_map" in values
+    # A processor may need its tokenizer's own class.
+    has_own_code = "auto_map" in values or "processor_class" in values
     if tokenizer.is_fast and not has_own_code and values["tokenizer_class"] not in _SAME_IN_BOTH:
         values["tokenizer_class"] = "PreTrainedTokenizerFast"
         values |= {name: getattr(tokenizer, name) for name in ("model_input_names", "padding_side")}

@@ -10,19 +10,30 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.models import generation_config, modules
-from burnish.models.config import ARCHITECTURE_KEYS, architecture, overridden, parse_config
+from burnish.models.config import architecture, overridden, parse_config
 from burnish.models.files import HUB_OPTIONS, ModelFiles, read_json
 from burnish.models.lora import LoraSettings
-from burnish.models.support import require_supported
+from burnish.models.support import has_standard_name, why_unsupported
 from burnish.models.tensors import Tensors, without_layers
 from burnish.runs.contents import BASE_MODEL
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop", "p")
+# An adapter's file may not set these for its base, since they choose code or files, or hold credentials.
+_NOT_CONFIG_VALUES = {
+    "attn_implementation",
+    "auto_map",
+    "trust_remote_code",
+    "transformers_weights",
+    "configuration_files",
+    *HUB_OPTIONS,
+} - {"subfolder"}
+_POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_ANY_LENGTH = 2**31 - 1
 _QUANTISATION = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
 # These arguments affect how transformers would load or run a model, but not its result.
 _IGNORED = (
@@ -48,10 +59,16 @@ class ModelSource:
     trust_remote_code: bool = False
     has_custom_generate: bool = False  # This is set only with trust_remote_code.
     config_changes: Mapping[str, Any] = field(default_factory=dict)  # These override the config in `files`.
+    model_impl: str = "auto"
+    unsupported: UnsupportedModelError | None = None  # This is why the native path cannot run the model.
 
     @classmethod
     def of(
-        cls, model: Any, init_kwargs: Mapping[str, Any] | None = None, trust_remote_code: bool = False
+        cls,
+        model: Any,
+        init_kwargs: Mapping[str, Any] | None = None,
+        trust_remote_code: bool = False,
+        model_impl: str = "auto",
     ) -> Self:
         """Accepts a hub id, a model's or an adapter's folder, or a loaded transformers or PEFT model."""
         kwargs = {name: value for name, value in (init_kwargs or {}).items() if name not in _IGNORED}
@@ -71,14 +88,27 @@ class ModelSource:
             raise BurnishError(
                 f"A model is a hub id, a folder or a loaded transformers model, not {type(model).__name__}."
             )
+        if getattr(source.config, "quantization_config", None):
+            raise BurnishError("Quantisation is not supported: give a model with no quantization_config.")
+        if source.unsupported and model_impl == "burnish":
+            raise source.unsupported
+        if source.config.is_encoder_decoder and not source.is_classifier:
+            raise BurnishError(
+                f"{source.config.model_type} is an encoder-decoder model, but Burnish trains decoders."
+            )
+        if not isinstance(getattr(source.text_config, "vocab_size", None), int):
+            raise BurnishError(
+                f"{source.config.model_type} is not a language model: its config has no vocab_size."
+            )
         for name in kwargs.keys() & generation_config.FIELDS:
             setattr(source.generation_config, name, kwargs[name])
-        return dataclasses.replace(source, dtype=_dtype_name(dtype), trust_remote_code=trust_remote_code)
+        return dataclasses.replace(
+            source, dtype=_dtype_name(dtype), trust_remote_code=trust_remote_code, model_impl=model_impl
+        )
 
     @classmethod
     def _of_module(cls, model: Any, files: ModelFiles, kwargs: Mapping[str, Any]) -> Self:
         modules.require_weights(model)
-        require_supported(model)
         module, lora = modules.split_adapter(model)
         if changes := _changes(module.config, _with_kwargs(module.config, kwargs)):
             raise BurnishError(
@@ -88,8 +118,16 @@ class ModelSource:
         generation = getattr(module, "generation_config", None) or GenerationConfig.from_model_config(
             module.config
         )
-        padding_idx = module.get_input_embeddings().padding_idx
-        return cls(files, module.config, generation, padding_idx=padding_idx, module=module, lora=lora)
+        padding_idx = getattr(module.get_input_embeddings(), "padding_idx", None)
+        return cls(
+            files,
+            module.config,
+            generation,
+            padding_idx=padding_idx,
+            module=module,
+            lora=lora,
+            unsupported=why_unsupported(model),
+        )
 
     @classmethod
     def _of_files(cls, files: ModelFiles, kwargs: Mapping[str, Any], trust_remote_code: bool) -> Self:
@@ -97,20 +135,29 @@ class ModelSource:
             return cls._of_adapter(files, kwargs, trust_remote_code)
         path = files.require("config.json", "give the folder that save_pretrained wrote")
         values = read_json(path)
-        stored = parse_config(values, path)
+        stored = (
+            _remote_config(files)
+            if trust_remote_code and "AutoConfig" in (values.get("auto_map") or ())
+            else parse_config(values, path)
+        )
         config = _with_kwargs(stored, kwargs)
         config.name_or_path = files.name
-        require_supported(config, trust_remote_code=trust_remote_code)
-        config._attn_implementation = None  # `trainer.model` must run without optional attention packages.
+        unsupported = why_unsupported(config, trust_remote_code=trust_remote_code)
+        if has_standard_name(config._attn_implementation):
+            config._attn_implementation = None  # The module must run without optional attention packages.
         generation = generation_config.read_generation_config(files, values)
-        padding_idx = None if config.model_type == "gpt2" else config.pad_token_id
+        padding_idx = (
+            None if config.model_type == "gpt2" else getattr(config.get_text_config(), "pad_token_id", None)
+        )
         return cls(
             files,
             config,
             generation,
             padding_idx=padding_idx,
             has_custom_generate=trust_remote_code and files.find("custom_generate/generate.py") is not None,
-            config_changes=_changes(stored, config),
+            config_changes=_changes(stored, config)
+            | ({} if unsupported is None else _other_changes(stored, config)),
+            unsupported=unsupported,
         )
 
     @classmethod
@@ -120,7 +167,11 @@ class ModelSource:
         if not lora.base_model_name_or_path:
             raise BurnishError(f"{path} names no base model: set its base_model_name_or_path.")
         changes = lora.base_model_init_kwargs or {}
-        if not isinstance(changes, dict) or changes.keys() - {"subfolder", *ARCHITECTURE_KEYS}:
+        if (
+            not isinstance(changes, dict)
+            or changes.keys() & _NOT_CONFIG_VALUES
+            or any(key[:1] == "_" for key in changes)
+        ):
             raise BurnishError(f"base_model_init_kwargs in {path} may hold only subfolder and config values.")
         place = {"revision": lora.revision, "subfolder": changes.get("subfolder")}
         access = {key: value for key, value in {**files.options, **place}.items() if value is not None}
@@ -141,6 +192,11 @@ class ModelSource:
         return (self.adapter_files or self.files).name
 
     @property
+    def text_config(self) -> Any:
+        """The config of the language model, which a model that also reads images has inside its own."""
+        return self.config.get_text_config()
+
+    @property
     def is_classifier(self) -> bool:
         if self.module is not None:
             return modules.is_classifier(self.module)
@@ -151,7 +207,7 @@ class ModelSource:
     def has_dropout(self) -> bool:
         """Whether the config, or a layer of a loaded model, has dropout other than LoRA's."""
         layers = self.module.named_modules() if self.module is not None else ()
-        owners = [self.config, *(layer for name, layer in layers if ".lora_" not in name)]
+        owners = [self.text_config, *(layer for name, layer in layers if ".lora_" not in name)]
         return any(vars(owner).get(name) for owner in owners for name in _DROPOUTS)
 
     def weights(self) -> Tensors:
@@ -162,11 +218,20 @@ class ModelSource:
         return self.files.weights()
 
     @property
+    def has_context_length(self) -> bool:
+        return self._positions > 0
+
+    @property
     def context_length(self) -> int:
         """The maximum sequence length. Linear RoPE scaling multiplies the config's number of positions."""
-        rope = getattr(self.config, "rope_parameters", None) or {}
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
         factor = rope["factor"] if rope.get("rope_type") == "linear" else 1
-        return int(self.config.max_position_embeddings * factor)
+        return int(self._positions * factor) if self.has_context_length else _ANY_LENGTH
+
+    @property
+    def _positions(self) -> int:
+        limits = (getattr(self.text_config, name, None) for name in _POSITION_LIMITS)
+        return next((limit for limit in limits if isinstance(limit, int)), 0)
 
     def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the sampler's options, or refuses a model that transformers would sample differently."""
@@ -194,6 +259,16 @@ def _files(name: str, options: Mapping[str, Any]) -> ModelFiles:
     if files.is_local and options.get("subfolder") and (folder := Path(name, options["subfolder"])).is_dir():
         return ModelFiles(str(folder), {key: value for key, value in options.items() if key != "subfolder"})
     return files
+
+
+def _remote_config(files: ModelFiles) -> PreTrainedConfig:
+    try:
+        config: PreTrainedConfig = AutoConfig.from_pretrained(
+            files.name, trust_remote_code=True, **files.options
+        )
+    except Exception as error:  # The model's own code may raise anything.
+        raise BurnishError(f"The code of {files.name!r} cannot read its config: {error}") from error
+    return config
 
 
 def _moved_base(adapter: ModelFiles, name: str) -> ModelFiles | None:
@@ -226,6 +301,16 @@ def _with_kwargs(config: PreTrainedConfig, kwargs: Mapping[str, Any]) -> PreTrai
 def _changes(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str, Any]:
     old, new = architecture(before), architecture(after)
     return {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _other_changes(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str, Any]:
+    """For a family that is not native, any value may change the result."""
+    old, new = before.to_dict(), after.to_dict()
+    return {
+        key: new[key]
+        for key in new
+        if key[0] != "_" and key not in generation_config.FIELDS and old.get(key) != new[key]
+    }
 
 
 def _dtype_name(dtype: torch.dtype | str | None) -> str:

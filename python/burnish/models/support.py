@@ -13,7 +13,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from burnish import _engine
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.models import modules, patches
 from burnish.models.config import ARCHITECTURE_KEYS, config_json
 
@@ -36,10 +36,6 @@ _STANDARD_ATTENTION = re.compile(
 _REASONS_SHOWN = 4
 
 
-class UnsupportedModelError(BurnishError):
-    """transformers can run the model, but the engine would compute something different."""
-
-
 def require_supported(model: Any, *, trust_remote_code: bool = False) -> None:
     """Raises `UnsupportedModelError`. `model` is a loaded model, or the config of one that is in files."""
     is_config = isinstance(model, PreTrainedConfig)
@@ -59,20 +55,38 @@ def require_supported(model: Any, *, trust_remote_code: bool = False) -> None:
     )
 
 
-def is_supported(model: Any, *, trust_remote_code: bool = False) -> bool:
+def why_unsupported(model: Any, *, trust_remote_code: bool = False) -> UnsupportedModelError | None:
     try:
         require_supported(model, trust_remote_code=trust_remote_code)
-    except UnsupportedModelError:
-        return False
-    return True
+    except UnsupportedModelError as error:
+        return error.with_traceback(None)
+    return None
+
+
+def is_supported(model: Any, *, trust_remote_code: bool = False) -> bool:
+    return why_unsupported(model, trust_remote_code=trust_remote_code) is None
 
 
 def _refuse(reasons: Iterable[str], advice: str) -> None:
     if found := list(dict.fromkeys(reasons)):
         more = f"; and {len(found) - _REASONS_SHOWN} more" if len(found) > _REASONS_SHOWN else ""
         raise UnsupportedModelError(
-            f"Burnish cannot compute this model exactly: {'; '.join(found[:_REASONS_SHOWN])}{more}. {advice}"
+            f"The native path cannot compute this model exactly: {'; '.join(found[:_REASONS_SHOWN])}{more}.",
+            advice,
         )
+
+
+def has_standard_name(attention: str | None) -> bool:
+    return not attention or _STANDARD_ATTENTION.fullmatch(attention) is not None
+
+
+def has_standard_attention(config: PreTrainedConfig) -> bool:
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    name = config._attn_implementation or "sdpa"
+    return has_standard_name(name) and (
+        "/" in name or patches.is_from_library(ALL_ATTENTION_FUNCTIONS.get(name))
+    )
 
 
 def _config_reasons(config: Any) -> Iterator[str]:
@@ -83,7 +97,7 @@ def _config_reasons(config: Any) -> Iterator[str]:
             yield f"its config sets {key}"
     yield from (f"its config sets {key}" for key in UNSUPPORTED_KEYS if values.get(key))
     attention = config._attn_implementation
-    if attention and not _STANDARD_ATTENTION.fullmatch(attention):
+    if not has_standard_name(attention):
         yield f"its attn_implementation is {attention!r}, which is not one of transformers' own"
 
 
@@ -126,8 +140,10 @@ def _expected_model(config: Any, model: Any) -> Any:
     else:
         try:
             classifier, lora = modules.is_classifier(model), modules.split_adapter(model)[1]
-        except BurnishError as error:  # It has another kind of adapter, or several.
+        except BurnishError as error:  # It has several adapters.
             raise UnsupportedModelError(str(error)) from error
+    if lora and lora.unsupported:
+        raise UnsupportedModelError(lora.unsupported)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         expected = modules.empty_module(config, classifier=classifier)
         if lora is not None:

@@ -27,12 +27,6 @@ def find_tensor(tensors: Tensors, *names: str) -> torch.Tensor | None:
     return next((stored[name][:] for name in names if name in stored), None)
 
 
-def with_file(tensors: Tensors, path: str) -> Tensors:
-    if isinstance(tensors, dict):
-        return tensors | {name: stored[...] for name, stored in _slices([path])}
-    return [*tensors, path]
-
-
 def without_layers(paths: list[str], kept: int) -> Tensors:
     """Returns the tensors, except those of the layers after the first `kept`."""
     layers = {name: re.search(r"\.(\d+)\.", name) for name in shapes_of(paths)}

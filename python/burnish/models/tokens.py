@@ -7,8 +7,10 @@ import transformers
 
 from burnish.configs import OnlineConfig
 from burnish.data.chat import ChatFormatter
+from burnish.data.images import ImageStore
 from burnish.errors import BurnishError
 from burnish.models.files import ModelFiles
+from burnish.models.modules import reads_images
 from burnish.models.source import ModelSource
 
 
@@ -17,6 +19,37 @@ def load_tokenizer(source: ModelSource, trust_remote_code: bool = False) -> Any:
     adapter = source.adapter_files
     files = adapter if adapter and adapter.find("tokenizer_config.json") else source.files
     return _read_tokenizer(files, trust_remote_code)
+
+
+def load_processor(source: ModelSource, given: Any = None) -> ImageStore | None:
+    """Returns the store for a model's images, with its processor. A model that reads no images has none."""
+    if not reads_images(source.config):
+        return None
+    if hasattr(given, "tokenizer"):
+        return ImageStore(given)
+    if given is not None:
+        return ImageStore(None, "processing_class is a tokenizer. Pass the model's processor.")
+    adapter = source.adapter_files
+    has_own = adapter and any(map(adapter.find, ("processor_config.json", "preprocessor_config.json")))
+    files = adapter if adapter and has_own else source.files
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(
+            files.name, trust_remote_code=source.trust_remote_code, **files.options
+        )
+    except Exception as error:  # Text alone needs no processor, nor the packages that one may need.
+        return ImageStore(None, f"the model's processor cannot be loaded: {' '.join(str(error).split())}")
+    if isinstance(processor, transformers.ProcessorMixin):
+        return ImageStore(processor)
+    return ImageStore(None, "the model has no processor. Pass one as processing_class.")
+
+
+def tokenizer_of(processing_class: Any) -> Any:
+    """Returns a processor's tokenizer, which gets the processor's chat template if it has none."""
+    if isinstance(processing_class, transformers.PreTrainedTokenizerBase):
+        return processing_class
+    tokenizer = processing_class.tokenizer
+    tokenizer.chat_template = tokenizer.chat_template or processing_class.chat_template
+    return tokenizer
 
 
 def set_chat_template(tokenizer: Any, path: str) -> None:
@@ -62,7 +95,7 @@ def align_special_tokens(tokenizer: Any, source: ModelSource) -> None:
     """Makes the configs agree with the tokenizer, so that the saved model stops and pads as it trained."""
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-    config, generation = source.config, source.generation_config
+    config, generation = source.text_config, source.generation_config
     stops = stop_token_ids(tokenizer, source)
     if tokenizer.eos_token_id is not None:
         config.eos_token_id = tokenizer.eos_token_id

@@ -162,7 +162,7 @@ def _read_config(name: str) -> Any:
     if not ModelFiles(name).find("adapter_config.json"):
         return _load(transformers.AutoConfig, name)
     # The base is a language model, and the adapter brings the score head.
-    source = models.ModelSource.of(name)
+    source = models.ModelSource.of(name, model_impl="burnish")
     if source.is_classifier:
         source.config.architectures = None
         if labels := stored_rows(source.adapter(), "score"):

@@ -26,6 +26,7 @@ MODEL_FILES = (
     *(*_FULL_WEIGHTS, "config.json", "generation_config.json", *ADAPTER_FILES),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "tekken.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
 AUXILIARY_MODELS = (VALUE_MODEL, PRM_MODEL)

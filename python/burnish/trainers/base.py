@@ -24,7 +24,7 @@ from burnish.logs.files import make_writable
 from burnish.mesh import Layout, Mesh
 from burnish.models import LoadOptions, ModelSource
 from burnish.models.config import config_json
-from burnish.models.tokens import load_tokenizer
+from burnish.models.tokens import load_processor, load_tokenizer, tokenizer_of
 from burnish.ranks import current_launch
 from burnish.runs.folder import Resume
 from burnish.trainers.callbacks import Callbacks, call_event, set_best_metric_defaults
@@ -77,7 +77,9 @@ class Trainer(CheckedAttributes, Generic[Config]):
         args.validate()
         check_datasets(args, train_dataset, eval_dataset)
         layout = Layout.of(args, current_launch())
-        source = ModelSource.of(model, args.model_init_kwargs, args.trust_remote_code)
+        source = ModelSource.of(model, args.model_init_kwargs, args.trust_remote_code, args.model_impl)
+        if layout.pipeline > 1:
+            _require_native(source)
         has_adapter = peft_config is not None or source.lora is not None
         load_options = LoadOptions(use_cpu=args.use_cpu, bf16=args.bf16, trainable=not has_adapter)
         self._mesh = mesh = Mesh.open(args, layout, config_json(source.config), load_options.engine_options)
@@ -99,10 +101,12 @@ class Trainer(CheckedAttributes, Generic[Config]):
             if not args.dry_run:
                 mesh.ranks.run_on_main("opening output_dir", lambda: make_writable(output.path))
             given = tokenizer if processing_class is None else processing_class
+            images = load_processor(source, given)
+            given = (images and images.processor) or given
             self.processing_class = self._load_tokenizer(source, given)
             self._rewards = rewards = self._make_rewards()
-            self._data = data = PreparedData(self, source, self._tokenize_dataset, now)
-            self._models = models = ModelSet(args, len(self.processing_class), mesh)
+            self._data = data = PreparedData(self, source, self._tokenize_dataset, now, images)
+            self._models = models = ModelSet(args, len(self.tokenizer), mesh, images)
             self._changes = ChangeTracker(self, mesh.ranks, models, data, rewards, output)
             if rewards:
                 source.sampling(self._changes.engine_options)
@@ -167,12 +171,12 @@ class Trainer(CheckedAttributes, Generic[Config]):
         options = self._changes.engine_options | {"num_generations": 1} | sampling_options(sampling)
         template = getattr(self.args, "chat_template_kwargs", None) or {}
         policy = self._models.current_policy()
-        return complete(policy.engine, self.processing_class, prompts, policy.sampling(options), **template)
+        return complete(policy, self.tokenizer, prompts, policy.sampling(options), **template)
 
     def preview(self) -> None:
         """Shows the first rows as tokens, with those that are trained on marked, and the memory plan."""
         if self.accelerator.is_main_process:
-            print_rows(self._data.train, self.processing_class, paired=self.args.kind in ("dpo", "reward"))
+            print_rows(self._data.train, self.tokenizer, paired=self.args.kind in ("dpo", "reward"))
         self._run_logger.display.memory(self.engine_model.device, self.engine.memory_plan())
 
     # The model
@@ -191,8 +195,8 @@ class Trainer(CheckedAttributes, Generic[Config]):
 
     @property
     def tokenizer(self) -> Any:
-        """The older name of `processing_class`."""
-        return self.processing_class
+        """`processing_class`, or its tokenizer if it is a processor."""
+        return tokenizer_of(self.processing_class)
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Any) -> None:
@@ -304,8 +308,10 @@ class Trainer(CheckedAttributes, Generic[Config]):
         self._models.load_policy(source, peft_config)
 
     def _load_tokenizer(self, source: ModelSource, given: Any) -> Any:
-        if not isinstance(given, PreTrainedTokenizerBase | None):
-            raise BurnishError(f"processing_class must be a tokenizer, not a {type(given).__name__}.")
+        if not isinstance(getattr(given, "tokenizer", given), PreTrainedTokenizerBase | None):
+            raise BurnishError(
+                f"processing_class must be a tokenizer or a processor, not a {type(given).__name__}."
+            )
         return load_tokenizer(source, self.args.trust_remote_code) if given is None else given
 
     def _make_rewards(self) -> TrainerRewards | None:
@@ -315,6 +321,14 @@ class Trainer(CheckedAttributes, Generic[Config]):
         collaborators = self._models, self._data, self._changes, self._output, self._saver, self._recorder
         return TrainingLoop(self, self._mesh, *collaborators, self._run_logger, self._rewards).run(
             resume, save
+        )
+
+
+def _require_native(source: ModelSource) -> None:
+    if source.unsupported or source.model_impl == "transformers":
+        raise BurnishError(
+            "A pipeline needs the native path, because the general path runs a model as one block. Use fsdp "
+            f"instead. {source.unsupported.cause if source.unsupported else 'model_impl is transformers.'}"
         )
 
 

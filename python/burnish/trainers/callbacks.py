@@ -127,6 +127,7 @@ class TrainerAPI(Protocol):
     control: TrainerControl
     callback_handler: Callbacks
     processing_class: Any
+    tokenizer: Any
     train_dataset: Any
     eval_dataset: Any
 

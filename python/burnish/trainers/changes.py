@@ -139,7 +139,7 @@ class ChangeTracker:
             options["profile_path"] = str(self._output.path / "trace.json")
         if self._rewards:
             scorer = self._rewards.scorer
-            stop_ids = list(dict.fromkeys(stop_ids + extra_stop_ids(self._trainer.processing_class, args)))
+            stop_ids = list(dict.fromkeys(stop_ids + extra_stop_ids(self._trainer.tokenizer, args)))
             options |= {"reward_names": scorer.names, "reward_model_bytes": scorer.model_bytes}
         return options | {"stop_token_ids": stop_ids}
 

@@ -100,8 +100,11 @@ class Checkpointer:
             if (frozen := frozen_checksums(self.models.policy)) != self.frozen:
                 ensure_base_saved(self.models.policy, checkpoint.parent)  # A callback may have edited it.
                 self.frozen = frozen
+            policy = self.models.policy
+            takes_part = ranks.is_main_process or policy.engine.is_distributed
+            write_model = policy.gather_for_saving(merged=False) if takes_part else None
             rng_states = ranks.all_gather(_rng_state(), "saving")
-            obsolete = ranks.run_on_main("saving", lambda: self._stage(checkpoint, rng_states))
+            obsolete = ranks.run_on_main("saving", lambda: self._stage(checkpoint, rng_states, write_model))
             staging = staging_dir(checkpoint)
             self.engine.save_checkpoint(str(staging), str(checkpoint), obsolete, only_model, wait)
         self.saved_step = state.global_step
@@ -138,7 +141,9 @@ class Checkpointer:
         self.engine.load_weights(best)
         notice(f"the model now has the weights of {best}, which evaluated best")
 
-    def _stage(self, checkpoint: Path, rng_states: list[Any]) -> list[str]:
+    def _stage(
+        self, checkpoint: Path, rng_states: list[Any], write_model: Callable[[Path], None] | None
+    ) -> list[str]:
         """Writes the Python files into the staging folder, and returns the checkpoints to delete."""
         self.engine.finish_saving()
         trainer, state, staging = self.trainer, self.trainer.state, staging_dir(checkpoint)
@@ -147,7 +152,10 @@ class Checkpointer:
         try:
             with explain_write_errors(checkpoint):
                 staging.mkdir()
-                write_configs(self.models.policy, staging, "float32")
+                if write_model:
+                    write_model(staging)
+                else:
+                    write_configs(self.models.policy, staging, "float32")
                 save_tokenizer(trainer.processing_class, staging)
                 state.stateful_callbacks = trainer.callback_handler.states()
                 state.save_to_json(str(staging / "trainer_state.json"))

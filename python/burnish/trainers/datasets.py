@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from burnish import _engine
 from burnish.configs import TrainingConfig
+from burnish.data.images import ImageStore
 from burnish.data.rows import Rows, evaluation_rows, training_rows
 from burnish.errors import BurnishError
 from burnish.models import EngineModel, ModelSource
@@ -38,12 +39,19 @@ _Cache = dict[str | None, _Entry]
 class PreparedData:
     """Tokenises a dataset when it is first needed, and again if it or a setting has changed."""
 
-    def __init__(self, trainer: TrainerAPI, source: ModelSource, tokenize: Tokenize, now: datetime) -> None:
-        self._trainer, self._tokenize = trainer, tokenize
+    def __init__(
+        self,
+        trainer: TrainerAPI,
+        source: ModelSource,
+        tokenize: Tokenize,
+        now: datetime,
+        images: ImageStore | None,
+    ) -> None:
+        self._trainer, self._tokenize, self._images = trainer, tokenize, images
         self._cache: _Cache = {}
         self._settings_version = 0
         self._context_length = source.context_length
-        self._vocab_size = max(source.config.vocab_size, len(trainer.processing_class))
+        self._vocab_size = max(source.text_config.vocab_size, len(trainer.tokenizer))
         self.template_time = now  # Some chat templates write today's date.
         self._read_special_tokens(source)
 
@@ -51,7 +59,7 @@ class PreparedData:
     def options(self) -> dict[str, Any]:
         """The keyword arguments that all the dataset functions of `burnish.data` take."""
         sizes = {"context_length": self._context_length, "vocab_size": self._vocab_size}
-        return {**sizes, "now": self.template_time}
+        return {**sizes, "now": self.template_time, "images": self._images}
 
     @property
     def train(self) -> _engine.Dataset:
@@ -102,12 +110,12 @@ class PreparedData:
         return "processing_class" if has_new_tokenizer else "stop_token_ids"
 
     def _read_special_tokens(self, source: ModelSource) -> None:
-        align_special_tokens(self._trainer.processing_class, source)
-        self.stop_token_ids = stop_token_ids(self._trainer.processing_class, source)
+        align_special_tokens(self._trainer.tokenizer, source)
+        self.stop_token_ids = stop_token_ids(self._trainer.tokenizer, source)
         self._synced_token_settings = self._token_settings(source)
 
     def _token_settings(self, source: ModelSource) -> tuple[str, str]:
-        tokenizer = self._trainer.processing_class
+        tokenizer = self._trainer.tokenizer
         tokens = (tokenizer.chat_template, len(tokenizer.added_tokens_decoder), tokenizer.special_tokens_map)
         return repr(tokens), repr(source.generation_config.eos_token_id)
 
@@ -157,7 +165,7 @@ def print_rows(rows: _engine.Dataset, tokenizer: Any, *, paired: bool) -> None:
     first_rows = list(range(min(rows.size() or _PREVIEW_ROWS, _PREVIEW_ROWS)))
     for index, example in enumerate(rows.fetch(first_rows)):
         sequences = example.sequences
-        for place, (ids, loss_mask) in enumerate(sequences):
+        for place, (ids, loss_mask, _) in enumerate(sequences):
             part = ("chosen", "rejected")[place] if paired else f"sequence {place + 1}"
             title = f"Example {index + 1}, {part}" if len(sequences) > 1 else f"Example {index + 1}"
             trained = "" if loss_mask is None else f", {sum(loss_mask)} trained"

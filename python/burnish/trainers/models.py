@@ -13,9 +13,10 @@ import torch
 
 from burnish import _engine
 from burnish.configs import TrainingConfig
+from burnish.data.images import ImageStore
 from burnish.errors import BurnishError
 from burnish.mesh import Mesh
-from burnish.models import EngineModel, LoadOptions, ModelSource, modules
+from burnish.models import EngineModel, LoadOptions, ModelSource, load_model, modules
 from burnish.models.changes import WeightEdits
 from burnish.models.loading import Head
 from burnish.models.tensors import sample_step
@@ -38,9 +39,14 @@ class ModelSet:
 
     policy: EngineModel
 
-    def __init__(self, args: TrainingConfig, tokens: int, mesh: Mesh) -> None:
+    def __init__(self, args: TrainingConfig, tokens: int, mesh: Mesh, images: ImageStore | None) -> None:
         self._kind, self._tokens = args.kind, tokens
-        self._trust_remote_code = args.trust_remote_code
+        self._trust_remote_code, self._model_impl = args.trust_remote_code, args.model_impl
+        self._policy_options = {
+            "neftune_noise_alpha": args.neftune_noise_alpha,
+            "freeze_vision_tower": args.freeze_vision_tower,
+            "wants_own_loss": args.kind == "sft",
+        }
         self._load_options = LoadOptions(
             use_cpu=args.use_cpu,
             bf16=args.bf16,
@@ -48,6 +54,8 @@ class ModelSet:
             seed=args.seed,
             lora_dropout=not getattr(args, "disable_dropout", False),
             mesh=mesh,
+            router_aux_loss_coef=args.router_aux_loss_coef,
+            images=images,
         )
         self.reference: EngineModel | None = None
         self.critic: EngineModel | None = None  # PPO has one, unless the critic is a head on the policy.
@@ -85,13 +93,13 @@ class ModelSet:
         return self.policy.module if self.policy.lora is None or importlib.util.find_spec("peft") else None
 
     def source_of(self, model: Any) -> ModelSource:
-        return ModelSource.of(model, None, self._trust_remote_code)
+        return ModelSource.of(model, None, self._trust_remote_code, self._model_impl)
 
     def load_policy(self, source: ModelSource, peft_config: Any, head: Head = "language") -> None:
         if source.has_dropout:
             notice("the dropout in the model's config is off during training")
         self._initial_weights = InitialWeights(source)
-        self.policy = self._load(source, head, peft_config)
+        self.policy = self._load(source, head, peft_config, **self._policy_options)
         self._initial_weights.record(self.policy)
         self.policy.share_weights()
 
@@ -101,7 +109,8 @@ class ModelSet:
         if model is policy.module:
             raise BurnishError("ref_model is the model itself, which will change: leave ref_model out.")
         self.reference = self._load(self.source_of(model).copied(), "language", trainable=False)
-        if (module := self.reference.source.module) is not None:
+        # On the general path the module itself computes, so its edits need no copying.
+        if (module := self.reference.source.module) is not None and type(self.reference) is EngineModel:
             self._reference_edits = WeightEdits(module, self.reference.engine)
 
     def load_critic(self, model: Any) -> None:
@@ -113,7 +122,9 @@ class ModelSet:
     ) -> None:
         """Without a `model` of its own, PRIME's reward model starts as a copy of the policy."""
         if model is None or model is policy.module:
-            self.reward_model = self._load(policy.copied(), "language", peft_config, **load_options)
+            self.reward_model = self._load(
+                policy.copied(), "language", peft_config, copies_module=True, **load_options
+            )
         else:
             self.reward_model = self._load(self.source_of(model), "language", **load_options)
             self.reward_model.share_weights()
@@ -124,7 +135,7 @@ class ModelSet:
         before, earlier = self.policy, self.policy.source
         is_same_model = modules.base_of(module) is modules.base_of(before.module)
         # The module now has the dtype of the engine's weights, so the user's original dtype is carried over.
-        source = dataclasses.replace(ModelSource.of(module), dtype=earlier.dtype)
+        source = dataclasses.replace(self.source_of(module), dtype=earlier.dtype)
         if source.name == earlier.files.name:
             source = dataclasses.replace(
                 source,
@@ -136,7 +147,10 @@ class ModelSet:
         initial = InitialWeights(source)
         # If every rank has the full model, one rank may change it alone, for example to save it merged.
         self.policy = self._load(
-            source, self.policy.head, loads_on_all_ranks=self.policy.engine.is_distributed
+            source,
+            self.policy.head,
+            loads_on_all_ranks=self.policy.engine.is_distributed,
+            **self._policy_options | {"freeze_vision_tower": False},
         )
         self.policy.share_weights()
         for name in before.engine.shapes() if is_same_model else ():
@@ -146,7 +160,8 @@ class ModelSet:
         is_continued = (
             has_trained and is_same_model and before.engine.vocab_size == self.policy.engine.vocab_size
         )
-        if is_continued and (before.lora is None or self.policy.lora is not None):
+        keeps_base = before.lora is None or self.policy.lora is not None
+        if is_continued and keeps_base and self.policy.can_run_snapshots_of(before):
             self._state.transfer_optimizer(before.engine, self.policy.engine)
             return
         # The state is reset for another model, and also after merging an adapter, which changes the frozen
@@ -219,7 +234,7 @@ class ModelSet:
         The update skips a parameter whose `.grad` was set to None.
         """
         policy = self.policy
-        gradients, named = policy.engine.gradients(), modules.by_engine_name(policy.module)
+        gradients, named = policy.engine.gradients(), policy.parameters()
         parameters = {name: named[name] for name in gradients if name in named and name not in policy.frozen}
         skipped = set()
         for name, parameter in parameters.items():
@@ -302,7 +317,7 @@ class ModelSet:
 
     def _load(self, source: ModelSource, head: Head, peft_config: Any = None, **changes: Any) -> EngineModel:
         load_options = dataclasses.replace(self._load_options, **changes)
-        return EngineModel(
+        return load_model(
             source, load_options, head=head, labels=1, tokens=self._tokens, peft_config=peft_config
         )
 

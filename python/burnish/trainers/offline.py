@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack
 from burnish import _engine, data
 from burnish.configs import DPOConfig, OfflineConfig, RewardConfig, SFTConfig
 from burnish.models import ModelSource
-from burnish.models.tokens import set_chat_template, token_id
+from burnish.models.tokens import set_chat_template, token_id, tokenizer_of
 from burnish.trainers.base import Trainer
 from burnish.trainers.compatibility import CommonArguments, refuse_arguments
 
@@ -31,14 +31,16 @@ class OfflineTrainer(Trainer[Config]):
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, **common)
 
     def _load_tokenizer(self, source: ModelSource, given: Any) -> Any:
-        tokenizer = super()._load_tokenizer(source, given)
+        processing_class = super()._load_tokenizer(source, given)
+        tokenizer = tokenizer_of(processing_class)
         if self.args.chat_template_path is not None:
             set_chat_template(tokenizer, self.args.chat_template_path)
+            processing_class.chat_template = tokenizer.chat_template
         for option in ("eos_token", "pad_token"):
             if (token := getattr(self.args, option)) is not None:
                 token_id(tokenizer, token, option)
                 setattr(tokenizer, option, token)
-        return tokenizer
+        return processing_class
 
 
 class SFTTrainer(OfflineTrainer[SFTConfig]):
@@ -62,7 +64,7 @@ class SFTTrainer(OfflineTrainer[SFTConfig]):
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, processing_class, **common)
 
     def _tokenize_dataset(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
-        tokenizer = self.processing_class
+        tokenizer = self.tokenizer
         return data.sft_dataset(
             dataset, tokenizer, self.args, self._formatting_func, evaluation=evaluation, **self._data.options
         )
@@ -74,7 +76,7 @@ class RewardTrainer(OfflineTrainer[RewardConfig]):
     config_class = RewardConfig
 
     def _tokenize_dataset(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
-        return data.reward_dataset(dataset, self.processing_class, self.args, **self._data.options)
+        return data.reward_dataset(dataset, self.tokenizer, self.args, **self._data.options)
 
     def _load_models(self, source: ModelSource, peft_config: Any) -> None:
         self._models.load_policy(source, peft_config, "scores")
@@ -100,7 +102,7 @@ class DPOTrainer(OfflineTrainer[DPOConfig]):
         super().__init__(model, args, data_collator, train_dataset, eval_dataset, processing_class, **common)
 
     def _tokenize_dataset(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
-        return data.preference_dataset(dataset, self.processing_class, self.args, **self._data.options)
+        return data.preference_dataset(dataset, self.tokenizer, self.args, **self._data.options)
 
     def _load_models(self, source: ModelSource, peft_config: Any) -> None:
         self._models.load_reference(self.ref_model, source)

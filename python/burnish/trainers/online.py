@@ -43,7 +43,7 @@ class OnlineTrainer(Trainer[Config]):
     def _tokenize_dataset(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
         assert self._rewards
         scorer = self._rewards.scorer
-        return data.PromptDataset(dataset, self.processing_class, self.args, scorer, **self._data.options)
+        return data.PromptDataset(dataset, self.tokenizer, self.args, scorer, **self._data.options)
 
 
 class GRPOTrainer(OnlineTrainer[GRPOConfig]):

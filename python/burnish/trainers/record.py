@@ -185,7 +185,7 @@ class RunRecorder:
 
     def _restore_template_time(self, earlier: RunRecord) -> None:
         """A chat template that writes today's date gets the checkpoint's date, so the rows stay the same."""
-        writes_date = "strftime_now" in str(self._trainer.processing_class.chat_template)
+        writes_date = "strftime_now" in str(self._trainer.tokenizer.chat_template)
         if writes_date and earlier.template_time and self._dataset_fingerprint() != earlier.dataset:
             self._data.template_time = datetime.fromisoformat(earlier.template_time)
 
@@ -206,4 +206,5 @@ def _adapter(model: EngineModel) -> dict[str, Any] | None:
     trained = model.engine.shapes(only_trained=True)
     modules = {re.sub(r"\.lora_[AB]|\.(weight|bias)$", "", name) for name in trained}
     settings = {name: getattr(model.lora, name) for name in ("r", "lora_alpha", "use_rslora")}
+    settings |= model.lora.other_settings()
     return settings | {"modules": sorted({module.rpartition(".")[2] for module in modules})}

@@ -17,7 +17,7 @@ class TrainerRewards:
         self._trainer = trainer
         self.scorer = Scorer(
             trainer.reward_funcs,
-            trainer.processing_class,
+            trainer.tokenizer,
             trainer.args,
             trainer.reward_processing_classes,
             trainer.state,

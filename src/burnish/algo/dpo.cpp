@@ -148,11 +148,12 @@ class Dpo final : public SupervisedAlgorithm {
       }
       return total;
     };
-    const ModelOutput output =
-        runner.run(policy(), rows.sequences, {.compute = loss, .per_token = false, .keep_together = 2}, mode);
+    const ModelOutput output = runner.run(
+        policy(), rows.sequences,
+        {.compute = loss, .per_token = false, .keep_together = 2, .batch_weight = rows.batch_weight()}, mode);
     const TokenOutputs outputs = output.outputs.to(at::kCPU);
     Metrics metrics = pair_metrics(options_.beta, outputs, answers, reference.to(at::kCPU));
-    metrics["loss"] = number(output.loss);
+    metrics.merge(output.metrics());
     for (size_t index = 0; mode == Mode::evaluate && index < options_.loss_type.size(); ++index) {
       if (options_.loss_type[index] != "sft") continue;
       const Tensor chosen = Pairs(answers.sum(outputs.log_probs)).chosen;

@@ -71,7 +71,7 @@ Metrics GroupAlgorithm::update(Step& step) {
     if (parts.empty() || parts.back().rollout != batch.rollout) parts.push_back({batch.rollout});
     for (const WeightedEpisode& episode :
          weighted(*batch.rollout, batch.episodes, 1 / static_cast<float>(step.batches)))
-      parts.back().episodes.push_back(episode);
+      parts.back().episodes.emplace_back(episode).batch = static_cast<int32_t>(taken);
   }
   for (const Part& part : parts) {
     // A rollout lacks these if beta has been raised from 0 since it was scored.
@@ -123,7 +123,7 @@ std::vector<WeightedEpisode> GroupAlgorithm::weighted(const RolloutBatch& rollou
   std::vector<WeightedEpisode> result;
   for (const int64_t index : episodes) {
     counts.in_episode = std::max(tokens_of(index), 1.0F);
-    result.push_back({index, share * token_weight(counts), share / counts.in_batch});
+    result.push_back({index, share * token_weight(counts), share / counts.in_batch, /*batch=*/0, share});
   }
   return result;
 }

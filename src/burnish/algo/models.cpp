@@ -84,8 +84,7 @@ void require_same_vocabulary(const Model& policy, const Model& other, std::strin
 }
 
 void require_language_head(const Model& model, std::string_view name) {
-  require(static_cast<bool>(model.heads().language()),
-          "{} must be a language model, not a sequence classifier.", name);
+  require(!model.heads().is_classifier(), "{} must be a language model, not a sequence classifier.", name);
 }
 
 void require_one_score(const Model& model, std::string_view name) {

@@ -102,19 +102,25 @@ RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const Generation
                                  RandomKey key, Tape* tape, std::unique_ptr<GenerationSession>* kept) const {
   ModelRunner& runner = request.runner;
   const Profiler::Span phase = runner.profiler().phase("generate");
-  std::vector<Tokens> prompts(request.prompts.size());
-  std::transform(request.prompts.begin(), request.prompts.end(), prompts.begin(),
-                 [](const Example& example) { return example.sequences.at(0).tokens; });
+  std::vector<Tokens> prompts;
+  std::vector<int64_t> images;
+  for (const Example& example : request.prompts) {
+    prompts.push_back(example.sequences.at(0).tokens);
+    images.push_back(example.sequences.at(0).images);
+  }
   RolloutBatch batch{.group_size = generation.num_generations,
                      .temperature = static_cast<float>(generation.temperature),
                      .tape = tape};
   runner.retry_on_oom([&] {
-    batch.episodes = burnish::generate(
-        {policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh()}, prompts, key, kept);
+    batch.episodes =
+        burnish::generate({policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh()},
+                          prompts, key, kept, images);
   });
   for (const Episode& episode : batch.episodes) {
-    batch.dataset_rows.push_back(request.prompts[batch.size() / batch.group_size].row);
+    const int64_t prompt = batch.size() / batch.group_size;
+    batch.dataset_rows.push_back(request.prompts[prompt].row);
     Sequence& sequence = batch.sequences.emplace_back(episode.sequence());
+    sequence.images = images[prompt];
     if (rl_options_.mask_truncated_completions && !episode.stopped) sequence.outputs.clear();
   }
   return batch;
@@ -154,11 +160,12 @@ Metrics RlAlgorithm::policy_pass(ModelRunner& runner, const RolloutBatch& batch,
   const Loss loss{.compute = compute,
                   .per_token = loss_->is_per_token(inputs),
                   .num_forward_only = num_forward_only,
-                  .temperature = batch.temperature};
+                  .temperature = batch.temperature,
+                  .batch_weight = episodes.empty() ? 0 : episodes.front().batch_weight};
   const ModelOutput output =
       runner.run(policy(), mini_batch.sequences, loss, mode, batch.is_on_policy ? batch.tape : nullptr);
   Metrics metrics = loss_->metrics(output.outputs.to(at::kCPU), mini_batch.inputs, mini_batch.layout);
-  metrics["loss"] = number(output.loss);
+  metrics.merge(output.metrics());
   return metrics;
 }
 
@@ -174,7 +181,7 @@ RlAlgorithm::RlAlgorithm(const RlOptions& options, const Models& models, Referen
       loss_(std::move(loss)),
       // Generation has no dropout, so its activations are not those that training with dropout needs.
       fills_tape_(can_use_tape && options.reuse_rollout_activations && !policy().has_dropout() &&
-                  policy().stages().size() == 1) {
+                  !policy().module() && policy().stages().size() == 1) {
   require_language_head(models.policy, "The policy");
 }
 
@@ -218,7 +225,7 @@ MiniBatch::MiniBatch(const RolloutBatch& batch, const std::vector<WeightedEpisod
   std::vector<float> weights;
   std::vector<float> entropy_weights;
   for (const WeightedEpisode& episode : episodes) {
-    sequences.push_back(batch.sequences[episode.index]);
+    sequences.emplace_back(batch.sequences[episode.index]).batch = episode.batch;
     indices.push_back(episode.index);
     weights.push_back(episode.weight);
     entropy_weights.push_back(episode.entropy_weight);

@@ -29,6 +29,8 @@ struct WeightedEpisode {
   int64_t index = 0;  ///< In its rollout batch.
   float weight = 0;
   float entropy_weight = 0;
+  int32_t batch = 0;       ///< Its per-device batch in the step.
+  float batch_weight = 0;  ///< That batch's weight in the experts' balance loss.
 };
 
 /// What all RL trainers share. `step` runs generate, score, estimate advantages, update. An algorithm

@@ -65,12 +65,14 @@ Metrics RolloutBatch::length_metrics() const {
 void RolloutBatch::serialize(const Archive& archive) {
   std::vector<int64_t> prompt_lengths;
   std::vector<int64_t> lengths;
+  std::vector<int64_t> images;
   Tokens tokens;
   for (const Sequence& sequence : sequences) {
     prompt_lengths.push_back(std::ssize(sequence.tokens) - std::ssize(sequence.outputs));
     require(sequence.outputs.empty() || sequence.outputs.front() == prompt_lengths.back() - 1,
             "A rollout with several turns cannot be saved, because checkpoints do not store its mask.");
     lengths.push_back(std::ssize(sequence.tokens));
+    images.push_back(sequence.images);
     tokens.insert(tokens.end(), sequence.tokens.begin(), sequence.tokens.end());
   }
   archive.numbers("prompt_lengths", prompt_lengths);
@@ -80,6 +82,8 @@ void RolloutBatch::serialize(const Archive& archive) {
   archive.tensor("old_log_probs", loss_inputs.old_log_probs);
   archive.tensor("reference_log_probs", loss_inputs.reference_log_probs);
   if (!archive.is_loading() || archive.has("temperature")) archive.value("temperature", temperature);
+  const bool has_images = std::ranges::any_of(images, [](int64_t id) { return id != 0; });
+  if (archive.is_loading() ? archive.has("images") : has_images) archive.value("images", images);
   if (!archive.is_loading()) return;
 
   *this = {.temperature = temperature, .is_on_policy = false, .loss_inputs = loss_inputs};
@@ -87,6 +91,7 @@ void RolloutBatch::serialize(const Archive& archive) {
   for (size_t index = 0; index < lengths.size(); start += lengths[index++]) {
     const auto prompt_end = start + prompt_lengths[index];
     sequences.push_back(prompt_and_completion({start, prompt_end}, {prompt_end, start + lengths[index]}));
+    if (archive.has("images")) sequences.back().images = images.at(index);
   }
 }
 

@@ -32,10 +32,15 @@ class Sft final : public SupervisedAlgorithm {
       return -(is_dft_ ? log_probs.detach().exp() * log_probs : log_probs).sum() /
              std::max<int64_t>(tokens, 1);
     };
-    const ModelOutput output = runner.run(policy(), rows.sequences, {.compute = loss}, mode);
-    return {{"loss", number(output.loss)},
-            {"entropy", mean_of(output.outputs.entropy)},
-            {"mean_token_accuracy", mean_of(output.outputs.is_argmax)}};
+    const float token_weight = 1 / static_cast<float>(std::max<int64_t>(tokens, 1));
+    const ModelOutput output = runner.run(
+        policy(), rows.sequences,
+        {.compute = loss, .batch_weight = rows.batch_weight(), .own_loss_weight = is_dft_ ? 0 : token_weight},
+        mode);
+    Metrics metrics = output.metrics();
+    metrics["entropy"] = mean_of(output.outputs.entropy);
+    metrics["mean_token_accuracy"] = mean_of(output.outputs.is_argmax);
+    return metrics;
   }
 
   bool is_dft_;

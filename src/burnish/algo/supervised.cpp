@@ -9,7 +9,8 @@ namespace burnish {
 SupervisedAlgorithm::Batches::Batches(const std::vector<Example>& examples, int64_t rows_in_batch)
     : batch_rows(rows_in_batch) {
   for (const Example& example : examples) {
-    sequences.insert(sequences.end(), example.sequences.begin(), example.sequences.end());
+    for (const Sequence& sequence : example.sequences)
+      sequences.emplace_back(sequence).batch = static_cast<int32_t>(std::ssize(margins) / batch_rows);
     margins.push_back(example.margin);
   }
 }
@@ -24,6 +25,10 @@ std::vector<float> SupervisedAlgorithm::Batches::row_weights(const std::vector<f
     std::fill(row_weights.begin() + first, row_weights.begin() + end, 1 / (batches * std::max(total, 1.0F)));
   }
   return row_weights;
+}
+
+float SupervisedAlgorithm::Batches::batch_weight() const {
+  return 1 / static_cast<float>(divide_up(std::ssize(margins), batch_rows));
 }
 
 void SupervisedAlgorithm::Batches::require_pairs() const {

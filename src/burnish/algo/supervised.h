@@ -27,6 +27,7 @@ class SupervisedAlgorithm : public Algorithm {
     std::vector<float> row_weights(const std::vector<float>& counts) const;
     std::vector<float> row_weights() const { return row_weights(std::vector<float>(margins.size(), 1)); }
 
+    float batch_weight() const;
     void require_pairs() const;
   };
 

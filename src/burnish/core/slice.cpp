@@ -6,7 +6,7 @@
 namespace burnish {
 
 Tensor Slice::select(const Tensor& full) const {
-  const Tensor stored_as = transposed ? full.t() : full;
+  const Tensor stored_as = transposed ? full.t() : full.dim() == 2 ? full : full.flatten();
   const int64_t width = stored_as.dim() == 2 ? stored_as.size(1) : 1;
   const Tensor rows = stored_as.slice(0, first / width, divide_up(first + values.numel(), width));
   return rows.reshape({-1}).narrow(0, first % width, values.numel());

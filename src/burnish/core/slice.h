@@ -4,7 +4,7 @@
 
 namespace burnish {
 
-/// One rank's shard of a vector or a matrix: a range of its elements, which may be all or none.
+/// One rank's shard of a tensor: a range of its elements, which may be all or none.
 struct Slice {
   std::vector<int64_t> shape;  ///< The full tensor's shape, as files store it.
   bool transposed = false;     ///< Whether the elements are in column-major order.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -10,10 +11,31 @@ namespace burnish {
 
 /// Where generation stores a batch's keys and values. Index tensors are int64.
 struct Paging {
-  std::vector<ops::LayerCache> cache;  ///< For each block.
+  std::vector<ops::LayerCache> cache;  ///< For each block, or for each of a module's attention calls.
   Tensor slots;                        ///< [stored]: each entry's position in the cache.
   Tensor rows;  ///< [stored]: in a prefill, the token for each slot. A shared token has several slots.
   std::optional<ops::PageTable> table;  ///< Present in a decode step, which stores one entry for each row.
+};
+
+/// One sequence of a batch, on the host.
+struct HostSequence {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> outputs;  ///< Positions.
+  std::vector<int32_t> rows;     ///< Each token's row in the packed batch. Empty in a decode step.
+  int64_t images = 0;
+};
+
+/// What a `Module` needs beside the packed tokens, since it may have to run each sequence as a row of its
+/// own.
+struct ModuleBatch {
+  std::vector<HostSequence> sequences;
+  bool is_training = false;
+  bool has_backward = false;
+  int64_t recomputed_layers = 0;
+  bool needs_router_logits = false;
+  bool needs_own_loss = false;
+  /// Returns what the module's outputs other than its state add to the loss. All three may be absent.
+  std::function<Tensor(const Tensor& router_logits, const Tensor& own_loss)> auxiliary_loss;
 };
 
 /// The tokens of one forward pass, packed with no padding, and how they attend to each other.
@@ -26,6 +48,7 @@ struct Batch {
   Tensor dropout_keys;  ///< [tokens] int64. Absent: no dropout.
   Tensor tape_rows;     ///< [tokens] int64: the tape's row for each token, if a tape is used.
   std::optional<Paging> paging;
+  ModuleBatch for_module;  ///< Empty on the native path.
 };
 
 }  // namespace burnish

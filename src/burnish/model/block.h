@@ -58,7 +58,7 @@ class Block {
  public:
   virtual ~Block() = default;
 
-  const BlockSizes& sizes() const { return sizes_; }
+  virtual BlockSizes sizes() const { return sizes_; }
   virtual std::unique_ptr<Record> make_record() const = 0;
 
   /// Allocates an uninitialised cache for generation, if the block needs one.

@@ -7,14 +7,6 @@
 namespace burnish {
 namespace {
 
-Weights empty_weights(const ModelOptions& options) {
-  const at::Device device = device_named(options.device);
-  const bool bf16 = options.bf16.value_or(has_bfloat16(device));
-  require(!bf16 || !device.is_cuda() || has_bfloat16(device),
-          "bf16 needs an Ampere GPU or a later one. Set bf16 to false.");
-  return {device, bf16 ? at::kBFloat16 : at::kFloat, options.partition};
-}
-
 /// PEFT trains a copy of each module in modules_to_save, which unties a tied pair unless ensure_weight_tying
 /// is set.
 bool adapter_unties(const ModelConfig& config, const std::optional<LoraOptions>& lora) {
@@ -33,6 +25,14 @@ BlockSizes elementwise_max(BlockSizes one, const BlockSizes& other) {
 }
 
 }  // namespace
+
+Weights empty_weights(const ModelOptions& options) {
+  const at::Device device = device_named(options.device);
+  const bool bf16 = options.bf16.value_or(has_bfloat16(device));
+  require(!bf16 || !device.is_cuda() || has_bfloat16(device),
+          "bf16 needs an Ampere GPU or a later one. Set bf16 to false.");
+  return {device, bf16 ? at::kBFloat16 : at::kFloat, options.partition};
+}
 
 Model::Model(ModelConfig config, ModelOptions options)
     : config_(std::move(config)),
@@ -68,6 +68,26 @@ Model::Model(ModelConfig config, ModelOptions options)
   for (const std::vector<float>& rope : config_.ropes) rope_frequencies_.push_back(to_tensor(rope, device()));
 }
 
+Model::Model(std::shared_ptr<Module> module, const ModuleSpec& spec, ModelOptions options)
+    : config_{.learned_positions = spec.max_positions,
+              .hidden = spec.hidden,
+              .vocabulary = spec.vocabulary,
+              .pad_token = spec.pad_token},
+      options_(std::move(options)),
+      weights_(empty_weights(options_)),
+      backend_(ops::choose_backend(weights_.device(), options_.use_fused_kernels)),
+      module_(std::move(module)),
+      stages_{{0, 2}} {
+  options_.check();
+  require(options_.partition.stages.ranks == 1,
+          "A pipeline needs the native path, because the general path runs a model as one block.");
+  blocks_.push_back(make_block(module_, spec, options_.trainable, weights_));
+  blocks_.push_back(std::make_shared<Heads>(module_, spec, options_, weights_,
+                                            BlockBuilder(weights_, config_, options_, 1)));
+  weights_.reserve_blocks(block_count());
+  weights_.allocate(stages_, has_tied_head(), options_.optimizer_bytes_per_parameter);
+}
+
 Model Model::frozen_copy() const {
   Model copy = *this;
   copy.weights_ = weights_.frozen_copy();
@@ -101,6 +121,8 @@ int64_t Model::cache_bytes() const {
 }
 
 std::vector<ops::LayerCache> Model::make_cache(int64_t pages) const {
+  if (module_)
+    return make_caches(module_->traits.attention, pages, at::device(device()).dtype(weights_.dtype()));
   std::vector<ops::LayerCache> cache(block_count());
   for (int64_t index = 0; index < block_count(); ++index) {
     if (owns(index)) cache[index] = block(index).make_cache(weights_, pages);
@@ -109,7 +131,9 @@ std::vector<ops::LayerCache> Model::make_cache(int64_t pages) const {
 }
 
 int64_t Model::output_rows(int64_t block, const Batch& batch) const {
-  return (block >= layer_count() && batch.output_rows.defined() ? batch.output_rows : batch.tokens).numel();
+  return (block >= std::max<int64_t>(block_count() - 2, 1) && batch.output_rows.defined() ? batch.output_rows
+                                                                                          : batch.tokens)
+      .numel();
 }
 
 std::vector<Tensor> Model::rotations(const Tensor& positions) const {

@@ -7,12 +7,17 @@
 
 namespace burnish {
 
+/// Weights with no parameters yet, on the device and in the dtype that the options ask for.
+Weights empty_weights(const ModelOptions& options);
+
 /// A decoder on a device: its blocks, and the one copy of the weights that both generation and training use.
-/// Block 0 is the embedding, blocks 1 to `layer_count()` are the layers, and the heads come last.
+/// Block 0 is the embedding, blocks 1 to `layer_count()` are the layers, and the heads come last. On the
+/// general path block 0 is a `Module` that has all the layers, and block 1 is the heads.
 class Model {
  public:
   /// All weights start at zero. `load_model` in pretrained.h fills them.
   Model(ModelConfig config, ModelOptions options);
+  Model(std::shared_ptr<Module> module, const ModuleSpec& spec, ModelOptions options);
 
   /// A frozen snapshot of the model. Frozen weights are shared, so with LoRA only the adapter is copied.
   Model frozen_copy() const;
@@ -31,7 +36,7 @@ class Model {
   void use_backend(ops::Backend backend) { backend_ = backend; }
 
   int64_t block_count() const { return std::ssize(blocks_); }
-  int64_t layer_count() const { return block_count() - 2; }
+  int64_t layer_count() const { return module_ ? module_->traits.layers : block_count() - 2; }
   const Block& block(int64_t index) const { return *blocks_[index]; }
   const Heads& heads() const { return static_cast<const Heads&>(*blocks_.back()); }
   BlockContext context(const Batch& batch) const { return {weights_, backend_, batch}; }
@@ -39,13 +44,20 @@ class Model {
   /// Each pipeline stage's blocks.
   const std::vector<Range>& stages() const { return stages_; }
   bool owns(int64_t block) const { return weights_.blocks()[block].ownership == Ownership::owner; }
-  bool has_tied_head() const { return config_.tied && heads().language(); }
+
+  /// Whether the language head's weight is in block 0.
+  bool has_tied_head() const { return module_ || (config_.tied && !heads().is_classifier()); }
+
+  /// Null on the native path.
+  Module* module() const { return module_.get(); }
 
   /// The language head's FLOPs, as a multiple of a layer's.
   double head_cost() const;
 
   /// For each size, the largest of any layer.
-  const BlockSizes& max_layer_sizes() const { return max_layer_sizes_; }
+  const BlockSizes& max_layer_sizes() const {
+    return module_ ? module_->traits.layer_sizes : max_layer_sizes_;
+  }
 
   /// The cache's bytes for each token, on the pipeline rank that needs most.
   int64_t cache_bytes() const;
@@ -70,9 +82,10 @@ class Model {
  private:
   ModelConfig config_;
   ModelOptions options_;
-  bool has_added_tokens_;
+  bool has_added_tokens_ = false;
   Weights weights_;
   ops::Backend backend_;
+  std::shared_ptr<Module> module_;
   std::vector<std::shared_ptr<const Block>> blocks_;
   std::vector<Range> stages_;
   BlockSizes max_layer_sizes_;

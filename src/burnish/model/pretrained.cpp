@@ -190,11 +190,23 @@ Model load_model(ModelConfig config, const ModelOptions& options,
   return model;
 }
 
+Model load_model(std::shared_ptr<Module> module, const ModuleSpec& spec, const ModelOptions& options,
+                 const NamedTensors& weights) {
+  Model model(std::move(module), spec, options);
+  for (const Parameter& parameter : model.weights().parameters()) {
+    // A new value head stays at zero.
+    if (weights.contains(parameter.name)) set_value(model, parameter, weights.at(parameter.name).detach());
+  }
+  model.weights().refresh();
+  return model;
+}
+
 void load_trained_weights(const Model& model, const NamedTensors& tensors) {
   for (const Parameter& parameter : model.weights().parameters()) {
     if (!parameter.trainable || parameter.role == Role::value_head) continue;
     const Slice local = model.weights().slice(parameter);
-    const auto stored = tensors.find(model.options().lora ? adapter_prefix + parameter.name : parameter.name);
+    const char* prefix = model.module() ? module_prefix : (model.options().lora ? adapter_prefix : "");
+    const auto stored = tensors.find(prefix + parameter.name);
     require(stored != tensors.end() && stored->second.sizes() == at::IntArrayRef(local.shape),
             "it has no {} of the shape {}", parameter.name, local.shape);
     local.fill(stored->second);

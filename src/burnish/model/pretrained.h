@@ -20,4 +20,11 @@ Model load_model(ModelConfig config, const ModelOptions& options,
 /// Loads the trained parameters from a saved model or adapter. Those files have no value head.
 void load_trained_weights(const Model& model, const NamedTensors& tensors);
 
+/// Starts the names of a module's parameters in a checkpoint, which also has the module's own files.
+inline constexpr const char* module_prefix = "module.";
+
+/// Loads a model on the general path.
+Model load_model(std::shared_ptr<Module> module, const ModuleSpec& spec, const ModelOptions& options,
+                 const NamedTensors& weights);
+
 }  // namespace burnish

@@ -5,13 +5,6 @@
 namespace burnish {
 namespace {
 
-/// The parameter's value, or the exact one that it was rounded from if it has not been changed since.
-Tensor exact_value(const Model& model, const Parameter& parameter, const Tensor& value) {
-  const auto original = model.unrounded_weights.find(parameter.name);
-  if (original == model.unrounded_weights.end()) return value;
-  return original->second.to(value.scalar_type()).equal(value.to(at::kCPU)) ? original->second : value;
-}
-
 SlicedTensor unmerged(const Model& model, const Parameter& parameter, std::string name,
                       at::ScalarType dtype) {
   return {std::move(name),
@@ -42,6 +35,21 @@ SlicedTensor merged(const Model& model, const Parameter& parameter, at::ScalarTy
 }
 
 }  // namespace
+
+Tensor exact_value(const Model& model, const Parameter& parameter, const Tensor& value) {
+  const auto original = model.unrounded_weights.find(parameter.name);
+  if (original == model.unrounded_weights.end()) return value;
+  return original->second.to(value.scalar_type()).equal(value.to(at::kCPU)) ? original->second : value;
+}
+
+std::vector<SlicedFile> module_files(const Model& model, int64_t shard_bytes, int64_t writers) {
+  std::vector<SlicedTensor> tensors;
+  for (const Parameter& parameter : model.weights().parameters()) {
+    if (parameter.trainable)
+      tensors.push_back(unmerged(model, parameter, module_prefix + parameter.name, at::kFloat));
+  }
+  return split_into_files("state-weights", std::move(tensors), shard_bytes, writers);
+}
 
 std::vector<SlicedFile> model_files(const Model& model, at::ScalarType dtype, int64_t shard_bytes,
                                     int64_t writers) {

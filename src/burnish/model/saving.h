@@ -15,4 +15,10 @@ std::vector<SlicedFile> model_files(const Model& model, at::ScalarType dtype, in
 /// PEFT's `adapter_model.safetensors`.
 std::vector<SlicedFile> adapter_files(const Model& model);
 
+/// A module's trained parameters in float32, for a checkpoint. Whoever made the module saves it for others.
+std::vector<SlicedFile> module_files(const Model& model, int64_t shard_bytes, int64_t writers);
+
+/// The parameter's value, or the exact one that it was rounded from if it has not been changed since.
+Tensor exact_value(const Model& model, const Parameter& parameter, const Tensor& value);
+
 }  // namespace burnish

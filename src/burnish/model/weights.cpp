@@ -12,6 +12,7 @@ constexpr int64_t stack_alignment = 64;
 }  // namespace
 
 std::vector<int64_t> Parameter::shape() const {
+  if (module_shape) return *module_shape;
   if (columns == 0) return {rows};
   return transposed ? std::vector{columns, rows} : std::vector{rows, columns};
 }
@@ -32,7 +33,7 @@ Handle Weights::add(int64_t block, std::vector<Parameter> stacked) {
     parameters_.push_back(std::move(parameter));
   }
   stacks_.push_back(stack);
-  if (block >= std::ssize(blocks_)) blocks_.resize(block + 1);
+  reserve_blocks(block + 1);
   return handle;
 }
 
@@ -57,18 +58,13 @@ void Weights::lay_out(int64_t block) {
   buffers.decayed = std::clamp<int64_t>(decayed - partition_.shard * own, 0, own);
 }
 
-void Weights::require_memory(int64_t optimizer_bytes_per_parameter) const {
+void Weights::require_memory(int64_t frozen, int64_t trained, int64_t optimizer_bytes_per_parameter) const {
   const auto compute_bytes = static_cast<int64_t>(c10::elementSize(dtype_));
-
-  StateBytes bytes;
-  for (const BlockBuffers& block : blocks_) {
-    if (block.ownership == Ownership::none) continue;
-    const int64_t master_bytes = block.trained_size / partition_.shards * float_bytes;
-    bytes.weights += (block.frozen_size + block.trained_size) / partition_.shards * compute_bytes;
-    bytes.weights += dtype_ == at::kFloat ? 0 : master_bytes;
-    bytes.gradients += master_bytes;
-    bytes.optimizer += block.trained_size / partition_.shards * optimizer_bytes_per_parameter;
-  }
+  const int64_t master_bytes = trained / partition_.shards * float_bytes;
+  const StateBytes bytes{.weights = (frozen + trained) / partition_.shards * compute_bytes +
+                                    (dtype_ == at::kFloat ? 0 : master_bytes),
+                         .gradients = master_bytes,
+                         .optimizer = trained / partition_.shards * optimizer_bytes_per_parameter};
   if (const int64_t capacity = memory_capacity(storage_device()); bytes.total() > capacity)
     bytes.refuse(capacity);
 }
@@ -103,7 +99,14 @@ void Weights::allocate(const std::vector<Range>& stages, bool has_tied_head,
   }
   has_tied_copy_ = has_tied_head && partition_.stages.rank_of(last) != 0;
   if (has_tied_copy_ && is_own(last)) blocks_.front().ownership = Ownership::tied_copy;
-  if (!device_.is_meta()) require_memory(optimizer_bytes_per_parameter);
+  int64_t frozen = 0;
+  int64_t trained = 0;
+  for (const BlockBuffers& block : blocks_) {
+    if (block.ownership == Ownership::none) continue;
+    frozen += block.frozen_size;
+    trained += block.trained_size;
+  }
+  if (!device_.is_meta()) require_memory(frozen, trained, optimizer_bytes_per_parameter);
   for (BlockBuffers& block : blocks_) {
     if (block.ownership != Ownership::none) make_buffers(block);
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,8 @@ struct Parameter {
   bool transposed = false;  ///< Whether transformers holds it as [in, out].
   bool trainable = false;
   bool in_adapter = false;  ///< Whether an adapter's file holds it.
+
+  std::optional<std::vector<int64_t>> module_shape;  ///< On the general path, a shape of any rank.
 
   // Its location, which `Weights::add` sets.
   Handle stack;
@@ -79,8 +82,14 @@ class Weights {
   /// they train.
   Handle add(int64_t block, std::vector<Parameter> stacked);
 
+  /// Makes sure that there are `count` blocks, even if the last have no parameters.
+  void reserve_blocks(int64_t count) { blocks_.resize(std::max<size_t>(blocks_.size(), count)); }
+
   /// Allocates this rank's buffers as zeros. Throws if they cannot fit beside the optimizer's state.
   void allocate(const std::vector<Range>& stages, bool has_tied_head, int64_t optimizer_bytes_per_parameter);
+
+  /// Throws if this rank's shard of so many parameters cannot fit beside the optimizer's state.
+  void require_memory(int64_t frozen, int64_t trained, int64_t optimizer_bytes_per_parameter) const;
 
   Tensor compute(Handle handle) const;
 
@@ -142,7 +151,6 @@ class Weights {
   };
 
   void lay_out(int64_t block);
-  void require_memory(int64_t optimizer_bytes_per_parameter) const;
   void make_buffers(BlockBuffers& block) const;
 
   /// Places a block's matching stacks one after another from `offset`, and returns the end offset.

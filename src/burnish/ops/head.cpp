@@ -42,10 +42,12 @@ struct Chunk {
 };
 
 void check_head(const HeadInputs& inputs) {
-  const at::ScalarType dtype = compute_dtype("The head's weight", inputs.weight);
-  require(inputs.weight.dim() == 2, "The head needs its whole weight matrix, but has {}.",
-          inputs.weight.sizes());
-  check_tensor("The head's input", inputs.hidden, {inputs.hidden.size(0), inputs.weight.size(1)}, dtype);
+  if (inputs.weight.defined()) {
+    const at::ScalarType dtype = compute_dtype("The head's weight", inputs.weight);
+    require(inputs.weight.dim() == 2, "The head needs its whole weight matrix, but has {}.",
+            inputs.weight.sizes());
+    check_tensor("The head's input", inputs.hidden, {inputs.hidden.size(0), inputs.weight.size(1)}, dtype);
+  }
   check_tensor("The head's targets", inputs.targets, {inputs.hidden.size(0)}, at::kLong);
   require(inputs.temperature > 0 && inputs.chunk_tokens > 0,
           "The head needs a positive temperature and chunk size, but has {} and {}.", inputs.temperature,
@@ -57,13 +59,13 @@ TokenScores score_chunks(Backend backend, const HeadInputs& inputs,
                          const std::function<void(const Chunk&)>& visit) {
   const int64_t tokens = inputs.hidden.size(0);
   const Tensor buffer =
-      inputs.hidden.new_empty({std::min(tokens, inputs.chunk_tokens), inputs.weight.size(0)}, at::kFloat);
+      inputs.hidden.new_empty({std::min(tokens, inputs.chunk_tokens), inputs.vocabulary()}, at::kFloat);
   TokenScores all{buffer.new_empty({tokens}), buffer.new_empty({tokens}), buffer.new_empty({tokens})};
   for (int64_t first = 0; first < tokens; first += inputs.chunk_tokens) {
     const int64_t count = std::min(inputs.chunk_tokens, tokens - first);
     Chunk chunk{first, inputs.hidden.narrow(0, first, count), inputs.targets.narrow(0, first, count),
                 buffer.narrow(0, 0, count)};
-    linear(backend, chunk.hidden, inputs.weight, {}, chunk.logits);
+    head_logits(backend, inputs, chunk.hidden, chunk.logits);
     chunk.rows = dispatch(backend, plain::score_logits, cpu::score_logits, cuda::score_logits)(
         chunk.logits, chunk.targets, inputs.temperature);
     all.log_probs.narrow(0, first, count).copy_(chunk.rows.scores.log_probs);
@@ -74,9 +76,10 @@ TokenScores score_chunks(Backend backend, const HeadInputs& inputs,
   return all;
 }
 
-/// Returns the gradient with respect to a chunk's logits, in the compute dtype. In float32 it overwrites the
-/// logits.
-Tensor logits_backward(Backend backend, const Chunk& chunk, float temperature, ScoreGradients gradients) {
+/// Returns the gradient with respect to a chunk's logits before their scale and cap, in the compute dtype. In
+/// float32 it overwrites the logits.
+Tensor logits_backward(Backend backend, const Chunk& chunk, const HeadInputs& inputs,
+                       ScoreGradients gradients) {
   // Autograd may return expanded tensors, such as the gradient of a sum.
   gradients.log_probs = gradients.log_probs.contiguous();
   if (gradients.entropy.defined()) gradients.entropy = gradients.entropy.contiguous();
@@ -84,14 +87,29 @@ Tensor logits_backward(Backend backend, const Chunk& chunk, float temperature, S
                at::kFloat);
   check_optional_tensor("The gradient of the entropy", gradients.entropy, chunk.targets.sizes(), at::kFloat);
 
+  const Tensor cap_slope = inputs.cap > 0 ? (chunk.logits / inputs.cap).square_().neg_().add_(1) : Tensor();
   Tensor out =
       chunk.hidden.scalar_type() == at::kFloat ? chunk.logits : chunk.hidden.new_empty(chunk.logits.sizes());
   dispatch(backend, plain::logit_gradients, cpu::logit_gradients, cuda::logit_gradients)(
-      chunk.logits, chunk.targets, temperature, chunk.rows, gradients, out);
-  return out;
+      chunk.logits, chunk.targets, inputs.temperature, chunk.rows, gradients, out);
+  if (cap_slope.defined()) out.mul_(cap_slope);
+  return inputs.scale == 1 ? out : out.mul_(inputs.scale);
 }
 
 }  // namespace
+
+void head_logits(Backend backend, const HeadInputs& inputs, const Tensor& hidden, const Tensor& out) {
+  if (inputs.weight.defined()) {
+    linear(backend, hidden, inputs.weight, inputs.bias, out);
+  } else {
+    out.copy_(hidden);
+  }
+  if (inputs.cap > 0) {
+    out.mul_(inputs.scale / inputs.cap).tanh_().mul_(inputs.cap);
+  } else if (inputs.scale != 1) {
+    out.mul_(inputs.scale);
+  }
+}
 
 TokenScores head_scores(Backend backend, const HeadInputs& inputs) {
   check_head(inputs);
@@ -99,15 +117,21 @@ TokenScores head_scores(Backend backend, const HeadInputs& inputs) {
 }
 
 HeadBackward head_backward(Backend backend, const HeadInputs& inputs, const ChunkGradients& gradients,
-                           const Tensor& weight_gradient) {
+                           const Tensor& weight_gradient, const Tensor& bias_gradient) {
   check_head(inputs);
-  check_optional_tensor("The head's weight gradient", weight_gradient, inputs.weight.sizes(), at::kFloat);
+  if (weight_gradient.defined())
+    check_tensor("The head's weight gradient", weight_gradient, inputs.weight.sizes(), at::kFloat);
   const Tensor hidden_gradient = at::empty_like(inputs.hidden);
   const TokenScores scores = score_chunks(backend, inputs, [&](const Chunk& chunk) {
     const Tensor grad_logits =
-        logits_backward(backend, chunk, inputs.temperature, gradients(chunk.first, chunk.rows.scores));
-    matmul(backend, grad_logits, inputs.weight, hidden_gradient.narrow(0, chunk.first, grad_logits.size(0)),
-           Write::replace);
+        logits_backward(backend, chunk, inputs, gradients(chunk.first, chunk.rows.scores));
+    const Tensor rows = hidden_gradient.narrow(0, chunk.first, grad_logits.size(0));
+    if (inputs.weight.defined()) {
+      matmul(backend, grad_logits, inputs.weight, rows, Write::replace);
+    } else {
+      rows.copy_(grad_logits);
+    }
+    if (bias_gradient.defined()) bias_gradient.add_(grad_logits.sum(0, false, at::kFloat));
     if (weight_gradient.defined())
       matmul(backend, grad_logits.t(), chunk.hidden, weight_gradient, Write::add);
   });

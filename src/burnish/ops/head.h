@@ -7,15 +7,23 @@
 
 namespace burnish::ops {
 
-/// The language-model head: logits = hidden · weightᵀ / temperature, in float32. The fused back ends hold the
-/// logits of only one chunk of tokens at a time.
+/// The language-model head: logits = cap(scale · (hidden · weightᵀ + bias)) / temperature, in float32. The
+/// fused back ends hold the logits of only one chunk of tokens at a time.
 struct HeadInputs {
   Tensor hidden;   ///< [tokens, width] in the compute dtype.
-  Tensor weight;   ///< [vocabulary, width] in the compute dtype.
+  Tensor weight;   ///< [vocabulary, width] in the compute dtype. If absent, `hidden` holds the logits.
   Tensor targets;  ///< [tokens] int64.
   float temperature = 1;
   int64_t chunk_tokens = 512;  ///< The maximum number of tokens in a chunk.
+  Tensor bias;                 ///< [vocabulary] in the compute dtype, or absent.
+  float scale = 1;
+  float cap = 0;  ///< Above 0, cap(x) is cap · tanh(x / cap).
+
+  int64_t vocabulary() const { return weight.defined() ? weight.size(0) : hidden.size(1); }
 };
+
+/// Writes the logits of some rows of `inputs.hidden`, before the temperature, into `out` [rows, vocabulary].
+void head_logits(Backend backend, const HeadInputs& inputs, const Tensor& hidden, const Tensor& out);
 
 /// The head's per-token outputs, each [tokens] float32.
 struct TokenScores {
@@ -50,6 +58,6 @@ struct HeadBackward {
 /// [vocabulary, width] float32. A per-token loss is differentiated inside `gradients`. Any other loss calls
 /// `head_scores` first and returns slices of its gradients here, so its logits are computed twice.
 HeadBackward head_backward(Backend backend, const HeadInputs& inputs, const ChunkGradients& gradients,
-                           const Tensor& weight_gradient);
+                           const Tensor& weight_gradient, const Tensor& bias_gradient = {});
 
 }  // namespace burnish::ops

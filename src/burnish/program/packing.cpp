@@ -85,6 +85,7 @@ Packed pack(std::span<const Sequence> sequences) {
   std::stable_sort(order.begin(), order.end(), [&](int64_t left, int64_t right) {
     const Sequence& one = sequences[left];
     const Sequence& other = sequences[right];
+    if (one.prefix_group != other.prefix_group) return one.prefix_group < other.prefix_group;
     return std::lexicographical_compare(one.tokens.begin(), one.tokens.begin() + one.inputs(),
                                         other.tokens.begin(), other.tokens.begin() + other.inputs());
   });
@@ -100,7 +101,23 @@ Packed pack(std::span<const Sequence> sequences) {
   return packed;
 }
 
-Batch make_batch(const Model& model, const Packed& packed, std::optional<RandomKey> dropout) {
+void for_module(std::span<Sequence> sequences, bool shares_prefixes) {
+  const bool has_images = std::ranges::any_of(sequences, [](const Sequence& one) { return one.images != 0; });
+  for (int32_t index = 0; index < std::ssize(sequences); ++index) {
+    sequences[index].is_whole = true;
+    sequences[index].prefix_group = shares_prefixes && !has_images ? 0 : index;
+  }
+}
+
+std::vector<HostSequence> host_sequences(std::span<const Sequence> sequences, const Packed& packed) {
+  std::vector<HostSequence> all;
+  for (const Sequence& sequence : sequences)
+    all.push_back({sequence.tokens, sequence.outputs, packed.rows[all.size()], sequence.images});
+  return all;
+}
+
+Batch make_batch(const Model& model, std::span<const Sequence> sequences, const Packed& packed,
+                 std::optional<RandomKey> dropout) {
   check_tokens(model.config(), packed);
   const at::Device device = model.device();
   Batch batch{.tokens = to_tensor(packed.tokens, device),
@@ -108,7 +125,10 @@ Batch make_batch(const Model& model, const Packed& packed, std::optional<RandomK
               .layout = ops::make_layout(model.backend(), packed.segments, device),
               .output_rows = to_tensor(packed.output_rows, device)};
   batch.rotations = model.rotations(batch.positions);
-  if (dropout && model.has_dropout()) batch.dropout_keys = to_tensor(dropout_keys(packed, *dropout), device);
+  if (model.module())
+    batch.for_module = {host_sequences(sequences, packed), /*is_training=*/dropout.has_value()};
+  if (dropout && (model.has_dropout() || model.module()))
+    batch.dropout_keys = to_tensor(dropout_keys(packed, *dropout), device);
   return batch;
 }
 

@@ -24,10 +24,17 @@ struct Packed {
 
 Packed pack(std::span<const Sequence> sequences);
 
+/// Prepares sequences for the general path. A module gets all their tokens, as its plain forward pass would.
+void for_module(std::span<Sequence> sequences, bool shares_prefixes);
+
+/// The sequences with their rows in `packed`.
+std::vector<HostSequence> host_sequences(std::span<const Sequence> sequences, const Packed& packed);
+
 void require_in_vocabulary(const ModelConfig& config, int64_t token);
 
 /// Checks the token ids and copies the batch to the model's device. With a `dropout` key, a token's dropout
 /// mask depends only on that key and the tokens up to it, so packing does not change it.
-Batch make_batch(const Model& model, const Packed& packed, std::optional<RandomKey> dropout = {});
+Batch make_batch(const Model& model, std::span<const Sequence> sequences, const Packed& packed,
+                 std::optional<RandomKey> dropout = {});
 
 }  // namespace burnish

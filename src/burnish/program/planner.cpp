@@ -57,8 +57,9 @@ Batch pack_micro_batch(const Model& model, const PassRequest& request, MicroBatc
   const Sequences sequences = micro_batch.sequences.of(request.sequences);
   if (sequences.empty()) return {};
   Packed packed = pack(sequences);
-  Batch batch =
-      make_batch(model, packed, micro_batch.is_training ? std::optional(request.dropout_key) : std::nullopt);
+  Batch batch = make_batch(
+      model, sequences, packed,
+      micro_batch.is_training || request.has_dropout ? std::optional(request.dropout_key) : std::nullopt);
   micro_batch.targets = std::move(packed.targets);
   if (request.tape == nullptr) return batch;
 
@@ -161,8 +162,7 @@ PassPlan plan_pass(const Model& model, const Mesh& mesh, const MemoryLimits& lim
       const Range sequences = part.shifted(range.first);
       pass.micro_batches.push_back(
           {sequences, {output_offsets[sequences.first], output_offsets[sequences.end]}, is_training});
-      const Batch& batch =
-          pass.batches.emplace_back(pack_micro_batch(model, request, pass.micro_batches.back()));
+      Batch& batch = pass.batches.emplace_back(pack_micro_batch(model, request, pass.micro_batches.back()));
       const auto tokens = static_cast<double>(batch.tokens.defined() ? batch.tokens.numel() : 0);
       // A rank with an empty tape has only empty micro-batches, but must visit the same blocks as the others.
       plans.push_back({.micro_batch = std::ssize(pass.batches) - 1,
@@ -170,6 +170,8 @@ PassPlan plan_pass(const Model& model, const Mesh& mesh, const MemoryLimits& lim
                        .taped_layers = request.tape ? std::max<int64_t>(request.tape->layers(), 1) : 0,
                        .recomputed_layers = limits.recomputed_layers(model, std::llround(in_flight * tokens)),
                        .first_trained_block = model.first_trained_block()});
+      batch.for_module.has_backward = is_training && plans.back().first_trained_block == 0;
+      batch.for_module.recomputed_layers = plans.back().recomputed_layers;
     }
     append(pass.program, pass_program(model, mesh, plans, is_training));
   }

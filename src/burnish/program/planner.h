@@ -20,7 +20,8 @@ struct PassRequest {
   int64_t num_with_backward = 0;
   int64_t keep_together = 1;  ///< Groups of this many consecutive sequences are never split.
   RandomKey dropout_key = 0;
-  Tape* tape = nullptr;  ///< If given, each replica takes the sequences that it generated.
+  bool has_dropout = false;  ///< Whether the sequences with no backward pass get dropout too.
+  Tape* tape = nullptr;      ///< If given, each replica takes the sequences that it generated.
 };
 
 struct MicroBatch {

@@ -43,6 +43,7 @@ bool is_restored(const MicroBatchPlan& plan, int64_t block) {
 
 bool is_recomputed(const MicroBatchPlan& plan, Range stage, int64_t block) {
   if (plan.taped_layers > 0) return is_restored(plan, block) && block > plan.taped_layers;
+  if (last_layer(plan) == 0) return false;  // A module recomputes its own layers.
   const Range layers{std::max<int64_t>(stage.first, 1), std::min(stage.end, last_layer(plan) + 1)};
   const int64_t share = divide_up(plan.recomputed_layers * layers.size(), last_layer(plan));
   return block >= layers.first && block < layers.first + share;

@@ -53,7 +53,7 @@ uint64_t Sequence::fingerprint() const {
   RandomKey key = tokens.size();
   for (const Token token : tokens) key = derive_key(key, token);
   for (const int32_t position : outputs) key = derive_key(key, position);
-  return key;
+  return images == 0 ? key : derive_key(key, images);
 }
 
 Sequence prompt_and_completion(const Tokens& prompt, const Tokens& completion) {

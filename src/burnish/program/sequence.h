@@ -15,16 +15,26 @@ using Token = int32_t;
 using Tokens = std::vector<Token>;
 
 /// Tokens, and the positions at which the model's output is wanted. The output at a position scores the token
-/// that follows it, and nothing after the last output is computed.
+/// that follows it.
 struct Sequence {
   Tokens tokens;
   std::vector<int32_t> outputs;    ///< Ascending.
   std::vector<int32_t> tape_rows;  ///< The tape's row for each token, if generation filled a tape.
   int32_t tape_replica = 0;        ///< The replica that generated it.
 
-  int64_t inputs() const { return outputs.empty() ? 0 : outputs.back() + 1; }
+  int64_t images = 0;  ///< Identifies its images to a module, or is 0.
+  int32_t batch = 0;   ///< Which of a step's per-device batches it is in, for the experts' balance loss.
 
-  /// A hash of the tokens and the outputs.
+  // `for_module` sets these two.
+  bool is_whole = false;     ///< Whether the tokens after the last output are computed too.
+  int32_t prefix_group = 0;  ///< Only sequences of one group share a prefix.
+
+  int64_t inputs() const {
+    if (is_whole) return std::ssize(tokens);
+    return outputs.empty() ? 0 : outputs.back() + 1;
+  }
+
+  /// A hash of the tokens, the outputs and the images.
   uint64_t fingerprint() const;
 };
 
@@ -40,6 +50,7 @@ Ragged outputs_by_sequence(std::span<const Sequence> sequences, at::Device devic
 inline constexpr int64_t min_shared_prefix = 16;
 
 inline int64_t common_prefix_length(const Sequence& one, const Sequence& other) {
+  if (one.prefix_group != other.prefix_group) return 0;
   const auto end = one.tokens.begin() + std::min(one.inputs(), other.inputs());
   return std::mismatch(one.tokens.begin(), end, other.tokens.begin()).first - one.tokens.begin();
 }

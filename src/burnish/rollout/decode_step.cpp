@@ -108,6 +108,14 @@ void DecodeStep::load(std::span<const DecodeRow> running) {
     set(prefill_length, sequence.prefill_length);
     set(key, static_cast<int64_t>(sequence.key));
   }
+  if (context_.model.module()) {
+    batch_.for_module.sequences.clear();
+    for (const DecodeRow& row : running) {
+      batch_.for_module.sequences.push_back({.tokens = {row.tokens.begin(), row.tokens.end()},
+                                             .outputs = {static_cast<int32_t>(row.position())},
+                                             .images = row.images});
+    }
+  }
   state_.copy_(to_tensor(state, state_.device()).view_as(state_));
   pages_.copy_(page_table(running, rows(), pages_.size(1), state_.device()));
   if (seen_.defined()) seen_.copy_(seen_tokens(context_, running, rows()));

@@ -32,6 +32,7 @@ struct DecodeRow {
   RandomKey key = 0;
   std::vector<int64_t> pages;
   int64_t tape_row = 0;  ///< The input's row. Those of later inputs follow it.
+  int64_t images = 0;
 
   int64_t position() const { return std::ssize(tokens) - 1; }
 

@@ -66,7 +66,8 @@ std::vector<int64_t> blocks_to_gather(const Weights& weights) {
 
 /// Starts a session with this replica's share of the prompts.
 void start_session(std::unique_ptr<GenerationSession>& session, GenerationSetup setup,
-                   std::span<const Tokens> prompts, Range share, RandomKey key) {
+                   std::span<const Tokens> prompts, std::span<const int64_t> images, Range share,
+                   RandomKey key) {
   const int64_t samples = setup.options.num_generations;
   if (setup.on_token) {
     setup.on_token = [on_token = setup.on_token, first = share.first * samples](
@@ -83,14 +84,14 @@ void start_session(std::unique_ptr<GenerationSession>& session, GenerationSetup 
     std::vector<RandomKey> keys(samples);
     for (int64_t sample = 0; sample < samples; ++sample)
       keys[sample] = derive_key(derive_key(key, prompt), sample);
-    session->add(prompts[prompt], keys);
+    session->add(prompts[prompt], keys, images.empty() ? 0 : images[prompt]);
   }
 }
 
 }  // namespace
 
 std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key,
-                              std::unique_ptr<GenerationSession>* kept) {
+                              std::unique_ptr<GenerationSession>* kept, std::span<const int64_t> images) {
   const Mesh& mesh = setup.mesh;
   mesh.check(setup.model);
   setup.options.check();
@@ -105,7 +106,7 @@ std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Toke
   std::unique_ptr<GenerationSession> session = kept ? std::move(*kept) : nullptr;
   mesh.world.run_synchronized("preparing to generate", [&] {
     for (const int64_t block : blocks) shards.reserve(block);
-    if (share.size() > 0) start_session(session, setup, prompts, share, key);
+    if (share.size() > 0) start_session(session, setup, prompts, images, share, key);
   });
   for (const int64_t block : blocks) shards.gather(block);
   for (const int64_t block : blocks) shards.await(block);

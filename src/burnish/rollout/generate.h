@@ -10,8 +10,10 @@ namespace burnish {
 /// result.
 ///
 /// If `kept` is given, a session that is worth keeping is left there, and the next call restarts it. That
-/// call must have the same `setup`, with no `on_token`.
+/// call must have the same `setup`, with no `on_token`. `images` is empty, or has each prompt's
+/// `Sequence::images`.
 std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key,
-                              std::unique_ptr<GenerationSession>* kept = nullptr);
+                              std::unique_ptr<GenerationSession>* kept = nullptr,
+                              std::span<const int64_t> images = {});
 
 }  // namespace burnish

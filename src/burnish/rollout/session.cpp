@@ -23,14 +23,20 @@ GenerationSession::GenerationSession(GenerationSetup setup,
     : setup_(std::move(setup)),
       context_{
           .model = setup_.model, .sampling = sampling_params(setup_.options), .profiler = setup_.profiler},
-      scheduler_(/*page_count=*/0, /*max_running=*/0) {
-  require(static_cast<bool>(setup_.model.heads().language()), "A sequence classifier cannot generate text.");
+      scheduler_(/*page_count=*/0, /*max_running=*/0),
+      module_(setup_.model.module()) {
+  require(!setup_.model.heads().is_classifier(), "A sequence classifier cannot generate text.");
   restart(expected_prompt_lengths);
+}
+
+GenerationSession::~GenerationSession() {
+  if (module_) module_->clear_cache();
 }
 
 void GenerationSession::restart(const std::vector<int64_t>& expected_prompt_lengths) {
   const int64_t pages = page_count(expected_prompt_lengths);
   scheduler_ = Scheduler(pages, setup_.limits.live_sequences);
+  if (module_) module_->clear_cache();
   sequences_.clear();
   finished_.clear();
   has_failed_ = false;
@@ -53,7 +59,8 @@ void GenerationSession::restart(const std::vector<int64_t>& expected_prompt_leng
   cache_pages_ = cache_pages;
 }
 
-std::vector<SequenceId> GenerationSession::add(const Tokens& prompt, const std::vector<RandomKey>& keys) {
+std::vector<SequenceId> GenerationSession::add(const Tokens& prompt, const std::vector<RandomKey>& keys,
+                                               int64_t images) {
   const int64_t length = std::ssize(prompt);
   require(length > 0, "A prompt has no tokens, so there is nothing to continue.");
   require(
@@ -65,7 +72,8 @@ std::vector<SequenceId> GenerationSession::add(const Tokens& prompt, const std::
   std::iota(ids.begin(), ids.end(), next_id_);
   if (!ids.empty()) scheduler_.add(length, cached_completion_tokens(), ids);
   for (const RandomKey key : keys) {
-    sequences_[next_id_++] = {{.tokens = prompt, .prompt_length = length}, key, length, max_length(length)};
+    sequences_[next_id_++] = {
+        {.tokens = prompt, .prompt_length = length}, key, length, max_length(length), images};
   }
   return ids;
 }
@@ -135,10 +143,10 @@ int64_t GenerationSession::page_count(const std::vector<int64_t>& prompt_lengths
                                           setup_.limits.live_sequences, cached_completion_tokens()));
 }
 
-/// Decoding on a GPU is bound by kernel launches. MPS has no graphs.
+/// Decoding on a GPU is bound by kernel launches. MPS has no graphs, and a module may read from the device.
 bool GenerationSession::uses_graphs() const {
   return setup_.options.cuda_graphs && setup_.limits.steps_per_sync > 1 && !setup_.model.device().is_mps() &&
-         !setup_.mesh.is_pipeline();
+         !setup_.mesh.is_pipeline() && !module_;
 }
 
 bool GenerationSession::fits_beside_training(const std::vector<int64_t>& prompt_lengths,
@@ -180,10 +188,13 @@ void GenerationSession::prefill(PromptGroups groups) {
   std::vector<int64_t> offsets{0};
   for (const std::vector<SequenceId>& group : groups) {
     const Tokens& tokens = episode(group.front()).tokens;
-    prompts.push_back({.tokens = tokens, .outputs = {static_cast<int32_t>(tokens.size() - 1)}});
+    prompts.push_back({.tokens = tokens,
+                       .outputs = {static_cast<int32_t>(tokens.size() - 1)},
+                       .images = sequences_.at(group.front()).images});
     sequences.insert(sequences.end(), group.begin(), group.end());
     offsets.push_back(std::ssize(sequences));
   }
+  if (module_) for_module(prompts, module_->traits.shares_prefixes);
   const Mesh& mesh = setup_.mesh;
   std::vector<Range> parts = split_micro_batches(prompts, setup_.limits.micro_batch_tokens);
   if (std::ssize(parts) < mesh.pipeline.size()) parts = split_evenly(prompts, mesh.pipeline.size());
@@ -214,7 +225,7 @@ void GenerationSession::prefill(PromptGroups groups) {
 
 Batch GenerationSession::prefill_batch(PromptGroups groups, std::span<const Sequence> prompts) {
   const Packed packed = pack(prompts);
-  Batch batch = make_batch(setup_.model, packed);
+  Batch batch = make_batch(setup_.model, prompts, packed);
   std::vector<int64_t> slots;
   std::vector<int64_t> rows;
   for (size_t index = 0; index < groups.size(); ++index) {
@@ -278,7 +289,8 @@ ops::SamplerOutput GenerationSession::sample_first_tokens(PromptGroups groups, c
 void GenerationSession::decode() {
   const int64_t steps_per_sync =
       setup_.mesh.is_pipeline() ? pipeline_steps_per_sync : setup_.limits.steps_per_sync;
-  int64_t steps = setup_.on_token ? 1 : std::min(steps_per_sync, ops::page_tokens);
+  // A module needs each step's tokens on the host.
+  int64_t steps = setup_.on_token || module_ ? 1 : std::min(steps_per_sync, ops::page_tokens);
   for (const SequenceId sequence : scheduler_.running())
     steps = std::min(steps, sequences_.at(sequence).max_length - std::ssize(episode(sequence).tokens));
   for (const SequenceId preempted : scheduler_.append_slots(steps)) {
@@ -314,7 +326,8 @@ DecodeRow GenerationSession::decode_row(SequenceId sequence) const {
           .prefill_length = state.prefill_length,
           .key = state.key,
           .pages = scheduler_.pages(sequence),
-          .tape_row = context_.tape ? episode.tape_rows[episode.tokens.size() - 1] : 0};
+          .tape_row = context_.tape ? episode.tape_rows[episode.tokens.size() - 1] : 0,
+          .images = state.images};
 }
 
 /// Reads tokens [steps, rows] from the device. Those that follow a sequence's end are dropped.

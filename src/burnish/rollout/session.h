@@ -36,6 +36,7 @@ class GenerationSession {
   explicit GenerationSession(GenerationSetup setup, const std::vector<int64_t>& expected_prompt_lengths = {});
   GenerationSession(const GenerationSession&) = delete;
   GenerationSession& operator=(const GenerationSession&) = delete;
+  ~GenerationSession();
 
   /// Starts afresh, as a new session would, but keeps the cache and the CUDA graphs if they still serve.
   /// Results do not depend on what it kept.
@@ -46,7 +47,7 @@ class GenerationSession {
 
   /// Adds a sequence for each random key, and returns their ids, which count up from 0. They share one
   /// prefill of the prompt and its pages.
-  std::vector<SequenceId> add(const Tokens& prompt, const std::vector<RandomKey>& keys);
+  std::vector<SequenceId> add(const Tokens& prompt, const std::vector<RandomKey>& keys, int64_t images = 0);
 
   bool has_unfinished() const { return !scheduler_.empty(); }
 
@@ -71,6 +72,7 @@ class GenerationSession {
     RandomKey key = 0;
     int64_t prefill_length = 0;  ///< The tokens before the present turn.
     int64_t max_length = 0;      ///< Of the prompt and the completion together.
+    int64_t images = 0;
   };
 
   /// For each prompt of a prefill, the sequences that share it.
@@ -100,6 +102,7 @@ class GenerationSession {
   Scheduler scheduler_;
   int64_t cache_pages_ = 0;
   bool is_worth_keeping_ = false;
+  Module* module_;  ///< A kept session may outlive its model, but a module's session is never kept.
   std::map<std::pair<int64_t, int64_t>, DecodeStep> decode_steps_;  ///< By the shape of their page table.
   std::map<SequenceId, SequenceState> sequences_;
   std::vector<SequenceId> finished_;

@@ -9,11 +9,15 @@ namespace {
 
 constexpr int64_t checkpoint_shard_bytes = 5'000'000'000;
 
-/// The policy is in transformers' or PEFT's own files, in float32 so that resuming loses no bit.
+/// A native policy is in transformers' or PEFT's own files, in float32 so that resuming loses no bit.
+std::vector<SlicedFile> policy_files(const Model& policy, int64_t writers) {
+  if (policy.module()) return module_files(policy, checkpoint_shard_bytes, writers);
+  return policy.options().lora ? adapter_files(policy)
+                               : model_files(policy, at::kFloat, checkpoint_shard_bytes, writers);
+}
+
 std::vector<SlicedFile> checkpoint_files(const Model& policy, const StateDict& state, int64_t writers) {
-  std::vector<SlicedFile> files = policy.options().lora
-                                      ? adapter_files(policy)
-                                      : model_files(policy, at::kFloat, checkpoint_shard_bytes, writers);
+  std::vector<SlicedFile> files = policy_files(policy, writers);
   std::vector<SlicedTensor> tensors;
   for (const auto& named : state.tensors) {
     const Tensor& tensor = named.second;

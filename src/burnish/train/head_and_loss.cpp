@@ -27,17 +27,18 @@ TokenOutputs differentiate(const Loss& loss, TokenOutputs outputs, const LossChu
 
 HeadAndLoss::HeadAndLoss(const Model& model, const Batch& batch, const Tensor& hidden, const Tensor& targets,
                          float temperature, int64_t chunk_tokens)
-    : heads_(model.heads()),
-      context_(model.context(batch)),
-      inputs_{hidden, targets.defined() ? model.weights().compute(heads_.language()) : Tensor(), targets,
-              temperature, chunk_tokens} {}
+    : heads_(model.heads()), context_(model.context(batch)), inputs_(heads_.language(context_, hidden)) {
+  inputs_.targets = targets;
+  inputs_.temperature = temperature;
+  inputs_.chunk_tokens = chunk_tokens;
+}
 
 Tensor HeadAndLoss::values() const {
   return heads_.has_values() ? heads_.values(context_, inputs_.hidden) : Tensor();
 }
 
 TokenOutputs HeadAndLoss::outputs() const {
-  if (!inputs_.weight.defined()) return {.values = values()};
+  if (!inputs_.targets.defined()) return {.values = values()};
   const ops::TokenScores scores = ops::head_scores(context_.backend, inputs_);
   return {scores.log_probs, scores.entropy, scores.is_argmax, values()};
 }
@@ -52,7 +53,7 @@ HeadAndLoss::Result HeadAndLoss::forward_backward(const Loss& loss, const LossCh
   const Tensor& hidden = inputs_.hidden;
   // A per-token loss is differentiated inside the fused head, as each piece of the logits is computed. Any
   // other needs all the outputs first.
-  const bool is_fused = loss.per_token && inputs_.weight.defined();
+  const bool is_fused = loss.per_token && inputs_.targets.defined();
   Result result{.outputs = is_fused ? TokenOutputs{.values = values()} : outputs(),
                 .loss = hidden.new_zeros({}, at::kFloat)};
   const Tensor values = result.outputs.values;
@@ -69,9 +70,8 @@ HeadAndLoss::Result HeadAndLoss::forward_backward(const Loss& loss, const LossCh
     if (found.values.defined()) piece.of(gradients.values).copy_(found.values);
     return ops::ScoreGradients{found.log_probs, found.entropy};
   };
-  if (inputs_.weight.defined()) {
-    const ops::HeadBackward head = ops::head_backward(context_.backend, inputs_, piece_gradients,
-                                                      context_.weights.gradient(heads_.language()));
+  if (inputs_.targets.defined()) {
+    const ops::HeadBackward head = heads_.language_backward(context_, inputs_, piece_gradients);
     result.outputs = {head.scores.log_probs, head.scores.entropy, head.scores.is_argmax, values};
     result.hidden_gradient = head.hidden_gradient;
   }

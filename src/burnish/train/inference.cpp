@@ -7,13 +7,13 @@
 namespace burnish {
 
 Tensor logits(const Model& model, const Tokens& tokens) {
-  require(static_cast<bool>(model.heads().language()), "A sequence classifier has no logits over tokens.");
+  require(!model.heads().is_classifier(), "A sequence classifier has no logits over tokens.");
   require(model.options().partition == Partition(),
           "A model that is sharded, offloaded or in a pipeline gives no logits.");
   model.weights().refresh();
   Sequence sequence{.tokens = tokens, .outputs = std::vector<int32_t>(tokens.size())};
   std::iota(sequence.outputs.begin(), sequence.outputs.end(), 0);
-  const Batch batch = make_batch(model, pack({&sequence, 1}));
+  const Batch batch = make_batch(model, {&sequence, 1}, pack({&sequence, 1}));
   Tensor result;
   const Readout readout = [&](int64_t /*micro_batch*/, const Tensor& hidden) {
     result = model.heads().logits(model.context(batch), hidden);
@@ -38,7 +38,7 @@ Tensor classify(const Model& model, const std::vector<Tokens>& texts, const Mesh
 std::vector<Episode> complete(const Model& model, const std::vector<Tokens>& prompts,
                               const InferenceOptions& options,
                               const std::function<void(int64_t episode, Token token)>& on_token,
-                              const Mesh& mesh) {
+                              const Mesh& mesh, std::span<const int64_t> images) {
   const GenerationOptions& generation = options.generation;
   generation.check();
   if (prompts.empty()) return {};
@@ -49,7 +49,7 @@ std::vector<Episode> complete(const Model& model, const std::vector<Tokens>& pro
   std::vector<Episode> episodes;
   const auto work = [&] {
     episodes = generate({model, generation, plan.limits, profiler, /*tape=*/nullptr, mesh, on_token}, prompts,
-                        purpose_key(options.seed, Purpose::evaluation));
+                        purpose_key(options.seed, Purpose::evaluation), /*kept=*/nullptr, images);
   };
   // A retry would stream the same tokens twice.
   on_token ? work() : ModelRunner(plan.limits, profiler, mesh).retry_on_oom(work);

@@ -25,7 +25,7 @@ struct InferenceOptions {
 std::vector<Episode> complete(const Model& model, const std::vector<Tokens>& prompts,
                               const InferenceOptions& options,
                               const std::function<void(int64_t episode, Token token)>& on_token = {},
-                              const Mesh& mesh = {});
+                              const Mesh& mesh = {}, std::span<const int64_t> images = {});
 
 /// Runs training passes and decode steps on made-up tokens, and reads no result. Tensors on the `meta` device
 /// have no values, so there it throws if any of that reads from the device, which a CUDA graph would forbid.

@@ -47,6 +47,12 @@ struct Loss {
   int64_t num_forward_only =
       0;  ///< This many sequences at the end have no gradient, and skip the backward pass.
   float temperature = 1;
+
+  /// The weight of each `Sequence::batch` in the experts' balance loss, before its coefficient. 0 leaves it
+  /// out.
+  float batch_weight = 0;
+  /// The weight of each output in any terms that a module's own loss adds to the cross-entropy.
+  float own_loss_weight = 0;
 };
 
 }  // namespace burnish

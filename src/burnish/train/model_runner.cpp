@@ -3,7 +3,9 @@
 #include <c10/util/ScopeExit.h>
 
 #include "burnish/core/memory.h"
+#include "burnish/program/packing.h"
 #include "burnish/program/schedule_search.h"
+#include "burnish/train/balance_loss.h"
 #include "burnish/train/head_and_loss.h"
 
 namespace burnish {
@@ -39,6 +41,40 @@ class LocalPass {
     }
   }
 
+  /// Whether some per-device batch is divided among micro-batches.
+  bool splits_batches(std::span<const Sequence> sequences) const {
+    std::map<int32_t, const MicroBatch*> holders;
+    for (const MicroBatch& micro_batch : plan_.micro_batches) {
+      for (const Sequence& sequence : micro_batch.sequences.of(sequences)) {
+        if (holders.try_emplace(sequence.batch, &micro_batch).first->second != &micro_batch) return true;
+      }
+    }
+    return false;
+  }
+
+  /// Adds a module's auxiliary losses to the pass. `balance` may be null. Its picks are counted in this pass
+  /// if `counts_picks`.
+  void add_auxiliary_losses(std::span<const Sequence> sequences, BalanceLoss* balance, bool counts_picks) {
+    if (balance) result_.aux_loss = at::zeros_like(result_.loss);
+    for (size_t index = 0; index < plan_.batches.size(); ++index) {
+      ModuleBatch& batch = plan_.batches[index].for_module;
+      batch.needs_router_logits = balance != nullptr;
+      batch.needs_own_loss = loss_.own_loss_weight != 0;
+      batch.auxiliary_loss = [=, this, own = plan_.micro_batches[index].sequences.of(sequences)](
+                                 const Tensor& router_logits, const Tensor& own_loss) {
+        Tensor total = own_loss.defined() ? loss_.own_loss_weight * own_loss : at::zeros_like(result_.loss);
+        if (balance) {
+          if (counts_picks) balance->count(own, router_logits);
+          const Tensor share = balance->share(own, router_logits);
+          result_.aux_loss.add_(share.detach() / balance->batches());
+          total = total + model_.module()->traits.router_aux_loss_coef * loss_.batch_weight * share;
+        }
+        result_.loss.add_(total.detach());
+        return total;
+      };
+    }
+  }
+
   void run(const Mesh& mesh, const MemoryLimits& limits, Profiler& profiler) {
     const Readout readout = [&](int64_t index, const Tensor& hidden) {
       return read_out(index, hidden, limits.head_chunk_tokens);
@@ -50,6 +86,7 @@ class LocalPass {
   /// Sums the ranks' results.
   ModelOutput all_reduce(const Mesh& mesh, Profiler& profiler) const {
     std::vector<Tensor> tensors{result_.loss};
+    if (result_.aux_loss.defined()) tensors.push_back(result_.aux_loss);
     for (const auto field : token_output_fields) {
       if ((result_.outputs.*field).defined()) tensors.push_back(result_.outputs.*field);
     }
@@ -93,7 +130,17 @@ class LocalPass {
   ModelOutput result_;
 };
 
+bool has_balance_loss(const Model& model, const Loss& loss) {
+  return model.module() && model.module()->traits.router_aux_loss_coef != 0 && loss.batch_weight != 0;
+}
+
 }  // namespace
+
+Metrics ModelOutput::metrics() const {
+  Metrics all{{"loss", number(loss)}};
+  if (aux_loss.defined()) all["aux_loss"] = number(aux_loss);
+  return all;
+}
 
 TokenOutputs ModelRunner::score(const Model& model, std::span<const Sequence> sequences, float temperature) {
   return run(model, sequences, {.temperature = temperature}, Mode::evaluate).outputs;
@@ -113,14 +160,14 @@ ModelOutput ModelRunner::run(const Model& model, std::span<const Sequence> seque
   ModelOutput output;
   const auto work = [&] {
     if (is_training) dropout_key_ = derive_key(dropout_key_, 0);
-    const PassRequest request{
-        .sequences = sequences,
-        .num_with_backward = is_training ? std::ssize(sequences) - loss.num_forward_only : 0,
-        .keep_together = loss.keep_together,
-        .dropout_key = dropout_key_,
-        .tape = tape};
-    output =
-        run_pass(model, request, loss, /*uses_language_head=*/static_cast<bool>(model.heads().language()));
+    // Every sequence has a gradient from the balance loss.
+    const int64_t forward_only = has_balance_loss(model, loss) ? 0 : loss.num_forward_only;
+    const PassRequest request{.sequences = sequences,
+                              .num_with_backward = is_training ? std::ssize(sequences) - forward_only : 0,
+                              .keep_together = loss.keep_together,
+                              .dropout_key = dropout_key_,
+                              .tape = tape};
+    output = run_pass(model, request, loss, /*uses_language_head=*/!model.heads().is_classifier());
   };
   retry_on_oom(work, is_training ? &model : nullptr);
   return output;
@@ -129,13 +176,46 @@ ModelOutput ModelRunner::run(const Model& model, std::span<const Sequence> seque
 ModelOutput ModelRunner::run_pass(const Model& model, PassRequest request, const Loss& loss,
                                   bool uses_language_head) {
   mesh_.check(model);
+  std::vector<Sequence> prepared;
+  if (model.module()) {
+    prepared.assign(request.sequences.begin(), request.sequences.end());
+    for_module(prepared, model.module()->traits.shares_prefixes);
+    request.sequences = prepared;
+  }
   request.tape = agree_on_tape(request, mesh_);
+  const auto plan = [&](std::optional<LocalPass>& pass, const PassRequest& wanted, const Loss& its_loss,
+                        bool uses_head) {
+    mesh_.world.run_synchronized("planning a pass", [&] {
+      pass.emplace(model, plan_pass(model, mesh_, limits_, wanted), wanted, its_loss, uses_head);
+    });
+  };
+  const auto run = [&](LocalPass& pass) {
+    mesh_.world.run_synchronized("taking a batch through the model",
+                                 [&] { pass.run(mesh_, limits_, profiler_); });
+  };
   std::optional<LocalPass> pass;
-  mesh_.world.run_synchronized("planning a pass", [&] {
-    pass.emplace(model, plan_pass(model, mesh_, limits_, request), request, loss, uses_language_head);
-  });
-  mesh_.world.run_synchronized("taking a batch through the model",
-                               [&] { pass->run(mesh_, limits_, profiler_); });
+  plan(pass, request, loss, uses_language_head);
+
+  std::optional<BalanceLoss> balance;
+  if (has_balance_loss(model, loss) && !prepared.empty())
+    balance.emplace(model.module()->traits, prepared, model.device());
+  // A batch's picks must all be counted before any of its gradients, which may take a forward pass of its
+  // own.
+  const bool counts_first = balance && (mesh_.world.size() > 1 || pass->splits_batches(prepared));
+  if (counts_first) {
+    const Loss no_loss;
+    std::optional<LocalPass> counting;
+    plan(counting,
+         {.sequences = prepared,
+          .dropout_key = request.dropout_key,
+          .has_dropout = request.num_with_backward > 0},
+         no_loss, /*uses_head=*/false);
+    counting->add_auxiliary_losses(prepared, &*balance, /*counts_picks=*/true);
+    run(*counting);
+    mesh_.world.all().all_reduce_coalesced({balance->picks()}, "counting the experts' tokens");
+  }
+  if (model.module()) pass->add_auxiliary_losses(prepared, balance ? &*balance : nullptr, !counts_first);
+  run(*pass);
   return pass->all_reduce(mesh_, profiler_);
 }
 

@@ -15,6 +15,10 @@ enum class Mode { train, evaluate };
 struct ModelOutput {
   Tensor loss;
   TokenOutputs outputs;
+  Tensor aux_loss;  ///< The experts' balance loss, as a mean over the batches. Absent if there is none.
+
+  /// `loss` and any `aux_loss`. It waits for the device.
+  Metrics metrics() const;
 };
 
 /// Runs any number of sequences through a model, in micro-batches, without reading from the device. All ranks

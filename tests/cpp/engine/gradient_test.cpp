@@ -97,7 +97,7 @@ TEST_P(ModelGradients, AreTheSameBitsWhenRecomputed) {
 TEST_P(ModelGradients, NeedRecordsOfTheSizeThatBlocksReport) {
   for (const bool bf16 : {false, true}) {
     const Model model = tiny_model(GetParam(), {.bf16 = bf16});
-    const Batch batch = make_batch(model, pack(sequences));
+    const Batch batch = make_batch(model, sequences, pack(sequences));
     const BlockContext context = model.context(batch);
     const Block& layer = model.block(1);
     const std::unique_ptr<Record> record = layer.make_record();

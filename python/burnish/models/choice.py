@@ -1,0 +1,60 @@
+"""Chooses the path that a model runs on: the native one if that computes it exactly, else the general one."""
+
+import json
+from typing import Any
+
+import torch
+
+from burnish import _engine
+from burnish.errors import UnsupportedModelError
+from burnish.mesh import Mesh
+from burnish.models import modules
+from burnish.models.engine_model import EngineModel, LoadOptions
+from burnish.models.source import ModelSource
+from burnish.notices import notice
+
+
+def load_model(source: ModelSource, load_options: LoadOptions, **arguments: Any) -> EngineModel:
+    """Takes `EngineModel`'s arguments. The source's `model_impl` says which paths may be used."""
+    is_frozen = not load_options.trainable or bool(source.lora or arguments.get("peft_config"))
+    _require_fits_before_download(source, load_options, is_frozen=is_frozen)
+    reason = source.unsupported or load_options.unsupported
+    if reason is None and source.model_impl != "transformers":
+        try:
+            return EngineModel(source, load_options, **arguments)
+        except UnsupportedModelError as error:
+            reason = error
+    if reason is not None and source.model_impl == "burnish":
+        raise reason
+    if reason is not None and source.model_impl == "auto":
+        notice(f"{source.name or 'the model'} runs on the general path, through transformers. {reason.cause}")
+    from burnish.models.general.model import GeneralModel  # This imports much of transformers.
+
+    return GeneralModel(source, load_options, **arguments)
+
+
+def load_classifier(
+    source: Any, *, use_cpu: bool, bf16: bool | None, use_fused_kernels: bool = True, mesh: Mesh | None = None
+) -> _engine.Model:
+    """Loads a frozen sequence classifier natively, from a hub id, a folder, an adapter or a loaded model."""
+    load_options = LoadOptions(
+        use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False, mesh=mesh
+    )
+    source = ModelSource.of(source, model_impl="burnish").copied()
+    return load_model(source, load_options, head="scores").engine
+
+
+def _require_fits_before_download(source: ModelSource, load_options: LoadOptions, *, is_frozen: bool) -> None:
+    """Weights that are already here are checked as they load, which needs no model to be built."""
+    if source.module is not None or not source.files.needs_download():
+        return
+    with torch.device("meta"):
+        module = modules.empty_module(
+            source.copied().config,
+            classifier=source.is_classifier,
+            trust_remote_code=source.trust_remote_code,
+        )
+    count = sum(parameter.numel() for parameter in module.parameters())
+    frozen, trained = (count, 0) if is_frozen else (0, count)
+    mesh = load_options.mesh.engine if load_options.mesh else None
+    _engine.require_fits(frozen, trained, json.dumps(load_options.engine_options()), mesh)

@@ -84,6 +84,10 @@ def peer(side: str, runner: str, size: Size, *needs: str, **options: Any) -> Job
     return Job(side, runner, size, options, needs=needs, is_peer=True)
 
 
+def on_general_path(job: Job) -> Job:
+    return replace(job, side="Burnish, general path", options={"model_impl": "transformers"})
+
+
 def grpo_sides(size: Size, on_gpu: bool) -> list[Job]:
     run = "training.grpo"
     jobs = [Job("Burnish", run, size), peer("TRL", run, size, "trl")]
@@ -101,6 +105,7 @@ def grpo(scale: Scale, on_gpu: bool) -> list[Job]:
     return [
         ours,
         replace(ours, side=f"Burnish, {word} memory_budget", options={"memory_budget": budget}),
+        on_general_path(ours),
         *peers,
     ]
 
@@ -125,7 +130,8 @@ def larger_lora(workload: Callable[[Scale, bool, str], list[Job]], scale: Scale,
 
 def sft(scale: Scale, on_gpu: bool) -> list[Job]:
     run, size = "training.sft", scale.sft
-    jobs = [Job("Burnish", run, size), peer("TRL", run, size, "trl")]
+    ours = Job("Burnish", run, size)
+    jobs = [ours, on_general_path(ours), peer("TRL", run, size, "trl")]
     if on_gpu:
         jobs.append(peer("TRL, compiled", run, size, "trl", torch_compile=True))
         jobs.append(peer("eager transformers", "training.plain_sft", size))

@@ -80,6 +80,23 @@ struct ModuleCall {
   }
 };
 
+/// Calls Python, and gives its out-of-memory errors the type that makes the engine retry.
+template <typename Call>
+auto with_memory_errors(Call call) {
+  try {
+    return call();
+  } catch (const py::error_already_set& error) {
+    const py::gil_scoped_acquire with_gil;
+    const std::string message = py::str(error.value());
+    // The allocators of the CPU and of MPS have no exception type of their own.
+    const bool is_out =
+        error.matches(PyExc_MemoryError) ||
+        (error.matches(PyExc_RuntimeError) && is_out_of_memory(c10::Error(message, c10::Backtrace())));
+    TORCH_CHECK_WITH(OutOfMemoryError, !is_out, message);
+    throw;
+  }
+}
+
 /// Wraps an object with the `ModuleRunner` protocol of _engine.pyi.
 class PythonModule final : public Module {
  public:
@@ -90,12 +107,13 @@ class PythonModule final : public Module {
   ModuleOutput forward(const BlockContext& context, const std::vector<Tensor>& weights) override {
     ModuleCall call{context.backend, context.batch};
     call.batch.for_module.auxiliary_loss = nullptr;
-    const auto [state, router_logits, own_loss, backward] = forward_(std::move(call), weights);
+    const auto [state, router_logits, own_loss, backward] =
+        with_memory_errors([&] { return forward_(std::move(call), weights); });
     return {state, router_logits.value_or(Tensor()), own_loss.value_or(Tensor()),
             [backward](const Tensor& gradient, const Tensor& loss, const std::vector<Tensor>& gradients) {
               std::vector<Optional> views(gradients.size());
               std::ranges::transform(gradients, views.begin(), if_defined);
-              backward(gradient, if_defined(loss), views);
+              with_memory_errors([&] { backward(gradient, if_defined(loss), views); });
             }};
   }
 

@@ -22,14 +22,19 @@ POOLED = {"entropy", "mean_token_accuracy", "min_reward", "max_reward", "kl", "c
 adapters = pytest.mark.parametrize("adapter", [None, "new", "trained"], ids=["full", "lora", "trained lora"])
 
 
-def compare(kind, folder, options, *, family="llama", adapter=None, unlike=(), prepare=None, **arguments):
-    """Returns Burnish's trace. `prepare` may change each trainer's model before the trainer gets it."""
+def compare(
+    kind, folder, options, *, family="llama", adapter=None, unlike=(), prepare=None, ours=None, **arguments
+):
+    """Returns Burnish's trace. `prepare` may change each trainer's model before the trainer gets it.
+
+    `ours` has options that TRL lacks.
+    """
     arguments = {"train_dataset": runs.rows(kind)} | arguments
 
     def given():
         return _model_arguments(kind, family, adapter, prepare) | arguments
 
-    found = traces.ours(kind, folder=folder / "ours", options=options, **given())
+    found = traces.ours(kind, folder=folder / "ours", options=options | (ours or {}), **given())
     settings = traces.settings(kind, options) | {"use_cpu": True}
     # TRL loads its reference by the model's path, and this model has none.
     loader = f"trl.trainer.{kind.lower()}_trainer.create_model_from_path"

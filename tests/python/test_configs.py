@@ -59,14 +59,16 @@ def test_the_engine_has_a_member_for_every_option_and_accepts_the_defaults(cls):
 
 def test_one_error_lists_every_mistake():
     with pytest.raises(BurnishError) as raised:
-        SFTConfig(lerning_rate=1e-4, pakcing=True, optim_args="a=1", neftune_noise_alpha=5, max_steps="ten")
+        SFTConfig(
+            lerning_rate=1e-4, pakcing=True, optim_args="a=1", label_smoothing_factor=0.1, max_steps="ten"
+        )
     lines = str(raised.value).splitlines()
     assert len(lines) == 6
     for part in (
         "nearest is learning_rate",
         "nearest is packing",
         "optim_args",
-        "neftune",
+        "label_smoothing_factor",
         "max_steps must be",
     ):
         assert sum(part in line for line in lines) == 1
@@ -120,8 +122,8 @@ def test_changes_after_construction_count_and_are_checked():
     assert (
         config.engine_options().items() >= {"learning_rate": 0.5, "activation_checkpointing": False}.items()
     )
-    config.neftune_noise_alpha = 5
-    with pytest.raises(BurnishError, match="neftune_noise_alpha"):
+    config.label_smoothing_factor = 0.1
+    with pytest.raises(BurnishError, match="label_smoothing_factor"):
         config.validate()
 
 

@@ -88,7 +88,7 @@ def test_one_error_covers_flags_file_and_dataclasses(config_flags):
         "--learnin_rate",
         "1",
         "--load_in_4bit",
-        "--use_dora",
+        "--load_in_8bit",
     ]
     with pytest.raises(BurnishError, match=r"^5 options") as raised:
         TrlParser((SFTConfig, ModelConfig)).parse_args_and_config(flags)
@@ -97,7 +97,7 @@ def test_one_error_covers_flags_file_and_dataclasses(config_flags):
         "seed must",
         "is learning_rate",
         "load_in_4bit",
-        "use_dora",
+        "load_in_8bit",
     ):
         assert part in str(raised.value)
 

@@ -176,9 +176,9 @@ def test_peft_is_needed_only_for_its_own_objects(model_folder, tmp_path, monkeyp
         ("lora", "LoraConfig"),
     ],
 )
-def test_settings_that_we_lack_are_refused_by_name(config, message, model_folder, tmp_path):
+def test_settings_that_the_native_path_lacks_are_refused_by_name(config, message, model_folder, tmp_path):
     with pytest.raises(BurnishError, match=message):
-        runs.trainer("SFT", model_folder(), tmp_path, peft_config=config)
+        runs.trainer("SFT", model_folder(), tmp_path, {"model_impl": "burnish"}, peft_config=config)
 
 
 @pytest.mark.parametrize("base", [{"hidden_size": 16}, {"num_hidden_layers": 3}, {"family": "gpt2"}], ids=str)

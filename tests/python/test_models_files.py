@@ -101,7 +101,10 @@ def test_a_refused_key_can_be_cleared(model_folder, tmp_path):
 def test_a_models_own_code_is_refused_when_it_is_trusted(options, model_folder, tmp_path):
     with pytest.raises(BurnishError, match="auto_map"):
         runs.trainer(
-            "SFT", edited_copy(model_folder(), tmp_path, auto_map=AUTO_MAP), tmp_path / "run", options
+            "SFT",
+            edited_copy(model_folder(), tmp_path, auto_map=AUTO_MAP),
+            tmp_path / "run",
+            options | {"model_impl": "burnish"},
         )
     assert runs.trained("SFT", model_folder(), tmp_path / "run", options).state.global_step == 2
 

@@ -1,4 +1,4 @@
-"""A loaded model is accepted only if it is exactly what the engine computes."""
+"""The native path takes a loaded model only if that is exactly what it computes."""
 
 import copy
 import functools
@@ -309,11 +309,11 @@ def test_every_model_of_a_trainer_is_checked(kind, role, model_folder, tmp_path)
     mlp(hooked).register_forward_hook(doubled)
     arguments = {"model": model_folder(), role: hooked, "processing_class": tiny.tokenizer()}
     with pytest.raises(BurnishError, match="forward hook doubled"):
-        runs.trainer(kind, folder=tmp_path, **arguments)
+        runs.trainer(kind, folder=tmp_path, options={"model_impl": "burnish"}, **arguments)
 
 
 def test_a_hook_added_to_the_trainers_model_stops_training_until_it_is_removed(model_folder, tmp_path):
-    run = runs.trainer("SFT", model_folder(), tmp_path)
+    run = runs.trainer("SFT", model_folder(), tmp_path, {"model_impl": "burnish"})
     with mlp(run.model).register_forward_hook(doubled), pytest.raises(BurnishError, match="forward hook"):
         run.train()
     assert run.train().global_step == 2

@@ -20,9 +20,8 @@ from burnish.trainers.compatibility import UNSUPPORTED_ARGUMENTS
 MAY_BE_REFUSED = {
     "quantisation": "load_in_4bit load_in_8bit quantization_config",
     "a loss": "label_smoothing_factor f_divergence_type ld_alpha use_weighting top_entropy_quantile "
-    "use_adaptive_entropy off_policy_mask_threshold neftune_noise_alpha loss_type",
+    "use_adaptive_entropy off_policy_mask_threshold loss_type",
     "another optimizer or schedule": "optim optim_args optim_target_modules lr_scheduler_type",
-    "another adapter": "use_dora lora_target_parameters",
     "another library's parallelism": "fsdp deepspeed parallelism_config",
     "constrained or multi-turn generation": "vllm_structured_outputs_regex tools rollout_func "
     "environment_factory",

@@ -1,5 +1,6 @@
 """Tiny random models of every family, and a tokenizer for them. Nothing is downloaded."""
 
+import copy
 import functools
 
 import torch
@@ -63,6 +64,22 @@ FAMILIES = {
         "attn_pdrop": 0.0,
     },
 }
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1000.0,
+    "short_factor": [1.0] * 4,
+    "long_factor": [4.0] * 4,
+    "original_max_position_embeddings": 80,
+}
+# Only the general path runs these: experts, a convolution, capped and scaled logits, and LongRoPE.
+OTHER_FAMILIES = {
+    "mixtral": {**_DECODER, "num_local_experts": 4, "router_aux_loss_coef": 0.5},
+    "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"]},
+    "gemma2": {**_DECODER, "head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 2.0},
+    "granite": {**_DECODER, "logits_scaling": 3.0, "attention_multiplier": 0.2},
+    "phi": {**_DECODER},
+    "phi3": {**_DECODER, "original_max_position_embeddings": 80, "rope_parameters": _LONG_ROPE},
+}
 
 
 @functools.cache
@@ -94,7 +111,9 @@ def tokenizer():
 
 def config(family="llama", **overrides):
     token_ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    return AutoConfig.for_model(family, **{**FAMILIES[family], **token_ids, **overrides})
+    return AutoConfig.for_model(
+        family, **copy.deepcopy((FAMILIES | OTHER_FAMILIES)[family]) | token_ids | overrides
+    )
 
 
 def randomise(module, seed=0):

@@ -1,1 +1,1 @@
-"""Trains a tiny random model of each of transformers' causal language models, and compares with transformers."""
+"""Compares the general path with transformers, on every family that transformers has."""

@@ -12,7 +12,8 @@ _SIZES = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input unpadded_vocab_size ori_vocab_size",
     32: """hidden_size n_embd d_model dim emb_dim embed_dim embedding_size embedding_dim word_embed_proj_dim
         input_embedding_size output_embedding_size attention_hidden_size lru_width expert_hidden_size""",
-    48: """intermediate_size n_inner ffn_dim d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dim_ff
+    48: """intermediate_size n_inner ffn_dim d_ff dff d_inner decoder_ffn_dim encoder_ffn_dim
+        ffn_hidden_size dim_ff
         intermediate_size_mlp dense_intermediate_size shared_intermediate_size mlp_intermediate_size
         block_ff_dim feed_forward_size prefix_dense_intermediate_size""",
     16: """moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size
@@ -29,7 +30,8 @@ _SIZES = {
         top_k_experts num_experts_per_token""",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
     0: "num_kv_shared_layers num_nextn_predict_layers num_mtp_layers",
-    12: "sliding_window sliding_window_size attention_chunk_size window_size attention_window_size index_topk",
+    12: """sliding_window sliding_window_size attention_chunk_size window_size attention_window_size
+        index_topk""",
     256: "max_position_embeddings n_positions max_seq_len max_target_positions",
 }
 _DEPTHS = "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers num_blocks"
@@ -42,14 +44,22 @@ _FULL_KEYS = {"num_key_value_heads": 4}
 _BLT_PART = {"hidden_size_global": 32, "num_key_value_heads": 4}
 _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "blt": {"encoder_hash_byte_group_vocab": 50, "encoder_config": _BLT_PART, "decoder_config": _BLT_PART},
-    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"hidden_size": 32}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 64},
-    "dots3_note": {"vision_config": {"adapter_in_dim": 32}},
+    "dots3_note": {"vision_config": {"adapter_in_dim": 32}, "audio_config": {"adapter_input_size": 32}},
     "gemma4_text": {"global_head_dim": 16},
     "gemma4_unified_text": {"global_head_dim": 16},
-    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 16, "indexer_compress_ratio": 4},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 8,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
@@ -57,6 +67,7 @@ _EXCEPTIONS: dict[str, dict[str, Any]] = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
     "bamba": {"attn_layer_indices": [1, 3]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "mamba2": {"num_heads": 8},
     "minicpm3": {"dim_model_base": 32, "scale_emb": 1},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "attention_head_size": 8},
     "xlm": {"causal": True},
@@ -85,8 +96,12 @@ def _tiny_values(kind: Any, exceptions: dict[str, Any]) -> dict[str, Any]:
     for name in names - {"per_layer_config"}:
         value = vars(default).get(name) if default else None
         if isinstance(value, transformers.PreTrainedConfig):
-            inner = exceptions.get(name, {}) | ({} if name != "text_config" else _EXCEPTIONS.get(value.model_type, {}))
-            values[name] = _tiny_values(type(value), inner) | ({"model_type": value.model_type} if value.model_type else {})
+            inner = exceptions.get(name, {}) | (
+                {} if name != "text_config" else _EXCEPTIONS.get(value.model_type, {})
+            )
+            values[name] = _tiny_values(type(value), inner) | (
+                {"model_type": value.model_type} if value.model_type else {}
+            )
         elif isinstance(value, list | tuple) and len(value) == layers and layers > 1:
             values[name] = _one_of_each(list(value), _VALUES.get(name))
         elif name.endswith(("_token_id", "_token_index")) and name not in values and isinstance(value, int):

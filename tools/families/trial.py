@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
+from tools.families.configs import tiny_config
 
 import burnish
-from tools.families.configs import tiny_config
 
 TOLERANCE = 1e-4
 _WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(97))]
@@ -32,7 +32,9 @@ class Gradients(transformers.TrainerCallback):
 def word_tokenizer() -> Any:
     core = Tokenizer(models.WordLevel({word: at for at, word in enumerate(_WORDS)}, unk_token="<pad>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
 
 
 def tiny_model(model_type: str) -> Any:
@@ -60,12 +62,14 @@ def reference_loss(model: Any, rows: list[list[int]]) -> torch.Tensor:
 
     config = model.config.get_text_config()
     weight = getattr(config, "router_aux_loss_coef", 0) if hasattr(config, "output_router_logits") else 0
-    total, routed = torch.zeros(()), list[torch.Tensor]()
+    total, routed = torch.zeros(()), list[Any]()
     for row in map(torch.tensor, rows):
         inputs = {"input_ids": row[None], "attention_mask": torch.ones_like(row)[None], "use_cache": False}
         output = model(**inputs, **{"output_router_logits": True} if weight else {})
         total = total + torch.nn.functional.cross_entropy(output.logits[0, :-1], row[1:], reduction="sum")
-        routed += [one.flatten(0, -2) for one in (weight and output.get("router_logits")) or () if one is not None]
+        routed += [
+            one.flatten(0, -2) for one in (weight and output.get("router_logits")) or () if one is not None
+        ]
     loss = total / sum(len(row) - 1 for row in rows)
     if not routed:
         return loss
@@ -83,7 +87,16 @@ def try_model(model_type: str, folder: Path, **options: Any) -> Outcome:
         return Outcome(model_type, "not run", _first_line(error))
     expected = {name: one.grad for name, one in model.named_parameters() if one.grad is not None}
     model.zero_grad()
-    options = {"use_cpu": True, "bf16": False, "max_steps": 1, "logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True, "model_impl": "transformers"} | options
+    options = {
+        "use_cpu": True,
+        "bf16": False,
+        "max_steps": 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "model_impl": "transformers",
+    } | options
     try:
         problem = _sft_problem(model, rows, float(loss.detach()), expected, folder / "sft", options)
         problem = problem or _grpo_problem(model, folder / "grpo", options)
@@ -95,13 +108,28 @@ def try_model(model_type: str, folder: Path, **options: Any) -> Outcome:
 
 
 def _sft_problem(
-    model: Any, rows: list[list[int]], loss: float, expected: dict[str, torch.Tensor], folder: Path, options: dict[str, Any]
+    model: Any,
+    rows: list[list[int]],
+    loss: float,
+    expected: dict[str, torch.Tensor],
+    folder: Path,
+    options: dict[str, Any],
 ) -> str:
     """Micro-batches of 80 tokens split the batch, and each layer is recomputed."""
     found = Gradients()
-    config = burnish.SFTConfig(str(folder), learning_rate=0, per_device_train_batch_size=len(rows), micro_batch_tokens=80, activation_checkpointing=True, max_length=None, **options)
+    config = burnish.SFTConfig(
+        str(folder),
+        learning_rate=0,
+        per_device_train_batch_size=len(rows),
+        micro_batch_tokens=80,
+        activation_checkpointing=True,
+        max_length=None,
+        **options,
+    )
     dataset = [{"input_ids": row} for row in rows]
-    trainer = burnish.SFTTrainer(model, config, train_dataset=dataset, processing_class=word_tokenizer(), callbacks=[found])
+    trainer = burnish.SFTTrainer(
+        model, config, train_dataset=dataset, processing_class=word_tokenizer(), callbacks=[found]
+    )
     trainer.train()
     if not abs(trainer.state.log_history[0]["loss"] - loss) <= TOLERANCE * loss:
         return f"the loss is {trainer.state.log_history[0]['loss']}, not {loss}"
@@ -109,7 +137,10 @@ def _sft_problem(
     for name, gradient in found.values.items():
         wanted = expected.get(name, torch.zeros_like(gradient))
         # A gradient that is zero but for rounding, such as that of a key's bias, has no relative error.
-        if not (error := float((gradient - wanted).norm()) / max(float(wanted.norm()), largest / 100)) <= TOLERANCE:
+        if (
+            not (error := float((gradient - wanted).norm()) / max(float(wanted.norm()), largest / 100))
+            <= TOLERANCE
+        ):
             return f"the gradient of {name} is off by {error:.1e}"
     return "".join(f"{name} has no gradient" for name in sorted(expected.keys() - found.values.keys())[:1])
 
@@ -117,7 +148,15 @@ def _sft_problem(
 def _grpo_problem(model: Any, folder: Path, options: dict[str, Any]) -> str:
     """After a step, greedy decoding must pick what the saved model's plain forward pass would."""
     prompts = [row[:length] for row, length in zip(token_rows(), (17, 5, 17), strict=False)]
-    config = burnish.GRPOConfig(str(folder), per_device_train_batch_size=6, num_generations=2, max_completion_length=6, learning_rate=1e-3, beta=0.1, **options)
+    config = burnish.GRPOConfig(
+        str(folder),
+        per_device_train_batch_size=6,
+        num_generations=2,
+        max_completion_length=6,
+        learning_rate=1e-3,
+        beta=0.1,
+        **options,
+    )
     model.generation_config = transformers.GenerationConfig()
     trainer = burnish.GRPOTrainer(
         model,
@@ -137,7 +176,11 @@ def _grpo_problem(model: Any, folder: Path, options: dict[str, Any]) -> str:
     for prompt, completion in zip(prompts, completions, strict=True):
         for done, token in enumerate(completion):
             tokens = torch.tensor([prompt + completion[:done]])
-            logits = saved(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits[0, -1].detach()
+            logits = (
+                saved(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
+                .logits[0, -1]
+                .detach()
+            )
             if not logits.max() - logits[token] <= 10 * TOLERANCE:
                 return f"greedy decoding differs at token {done + 1}"
     return ""

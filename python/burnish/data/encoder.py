@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from datetime import datetime
 from functools import partial
-from operator import getitem
 from typing import Any
 
 from burnish.data.images import ImageFormatter, ImageStore, keeps
@@ -105,12 +104,12 @@ class RowEncoder:
         for index, row in rows:
             self.warnings.row = index
             try:
-                text_row = formatter.begin_row(row, partial(getitem, self.rows, index) if is_fixed else None)
+                text_row = formatter.begin_row(row, partial(_row_at, self.rows, index) if is_fixed else None)
                 refuse_columns(text_row, self.kind)
                 inputs = self.format_row(text_row)
                 if formatter.has_unused_images:
                     raise RowError(
-                        "has images beside its token ids. Give its text, so that the processor can place them."
+                        "has images beside its token ids. Give its text, for the processor to place them."
                     )
             except RowError as error:
                 raise error.in_row(index) from error.__cause__
@@ -119,6 +118,10 @@ class RowEncoder:
             if len(batch) == BATCH_ROWS or size >= BATCH_CHARACTERS:
                 break
         return batch
+
+
+def _row_at(rows: Any, index: int) -> Any:
+    return rows[index]
 
 
 class RowWarnings:

@@ -30,8 +30,8 @@ _PROCESSED_ROWS_KEPT = 16
 class ImageStore:
     """Finds a sequence's images by their id, and makes the model's inputs from them.
 
-    It keeps only how to read each row again. `processor` is None if it could not be loaded, and `problem` then
-    says why.
+    It keeps only how to read each row again. `processor` is None if it could not be loaded, and `problem`
+    then says why.
     """
 
     def __init__(self, processor: Any, problem: str = "") -> None:
@@ -179,10 +179,8 @@ def without_images(row: Row) -> tuple[Row, list[Any]]:
             hidden[name] = [_marked(message, marked[-1]) for message in messages]
     # Both sides of a pair may repeat the prompt, with its images.
     parts = max(marked, key=len, default=[])
-    if parts and sum(part is None for part in parts) != len(listed):
-        raise RowError(
-            f"has {len(listed)} images, but {sum(part is None for part in parts)} places for them in its messages."
-        )
+    if parts and (places := sum(part is None for part in parts)) != len(listed):
+        raise RowError(f"has {len(listed)} images, but {places} places for them in its messages.")
     rest = iter(listed)
     return hidden, [next(rest) if part is None else part for part in parts] or listed
 

@@ -14,7 +14,7 @@ from burnish.data.encoder import RowEncoder
 from burnish.data.images import shown, without_images
 from burnish.data.messages import Content
 from burnish.data.rows import Row, cell, enumerate_rows, is_stream
-from burnish.data.storage import FIRST_ITEMS, Example, LazyList, RowFetcher, Stream, TokenSequence, shuffled
+from burnish.data.storage import FIRST_ITEMS, Example, LazyList, RowFetcher, Stream, shuffled, token_sequence
 from burnish.data.tokenized import read_ids
 from burnish.data.tokens import TokenizerInput
 from burnish.errors import BurnishError
@@ -85,7 +85,7 @@ class PromptDataset(RowEncoder):
     def fetch(self, rows: list[int]) -> list[Example]:
         prompts = [self._prompt(row, ids) for row, ids in self._read(self._source.fetch(rows))]
         self._fetched = dict(zip(rows, prompts, strict=False))
-        return [Example([TokenSequence(prompt.ids, images=prompt.images)]) for prompt in prompts]
+        return [Example([token_sequence(prompt.ids, None, prompt.images)]) for prompt in prompts]
 
     def fetched(self, row: int) -> Prompt:
         """Returns a row of the latest `fetch`."""

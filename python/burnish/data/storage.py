@@ -30,7 +30,22 @@ class TokenSequence(NamedTuple):
     input_ids: list[int]
     # 1 marks a token that is trained on. Prompts and a reward model's sequences have no mask.
     loss_mask: list[int] | None = None
-    images: int = 0  # This is their id in an `ImageStore`.
+
+    @property
+    def images(self) -> int:
+        return 0
+
+
+class ImageSequence(NamedTuple):
+    input_ids: list[int]
+    loss_mask: list[int] | None
+    images: int  # This is their id in an `ImageStore`.
+
+
+def token_sequence(
+    ids: list[int], loss_mask: list[int] | None, images: int = 0
+) -> TokenSequence | ImageSequence:
+    return ImageSequence(ids, loss_mask, images) if images else TokenSequence(ids, loss_mask)
 
 
 class Example(NamedTuple):
@@ -40,7 +55,7 @@ class Example(NamedTuple):
     and then the rejected one. For RL it has the prompt.
     """
 
-    sequences: list[TokenSequence]
+    sequences: list[TokenSequence | ImageSequence]
     margin: float = 0.0  # Only a reward model uses this.
 
 
@@ -170,7 +185,7 @@ class Examples(RowFetcher):
     def fetch(self, rows: list[int]) -> list[Example]:
         stored: list[StoredExample] = super().fetch(rows)
         return [
-            Example([TokenSequence(*each, *images) for each in sequences], margin)
+            Example([token_sequence(*each, *images) for each in sequences], margin)
             for sequences, margin, *images in stored
         ]
 

@@ -128,7 +128,11 @@ class _Candidate:
     def _run_batch(
         self, model: _engine.Model, rows: list[int], prompts: list[Any], seed: int
     ) -> list[PromptResult]:
-        completions = model.generate([each.input_ids for each in prompts], json.dumps(self.options | {"seed": seed}), images=[each.images for each in prompts])
+        completions = model.generate(
+            [each.input_ids for each in prompts],
+            json.dumps(self.options | {"seed": seed}),
+            images=[each.images for each in prompts],
+        )
         rewards = DatasetRewards(self.scorer, self._prompts).rewards(rows, completions)
         texts = self._tokenizer.batch_decode(completions, skip_special_tokens=True)
         size = self._config.num_generations

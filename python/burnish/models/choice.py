@@ -18,16 +18,15 @@ def load_model(source: ModelSource, load_options: LoadOptions, **arguments: Any)
     """Takes `EngineModel`'s arguments. The source's `model_impl` says which paths may be used."""
     is_frozen = not load_options.trainable or bool(source.lora or arguments.get("peft_config"))
     _require_fits_before_download(source, load_options, is_frozen=is_frozen)
-    reason = source.unsupported or load_options.unsupported
-    if reason is None and source.model_impl != "transformers":
+    if source.model_impl != "transformers":
         try:
             return EngineModel(source, load_options, **arguments)
         except UnsupportedModelError as error:
-            reason = error
-    if reason is not None and source.model_impl == "burnish":
-        raise reason
-    if reason is not None and source.model_impl == "auto":
-        notice(f"{source.name or 'the model'} runs on the general path, through transformers. {reason.cause}")
+            if source.model_impl == "burnish":
+                raise
+            notice(
+                f"{source.name or 'the model'} runs on the general path, through transformers. {error.cause}"
+            )
     from burnish.models.general.model import GeneralModel  # This imports much of transformers.
 
     return GeneralModel(source, load_options, **arguments)

@@ -1,5 +1,6 @@
 """A model whose weights the engine holds, and the transformers object that shares them."""
 
+import copy
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
@@ -53,19 +54,13 @@ class LoadOptions:
     copies_module: bool = False  # This leaves a loaded model free for another role.
     images: ImageStore | None = None
 
-    @property
-    def unsupported(self) -> UnsupportedModelError | None:
-        if self.neftune_noise_alpha:
-            return UnsupportedModelError("The native path has no NEFTune.", "Unset neftune_noise_alpha.")
-        return None
-
     def engine_options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("bf16", "use_fused_kernels", "seed", "trainable")}
         return options | {"device": "cpu" if self.use_cpu else _engine.best_device()}
 
 
 class EngineModel:
-    """A model on the native path. `engine` owns the weights, and `module` is a transformers or PEFT view of them.
+    """A native model. `engine` owns the weights, and `module` is a transformers or PEFT view of them.
 
     `tokens` is the tokenizer's size, and a smaller embedding grows to it. `labels` is the number of outputs
     that a "scores" head must have, or None for any number.
@@ -95,6 +90,10 @@ class EngineModel:
 
     def _load_source(self, labels: int | None, tokens: int, peft_config: Any) -> None:
         source, load_options = self.source, self.load_options
+        if source.unsupported:
+            raise copy.copy(source.unsupported)
+        if load_options.neftune_noise_alpha:
+            raise UnsupportedModelError("The native path has no NEFTune.", "Unset neftune_noise_alpha.")
         if load_options.freeze_vision_tower:
             raise BurnishError(f"freeze_vision_tower is set, but {source.name!r} has no vision tower.")
         check_kind(source, self.head, labels)
@@ -193,13 +192,16 @@ class EngineModel:
         """Whether a reference that was taken from `earlier` is still valid, now that this has replaced it."""
         return type(earlier) is EngineModel
 
-    def is_outdated(self) -> bool:
-        """Whether a script has changed `module` so that it must be loaded again."""
+    def is_outdated(self, *, may_change_path: bool = False) -> bool:
+        """Whether a script has changed `module` so that it must be loaded again.
+
+        Raises if that would need the general path, unless `may_change_path`.
+        """
         if (snapshot := self._snapshot) is None:
             return False
         if not snapshot.is_current():
             if reason := why_unsupported(self._module):
-                if self.source.model_impl == "burnish":
+                if self.source.model_impl == "burnish" or not may_change_path:
                     raise reason
                 self._require_gathered()
                 return True

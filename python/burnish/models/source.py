@@ -22,7 +22,7 @@ from burnish.models.tensors import Tensors, without_layers
 from burnish.runs.contents import BASE_MODEL
 
 _DTYPES = ("float32", "bfloat16", "float16")
-_DROPOUTS = ("attention_dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop", "p")
+_DROPOUT_RATE = re.compile(r"p|(?!summary)\w*(dropout|pdrop)(_prob|_rate)?")
 # An adapter's file may not set these for its base, since they choose code or files, or hold credentials.
 _NOT_CONFIG_VALUES = {
     "attn_implementation",
@@ -94,7 +94,8 @@ class ModelSource:
             raise source.unsupported
         if source.config.is_encoder_decoder and not source.is_classifier:
             raise BurnishError(
-                f"{source.config.model_type} is an encoder-decoder model, but Burnish trains decoders."
+                f"{source.config.model_type} is an encoder-decoder model (is_encoder_decoder), but Burnish "
+                "trains decoders."
             )
         if not isinstance(getattr(source.text_config, "vocab_size", None), int):
             raise BurnishError(
@@ -208,7 +209,8 @@ class ModelSource:
         """Whether the config, or a layer of a loaded model, has dropout other than LoRA's."""
         layers = self.module.named_modules() if self.module is not None else ()
         owners = [self.text_config, *(layer for name, layer in layers if ".lora_" not in name)]
-        return any(vars(owner).get(name) for owner in owners for name in _DROPOUTS)
+        rates = (pair for owner in owners for pair in vars(owner).items() if isinstance(pair[1], float))
+        return any(rate and _DROPOUT_RATE.fullmatch(name) for name, rate in rates)
 
     def weights(self) -> Tensors:
         if self.module is not None:

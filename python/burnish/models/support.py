@@ -47,11 +47,11 @@ def require_supported(model: Any, *, trust_remote_code: bool = False) -> None:
     file_reasons = _file_reasons(config, trust_remote_code) if is_config else ()
     _refuse(
         itertools.chain(_config_reasons(config), file_reasons),
-        "If the model works without that, remove it from the config or set it to None in model_init_kwargs.",
+        "Set model_impl to auto or, if the model works without that, set it to None in model_init_kwargs.",
     )
     _refuse(
         _code_reasons(config, None if is_config else model),
-        "Undo that, or load the model again without it. Give changes of the config to from_pretrained.",
+        "Set model_impl to transformers, or undo that. Give changes of the config to from_pretrained.",
     )
 
 

@@ -165,7 +165,8 @@ def print_rows(rows: _engine.Dataset, tokenizer: Any, *, paired: bool) -> None:
     first_rows = list(range(min(rows.size() or _PREVIEW_ROWS, _PREVIEW_ROWS)))
     for index, example in enumerate(rows.fetch(first_rows)):
         sequences = example.sequences
-        for place, (ids, loss_mask, _) in enumerate(sequences):
+        for place, sequence in enumerate(sequences):
+            ids, loss_mask = sequence.input_ids, sequence.loss_mask
             part = ("chosen", "rejected")[place] if paired else f"sequence {place + 1}"
             title = f"Example {index + 1}, {part}" if len(sequences) > 1 else f"Example {index + 1}"
             trained = "" if loss_mask is None else f", {sum(loss_mask)} trained"

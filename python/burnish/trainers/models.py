@@ -176,7 +176,7 @@ class ModelSet:
     def current_policy(self) -> EngineModel:
         if self.is_training:
             self.policy.sync_frozen()
-        if self.policy.is_outdated():
+        if self.policy.is_outdated(may_change_path=not self.is_training):
             if self.is_training:
                 raise BurnishError(_CHANGED_IN_RUN.format("trainer.model"))
             self.replace_policy(self.policy.module)

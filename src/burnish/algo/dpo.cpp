@@ -114,7 +114,11 @@ class Dpo final : public SupervisedAlgorithm {
         reference_.model() != nullptr || !state_->has_trained(),
         "With precompute_ref_log_probs, a dataset can be scored after training has begun only if the trainer "
         "was given it as its eval_dataset.");
-    const TokenOutputs outputs = runner.score(reference_.model() ? *reference_.model() : policy(), sequences);
+    // With the policy's own micro-batches, equal weights give equal bits.
+    const TokenOutputs outputs = runner
+                                     .run(reference_.model() ? *reference_.model() : policy(), sequences,
+                                          {.keep_together = 2}, Mode::evaluate)
+                                     .outputs;
     Tensor sums = outputs_by_sequence(sequences, policy().device()).sum(outputs.log_probs);
     if (options_.precompute_ref_log_probs) {
       cached = to_vector<float>(sums);

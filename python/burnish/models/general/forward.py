@@ -27,7 +27,9 @@ class Forward:
     def __init__(self, module: Any, device: torch.device, *, is_classifier: bool, images: Any) -> None:
         self.module, self.base, self.device = module, modules.base_of(module), device
         self.is_classifier, self.images = is_classifier, images
-        self.head = getattr(self.base, "score", None) if is_classifier else self.base.get_output_embeddings()
+        self.head: Any = (
+            getattr(self.base, "score", None) if is_classifier else self.base.get_output_embeddings()
+        )
         self.intercepts_head = False
         self.config = self.base.config.get_text_config()
         named = inspect.signature(self.base.forward).parameters
@@ -70,15 +72,16 @@ class Forward:
         length = max(map(len, rows))
         tokens = self.tensor([[*row, *[row[-1]] * (length - len(row))] for row in rows])
         # A causal model needs no mask for what comes after a row's end.
-        return self(tokens, **{"attention_mask": torch.ones_like(tokens)} | inputs)
+        inputs.setdefault("attention_mask", torch.ones_like(tokens))
+        return self(tokens, **inputs)
 
     def outputs_of(self, state: torch.Tensor, positions: Sequence[int]) -> torch.Tensor:
         """Selects positions of one row's state."""
         if self.is_classifier and not self.intercepts_head:
             if len(positions) > 1:
                 raise BurnishError(
-                    f"{type(self.base).__name__} scores only whole texts, but a critic must score each token: "
-                    "use a decoder with a `score` head."
+                    f"{type(self.base).__name__} scores only whole texts, but a critic must score each "
+                    "token: use a decoder with a `score` head."
                 )
             return state[: len(positions)]
         return state[self.tensor(positions)]

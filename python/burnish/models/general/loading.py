@@ -73,9 +73,15 @@ def with_adapter(module: Any, source: ModelSource, lora: LoraSettings) -> Any:
         if (files := source.adapter_files) is None:
             return peft.get_peft_model(module, config)
         folder = files.require("adapter_model.safetensors", "save it again with PEFT").parent
-        config.inference_mode = False
+        # PEFT saves a learnt prompt without the encoder that made it, so from here on the prompt itself
+        # trains.
+        config.inference_mode = config.is_prompt_learning
         adapted = peft.get_peft_model(module, config)
-        report = adapted.load_adapter(str(folder), "default", is_trainable=True, torch_device="cpu")
+        report = adapted.load_adapter(
+            str(folder), "default", is_trainable=not config.inference_mode, torch_device="cpu"
+        )
+        if config.is_prompt_learning:
+            adapted.prompt_encoder.requires_grad_(True)
     if wrong := [*report.missing_keys, *report.unexpected_keys]:
         raise BurnishError(
             f"The adapter {source.name!r} is for another base model: see its {_listed(wrong)}."

@@ -30,6 +30,8 @@ from burnish.notices import notice
 class GeneralModel(EngineModel):
     """Takes `EngineModel`'s arguments. The module always exists, and a loaded one is used in place."""
 
+    _code: object
+
     def _load_source(self, labels: int | None, tokens: int, peft_config: Any) -> None:
         source, options = self.source, self.load_options
         check_kind(source, self.head, labels)
@@ -83,7 +85,7 @@ class GeneralModel(EngineModel):
         flags = {name: parameter.requires_grad for name, parameter in self._weights.items()}
         self.frozen = {name for name in self._trained() | self.frozen if not flags[name]}
 
-    def is_outdated(self) -> bool:
+    def is_outdated(self, *, may_change_path: bool = False) -> bool:
         """Changes to the module's code only need the probe again. Changes to its weights need loading."""
         self._sync_generation_config()
         wanted = {name for name, parameter in self._weights.items() if parameter.requires_grad}
@@ -130,12 +132,13 @@ class GeneralModel(EngineModel):
         weights = {name: self.engine.gather_exact(name) for name in self._weights if name in names}
 
         def write(folder: Path) -> None:
-            if self.lora is not None and is_adapter:
-                saving.write_adapter(self._module, weights, folder, self.lora)
-            else:
-                saving.write_model(
-                    self._module, weights, folder, getattr(torch, self.source.dtype), merged=merged
-                )
+            with self.unblocked():
+                if self.lora is not None and is_adapter:
+                    saving.write_adapter(self._module, weights, folder, self.lora)
+                else:
+                    saving.write_model(
+                        self._module, weights, folder, getattr(torch, self.source.dtype), merged=merged
+                    )
             if not self.is_classifier:
                 self.source.generation_config.to_json_file(folder / "generation_config.json")
 
@@ -220,8 +223,8 @@ class GeneralModel(EngineModel):
         )
         if self.head == "language_and_value" and not traits["has_fused_head"]:
             raise BurnishError(
-                f"A value head cannot be added to this model, because {runner.probe.failures['the fused head']}. "
-                "Give PPO a value_model."
+                f"A value head cannot be added to this model, because "
+                f"{runner.probe.failures['the fused head']}. Give PPO a value_model."
             )
         engine.set_traits(json.dumps(traits))
 
@@ -235,7 +238,7 @@ class GeneralModel(EngineModel):
         for name, parameter in self._weights.items():
             parameter.grad, parameter.data = None, from_dlpack(views[name])
             if name in trainable:
-                parameter.grad_dtype = torch.float32  # type: ignore[attr-defined]
+                parameter.grad_dtype = torch.float32
         self._set_trained()
         device = next(iter(views.values())).device
         if len({view.dtype for view in views.values()}) > 1:
@@ -278,6 +281,6 @@ def _code_of(module: Any) -> object:
 
 
 def _weakly(method: Callable[[], Any]) -> Callable[[], Any]:
-    """The engine holds the runner where the garbage collector cannot see it, so no cycle may pass through it."""
+    """The garbage collector cannot see that the engine holds the runner, so no cycle may pass through it."""
     reference = weakref.WeakMethod(method)
     return lambda: (reference() or nullcontext)()

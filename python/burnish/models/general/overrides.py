@@ -68,6 +68,8 @@ def mode(module: torch.nn.Module, *, training: bool) -> list[Override]:
     for each in module.modules():
         stays_off = isinstance(each, torch.nn.modules.batchnorm._BatchNorm) or "Drop" in type(each).__name__
         overrides.append((vars(each), "training", training and not stays_off))
+        if isinstance(each, torch.nn.Dropout):  # Attention functions are given this rate.
+            overrides.append((vars(each), "p", 0.0))
         if vars(each).get("gradient_checkpointing"):
             overrides.append((vars(each), "gradient_checkpointing", False))
     for owner in map(vars, (*module.modules(), *configs_of(module))):

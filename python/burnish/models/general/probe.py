@@ -48,9 +48,9 @@ def _widened(value: Any) -> Any:
 class Probe:
     """Answers whether a shortcut is exact for sequences of some length.
 
-    It is tried at the next power of two, the first time that it is needed there. So a probe reaches past every
-    window and RoPE threshold that the data reaches, and costs about as much as one sequence of it. The module
-    must have its weights during each call.
+    It is tried at the next power of two, the first time that it is needed there. So a probe reaches past
+    every window and RoPE threshold that the data reaches, and costs about as much as one sequence of it. The
+    module must have its weights during each call.
     """
 
     def __init__(self, forward: Forward, context_length: int, *, use_fused_kernels: bool) -> None:
@@ -163,7 +163,7 @@ class Probe:
         return min(edge for edge in edges if edge >= max(length, _ROOM_FOR_A_PROBE))
 
     def _tokens(self, seed: int, *lengths: int) -> list[list[int]]:
-        """Returns random sequences. Their first tokens ascend, which is the order in which they are packed."""
+        """Returns random sequences. Their first tokens ascend, so they are packed in this order."""
         draws = random.Random(seed)
         firsts = sorted(draws.sample(self._vocabulary, len(lengths)))
         pairs = zip(firsts, lengths, strict=True)
@@ -277,7 +277,7 @@ class Probe:
         for _ in range(2):
             with self._forward.sharing_image_features(features, images):
                 states.append(self._plain(tokens, images))
-        return _agree(*states)
+        return _agree(states[0], states[1])
 
     def _score_head(self) -> tuple[float, float]:
         forward, [row] = self._forward, self._tokens(0, 12)
@@ -353,9 +353,8 @@ def _rope_threshold(config: Any) -> int:
 
 @contextmanager
 def _without_tf32(device: torch.device) -> Iterator[None]:
-    flags: list[Any] = (
-        [torch.backends.cuda.matmul, torch.backends.cudnn.conv] if device.type == "cuda" else []
-    )  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    flags = [backends.cuda.matmul, backends.cudnn.conv] if device.type == "cuda" else []
     earlier = [each.fp32_precision for each in flags]
     try:
         for each in flags:

@@ -1,4 +1,4 @@
-"""Runs the engine's batches through a module, each in the fastest way that the probe has shown to be exact."""
+"""Runs the engine's batches through a module, each in the fastest way that the probe finds exact."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from burnish.models.general import operators, probe
 from burnish.models.general.cache import ModuleCache, Text
 from burnish.models.general.forward import Forward
 from burnish.models.general.overrides import Override, buffers_on, mode, overriding, seeded, using_weights
+from burnish.models.general.probe import Probe
 from burnish.models.general.structure import adapter_dropouts, decoder_layers
 from burnish.notices import notice
 
@@ -47,7 +48,7 @@ class ModuleRunner:
     """Implements the `ModuleRunner` protocol of _engine.pyi."""
 
     forward_pass: Forward
-    probe: probe.Probe
+    probe: Probe
 
     def __init__(self, parameters: Sequence[torch.nn.Parameter], kept_in_float32: Sequence[bool]) -> None:
         self._parameters, self._kept_in_float32 = parameters, kept_in_float32
@@ -56,7 +57,7 @@ class ModuleRunner:
         self.neftune_noise_alpha: float | None = None
         self.unblocked: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-    def attach(self, forward: Forward, checks: probe.Probe) -> None:
+    def attach(self, forward: Forward, checks: Probe) -> None:
         """Reads the module's structure. Call it again after that has changed."""
         module = forward.module
         self.forward_pass, self.probe = forward, checks
@@ -112,7 +113,7 @@ class ModuleRunner:
             if roots := [(root, seed) for root, seed in roots if root.requires_grad]:
                 # Layers that are recomputed need the module as it was in the forward pass.
                 with self.with_weights(weights, sums), overriding(current.overrides):
-                    torch.autograd.backward(*map(list, zip(*roots, strict=True)))
+                    torch.autograd.backward([root for root, _ in roots], [seed for _, seed in roots])
 
         return state, outputs.router_logits, outputs.own_loss, backward
 
@@ -288,7 +289,7 @@ def _recomputed(current: Pass, forward: Callable[..., Any], *arguments: Any, **k
 
 
 def _add_noise(current: Pass, alpha: float, _module: Any, _inputs: Any, embedded: torch.Tensor) -> Any:
-    """NEFTune: uniform noise within ±alpha / sqrt(length · width), for the length of each token's sequence."""
+    """NEFTune: uniform noise within ±alpha / sqrt(length · width), where length is its sequence's."""
     keys, lengths, width = current.keys, current.lengths, embedded.shape[-1]
     if keys is None or lengths is None or embedded.shape[:2] != keys.shape:
         return None

@@ -48,7 +48,7 @@ def write_model(
         for key in ("dtype", "architectures")
     ]
     with overriding(plain), warnings.catch_warnings(action="ignore"):
-        type(base).save_pretrained(base, folder, state_dict=state)
+        base.save_pretrained(folder, state_dict=state)
     config = _with_dtype(read_json(folder / "config.json"), str(dtype).removeprefix("torch."))
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
@@ -65,10 +65,7 @@ def write_adapter(module: Any, weights: Mapping[str, torch.Tensor], folder: Path
     peft, named, name = modules.import_peft(), named_weights(module), modules.adapter_name(module)
     values = [weights[key].to(next(module.buffers(), weights[key]).device) for key in weights]
     with using_weights([named[key] for key in weights], values), torch.no_grad():
-        # PEFT calls the module's `state_dict`, which a sharded model refuses.
-        state = peft.get_peft_model_state_dict(
-            module, torch.nn.Module.state_dict(module), name, save_embedding_layers=False
-        )
+        state = peft.get_peft_model_state_dict(module, adapter_name=name, save_embedding_layers=False)
     prefixed = (lambda key: key) if hasattr(module, "get_base_model") else disk_name
     tensors = {prefixed(key): value.to("cpu", copy=True).contiguous() for key, value in state.items()}
     safetensors.torch.save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
@@ -85,7 +82,7 @@ def _base_state(module: Any, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     adapter = modules.adapter_name(module) if added else None
     state: dict[str, torch.Tensor] = {}
     converted: dict[int, torch.Tensor] = {}  # Tied weights stay one tensor, which transformers saves once.
-    for name, value in torch.nn.Module.state_dict(base, keep_vars=True).items():
+    for name, value in base.state_dict(keep_vars=True).items():
         is_copy = ".modules_to_save." in name
         if modules.is_original(name) or (adapter in name.split(".") and not is_copy):
             continue

@@ -1,5 +1,9 @@
 """The general path gives the results of the native path, of TRL, and of itself under any plan."""
 
+import json
+import shutil
+from pathlib import Path
+
 import peer
 import peft
 import pytest
@@ -160,3 +164,14 @@ def test_a_resumed_run_equals_an_unbroken_one(family, adapter, tmp_path):
     assert not torch.allclose(
         tiny.logits(saved, runs.PROBE), tiny.logits(tiny.model(family), runs.PROBE), atol=1e-3
     )
+
+
+def test_a_stored_checkpoint_resumes(tmp_path):
+    """The fixture is step 1 of this run, on `tiny.model("granite")` with the sizes in its config."""
+    checkpoint = shutil.copytree(
+        Path(__file__).parent / "fixtures/general/checkpoint-1", tmp_path / "checkpoint-1"
+    )
+    run = runs.trainer("SFT", str(checkpoint), tmp_path / "run", {"max_steps": 3})
+    run.train(str(checkpoint))
+    expected = json.loads((Path(__file__).parent / "fixtures/general/losses.json").read_text())
+    assert [entry["loss"] for entry in run.state.log_history[:3]] == pytest.approx(expected, rel=1e-5)

@@ -379,3 +379,19 @@ def test_models_that_cannot_train_are_refused_by_name(tmp_path):
     folder = tiny.save(tiny.model("granite"), tmp_path / "granite")
     with pytest.raises(BurnishError, match=r"have no model\.layers\.2\."):
         trainer("SFT", folder, tmp_path / "run", {"model_init_kwargs": {"num_hidden_layers": 3}})
+
+
+def test_a_models_files_cannot_make_it_run_code(tmp_path):
+    folder = tmp_path / "model"
+    tiny.save(model := tiny.model("granite"), folder)
+    with pytest.raises(BurnishError, match="would run code from the hub"):
+        runs.trainer(
+            "SFT",
+            str(folder),
+            tmp_path / "run",
+            {"model_init_kwargs": {"attn_implementation": "someone/kernel"}},
+        )
+    (folder / "model.safetensors").unlink()
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    with pytest.raises(BurnishError, match="only safetensors are read"):
+        runs.trainer("SFT", str(folder), tmp_path / "run")

@@ -5,21 +5,15 @@ and its greedy tokens are then those of the saved model. The exit status is 1 if
 """
 
 import argparse
-import contextlib
-import io
-import logging
 import multiprocessing
 import os
 import sys
-import tempfile
 import textwrap
-import warnings
 from collections import defaultdict
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
 
-import torch
 import transformers
-from tools.families.trial import Outcome, try_model
+from tools.families.trial import Outcome, quietly
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 _HEADINGS = {
@@ -29,19 +23,6 @@ _HEADINGS = {
     "crashed": "Crashed",
     "not run": "Not compared",
 }
-
-
-def quietly(model_type: str) -> Outcome:
-    torch.set_num_threads(1)
-    logging.disable(logging.WARNING)
-    transformers.logging.disable_progress_bar()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        warnings.catch_warnings(action="ignore"),
-        contextlib.redirect_stdout(io.StringIO()),
-        contextlib.redirect_stderr(io.StringIO()),
-    ):
-        return try_model(model_type, Path(folder))
 
 
 def page(outcomes: list[Outcome]) -> str:
@@ -83,8 +64,8 @@ def main() -> int:
     if unknown := [name for name in model_types if name not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]:
         parser.error(f"transformers has no causal language model named {unknown[0]!r}")
     outcomes = []
-    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0))) as pool:
-        for outcome in pool.imap_unordered(quietly, model_types):
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as pool:
+        for outcome in pool.map(quietly, model_types):
             print(outcome.model_type, outcome.status, outcome.detail, file=sys.stderr)
             outcomes.append(outcome)
     print(page(outcomes))

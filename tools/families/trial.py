@@ -1,6 +1,11 @@
 """Compares Burnish with transformers on one model."""
 
+import contextlib
+import io
+import logging
 import random
+import tempfile
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -105,6 +110,19 @@ def try_model(model_type: str, folder: Path, **options: Any) -> Outcome:
     except Exception as error:
         return Outcome(model_type, "crashed", _first_line(error))
     return Outcome(model_type, "wrong" if problem else "equal", problem)
+
+
+def quietly(model_type: str) -> Outcome:
+    torch.set_num_threads(1)
+    logging.disable(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        return try_model(model_type, Path(folder))
 
 
 def _sft_problem(

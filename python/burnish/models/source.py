@@ -146,6 +146,12 @@ class ModelSource:
         unsupported = why_unsupported(config, trust_remote_code=trust_remote_code)
         if has_standard_name(config._attn_implementation):
             config._attn_implementation = None  # The module must run without optional attention packages.
+        elif "/" in str(config._attn_implementation) and not trust_remote_code:
+            raise BurnishError(
+                f"attn_implementation {config._attn_implementation!r} would run code from the hub: set "
+                "trust_remote_code, or give attn_implementation sdpa in model_init_kwargs."
+            )
+        config._experts_implementation = None
         generation = generation_config.read_generation_config(files, values)
         padding_idx = (
             None if config.model_type == "gpt2" else getattr(config.get_text_config(), "pad_token_id", None)

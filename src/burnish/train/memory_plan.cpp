@@ -24,6 +24,8 @@ struct DeviceSizes {
 };
 
 constexpr DeviceSizes cpu_sizes{1024, 256, 512, 128, 1};
+// Autograd keeps about twice as much for each token as a native record does.
+constexpr DeviceSizes cpu_module_sizes{640, 256, 512, 128, 1};
 constexpr DeviceSizes accelerator_sizes{16384, 4096, 1536, 512, 8};
 
 // The plan uses `device_share` of a device. Of the memory that the models leave, it hands out `pool_share`.
@@ -187,7 +189,8 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
   options.check();
   const Model& model = *needs.models.front();
   const at::Device device = needs.device.value_or(model.device());
-  const DeviceSizes& sizes = device.is_cpu() ? cpu_sizes : accelerator_sizes;
+  const DeviceSizes& sizes =
+      device.is_cpu() ? (model.module() ? cpu_module_sizes : cpu_sizes) : accelerator_sizes;
   MemoryPlan plan{.state = model_bytes(needs.models), .reward_model_bytes = needs.reward_model_bytes};
   plan.state.optimizer = needs.optimizer_bytes;
   const int64_t other_bytes = options.memory_budget ? 0 : other_tensor_bytes(needs, device);

@@ -24,6 +24,7 @@ def load_module(source: ModelSource, *, scores: bool, bf16: bool, files: ModelFi
     files, config = files or source.files, copy.deepcopy(source.config)
     # The engine copies the weights, so they are loaded in a dtype that loses nothing and costs least.
     dtype = torch.bfloat16 if bf16 and config.dtype == torch.bfloat16 else torch.float32
+    files.weights()  # This fetches them, and refuses pickled weights and shards outside the folder.
     text_config = config.get_text_config()
     pad_token, text_config.pad_token_id = getattr(text_config, "pad_token_id", None), source.padding_idx
     with _explained(f"transformers cannot load {files.name!r}"):
@@ -31,9 +32,10 @@ def load_module(source: ModelSource, *, scores: bool, bf16: bool, files: ModelFi
             files.name,
             config=config,
             dtype=dtype,
+            use_safetensors=True,
             trust_remote_code=source.trust_remote_code,
             output_loading_info=True,
-            **files.options,
+            **{**files.options, "force_download": False},
         )
     module.config.get_text_config().pad_token_id = pad_token
     has_new_head = scores and not modules.names_classifier(source.config.architectures)

@@ -135,6 +135,7 @@ MeshModel load_module(const py::object& runner, const std::string& description, 
   ModuleSpec spec{.head_weight = json.at("head_weight"),
                   .head_bias = json.at("head_bias"),
                   .vocabulary = json.at("vocabulary"),
+                  .input_vocabulary = json.at("input_vocabulary"),
                   .hidden = json.at("hidden"),
                   .max_positions = json.at("max_positions")};
   if (!json.at("pad_token").is_null()) spec.pad_token = json.at("pad_token").get<int64_t>();

@@ -395,3 +395,68 @@ def test_a_models_files_cannot_make_it_run_code(tmp_path):
     torch.save(model.state_dict(), folder / "pytorch_model.bin")
     with pytest.raises(BurnishError, match="only safetensors are read"):
         runs.trainer("SFT", str(folder), tmp_path / "run")
+
+
+@traces.cases(
+    "config",
+    head=peft.LoraConfig(target_modules=["q_proj", "lm_head"]),
+    embedding=peft.LoraConfig(target_modules=["embed_tokens"]),
+    saved_head=peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head", "norm"]),
+    some_tokens=peft.LoraConfig(target_modules=["q_proj"], trainable_token_indices=[5, 7, 260]),
+    dora=peft.LoraConfig(target_modules=["q_proj"], use_dora=True),
+    layer_norms=peft.LNTuningConfig(target_modules=["input_layernorm"]),
+)
+def test_a_merged_model_with_a_tied_head_equals_the_trained_one(config, tmp_path):
+    folder = tiny.save(tiny.model("granite", tie_word_embeddings=True), tmp_path / "base")
+    run = runs.trained("SFT", folder, tmp_path / "run", {"save_merged_model": True}, peft_config=config)
+    logits = tiny.logits(run.model.eval(), runs.PROBE)
+    run.save_model()
+    assert torch.equal(tiny.logits(run.model, runs.PROBE), logits)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run")
+    torch.testing.assert_close(tiny.logits(saved, runs.PROBE), logits, rtol=1e-4, atol=1e-4)
+    assert saved.config.tie_word_embeddings == torch.equal(
+        saved.lm_head.weight, saved.model.embed_tokens.weight
+    )
+
+
+@traces.cases(
+    "config", bias=peft.LoraConfig(lora_bias=True, **TARGETS), prompt=peft.PromptTuningConfig(**PROMPT)
+)
+def test_an_adapter_that_cannot_be_merged_is_refused_before_training(config, model_folder, tmp_path):
+    run = runs.trainer("SFT", model_folder(), tmp_path, {"save_merged_model": True}, peft_config=config)
+    with pytest.raises(BurnishError, match="unset save_merged_model"):
+        run.train()
+    assert run.state.global_step == 0
+
+
+def test_an_adapter_in_bfloat16_keeps_the_shortcuts_and_a_replaced_forward(tmp_path, caplog):
+    model, calls = tiny.model(), []
+    forward = model.forward
+    model.forward = lambda **inputs: calls.append(torch.is_autocast_enabled("cpu")) or forward(**inputs)
+    rows, options = [{"prompt": " ".join(tiny.SENTENCES)}], {"bf16": True}
+    run = trainer(
+        "GRPO", model, tmp_path, options, train_dataset=rows, peft_config=peft.LoraConfig(**TARGETS)
+    )
+    calls.clear()
+    run.train()
+    assert set(calls) == {False}
+    assert [line for line in caplog.messages if "runs without" in line and "the fused head" not in line] == []
+    tiny.logits(run.model, runs.PROBE)
+    assert calls[-1]
+
+
+def test_a_dense_config_of_a_family_with_experts_and_infinite_limits_trains_from_its_files(tmp_path, caplog):
+    sizes = {
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "shared_intermediate_size": 48,
+    }
+    sizes |= {"vocab_size": tiny.VOCABULARY, "mamba_n_heads": 4, "layer_types": ["attention"] * 2}
+    config = transformers.AutoConfig.for_model(
+        "granitemoehybrid", num_local_experts=0, router_aux_loss_coef=0.01, **sizes
+    )
+    folder = tiny.save(transformers.AutoModelForCausalLM.from_config(config), tmp_path / "base")
+    assert "Infinity" in (tmp_path / "base/config.json").read_text()
+    assert "aux_loss" not in runs.trained("SFT", folder, tmp_path / "run").state.log_history[0]
+    assert "granitemoehybrid" in caplog.text

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tools.families.configs import tiny_config
 
 import burnish
+from burnish.models import ModelSource
 
 TOLERANCE = 1e-4
 _WORDS = ["<pad>", "<s>", "</s>", *(f"w{number}" for number in range(97))]
@@ -190,6 +191,7 @@ def _grpo_problem(model: Any, folder: Path, options: dict[str, Any]) -> str:
     sampling = '{"temperature": 0, "max_completion_length": 6, "num_generations": 1, "stop_token_ids": []}'
     completions = trainer.engine_model.generate(prompts, sampling)
     trainer.save_model()
+    ModelSource.of(folder)
     saved = type(model).from_pretrained(folder, dtype=torch.float32)
     for prompt, completion in zip(prompts, completions, strict=True):
         for done, token in enumerate(completion):

@@ -34,8 +34,11 @@ class ImageStore:
     then says why.
     """
 
-    def __init__(self, processor: Any, problem: str = "") -> None:
+    def __init__(self, processor: Any, problem: str = "", config: Any = None) -> None:
         self.processor, self.problem = processor, problem
+        # Llama 3.2 reads an image token that its head lacks.
+        tokens = _vision_tokens(config) if config else ()
+        self.unpredictable = {token for token in tokens if token >= config.get_text_config().vocab_size}
         self._file = RecordFile()
         self._entries: dict[int, tuple[int, Callable[[], Row] | None]] = {}
         self._processed = lru_cache(_PROCESSED_ROWS_KEPT)(self._process)
@@ -102,6 +105,12 @@ class ImageFormatter(ChatFormatter):
         if self._images and self._store.processor is None:
             raise RowError(f"has images, but {self._store.problem}")
         return row
+
+    def trained(self, ids: list[int], loss_mask: list[int]) -> list[int]:
+        """Takes out of a loss mask any image token that the model cannot predict."""
+        if not (self._store and (tokens := self._store.unpredictable)):
+            return loss_mask
+        return [0 if token in tokens else bit for token, bit in zip(ids, loss_mask, strict=True)]
 
     @property
     def has_unused_images(self) -> bool:

@@ -108,7 +108,10 @@ class _SFTEncoder(RowEncoder):
 
     def example(self, sequences: list[MaskedTokens]) -> StoredExample:
         """Takes what `read` last yielded."""
-        return stored_example([mask_first_token(*each) for each in sequences], self.images_id)
+        return stored_example(
+            [mask_first_token(ids, self.formatter.trained(ids, mask)) for ids, mask in sequences],
+            self.images_id,
+        )
 
     def all_rows(self) -> Iterator[list[MaskedTokens]]:
         yield from self.read(enumerate_rows(self.rows))

@@ -22,7 +22,8 @@ _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 
 
 def config_json(config: PreTrainedConfig, **more: Any) -> str:
-    return json.dumps(config.to_dict() | more, default=str)
+    """Infinity, which JSON lacks, becomes text."""
+    return json.dumps(json.loads(json.dumps(config.to_dict() | more, default=str), parse_constant=str))
 
 
 def architecture(config: PreTrainedConfig) -> dict[str, Any]:
@@ -36,10 +37,17 @@ def parse_config(values: Mapping[str, Any], where: object) -> PreTrainedConfig:
             "Upgrade transformers or, if the model brings its own code, set trust_remote_code."
         )
     try:
-        config: PreTrainedConfig = CONFIG_MAPPING[values["model_type"]].from_dict(copy.deepcopy(dict(values)))
+        config: PreTrainedConfig = CONFIG_MAPPING[values["model_type"]].from_dict(
+            json.loads(json.dumps(values), object_hook=_special_float)
+        )
     except Exception as error:  # transformers' config checks raise many unrelated types.
         raise BurnishError(f"{where} is not a valid config: {error}") from error
     return config
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """transformers writes infinity and NaN as objects."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:

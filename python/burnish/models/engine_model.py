@@ -184,6 +184,9 @@ class EngineModel:
         """Reads a saved base model's weights, by the engine's names with or without their prefix."""
         return stored_tensors(files.weights())
 
+    def require_mergeable(self) -> None:
+        """Every native adapter can be merged."""
+
     def gather_for_saving(self, *, merged: bool, is_base: bool = False) -> Callable[[Path], None] | None:
         """Returns None, because the engine writes a native model's weights itself."""
         return None

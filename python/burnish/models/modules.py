@@ -192,7 +192,20 @@ def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str
 def run_in_bfloat16(module: Any, device: torch.device) -> None:
     """Runs the model under autocast, since its trained weights are float32 and its frozen ones bfloat16."""
     base = base_of(module)
-    base.forward = types.MethodType(torch.autocast(device.type, torch.bfloat16)(type(base).forward), base)
+    autocast, forward = torch.autocast(device.type, torch.bfloat16), forward_without_autocast(base)
+    if isinstance(forward, types.MethodType):
+        base.forward = types.MethodType(autocast(forward.__func__), forward.__self__)
+    else:
+        base.forward = autocast(forward)
+
+
+def forward_without_autocast(module: Any) -> Any:
+    forward = module.forward
+    function = getattr(forward, "__func__", forward)
+    if getattr(function, "__globals__", {}).get("__name__") != torch.autocast.__module__:
+        return forward
+    inner = function.__wrapped__
+    return inner if function is forward else types.MethodType(inner, forward.__self__)
 
 
 def placeholder_tensors(shapes: Mapping[str, Sequence[int]]) -> dict[str, torch.Tensor]:

@@ -26,7 +26,7 @@ def load_processor(source: ModelSource, given: Any = None) -> ImageStore | None:
     if not reads_images(source.config):
         return None
     if hasattr(given, "tokenizer"):
-        return ImageStore(given)
+        return ImageStore(given, config=source.config)
     if given is not None:
         return ImageStore(None, "processing_class is a tokenizer. Pass the model's processor.")
     adapter = source.adapter_files
@@ -39,7 +39,7 @@ def load_processor(source: ModelSource, given: Any = None) -> ImageStore | None:
     except Exception as error:  # Text alone needs no processor, nor the packages that one may need.
         return ImageStore(None, f"the model's processor cannot be loaded: {' '.join(str(error).split())}")
     if isinstance(processor, transformers.ProcessorMixin):
-        return ImageStore(processor)
+        return ImageStore(processor, config=source.config)
     return ImageStore(None, "the model has no processor. Pass one as processing_class.")
 
 

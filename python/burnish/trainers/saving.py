@@ -70,9 +70,11 @@ class ModelSaver:
         _check_keeps_adapter_bases(self._models.loaded, self._output.path)
 
     def check_keeps_inputs(self, resumed: Path | None) -> None:
-        """Raises if saving in output_dir would replace a model that the run starts from."""
+        """Raises if saving in output_dir would fail, or would replace a model that the run starts from."""
         folder = self._output.path
         self.check_keeps_adapter_bases()
+        if self._trainer.args.save_merged_model:
+            self._models.policy.require_mergeable()
         is_own = self._output.holds_own_run() or (resumed and contents.is_inside(resumed, folder))
         is_input = folder.resolve() in self.input_folders() and contents.weights_in(folder)
         if is_input and not is_own and not self._trainer.args.overwrite_output_dir:

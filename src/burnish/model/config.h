@@ -77,6 +77,7 @@ struct ModelConfig {
 
   // `parse_config` reads these, which are the same in all families.
   int64_t vocabulary = 0;
+  int64_t input_vocabulary = 0;  ///< If larger, a module also reads tokens that it never predicts.
   float initializer_range = 0.02F;
   std::optional<int64_t> pad_token;
 };

@@ -72,6 +72,7 @@ Model::Model(std::shared_ptr<Module> module, const ModuleSpec& spec, ModelOption
     : config_{.learned_positions = spec.max_positions,
               .hidden = spec.hidden,
               .vocabulary = spec.vocabulary,
+              .input_vocabulary = spec.input_vocabulary,
               .pad_token = spec.pad_token},
       options_(std::move(options)),
       weights_(empty_weights(options_)),

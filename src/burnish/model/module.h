@@ -22,6 +22,7 @@ struct ModuleSpec {
   std::string head_weight;  ///< These two name the language head's parameters, or are empty.
   std::string head_bias;
   int64_t vocabulary = 0;
+  int64_t input_vocabulary = 0;
   int64_t hidden = 0;
   int64_t max_positions = 0;  ///< 0 if a sequence may have any length.
   std::optional<int64_t> pad_token;

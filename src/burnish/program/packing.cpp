@@ -45,10 +45,15 @@ class TriePacker {
   Packed& packed_;
 };
 
+void require_below(int64_t vocabulary, int64_t token) {
+  require(token >= 0 && token < vocabulary,
+          "The token id {} is outside the model's vocabulary of {}. Use the model's own tokenizer.", token,
+          vocabulary);
+}
+
 void check_tokens(const ModelConfig& config, const Packed& packed) {
-  for (const auto* tokens : {&packed.tokens, &packed.targets}) {
-    for (const int64_t token : *tokens) require_in_vocabulary(config, token);
-  }
+  for (const int64_t token : packed.tokens) require_in_vocabulary(config, token);
+  for (const int64_t token : packed.targets) require_below(config.vocabulary, token);
   if (config.learned_positions == 0 || packed.positions.empty()) return;
   const int64_t longest = *std::max_element(packed.positions.begin(), packed.positions.end()) + 1;
   require(longest <= config.learned_positions,
@@ -72,9 +77,7 @@ std::vector<int64_t> dropout_keys(const Packed& packed, RandomKey start) {
 }  // namespace
 
 void require_in_vocabulary(const ModelConfig& config, int64_t token) {
-  require(token >= 0 && token < config.vocabulary,
-          "The token id {} is outside the model's vocabulary of {}. Use the model's own tokenizer.", token,
-          config.vocabulary);
+  require_below(std::max(config.vocabulary, config.input_vocabulary), token);
 }
 
 Packed pack(std::span<const Sequence> sequences) {

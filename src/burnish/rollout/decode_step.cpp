@@ -44,7 +44,9 @@ Tensor seen_tokens(const DecodeContext& context, std::span<const DecodeRow> rows
   const int64_t vocabulary = context.model.config().vocabulary;
   std::vector<int64_t> indices;
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    for (const Token token : rows[row].tokens) indices.push_back(row * vocabulary + token);
+    for (const Token token : rows[row].tokens) {
+      if (token < vocabulary) indices.push_back(row * vocabulary + token);
+    }
   }
   const at::Device device = context.model.device();
   return at::zeros({padded_rows * vocabulary}, at::device(device).dtype(at::kBool))

@@ -123,8 +123,14 @@ class GeneralModel(EngineModel):
         module = loading.load_module(self._stored, scores=self.source.is_classifier, bf16=True, files=files)
         return {name: one.detach() for name, one in module.named_parameters(remove_duplicate=False)}
 
+    def require_mergeable(self) -> None:
+        if self.lora is not None:
+            saving.require_mergeable(self._module)
+
     def gather_for_saving(self, *, merged: bool, is_base: bool = False) -> Callable[[Path], None]:
         """All ranks of a sharded model call this. The result writes the files, on the main process."""
+        if merged:
+            self.require_mergeable()
         is_adapter = self.lora is not None and not merged and not is_base
         names = set(self._weights) - (
             set(self.base_names()) - self._trained() - self.frozen if is_adapter else set()
@@ -200,6 +206,7 @@ class GeneralModel(EngineModel):
             "vocabulary": len(base.get_input_embeddings().weight)
             if self.is_classifier or not weight
             else len(self._weights[weight]),
+            "input_vocabulary": len(base.get_input_embeddings().weight),
             "hidden": hidden_size(base),
             "max_positions": self.source.context_length if has_position_table else 0,
             "pad_token": getattr(config, "pad_token_id", None),
@@ -219,7 +226,7 @@ class GeneralModel(EngineModel):
             runner,
             weights,
             wants_own_loss=options.wants_own_loss,
-            router_aux_loss_coef=options.router_aux_loss_coef,
+            router_aux_loss_coef=options.router_aux_loss_coef if options.trainable else 0,
         )
         if self.head == "language_and_value" and not traits["has_fused_head"]:
             raise BurnishError(

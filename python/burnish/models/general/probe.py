@@ -102,7 +102,8 @@ class Probe:
         if not forward.is_classifier and not _agree(one, other, 10 * _TOLERANCE):
             raise BurnishError(
                 f"{name} is not a causal language model as it is configured: its logits depend on later "
-                "tokens, or are random. If it has a decoder form, set is_decoder or is_causal in its config."
+                "tokens, or are random. Its config may have a switch for that, such as is_decoder or "
+                "use_bidirectional_attention."
             )
 
     def require_causal_with_images(self, text: Text) -> None:

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from burnish import _engine
 from burnish.data.tokenized import IGNORED_LABEL
+from burnish.models import modules
 from burnish.models.general import operators, probe
 from burnish.models.general.cache import ModuleCache, Text
 from burnish.models.general.forward import Forward
@@ -87,13 +88,13 @@ class ModuleRunner:
     ) -> Iterator[None]:
         forward, dtype = self.forward_pass, weights[0].dtype
         # Only an offloaded model's buffers are on another device, and only a loaded one's in another dtype.
-        buffers = buffers_on(forward.module, forward.device, dtype)
-        with (
-            self.unblocked(),
-            overriding(buffers),
-            using_weights(self._parameters, self._widened(weights), gradients),
-        ):
-            yield
+        overrides = buffers_on(forward.module, forward.device, dtype)
+        with self.unblocked(), using_weights(self._parameters, self._widened(weights), gradients):
+            # Autocast is for a script's calls, in which the trained weights are float32.
+            if "forward" in vars(base := forward.base):
+                overrides.append((vars(base), "forward", modules.forward_without_autocast(base)))
+            with overriding(overrides):
+                yield
 
     def forward(self, call: _engine.ModuleCall, weights: list[torch.Tensor]) -> _engine.ModuleOutput:
         current = Pass(call, call.sequences)

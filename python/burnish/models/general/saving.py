@@ -1,5 +1,6 @@
 """Saves a module through transformers and PEFT, which know the names that its files must have."""
 
+import copy
 import json
 import warnings
 from collections.abc import Mapping
@@ -25,18 +26,9 @@ def write_model(
 ) -> None:
     """Writes the model without its adapter, or with it `merged` in. `weights` replace the module's own."""
     base, named = modules.base_of(module), named_weights(module)
-    layers = [each for each in module.modules() if merged and hasattr(each, "merged_adapters")]
-    if merged:
-        require_mergeable(module)
-    # Merging works in place, so it gets copies.
-    values = [
-        weights[name].to("cpu", torch.float32, copy=True) if layers else weights[name] for name in named
-    ]
-    unmerged: list[Override] = [(vars(layer), "merged_adapters", []) for layer in layers]
-    with using_weights(list(named.values()), values), overriding(unmerged), torch.no_grad():
-        for layer in layers:
-            layer.merge()
-        state = _base_state(module, dtype)
+    with using_weights(list(named.values()), [weights[name] for name in named]):
+        state = _base_state(_merged(module) if merged and adapter_parameters(module) else module, dtype)
+    is_tied = _tie_equal_weights(state, getattr(base, "all_tied_weights_keys", None) or {})
     # transformers refuses some generation configs that it loads, and would save an adapter that it added.
     plain: list[Override] = [
         (vars(base), "generation_config", GenerationConfig()),
@@ -47,6 +39,8 @@ def write_model(
         for config in configs_of(base)
         for key in ("dtype", "architectures")
     ]
+    if not is_tied:
+        plain += [(vars(config), "tie_word_embeddings", False) for config in configs_of(base)]
     with overriding(plain), warnings.catch_warnings(action="ignore"):
         base.save_pretrained(folder, state_dict=state)
     config = _with_dtype(read_json(folder / "config.json"), str(dtype).removeprefix("torch."))
@@ -54,11 +48,55 @@ def write_model(
 
 
 def require_mergeable(module: Any) -> None:
+    """Tries to merge one layer of each kind, so that a run is refused before it trains."""
     for config in getattr(module, "peft_config", {}).values():
         if config.is_prompt_learning or config.is_adaption_prompt:
             raise BurnishError(
                 f"A {type(config).__name__} adapter cannot be merged: unset save_merged_model."
             )
+    kinds = {(type(layer), tuple(dict(layer.named_parameters()))): layer for layer in _adapted_layers(module)}
+    for layer in kinds.values():
+        _merged(layer)
+
+
+def _adapted_layers(module: torch.nn.Module) -> list[Any]:
+    layer_class = modules.import_peft().tuners.tuners_utils.BaseTunerLayer
+    return [each for each in module.modules() if isinstance(each, layer_class)]
+
+
+def _merged(module: Any) -> Any:
+    """Merges a copy, since PEFT's merge changes weights and modules in place."""
+    merged = _untied_copy(module)
+    try:
+        with torch.no_grad():
+            for layer in _adapted_layers(merged):
+                layer.merge()
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise BurnishError(f"PEFT cannot merge this adapter ({error}): unset save_merged_model.") from error
+    return merged
+
+
+def _untied_copy(module: torch.nn.Module) -> Any:
+    """Each use of a tied weight gets its own float32 copy on the host: an adapter may change only one."""
+    copied = object.__new__(type(module))
+    attributes = vars(module).items()
+    vars(copied).update(
+        {key: copy.copy(one) if isinstance(one, dict | list | set) else one for key, one in attributes}
+    )
+    for name, child in module._modules.items():
+        copied._modules[name] = child if child is None else _untied_copy(child)
+    for name, one in module._parameters.items():
+        if one is not None and one.is_floating_point():
+            copied._parameters[name] = torch.nn.Parameter(one.detach().to("cpu", torch.float32, copy=True))
+    return copied
+
+
+def _tie_equal_weights(state: dict[str, torch.Tensor], tied: Mapping[str, str]) -> bool:
+    """Returns whether all the pairs that the model ties are still equal."""
+    pairs = [(target, source) for target, source in tied.items() if target in state and source in state]
+    is_tied = all(torch.equal(state[target], state[source]) for target, source in pairs)
+    state.update({target: state[source] if is_tied else state[target].clone() for target, source in pairs})
+    return is_tied
 
 
 def write_adapter(module: Any, weights: Mapping[str, torch.Tensor], folder: Path, lora: LoraSettings) -> None:

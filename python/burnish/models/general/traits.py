@@ -68,11 +68,12 @@ def _experts(runner: ModuleRunner, coefficient: float | None) -> dict[str, Any]:
     forward, config = runner.forward_pass, runner.forward_pass.config
     coefficient = getattr(config, "router_aux_loss_coef", 0.0) if coefficient is None else coefficient
     none = {"router_aux_loss_coef": 0.0, "experts": 0, "experts_per_token": 0}
-    if not coefficient or forward.is_classifier or not hasattr(config, "output_router_logits"):
+    is_dense = 0 in (vars(config).get(name) for name in ("num_local_experts", "num_experts"))
+    if is_dense or not coefficient or forward.is_classifier or not hasattr(config, "output_router_logits"):
         return none
     try:
         shape = runner.probe.router_shape()
-        if shape is None:  # Some configs of this kind describe a model with no experts.
+        if shape is None:  # None of its layers has experts.
             return none
         return {
             "router_aux_loss_coef": coefficient,

@@ -17,9 +17,11 @@ SHAPES = {
     "qwen2.5-0.5b": ("qwen2", 151936, 896, 4864, 24, 14, 2),
     "qwen2.5-1.5b": ("qwen2", 151936, 1536, 8960, 28, 12, 2),
     "qwen2.5-7b": ("qwen2", 152064, 3584, 18944, 28, 28, 4),
+    "gemma3-270m": ("gemma3_text", 262144, 640, 2048, 18, 4, 1),
     "small": ("llama", 1024, 128, 384, 4, 2, 1),
     "toy": ("llama", 256, 64, 96, 2, 2, 1),
 }
+_OTHER_VALUES = {"gemma3-270m": {"head_dim": 256, "sliding_window": 512}}
 _PAD, _START, _END = _SPECIAL = ("<pad>", "<start>", "<end>")
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<start>{{ message.role }} {{ message.content }}<end>{% endfor %}"
@@ -37,7 +39,7 @@ def read_config(job: Job) -> Any:
     values: dict[str, Any] = dict(zip(_FIELDS, SHAPES[job.size.model], strict=True))
     values |= zip(("pad_token_id", "bos_token_id", "eos_token_id"), range(len(_SPECIAL)), strict=True)
     return transformers.AutoConfig.for_model(
-        **values,
+        **values | _OTHER_VALUES.get(job.size.model, {}),
         tie_word_embeddings=job.size.model != "qwen2.5-7b",
         max_position_embeddings=32768,
     )
@@ -62,8 +64,9 @@ def locate(job: Job) -> tuple[str, Any]:
 def layer_shapes(config: Any) -> list[tuple[int, int]]:
     """The [out, in] of a layer's weights: QKV, attention's output, gate with up, and down."""
     width, inner = config.hidden_size, config.intermediate_size
-    key_width = width // config.num_attention_heads * config.num_key_value_heads
-    return [(width + 2 * key_width, width), (width, width), (2 * inner, width), (width, inner)]
+    head_dim = getattr(config, "head_dim", None) or width // config.num_attention_heads
+    queries, keys = head_dim * config.num_attention_heads, head_dim * config.num_key_value_heads
+    return [(queries + 2 * keys, width), (width, queries), (2 * inner, width), (width, inner)]
 
 
 def needed_flops(job: Job, passes: int, tokens: tuple[float, float] | None = None) -> float:

@@ -31,6 +31,7 @@ class Scale:
     head_chunk_tokens: int  # what the memory plan chooses when memory is plentiful
     larger_model: str | None = None
     larger_lora_model: str | None = None
+    gemma: str | None = None
 
 
 CPU = Scale(
@@ -47,6 +48,7 @@ CPU = Scale(
     ranks=Size(SMOL, (256,) * 8, max_length=256),
     memory_budget=4 * GIB,
     head_chunk_tokens=512,
+    gemma="gemma3-270m",
 )
 GPU = Scale(
     grpo=Size(QWEN, (128,) * 16, samples=8, new_tokens=256, micro_batch=32),
@@ -63,6 +65,7 @@ GPU = Scale(
     head_chunk_tokens=1536,
     larger_model="qwen2.5-1.5b",
     larger_lora_model="qwen2.5-7b",
+    gemma="gemma3-270m",
 )
 TOY = Scale(
     grpo=Size("toy", (16, 16), samples=4, new_tokens=6, micro_batch=4),
@@ -143,6 +146,14 @@ def larger_sft(scale: Scale, on_gpu: bool) -> list[Job]:
         return []
     size = replace(scale.sft, model=scale.larger_model, micro_batch=scale.sft.micro_batch // 2)
     return sft(replace(scale, sft=size), on_gpu)
+
+
+def grpo_gemma(scale: Scale, on_gpu: bool) -> list[Job]:
+    return grpo_sides(replace(scale.grpo, model=scale.gemma), on_gpu) if scale.gemma else []
+
+
+def sft_gemma(scale: Scale, on_gpu: bool) -> list[Job]:
+    return sft(replace(scale, sft=replace(scale.sft, model=scale.gemma)), on_gpu) if scale.gemma else []
 
 
 def dpo(scale: Scale, on_gpu: bool) -> list[Job]:
@@ -229,7 +240,9 @@ WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "grpo-lora": grpo_lora,
     "grpo-lora-7b": partial(larger_lora, grpo_lora),
     "grpo-natural": lambda scale, on_gpu: grpo_sides(scale.natural, on_gpu),
+    "grpo-gemma": grpo_gemma,
     "sft": sft,
+    "sft-gemma": sft_gemma,
     "sft-lora": sft_lora,
     "sft-lora-7b": partial(larger_lora, sft_lora),
     "sft-1.5b": larger_sft,

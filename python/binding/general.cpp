@@ -47,15 +47,14 @@ struct ModuleCall {
   /// In generation it also stores the keys and values, in the cache of the module's `call`th attention.
   std::pair<Tensor, Tensor> attend(size_t call, const Tensor& qkv, const Shape& shape, int64_t window) const {
     const ops::AttentionShape heads = heads_of(shape);
-    const std::optional<Paging>& paging = batch.paging;
-    if (paging) {
-      ops::rope_and_store(backend, paging->table ? qkv : qkv.index_select(0, paging->rows), heads,
-                          /*rotation=*/{}, paging->cache.at(call), paging->slots);
+    const LayerPaging paging = batch.paging ? batch.paging->of(call) : LayerPaging();
+    if (batch.paging) {
+      ops::rope_and_store(backend, paging.table ? qkv : qkv.index_select(0, batch.paging->rows), heads,
+                          /*rotation=*/{}, paging.cache, paging.slots);
     }
     const ops::AttentionOutput attended =
-        paging && paging->table
-            ? ops::paged_attention(backend, qkv, heads, paging->cache.at(call), *paging->table, window)
-            : ops::attention(backend, qkv, heads, batch.layout, window);
+        paging.table ? ops::paged_attention(backend, qkv, heads, paging.cache, *paging.table, window)
+                     : ops::attention(backend, qkv, heads, batch.layout, window);
     return {attended.output, attended.log_sum_exp};
   }
 
@@ -202,7 +201,8 @@ std::pair<ModuleCall, ModuleCall> probe_decoding(const std::string& device_name,
   for (const Tokens& text : texts) {
     prompts.emplace_back(text.begin(), text.end() - 1);
     DecodeRow& row = rows.emplace_back(DecodeRow{.tokens = text, .prefill_length = std::ssize(text) - 1});
-    while (std::ssize(row.pages) * ops::page_tokens <= row.cache_index()) row.pages.push_back(pages++);
+    std::vector<int64_t>& own = row.pages.emplace_back();
+    while (std::ssize(own) * ops::page_tokens <= row.cache_index()) own.push_back(pages++);
   }
   const at::Device device(device_name);
   const auto column = [&](auto read) {
@@ -215,10 +215,10 @@ std::pair<ModuleCall, ModuleCall> probe_decoding(const std::string& device_name,
   std::vector<int64_t> slots;
   for (const DecodeRow& row : rows) {
     for (int64_t position = 0; position < row.prefill_length; ++position)
-      slots.push_back(row.pages.front() * ops::page_tokens + position);
+      slots.push_back(row.pages.front().front() * ops::page_tokens + position);
   }
   const auto cache = make_caches(heads_of(attention), pages, at::device(device).dtype(at::kFloat));
-  prefill.batch.paging = {cache, to_tensor(slots, device), prefill.batch.output_rows};
+  prefill.batch.paging = {cache, to_tensor(slots, device).unsqueeze(0), prefill.batch.output_rows};
 
   const Tensor table = page_table(rows, std::ssize(rows), pages, device);
   const Tensor positions = column([](const DecodeRow& row) { return row.position(); });

@@ -45,6 +45,7 @@ def rows(kind):
 
 def save_model(folder, family, *, scores=False):
     shape = {"n_layer": LAYERS, "n_inner": 41} if family == "gpt2" else SHAPE
+    shape = shape | tiny.layer_lists(family, LAYERS)
     return tiny.save((tiny.classifier if scores else traces.policy)(family, **shape), folder)
 
 

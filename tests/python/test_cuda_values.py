@@ -59,6 +59,11 @@ def test_every_trainer_equals_its_cpu_run(cuda, policy_folder, share_of, subtest
                 assert (counts.graph_launches > 0) == (runs.rows(kind) is runs.PROMPTS)
 
 
+@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "granitemoehybrid", "olmo3", "ministral3"])
+def test_each_kind_of_layer_equals_its_cpu_run(family, cuda, policy_folder, tmp_path):
+    assert check(cuda, short_case("GRPO", policy_folder(family)), tmp_path).graph_launches > 0
+
+
 @pytest.mark.parametrize("estimator", ["grpo", "remax"])
 def test_later_rollouts_replay_the_first_ones_graphs(estimator, cuda, policy_folder, tmp_path):
     """ReMax also decodes greedily in each step, which must not use the graphs that sample."""

@@ -82,7 +82,7 @@ def test_the_balance_loss_takes_the_given_coefficient(tmp_path):
 
 @pytest.mark.parametrize("family", ["gemma2", "granite", "phi"])
 def test_the_fused_head_has_the_models_cap_scale_and_bias(family, tmp_path, caplog):
-    peer.compare("SFT", tmp_path, {}, family=family)
+    peer.compare("SFT", tmp_path, {}, family=family, ours=GENERAL)
     assert "the fused head" not in caplog.text
 
 
@@ -93,7 +93,7 @@ def test_rows_that_cannot_be_packed_get_their_own_gradients(family, tmp_path, ca
     assert min(map(len, rows)) < 64 < 80 < max(map(len, rows))
     trial.reference_loss(model, rows).backward()
     expected = {name: parameter.grad for name, parameter in model.named_parameters()}
-    found = train("SFT", family, tmp_path, {"max_steps": 1}, train_dataset=LONG)
+    found = train("SFT", family, tmp_path, GENERAL | {"max_steps": 1}, train_dataset=LONG)
     traces.assert_same_tensors(found.gradients[0], expected, "gradient")
     assert "runs without packing" in caplog.text
 
@@ -102,7 +102,7 @@ def test_rows_that_cannot_be_packed_get_their_own_gradients(family, tmp_path, ca
 def test_greedy_decoding_equals_recomputation_past_a_rope_threshold(family, tmp_path):
     prompts = [list(range(5, 75)), [7, 8, 9], list(range(5, 75))]
     expected = [tiny.greedy(tiny.model(family), prompt, 20) for prompt in prompts]
-    run = runs.trainer("GRPO", tiny.model(family), tmp_path, processing_class=tiny.tokenizer())
+    run = runs.trainer("GRPO", tiny.model(family), tmp_path, GENERAL, processing_class=tiny.tokenizer())
     options = '{"temperature": 0, "max_completion_length": 20, "num_generations": 1, "stop_token_ids": []}'
     assert run.engine_model.generate(prompts, options) == expected
 

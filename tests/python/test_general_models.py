@@ -349,7 +349,7 @@ def test_a_deleted_trainer_frees_its_module(tmp_path):
     assert module() is None
 
 
-@pytest.mark.parametrize("family", ["llama", "granite"])
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(family, tmp_path, monkeypatch):
     tiny.config(family, hidden_size=2**16, intermediate_size=2**18, num_hidden_layers=8).save_pretrained(
         tmp_path / "hub"
@@ -376,14 +376,14 @@ def test_models_that_cannot_train_are_refused_by_name(tmp_path):
     transformers.T5Config().save_pretrained(tmp_path / "t5")
     with pytest.raises(BurnishError, match="t5 is an encoder-decoder"):
         trainer("SFT", str(tmp_path / "t5"), tmp_path)
-    folder = tiny.save(tiny.model("granite"), tmp_path / "granite")
+    folder = tiny.save(tiny.model("gemma2"), tmp_path / "gemma2")
     with pytest.raises(BurnishError, match=r"have no model\.layers\.2\."):
         trainer("SFT", folder, tmp_path / "run", {"model_init_kwargs": {"num_hidden_layers": 3}})
 
 
 def test_a_models_files_cannot_make_it_run_code(tmp_path):
     folder = tmp_path / "model"
-    tiny.save(model := tiny.model("granite"), folder)
+    tiny.save(model := tiny.model("gemma2"), folder)
     with pytest.raises(BurnishError, match="would run code from the hub"):
         runs.trainer(
             "SFT",
@@ -407,7 +407,7 @@ def test_a_models_files_cannot_make_it_run_code(tmp_path):
     layer_norms=peft.LNTuningConfig(target_modules=["input_layernorm"]),
 )
 def test_a_merged_model_with_a_tied_head_equals_the_trained_one(config, tmp_path):
-    folder = tiny.save(tiny.model("granite", tie_word_embeddings=True), tmp_path / "base")
+    folder = tiny.save(tiny.model("gemma2", tie_word_embeddings=True), tmp_path / "base")
     run = runs.trained("SFT", folder, tmp_path / "run", {"save_merged_model": True}, peft_config=config)
     logits = tiny.logits(run.model.eval(), runs.PROBE)
     run.save_model()
@@ -452,7 +452,7 @@ def test_a_dense_config_of_a_family_with_experts_and_infinite_limits_trains_from
         "num_attention_heads": 4,
         "shared_intermediate_size": 48,
     }
-    sizes |= {"vocab_size": tiny.VOCABULARY, "mamba_n_heads": 4, "layer_types": ["attention"] * 2}
+    sizes |= {"vocab_size": tiny.VOCABULARY, "mamba_n_heads": 4, "layer_types": ["attention", "mamba"]}
     config = transformers.AutoConfig.for_model(
         "granitemoehybrid", num_local_experts=0, router_aux_loss_coef=0.01, **sizes
     )

@@ -158,7 +158,7 @@ def test_bad_model_init_kwargs_are_named(kwargs, model_folder):
         ("llama", {"model_type": "gemma2"}, "gemma2"),
         ("llama", {"model_type": "home_made"}, "home_made"),
         ("llama", {"hidden_act": "relu"}, "hidden_act"),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0, "rope_theta": 1e4}}, "yarn"),
+        ("llama", {"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "proportional"),
         ("qwen2", {"rope_parameters": None, "rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ("llama", {"hidden_size": "wide"}, "hidden_size"),

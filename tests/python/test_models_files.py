@@ -39,12 +39,18 @@ def with_generation(folder, tmp_path, **values):
 def test_each_config_key_that_transformers_reads_has_been_considered():
     """A failure after an upgrade names a key to implement, refuse, or list here as harmless."""
     root = Path(transformers.__file__).parent
-    paths = [root / f"models/{family}/modeling_{family}.py" for family in tiny.FAMILIES]
+    names = [family.removesuffix("_text") for family in tiny.FAMILIES | tiny.VARIANTS]
+    paths = [root / f"models/{name}/modeling_{name}.py" for name in names]
     paths += [root / name for name in ("masking_utils.py", "cache_utils.py", "modeling_rope_utils.py")]
     reading = r"(?<![\w`])(?:self\.)?config\.([a-z]\w+)\b(?!\()|attr\((?:self\.)?config, \"(\w+)\""
     read = {a or b for path in paths for a, b in re.findall(reading, path.read_text())}
     harmless = {"num_labels", "classifier_dropout", "hidden_dropout", "json", "default_theta"}
-    known = {*ARCHITECTURE_KEYS, *support.UNSUPPORTED_KEYS, *harmless}
+    harmless |= {
+        "layers_block_type",
+        "mm_tokens_per_image",
+        "vision_config",
+    }  # An alias, and a vision model's.
+    known = {*ARCHITECTURE_KEYS, *support.UNSUPPORTED_KEYS, *harmless, "attn_logit_softcapping"}
     assert len(read) > 30
     assert {key for key in read - known if not support._ACCEPTED_FIELDS.fullmatch(key)} == set()
 
@@ -52,7 +58,13 @@ def test_each_config_key_that_transformers_reads_has_been_considered():
 @pytest.mark.parametrize(
     ("family", "values"),
     [
-        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("phi3", {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 4}),
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("gemma3_text", {"attn_logit_softcapping": 5.0}),
+        ("granitemoehybrid", {"num_local_experts": 2}),
+        ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}),
+        ("olmo2", {"sliding_window": 4}),
+        ("smollm3", {"use_sliding_window": False}),
         ("llama", {"layer_types": ["full_attention", "sliding_attention"]}),
         ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}),
         ("llama", {"sliding_window": 4}),

@@ -6,6 +6,7 @@ import random
 
 import multi_rank
 import pytest
+import tiny
 from multi_rank import Case
 
 from burnish.configs.pipelining import ENGINE_WORDS, INERT_WORDS, SCHEDULES
@@ -44,6 +45,11 @@ def test_every_schedule(mesh, launch, deep_folder, tmp_path, subtests):
             multi_rank.check(launch(MESHES[mesh][0]), case, tmp_path, options)
             passed.add(schedule)
     assert len(passed) == 7
+
+
+@pytest.mark.parametrize("family", tiny.VARIANTS)
+def test_each_family_is_sharded_and_pipelined(family, launch, deep_folder, tmp_path):
+    multi_rank.check(launch(4), Case("GRPO", deep_folder(family)), tmp_path, layout("2x2"))
 
 
 @pytest.mark.parametrize("mesh", MESHES)

@@ -67,18 +67,66 @@ FAMILIES = {
 _LONG_ROPE = {
     "rope_type": "longrope",
     "rope_theta": 1000.0,
-    "short_factor": [1.0] * 4,
-    "long_factor": [4.0] * 4,
+    "short_factor": [1.0, 1.2, 1.5],
+    "long_factor": [2.0, 3.0, 4.0],
     "original_max_position_embeddings": 80,
 }
-# Only the general path runs these: experts, a convolution, capped and scaled logits, and LongRoPE.
+_YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 16.0, "original_max_position_embeddings": 32}
+_MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+_LAYER_ROPES = {"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 20.0}}
+_MULTIPLIERS = {
+    "logits_scaling": 3.0,
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 2.5,
+    "residual_multiplier": 0.7,
+}
+# The other native families, each with all that sets it apart from Llama. Fewer tests run for these.
+VARIANTS = {
+    "gemma3_text": {
+        **_DECODER,
+        **_MIXED,
+        "head_dim": 12,
+        "query_pre_attn_scalar": 20,
+        "final_logit_softcapping": 4.0,
+        "rope_parameters": _LAYER_ROPES,
+    },
+    "phi3": {
+        **_DECODER,
+        "original_max_position_embeddings": 80,
+        "rope_parameters": {**_LONG_ROPE, "partial_rotary_factor": 0.75},
+    },
+    "granite": {**_DECODER, **_MULTIPLIERS},
+    "granitemoehybrid": {
+        **_DECODER,
+        **_MULTIPLIERS,
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "mamba_n_heads": 4,
+        "shared_intermediate_size": 40,
+        "position_embedding_type": "rope",
+        "tie_word_embeddings": True,
+    },
+    "smollm3": {**_DECODER, "no_rope_layers": [0, 1], "use_sliding_window": True, "sliding_window": 6},
+    "olmo2": {**_DECODER},
+    "olmo3": {**_DECODER, **_MIXED, "rope_parameters": _LAYER_ROPES},
+    "ministral": {**_DECODER, **_MIXED, "head_dim": 8},
+    "ministral3": {
+        **_DECODER,
+        "head_dim": 8,
+        "rope_parameters": {
+            **_YARN,
+            "factor": 64.0,
+            "original_max_position_embeddings": 8,
+            "llama_4_scaling_beta": 0.3,
+        },
+    },
+}
+# Only the general path runs these: experts, a convolution, capped attention and a head with a bias.
 OTHER_FAMILIES = {
     "mixtral": {**_DECODER, "num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"]},
     "gemma2": {**_DECODER, "head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 2.0},
-    "granite": {**_DECODER, "logits_scaling": 3.0, "attention_multiplier": 0.2},
     "phi": {**_DECODER},
-    "phi3": {**_DECODER, "original_max_position_embeddings": 80, "rope_parameters": _LONG_ROPE},
 }
 
 
@@ -112,8 +160,14 @@ def tokenizer():
 def config(family="llama", **overrides):
     token_ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     return AutoConfig.for_model(
-        family, **copy.deepcopy((FAMILIES | OTHER_FAMILIES)[family]) | token_ids | overrides
+        family, **copy.deepcopy((FAMILIES | VARIANTS | OTHER_FAMILIES)[family]) | token_ids | overrides
     )
+
+
+def layer_lists(family, layers):
+    """The config values that have an item for each layer, repeated for a deeper model."""
+    values = VARIANTS.get(family, {})
+    return {key: (value * layers)[:layers] for key, value in values.items() if isinstance(value, list)}
 
 
 def randomise(module, seed=0):
@@ -122,6 +176,7 @@ def randomise(module, seed=0):
     with torch.no_grad():
         for name, parameter in module.named_parameters():
             is_scale = parameter.dim() == 1 and name.endswith("weight")
+            is_scale &= not type(module).__name__.startswith("Gemma3")  # Its norms add the 1 themselves.
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.2 + is_scale)
     return module
 

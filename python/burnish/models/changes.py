@@ -21,7 +21,9 @@ class ModuleSnapshot:
 
     def __init__(self, model: Any, *, with_edits: bool) -> None:
         self._modules, self._parameters = list(model.modules()), list(model.parameters())
-        self._buffers = [buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")]
+        self._buffers = [
+            buffer for name, buffer in model.named_buffers() if name.endswith(("inv_freq", "embed_scale"))
+        ]
         self._with_edits = with_edits
         containers = list({id(one): one for one in _containers(model)}.values())
         # Most containers are empty hook dictionaries, which one `any` checks fastest.

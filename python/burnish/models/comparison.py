@@ -19,7 +19,7 @@ _IGNORED_ATTRIBUTES = frozenset(
         *("num_labels", "padding_idx", "p", "inplace", "attention_dropout", "training", "name_or_path"),
         *("gradient_checkpointing", "layer_idx", "max_seq_len_cached", "original_max_seq_len", "loss_type"),
         *("reorder_and_upcast_attn", "all_tied_weights_keys", "peft_config", "kwargs", "kernel_config"),
-        *("cast_input_dtype_enabled", "ephemeral_gpu_offload"),
+        *("cast_input_dtype_enabled", "ephemeral_gpu_offload", "router_aux_loss_coef"),
     }
 )
 _ADAPTER_SWITCHES = ("disable_adapters", "active_adapters")
@@ -98,12 +98,24 @@ def _module_differences(module: Any, counterpart: Any, base: type) -> Iterator[s
         value, wanted = getattr(module, key, None), getattr(counterpart, key)
         if key not in _IGNORED_ATTRIBUTES and not (isinstance(value, _PLAIN) and value == wanted):
             yield _mismatch(f"has {key}", value, wanted)
-    if "inv_freq" in counterpart._buffers and not _is_rounding_of(
-        module.inv_freq, kind(counterpart.config).inv_freq
-    ):
-        yield "has another inv_freq than the config's rope_parameters give"
+    yield from _buffer_differences(module, counterpart)
     if hasattr(kind, "loss_function") and _loss_of(module) is not _loss_of(counterpart):
         yield "has a custom loss_function"
+
+
+def _buffer_differences(module: Any, counterpart: Any) -> Iterator[str]:
+    if names := [name for name in counterpart._buffers if name.endswith("inv_freq")]:
+        # LongRoPE overwrites `inv_freq` in each call, with the original or the long frequencies.
+        is_long = counterpart.rope_type == "longrope"
+        used = ["original_inv_freq"] if is_long else [name for name in names if "original" not in name]
+        exact = type(counterpart)(counterpart.config)
+        for name in used:
+            if not _is_rounding_of(getattr(module, name), getattr(exact, name)):
+                yield f"has another {name} than the config's rope_parameters give"
+    if "embed_scale" in counterpart._buffers and not _is_rounding_of(
+        module.embed_scale, torch.tensor(counterpart.embedding_dim**0.5)
+    ):
+        yield "has another embed_scale than the config's hidden_size gives"
 
 
 def _loss_of(model: Any) -> Any:

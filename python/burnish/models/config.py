@@ -17,6 +17,9 @@ ARCHITECTURE_KEYS = (
     *("sliding_window", "use_sliding_window", "max_window_layers", "layer_types", "tie_word_embeddings"),
     *("n_positions", "n_embd", "n_layer", "n_head", "n_inner", "activation_function", "layer_norm_epsilon"),
     *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "add_cross_attention"),
+    *("hidden_activation", "query_pre_attn_scalar", "final_logit_softcapping", "use_bidirectional_attention"),
+    *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
+    *("shared_intermediate_size", "num_local_experts", "position_embedding_type", "no_rope_layers"),
 )
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 
@@ -36,6 +39,8 @@ def parse_config(values: Mapping[str, Any], where: object) -> PreTrainedConfig:
             f"{where} has model_type {values.get('model_type')!r}, which this transformers does not know. "
             "Upgrade transformers or, if the model brings its own code, set trust_remote_code."
         )
+    if values["model_type"] == "mistral" and "layer_types" in values:  # AutoConfig does the same.
+        values = {**values, "model_type": "ministral"}
     try:
         config: PreTrainedConfig = CONFIG_MAPPING[values["model_type"]].from_dict(
             json.loads(json.dumps(values), object_hook=_special_float)
@@ -57,7 +62,8 @@ def overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTra
     if getattr(config, "rope_parameters", None) and (
         rope := {key: changes.pop(key) for key in _ROPE_KEYS if key in changes}
     ):
-        changes["rope_parameters"] = _merged_rope(dict(config.rope_parameters), rope)
+        merge = _merged_layer_ropes if has_layer_ropes(config.rope_parameters) else _merged_rope
+        changes["rope_parameters"] = merge(dict(config.rope_parameters), rope)
     if changes.pop("model_type", config.model_type) != config.model_type:
         raise BurnishError("model_init_kwargs cannot change model_type: leave it out.")
     if unknown := [key for key, value in changes.items() if value is not None and not hasattr(config, key)]:
@@ -75,10 +81,31 @@ def overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTra
     return config
 
 
+def has_layer_ropes(rope_parameters: Mapping[str, Any]) -> bool:
+    """Whether each type of layer has its own RoPE."""
+    return any(isinstance(value, Mapping) for value in rope_parameters.values())
+
+
+def _merged_layer_ropes(current: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A change that names no layer type is for full attention, as in the configs of transformers 4."""
+    named = given.get("rope_parameters")
+    by_type = dict(named) if isinstance(named, Mapping) and has_layer_ropes(named) else {}
+    changes = {kind: {"rope_parameters": change} for kind, change in by_type.items()}
+    if others := {key: value for key, value in given.items() if not (by_type and key == "rope_parameters")}:
+        changes["full_attention"] = changes.get("full_attention", {}) | others
+    if unknown := [kind for kind in changes if not current.get(kind)]:
+        raise BurnishError(
+            f"model_init_kwargs changes the RoPE of {', '.join(unknown)}, but the model's rope_parameters "
+            f"are for {', '.join(current)}."
+        )
+    return current | {kind: _merged_rope(dict(current[kind]), change) for kind, change in changes.items()}
+
+
 def _merged_rope(current: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     """Merges RoPE overrides.
 
-    A new `rope_type` keeps only `rope_theta`, and other changes keep all the rest.
+    A new `rope_type` keeps only `rope_theta` and `partial_rotary_factor`, and other changes keep all the
+    rest.
     """
     theta = {"rope_theta": given["rope_theta"]} if given.get("rope_theta") is not None else {}
     for key in ("rope_parameters", "rope_scaling"):
@@ -86,7 +113,13 @@ def _merged_rope(current: dict[str, Any], given: Mapping[str, Any]) -> dict[str,
         if not isinstance(change, Mapping):
             raise BurnishError(f"{key} in model_init_kwargs must be a dictionary, not {change!r}.")
         if kind := change.get("rope_type", change.get("type")):
-            kept = current if kind == current["rope_type"] else {"rope_theta": current["rope_theta"]}
+            kept = (
+                current
+                if kind == current["rope_type"]
+                else {
+                    name: current[name] for name in ("rope_theta", "partial_rotary_factor") if name in current
+                }
+            )
             current = {**kept, **change, "rope_type": kind}
         elif unused := [name for name in change if name not in current]:
             raise BurnishError(

@@ -96,6 +96,8 @@ class EngineModel:
             raise UnsupportedModelError("The native path has no NEFTune.", "Unset neftune_noise_alpha.")
         if load_options.freeze_vision_tower:
             raise BurnishError(f"freeze_vision_tower is set, but {source.name!r} has no vision tower.")
+        if self.is_classifier and self.config.model_type.startswith("granite"):
+            raise UnsupportedModelError("transformers has no sequence classifier for Granite.")
         check_kind(source, self.head, labels)
         adapter = source.adapter()
         weights = source.weights()

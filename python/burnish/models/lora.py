@@ -113,7 +113,7 @@ class LoraSettings:
 
     def with_default_targets(self, family: str) -> Self:
         """Returns a copy with the family's default `target_modules`, if none are named."""
-        usual = ["c_attn"] if family == "gpt2" else ["q_proj", "v_proj"]
+        usual = {"gpt2": ["c_attn"], "phi3": ["qkv_proj"]}.get(family, ["q_proj", "v_proj"])
         return dataclasses.replace(self, target_modules=self.target_modules or usual)
 
     def peft_settings(self, family: str) -> dict[str, Any]:

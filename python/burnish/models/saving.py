@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 
 from burnish.errors import BurnishError
+from burnish.models.config import has_layer_ropes
 from burnish.models.engine_model import EngineModel
 from burnish.models.files import read_json
 from burnish.models.tokens import tokenizer_of
@@ -122,10 +123,21 @@ def save_config(config: Any, folder: Path) -> None:
     """Adds the older RoPE keys to the config, since transformers 4 silently ignores `rope_parameters`."""
     config.save_pretrained(folder)
     values = read_json(folder / "config.json")
-    if rope := dict(values.get("rope_parameters") or {}):
-        values["rope_theta"] = rope.pop("rope_theta")
-        values["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
-        _write(folder / "config.json", values)
+    if rope := values.get("rope_parameters"):
+        _write(folder / "config.json", values | _older_rope_keys(rope, config.model_type))
+
+
+def _older_rope_keys(parameters: Mapping[str, Any], family: str) -> dict[str, Any]:
+    if has_layer_ropes(parameters):
+        keys = _older_rope_keys(parameters["full_attention"], family)
+        local = {"rope_local_base_freq": parameters["sliding_attention"]["rope_theta"]}
+        return keys | local if family == "gemma3_text" else keys
+    scaling = dict(parameters)
+    keys = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
+    if family == "phi3" and scaling.get("rope_type") == "longrope":  # It takes exactly three keys.
+        scaling["type"] = scaling.pop("rope_type")
+        scaling.pop("original_max_position_embeddings", None)
+    return keys | {"rope_scaling": None if scaling.get("rope_type") == "default" else scaling}
 
 
 def save_tokenizer(processing_class: Any, folder: Path) -> None:

@@ -231,10 +231,12 @@ class ModelSource:
 
     @property
     def context_length(self) -> int:
-        """The maximum sequence length. Linear RoPE scaling multiplies the config's number of positions."""
+        """The maximum sequence length. Linear and YaRN scaling may extend the config's positions."""
+        if not self.has_context_length:
+            return _ANY_LENGTH
         rope = getattr(self.text_config, "rope_parameters", None) or {}
-        factor = rope["factor"] if rope.get("rope_type") == "linear" else 1
-        return int(self._positions * factor) if self.has_context_length else _ANY_LENGTH
+        scaled = {"linear": self._positions, "yarn": rope.get("original_max_position_embeddings", 0)}
+        return max(self._positions, int(scaled.get(rope.get("rope_type", ""), 0) * (rope.get("factor") or 1)))
 
     @property
     def _positions(self) -> int:

@@ -22,6 +22,9 @@ _ACCEPTED_FIELDS = re.compile(
     r"\w+_token_id|\w+_pdrop|attention_dropout|summary_\w+|use_cache|initializer_range|pretraining_tp"
     r"|reorder_and_upcast_attn|transformers_version|architectures|output_hidden_states|return_dict|dtype"
     r"|chunk_size_feed_forward|id2label|label2id|problem_type"
+    # The first only gives `no_rope_layers` its default, and the others are for layers that dense Granite
+    # lacks.
+    r"|no_rope_layer_interval|mamba_\w+|time_step_limit|num_experts_per_tok|router_aux_loss_coef"
 )
 # The supported families do not declare these keys, but transformers' shared code reads them in any config.
 UNSUPPORTED_KEYS = (
@@ -110,7 +113,7 @@ def _file_reasons(config: Any, trust_remote_code: bool) -> Iterator[str]:
 
 def _code_reasons(config: Any, model: Any) -> Iterator[str]:
     yield from patches.global_hooks()
-    family = config.model_type
+    family = config.model_type.removesuffix("_text")
     # Importing a family's code takes seconds, and code that no one has imported cannot have been patched.
     if model is None and f"transformers.models.{family}.modeling_{family}" not in sys.modules:
         return

@@ -12,6 +12,7 @@ struct AttentionRecord final : Record {
   Tensor qkv;          ///< [tokens, qkv width] after RoPE.
   Tensor attended;     ///< [tokens, query width]
   Tensor log_sum_exp;  ///< [tokens, query heads] float32
+  Tensor unnormed_output;  ///< [tokens, hidden] if the output has a norm.
 
   // `input_gradient` saves these for `weight_gradient`, and releases `qk_unnormed` and `qkv`.
   Tensor qkv_gradient;
@@ -19,11 +20,11 @@ struct AttentionRecord final : Record {
 
   Tensor& input() override { return residual; }
   std::vector<Tensor*> activations() override {
-    return {&residual, &qk_unnormed, &qkv, &attended, &log_sum_exp};
+    return {&residual, &qk_unnormed, &qkv, &attended, &log_sum_exp, &unnormed_output};
   }
 };
 
-/// RMSNorm of each query head and of each key head.
+/// RMSNorm of the queries and of the keys.
 struct QkNorm {
   Norm query;
   Norm key;
@@ -46,18 +47,22 @@ class Attention final : public Block {
     require(spec.query_norm.has_value() == spec.key_norm.has_value(),
             "Attention must normalise both its queries and its keys, or neither.");
     if (spec.query_norm && spec.key_norm) {
-      qk_norm_ = QkNorm{builder.norm(*spec.query_norm, heads_.head_dim),
-                        builder.norm(*spec.key_norm, heads_.head_dim)};
+      qk_norm_ = QkNorm{
+          builder.norm(spec.query_norm, spec.norms_span_heads ? heads_.query_width() : heads_.head_dim),
+          builder.norm(spec.key_norm, spec.norms_span_heads ? heads_.key_width() : heads_.head_dim)};
     }
     norm_ = builder.norm(spec.norm, spec.qkv.inputs);
     qkv_ = builder.linear(spec.qkv);
     output_ = builder.linear(spec.output);
+    branch_ = builder.branch(spec.branch);
 
     sizes_.input_bytes = spec.qkv.inputs * float_bytes;
     sizes_.record_bytes =
-        sizes_.input_bytes + heads_.num_heads * float_bytes +
+        sizes_.input_bytes + heads_.num_heads * float_bytes + builder.record_bytes(branch_) +
         (normed_width() + heads_.qkv_width() + heads_.query_width()) * builder.compute_bytes();
     sizes_.cache_bytes = 2 * heads_.key_width() * builder.compute_bytes();
+    sizes_.cache_window = window_;
+    sizes_.cache_shape = {heads_.num_kv_heads, heads_.head_dim};
     sizes_ += qkv_.sizes;
     sizes_ += output_.sizes;
   }
@@ -83,19 +88,20 @@ class Attention final : public Block {
     record.log_sum_exp = std::move(attended.log_sum_exp);
     const Tensor output = output_.forward(context, rows_.forward(batch, record.attended),
                                           rows_.forward(batch, batch.dropout_keys));
-    return {rows_.forward(batch, record.residual), output};
+    return {rows_.forward(batch, record.residual), branch_.forward(context, output, record.unnormed_output)};
   }
 
   Tensor input_gradient(const BlockContext& context, const Tensor& gradient, Record& saved) const override {
     auto& record = static_cast<AttentionRecord&>(saved);
     const Batch& batch = context.batch;
-    record.output_gradient = gradient.to(context.weights.dtype());
+    record.output_gradient = branch_.backward(context, gradient, record.unnormed_output);
     const Tensor attended_gradient = rows_.backward(
         batch,
         output_.input_gradient(context, record.output_gradient, rows_.forward(batch, batch.dropout_keys)));
     record.qkv_gradient =
         ops::attention_backward(context.backend, attended_gradient, record.qkv,
                                 {record.attended, record.log_sum_exp}, heads_, batch.layout, window_);
+    scale_queries(batch, record.qkv_gradient);
     if (qk_norm_) {
       ops::qk_norm_rope_backward(context.backend, record.qkv_gradient, record.qk_unnormed, heads_,
                                  qk_norm_->fetch(context), rotation(batch),
@@ -125,7 +131,15 @@ class Attention final : public Block {
 
  private:
   int64_t normed_width() const { return qk_norm_ ? heads_.query_width() + heads_.key_width() : 0; }
-  Tensor rotation(const Batch& batch) const { return rope_ ? batch.rotations[*rope_] : Tensor(); }
+  Tensor rotation(const Batch& batch) const {
+    return rope_ ? batch.rotations[*rope_].cosines_and_sines : Tensor();
+  }
+
+  /// In place. The backward pass is the same.
+  void scale_queries(const Batch& batch, const Tensor& qkv) const {
+    const Tensor scale = rope_ ? batch.rotations[*rope_].query_scale : Tensor();
+    if (scale.defined()) qkv.narrow(1, 0, heads_.query_width()).mul_(scale);
+  }
 
   /// Applies any query and key norms and RoPE to the record's `qkv` in place, and writes to the cache if
   /// there are `slots`.
@@ -138,22 +152,22 @@ class Attention final : public Block {
     } else {
       ops::rope_and_store(context.backend, record.qkv, heads_, rotation(context.batch), cache, slots);
     }
+    scale_queries(context.batch, record.qkv);
   }
 
   /// Finishes the record's `qkv`, stores the keys and values if there is a cache, and attends.
   ops::AttentionOutput attend(const BlockContext& context, AttentionRecord& record) const {
     const Batch& batch = context.batch;
     const Tensor& qkv = record.qkv;
-    const std::optional<Paging>& paging = batch.paging;
-    if (paging && paging->table) {
-      norm_rope_and_store(context, record, paging->cache[block_], paging->slots);
-      return ops::paged_attention(context.backend, qkv, heads_, paging->cache[block_], *paging->table,
-                                  window_);
+    const LayerPaging paging = batch.paging ? batch.paging->of(block_) : LayerPaging();
+    if (paging.table) {
+      norm_rope_and_store(context, record, paging.cache, paging.slots);
+      return ops::paged_attention(context.backend, qkv, heads_, paging.cache, *paging.table, window_);
     }
     norm_rope_and_store(context, record);
-    if (paging) {
-      ops::rope_and_store(context.backend, qkv.index_select(0, paging->rows), heads_, /*rotation=*/{},
-                          paging->cache[block_], paging->slots);
+    if (batch.paging) {
+      ops::rope_and_store(context.backend, qkv.index_select(0, batch.paging->rows), heads_, /*rotation=*/{},
+                          paging.cache, paging.slots);
     }
     return ops::attention(context.backend, qkv, heads_, batch.layout, window_);
   }
@@ -167,6 +181,7 @@ class Attention final : public Block {
   Norm norm_;
   Linear qkv_;
   Linear output_;
+  BranchOutput branch_;
 };
 
 }  // namespace

@@ -9,12 +9,33 @@
 
 namespace burnish {
 
-/// Where generation stores a batch's keys and values. Index tensors are int64.
+/// One layer's part of a `Paging`.
+struct LayerPaging {
+  ops::LayerCache cache;
+  Tensor slots;
+  std::optional<ops::PageTable> table;
+};
+
+/// Where generation stores a batch's keys and values, for each of the model's `CacheGroups`. Index tensors
+/// are int64.
 struct Paging {
   std::vector<ops::LayerCache> cache;  ///< For each block, or for each of a module's attention calls.
-  Tensor slots;                        ///< [stored]: each entry's position in the cache.
+  Tensor slots;                        ///< [groups, stored]: each entry's position in the cache.
   Tensor rows;  ///< [stored]: in a prefill, the token for each slot. A shared token has several slots.
-  std::optional<ops::PageTable> table;  ///< Present in a decode step, which stores one entry for each row.
+  /// Present in a decode step, which stores one entry for each row. Its pages are [groups, rows, max pages].
+  std::optional<ops::PageTable> table;
+
+  LayerPaging of(size_t layer) const {
+    LayerPaging part{cache.at(layer), slots[cache[layer].group], table};
+    if (part.table) part.table->pages = part.table->pages[part.cache.group];
+    return part;
+  }
+};
+
+/// One RoPE's values for a batch's tokens, in float32.
+struct Rotation {
+  Tensor cosines_and_sines;  ///< [tokens, width]
+  Tensor query_scale;        ///< [tokens, 1], or absent.
 };
 
 /// One sequence of a batch, on the host.
@@ -40,10 +61,10 @@ struct ModuleBatch {
 
 /// The tokens of one forward pass, packed with no padding, and how they attend to each other.
 struct Batch {
-  Tensor tokens;                  ///< [tokens] int64
-  Tensor positions;               ///< [tokens] int64
-  std::vector<Tensor> rotations;  ///< For each of the config's RoPEs, the cosines and sines [tokens, width].
-  ops::Layout layout;             ///< Unused in a decode step.
+  Tensor tokens;                    ///< [tokens] int64
+  Tensor positions;                 ///< [tokens] int64
+  std::vector<Rotation> rotations;  ///< For each of the config's RoPEs.
+  ops::Layout layout;               ///< Unused in a decode step.
   Tensor output_rows;   ///< [outputs] int64: the tokens whose final hidden state is wanted. Absent: all.
   Tensor dropout_keys;  ///< [tokens] int64. Absent: no dropout.
   Tensor tape_rows;     ///< [tokens] int64: the tape's row for each token, if a tape is used.

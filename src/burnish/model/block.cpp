@@ -8,6 +8,8 @@ BlockSizes& BlockSizes::operator+=(const BlockSizes& next) {
   if (input_bytes == 0) input_bytes = next.input_bytes;
   record_bytes += next.record_bytes;
   cache_bytes += next.cache_bytes;
+  if (next.cache_bytes > 0)
+    std::tie(cache_window, cache_shape) = std::tie(next.cache_window, next.cache_shape);
   base_flops += next.base_flops;
   recompute_flops = forward_flops + next.recompute_flops;
   forward_flops += next.forward_flops;

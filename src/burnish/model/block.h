@@ -40,6 +40,8 @@ struct BlockSizes {
   int64_t input_bytes = 0;
   int64_t record_bytes = 0;  ///< Including the input.
   int64_t cache_bytes = 0;
+  int64_t cache_window = 0;              ///< How many of the latest tokens the cache must hold, or 0 for all.
+  std::array<int64_t, 2> cache_shape{};  ///< Its heads and their width.
 
   // These count matrix products with weights, and leave out attention's own.
   int64_t base_flops = 0;     ///< Of a forward pass without LoRA adapters.

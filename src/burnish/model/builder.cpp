@@ -103,10 +103,13 @@ Linear BlockBuilder::linear(const LinearSpec& spec) {
   return linear;
 }
 
-Norm BlockBuilder::norm(const NormSpec& spec, int64_t width) {
-  return {.weight = weights_.add(block_, {parameter(spec.module, ".weight", Role::norm_weight, width)}),
-          .bias = spec.is_layer_norm ? bias(spec.module, width) : Handle(),
-          .epsilon = spec.epsilon};
+Norm BlockBuilder::norm(const std::optional<NormSpec>& spec, int64_t width) {
+  if (!spec) return {};
+  const Role role = spec->weight_offset == 0 ? Role::norm_weight : Role::bias;  // The gain starts at 1.
+  return {.weight = weights_.add(block_, {parameter(spec->module, ".weight", role, width)}),
+          .bias = spec->is_layer_norm ? bias(spec->module, width) : Handle(),
+          .epsilon = spec->epsilon,
+          .weight_offset = spec->weight_offset};
 }
 
 Handle BlockBuilder::table(const std::string& module, Role role, int64_t rows) {

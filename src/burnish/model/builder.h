@@ -22,7 +22,13 @@ class BlockBuilder {
   int64_t compute_bytes() const { return static_cast<int64_t>(c10::elementSize(weights_.dtype())); }
 
   Linear linear(const LinearSpec& spec);
-  Norm norm(const NormSpec& spec, int64_t width);
+  Norm norm(const std::optional<NormSpec>& spec, int64_t width);
+  BranchOutput branch(const BranchSpec& spec) { return {norm(spec.norm, config_.hidden), spec.multiplier}; }
+
+  /// What the branch's end saves for each token.
+  int64_t record_bytes(const BranchOutput& branch) const {
+    return branch.norm.weight ? config_.hidden * compute_bytes() : 0;
+  }
 
   /// An embedding or a head: [rows, hidden], with no adapter.
   Handle table(const std::string& module, Role role, int64_t rows);

@@ -14,6 +14,12 @@ int64_t read_size(const Json& json, const char* name, int64_t fallback) {
   return size;
 }
 
+float read_positive(const Json& json, const char* name, float fallback) {
+  const auto value = key_or<std::optional<float>>(json, name, {});
+  require(value.value_or(1) > 0, "The model's {} must be positive.", name);
+  return value.value_or(fallback);
+}
+
 void require_flag(const Json& json, const char* name, bool implemented) {
   require(key_or(json, name, implemented) == implemented,
           "The model's config sets {} to {}, which Burnish does not implement.", name, !implemented);
@@ -43,10 +49,56 @@ int64_t read_sliding_window(const Json& json) {
   return json.contains("sliding_window") ? key_or<int64_t>(json, "sliding_window", 0) : 4096;
 }
 
+std::vector<bool> read_sliding_layers(const Json& json,
+                                      const std::function<bool(int64_t layer)>& by_default) {
+  const int64_t layers = read_size(json, "num_hidden_layers");
+  const auto types = key_or<std::vector<std::string>>(json, "layer_types", {});
+  require(types.empty() || std::ssize(types) == layers,
+          "The model's config has {} layer_types for {} layers.", types.size(), layers);
+  for (const std::string& type : types)
+    require_one_of("One of the model's layer_types", type, {"full_attention", "sliding_attention"});
+  std::vector<bool> slides(layers);
+  for (int64_t layer = 0; layer < layers; ++layer)
+    slides[layer] = types.empty() ? by_default(layer) : types[layer] == "sliding_attention";
+  return slides;
+}
+
+void set_sliding_windows(ModelConfig& config, const std::vector<bool>& slides, int64_t window) {
+  for (size_t layer = 0; layer < slides.size(); ++layer) {
+    require(!slides[layer] || window > 0,
+            "The model's layer_types has sliding_attention, which needs a sliding_window and, if the family "
+            "has it, use_sliding_window.");
+    std::get<AttentionSpec>(config.layers[layer].mixer).sliding_window = slides[layer] ? window : 0;
+  }
+}
+
+void set_shared_window(ModelConfig& config, const Json& json, int64_t window) {
+  require(key_or<std::vector<std::string>>(json, "layer_types", {}).empty(),
+          "The model's config sets layer_types, which Burnish does not implement for {}.",
+          key_or<std::string>(json, "model_type", ""));
+  set_sliding_windows(config, std::vector<bool>(config.layers.size(), window > 0), window);
+}
+
+int64_t ModelConfig::long_rope_threshold() const {
+  return ropes.empty() || ropes.front().long_frequencies.empty() ? 0 : ropes.front().original_positions;
+}
+
 ModelConfig parse_config(const Json& json) {
   const std::map<std::string, ModelConfig (*)(const Json&)> families{
-      {"gpt2", gpt2_config},   {"llama", llama_config}, {"mistral", mistral_config},
-      {"qwen2", qwen2_config}, {"qwen3", qwen3_config},
+      {"gemma3_text", gemma3_config},
+      {"gpt2", gpt2_config},
+      {"granite", granite_config},
+      {"granitemoehybrid", granite_hybrid_config},
+      {"llama", llama_config},
+      {"ministral", ministral_config},
+      {"ministral3", ministral3_config},
+      {"mistral", mistral_config},
+      {"olmo2", olmo2_config},
+      {"olmo3", olmo3_config},
+      {"phi3", phi3_config},
+      {"qwen2", qwen2_config},
+      {"qwen3", qwen3_config},
+      {"smollm3", smollm3_config},
   };
   const auto type = key_or<std::string>(json, "model_type", "");
   std::vector<std::string_view> names;

@@ -18,7 +18,9 @@ struct EmbeddingRecord final : Record {
 
 Embedding::Embedding(const ModelConfig& config, BlockBuilder builder)
     : tokens_(builder.table(config.token_embedding, Role::embedding, config.vocabulary)),
-      padding_idx_(config.padding_idx) {
+      padding_idx_(config.padding_idx),
+      scale_(config.embedding_scale) {
+  if (config.rounds_embedding_scale && builder.compute_bytes() < float_bytes) scale_ = c10::BFloat16(scale_);
   if (config.learned_positions > 0) {
     positions_ = builder.table(config.position_embedding, Role::matrix, config.learned_positions);
   }
@@ -30,8 +32,9 @@ std::unique_ptr<Record> Embedding::make_record() const {
 
 Hidden Embedding::forward(const BlockContext& context, const Hidden& /*input*/, Record& /*record*/) const {
   const Batch& batch = context.batch;
+  const Tensor embedded = context.weights.compute(tokens_).index_select(0, batch.tokens).to(at::kFloat);
   return {
-      .residual = context.weights.compute(tokens_).index_select(0, batch.tokens).to(at::kFloat),
+      .residual = scale_ == 1 ? embedded : embedded.mul_(scale_),
       .delta = positions_ ? context.weights.compute(positions_).index_select(0, batch.positions) : Tensor()};
 }
 
@@ -48,7 +51,7 @@ void Embedding::weight_gradient(const BlockContext& context, const Record& saved
     ops::add_rows(sum, batch.positions, record.output_gradient);
   }
   if (const Tensor sum = context.weights.gradient(tokens_); sum.defined()) {
-    Tensor gradient = record.output_gradient;
+    Tensor gradient = scale_ == 1 ? record.output_gradient : record.output_gradient * scale_;
     if (padding_idx_) gradient = gradient.masked_fill((batch.tokens == *padding_idx_).unsqueeze(1), 0);
     ops::add_rows(sum, batch.tokens, gradient);
   }

@@ -20,6 +20,7 @@ class Embedding final : public Block {
   Handle tokens_;
   Handle positions_;
   std::optional<int64_t> padding_idx_;
+  float scale_;
 };
 
 }  // namespace burnish

@@ -15,7 +15,10 @@ struct HeadsRecord final : Record {
 }  // namespace
 
 Heads::Heads(const ModelConfig& config, const ModelOptions& options, Handle embedding, BlockBuilder builder)
-    : is_classifier_(options.head == "scores"), norm_(builder.norm(config.final_norm, config.hidden)) {
+    : is_classifier_(options.head == "scores"),
+      norm_(builder.norm(config.final_norm, config.hidden)),
+      logit_scale_(config.logit_scale),
+      logit_cap_(config.logit_cap) {
   if (is_classifier_) {
     values_ = builder.table(score_head_name, Role::score_head, options.num_labels);
     return;
@@ -63,8 +66,8 @@ ops::HeadInputs Heads::language(const BlockContext& context, const Tensor& state
   return {.hidden = state,
           .weight = context.weights.compute(language_),
           .bias = context.weights.compute(language_bias_),
-          .scale = module_ ? module_->traits.logit_scale : 1,
-          .cap = module_ ? module_->traits.logit_cap : 0};
+          .scale = module_ ? module_->traits.logit_scale : logit_scale_,
+          .cap = module_ ? module_->traits.logit_cap : logit_cap_};
 }
 
 ops::HeadBackward Heads::language_backward(const BlockContext& context, const ops::HeadInputs& inputs,

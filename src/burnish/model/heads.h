@@ -50,6 +50,8 @@ class Heads final : public Block {
   std::shared_ptr<const Module> module_;
   bool is_classifier_;
   Norm norm_;
+  float logit_scale_ = 1;
+  float logit_cap_ = 0;
   Handle language_;
   Handle language_bias_;
   Handle values_;

@@ -1,5 +1,8 @@
 #include "burnish/model/model.h"
 
+#include <map>
+#include <set>
+
 #include "burnish/core/device.h"
 #include "burnish/model/embedding.h"
 #include "burnish/model/layer.h"
@@ -63,9 +66,12 @@ Model::Model(ModelConfig config, ModelOptions options)
             "LoRA's target_modules, {}, name no linear module of this model. It has {}, among others.",
             options_.lora->target_modules, linear->name.substr(0, linear->name.rfind('.')));
   }
+  std::vector<BlockSizes> sizes(blocks_.size());
+  std::ranges::transform(blocks_, sizes.begin(), [](const auto& one) { return one->sizes(); });
+  cache_groups_ = group_caches(sizes);
   stages_ = assign_stages(options_.partition.stages, layer_count(), head_cost());
   weights_.allocate(stages_, has_tied_head(), options_.optimizer_bytes_per_parameter);
-  for (const std::vector<float>& rope : config_.ropes) rope_frequencies_.push_back(to_tensor(rope, device()));
+  for (const RopeSpec& rope : config_.ropes) ropes_.emplace_back(rope, device());
 }
 
 Model::Model(std::shared_ptr<Module> module, const ModuleSpec& spec, ModelOptions options)
@@ -110,23 +116,32 @@ double Model::head_cost() const {
   return static_cast<double>(heads().sizes().base_flops) / static_cast<double>(max_layer_sizes_.base_flops);
 }
 
-int64_t Model::cache_bytes() const {
+int64_t Model::page_bytes() const {
+  if (module_) return block(0).sizes().cache_bytes * ops::page_tokens;
   const StageLayout& layout = options_.partition.stages;
   std::vector<int64_t> by_rank(layout.ranks);
+  std::set<std::pair<int64_t, int64_t>> counted;
   for (int64_t stage = 0; stage < layout.count(); ++stage) {
+    const int64_t rank = layout.rank_of(stage);
     for (int64_t index = stages_[stage].first; index < stages_[stage].end; ++index) {
-      by_rank[layout.rank_of(stage)] += block(index).sizes().cache_bytes;
+      if (counted.emplace(rank, cache_groups_.places[index].buffer).second)
+        by_rank[rank] += block(index).sizes().cache_bytes;
     }
   }
-  return *std::max_element(by_rank.begin(), by_rank.end());
+  return std::ranges::max(by_rank) * ops::page_tokens;
 }
 
 std::vector<ops::LayerCache> Model::make_cache(int64_t pages) const {
   if (module_)
     return make_caches(module_->traits.attention, pages, at::device(device()).dtype(weights_.dtype()));
   std::vector<ops::LayerCache> cache(block_count());
+  std::map<int64_t, ops::LayerCache> buffers;
   for (int64_t index = 0; index < block_count(); ++index) {
-    if (owns(index)) cache[index] = block(index).make_cache(weights_, pages);
+    if (!owns(index)) continue;
+    const CacheGroups::Place place = cache_groups_.places[index];
+    if (!buffers.contains(place.buffer)) buffers[place.buffer] = block(index).make_cache(weights_, pages);
+    cache[index] = buffers[place.buffer];
+    cache[index].group = place.group;
   }
   return cache;
 }
@@ -137,12 +152,10 @@ int64_t Model::output_rows(int64_t block, const Batch& batch) const {
       .numel();
 }
 
-std::vector<Tensor> Model::rotations(const Tensor& positions) const {
-  std::vector<Tensor> rotations;
-  for (const Tensor& frequencies : rope_frequencies_) {
-    const Tensor angles = positions.unsqueeze(1) * frequencies;
-    rotations.push_back(at::cat({angles.cos(), angles.sin()}, 1));
-  }
+std::vector<Rotation> Model::rotations(const Tensor& positions, const Tensor& is_long) const {
+  std::vector<Rotation> rotations;
+  rotations.reserve(ropes_.size());
+  for (const RotaryEmbedding& rope : ropes_) rotations.push_back(rope.rotation(positions, is_long));
   return rotations;
 }
 

@@ -3,7 +3,9 @@
 #include <memory>
 #include <vector>
 
+#include "burnish/model/cache_groups.h"
 #include "burnish/model/heads.h"
+#include "burnish/model/rope.h"
 
 namespace burnish {
 
@@ -59,8 +61,14 @@ class Model {
     return module_ ? module_->traits.layer_sizes : max_layer_sizes_;
   }
 
-  /// The cache's bytes for each token, on the pipeline rank that needs most.
-  int64_t cache_bytes() const;
+  /// The bytes of one page of the cache, on the pipeline rank that needs most.
+  int64_t page_bytes() const;
+
+  /// The cache's bytes for each token that is within all windows.
+  int64_t cache_bytes() const { return page_bytes() / ops::page_tokens * std::ssize(cache_windows()); }
+
+  /// The window of each of the cache's groups.
+  const std::vector<int64_t>& cache_windows() const { return cache_groups_.windows; }
 
   /// Allocates an uninitialised cache for each of this rank's blocks.
   std::vector<ops::LayerCache> make_cache(int64_t pages) const;
@@ -73,8 +81,8 @@ class Model {
   bool has_added_tokens() const { return has_added_tokens_; }
   bool has_dropout() const { return options_.lora && options_.lora->lora_dropout > 0; }
 
-  /// Computes a batch's `rotations` from its positions.
-  std::vector<Tensor> rotations(const Tensor& positions) const;
+  /// Computes a batch's `rotations`. The arguments are those of `RotaryEmbedding::rotation`.
+  std::vector<Rotation> rotations(const Tensor& positions, const Tensor& is_long = {}) const;
 
   /// Exact host copies of frozen weights that the compute dtype rounds, so that saving gives them back.
   std::map<std::string, Tensor> unrounded_weights;
@@ -89,7 +97,8 @@ class Model {
   std::vector<std::shared_ptr<const Block>> blocks_;
   std::vector<Range> stages_;
   BlockSizes max_layer_sizes_;
-  std::vector<Tensor> rope_frequencies_;
+  CacheGroups cache_groups_;
+  std::vector<RotaryEmbedding> ropes_;
 };
 
 }  // namespace burnish

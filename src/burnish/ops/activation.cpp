@@ -9,6 +9,11 @@ namespace {
 Tensor activation_gradient(Activation activation, const Tensor& grad_output, const Tensor& values) {
   if (activation == Activation::gelu_tanh) return at::gelu_backward(grad_output, values, "tanh");
   const auto halves = values.chunk(2, 1);
+  if (activation == Activation::geglu) {
+    return at::cat({at::gelu_backward(grad_output * halves[1], halves[0], "tanh"),
+                    grad_output * at::gelu(halves[0], "tanh")},
+                   1);
+  }
   const Tensor sigmoid = halves[0].sigmoid();
   const Tensor silu = halves[0] * sigmoid;
   const Tensor slope = sigmoid + silu * (1 - sigmoid);
@@ -21,7 +26,8 @@ Tensor activate(Activation activation, const Tensor& input) {
   const Tensor values = input.to(at::kFloat);
   if (activation == Activation::gelu_tanh) return at::gelu(values, "tanh").to(input.scalar_type());
   const auto halves = values.chunk(2, 1);
-  return (at::silu(halves[0]) * halves[1]).to(input.scalar_type());
+  const Tensor gate = activation == Activation::geglu ? at::gelu(halves[0], "tanh") : at::silu(halves[0]);
+  return (gate * halves[1]).to(input.scalar_type());
 }
 
 Tensor activate_backward(Activation activation, const Tensor& output_gradient, const Tensor& input,
@@ -38,7 +44,7 @@ namespace {
 
 /// Checks the input, and returns the output's width.
 int64_t check_activation(Activation activation, const Tensor& input) {
-  const int64_t parts = activation == Activation::swiglu ? 2 : 1;
+  const int64_t parts = is_gated(activation) ? 2 : 1;
   const int64_t width = input.size(1) / parts;
   check_tensor("An activation's input", input, {input.size(0), parts * width},
                compute_dtype("An activation's input", input));

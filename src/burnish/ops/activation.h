@@ -7,8 +7,13 @@ namespace burnish::ops {
 
 enum class Activation {
   swiglu,     ///< Maps [tokens, 2 * width], gate then up, to silu(gate) * up [tokens, width].
+  geglu,      ///< The same, with the tanh form of GELU in place of SiLU.
   gelu_tanh,  ///< Maps [tokens, width] to [tokens, width].
 };
+
+constexpr bool is_gated(Activation activation) {
+  return activation != Activation::gelu_tanh;
+}
 
 /// Applies the MLP's activation function. All tensors are in the compute dtype.
 Tensor activate(Backend backend, Activation activation, const Tensor& input);

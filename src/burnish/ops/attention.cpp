@@ -30,11 +30,11 @@ void add_to_sequence(const Tensor& tensor, const Layout& layout, const Segment& 
 
 /// Returns the scaled scores [heads.num_kv_heads, group, segment's tokens, sequence's tokens], with -inf for
 /// masked keys.
-Tensor masked_scores(const Tensor& queries, const Tensor& keys, int64_t window) {
+Tensor masked_scores(const Tensor& queries, const Tensor& keys, AttentionShape heads, int64_t window) {
   const Tensor positions = at::arange(keys.size(2), keys.options().dtype(at::kLong));
   const Tensor distance = positions.slice(0, -queries.size(2)).unsqueeze(1) - positions;
   const Tensor masked = window > 0 ? (distance < 0) | (distance >= window) : distance < 0;
-  return (queries.matmul(keys.mT()) / std::sqrt(keys.size(3))).masked_fill_(masked, -INFINITY);
+  return (queries.matmul(keys.mT()) * heads.score_scale()).masked_fill_(masked, -INFINITY);
 }
 
 }  // namespace
@@ -45,8 +45,8 @@ AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout&
   const Tensor output = by_head(attended.output, heads, heads.head_dim);
   const Tensor log_sum_exp = by_head(attended.log_sum_exp, heads, 1);
   for (const Segment& segment : layout.segments) {
-    const Tensor scores =
-        masked_scores(tokens_of(inputs.queries, segment), sequence_of(inputs.keys, layout, segment), window);
+    const Tensor scores = masked_scores(tokens_of(inputs.queries, segment),
+                                        sequence_of(inputs.keys, layout, segment), heads, window);
     tokens_of(output, segment).copy_(scores.softmax(3).matmul(sequence_of(inputs.values, layout, segment)));
     tokens_of(log_sum_exp, segment).copy_(scores.logsumexp(3, true));
   }
@@ -64,10 +64,9 @@ Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv,
     const Tensor queries = tokens_of(inputs.queries, segment);
     const Tensor keys = sequence_of(inputs.keys, layout, segment);
     const Tensor grad_output = tokens_of(all_grad_output, segment);
-    const Tensor probs = masked_scores(queries, keys, window).softmax(3);
+    const Tensor probs = masked_scores(queries, keys, heads, window).softmax(3);
     const Tensor grad_probs = grad_output.matmul(sequence_of(inputs.values, layout, segment).mT());
-    const Tensor grad_scores =
-        probs * (grad_probs - (probs * grad_probs).sum(3, true)) / std::sqrt(heads.head_dim);
+    const Tensor grad_scores = probs * (grad_probs - (probs * grad_probs).sum(3, true)) * heads.score_scale();
     tokens_of(gradients.queries, segment).copy_(grad_scores.matmul(keys));
     add_to_sequence(gradients.keys, layout, segment, grad_scores.mT().matmul(queries).sum(1, true));
     add_to_sequence(gradients.values, layout, segment, probs.mT().matmul(grad_output).sum(1, true));

@@ -37,7 +37,7 @@ struct AttentionOutput {
   Tensor log_sum_exp;  ///< [tokens, heads.num_heads] float32, of the scaled scores.
 };
 
-/// Causal attention, with scores scaled by 1 / sqrt(heads.head_dim). With `window` > 0, a token at position p
+/// Causal attention, with scores scaled by heads.score_scale(). With `window` > 0, a token at position p
 /// sees only positions above p - window. The fused back ends need memory linear in the tokens.
 AttentionOutput attention(Backend backend, const Tensor& qkv, AttentionShape heads, const Layout& layout,
                           int64_t window);

@@ -29,6 +29,12 @@ void check_qkv(const Tensor& qkv, AttentionShape heads) {
   check_tensor("qkv", qkv, {qkv.size(0), heads.qkv_width()}, compute_dtype("qkv", qkv));
 }
 
+void check_rotation(const Tensor& rotation, int64_t tokens, AttentionShape heads) {
+  if (!rotation.defined()) return;
+  const int64_t width = std::min(rotation.size(-1) / 2 * 2, heads.head_dim);
+  check_tensor("The rotation", rotation, {tokens, width}, at::kFloat);
+}
+
 void check_cache(const LayerCache& cache, AttentionShape heads, at::ScalarType dtype) {
   check_tensor("The key cache", cache.keys,
                {cache.keys.size(0), heads.num_kv_heads, page_tokens, heads.head_dim}, dtype);

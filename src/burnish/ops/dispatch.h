@@ -31,6 +31,7 @@ void check_optional_tensor(std::string_view name, const Tensor& tensor, at::IntA
 /// Checks that the head counts are valid and that `qkv` is [tokens, heads.qkv_width()].
 void check_qkv(const Tensor& qkv, AttentionShape heads);
 
+void check_rotation(const Tensor& rotation, int64_t tokens, AttentionShape heads);
 void check_cache(const LayerCache& cache, AttentionShape heads, at::ScalarType dtype);
 
 }  // namespace burnish::ops

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 namespace burnish::ops {
@@ -10,7 +11,9 @@ struct AttentionShape {
   int64_t num_heads = 0;
   int64_t num_kv_heads = 0;
   int64_t head_dim = 0;  ///< It must be even.
+  double scale = 0;      ///< Multiplies the scores. 0 means 1 / sqrt(head_dim).
 
+  double score_scale() const { return scale != 0 ? scale : 1 / std::sqrt(head_dim); }
   int64_t query_width() const { return num_heads * head_dim; }
   int64_t key_width() const { return num_kv_heads * head_dim; }
   int64_t qkv_width() const { return query_width() + 2 * key_width(); }

@@ -17,11 +17,15 @@ Standardised standardise(const Tensor& sum, const Norm& norm) {
   return {centred * scale, scale};
 }
 
+Tensor gain(const Norm& norm) {
+  return norm.weight.to(at::kFloat) + norm.weight_offset;
+}
+
 }  // namespace
 
 NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm) {
   const Tensor sum = delta.defined() ? residual + delta : residual;
-  const Tensor normed = standardise(sum, norm).values * norm.weight;
+  const Tensor normed = standardise(sum, norm).values * gain(norm);
   if (norm.bias.defined()) normed.add_(norm.bias);
   return {sum, normed.to(norm.weight.scalar_type())};
 }
@@ -33,7 +37,7 @@ Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradie
   if (gradients.weight.defined()) gradients.weight.add_((grad_output * values).sum(0));
   if (gradients.bias.defined()) gradients.bias.add_(grad_output.sum(0));
 
-  const Tensor weighted = grad_output * norm.weight;
+  const Tensor weighted = grad_output * gain(norm);
   const Tensor result = weighted - values * (weighted * values).mean(1, true);
   if (norm.bias.defined()) result.sub_(weighted.mean(1, true));
   return sum_gradient.defined() ? result * scale + sum_gradient : result * scale;

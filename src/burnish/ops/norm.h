@@ -10,6 +10,7 @@ struct Norm {
   Tensor weight;
   Tensor bias;
   float epsilon = 0;
+  float weight_offset = 0;  ///< Added to the weight in float32, since Gemma stores its gains minus 1.
 };
 
 struct NormOutput {

@@ -38,9 +38,8 @@ AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const L
       qkv.narrow(1, 0, heads.query_width())
           .view({qkv.size(0), heads.num_kv_heads, heads.num_heads / heads.num_kv_heads, heads.head_dim})
           .to(at::kFloat);
-  const Tensor scores =
-      (queries.matmul(gather_pages(cache.keys, table, masked).mT()) / std::sqrt(heads.head_dim))
-          .masked_fill_(masked.unsqueeze(2), -INFINITY);
+  const Tensor scores = (queries.matmul(gather_pages(cache.keys, table, masked).mT()) * heads.score_scale())
+                            .masked_fill_(masked.unsqueeze(2), -INFINITY);
   const Tensor output = scores.softmax(3).matmul(gather_pages(cache.values, table, masked));
   return {output.flatten(1).to(qkv.scalar_type()), scores.logsumexp(3).flatten(1)};
 }

@@ -8,7 +8,9 @@
 
 namespace burnish::ops {
 
-/// RMSNorm of each query head and of each key head. The weights are [heads.head_dim], and there is no bias.
+/// RMSNorm of the queries and of the keys, with no bias. Weights of [heads.head_dim] normalise each head.
+/// Weights of [heads.query_width()] and [heads.key_width()] normalise across all heads, as in OLMo, which is
+/// not fused with RoPE.
 struct QkNorm {
   Norm query;
   Norm key;
@@ -19,7 +21,7 @@ struct QkNorm {
 Tensor qk_norm_rope_and_store(Backend backend, const Tensor& qkv, AttentionShape heads, const QkNorm& norm,
                               const Tensor& rotation, const LayerCache& cache = {}, const Tensor& slots = {});
 
-/// Optional float32 buffers [heads.head_dim], into which the weights' gradients accumulate.
+/// Optional float32 buffers in the weights' shapes, into which their gradients accumulate.
 struct QkNormGradients {
   Tensor query;
   Tensor key;

@@ -9,7 +9,8 @@ namespace {
 /// Rotates the queries and keys. `direction` is 1 for the forward pass and -1 for the inverse rotation.
 void apply_rope(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, float direction) {
   const Tensor rotated = qkv.narrow(1, 0, heads.query_width() + heads.key_width())
-                             .view({qkv.size(0), heads.num_heads + heads.num_kv_heads, heads.head_dim});
+                             .view({qkv.size(0), heads.num_heads + heads.num_kv_heads, heads.head_dim})
+                             .narrow(2, 0, rotation.size(1));
   const auto halves = rotated.to(at::kFloat).chunk(2, 2);
   const auto angles = rotation.unsqueeze(1).chunk(2, 2);
   const Tensor& cosines = angles[0];
@@ -43,7 +44,7 @@ void rope_backward(const Tensor& qkv_gradient, AttentionShape heads, const Tenso
 void rope_and_store(Backend backend, const Tensor& qkv, AttentionShape heads, const Tensor& rotation,
                     const LayerCache& cache, const Tensor& slots) {
   check_qkv(qkv, heads);
-  check_optional_tensor("The rotation", rotation, {qkv.size(0), heads.head_dim}, at::kFloat);
+  check_rotation(rotation, qkv.size(0), heads);
   check_optional_tensor("The cache slots", slots, {qkv.size(0)}, at::kLong);
   if (slots.defined()) check_cache(cache, heads, qkv.scalar_type());
   if (!rotation.defined() && !slots.defined()) return;
@@ -55,7 +56,7 @@ void rope_backward(Backend backend, const Tensor& qkv_gradient, AttentionShape h
                    const Tensor& rotation) {
   if (!rotation.defined()) return;
   check_qkv(qkv_gradient, heads);
-  check_tensor("The rotation", rotation, {qkv_gradient.size(0), heads.head_dim}, at::kFloat);
+  check_rotation(rotation, qkv_gradient.size(0), heads);
   dispatch(backend, plain::rope_backward, cpu::rope_backward, cuda::rope_backward)(qkv_gradient, heads,
                                                                                    rotation);
 }

@@ -11,13 +11,15 @@ namespace burnish::ops {
 struct LayerCache {
   Tensor keys;
   Tensor values;
+  int64_t group = 0;  ///< Which of a batch's page tables indexes it. The operators do not read this.
 };
 
 /// Applies RoPE to the queries and keys of `qkv` in place, then writes the keys and values to the KV cache.
 ///
-/// `rotation` [tokens, heads.head_dim] float32 holds each token's width / 2 cosines, then its sines. Element
-/// i of a head pairs with element i + width / 2. If it is undefined, RoPE is skipped. `slots` [tokens] int64
-/// holds page * page_tokens + offset, like vLLM's slot mapping. If it is undefined, the cache is not written.
+/// `rotation` [tokens, width] float32 holds each token's width / 2 cosines, then its sines. It turns a head's
+/// first `width` elements, of which element i pairs with element i + width / 2. If it is undefined, RoPE is
+/// skipped. `slots` [tokens] int64 holds page * page_tokens + offset, like vLLM's slot mapping. If it is
+/// undefined, the cache is not written.
 void rope_and_store(Backend backend, const Tensor& qkv, AttentionShape heads, const Tensor& rotation,
                     const LayerCache& cache = {}, const Tensor& slots = {});
 

@@ -51,9 +51,10 @@ Results try_lora_expand(const RandomInputs& trial) {
   return results;
 }
 
-template <bool has_bias>
+template <bool has_bias, int weight_offset = 0>
 Results try_norm(const RandomInputs& trial) {
-  const Norm norm{trial.values({trial.width}), has_bias ? trial.values({trial.width}) : Tensor(), 1e-5F};
+  const Norm norm{trial.values({trial.width}), has_bias ? trial.values({trial.width}) : Tensor(), 1e-5F,
+                  weight_offset};
   const Tensor residual = trial.floats({trial.tokens, trial.width}) + 1;
   const Tensor output_gradient = trial.values(residual.sizes());
   const NormOutput added = add_norm(trial.backend, residual, trial.values(residual.sizes()), norm);
@@ -84,13 +85,16 @@ LayerCache random_cache(const RandomInputs& trial, int64_t pages) {
   return {trial.values(shape), trial.values(shape)};
 }
 
-Tensor random_rotation(const RandomInputs& trial) {
-  const Tensor angles = trial.floats({trial.tokens, trial.heads.head_dim / 2});
+/// A partial rotation turns about two thirds of each head.
+Tensor random_rotation(const RandomInputs& trial, bool is_partial) {
+  const int64_t pairs = trial.heads.head_dim / 2;
+  const Tensor angles = trial.floats({trial.tokens, is_partial ? pairs - pairs / 3 : pairs});
   return at::cat({angles.cos(), angles.sin()}, 1);
 }
 
+template <bool is_partial>
 Results try_rope(const RandomInputs& trial) {
-  const Tensor rotation = random_rotation(trial);
+  const Tensor rotation = random_rotation(trial, is_partial);
   const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
   const Tensor gradient = trial.values(qkv.sizes());
   const int64_t pages = trial.tokens / page_tokens + 2;
@@ -104,8 +108,9 @@ Results try_rope(const RandomInputs& trial) {
 
 Results try_qk_norm(const RandomInputs& trial) {
   const AttentionShape heads = trial.heads;
-  const Tensor rotation = random_rotation(trial);
-  const QkNorm norm{{trial.values({heads.head_dim}), {}, 1e-5F}, {trial.values({heads.head_dim}), {}, 0.1F}};
+  const Tensor rotation = random_rotation(trial, /*is_partial=*/false);
+  const QkNorm norm{{trial.values({heads.head_dim}), {}, 1e-5F},
+                    {trial.values({heads.head_dim}), {}, 0.1F, /*weight_offset=*/1}};
   const Tensor qkv = trial.values({trial.tokens, heads.qkv_width()});
   const int64_t pages = trial.tokens / page_tokens + 2;
   const LayerCache cache = random_cache(trial, pages);
@@ -130,16 +135,22 @@ std::vector<Segment> branching_segments(int64_t tokens) {
           {6 * unit, unit, 0, unit},  {7 * unit, tokens - 7 * unit, -1, 0}};
 }
 
+AttentionShape with_other_scale(AttentionShape heads) {
+  heads.scale = 0.7 * heads.score_scale();
+  return heads;
+}
+
 Results try_attention(const RandomInputs& trial) {
   const Layout layout = make_layout(trial.backend, branching_segments(trial.tokens), trial.device);
   const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
   const Tensor output_gradient = trial.values({trial.tokens, trial.heads.query_width()});
   Results results;
   for (const int64_t window : {int64_t{0}, trial.tokens / 5 + 1}) {
-    const AttentionOutput attended = attention(trial.backend, qkv, trial.heads, layout, window);
+    const AttentionShape heads = window == 0 ? trial.heads : with_other_scale(trial.heads);
+    const AttentionOutput attended = attention(trial.backend, qkv, heads, layout, window);
     results.insert(results.end(), {attended.output, attended.log_sum_exp,
-                                   attention_backward(trial.backend, output_gradient, qkv, attended,
-                                                      trial.heads, layout, window)});
+                                   attention_backward(trial.backend, output_gradient, qkv, attended, heads,
+                                                      layout, window)});
   }
   return results;
 }
@@ -156,7 +167,8 @@ Results paged_attention_results(const RandomInputs& trial, int64_t listed_pages)
   const LayerCache cache = random_cache(trial, own.numel() + 1);
   const Tensor qkv = trial.values({trial.tokens, trial.heads.qkv_width()});
   const AttentionOutput all = paged_attention(trial.backend, qkv, trial.heads, cache, table, 0);
-  const AttentionOutput recent = paged_attention(trial.backend, qkv, trial.heads, cache, table, 19);
+  const AttentionOutput recent =
+      paged_attention(trial.backend, qkv, with_other_scale(trial.heads), cache, table, 19);
   return {all.output, all.log_sum_exp, recent.output, recent.log_sum_exp};
 }
 
@@ -231,10 +243,13 @@ std::span<const TrialOperator> trial_operators() {
       {"matrix products", try_products},
       {"LoRA expand", try_lora_expand},
       {"RMSNorm", try_norm<false>},
+      {"RMSNorm with an offset", try_norm<false, 1>},
       {"LayerNorm", try_norm<true>},
       {"SwiGLU", try_activation<Activation::swiglu>},
+      {"GeGLU", try_activation<Activation::geglu>},
       {"GELU", try_activation<Activation::gelu_tanh>},
-      {"RoPE and cache write", try_rope},
+      {"RoPE and cache write", try_rope<false>},
+      {"partial RoPE", try_rope<true>},
       {"QK norm with RoPE", try_qk_norm},
       {"attention", try_attention},
       {"paged attention", try_paged_attention},

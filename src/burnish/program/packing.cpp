@@ -1,6 +1,7 @@
 #include "burnish/program/packing.h"
 
 #include <numeric>
+#include <utility>
 
 namespace burnish {
 namespace {
@@ -74,6 +75,21 @@ std::vector<int64_t> dropout_keys(const Packed& packed, RandomKey start) {
   return keys;
 }
 
+/// Marks the tokens of the sequences that are past LongRoPE's threshold, if the model has one.
+Tensor long_tokens(const Model& model, std::span<const Sequence> sequences, const Packed& packed) {
+  const int64_t threshold = model.config().long_rope_threshold();
+  if (threshold == 0) return {};
+  std::vector<int64_t> is_long(packed.tokens.size(), -1);
+  for (size_t index = 0; index < sequences.size(); ++index) {
+    const int64_t own = std::ssize(sequences[index].tokens) > threshold ? 1 : 0;
+    for (const int32_t row : packed.rows[index]) {
+      require(std::exchange(is_long[row], own) != 1 - own,
+              "A long and a short sequence share a prefix. Call for_model before pack.");
+    }
+  }
+  return to_tensor(is_long, model.device()) == 1;
+}
+
 }  // namespace
 
 void require_in_vocabulary(const ModelConfig& config, int64_t token) {
@@ -112,6 +128,18 @@ void for_module(std::span<Sequence> sequences, bool shares_prefixes) {
   }
 }
 
+bool restricts_packing(const Model& model) {
+  return model.module() != nullptr || model.config().long_rope_threshold() > 0;
+}
+
+void for_model(std::span<Sequence> sequences, const Model& model) {
+  if (model.module()) return for_module(sequences, model.module()->traits.shares_prefixes);
+  if (const int64_t threshold = model.config().long_rope_threshold(); threshold > 0) {
+    for (Sequence& sequence : sequences)
+      sequence.prefix_group = std::ssize(sequence.tokens) > threshold ? 1 : 0;
+  }
+}
+
 std::vector<HostSequence> host_sequences(std::span<const Sequence> sequences, const Packed& packed) {
   std::vector<HostSequence> all;
   for (const Sequence& sequence : sequences)
@@ -127,7 +155,7 @@ Batch make_batch(const Model& model, std::span<const Sequence> sequences, const 
               .positions = to_tensor(packed.positions, device),
               .layout = ops::make_layout(model.backend(), packed.segments, device),
               .output_rows = to_tensor(packed.output_rows, device)};
-  batch.rotations = model.rotations(batch.positions);
+  batch.rotations = model.rotations(batch.positions, long_tokens(model, sequences, packed));
   if (model.module())
     batch.for_module = {host_sequences(sequences, packed), /*is_training=*/dropout.has_value()};
   if (dropout && (model.has_dropout() || model.module()))

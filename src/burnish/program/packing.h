@@ -27,6 +27,12 @@ Packed pack(std::span<const Sequence> sequences);
 /// Prepares sequences for the general path. A module gets all their tokens, as its plain forward pass would.
 void for_module(std::span<Sequence> sequences, bool shares_prefixes);
 
+/// Whether `for_model` changes anything for this model.
+bool restricts_packing(const Model& model);
+
+/// Prepares sequences for packing. A sequence past LongRoPE's threshold shares no prefix with a shorter one.
+void for_model(std::span<Sequence> sequences, const Model& model);
+
 /// The sequences with their rows in `packed`.
 std::vector<HostSequence> host_sequences(std::span<const Sequence> sequences, const Packed& packed);
 

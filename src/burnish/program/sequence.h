@@ -25,7 +25,7 @@ struct Sequence {
   int64_t images = 0;  ///< Identifies its images to a module, or is 0.
   int32_t batch = 0;   ///< Which of a step's per-device batches it is in, for the experts' balance loss.
 
-  // `for_module` sets these two.
+  // `for_module` and `for_model` set these two.
   bool is_whole = false;     ///< Whether the tokens after the last output are computed too.
   int32_t prefix_group = 0;  ///< Only sequences of one group share a prefix.
 

@@ -27,16 +27,19 @@ int64_t DecodeRow::cache_index() const {
 }
 
 Tensor page_table(std::span<const DecodeRow> rows, int64_t padded_rows, int64_t width, at::Device device) {
-  std::vector<int64_t> pages(padded_rows * width, 0);
+  const int64_t groups = std::ssize(rows.front().pages);
+  std::vector<int64_t> pages(groups * padded_rows * width, 0);
   for (int64_t row = 0; row < std::ssize(rows); ++row) {
-    std::copy(rows[row].pages.begin(), rows[row].pages.end(), pages.begin() + row * width);
+    for (int64_t group = 0; group < groups; ++group)
+      std::ranges::copy(rows[row].pages[group], pages.begin() + (group * padded_rows + row) * width);
   }
-  return to_tensor(pages, device).view({padded_rows, width});
+  return to_tensor(pages, device).view({groups, padded_rows, width});
 }
 
 Tensor cache_slots(const Tensor& pages, const Tensor& cache_indices) {
-  const Tensor page = pages.gather(1, cache_indices.div(ops::page_tokens, "floor").unsqueeze(1)).squeeze(1);
-  return cache_indices.remainder(ops::page_tokens).add(page, ops::page_tokens);
+  const Tensor entries =
+      cache_indices.div(ops::page_tokens, "floor").view({1, -1, 1}).expand({pages.size(0), -1, 1});
+  return cache_indices.remainder(ops::page_tokens).add(pages.gather(2, entries).squeeze(2), ops::page_tokens);
 }
 
 Tensor seen_tokens(const DecodeContext& context, std::span<const DecodeRow> rows, int64_t padded_rows) {
@@ -69,7 +72,7 @@ void write_samples(const ops::SamplerOutput& all, int64_t step, Range rows,
 DecodeStep::DecodeStep(const DecodeContext& context, int64_t rows, int64_t table_width, bool use_graph)
     : context_(context),
       state_(at::empty({field_count, rows}, at::device(context.model.device()).dtype(at::kLong))),
-      pages_(state_.new_empty({rows, table_width})),
+      pages_(state_.new_empty({std::ssize(context.model.cache_windows()), rows, table_width})),
       seen_(seen_tokens(context, {}, rows)),
       log_probs_(state_.new_empty({rows}, at::kFloat)),
       program_(generation_program(
@@ -119,7 +122,7 @@ void DecodeStep::load(std::span<const DecodeRow> running) {
     }
   }
   state_.copy_(to_tensor(state, state_.device()).view_as(state_));
-  pages_.copy_(page_table(running, rows(), pages_.size(1), state_.device()));
+  pages_.copy_(page_table(running, rows(), pages_.size(2), state_.device()));
   if (seen_.defined()) seen_.copy_(seen_tokens(context_, running, rows()));
 }
 

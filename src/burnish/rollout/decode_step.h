@@ -9,6 +9,7 @@
 #include "burnish/program/executor.h"
 #include "burnish/program/sequence.h"
 #include "burnish/rollout/options.h"
+#include "burnish/rollout/page_layout.h"
 
 namespace burnish {
 
@@ -30,7 +31,7 @@ struct DecodeRow {
   std::span<const Token> tokens;  ///< All of them so far. The last is the step's input.
   int64_t prefill_length = 0;
   RandomKey key = 0;
-  std::vector<int64_t> pages;
+  PageLists pages;
   int64_t tape_row = 0;  ///< The input's row. Those of later inputs follow it.
   int64_t images = 0;
 
@@ -40,10 +41,10 @@ struct DecodeRow {
   int64_t cache_index() const;
 };
 
-/// The `pages` [padded_rows, width] of an `ops::PageTable`.
+/// The `pages` [groups, padded_rows, width] of a `Paging`'s table, from at least one row.
 Tensor page_table(std::span<const DecodeRow> rows, int64_t padded_rows, int64_t width, at::Device device);
 
-/// Maps each row's index in its pages to a slot of the cache.
+/// Maps each row's index in its pages to its slots [groups, rows] in the cache.
 Tensor cache_slots(const Tensor& pages, const Tensor& cache_indices);
 
 /// The sampler's `seen` [padded_rows, vocabulary]. It is absent if there is no repetition penalty.
@@ -72,14 +73,14 @@ class DecodeStep {
   /// The rows of `state_`. The first three go up by one in each step.
   enum Field : int64_t { position, cache_index, tape_row, token, prefill_length, key, field_count };
 
-  int64_t rows() const { return pages_.size(0); }
+  int64_t rows() const { return pages_.size(1); }
   void load(std::span<const DecodeRow> running);
   void advance();
   Tensor sample_next(const Tensor& hidden);
 
   const DecodeContext& context_;
   Tensor state_;      ///< [field_count, rows] int64
-  Tensor pages_;      ///< [rows, table width] int64
+  Tensor pages_;      ///< [groups, rows, table width] int64
   Tensor seen_;       ///< [rows, vocabulary] bool, or absent.
   Tensor log_probs_;  ///< [rows]: of the tokens in `state_`.
   Program program_;

@@ -10,37 +10,39 @@
 namespace burnish {
 namespace {
 
-int64_t pages_for(int64_t tokens) {
-  return divide_up(tokens, ops::page_tokens);
+int64_t width_for(int64_t prompt_length, int64_t completion_tokens) {
+  return divide_up(prompt_length, ops::page_tokens) + divide_up(completion_tokens, ops::page_tokens);
 }
 
 }  // namespace
 
-Scheduler::Scheduler(int64_t page_count, int64_t max_running)
-    : page_count_(page_count), max_running_(max_running) {
+Scheduler::Scheduler(int64_t page_count, int64_t max_running, PageLayout layout)
+    : layout_(std::move(layout)), page_count_(page_count), max_running_(max_running) {
   for (int64_t page = page_count - 1; page > 0; --page) free_.push_back(page);
 }
 
 int64_t Scheduler::pages_needed(std::span<const int64_t> prompt_lengths, int64_t samples, int64_t max_running,
-                                int64_t completion_tokens) {
+                                int64_t completion_tokens, const PageLayout& layout) {
   int64_t total = 0;
   int64_t longest = 0;
   for (const int64_t length : prompt_lengths) {
-    total += pages_for(length);
-    longest = std::max(longest, pages_for(length));
+    total += layout.pages_for(length);
+    longest = std::max(longest, length);
   }
   const int64_t running = std::min(std::ssize(prompt_lengths) * samples, max_running);
-  const int64_t for_first_turns = std::min(total, running * longest) + running * pages_for(completion_tokens);
-  // A later turn splits the same tokens at another point, which may take one more page.
-  return 1 + std::max(for_first_turns, longest + pages_for(completion_tokens) + 1);
+  const int64_t for_first_turns =
+      std::min(total, running * layout.pages_for(longest)) + running * layout.pages_for(completion_tokens);
+  // A later turn splits the same tokens at another point, which may take one more entry of the page table.
+  return 1 + std::max(for_first_turns, layout.pages_for_any_split(width_for(longest, completion_tokens) + 1));
 }
 
 void Scheduler::add(int64_t prompt_length, int64_t completion_tokens, std::vector<SequenceId> sequences) {
   const int64_t needed = pages_for(prompt_length) + pages_for(completion_tokens);
   require(needed < page_count_,
-          "The memory plan leaves room to generate {} tokens, but a prompt and its completion need {}. "
+          "The memory plan leaves {} pages for the KV cache, but a prompt and its completion of {} tokens "
+          "need {}. "
           "Lower max_completion_length or max_prompt_length, or raise memory_budget.",
-          std::max<int64_t>(page_count_ - 1, 0) * ops::page_tokens, needed * ops::page_tokens);
+          std::max<int64_t>(page_count_ - 1, 0), prompt_length + completion_tokens + 1, needed);
   queued_.push_back(make_prompt(prompt_length, completion_tokens, std::move(sequences)));
 }
 
@@ -100,7 +102,7 @@ void Scheduler::finish(SequenceId sequence) {
 
 std::shared_ptr<Scheduler::Prompt> Scheduler::make_prompt(int64_t length, int64_t completion_tokens,
                                                           std::vector<SequenceId> sequences) {
-  table_width_ = std::max(table_width_, pages_for(length) + pages_for(completion_tokens));
+  table_width_ = std::max(table_width_, width_for(length, completion_tokens));
   auto prompt = std::make_shared<Prompt>(Prompt{length, completion_tokens, std::move(sequences)});
   for (const SequenceId sequence : prompt->sequences) sequences_[sequence] = {prompt};
   return prompt;
@@ -149,11 +151,10 @@ void Scheduler::remove(SequenceId sequence) {
   std::erase(queued_, allocation.prompt);
 }
 
-std::vector<int64_t> Scheduler::pages(SequenceId sequence) const {
+PageLists Scheduler::pages(SequenceId sequence) const {
   const Allocation& allocation = sequences_.at(sequence);
-  std::vector<int64_t> all = allocation.prompt->pages;
-  all.insert(all.end(), allocation.pages.begin(), allocation.pages.end());
-  return all;
+  return layout_.lists(allocation.prompt->pages, allocation.prompt->length, allocation.pages,
+                       allocation.tokens);
 }
 
 std::vector<int64_t> Scheduler::allocate(int64_t count) {

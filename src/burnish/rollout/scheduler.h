@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "burnish/rollout/page_layout.h"
+
 namespace burnish {
 
 using SequenceId = int64_t;
@@ -20,12 +22,12 @@ using SequenceId = int64_t;
 /// Page 0 is never allocated, because rows that pad a batch write to it.
 class Scheduler {
  public:
-  Scheduler(int64_t page_count, int64_t max_running);
+  Scheduler(int64_t page_count, int64_t max_running, PageLayout layout = PageLayout());
 
   /// The fewest pages with which `samples` sequences of each prompt never wait for a page, and
   /// any one of them can be extended.
   static int64_t pages_needed(std::span<const int64_t> prompt_lengths, int64_t samples, int64_t max_running,
-                              int64_t completion_tokens);
+                              int64_t completion_tokens, const PageLayout& layout = PageLayout());
 
   /// Queues sequences that share a prompt, and that each store at most `completion_tokens` beyond it. Throws
   /// if the cache cannot hold the prompt with one completion.
@@ -51,9 +53,9 @@ class Scheduler {
   const std::vector<SequenceId>& running() const { return running_; }
 
   /// The pages of the sequence's prompt and then, if it is running, its own.
-  std::vector<int64_t> pages(SequenceId sequence) const;
+  PageLists pages(SequenceId sequence) const;
 
-  /// The most pages that any sequence added so far can have.
+  /// The longest list of pages that any sequence added so far can have.
   int64_t table_width() const { return table_width_; }
 
  private:
@@ -72,6 +74,7 @@ class Scheduler {
 
   std::shared_ptr<Prompt> make_prompt(int64_t length, int64_t completion_tokens,
                                       std::vector<SequenceId> sequences);
+  int64_t pages_for(int64_t tokens) const { return layout_.pages_for(tokens); }
   int64_t expected_pages(const Prompt& prompt, int64_t stored_tokens = 0) const;
   int64_t spare_pages() const;
   bool leaves_room_to_finish(const Prompt& prompt) const;
@@ -81,6 +84,7 @@ class Scheduler {
     free_.insert(free_.end(), pages.rbegin(), pages.rend());
   }
 
+  PageLayout layout_;
   int64_t page_count_;
   int64_t max_running_;
   int64_t table_width_ = 0;

@@ -35,7 +35,7 @@ GenerationSession::~GenerationSession() {
 
 void GenerationSession::restart(const std::vector<int64_t>& expected_prompt_lengths) {
   const int64_t pages = page_count(expected_prompt_lengths);
-  scheduler_ = Scheduler(pages, setup_.limits.live_sequences);
+  scheduler_ = Scheduler(pages, setup_.limits.live_sequences, PageLayout(setup_.model.cache_windows()));
   if (module_) module_->clear_cache();
   sequences_.clear();
   finished_.clear();
@@ -128,6 +128,13 @@ int64_t GenerationSession::max_length(int64_t prompt_length) const {
   return positions == 0 ? length : std::min(length, positions);
 }
 
+/// The length at which a sequence that now has `length` tokens stops decoding. Passing LongRoPE's threshold
+/// changes all its keys and values, so there it is prefilled again.
+int64_t GenerationSession::decoding_limit(int64_t length, int64_t max_length) const {
+  const int64_t threshold = setup_.model.config().long_rope_threshold();
+  return length <= threshold ? std::min(max_length, threshold + 1) : max_length;
+}
+
 /// A completion's last token is never an input, so the cache does not hold it.
 int64_t GenerationSession::cached_completion_tokens() const {
   const int64_t positions = setup_.model.config().learned_positions;
@@ -136,11 +143,11 @@ int64_t GenerationSession::cached_completion_tokens() const {
 }
 
 int64_t GenerationSession::page_count(const std::vector<int64_t>& prompt_lengths) const {
-  const int64_t max_pages = setup_.limits.cache_bytes / (setup_.model.cache_bytes() * ops::page_tokens);
+  const int64_t max_pages = setup_.limits.cache_bytes / setup_.model.page_bytes();
   if (prompt_lengths.empty()) return max_pages;
-  return std::min(max_pages,
-                  Scheduler::pages_needed(prompt_lengths, setup_.options.num_generations,
-                                          setup_.limits.live_sequences, cached_completion_tokens()));
+  return std::min(max_pages, Scheduler::pages_needed(prompt_lengths, setup_.options.num_generations,
+                                                     setup_.limits.live_sequences, cached_completion_tokens(),
+                                                     PageLayout(setup_.model.cache_windows())));
 }
 
 /// Decoding on a GPU is bound by kernel launches. MPS has no graphs, and a module may read from the device.
@@ -156,8 +163,7 @@ bool GenerationSession::fits_beside_training(const std::vector<int64_t>& prompt_
   if (prompt_lengths.empty() || model.weights().partition().needs_gather()) return false;
   const int64_t tokens =
       std::max(setup_.limits.micro_batch_tokens, max_length(std::ranges::max(prompt_lengths)));
-  return pages * ops::page_tokens * model.cache_bytes() +
-             tokens * model.layer_count() * model.max_layer_sizes().record_bytes <=
+  return pages * model.page_bytes() + tokens * model.layer_count() * model.max_layer_sizes().record_bytes <=
          setup_.limits.activation_bytes;
 }
 
@@ -166,16 +172,22 @@ void GenerationSession::reserve_tape(const std::vector<int64_t>& prompt_lengths,
   const MemoryLimits& limits = setup_.limits;
   int64_t rows = padding_tape_rows;
   int64_t prompt_rows = 0;
+  // Training gives other frequencies to a sequence that passes LongRoPE's threshold, so its tape would be
+  // wrong.
+  const int64_t threshold = setup_.model.config().long_rope_threshold();
+  bool may_pass_threshold = false;
   int64_t prefill_rows = limits.micro_batch_tokens;
   for (const int64_t length : prompt_lengths) {
     rows += length + setup_.options.num_generations * std::max<int64_t>(max_length(length) - length - 1, 0);
     prompt_rows += length;
+    may_pass_threshold = may_pass_threshold || (length <= threshold && max_length(length) > threshold);
     prefill_rows = std::max(prefill_rows, length);
   }
   // A micro-batch of prompts holds its records beside the tape until it stores them.
   prefill_rows = std::min(prefill_rows, prompt_rows);
-  const int64_t free_bytes = limits.cache_bytes - pages * ops::page_tokens * setup_.model.cache_bytes();
-  const int64_t bytes = std::min(limits.tape_bytes, free_bytes / (rows + prefill_rows) * rows);
+  const int64_t free_bytes = limits.cache_bytes - pages * setup_.model.page_bytes();
+  const int64_t bytes =
+      may_pass_threshold ? 0 : std::min(limits.tape_bytes, free_bytes / (rows + prefill_rows) * rows);
   if (!setup_.tape->reserve(setup_.model, rows, bytes)) decode_steps_.clear();
   context_.tape = setup_.tape->layers() > 0 ? setup_.tape : nullptr;
 }
@@ -194,7 +206,7 @@ void GenerationSession::prefill(PromptGroups groups) {
     sequences.insert(sequences.end(), group.begin(), group.end());
     offsets.push_back(std::ssize(sequences));
   }
-  if (module_) for_module(prompts, module_->traits.shares_prefixes);
+  for_model(prompts, setup_.model);
   const Mesh& mesh = setup_.mesh;
   std::vector<Range> parts = split_micro_batches(prompts, setup_.limits.micro_batch_tokens);
   if (std::ssize(parts) < mesh.pipeline.size()) parts = split_evenly(prompts, mesh.pipeline.size());
@@ -226,18 +238,22 @@ void GenerationSession::prefill(PromptGroups groups) {
 Batch GenerationSession::prefill_batch(PromptGroups groups, std::span<const Sequence> prompts) {
   const Packed packed = pack(prompts);
   Batch batch = make_batch(setup_.model, prompts, packed);
-  std::vector<int64_t> slots;
   std::vector<int64_t> rows;
-  for (size_t index = 0; index < groups.size(); ++index) {
-    const std::vector<int64_t> pages = scheduler_.pages(groups[index].front());
-    for (int64_t position = 0; position < std::ssize(packed.rows[index]); ++position) {
-      slots.push_back(pages[position / ops::page_tokens] * ops::page_tokens + position % ops::page_tokens);
-      rows.push_back(packed.rows[index][position]);
+  for (const std::vector<int32_t>& own : packed.rows) rows.insert(rows.end(), own.begin(), own.end());
+  std::vector<int64_t> slots(setup_.model.cache_windows().size() * rows.size());
+  for (size_t index = 0, first = 0; index < groups.size(); first += packed.rows[index++].size()) {
+    size_t start = first;
+    for (const std::vector<int64_t>& pages : scheduler_.pages(groups[index].front())) {
+      for (int64_t position = 0; position < std::ssize(packed.rows[index]); ++position)
+        slots[start + position] =
+            pages[position / ops::page_tokens] * ops::page_tokens + position % ops::page_tokens;
+      start += rows.size();
     }
   }
   const at::Device device = setup_.model.device();
-  batch.paging = {
-      .cache = context_.cache, .slots = to_tensor(slots, device), .rows = to_tensor(rows, device)};
+  batch.paging = {.cache = context_.cache,
+                  .slots = to_tensor(slots, device).view({-1, std::ssize(rows)}),
+                  .rows = to_tensor(rows, device)};
   if (context_.tape) batch.tape_rows = assign_tape_rows(groups, packed);
   return batch;
 }
@@ -291,8 +307,10 @@ void GenerationSession::decode() {
       setup_.mesh.is_pipeline() ? pipeline_steps_per_sync : setup_.limits.steps_per_sync;
   // A module needs each step's tokens on the host.
   int64_t steps = setup_.on_token || module_ ? 1 : std::min(steps_per_sync, ops::page_tokens);
-  for (const SequenceId sequence : scheduler_.running())
-    steps = std::min(steps, sequences_.at(sequence).max_length - std::ssize(episode(sequence).tokens));
+  for (const SequenceId sequence : scheduler_.running()) {
+    const int64_t length = std::ssize(episode(sequence).tokens);
+    steps = std::min(steps, decoding_limit(length, sequences_.at(sequence).max_length) - length);
+  }
   for (const SequenceId preempted : scheduler_.append_slots(steps)) {
     sequences_.at(preempted).prefill_length = std::ssize(episode(preempted).tokens);
     setup_.profiler.count("preemptions");
@@ -347,7 +365,7 @@ void GenerationSession::append_tokens(const std::vector<SequenceId>& sequences,
   }
 }
 
-/// Returns whether the turn goes on.
+/// Returns whether the sequence goes on decoding.
 bool GenerationSession::append_token(SequenceId sequence, Token token, float log_prob) {
   SequenceState& state = sequences_.at(sequence);
   Episode& episode = state.episode;
@@ -356,9 +374,15 @@ bool GenerationSession::append_token(SequenceId sequence, Token token, float log
   episode.log_probs.push_back(log_prob);
   episode.stopped = setup_.options.stop_token_ids.contains(token);
 
-  if (!episode.stopped && std::ssize(episode.tokens) < state.max_length) return true;
+  const int64_t length = std::ssize(episode.tokens);
+  if (!episode.stopped && length < decoding_limit(length - 1, state.max_length)) return true;
   scheduler_.finish(sequence);
-  finished_.push_back(sequence);
+  if (episode.stopped || length == state.max_length) {
+    finished_.push_back(sequence);
+  } else {
+    scheduler_.add(length, state.max_length - length - 1, {sequence});
+    state.prefill_length = length;
+  }
   return false;
 }
 

@@ -80,6 +80,7 @@ class GenerationSession {
 
   void check_tokens(const Tokens& tokens) const;
   int64_t max_length(int64_t prompt_length) const;
+  int64_t decoding_limit(int64_t length, int64_t max_length) const;
   int64_t cached_completion_tokens() const;
   int64_t page_count(const std::vector<int64_t>& prompt_lengths) const;
   bool uses_graphs() const;

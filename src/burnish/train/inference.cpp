@@ -75,8 +75,9 @@ void smoke_test(const Model& model) {
   const ops::SamplingParams sampling{
       .temperature = 0.7F, .top_k = 3, .top_p = 0.9F, .min_p = 0.1F, .repetition_penalty = 1.1F};
   const DecodeContext context{model, sampling, model.make_cache(4), profiler, &tape};
-  const std::array rows{
-      DecodeRow{.tokens = pair.front().tokens, .prefill_length = std::ssize(prompt), .pages = {1, 2, 3}}};
+  const std::array rows{DecodeRow{.tokens = pair.front().tokens,
+                                  .prefill_length = std::ssize(prompt),
+                                  .pages = PageLists(model.cache_windows().size(), {1, 2, 3})}};
   DecodeStep(context, /*rows=*/2, /*table_width=*/3, /*use_graph=*/false).run(rows, /*steps=*/2);
 }
 

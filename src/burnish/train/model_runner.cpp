@@ -177,9 +177,9 @@ ModelOutput ModelRunner::run_pass(const Model& model, PassRequest request, const
                                   bool uses_language_head) {
   mesh_.check(model);
   std::vector<Sequence> prepared;
-  if (model.module()) {
+  if (restricts_packing(model)) {
     prepared.assign(request.sequences.begin(), request.sequences.end());
-    for_module(prepared, model.module()->traits.shares_prefixes);
+    for_model(prepared, model);
     request.sequences = prepared;
   }
   request.tape = agree_on_tape(request, mesh_);

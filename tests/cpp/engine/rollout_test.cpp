@@ -18,22 +18,30 @@ struct Progress {
   int64_t max_length = 0;
 };
 
-/// Expects each page of a running sequence to be its own or its prompt's, and nobody else's.
-void expect_disjoint_pages(const Scheduler& scheduler, const std::vector<Progress>& all, int64_t page_count) {
+/// Expects each page that a running sequence attends to to be its own or its prompt's, and nobody else's.
+void expect_disjoint_pages(const Scheduler& scheduler, const std::vector<Progress>& all, int64_t page_count,
+                           const std::vector<int64_t>& windows) {
   std::map<int64_t, std::string> owners;
   for (const int64_t sequence : scheduler.running()) {
     const Progress& progress = all[sequence];
-    const std::string& prompt = progress.prompt;
     const int64_t shared = divide_up(progress.prefill_length, ops::page_tokens);
-    const std::vector<int64_t> pages = scheduler.pages(sequence);
-    EXPECT_EQ(std::ssize(pages),
-              shared + divide_up(progress.length - 1 - progress.prefill_length, ops::page_tokens));
-    EXPECT_LE(std::ssize(pages), scheduler.table_width());
-    for (int64_t index = 0; index < std::ssize(pages); ++index) {
-      const std::string owner = index < shared ? fmt::format("page {} of prompt {}", index, prompt)
-                                               : fmt::format("page {} of sequence {}", index, sequence);
-      EXPECT_EQ(owners.emplace(pages[index], owner).first->second, owner);
-      EXPECT_TRUE(pages[index] > 0 && pages[index] < page_count);
+    const int64_t stored = progress.length - 1;
+    const PageLists lists = scheduler.pages(sequence);
+    ASSERT_EQ(lists.size(), windows.size());
+    for (size_t group = 0; group < lists.size(); ++group) {
+      const std::vector<int64_t>& pages = lists[group];
+      EXPECT_EQ(std::ssize(pages), shared + divide_up(stored - progress.prefill_length, ops::page_tokens));
+      EXPECT_LE(std::ssize(pages), scheduler.table_width());
+      const int64_t oldest = windows[group] > 0 ? std::max<int64_t>(stored - windows[group], 0) : 0;
+      const int64_t own = oldest - progress.prefill_length;
+      for (int64_t index = own < 0 ? oldest / ops::page_tokens : shared + own / ops::page_tokens;
+           index < std::ssize(pages); ++index) {
+        const std::string owner = index < shared
+                                      ? fmt::format("page {} {} of prompt {}", group, index, progress.prompt)
+                                      : fmt::format("page {} {} of sequence {}", group, index, sequence);
+        EXPECT_EQ(owners.emplace(pages[index], owner).first->second, owner);
+        EXPECT_TRUE(pages[index] > 0 && pages[index] < page_count);
+      }
     }
   }
 }
@@ -45,7 +53,8 @@ struct SchedulerCounts {
 
 /// Drives the scheduler as a session does, until each sequence has its final length or has been `released`.
 SchedulerCounts run_to_the_end(Scheduler& scheduler, std::vector<Progress> all, int64_t page_count,
-                               int64_t max_running, const std::function<SequenceId()>& released) {
+                               int64_t max_running, const std::function<SequenceId()>& released,
+                               const std::vector<int64_t>& windows = {0}) {
   SchedulerCounts counts;
   const auto finish_if_done = [&](SequenceId sequence) {
     if (all[sequence].length >= all[sequence].final_length) scheduler.finish(sequence);
@@ -69,7 +78,7 @@ SchedulerCounts run_to_the_end(Scheduler& scheduler, std::vector<Progress> all, 
     const std::vector<SequenceId> running = scheduler.running();
     EXPECT_LE(std::ssize(running), max_running);
     for (const SequenceId sequence : running) all[sequence].length += steps;
-    expect_disjoint_pages(scheduler, all, page_count);
+    expect_disjoint_pages(scheduler, all, page_count, windows);
     std::ranges::for_each(running, finish_if_done);
     counts.decode_steps += steps;
   }
@@ -98,17 +107,19 @@ TEST(Scheduler, FinishesAllWithinItsLimitsAndGivesNoPageTwice) {
     const int64_t group = random.between(1, 5);
     const int64_t max_completion = random.between(1, 120);
     const int64_t max_running = random.between(1, 12);
-    const int64_t page_count =
-        Scheduler::pages_needed(lengths, 1, 1, max_completion - 1) + random.between(-1, 12);
-    Scheduler scheduler(page_count, max_running);
+    const std::vector<int64_t> windows =
+        seed % 2 == 0 ? std::vector<int64_t>{0} : random.several(random.between(1, 3), 0, 50);
+    const PageLayout layout(windows);
+    const int64_t page_count = layout.pages_for(std::ranges::max(lengths)) +
+                               layout.pages_for(max_completion - 1) + random.between(1, 14);
+    Scheduler scheduler(page_count, max_running, layout);
     std::vector<Progress> all;
     for (const int64_t length : lengths) {
       add_group(scheduler, all, length, group, max_completion,
                 [&] { return random.between(0, 1) == 0 ? random.between(1, 3) : random.between(1, 200); });
     }
-    preemptions += run_to_the_end(scheduler, all, page_count, max_running, [&] {
-                     return random.between(0, 30 * std::ssize(all));
-                   }).preemptions;
+    const auto released = [&] { return random.between(0, 30 * std::ssize(all)); };
+    preemptions += run_to_the_end(scheduler, all, page_count, max_running, released, windows).preemptions;
   }
   EXPECT_GT(preemptions, 20);
 }
@@ -129,6 +140,21 @@ TEST(Scheduler, FillsTheBatchWhenCompletionsAreShortAndPreemptsNoneWhenAllAreLon
     // Four at a time would take 64 turns of the mean length.
     EXPECT_LE(counts.decode_steps, is_full_length ? 64 * 1024 : 64 * 100 / 3);
   }
+}
+
+TEST(Scheduler, NeedsFewPagesForLayersWithAWindow) {
+  // Gemma 3 1B has 4 layers of full attention among 26.
+  std::vector<BlockSizes> layers(26, {.cache_bytes = 1, .cache_window = 512});
+  for (size_t layer = 5; layer < layers.size(); layer += 6) layers[layer].cache_window = 0;
+  const CacheGroups groups = group_caches(layers);
+  EXPECT_EQ(groups.windows, (std::vector<int64_t>{0, 512, 512, 512, 512, 512, 512}));
+  std::set<std::pair<int64_t, int64_t>> places;
+  for (size_t layer = 0; layer < layers.size(); ++layer) {
+    const auto [group, buffer] = groups.places[layer];
+    EXPECT_TRUE(places.emplace(group, buffer).second && buffer < 4);
+    EXPECT_EQ(groups.windows[group], layers[layer].cache_window);
+  }
+  EXPECT_EQ(PageLayout(groups.windows).pages_for(8192), 512 + 6 * 33);
 }
 
 TEST(Scheduler, RefusesACacheTooSmallForOneSequence) {

@@ -16,22 +16,26 @@ namespace burnish {
 inline constexpr int64_t tiny_vocabulary = 67;
 inline constexpr int64_t tiny_layers = 4;
 
-/// Mistral's window is shorter than the tests' sequences, and GPT-2's head is tied.
+/// The windows of Mistral, Gemma and OLMo are shorter than the tests' sequences, and GPT-2's head is tied.
 inline ModelConfig tiny_config(const std::string& family) {
-  return parse_config({{"model_type", family},
-                       {"vocab_size", tiny_vocabulary},
-                       {"initializer_range", 0.15},
-                       {"hidden_size", 32},
-                       {"intermediate_size", 40},
-                       {"num_hidden_layers", tiny_layers},
-                       {"num_attention_heads", 4},
-                       {"num_key_value_heads", 2},
-                       {"head_dim", 8},
-                       {"sliding_window", family == "mistral" ? 11 : 0},
-                       {"n_embd", 32},
-                       {"n_layer", tiny_layers},
-                       {"n_head", 4},
-                       {"n_positions", 64}});
+  return parse_config(
+      {{"model_type", family},
+       {"vocab_size", tiny_vocabulary},
+       {"initializer_range", 0.15},
+       {"hidden_size", 32},
+       {"intermediate_size", 40},
+       {"num_hidden_layers", tiny_layers},
+       {"num_attention_heads", 4},
+       {"num_key_value_heads", 2},
+       {"head_dim", 8},
+       {"sliding_window", family == "mistral" || family == "gemma3_text" || family == "olmo3" ? 11 : 0},
+       {"tie_word_embeddings", family == "gpt2"},
+       {"sliding_window_pattern", 4},
+       {"query_pre_attn_scalar", 12},
+       {"n_embd", 32},
+       {"n_layer", tiny_layers},
+       {"n_head", 4},
+       {"n_positions", 64}});
 }
 
 /// On the test device, in float32 unless told otherwise. No weight is left at 0 or 1, where it could hide a
@@ -59,7 +63,7 @@ inline LoraOptions tiny_adapter(double dropout = 0) {
 class EachFamily : public testing::TestWithParam<std::string> {};
 
 inline auto all_families() {
-  return testing::Values("llama", "qwen2", "qwen3", "mistral", "gpt2");
+  return testing::Values("llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma3_text", "olmo3");
 }
 
 inline std::string family_name(const testing::TestParamInfo<std::string>& info) {

@@ -3,11 +3,27 @@
 
 namespace burnish {
 
+namespace {
+
+ops::Activation read_gate(const Json& json, const LlamaVariant& variant) {
+  const auto name = key_or<std::string>(json, variant.activation_key, variant.default_activation);
+  require_one_of(fmt::format("The model's {}", variant.activation_key), name,
+                 {"silu", "swish", "gelu_pytorch_tanh", "gelu_new"});
+  return name.starts_with("gelu") ? ops::Activation::geglu : ops::Activation::swiglu;
+}
+
+std::vector<RopeSpec> read_ropes(const Json& json, const LlamaVariant& variant, int64_t head_dim) {
+  if (!variant.has_rope_per_layer_type) return {read_rope(json, head_dim, variant.has_partial_rope)};
+  return {read_layer_rope(json, head_dim, /*is_sliding=*/false),
+          read_layer_rope(json, head_dim, /*is_sliding=*/true)};
+}
+
+}  // namespace
+
 ModelConfig llama_like_config(const Json& json, const LlamaVariant& variant) {
-  require_one_of("The model's hidden_act", key_or<std::string>(json, "hidden_act", "silu"),
-                 {"silu", "swish"});
+  const ops::Activation activation = read_gate(json, variant);
   const int64_t hidden = read_size(json, "hidden_size");
-  const int64_t intermediate = read_size(json, "intermediate_size");
+  const int64_t intermediate = read_size(json, variant.intermediate_key);
   const int64_t layers = read_size(json, "num_hidden_layers");
   const int64_t num_heads = read_size(json, "num_attention_heads");
   const ops::AttentionShape heads{
@@ -15,19 +31,21 @@ ModelConfig llama_like_config(const Json& json, const LlamaVariant& variant) {
       .num_kv_heads = read_size(json, "num_key_value_heads", num_heads),
       .head_dim = read_size(json, "head_dim", variant.default_head_dim.value_or(hidden / num_heads))};
   require_supported(heads);
-  const float epsilon = key_or(json, "rms_norm_eps", 1e-6F);
+  const NormSpec norm{.module = "model.norm",
+                      .epsilon = key_or(json, "rms_norm_eps", variant.default_epsilon),
+                      .weight_offset = variant.norm_weight_offset};
 
   ModelConfig config{.base_model_prefix = "model.",
                      .token_embedding = "model.embed_tokens",
                      .hidden = hidden,
-                     .ropes = {rope_frequencies(json, heads.head_dim)},
-                     .final_norm = {"model.norm", epsilon},
-                     .tied = key_or(json, "tie_word_embeddings", false)};
+                     .ropes = read_ropes(json, variant, heads.head_dim),
+                     .final_norm = norm,
+                     .tied = key_or(json, "tie_word_embeddings", variant.default_tied)};
   read_key(json, "pad_token_id", config.padding_idx);
   for (int64_t layer = 0; layer < layers; ++layer) {
     const auto name = [&](const char* module) { return fmt::format("model.layers.{}.{}", layer, module); };
-    const AttentionSpec attention{
-        .norm = {name("input_layernorm"), epsilon},
+    AttentionSpec attention{
+        .norm = norm_like(norm, name("input_layernorm")),
         .qkv = {{{name("self_attn.q_proj"), heads.query_width()},
                  {name("self_attn.k_proj"), heads.key_width()},
                  {name("self_attn.v_proj"), heads.key_width()}},
@@ -36,11 +54,16 @@ ModelConfig llama_like_config(const Json& json, const LlamaVariant& variant) {
         .output = {{{name("self_attn.o_proj"), hidden}}, heads.query_width(), variant.attention_output_bias},
         .heads = heads,
         .rope = 0};
-    const MlpSpec mlp{.norm = {name("post_attention_layernorm"), epsilon},
+    if (variant.has_qk_norm) {
+      attention.query_norm = norm_like(norm, name("self_attn.q_norm"));
+      attention.key_norm = norm_like(norm, name("self_attn.k_norm"));
+    }
+    const MlpSpec mlp{.norm = norm_like(norm, name("post_attention_layernorm")),
                       .input = {{{name("mlp.gate_proj"), intermediate}, {name("mlp.up_proj"), intermediate}},
                                 hidden,
                                 variant.mlp_bias},
-                      .output = {{{name("mlp.down_proj"), hidden}}, intermediate, variant.mlp_bias}};
+                      .output = {{{name("mlp.down_proj"), hidden}}, intermediate, variant.mlp_bias},
+                      .activation = activation};
     config.layers.push_back({attention, mlp});
   }
   return config;

@@ -77,7 +77,12 @@ void attend_trees(const SegmentArguments& shared, const Layout& layout) {
 
 SegmentArguments arguments_of(const Tensor& qkv, const AttentionOutput& attended, AttentionShape heads,
                               int64_t window) {
-  return {heads, window, pointer(qkv), pointer(attended.output), pointer(attended.log_sum_exp)};
+  return {heads,
+          static_cast<float>(heads.score_scale()),
+          window,
+          pointer(qkv),
+          pointer(attended.output),
+          pointer(attended.log_sum_exp)};
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ struct PanelProduct {
 
 struct NormArguments {
   int64_t width;
-  float epsilon;
+  float epsilon, weight_offset;
   Array weight, bias;
 };
 
@@ -90,6 +90,7 @@ struct RopeArguments {
   AttentionShape heads;
   Array qkv;
   const float* rotation;
+  int64_t rotation_width;
   float direction;  ///< 1 for the forward pass, and -1 for the inverse rotation.
   Array keys, values;
   const int64_t* slots;
@@ -147,6 +148,7 @@ inline constexpr int64_t block_keys = 48;
 /// backward pass.
 struct SegmentArguments {
   AttentionShape heads;
+  float scale;
   int64_t window;
   const float* qkv;
   float *output, *log_sum_exp;
@@ -161,6 +163,7 @@ struct SegmentArguments {
 
 struct PagedArguments {
   AttentionShape heads;
+  float scale;
   int64_t window, max_pages;
   Array qkv, keys, values;
   const int64_t *pages, *prompt_lengths, *positions;
@@ -187,6 +190,7 @@ struct Kernels {
   /// Accumulates the weight and bias gradients into the optional `totals` [2, width].
   void (*add_norm_backward)(const NormBackward&, Range, float* totals);
   void (*swiglu)(const ActivationArguments&, Range);
+  void (*geglu)(const ActivationArguments&, Range);
   void (*gelu)(const ActivationArguments&, Range);
   void (*rope_and_store)(const RopeArguments&, Range);
   void (*qk_norm)(const QkNormArguments&, int64_t row);

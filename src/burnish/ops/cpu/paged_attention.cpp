@@ -23,6 +23,7 @@ AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const L
                                 const PageTable& table, int64_t window) {
   AttentionOutput attended = empty_attention_output(qkv, heads);
   const PagedArguments task{.heads = heads,
+                            .scale = static_cast<float>(heads.score_scale()),
                             .window = window,
                             .max_pages = table.pages.size(1),
                             .qkv = array(qkv),

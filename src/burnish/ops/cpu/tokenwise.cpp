@@ -7,7 +7,7 @@ namespace burnish::ops::cpu {
 namespace {
 
 NormArguments arguments_of(const Norm& norm) {
-  return {norm.weight.numel(), norm.epsilon, array(norm.weight), array(norm.bias)};
+  return {norm.weight.numel(), norm.epsilon, norm.weight_offset, array(norm.weight), array(norm.bias)};
 }
 
 QkNormArguments arguments_of(const QkNorm& norm, AttentionShape heads, const Tensor& qkv,
@@ -18,18 +18,13 @@ QkNormArguments arguments_of(const QkNorm& norm, AttentionShape heads, const Ten
 RopeArguments rope_arguments(const Tensor& qkv, AttentionShape heads, const Tensor& rotation, float direction,
                              const LayerCache& cache = {}, const Tensor& slots = {}) {
   if (slots.defined()) require_within("A cache slot", slots, cache.keys.size(0) * page_tokens);
-  return {heads,
-          array(qkv),
-          pointer(rotation),
-          direction,
-          array(cache.keys),
-          array(cache.values),
-          pointer<int64_t>(slots)};
+  return {heads,     array(qkv),        pointer(rotation),   rotation.defined() ? rotation.size(1) : 0,
+          direction, array(cache.keys), array(cache.values), pointer<int64_t>(slots)};
 }
 
 void run_activation(Activation activation, const ActivationArguments& task, const Tensor& input) {
-  launch(activation == Activation::swiglu ? kernels().swiglu : kernels().gelu, task, input.size(0),
-         input.size(1));
+  const auto gated = activation == Activation::geglu ? kernels().geglu : kernels().swiglu;
+  launch(is_gated(activation) ? gated : kernels().gelu, task, input.size(0), input.size(1));
 }
 
 }  // namespace
@@ -61,7 +56,7 @@ Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradie
 }
 
 Tensor activate(Activation activation, const Tensor& input) {
-  const int64_t width = activation == Activation::swiglu ? input.size(1) / 2 : input.size(1);
+  const int64_t width = is_gated(activation) ? input.size(1) / 2 : input.size(1);
   Tensor output = input.new_empty({input.size(0), width});
   run_activation(activation, {width, array(input), array(output)}, input);
   return output;

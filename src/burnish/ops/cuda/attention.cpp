@@ -1,7 +1,6 @@
 // Each segment becomes one sequence for varlen attention. Its queries are the segment's own, and its keys are
 // a copy of the prefixes' keys followed by its own.
 
-#include <cmath>
 #include <numeric>
 
 #include "burnish/ops/cuda/launcher.h"
@@ -85,7 +84,7 @@ PackedAttention pack_sequences(const Tensor& qkv, AttentionShape heads, const La
           .queries = index.queries,
           .keys = index.keys,
           .window = window < index.keys.longest ? window : 0,
-          .scale = 1 / std::sqrt(heads.head_dim)};
+          .scale = heads.score_scale()};
 }
 
 /// Adds the prefixes' queries to each sequence, so that it has as many queries as keys. The added queries get

@@ -1,7 +1,6 @@
 // The operators that only generation uses.
 
 #include <algorithm>
-#include <cmath>
 
 #include "burnish/ops/cuda/launcher.h"
 #include "burnish/ops/cuda/operators.h"
@@ -75,7 +74,7 @@ AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const L
                                 .max_pages = table.pages.size(1),
                                 .window = window,
                                 .tile_queries = static_cast<int>(queries_per_tile(group)),
-                                .scale = static_cast<float>(1 / std::sqrt(heads.head_dim))},
+                                .scale = static_cast<float>(heads.score_scale())},
               grid);
     if (!is_split) return;
     on.launch(MergeSplits<T>{.split_outputs = on(splits.output),

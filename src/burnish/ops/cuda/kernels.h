@@ -40,6 +40,7 @@ struct AddNorm {
   T* normed;
   int64_t width;
   float epsilon;
+  float weight_offset;
 };
 
 /// Grid: any number of blocks, in a grid-stride loop over the tokens.
@@ -55,6 +56,7 @@ struct AddNormBackward {
   int64_t tokens;
   int64_t width;
   float epsilon;
+  float weight_offset;
   bool is_centred;
 };
 
@@ -67,6 +69,7 @@ struct Activate {
   T* input_gradient;
   int64_t width;
   bool is_gated;
+  bool is_gelu;  ///< Otherwise SiLU, which is always gated.
 };
 
 /// Grid: tokens, tiles.
@@ -90,7 +93,8 @@ struct Rope {
   T* cached_keys;
   T* cached_values;
   AttentionShape heads;
-  float direction;  ///< 1 for the forward pass, and -1 for the inverse rotation.
+  int rotation_width;  ///< 0 if there is no rotation.
+  float direction;     ///< 1 for the forward pass, and -1 for the inverse rotation.
 };
 
 template <typename T>
@@ -99,6 +103,8 @@ struct QkNormWeights {
   const T* key;
   float query_epsilon;
   float key_epsilon;
+  float query_offset;
+  float key_offset;
 };
 
 /// Grid: one block per token.

@@ -20,7 +20,8 @@ void launch_activation(Activation activation, const Tensor& input, const Tensor&
                           .output_gradient = on(output_gradient),
                           .input_gradient = on(input_gradient),
                           .width = like_output.size(1),
-                          .is_gated = activation == Activation::swiglu},
+                          .is_gated = is_gated(activation),
+                          .is_gelu = activation != Activation::swiglu},
               tiles_of(like_output));
   });
 }
@@ -35,12 +36,14 @@ Rope<T> rope_arguments(const Tensor& qkv, AttentionShape heads, const Tensor& ro
           .cached_keys = on(cache.keys),
           .cached_values = on(cache.values),
           .heads = heads,
+          .rotation_width = rotation.defined() ? static_cast<int>(rotation.size(1)) : 0,
           .direction = direction};
 }
 
 template <typename T>
 QkNormWeights<T> weights_of(const QkNorm& norm, const Launcher& on) {
-  return {on(norm.query.weight), on(norm.key.weight), norm.query.epsilon, norm.key.epsilon};
+  return {on(norm.query.weight), on(norm.key.weight),      norm.query.epsilon,
+          norm.key.epsilon,      norm.query.weight_offset, norm.key.weight_offset};
 }
 
 /// Runs one cuBLAS product for each adapter.
@@ -123,7 +126,8 @@ NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& nor
                          .sum = on(sum),
                          .normed = on(normed),
                          .width = residual.size(1),
-                         .epsilon = norm.epsilon},
+                         .epsilon = norm.epsilon,
+                         .weight_offset = norm.weight_offset},
               {residual.size(0)});
   });
   return {sum.defined() ? sum : residual, normed};
@@ -151,6 +155,7 @@ Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradie
                                  .tokens = sum.size(0),
                                  .width = sum.size(1),
                                  .epsilon = norm.epsilon,
+                                 .weight_offset = norm.weight_offset,
                                  .is_centred = norm.bias.defined()},
               {blocks});
   });
@@ -160,7 +165,7 @@ Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradie
 }
 
 Tensor activate(Activation activation, const Tensor& input) {
-  const int64_t width = activation == Activation::swiglu ? input.size(1) / 2 : input.size(1);
+  const int64_t width = is_gated(activation) ? input.size(1) / 2 : input.size(1);
   Tensor output = at::empty({input.size(0), width}, input.options());
   launch_activation(activation, input, output);
   return output;

@@ -71,7 +71,7 @@ class QueryTile {
     const float* own_grad_output = tile_start(task_.output_gradient, heads.query_width());
     float* query_rows = allocate(width_);
     float* grad_output_rows = allocate(width_);
-    copy_rows(own_queries, heads.qkv_width(), queries_, width_, 1 / __builtin_sqrtf(width_), query_rows);
+    copy_rows(own_queries, heads.qkv_width(), queries_, width_, task_.scale, query_rows);
     copy_rows(own_grad_output, heads.query_width(), queries_, width_, 1, grad_output_rows);
     float* queries = load_transposed(own_queries, heads.qkv_width());
     float* grad_output = load_transposed(grad_output_rows, width_);
@@ -220,8 +220,7 @@ class QueryTile {
   const float* keys =
       task.qkv + task.start * heads.qkv_width() + heads.query_width() + key_head * heads.head_dim;
   const int64_t top = task.position * heads.head_dim;
-  copy_rows(keys, heads.qkv_width(), task.length, heads.head_dim, 1 / __builtin_sqrtf(heads.head_dim),
-            task.keys + top);
+  copy_rows(keys, heads.qkv_width(), task.length, heads.head_dim, task.scale, task.keys + top);
   copy_rows(keys + heads.key_width(), heads.qkv_width(), task.length, heads.head_dim, 1, task.values + top);
   for (int64_t offset = 0; offset < task.length; offset += tile_queries) {
     QueryTile tile(task, offset, scratch);

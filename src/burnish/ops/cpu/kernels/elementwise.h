@@ -12,42 +12,52 @@ inline Floats sigmoid(Floats x) {
   return 1 / (1 + exp(smaller(splat(60), -x)));
 }
 
-[[gnu::flatten]] inline void swiglu(const ActivationArguments& arguments, Range rows) {
+struct ValueAndSlope {
+  Floats value;
+  Floats slope;
+};
+
+inline ValueAndSlope silu(Floats x) {
+  const Floats gate = sigmoid(x);
+  return {x * gate, gate + x * gate * (1 - gate)};
+}
+
+/// (1 + tanh(y)) / 2 is sigmoid(2y), so GELU is x * sigmoid(linear * x + cubic * x^3).
+inline ValueAndSlope gelu_tanh(Floats x) {
+  constexpr float linear = 1.5957691216F;  // 2 * sqrt(2 / pi)
+  constexpr float cubic = linear * 0.044715F;
+  const Floats gate = sigmoid(x * (linear + cubic * x * x));
+  return {x * gate, gate + x * gate * (1 - gate) * (linear + 3 * cubic * x * x)};
+}
+
+template <ValueAndSlope (*activation)(Floats)>
+[[gnu::flatten]] void gated(const ActivationArguments& arguments, Range rows) {
   const ActivationArguments task = arguments;
   for (int64_t start = rows.first * task.width; start < rows.last * task.width; start += task.width) {
     for_each_vector(task.width, [&](int64_t index, auto count) {
       const int64_t place = 2 * start + index;
-      const Floats gate = load(task.input + place, count);
+      const ValueAndSlope gate = activation(load(task.input + place, count));
       const Floats up = load(task.input + place + task.width, count);
-      const Floats sigmoid_value = sigmoid(gate);
-      const Floats silu = gate * sigmoid_value;
       if (task.output_gradient.data) {
         const Floats grad_output = load(task.output_gradient + start + index, count);
-        const Floats slope = sigmoid_value + silu * (1 - sigmoid_value);
-        store(task.input_gradient + place, grad_output * up * slope, count);
-        store(task.input_gradient + place + task.width, grad_output * silu, count);
+        store(task.input_gradient + place, grad_output * up * gate.slope, count);
+        store(task.input_gradient + place + task.width, grad_output * gate.value, count);
       }
-      if (task.output.data) store(task.output + start + index, silu * up, count);
+      if (task.output.data) store(task.output + start + index, gate.value * up, count);
     });
   }
 }
 
-/// (1 + tanh(y)) / 2 is sigmoid(2y), so GELU is x * sigmoid(linear * x + cubic * x^3).
 [[gnu::flatten]] inline void gelu(const ActivationArguments& arguments, Range rows) {
-  constexpr float linear = 1.5957691216F;  // 2 * sqrt(2 / pi)
-  constexpr float cubic = linear * 0.044715F;
   const ActivationArguments task = arguments;
   for (int64_t start = rows.first * task.width; start < rows.last * task.width; start += task.width) {
     for_each_vector(task.width, [&](int64_t index, auto count) {
-      const Floats x = load(task.input + start + index, count);
-      const Floats sigmoid_value = sigmoid(x * (linear + cubic * x * x));
+      const ValueAndSlope activated = gelu_tanh(load(task.input + start + index, count));
       if (task.output_gradient.data) {
         const Floats grad_output = load(task.output_gradient + start + index, count);
-        const Floats slope =
-            sigmoid_value + x * sigmoid_value * (1 - sigmoid_value) * (linear + 3 * cubic * x * x);
-        store(task.input_gradient + start + index, grad_output * slope, count);
+        store(task.input_gradient + start + index, grad_output * activated.slope, count);
       }
-      if (task.output.data) store(task.output + start + index, x * sigmoid_value, count);
+      if (task.output.data) store(task.output + start + index, activated.value, count);
     });
   }
 }
@@ -76,8 +86,8 @@ inline void store_heads(Array cache, int64_t slot, Array source, AttentionShape 
   for (int64_t row = rows.first; row < rows.last; ++row) {
     const Array token = task.qkv + row * heads.qkv_width();
     for (int64_t head = 0; task.rotation && head < heads.num_heads + heads.num_kv_heads; ++head) {
-      rotate_head(token + head * heads.head_dim, heads.head_dim / 2, task.rotation + row * heads.head_dim,
-                  task.direction);
+      rotate_head(token + head * heads.head_dim, task.rotation_width / 2,
+                  task.rotation + row * task.rotation_width, task.direction);
     }
     if (!task.slots) continue;
     store_heads(task.keys, task.slots[row], token + heads.query_width(), heads);

@@ -4,6 +4,10 @@
 
 namespace burnish::ops::cpu::BURNISH_LEVEL {
 
+inline Floats gain(const NormArguments& norm, int64_t index, int64_t count) {
+  return load(norm.weight + index, count) + norm.weight_offset;
+}
+
 /// Reads a normalised row: it subtracts the mean (for LayerNorm only) and divides by the root mean square.
 struct NormalisedRow {
   const float* values;
@@ -34,7 +38,7 @@ struct NormalisedRow {
     }
     const NormalisedRow row(task.sum + start, norm);
     for_each_vector(norm.width, [&](int64_t index, auto count) {
-      const Floats weighted = row.at(index, count) * load(norm.weight + index, count);
+      const Floats weighted = row.at(index, count) * gain(norm, index, count);
       store(task.normed + start + index,
             norm.bias.data ? weighted + load(norm.bias + index, count) : weighted, count);
     });
@@ -50,7 +54,7 @@ struct NormalisedRow {
       return load(task.normed_gradient + start + index, count);
     };
     const auto weighted = [&](int64_t index, int64_t count) {
-      return grad_output(index, count) * load(task.norm.weight + index, count);
+      return grad_output(index, count) * gain(task.norm, index, count);
     };
     const float mean = task.norm.bias.data ? sum_over(width, weighted) / width : 0;
     const float projection =
@@ -100,7 +104,7 @@ struct NormedHead {
     for_each_vector(head.norm.width, [&](int64_t index, auto count) {
       const Floats input = load(head.in_qkv + index, count);
       store(head.unnormed + index, input, count);
-      store(head.in_qkv + index, input * scale * load(head.norm.weight + index, count), count);
+      store(head.in_qkv + index, input * scale * gain(head.norm, index, count), count);
     });
   }
 }
@@ -112,7 +116,7 @@ struct NormedHead {
     const float scale = head.scale_of(head.unnormed);
     const auto normed = [&](int64_t index, auto count) { return load(head.unnormed + index, count) * scale; };
     const auto weighted = [&](int64_t index, auto count) {
-      return load(head.in_qkv + index, count) * load(head.norm.weight + index, count);
+      return load(head.in_qkv + index, count) * gain(head.norm, index, count);
     };
     const float projection =
         sum_over(width,

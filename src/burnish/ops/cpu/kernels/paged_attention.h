@@ -166,7 +166,7 @@ class PagedRows {
 
   void start(int64_t row, int64_t head, Query query) const {
     const Array source = task_.qkv + row * task_.heads.qkv_width() + head * width_;
-    const float scale = 1 / __builtin_sqrtf(width_);
+    const float scale = task_.scale;
     for_each_vector(width_, [&](int64_t index, auto count) {
       store(query.values + index, load(source + index, count) * scale, count);
       store(query.sum + index, Floats{}, count);

@@ -47,7 +47,7 @@ __device__ __forceinline__ void run(const Activate<T>& in) {
   const auto up = row_of(in.input, 2 * token + 1, in.width).load(column);
   ValueAndSlope activated[pack_size];
 #pragma unroll
-  for (int i = 0; i < pack_size; ++i) activated[i] = silu(gate[i]);
+  for (int i = 0; i < pack_size; ++i) activated[i] = in.is_gelu ? gelu_tanh(gate[i]) : silu(gate[i]);
   row_of(in.input_gradient, 2 * token, in.width).store(column, [&](int i) {
     return gradient[i] * up[i] * activated[i].slope;
   });

@@ -43,7 +43,7 @@ __device__ __forceinline__ void run(const AddNorm<T>& in) {
     const auto sum = sum_at(column);
     row_of(in.sum, token, in.width).store(column, sum);
     row_of(in.normed, token, in.width).store(column, [&](int i) {
-      return (sum(i) - mean) * scale * weight[i] + bias[i];
+      return (sum(i) - mean) * scale * (weight[i] + in.weight_offset) + bias[i];
     });
   });
 }
@@ -68,10 +68,10 @@ __device__ __forceinline__ void norm_backward_row(const AddNormBackward<T>& in, 
 
   const float mean = in.is_centred ? sum_over_row(in.width, sum_at) / in.width : 0.0F;
   const NormSums total = sum_over_row(in.width, [&](int64_t column) {
-    return [mean, sum = sums.load(column), gradient = gradients.load(column),
+    return [mean, offset = in.weight_offset, sum = sums.load(column), gradient = gradients.load(column),
             weight = weights.load(column)](int i) {
       const float centred = sum[i] - mean;
-      const float weighted = gradient[i] * weight[i];
+      const float weighted = gradient[i] * (weight[i] + offset);
       return NormSums{centred * centred, weighted * centred, weighted};
     };
   });
@@ -90,7 +90,8 @@ __device__ __forceinline__ void norm_backward_row(const AddNormBackward<T>& in, 
     const auto weight = weights.load(column);
     const auto normed = [&](int i) { return (sum[i] - mean) * scale; };
     row_of(in.sum_gradient, token, in.width).store(column, [&](int i) {
-      return later[i] + scale * (gradient[i] * weight[i] - mean_gradient - normed(i) * projection);
+      return later[i] +
+             scale * (gradient[i] * (weight[i] + in.weight_offset) - mean_gradient - normed(i) * projection);
     });
     weight_partials.store(column, [&](int i) { return weight_partial[i] + gradient[i] * normed(i); });
     bias_partials.store(column, [&](int i) { return bias_partial[i] + gradient[i]; });

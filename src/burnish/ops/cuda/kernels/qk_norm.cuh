@@ -29,6 +29,7 @@ struct NormedHead {
   int width;
   bool is_key;
   float epsilon;
+  float offset;
   Row<const T> weights;
   Row<T> in_qkv;
   int64_t unnormed_row;
@@ -38,6 +39,7 @@ struct NormedHead {
       : width(static_cast<int>(rope.heads.head_dim)),
         is_key(head >= rope.heads.num_heads),
         epsilon(is_key ? norm.key_epsilon : norm.query_epsilon),
+        offset(is_key ? norm.key_offset : norm.query_offset),
         weights{is_key ? norm.key : norm.query, width},
         in_qkv(row_of(rope.qkv, token * (rope.heads.num_heads + 2 * rope.heads.num_kv_heads) + head, width)),
         unnormed_row(token * (rope.heads.num_heads + rope.heads.num_kv_heads) + head) {}
@@ -62,7 +64,7 @@ __device__ __forceinline__ void normalise_head(const NormedHead<T>& head, Row<T>
     const auto input = head.in_qkv.load(column);
     const auto weight = head.weights.load(column);
     unnormed.store(column, [&](int i) { return input[i]; });
-    head.in_qkv.store(column, [&](int i) { return input[i] * scale * weight[i]; });
+    head.in_qkv.store(column, [&](int i) { return input[i] * scale * (weight[i] + head.offset); });
   });
 }
 
@@ -88,7 +90,7 @@ __device__ __forceinline__ void head_norm_backward(const NormedHead<T>& head, Ro
 #pragma unroll
     for (int i = 0; i < pack_size; ++i) {
       squares += input[i] * input[i];
-      products += gradient[i] * weight[i] * input[i];
+      products += gradient[i] * (weight[i] + head.offset) * input[i];
     }
   });
   const float scale = head.scale_from(squares);
@@ -98,8 +100,9 @@ __device__ __forceinline__ void head_norm_backward(const NormedHead<T>& head, Ro
     const auto gradient = head.in_qkv.load(column);
     const auto weight = head.weights.load(column);
     const auto partial = weight_partials.load(column);
-    head.in_qkv.store(
-        column, [&](int i) { return scale * (gradient[i] * weight[i] - input[i] * scale * projection); });
+    head.in_qkv.store(column, [&](int i) {
+      return scale * (gradient[i] * (weight[i] + head.offset) - input[i] * scale * projection);
+    });
     weight_partials.store(column, [&](int i) { return partial[i] + gradient[i] * input[i] * scale; });
   });
 }

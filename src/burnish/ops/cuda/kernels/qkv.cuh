@@ -6,21 +6,26 @@
 
 namespace burnish::ops::cuda {
 
-/// Rotates and stores one pack from each half of a head. `head` indexes all the heads of `qkv`.
+/// Handles one pack from each half of a part of a head: either the part that RoPE turns, or the rest.
+/// `head` indexes all the heads of `qkv`.
 template <typename T>
-__device__ __forceinline__ void rotate_and_store(const Rope<T>& in, int64_t token, int head, int column) {
+__device__ __forceinline__ void rotate_and_store(const Rope<T>& in, int64_t token, int head, bool is_rotary,
+                                                 int column) {
   const AttentionShape heads = in.heads;
-  const int64_t half = heads.head_dim / 2;
+  const int64_t start = is_rotary ? 0 : in.rotation_width;
+  const int64_t half = (is_rotary ? in.rotation_width : heads.head_dim - start) / 2;
   const bool is_value = head >= heads.num_heads + heads.num_kv_heads;
-  const bool rotates = in.rotation != nullptr && !is_value;
+  const bool rotates = is_rotary && !is_value;
   const bool is_stored = in.slots != nullptr && head >= heads.num_heads;
   if (!rotates && !is_stored) return;
 
-  T* const vector = in.qkv + (token * (heads.num_heads + 2 * heads.num_kv_heads) + head) * heads.head_dim;
+  T* const vector =
+      in.qkv + (token * (heads.num_heads + 2 * heads.num_kv_heads) + head) * heads.head_dim + start;
   const auto first = row_of(vector, 0, half).load(column);
   const auto second = row_of(vector, 1, half).load(column);
-  const auto cosine = row_of(in.rotation, 2 * token, half).load(column);
-  const auto sine = row_of(in.rotation, 2 * token + 1, half).load(column);
+  const float* const rotation = rotates ? in.rotation : nullptr;
+  const auto cosine = row_of(rotation, 2 * token, half).load(column);
+  const auto sine = row_of(rotation, 2 * token + 1, half).load(column);
   const int64_t slot = is_stored ? in.slots[token] : 0;
   const auto write_to = [&](T* target) {
     row_of(target, 0, half).store(column, [&](int i) {
@@ -36,16 +41,22 @@ __device__ __forceinline__ void rotate_and_store(const Rope<T>& in, int64_t toke
     const int64_t key_head = head - heads.num_heads - (is_value ? heads.num_kv_heads : 0);
     const int64_t row =
         (slot / page_tokens * heads.num_kv_heads + key_head) * page_tokens + slot % page_tokens;
-    write_to((is_value ? in.cached_values : in.cached_keys) + row * heads.head_dim);
+    write_to((is_value ? in.cached_values : in.cached_keys) + row * heads.head_dim + start);
   }
 }
 
 template <typename T>
 __device__ __forceinline__ void rotate_and_store_token(const Rope<T>& in, int64_t token) {
-  const int head_packs = static_cast<int>(in.heads.head_dim / 2 + pack_size - 1) / pack_size;
+  const auto packs_in_half = [](int width) { return (width / 2 + pack_size - 1) / pack_size; };
+  const int rotary_packs = packs_in_half(in.rotation_width);
+  const int head_packs =
+      rotary_packs + packs_in_half(static_cast<int>(in.heads.head_dim) - in.rotation_width);
   const int packs = static_cast<int>(in.heads.num_heads + 2 * in.heads.num_kv_heads) * head_packs;
   for (int pack = threadIdx.x; pack < packs; pack += block_threads) {
-    rotate_and_store(in, token, pack / head_packs, pack % head_packs * pack_size);
+    const int index = pack % head_packs;
+    const bool is_rotary = index < rotary_packs;
+    rotate_and_store(in, token, pack / head_packs, is_rotary,
+                     (is_rotary ? index : index - rotary_packs) * pack_size);
   }
 }
 

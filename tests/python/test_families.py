@@ -11,6 +11,7 @@ import tiny
 import torch
 import traces
 from test_models import TOKENS, assert_same_logits, edited_copy, load
+from tools.families import trial
 from transformers import AutoModelForCausalLM
 
 from burnish import BurnishError
@@ -157,6 +158,32 @@ def test_decoding_equals_recomputation_while_windowed_layers_reuse_their_pages(s
         assert tiny.logits(module, prompt + completion)[len(prompt) - 1 : -1].argmax(1).tolist() == completion
 
 
+@pytest.mark.parametrize("variant", ["gemma3_text", "smollm3", "granitemoehybrid"])
+def test_a_model_with_fewer_layers_trains_and_saves(variant, model_folder, tmp_path):
+    options = NATIVE | {"model_init_kwargs": {"num_hidden_layers": 1}}
+    run = runs.trained("SFT", model_folder(variant), tmp_path, options)
+    run.save_model()
+    runs.assert_computes_as(AutoModelForCausalLM.from_pretrained(tmp_path), run)
+
+
+@pytest.mark.parametrize(
+    ("variant", "change", "message"),
+    [
+        ("phi3", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "the config is invalid"),
+        ("olmo3", {"num_hidden_layers": 3}, "the config is invalid"),
+        ("smollm3", {"no_rope_layer_interval": 2}, "give no_rope_layers"),
+    ],
+)
+def test_a_change_that_could_not_be_saved_or_has_no_effect_is_refused(variant, change, message, model_folder):
+    with pytest.raises(BurnishError, match=message):
+        ModelSource.of(model_folder(variant), change)
+
+
+def test_granite_cannot_be_a_reward_model(model_folder, tmp_path):
+    with pytest.raises(BurnishError, match="no sequence classifier for Granite"):
+        runs.trainer("Reward", model_folder("granite"), tmp_path)
+
+
 def long_rope(threshold):
     rope = tiny.VARIANTS["phi3"]["rope_parameters"] | {"original_max_position_embeddings": threshold}
     return {"original_max_position_embeddings": threshold, "rope_parameters": rope}
@@ -189,3 +216,14 @@ def test_sequences_on_both_sides_of_longropes_threshold_get_their_own_gradients(
     lengths = {len(completion) for _, completions in found.rollouts for completion in completions}
     assert min(lengths) <= 3 < max(lengths)
     assert_same_run(found, train({"model_impl": "transformers"}))
+
+
+@pytest.mark.parametrize("model_impl", ["burnish", "transformers"])
+def test_rows_of_similar_length_around_longropes_threshold_get_their_own_gradients(model_impl, tmp_path):
+    rows = [TOKENS[:length] for length in (60, 64, 65, 68)]
+    module = tiny.model("phi3", **long_rope(64))
+    trial.reference_loss(module, rows).backward()
+    options, dataset = {"model_impl": model_impl, "max_steps": 1}, [{"input_ids": row} for row in rows]
+    found = traces.ours("SFT", tiny.model("phi3", **long_rope(64)), tmp_path, options, train_dataset=dataset)
+    expected = {name: parameter.grad for name, parameter in module.named_parameters()}
+    traces.assert_same_tensors(found.gradients[0], expected, "gradient")

@@ -21,6 +21,8 @@ ARCHITECTURE_KEYS = (
     *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
     *("shared_intermediate_size", "num_local_experts", "position_embedding_type", "no_rope_layers"),
 )
+# When a config is read, each of these fills a list with an item for each layer.
+_PATTERNS = {"sliding_window_pattern": "layer_types", "no_rope_layer_interval": "no_rope_layers"}
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 
 
@@ -58,7 +60,14 @@ def _special_float(value: dict[str, Any]) -> Any:
 def overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTrainedConfig:
     """Returns a copy of the config with these values. None removes a key that is optional."""
     config = copy.deepcopy(config)
-    changes = dict(overrides)
+    if not (changes := dict(overrides)):
+        return config
+    for key, derived in _PATTERNS.items():
+        if changes.get(key) is not None:
+            raise BurnishError(f"{key} in model_init_kwargs would have no effect: give {derived} instead.")
+    if isinstance(layers := changes.get("num_hidden_layers"), int):
+        lists = {key: getattr(config, key, None) for key in _PATTERNS.values()}
+        changes = {key: value[:layers] for key, value in lists.items() if value} | changes
     if getattr(config, "rope_parameters", None) and (
         rope := {key: changes.pop(key) for key in _ROPE_KEYS if key in changes}
     ):
@@ -78,6 +87,11 @@ def overridden(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> PreTra
                 raise BurnishError(f"model_init_kwargs has an invalid {key}: {error}") from error
     if getattr(config, "rope_parameters", None):
         config.standardize_rope_params()
+    try:
+        copy.deepcopy(config).validate()  # Saving does this too, which would be after training.
+    except Exception as error:  # transformers' config checks raise many unrelated types.
+        names, cause = ", ".join(changes), " ".join(str(error).split())
+        raise BurnishError(f"With {names} from model_init_kwargs, the config is invalid: {cause}") from error
     return config
 
 

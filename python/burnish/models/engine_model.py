@@ -97,7 +97,9 @@ class EngineModel:
         if load_options.freeze_vision_tower:
             raise BurnishError(f"freeze_vision_tower is set, but {source.name!r} has no vision tower.")
         if self.is_classifier and self.config.model_type.startswith("granite"):
-            raise UnsupportedModelError("transformers has no sequence classifier for Granite.")
+            raise BurnishError(
+                "transformers has no sequence classifier for Granite: score with another family."
+            )
         check_kind(source, self.head, labels)
         adapter = source.adapter()
         weights = source.weights()

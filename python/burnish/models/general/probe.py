@@ -244,7 +244,7 @@ class Probe:
         # Among equal scores, what `topk` picks depends on the row's length. A probe may have no such tie.
         if any(re.fullmatch(r"index\w*_(topk|budget)", key) for key in vars(self._forward.config)):
             raise NotImplementedError("its attention picks its keys")
-        rows = self._tokens(seed, length, length * 3 // 4)
+        rows = self._tokens(seed, length, min(length * 3 // 4, self.rope_threshold or length))
         states = self._forward.rows(rows).state
         return all(
             _agree(state[: len(row)], self._plain(row)) for state, row in zip(states, rows, strict=True)

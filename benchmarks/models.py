@@ -38,8 +38,9 @@ def read_config(job: Job) -> Any:
         return transformers.AutoConfig.from_pretrained(job.size.model)
     values: dict[str, Any] = dict(zip(_FIELDS, SHAPES[job.size.model], strict=True))
     values |= zip(("pad_token_id", "bos_token_id", "eos_token_id"), range(len(_SPECIAL)), strict=True)
+    values |= _OTHER_VALUES.get(job.size.model, {})
     return transformers.AutoConfig.for_model(
-        **values | _OTHER_VALUES.get(job.size.model, {}),
+        **values,
         tie_word_embeddings=job.size.model != "qwen2.5-7b",
         max_position_embeddings=32768,
     )

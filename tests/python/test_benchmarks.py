@@ -25,10 +25,10 @@ def toy_jobs(workload, scratch):
 @pytest.mark.parametrize(
     ("workload", "tokens", "generated"),
     [
-        ("grpo", [8 * (16 + 6)] * 3, [8 * 6] * 3),
-        ("sft", [20 + 32 + 27 + 16] * 2, [None] * 2),
+        ("grpo", [8 * (16 + 6)] * 4, [8 * 6] * 4),
+        ("sft", [20 + 32 + 27 + 16] * 3, [None] * 3),
         ("grpo-lora", [8 * (16 + 6)] * 2, [8 * 6] * 2),
-        ("sft-lora", [20 + 32 + 27 + 16] * 2, [None] * 2),
+        ("sft-lora", [20 + 32 + 27 + 16] * 3, [None] * 3),
         ("dpo", [4 * (12 + 6)] * 2, [None] * 2),
         ("scale", [8 * (16 + 6), 80 * (16 + 6)], [8 * 6, 80 * 6]),
         ("long", [2 * (16 + 8), 2 * (16 + 16), 2 * (16 + 32)], [2 * 8, 2 * 16, 2 * 32]),
@@ -70,7 +70,7 @@ def test_the_fused_head_computes_what_its_peers_do(tmp_path):
 
 
 def test_the_report_gives_ratios_and_flags_unequal_work(tmp_path):
-    ours, peer = toy_jobs("sft", tmp_path)
+    ours, _, peer = toy_jobs("sft", tmp_path)
     outcomes = [
         processes.Outcome(ours, Measurement([1, 2, 9], peak_bytes=100, tokens=50, flops=8)),
         processes.Outcome(peer, Measurement([6], peak_bytes=400, tokens=49, flops=8)),

@@ -376,7 +376,7 @@ def test_models_that_cannot_train_are_refused_by_name(tmp_path):
     transformers.T5Config().save_pretrained(tmp_path / "t5")
     with pytest.raises(BurnishError, match="t5 is an encoder-decoder"):
         trainer("SFT", str(tmp_path / "t5"), tmp_path)
-    folder = tiny.save(tiny.model("gemma2"), tmp_path / "gemma2")
+    folder = tiny.save(tiny.model("phi"), tmp_path / "phi")
     with pytest.raises(BurnishError, match=r"have no model\.layers\.2\."):
         trainer("SFT", folder, tmp_path / "run", {"model_init_kwargs": {"num_hidden_layers": 3}})
 
@@ -459,4 +459,4 @@ def test_a_dense_config_of_a_family_with_experts_and_infinite_limits_trains_from
     folder = tiny.save(transformers.AutoModelForCausalLM.from_config(config), tmp_path / "base")
     assert "Infinity" in (tmp_path / "base/config.json").read_text()
     assert "aux_loss" not in runs.trained("SFT", folder, tmp_path / "run").state.log_history[0]
-    assert "granitemoehybrid" in caplog.text
+    assert "runs on the general path" in caplog.text

@@ -1,6 +1,7 @@
 """An installed Burnish: its recipes, its requirements, `burnish env`, and its CMake package."""
 
 import os
+import re
 import subprocess
 import sys
 import sysconfig
@@ -71,7 +72,7 @@ def test_an_sdist_leaves_the_pin_to_the_build(tmp_path):
         assert f"{name}/tools/requirements.py" in sdist.getnames()
         headers = sdist.extractfile(f"{name}/PKG-INFO").read().decode().lower().splitlines()
     assert "dynamic: requires-dist" in headers
-    assert [line for line in headers if line.startswith("requires-dist: torch")] == [
+    assert [line for line in headers if re.match(r"requires-dist: torch\b", line)] == [
         "requires-dist: torch>=2.11"
     ]
 

@@ -23,6 +23,7 @@ ARCHITECTURE_KEYS = (
 )
 # When a config is read, each of these fills a list with an item for each layer.
 _PATTERNS = {"sliding_window_pattern": "layer_types", "no_rope_layer_interval": "no_rope_layers"}
+_KEPT_ROPE_KEYS = ["rope_theta", "partial_rotary_factor"]
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 
 
@@ -130,9 +131,7 @@ def _merged_rope(current: dict[str, Any], given: Mapping[str, Any]) -> dict[str,
             kept = (
                 current
                 if kind == current["rope_type"]
-                else {
-                    name: current[name] for name in ("rope_theta", "partial_rotary_factor") if name in current
-                }
+                else {name: current[name] for name in _KEPT_ROPE_KEYS if name in current}
             )
             current = {**kept, **change, "rope_type": kind}
         elif unused := [name for name in change if name not in current]:

@@ -109,7 +109,8 @@ class PythonModule final : public Module {
     const auto [state, router_logits, own_loss, backward] =
         with_memory_errors([&] { return forward_(std::move(call), weights); });
     return {state, router_logits.value_or(Tensor()), own_loss.value_or(Tensor()),
-            [backward](const Tensor& gradient, const Tensor& loss, const std::vector<Tensor>& gradients) {
+            [backward = backward](const Tensor& gradient, const Tensor& loss,
+                                  const std::vector<Tensor>& gradients) {
               std::vector<Optional> views(gradients.size());
               std::ranges::transform(gradients, views.begin(), if_defined);
               with_memory_errors([&] { backward(gradient, if_defined(loss), views); });

@@ -60,8 +60,8 @@ class LocalPass {
       ModuleBatch& batch = plan_.batches[index].for_module;
       batch.needs_router_logits = balance != nullptr;
       batch.needs_own_loss = loss_.own_loss_weight != 0;
-      batch.auxiliary_loss = [=, this, own = plan_.micro_batches[index].sequences.of(sequences)](
-                                 const Tensor& router_logits, const Tensor& own_loss) {
+      const auto own = plan_.micro_batches[index].sequences.of(sequences);
+      batch.auxiliary_loss = [=, this](const Tensor& router_logits, const Tensor& own_loss) {
         Tensor total = own_loss.defined() ? loss_.own_loss_weight * own_loss : at::zeros_like(result_.loss);
         if (balance) {
           if (counts_picks) balance->count(own, router_logits);

@@ -19,6 +19,8 @@ struct MeshModel : Model {
   }
 };
 
+ModelOptions model_options(const std::string& json, const Mesh& mesh);
+
 /// Also adds the general path's methods to the class of models.
 void bind_general(pybind11::module_& module, pybind11::class_<MeshModel>& model);
 void bind_model(pybind11::module_& module);

@@ -144,32 +144,28 @@ MeshModel load_module(const py::object& runner, const std::string& description, 
         {weight.at("name"), weight.at("shape"), weight.at("trainable"), weight.at("decays")});
 
   const Mesh mesh = given.value_or(Mesh());
-  auto typed = parse_options<ModelOptions>(options);
-  typed.partition = mesh.partition();
-  typed.optimizer_bytes_per_parameter = AdamW::state_bytes_per_parameter;
-  return {load_model(std::move(module), spec, typed, weights), mesh};
+  return {load_model(std::move(module), spec, model_options(options, mesh), weights), mesh};
 }
 
 void set_traits(const MeshModel& model, const std::string& description) {
   const Json json = parse_object(description);
   const int64_t flops = json.at("layer_flops");
-  model.module()->traits = {.has_fused_head = json.at("has_fused_head"),
-                            .logit_scale = json.at("logit_scale"),
-                            .logit_cap = json.at("logit_cap"),
-                            .shares_prefixes = json.at("shares_prefixes"),
-                            .layers = json.at("layers"),
-                            .layer_sizes = {.input_bytes = json.at("layer_input_bytes"),
-                                            .record_bytes = json.at("layer_record_bytes"),
-                                            .cache_bytes = json.at("layer_cache_bytes"),
-                                            .base_flops = flops,
-                                            .forward_flops = flops,
-                                            .recompute_flops = flops,
-                                            .weight_gradient_flops = json.at("layer_trained_flops"),
-                                            .largest_matrix = json.at("largest_matrix")},
-                            .attention = heads_of(json.at("attention").get<std::vector<Shape>>()),
-                            .router_aux_loss_coef = json.at("router_aux_loss_coef"),
-                            .experts = json.at("experts"),
-                            .experts_per_token = json.at("experts_per_token")};
+  model.module()->traits = {
+      .has_fused_head = json.at("has_fused_head"),
+      .logit_scale = json.at("logit_scale"),
+      .logit_cap = json.at("logit_cap"),
+      .shares_prefixes = json.at("shares_prefixes"),
+      .layers = json.at("layers"),
+      .layer_sizes = {.input_bytes = json.at("layer_input_bytes"),
+                      .record_bytes = json.at("layer_record_bytes"),
+                      .cache_bytes = json.at("layer_cache_bytes"),
+                      .base_flops = flops,
+                      .forward_flops = flops,
+                      .recompute_flops = flops,
+                      .weight_gradient_flops = json.at("layer_trained_flops"),
+                      .largest_matrix = json.at("largest_matrix")},
+      .attention = heads_of(json.at("attention").get<std::vector<Shape>>()),
+      .routing = {json.at("experts"), json.at("experts_per_token"), json.at("router_aux_loss_coef")}};
 }
 
 /// A batch of these sequences, with an output at every token.

@@ -8,6 +8,7 @@
 #include "burnish/core/device.h"
 #include "burnish/model/pretrained.h"
 #include "burnish/model/saving.h"
+#include "burnish/model/stored_names.h"
 #include "burnish/parallel/checkpoint.h"
 #include "burnish/train/inference.h"
 #include "burnish/train/optimizer.h"
@@ -33,9 +34,7 @@ MeshModel make_model(const std::string& config, const std::string& options, cons
                      const WeightSource& adapter, const std::optional<Mesh>& given) {
   const py::gil_scoped_release without_gil;
   const Mesh mesh = given.value_or(Mesh());
-  auto typed = parse_options<ModelOptions>(options);
-  typed.partition = mesh.partition();
-  typed.optimizer_bytes_per_parameter = AdamW::state_bytes_per_parameter;
+  const ModelOptions typed = model_options(options, mesh);
   return {load_model(parse_config(parse_object(config)), typed, tensors_of(weights), tensors_of(adapter)),
           mesh};
 }
@@ -43,8 +42,7 @@ MeshModel make_model(const std::string& config, const std::string& options, cons
 /// Refuses a model with these numbers of parameters, before any weight is read.
 void require_fits(int64_t frozen, int64_t trained, const std::string& options,
                   const std::optional<Mesh>& mesh) {
-  auto typed = parse_options<ModelOptions>(options);
-  typed.partition = mesh.value_or(Mesh()).partition();
+  const ModelOptions typed = model_options(options, mesh.value_or(Mesh()));
   const int64_t stages = typed.partition.stages.ranks;
   empty_weights(typed).require_memory(frozen / stages, trained / stages, AdamW::state_bytes_per_parameter);
 }
@@ -82,12 +80,12 @@ Tensor gather_exact(const MeshModel& model, const std::string& name) {
 }
 
 void save_as(const MeshModel& model, const std::filesystem::path& folder, const std::string& dtype,
-             int64_t shard_bytes) {
+             int64_t shard_bytes, bool merged) {
   require_one_of("The dtype to save in", dtype, {"float32", "bfloat16", "float16"});
   const at::ScalarType type =
       dtype == "float32" ? at::kFloat : (dtype == "bfloat16" ? at::kBFloat16 : at::kHalf);
   write_distributed(model.owning_ranks(), folder,
-                    model_files(model, type, shard_bytes, writers_of(model.mesh)));
+                    model_files(model, type, shard_bytes, writers_of(model.mesh), merged));
 }
 
 void save_adapter(const MeshModel& model, const std::filesystem::path& folder) {
@@ -108,6 +106,13 @@ std::vector<Tokens> generate_tokens(const MeshModel& model, const std::vector<To
 
 }  // namespace
 
+ModelOptions model_options(const std::string& json, const Mesh& mesh) {
+  auto typed = parse_options<ModelOptions>(json);
+  typed.partition = mesh.partition();
+  typed.optimizer_bytes_per_parameter = AdamW::state_bytes_per_parameter;
+  return typed;
+}
+
 void bind_model(py::module_& module) {
   module.def("require_fits", &require_fits, "frozen"_a, "trained"_a, "options"_a, "mesh"_a = py::none());
   using Self = const MeshModel&;
@@ -126,6 +131,14 @@ void bind_model(py::module_& module) {
                              [](Self model) { return bytes_on_device({&model}, model.device()); })
       .def("parameters", [](Self model) { return views_of(model, /*gradients=*/false); })
       .def("gradients", [](Self model) { return views_of(model, /*gradients=*/true); })
+      .def_readwrite("kept_weights", &MeshModel::kept_weights)
+      .def(
+          "stored_layouts",
+          [](Self model, const std::string& name) {
+            const Parameter* parameter = model.weights().find(name);
+return stored_layouts(model.config(), parameter ? *parameter : Parameter{name});
+          },
+          "name"_a)
       .def("shapes", &shapes_of, "only_trained"_a = false)
       .def(
           "gather",
@@ -146,7 +159,7 @@ void bind_model(py::module_& module) {
             slice_named(model, name).fill(full);
           },
           "name"_a, "full"_a)
-      .def("save", &save_as, "folder"_a, "dtype"_a, "shard_bytes"_a, WithoutGil())
+      .def("save", &save_as, "folder"_a, "dtype"_a, "shard_bytes"_a, "merged"_a = true, WithoutGil())
       .def("save_adapter", &save_adapter, "folder"_a, WithoutGil())
       .def(
           "logits", [](Self model, const Tokens& tokens) { return logits(model, tokens); }, "tokens"_a,

@@ -147,6 +147,8 @@ class Model:
     def is_distributed(self) -> bool:
         """Whether it is sharded or pipelined. Then it has no `parameters` or `gradients`."""
 
+    kept_weights: dict[str, torch.Tensor]
+    def stored_layouts(self, name: str) -> list[list[str]]: ...
     def shapes(self, only_trained: bool = False) -> dict[str, list[int]]: ...
     def gather(self, name: str) -> torch.Tensor:
         """A parameter: a copy on the host if the model is distributed, else a view."""
@@ -185,7 +187,7 @@ class Model:
     def refresh(self) -> None:
         """Brings the bfloat16 copies up to date with weights that were edited through their views."""
 
-    def save(self, folder: str, dtype: Literal["float32", "bfloat16", "float16"], shard_bytes: int) -> None:
+    def save(self, folder: str, dtype: Literal["float32", "bfloat16", "float16"], shard_bytes: int, merged: bool = True) -> None:
         """Writes `model.safetensors`, or shards and their index, with any adapter merged in."""
 
     def save_adapter(self, folder: str) -> None:

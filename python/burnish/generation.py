@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tokenizers.decoders import DecodeStream
 
@@ -25,6 +25,11 @@ _SAMPLING = (
 )
 
 
+class EncodedPrompts(NamedTuple):
+    tokens: list[list[int]]
+    images: list[int]  # These are ids in an `ImageStore`, or 0.
+
+
 def sampling_options(sampling: Mapping[str, Any]) -> dict[str, Any]:
     """Converts sampling arguments to the engine's options. `max_new_tokens` is transformers' name."""
     names = {name: name for name in _SAMPLING} | {"max_new_tokens": "max_completion_length"}
@@ -34,17 +39,10 @@ def sampling_options(sampling: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def complete(
-    model: EngineModel,
-    tokenizer: Any,
-    prompts: Sequence[Prompt],
-    options: Mapping[str, Any],
-    **template: Any,
+    model: EngineModel, tokenizer: Any, prompts: EncodedPrompts, options: Mapping[str, Any]
 ) -> list[str]:
     """Returns the completions of each prompt in order, without their stop tokens."""
-    if isinstance(prompts, str):
-        raise BurnishError("prompts must be a list: put a single prompt in brackets.")
-    encoded, images = _encode(tokenizer, prompts, template, model.load_options.images)
-    completions = model.engine.generate(encoded, json.dumps(options), images=images)
+    completions = model.engine.generate(prompts.tokens, json.dumps(options), images=prompts.images)
     return [_decode(tokenizer, tokens, options["stop_token_ids"]) for tokens in completions]
 
 
@@ -66,7 +64,7 @@ def stream_reply(
     """
     source = ModelSource.of(model, model_init_kwargs)
     tokenizer = load_tokenizer(source)
-    encoded, _ = _encode(tokenizer, [_as_chat(tokenizer, prompt, system)], {})
+    encoded, _ = encode_prompts(tokenizer, [_as_chat(tokenizer, prompt, system)], {})
     options = source.sampling(
         {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
     )
@@ -97,10 +95,12 @@ def _as_chat(tokenizer: Any, prompt: str, system: str | None) -> Prompt:
     return prompt
 
 
-def _encode(
+def encode_prompts(
     tokenizer: Any, prompts: Sequence[Prompt], template: Mapping[str, Any], store: ImageStore | None = None
-) -> tuple[list[list[int]], list[int]]:
-    """Tokenises the prompts exactly as an RL trainer would. Returns their tokens and their images' ids."""
+) -> EncodedPrompts:
+    """Tokenises the prompts exactly as an RL trainer would."""
+    if isinstance(prompts, str):
+        raise BurnishError("prompts must be a list: put a single prompt in brackets.")
     formatter, pieces, images = ImageFormatter(store, tokenizer), [], []
     for number, prompt in enumerate(prompts, 1):
         try:
@@ -109,7 +109,7 @@ def _encode(
         except RowError as error:
             raise BurnishError(f"Prompt {number} {error}") from None
         images.append(formatter.images_id)
-    return [ids for ids, _ in encode(pieces, tokenizer)], images
+    return EncodedPrompts([ids for ids, _ in encode(pieces, tokenizer)], images)
 
 
 def _decode(tokenizer: Any, tokens: Sequence[int], stops: Sequence[int]) -> str:

@@ -80,6 +80,15 @@ _MULTIPLIERS = {
     "embedding_multiplier": 2.5,
     "residual_multiplier": 0.7,
 }
+_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "router_aux_loss_coef": 0.5}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 10,
+}
 # The other native families, each with all that sets it apart from Llama. Fewer tests run for these.
 VARIANTS = {
     "gemma3_text": {
@@ -120,10 +129,14 @@ VARIANTS = {
             "llama_4_scaling_beta": 0.3,
         },
     },
+    "mixtral": {**_DECODER, "num_local_experts": 4, "router_aux_loss_coef": 0.5},
+    "qwen3_moe": {**_DECODER, **_EXPERTS},
+    "qwen3_5_text": {**_DECODER, **_HYBRID, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {**_DECODER, **_HYBRID, **_EXPERTS, "shared_expert_intermediate_size": 24},
 }
 # Only the general path runs these: experts, a convolution, capped attention and a head with a bias.
 OTHER_FAMILIES = {
-    "mixtral": {**_DECODER, "num_local_experts": 4, "router_aux_loss_coef": 0.5},
+    "olmoe": {**_DECODER, "num_experts": 4, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.5},
     "lfm2": {**_DECODER, "layer_types": ["conv", "full_attention"]},
     "gemma2": {**_DECODER, "head_dim": 8, "sliding_window": 6, "final_logit_softcapping": 2.0},
     "phi": {**_DECODER},
@@ -176,7 +189,8 @@ def randomise(module, seed=0):
     with torch.no_grad():
         for name, parameter in module.named_parameters():
             is_scale = parameter.dim() == 1 and name.endswith("weight")
-            is_scale &= not type(module).__name__.startswith("Gemma3")  # Its norms add the 1 themselves.
+            adds_one = type(module).__name__.startswith(("Gemma3", "Qwen3_5")) and "linear_attn" not in name
+            is_scale &= not adds_one
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.2 + is_scale)
     return module
 

@@ -103,6 +103,9 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     reuse_rollout_activations: bool = engine(
         True, "Keep generation's activations for the update, as memory allows."
     )
+    router_replay: bool = engine(
+        True, "On the native path, train each token on the experts that generation picked for it."
+    )
     log_completions: bool = option(False, "Show completions and their rewards with each log.")
     num_completions_to_print: int | None = option(None, "How many completions to show. Unset: all.")
 

@@ -43,6 +43,11 @@ class ImageStore:
         self._entries: dict[int, tuple[int, Callable[[], Row] | None]] = {}
         self._processed = lru_cache(_PROCESSED_ROWS_KEPT)(self._process)
 
+    @property
+    def is_used(self) -> bool:
+        """Whether any row so far has had images."""
+        return bool(self._entries)
+
     def add(self, images: list[Any], text: str, read_again: Callable[[], Row] | None) -> int:
         """Returns the images' id, which is a hash of their pixels. `text` has their placeholders."""
         if (key := _hash(images)) not in self._entries:

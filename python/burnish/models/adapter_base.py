@@ -2,25 +2,22 @@
 
 import dataclasses
 import itertools
-import json
-import math
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import cast
 
-import safetensors.torch
 import torch
 
 from burnish.errors import BurnishError
 from burnish.logs.files import explain_write_errors
+from burnish.models import nested
 from burnish.models.engine_model import EngineModel
 from burnish.models.files import ModelFiles
 from burnish.models.saving import SHARD_BYTES, Dtype, write_configs
-from burnish.models.tensors import fingerprint, sample_step
+from burnish.models.tensors import fingerprint, sample_of, sample_step
 from burnish.ranks.collectives import Ranks, single_process
 
 _OPERATION = "saving the adapter's base"
@@ -105,61 +102,45 @@ def _has_same_weights(
     except BurnishError:
         return False
     for name, (step, ours) in samples.items():
-        tied = ("model.embed_tokens.weight", "transformer.wte.weight", "wte.weight")
-        names = (name, name.partition(".")[2], *(tied if name == "lm_head.weight" else ()))
-        if (tensor := next((stored[each] for each in names if each in stored), None)) is None:
+        parts = model.stored_parts(stored, name)
+        if not parts or not _is_rounding_of(ours, sample_of(parts, step)):
             return False
-        theirs = tensor.flatten()[::step][: len(ours)]  # The vocabulary may have been resized.
-        forms = (theirs, theirs.bfloat16(), theirs.half(), theirs.half().bfloat16())
-        if not any(torch.equal(form.float(), ours[: len(theirs)]) for form in forms):
-            return False
-    return True
+    kept = nested.by_any_name(stored)
+    return all(
+        name in kept and _is_rounding_of(*(sample_of([each], sample_step(ours.shape)).cpu() for each in (ours, kept[name])))
+        for name, ours in nested.by_any_name(model.engine.kept_weights).items()
+    )
+
+
+def _is_rounding_of(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    theirs = theirs[: len(ours)]  # The vocabulary may have been resized.
+    forms = (theirs, theirs.bfloat16(), theirs.half(), theirs.half().bfloat16())
+    return any(torch.equal(form.float(), ours[: len(theirs)].float()) for form in forms)
 
 
 def _save_base(model: EngineModel, place: Path, ranks: Ranks) -> None:
     """Saves the base model. Its `modules_to_save` are saved as trained, since the adapter replaces them."""
-    engine, dtype = model.engine, getattr(torch, model.source.dtype)
-    write_module = model.gather_for_saving(merged=False, is_base=True)
-    shards: dict[str, list[str]] = {}
-    size = 0
-    for name, shape in () if write_module else sorted(engine.shapes().items()):
-        if ".lora_" not in name and not name.startswith("value_head."):
-            size += math.prod(shape) * dtype.itemsize
-            shards.setdefault(f"model-{size // SHARD_BYTES + 1:05d}.safetensors", []).append(name)
-    if len(shards) == 1:
-        shards = {"model.safetensors": next(iter(shards.values()))}
+    dtype, write_module = cast(Dtype, model.source.dtype), model.gather_for_saving(merged=False, is_base=True)
 
     def stage() -> str:
         with explain_write_errors(place):
             place.parent.mkdir(parents=True, exist_ok=True)
             return tempfile.mkdtemp(dir=place.parent, prefix=".saving-")
 
-    def write(file: str, tensors: dict[str, torch.Tensor]) -> None:
-        with explain_write_errors(place):
-            safetensors.torch.save_file(tensors, staged / file, {"format": "pt"})
-
     def finish() -> None:
         with explain_write_errors(place):
             if write_module:
                 write_module(staged)
             else:
-                write_configs(model, staged, cast(Dtype, model.source.dtype), merged=True)
-            if len(shards) > 1:
-                index = {name: file for file, names in shards.items() for name in names}
-                text = json.dumps({"metadata": {"total_size": size}, "weight_map": index}, indent=2)
-                (staged / "model.safetensors.index.json").write_text(text, encoding="utf-8")
+                write_configs(model, staged, dtype, merged=True)
             staged.rename(place)
 
     top = Path(ranks.run_on_main(_OPERATION, stage))
     staged = top / place.name  # Unlike the temporary folder, this has normal permissions.
     try:
         ranks.run_on_main(_OPERATION, staged.mkdir)
-        for file, names in shards.items():
-            gathered = ((name, engine.gather(name)) for name in names)
-            tensors = {
-                n: t.to("cpu", dtype, copy=True).contiguous() for n, t in gathered if ranks.is_main_process
-            }
-            ranks.run_on_main(_OPERATION, partial(write, file, tensors))
+        if not write_module:
+            model.engine.save(str(staged), dtype, SHARD_BYTES, merged=False)
         ranks.run_on_main(_OPERATION, finish)
     finally:
         if ranks.is_main_process:

@@ -7,7 +7,7 @@ import torch
 from torch.nn.utils import parametrize
 from transformers import activations
 
-from burnish.models import patches
+from burnish.models import nested, patches
 from burnish.models.config import architecture
 from burnish.models.modules import base_of, named_parameters, unwrapped
 
@@ -19,7 +19,8 @@ _IGNORED_ATTRIBUTES = frozenset(
         *("num_labels", "padding_idx", "p", "inplace", "attention_dropout", "training", "name_or_path"),
         *("gradient_checkpointing", "layer_idx", "max_seq_len_cached", "original_max_seq_len", "loss_type"),
         *("reorder_and_upcast_attn", "all_tied_weights_keys", "peft_config", "kwargs", "kernel_config"),
-        *("cast_input_dtype_enabled", "ephemeral_gpu_offload", "router_aux_loss_coef"),
+        *("cast_input_dtype_enabled", "ephemeral_gpu_offload"),
+        *("router_aux_loss_coef", "mrope_section", "rope_deltas"),
     }
 )
 _ADAPTER_SWITCHES = ("disable_adapters", "active_adapters")
@@ -51,7 +52,7 @@ def differences(model: Any, expected: Any) -> Iterator[str]:
         yield from (f"{where} {difference}" for difference in found)
         if (config := vars(module).get("config")) is not None and id(config) not in configs:
             configs.add(id(config))
-            built, wanted = architecture(config), architecture(expected.config)
+            built, wanted = architecture(config), architecture(vars(counterpart).get("config", expected.config))
             yield from (
                 _mismatch(f"{where} has config.{key}", built.get(key), wanted[key])
                 for key in wanted
@@ -75,8 +76,9 @@ def _pairs(name: str, module: Any, counterpart: Any) -> Iterator[tuple[str, Any,
     inner = unwrapped(module)
     yield name, inner, counterpart
     for key, expected in counterpart._modules.items():
-        if (child := inner._modules.get(key)) is not None:
-            yield from _pairs(f"{name}.{key}".lstrip("."), child, expected)
+        child, child_name = inner._modules.get(key), f"{name}.{key}".lstrip(".")
+        if child is not None and not nested.is_kept(child_name):
+            yield from _pairs(child_name, child, expected)
 
 
 def _module_differences(module: Any, counterpart: Any, base: type) -> Iterator[str]:

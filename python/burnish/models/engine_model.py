@@ -14,7 +14,7 @@ from burnish import _engine
 from burnish.data.images import ImageStore
 from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.mesh import Mesh
-from burnish.models import modules
+from burnish.models import modules, nested
 from burnish.models.changes import ModuleSnapshot
 from burnish.models.config import architecture, config_json
 from burnish.models.files import ModelFiles
@@ -23,14 +23,15 @@ from burnish.models.loading import (
     check_head_weights,
     check_kind,
     choose_adapter,
+    require_native_layout,
     require_saved_modules,
-    resolve_adapter,
     stored_rows,
     with_value_head,
 )
+from burnish.models.lora_targets import resolve_adapter
 from burnish.models.source import ModelSource
 from burnish.models.support import why_unsupported
-from burnish.models.tensors import Tensors, find_tensor, stored_tensors, with_vocabulary
+from burnish.models.tensors import Tensors, stored_tensors, with_vocabulary
 
 
 @dataclass(frozen=True)
@@ -45,14 +46,18 @@ class LoadOptions:
     lora_dropout: bool = True
     mesh: Mesh | None = None
     loads_on_all_ranks: bool = True  # This is False if only some ranks are loading the model.
+    router_aux_loss_coef: float | None = None
+    freeze_vision_tower: bool = False
+    images: ImageStore | None = None
 
     # Only the general path uses the rest.
     neftune_noise_alpha: float | None = None
-    router_aux_loss_coef: float | None = None
     wants_own_loss: bool = False  # This says whether terms that the model adds to its own loss count.
-    freeze_vision_tower: bool = False
     copies_module: bool = False  # This leaves a loaded model free for another role.
-    images: ImageStore | None = None
+
+    @property
+    def has_images(self) -> bool:
+        return self.images is not None and self.images.is_used
 
     def engine_options(self) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in ("bf16", "use_fused_kernels", "seed", "trainable")}
@@ -94,24 +99,25 @@ class EngineModel:
             raise copy.copy(source.unsupported)
         if load_options.neftune_noise_alpha:
             raise UnsupportedModelError("The native path has no NEFTune.", "Unset neftune_noise_alpha.")
-        if load_options.freeze_vision_tower:
+        reads_images = modules.reads_images(self.config)
+        if load_options.freeze_vision_tower and not reads_images:
             raise BurnishError(f"freeze_vision_tower is set, but {source.name!r} has no vision tower.")
-        if self.is_classifier and self.config.model_type.startswith("granite"):
-            raise BurnishError(
-                "transformers has no sequence classifier for Granite: score with another family."
-            )
         check_kind(source, self.head, labels)
+        if reads_images and (self.is_classifier or load_options.has_images):
+            cause = "is used as a classifier" if self.is_classifier else "is given images"
+            raise UnsupportedModelError(f"The native path runs only its language model, but it {cause}.")
         adapter = source.adapter()
+        require_native_layout(adapter)
         weights = source.weights()
         check_head_weights(source, self.head, weights, adapter)
         if source.module is not None and not self.is_classifier:
             self.config.tie_word_embeddings = modules.has_tied_head(source.module)
         require_saved_modules(source, adapter, scores=self.is_classifier)
-        rows = (
-            stored_rows(adapter, "model.embed_tokens", "transformer.wte", "lm_head") or self.config.vocab_size
-        )
-        if rows < self.config.vocab_size:  # The base was resized before the adapter trained.
-            weights, self.config.vocab_size = with_vocabulary(weights, rows), rows
+        tables = ("model.embed_tokens", "model.language_model.embed_tokens", "transformer.wte", "lm_head")
+        text_config = source.text_config
+        rows = stored_rows(adapter, *tables) or text_config.vocab_size
+        if rows < text_config.vocab_size:  # The base was resized before the adapter trained.
+            weights, text_config.vocab_size = with_vocabulary(weights, rows), rows
         trained_tokens = tokens if load_options.trainable else 0
         self.lora = choose_adapter(source, peft_config, scores=self.is_classifier, tokens=trained_tokens)
         self.engine = self._load(weights, adapter, max(tokens, rows))
@@ -185,8 +191,16 @@ class EngineModel:
         ]
 
     def read_weights(self, files: ModelFiles) -> Mapping[str, torch.Tensor]:
-        """Reads a saved base model's weights, by the engine's names with or without their prefix."""
+        """Reads a saved base model's weights, for `stored_parts`."""
         return stored_tensors(files.weights())
+
+    def stored_parts(self, stored: Mapping[str, torch.Tensor], name: str, *, or_tied: bool = True) -> list[torch.Tensor]:
+        """Finds the tensors that hold a parameter's rows, in order. There are none if it is missing."""
+        for names in self.engine.stored_layouts(name):
+            if all(each in stored for each in names):
+                return [stored[each] for each in names]
+        tables = [each for each in stored if each.endswith(("embed_tokens.weight", "wte.weight"))]
+        return [stored[each] for each in tables[:1] if or_tied and name == "lm_head.weight"]
 
     def require_mergeable(self) -> None:
         """Every native adapter can be merged."""
@@ -204,6 +218,9 @@ class EngineModel:
 
         Raises if that would need the general path, unless `may_change_path`.
         """
+        if self.load_options.has_images and may_change_path and self.source.model_impl != "burnish":
+            self._require_gathered()
+            return True
         if (snapshot := self._snapshot) is None:
             return False
         if not snapshot.is_current():
@@ -245,7 +262,7 @@ class EngineModel:
 
     def _take_fingerprint(self) -> object:
         module, lora = modules.split_adapter(self._module)
-        settings = lora and (lora.lora_alpha, lora.use_rslora, lora.lora_dropout)
+        settings = lora and (lora.lora_alpha, lora.use_rslora, lora.lora_dropout, lora.alpha_pattern)
         pad_tokens = (
             module.get_input_embeddings().padding_idx,
             self.is_classifier and module.config.pad_token_id,
@@ -257,14 +274,15 @@ class EngineModel:
         module = self.source.module
         stored_config = config_json(self.config, padding_idx=self.source.padding_idx)
         options = self.load_options.engine_options()
-        options.update(head=self.head, vocab_size=vocab_size)
+        coefficient = self.load_options.router_aux_loss_coef
+        options.update(head=self.head, vocab_size=vocab_size, router_aux_loss_coef=coefficient)
         if self.is_classifier:
             options["num_labels"] = self.config.num_labels
         if self.lora is not None:
-            options["lora"] = resolve_adapter(self.lora, self.config, scores=self.is_classifier)
+            self.lora, options["lora"] = resolve_adapter(self.lora, self.config, scores=self.is_classifier)
             if not self.load_options.lora_dropout:
                 options["lora"]["lora_dropout"] = 0.0
-        self.config.vocab_size = vocab_size
+        self.config.get_text_config().vocab_size = vocab_size
         adds_adapter = self.lora is not None and self.source.lora is None
         if module is not None and self.load_options.trainable and not adds_adapter:
             frozen = modules.frozen_names(module, adapted=self.lora is not None)
@@ -295,9 +313,11 @@ class EngineModel:
         module = self._make_module() if is_new else self._module
         originals = modules.alias_parameters(module, views)
         modules.set_trained(module, self._trained())
-        if is_new and self.source.module is None:
-            self._load_original_modules(originals, module.base_model_prefix)
+        is_empty = is_new and self.source.module is None
+        if is_empty:
+            self._load_original_modules(originals)
         device = next(iter(views.values())).device
+        nested.share_kept_weights(modules.by_engine_name(module), self.engine, device, is_empty=is_empty)
         if len({view.dtype for view in views.values()}) > 1:
             modules.run_in_bfloat16(module, device)
         self._module = module.to(device)
@@ -318,12 +338,16 @@ class EngineModel:
             module = modules.with_adapter(module, self.lora)
         elif added := self._added_modules():
             modules.add_modules_to_save(module, added)
+        if self.load_options.freeze_vision_tower:
+            modules.base_of(module).get_encoder(modality="image").requires_grad_(False)
         return module
 
-    def _load_original_modules(self, originals: dict[str, torch.nn.Parameter], prefix: str) -> None:
+    def _load_original_modules(self, originals: dict[str, torch.nn.Parameter]) -> None:
         """Loads PEFT's `original_module` weights, which it runs when the adapter is disabled."""
+        weights = self.source.weights() if originals else {}
+        stored = weights if isinstance(weights, dict) else stored_tensors(weights)
         for name, parameter in originals.items():
             parameter.data.zero_()
-            stored = find_tensor(self.source.weights(), name, name.removeprefix(f"{prefix}."))
-            if stored is not None:
-                parameter.data[: len(stored)] = stored
+            if parts := self.stored_parts(stored, name, or_tied=False):
+                value = torch.cat(parts).view(-1, *parameter.shape[1:])
+                parameter.data[: len(value)] = value

@@ -1,5 +1,6 @@
 """Restores frozen weights that a callback edited. The engine reads only trained weights from a checkpoint."""
 
+import math
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from burnish.errors import BurnishError
 from burnish.models.engine_model import EngineModel
 from burnish.models.files import ModelFiles, read_json
+from burnish.models.lora import disk_name
 from burnish.models.tensors import sample_step, stored_tensors
 
 
@@ -28,13 +30,13 @@ def restore_frozen(model: EngineModel, checkpoint: Path, checksums: Mapping[str,
     stored = _stored_weights(model, checkpoint) if edited else {}
     shapes = model.engine.shapes()
     for name in edited:
-        names = (f"base_model.model.{name}", name, name.partition(".")[2])
-        found = next((stored[each] for each in names if each in stored), None)
-        if found is None or list(found.shape) != shapes[name]:
+        in_adapter = stored.get(disk_name(name))
+        parts = model.stored_parts(stored, name, or_tied=False) if in_adapter is None else [in_adapter]
+        if sum(part.numel() for part in parts) != math.prod(shapes[name]):
             raise BurnishError(
                 f"{checkpoint} cannot be resumed: its frozen {name} had other values, which are not saved."
             )
-        model.engine.assign(name, found)
+        model.engine.assign(name, (torch.cat(parts) if len(parts) > 1 else parts[0]).reshape(shapes[name]))
 
 
 def _checksum(model: EngineModel, name: str, shape: list[int]) -> int:

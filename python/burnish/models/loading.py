@@ -3,16 +3,17 @@
 import contextlib
 import dataclasses
 import json
+import re
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import torch
-from transformers import PreTrainedConfig
 
 from burnish.errors import BurnishError, UnsupportedModelError
+from burnish.models import nested
 from burnish.models.files import ModelFiles, read_json
 from burnish.models.lora import LoraSettings, disk_name
-from burnish.models.modules import empty_module
+from burnish.models.modules import empty_module, reads_images
 from burnish.models.source import ModelSource
 from burnish.models.tensors import Tensors, fingerprint, shapes_of, stored_tensors
 from burnish.models.tokens import load_tokenizer
@@ -50,6 +51,8 @@ def choose_adapter(
     if is_native:
         lora = _with_added_tokens(lora, source, scores=scores, tokens=tokens)
         lora = lora.with_default_targets(source.config.model_type)
+        if source.lora is None and reads_images(source.config):
+            lora = nested.for_text_model(lora)
     if not (source.module and source.lora):
         lora = lora.with_modules_to_save("score") if scores and is_native else lora
         lora = dataclasses.replace(lora, task_type="SEQ_CLS" if scores else "CAUSAL_LM")
@@ -90,7 +93,7 @@ def _with_added_tokens(lora: LoraSettings, source: ModelSource, *, scores: bool,
     tables = [_EMBEDDINGS.get(config.model_type, "embed_tokens"), *([] if scores else ["lm_head"])]
     saved = {name.rpartition(".")[2] for name in lora.modules_to_save or ()}
     missing = [name for name in tables if name not in saved]
-    if tokens > config.vocab_size and is_new:
+    if tokens > source.text_config.vocab_size and is_new:
         missing = tables
     elif (
         not missing
@@ -161,17 +164,17 @@ def require_saved_modules(source: ModelSource, adapter: Tensors | None, *, score
         )
 
 
+def require_native_layout(adapter: Tensors | None) -> None:
+    nested.require_text_adapter(adapter)
+    if any(re.search(r"\.(experts\.\d+|block_sparse_moe)\.", name) for name in shapes_of(adapter or {})):
+        raise UnsupportedModelError("The adapter has a module for each expert, as in transformers 4.")
+
+
 def stored_rows(adapter: Tensors | None, *modules: str) -> int | None:
     """Returns the number of rows of the first of these modules that the adapter stores in full."""
     shapes = shapes_of(adapter or {})
     names = (disk_name(f"{module}.weight") for module in modules)
     return next((shapes[name][0] for name in names if name in shapes), None)
-
-
-def resolve_adapter(lora: LoraSettings, config: PreTrainedConfig, *, scores: bool) -> dict[str, Any]:
-    """Returns the engine's `lora` option for this model."""
-    with torch.device("meta"):
-        return lora.engine_options(empty_module(config, classifier=scores))
 
 
 def check_head_weights(source: ModelSource, head: Head, weights: Tensors, adapter: Tensors | None) -> None:
@@ -191,6 +194,10 @@ def check_kind(source: ModelSource, head: Head, labels: int | None) -> None:
         raise BurnishError(f"{source.name!r} is a sequence classifier, but a language model is needed.")
     if head != "scores":
         return
+    if source.module is None and not source.trust_remote_code and not _has_classifier(source.config.model_type):
+        raise BurnishError(
+            f"transformers has no sequence classifier for {source.config.model_type}: score with another family."
+        )
     if source.module is not None and not source.is_classifier:
         raise BurnishError(
             "A reward or value model must be a sequence classifier: load it with "
@@ -206,6 +213,12 @@ def check_kind(source: ModelSource, head: Head, labels: int | None) -> None:
     if labels not in (None, stored):
         raise BurnishError(f"{source.name!r} has {stored} labels: give a model with num_labels={labels}.")
     source.config.num_labels = stored
+
+
+def _has_classifier(family: str) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as NAMES
+
+    return family in NAMES
 
 
 def stored_value_head(source: ModelSource) -> dict[str, torch.Tensor]:

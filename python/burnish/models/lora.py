@@ -1,4 +1,4 @@
-"""Reads PEFT's LoRA settings, and finds the modules of a model that they select."""
+"""Reads and writes PEFT's LoRA settings."""
 
 import copy
 import dataclasses
@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import torch
 
-from burnish.errors import BurnishError, UnsupportedModelError
+from burnish.errors import BurnishError
 from burnish.runs.contents import BASE_MODEL
 
 # These settings only describe an adapter, or matter only together with a setting that is refused.
@@ -24,7 +24,8 @@ _IGNORED = frozenset(
 # trained.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
 _OWN_FIELDS = {"given", "unsupported"}
-_HEADS = ("lm_head", "score")
+# The usual default would leave out a hybrid's linear attention, which is most of its layers.
+_DEFAULT_TARGETS = {"gpt2": ["c_attn"], "phi3": ["qkv_proj"], "qwen3_5": ["q_proj", "v_proj", "in_proj_qkv"]}
 _PREFIX = "base_model.model."
 
 
@@ -40,6 +41,9 @@ class LoraSettings:
     lora_dropout: float = 0.0
     use_rslora: bool = False
     target_modules: str | list[str] | None = None
+    target_parameters: list[str] | None = None
+    rank_pattern: dict[str, int] | None = None
+    alpha_pattern: dict[str, float] | None = None
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: str | list[str] | None = None
@@ -112,9 +116,11 @@ class LoraSettings:
         return dataclasses.replace(self, modules_to_save=sorted({*(self.modules_to_save or ()), *names}))
 
     def with_default_targets(self, family: str) -> Self:
-        """Returns a copy with the family's default `target_modules`, if none are named."""
-        usual = {"gpt2": ["c_attn"], "phi3": ["qkv_proj"]}.get(family, ["q_proj", "v_proj"])
-        return dataclasses.replace(self, target_modules=self.target_modules or usual)
+        """Returns a copy with the family's default `target_modules`, if no target is named."""
+        if self.target_modules or self.target_parameters:
+            return self
+        usual = _DEFAULT_TARGETS.get(family.removesuffix("_text").removesuffix("_moe"), ["q_proj", "v_proj"])
+        return dataclasses.replace(self, target_modules=usual)
 
     def peft_settings(self, family: str) -> dict[str, Any]:
         """Returns the arguments of a `LoraConfig`, which are also the content of `adapter_config.json`."""
@@ -122,51 +128,16 @@ class LoraSettings:
         settings |= copy.deepcopy(
             {name: value for name, value in vars(self).items() if name not in _OWN_FIELDS}
         )
-        for name in ("base_model_init_kwargs", "auto_mapping"):
+        for name in ("base_model_init_kwargs", "auto_mapping", "target_parameters", "rank_pattern", "alpha_pattern"):
             if not settings[name]:
                 del settings[name]
         return settings
 
-    def engine_options(self, model: torch.nn.Module) -> dict[str, Any]:
-        """Returns the engine's `lora` option, which lists the modules of `model` by their full names."""
-        plain = ("r", "lora_alpha", "lora_dropout", "use_rslora", "ensure_weight_tying")
-        modules = {"target_modules": self._targets(model), "modules_to_save": self.saved_modules(model)}
-        return {name: getattr(self, name) for name in plain} | modules
-
     def saved_modules(self, model: torch.nn.Module) -> list[str]:
         prefixes = tuple(
-            f"{name}." for name, _ in model.named_modules() if _matches(self.modules_to_save, name)
+            f"{name}." for name, _ in model.named_modules() if matches(self.modules_to_save, name)
         )
-        return [name for name in _weighted_modules(model) if f"{name}.".startswith(prefixes)]
-
-    def _targets(self, model: torch.nn.Module) -> list[str]:
-        weighted = _weighted_modules(model)
-        projections = [name for name, module in weighted.items() if _is_projection(name, module)]
-        if self.target_modules == "all-linear":
-            named = projections
-        else:
-            named = [name for name in weighted if _matches(self.target_modules, name)]
-        saved = self.saved_modules(model)
-        targets = [name for name in named if name not in saved and self._allows(name)]
-        choices = ", ".join(sorted({name.rpartition(".")[2] for name in projections}))
-        if not targets:
-            raise BurnishError(
-                f"target_modules={self.target_modules!r} matches no module of this model: choose from "
-                f"{choices}, or use 'all-linear'. If the adapter is already trained, it is for another base "
-                "model."
-            )
-        if others := [name for name in targets if name not in projections]:
-            raise UnsupportedModelError(
-                f"target_modules includes {', '.join(others)}, but the native path adapts only {choices}.",
-                "Train the others in full through modules_to_save.",
-            )
-        return targets
-
-    def _allows(self, name: str) -> bool:
-        layers = self.layers_to_transform
-        chosen = [layers] if isinstance(layers, int) else layers
-        in_layers = not chosen or any(f".{layer}." in name for layer in chosen)
-        return in_layers and not _matches(self.exclude_modules, name)
+        return [name for name in weighted_modules(model) if f"{name}.".startswith(prefixes)]
 
 
 def disk_name(name: str) -> str:
@@ -186,15 +157,11 @@ def _settings_of(config: Any) -> dict[str, Any]:
     }
 
 
-def _weighted_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+def weighted_modules(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
     return {name: module for name, module in model.named_modules() if list(module.parameters(recurse=False))}
 
 
-def _is_projection(name: str, module: torch.nn.Module) -> bool:
-    return type(module).__name__ in ("Linear", "Conv1D") and name not in _HEADS
-
-
-def _matches(wanted: str | Collection[str] | None, name: str) -> bool:
+def matches(wanted: str | Collection[str] | None, name: str) -> bool:
     """Matches a name as PEFT does: a string is a regular expression, and a list holds suffixes."""
     if not isinstance(wanted, str):
         return any(f".{name}".endswith(f".{ending}") for ending in wanted or ())

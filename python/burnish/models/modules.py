@@ -14,10 +14,12 @@ from transformers import PreTrainedConfig
 
 from burnish.errors import BurnishError
 from burnish.models.lora import LoraSettings, disk_name
+from burnish.models.nested import is_kept
 
-# PEFT inserts these into a parameter's name: its wrappers, and the name of the adapter.
+# PEFT inserts these into a parameter's name: its wrappers, and the name of the adapter. Two adapters on one
+# module's parameters are told apart by the inner one's wrapper.
 _WRAPPING = re.compile(
-    r"\.(base_layer|token_adapter|original_module|modules_to_save\.[^.]+)|(?<=\.lora_[AB])\.[^.]+"
+    r"\.(base_layer(?!\.lora_)|token_adapter|original_module|modules_to_save\.[^.]+)|(?<=\.lora_[AB])\.[^.]+"
 )
 # The wrappers of torch.compile and of activation checkpointing keep their module under these names.
 _INNER_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -146,7 +148,7 @@ def by_engine_name(module: Any) -> dict[str, torch.nn.Parameter]:
 def has_tied_head(module: Any) -> bool:
     """Whether the head shares the embedding's memory, whatever the config says."""
     tensors = base_tensors(module)
-    embedding = next(iter(tensors.values()))
+    embedding = next(value for name, value in tensors.items() if not is_kept(name))
     return tensors.get("lm_head.weight", embedding).data_ptr() == embedding.data_ptr()
 
 
@@ -185,7 +187,7 @@ def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str
             parameter.data = from_dlpack(views[plain_name(name)])
             pointed.add(parameter)
     return {
-        plain_name(name): value for name, value in base_of(module).named_parameters() if value not in pointed
+        plain_name(name): value for name, value in base_of(module).named_parameters() if value not in pointed and not is_kept(name)
     }
 
 
@@ -251,12 +253,16 @@ def fingerprint(module: Any, *, with_edits: bool) -> object:
 
 def trained_names(module: Any) -> set[str]:
     """Returns the engine's names of the parameters that have `requires_grad` on."""
-    return {plain_name(name) for name, value in base_of(module).named_parameters() if value.requires_grad}
+    return {plain_name(name) for name, value in _text_parameters(module) if value.requires_grad}
 
 
 def set_trained(module: Any, trained: Collection[str]) -> None:
-    for name, parameter in base_of(module).named_parameters():
+    for name, parameter in _text_parameters(module):
         parameter.requires_grad_(plain_name(name) in trained and not is_original(name))
+
+
+def _text_parameters(module: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:
+    return (pair for pair in base_of(module).named_parameters() if not is_kept(plain_name(pair[0])))
 
 
 def named_parameters(module: Any) -> Iterator[tuple[str, torch.nn.Parameter]]:

@@ -11,9 +11,10 @@ import safetensors.torch
 import torch
 
 from burnish.errors import BurnishError
-from burnish.models.config import has_layer_ropes
+from burnish.models.config import with_older_rope_keys
 from burnish.models.engine_model import EngineModel
 from burnish.models.files import read_json
+from burnish.models.modules import reads_images
 from burnish.models.tokens import tokenizer_of
 from burnish.ranks.collectives import single_process
 from burnish.runs.contents import VALUE_HEAD
@@ -105,39 +106,29 @@ def write_configs(model: EngineModel, folder: Path, dtype: Dtype, *, merged: boo
     config = copy.deepcopy(model.config)
     for key in ("transformers_weights", "auto_map"):  # These name files that are not saved.
         vars(config).pop(key, None)
-    config.dtype = getattr(torch, dtype)
-    config.architectures = [_architecture(config.model_type, model.is_classifier)]
+    for each in (config, *(getattr(config, key) for key in config.sub_configs)):
+        each.dtype = getattr(torch, dtype)
+    config.architectures = [_architecture(config, model.is_classifier)]
     if not model.is_classifier:
-        config.tie_word_embeddings = model.engine.tied
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = model.engine.tied
     save_config(config, folder)
 
 
-def _architecture(family: str, is_classifier: bool) -> str:
+def _architecture(config: Any, is_classifier: bool) -> str:
     from transformers.models.auto import modeling_auto as auto
 
-    scoring = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
-    return str((scoring if is_classifier else auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)[family])
+    if is_classifier:
+        names = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    elif reads_images(config):
+        names = auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    else:
+        names = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return str(names[config.model_type])
 
 
 def save_config(config: Any, folder: Path) -> None:
-    """Adds the older RoPE keys to the config, since transformers 4 silently ignores `rope_parameters`."""
     config.save_pretrained(folder)
-    values = read_json(folder / "config.json")
-    if rope := values.get("rope_parameters"):
-        _write(folder / "config.json", values | _older_rope_keys(rope, config.model_type))
-
-
-def _older_rope_keys(parameters: Mapping[str, Any], family: str) -> dict[str, Any]:
-    if has_layer_ropes(parameters):
-        keys = _older_rope_keys(parameters["full_attention"], family)
-        local = {"rope_local_base_freq": parameters["sliding_attention"]["rope_theta"]}
-        return keys | local if family == "gemma3_text" else keys
-    scaling = dict(parameters)
-    keys = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
-    if family == "phi3" and scaling.get("rope_type") == "longrope":  # It takes exactly three keys.
-        scaling["type"] = scaling.pop("rope_type")
-        scaling.pop("original_max_position_embeddings", None)
-    return keys | {"rope_scaling": None if scaling.get("rope_type") == "default" else scaling}
+    _write(folder / "config.json", with_older_rope_keys(read_json(folder / "config.json")))
 
 
 def save_tokenizer(processing_class: Any, folder: Path) -> None:

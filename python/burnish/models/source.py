@@ -14,7 +14,7 @@ from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.models import generation_config, modules
-from burnish.models.config import architecture, overridden, parse_config
+from burnish.models.config import ARCHITECTURE_KEYS, architecture, overridden, parse_config
 from burnish.models.files import HUB_OPTIONS, ModelFiles, read_json
 from burnish.models.lora import LoraSettings
 from burnish.models.support import has_standard_name, why_unsupported
@@ -23,15 +23,6 @@ from burnish.runs.contents import BASE_MODEL
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _DROPOUT_RATE = re.compile(r"p|(?!summary)\w*(dropout|pdrop)(_prob|_rate)?")
-# An adapter's file may not set these for its base, since they choose code or files, or hold credentials.
-_NOT_CONFIG_VALUES = {
-    "attn_implementation",
-    "auto_map",
-    "trust_remote_code",
-    "transformers_weights",
-    "configuration_files",
-    *HUB_OPTIONS,
-} - {"subfolder"}
 _POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _ANY_LENGTH = 2**31 - 1
 _QUANTISATION = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
@@ -174,12 +165,9 @@ class ModelSource:
         if not lora.base_model_name_or_path:
             raise BurnishError(f"{path} names no base model: set its base_model_name_or_path.")
         changes = lora.base_model_init_kwargs or {}
-        if (
-            not isinstance(changes, dict)
-            or changes.keys() & _NOT_CONFIG_VALUES
-            or any(key[:1] == "_" for key in changes)
-        ):
-            raise BurnishError(f"base_model_init_kwargs in {path} may hold only subfolder and config values.")
+        refusal = BurnishError(f"base_model_init_kwargs in {path} may hold only subfolder and config values.")
+        if not isinstance(changes, dict):
+            raise refusal
         place = {"revision": lora.revision, "subfolder": changes.get("subfolder")}
         access = {key: value for key, value in {**files.options, **place}.items() if value is not None}
         base = _moved_base(files, lora.base_model_name_or_path) or _files(
@@ -188,6 +176,9 @@ class ModelSource:
         if base.find("adapter_config.json"):
             raise BurnishError(f"The base model that {path} names is an adapter: name a full model there.")
         changes = {key: value for key, value in changes.items() if key != "subfolder"}
+        # Other keys could choose code or files, or hold credentials.
+        if changes and not _are_config_values(changes, cls._of_files(base, {}, trust_remote_code).config):
+            raise refusal
         source = cls._of_files(base, {**changes, **kwargs}, trust_remote_code)
         if files.find("generation_config.json"):
             generation = generation_config.read_generation_config(files, {})
@@ -308,6 +299,14 @@ def _with_kwargs(config: PreTrainedConfig, kwargs: Mapping[str, Any]) -> PreTrai
     return config
 
 
+def _are_config_values(changes: Mapping[str, Any], config: PreTrainedConfig) -> bool:
+    declared = {each.name for each in dataclasses.fields(config)} | {*ARCHITECTURE_KEYS, *config.attribute_map}
+    return all(
+        _are_config_values(value, getattr(config, key)) if key in config.sub_configs and isinstance(value, Mapping) else key in declared
+        for key, value in changes.items()
+    )
+
+
 def _changes(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str, Any]:
     old, new = architecture(before), architecture(after)
     return {key: new.get(key) for key in old | new if old.get(key) != new.get(key)}
@@ -315,12 +314,14 @@ def _changes(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str, Any
 
 def _other_changes(before: PreTrainedConfig, after: PreTrainedConfig) -> dict[str, Any]:
     """For a family that is not native, any value may change the result."""
-    old, new = before.to_dict(), after.to_dict()
-    return {
-        key: new[key]
-        for key in new
-        if key[0] != "_" and key not in generation_config.FIELDS and old.get(key) != new[key]
-    }
+    changes: dict[str, Any] = {}
+    for key, value in after.to_dict().items():
+        if key in after.sub_configs and isinstance(value, dict):
+            if inner := _other_changes(getattr(before, key), getattr(after, key)):
+                changes[key] = inner
+        elif key[0] != "_" and key not in generation_config.FIELDS and before.to_dict().get(key) != value:
+            changes[key] = value
+    return changes
 
 
 def _dtype_name(dtype: torch.dtype | str | None) -> str:

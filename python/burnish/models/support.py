@@ -22,9 +22,10 @@ _ACCEPTED_FIELDS = re.compile(
     r"\w+_token_id|\w+_pdrop|attention_dropout|summary_\w+|use_cache|initializer_range|pretraining_tp"
     r"|reorder_and_upcast_attn|transformers_version|architectures|output_hidden_states|return_dict|dtype"
     r"|chunk_size_feed_forward|id2label|label2id|problem_type"
-    # The first only gives `no_rope_layers` its default, and the others are for layers that dense Granite
-    # lacks.
-    r"|no_rope_layer_interval|mamba_\w+|time_step_limit|num_experts_per_tok|router_aux_loss_coef"
+    # The first only gives `no_rope_layers` its default, and the next two are for layers that dense Granite lacks.
+    r"|no_rope_layer_interval|mamba_\w+|time_step_limit|output_router_logits"
+    # These are for images, which the native path is never given.
+    r"|vision_\w+|\w+_token_index|mm_tokens_per_image|\w*projector_\w+|spatial_merge_size"
 )
 # The supported families do not declare these keys, but transformers' shared code reads them in any config.
 UNSUPPORTED_KEYS = (
@@ -95,8 +96,11 @@ def has_standard_attention(config: PreTrainedConfig) -> bool:
 def _config_reasons(config: Any) -> Iterator[str]:
     fields = {field.name: field.default for field in dataclasses.fields(config)}
     values = config.to_dict()
+    if "text_config" in fields:
+        del fields["text_config"], values["text_config"]
+        yield from _config_reasons(config.text_config)
     for key, default in fields.items():
-        if key not in ARCHITECTURE_KEYS and not _ACCEPTED_FIELDS.fullmatch(key) and values[key] != default:
+        if key not in ARCHITECTURE_KEYS and not _ACCEPTED_FIELDS.fullmatch(key) and values.get(key, default) != default:
             yield f"its config sets {key}"
     yield from (f"its config sets {key}" for key in UNSUPPORTED_KEYS if values.get(key))
     attention = config._attn_implementation
@@ -113,19 +117,17 @@ def _file_reasons(config: Any, trust_remote_code: bool) -> Iterator[str]:
 
 def _code_reasons(config: Any, model: Any) -> Iterator[str]:
     yield from patches.global_hooks()
-    family = config.model_type.removesuffix("_text")
+    families = {each.model_type.removesuffix("_text") for each in (config, config.get_text_config())}
     # Importing a family's code takes seconds, and code that no one has imported cannot have been patched.
-    if model is None and f"transformers.models.{family}.modeling_{family}" not in sys.modules:
+    if model is None and not any(f"transformers.models.{name}.modeling_{name}" in sys.modules for name in families):
         return
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
     from burnish.models import comparison
 
-    attention = config._attn_implementation or "sdpa"
-    if "/" not in attention and not patches.is_from_library(ALL_ATTENTION_FUNCTIONS.get(attention)):
-        yield f"transformers' attention function {attention!r} is replaced"
+    if has_standard_name(config._attn_implementation) and not has_standard_attention(config):
+        yield f"transformers' attention function {config._attn_implementation or 'sdpa'!r} is replaced"
     expected = _expected_model(config, model)
-    yield from patches.function_patches(patches.library_class(expected))
+    for kind in {patches.library_class(each) for each in (expected, expected.get_decoder())}:
+        yield from patches.function_patches(kind)
     for kind, module in {type(module): module for module in expected.modules()}.items():
         if not patches.is_from_library(kind):
             yield f"transformers now builds the model with the class {kind.__name__}"

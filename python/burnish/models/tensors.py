@@ -1,6 +1,7 @@
 """Inspects and fingerprints weights that are either in safetensors files or in memory."""
 
 import hashlib
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -19,12 +20,6 @@ def shapes_of(tensors: Tensors) -> dict[str, tuple[int, ...]]:
     if isinstance(tensors, dict):
         return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
     return {name: tuple(stored.get_shape()) for name, stored in _slices(tensors)}
-
-
-def find_tensor(tensors: Tensors, *names: str) -> torch.Tensor | None:
-    """Returns the tensor under the first of these names that exists."""
-    stored = tensors if isinstance(tensors, dict) else dict(_slices(tensors))
-    return next((stored[name][:] for name in names if name in stored), None)
 
 
 def without_layers(paths: list[str], kept: int) -> Tensors:
@@ -54,6 +49,12 @@ def _slices(paths: list[str]) -> Iterator[tuple[str, Any]]:
 def sample_step(shape: Sequence[int]) -> int:
     """Returns the stride at which a tensor of this shape is sampled."""
     return math.prod(shape) // _SAMPLES_PER_TENSOR + 1
+
+
+def sample_of(parts: Sequence[torch.Tensor], step: int) -> torch.Tensor:
+    """Returns every `step`th element of these tensors joined, and reads no others."""
+    starts = itertools.accumulate((part.numel() for part in parts), initial=0)
+    return torch.cat([part.flatten()[-start % step :: step] for part, start in zip(parts, starts, strict=False)])
 
 
 def stored_tensors(paths: list[str]) -> dict[str, torch.Tensor]:

@@ -18,7 +18,7 @@ from transformers.trainer_utils import TrainOutput, set_seed
 from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.errors import BurnishError
-from burnish.generation import Prompt, complete, sampling_options
+from burnish.generation import Prompt, complete, encode_prompts, sampling_options
 from burnish.logs.display import print_metrics
 from burnish.logs.files import make_writable
 from burnish.mesh import Layout, Mesh
@@ -170,8 +170,10 @@ class Trainer(CheckedAttributes, Generic[Config]):
         self._changes.sync()
         options = self._changes.engine_options | {"num_generations": 1} | sampling_options(sampling)
         template = getattr(self.args, "chat_template_kwargs", None) or {}
+        # Images may move the model to the general path, so they are read first.
+        encoded = encode_prompts(self.tokenizer, prompts, template, self._models.policy.load_options.images)
         policy = self._models.current_policy()
-        return complete(policy, self.tokenizer, prompts, policy.sampling(options), **template)
+        return complete(policy, self.tokenizer, encoded, policy.sampling(options))
 
     def preview(self) -> None:
         """Shows the first rows as tokens, with those that are trained on marked, and the memory plan."""

@@ -31,8 +31,9 @@ struct RlOptions : TrainingOptions {
   double overlong_penalty_factor = 1.0;
   std::optional<double> epsilon_high;
   bool reuse_rollout_activations = true;
+  bool router_replay = true;
   std::vector<std::string> reward_names;
-  void visit(OptionVisitor& visit) { TrainingOptions::visit(visit); BURNISH_VISIT(visit, generation, num_generations_eval, generation_batch_size, steps_per_generation, shuffle_dataset, reward_weights, mask_truncated_completions, overlong_buffer_len, overlong_penalty_factor, epsilon_high, reuse_rollout_activations, reward_names); }
+  void visit(OptionVisitor& visit) { TrainingOptions::visit(visit); BURNISH_VISIT(visit, generation, num_generations_eval, generation_batch_size, steps_per_generation, shuffle_dataset, reward_weights, mask_truncated_completions, overlong_buffer_len, overlong_penalty_factor, epsilon_high, reuse_rollout_activations, router_replay, reward_names); }
   void check() const;
 };
 

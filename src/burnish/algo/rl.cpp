@@ -112,15 +112,17 @@ RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const Generation
                      .temperature = static_cast<float>(generation.temperature),
                      .tape = tape};
   runner.retry_on_oom([&] {
-    batch.episodes =
-        burnish::generate({policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh()},
-                          prompts, key, kept, images);
+    batch.episodes = burnish::generate({policy(), generation, runner.limits(), runner.profiler(), tape,
+                                        runner.mesh(), /*on_token=*/{}, rl_options_.router_replay},
+                                       prompts, key, kept, images);
   });
-  for (const Episode& episode : batch.episodes) {
+  for (Episode& episode : batch.episodes) {
     const int64_t prompt = batch.size() / batch.group_size;
     batch.dataset_rows.push_back(request.prompts[prompt].row);
     Sequence& sequence = batch.sequences.emplace_back(episode.sequence());
     sequence.images = images[prompt];
+    sequence.expert_picks = episode.picks_tensor(policy());
+    episode.expert_picks = {};
     if (rl_options_.mask_truncated_completions && !episode.stopped) sequence.outputs.clear();
   }
   return batch;
@@ -161,7 +163,8 @@ Metrics RlAlgorithm::policy_pass(ModelRunner& runner, const RolloutBatch& batch,
                   .per_token = loss_->is_per_token(inputs),
                   .num_forward_only = num_forward_only,
                   .temperature = batch.temperature,
-                  .batch_weight = episodes.empty() ? 0 : episodes.front().batch_weight};
+                  .batch_weight = episodes.empty() ? 0 : episodes.front().batch_weight,
+                  .replays_routing = rl_options_.router_replay};
   const ModelOutput output =
       runner.run(policy(), mini_batch.sequences, loss, mode, batch.is_on_policy ? batch.tape : nullptr);
   Metrics metrics = loss_->metrics(output.outputs.to(at::kCPU), mini_batch.inputs, mini_batch.layout);
@@ -199,7 +202,8 @@ BatchShape RlAlgorithm::batch_shape() const {
 
 MemoryNeeds RlAlgorithm::memory_needs() const {
   MemoryNeeds needs = reference_.added_to(Algorithm::memory_needs());
-  needs.generated_tokens = rollout_completions(rl_options_) * rl_options_.generation.max_completion_length;
+  needs.generated_sequences = rollout_completions(rl_options_);
+  needs.generated_tokens = needs.generated_sequences * rl_options_.generation.max_completion_length;
   needs.fills_tape = fills_tape_;
   return needs;
 }

@@ -66,6 +66,8 @@ void RolloutBatch::serialize(const Archive& archive) {
   std::vector<int64_t> prompt_lengths;
   std::vector<int64_t> lengths;
   std::vector<int64_t> images;
+  std::vector<int64_t> pick_counts;
+  std::vector<Tensor> picks;
   Tokens tokens;
   for (const Sequence& sequence : sequences) {
     prompt_lengths.push_back(std::ssize(sequence.tokens) - std::ssize(sequence.outputs));
@@ -73,6 +75,8 @@ void RolloutBatch::serialize(const Archive& archive) {
             "A rollout with several turns cannot be saved, because checkpoints do not store its mask.");
     lengths.push_back(std::ssize(sequence.tokens));
     images.push_back(sequence.images);
+    if (sequence.expert_picks.defined())
+      pick_counts.push_back(picks.emplace_back(sequence.expert_picks).size(0));
     tokens.insert(tokens.end(), sequence.tokens.begin(), sequence.tokens.end());
   }
   archive.numbers("prompt_lengths", prompt_lengths);
@@ -84,14 +88,19 @@ void RolloutBatch::serialize(const Archive& archive) {
   if (!archive.is_loading() || archive.has("temperature")) archive.value("temperature", temperature);
   const bool has_images = std::ranges::any_of(images, [](int64_t id) { return id != 0; });
   if (archive.is_loading() ? archive.has("images") : has_images) archive.value("images", images);
+  Tensor all_picks = picks.empty() ? Tensor() : at::cat(picks);
+  archive.tensor("expert_picks", all_picks);
+  if (all_picks.defined()) archive.numbers("expert_pick_counts", pick_counts);
   if (!archive.is_loading()) return;
 
   *this = {.temperature = temperature, .is_on_policy = false, .loss_inputs = loss_inputs};
+  picks = all_picks.defined() ? all_picks.split_with_sizes(pick_counts) : std::vector<Tensor>(lengths.size());
   auto start = tokens.begin();
   for (size_t index = 0; index < lengths.size(); start += lengths[index++]) {
     const auto prompt_end = start + prompt_lengths[index];
     sequences.push_back(prompt_and_completion({start, prompt_end}, {prompt_end, start + lengths[index]}));
     if (archive.has("images")) sequences.back().images = images.at(index);
+    sequences.back().expert_picks = picks.at(index);
   }
 }
 

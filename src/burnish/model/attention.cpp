@@ -13,6 +13,7 @@ struct AttentionRecord final : Record {
   Tensor attended;     ///< [tokens, query width]
   Tensor log_sum_exp;  ///< [tokens, query heads] float32
   Tensor unnormed_output;  ///< [tokens, hidden] if the output has a norm.
+  Tensor gate;             ///< [tokens, query width] after its sigmoid, if there is one.
 
   // `input_gradient` saves these for `weight_gradient`, and releases `qk_unnormed` and `qkv`.
   Tensor qkv_gradient;
@@ -20,8 +21,10 @@ struct AttentionRecord final : Record {
 
   Tensor& input() override { return residual; }
   std::vector<Tensor*> activations() override {
-    return {&residual, &qk_unnormed, &qkv, &attended, &log_sum_exp, &unnormed_output};
+    return {&residual, &qk_unnormed, &qkv, &attended, &log_sum_exp, &unnormed_output, &gate};
   }
+
+  Tensor gated() const { return gate.defined() ? attended * gate : attended; }
 };
 
 /// RMSNorm of the queries and of the keys.
@@ -43,7 +46,8 @@ class Attention final : public Block {
         rows_(builder.rows()),
         heads_(spec.heads),
         rope_(spec.rope),
-        window_(spec.sliding_window) {
+        window_(spec.sliding_window),
+        has_gate_(spec.has_gate) {
     require(spec.query_norm.has_value() == spec.key_norm.has_value(),
             "Attention must normalise both its queries and its keys, or neither.");
     if (spec.query_norm && spec.key_norm) {
@@ -57,9 +61,9 @@ class Attention final : public Block {
     branch_ = builder.branch(spec.branch);
 
     sizes_.input_bytes = spec.qkv.inputs * float_bytes;
-    sizes_.record_bytes =
-        sizes_.input_bytes + heads_.num_heads * float_bytes + builder.record_bytes(branch_) +
-        (normed_width() + heads_.qkv_width() + heads_.query_width()) * builder.compute_bytes();
+    sizes_.record_bytes = sizes_.input_bytes + heads_.num_heads * float_bytes +
+                          builder.record_bytes(branch_) +
+                          (normed_width() + qkv_.outputs + heads_.query_width()) * builder.compute_bytes();
     sizes_.cache_bytes = 2 * heads_.key_width() * builder.compute_bytes();
     sizes_.cache_window = window_;
     sizes_.cache_shape = {heads_.num_kv_heads, heads_.head_dim};
@@ -70,11 +74,7 @@ class Attention final : public Block {
   std::unique_ptr<Record> make_record() const override { return std::make_unique<AttentionRecord>(); }
 
   ops::LayerCache make_cache(const Weights& weights, int64_t pages) const override {
-    const auto make = [&] {
-      return at::empty({pages, heads_.num_kv_heads, ops::page_tokens, heads_.head_dim},
-                       at::device(weights.device()).dtype(weights.dtype()));
-    };
-    return {make(), make()};
+    return ops::empty_cache(heads_, pages, at::device(weights.device()).dtype(weights.dtype()));
   }
 
   Hidden forward(const BlockContext& context, const Hidden& input, Record& saved) const override {
@@ -83,10 +83,11 @@ class Attention final : public Block {
     const ops::NormOutput normed = norm_.forward(context, input);
     record.residual = normed.sum;
     record.qkv = qkv_.forward(context, normed.normed, batch.dropout_keys);
+    if (has_gate_) take_out_gate(record);
     ops::AttentionOutput attended = attend(context, record);
     record.attended = std::move(attended.output);
     record.log_sum_exp = std::move(attended.log_sum_exp);
-    const Tensor output = output_.forward(context, rows_.forward(batch, record.attended),
+    const Tensor output = output_.forward(context, rows_.forward(batch, record.gated()),
                                           rows_.forward(batch, batch.dropout_keys));
     return {rows_.forward(batch, record.residual), branch_.forward(context, output, record.unnormed_output)};
   }
@@ -98,6 +99,9 @@ class Attention final : public Block {
     const Tensor attended_gradient = rows_.backward(
         batch,
         output_.input_gradient(context, record.output_gradient, rows_.forward(batch, batch.dropout_keys)));
+    const Tensor gate_gradient =
+        has_gate_ ? at::sigmoid_backward(attended_gradient * record.attended, record.gate) : Tensor();
+    if (has_gate_) attended_gradient.mul_(record.gate);
     record.qkv_gradient =
         ops::attention_backward(context.backend, attended_gradient, record.qkv,
                                 {record.attended, record.log_sum_exp}, heads_, batch.layout, window_);
@@ -109,6 +113,7 @@ class Attention final : public Block {
     } else {
       ops::rope_backward(context.backend, record.qkv_gradient, heads_, rotation(batch));
     }
+    if (has_gate_) record.qkv_gradient = with_gate(record.qkv_gradient, gate_gradient);
     record.qkv.reset();
     record.qk_unnormed.reset();
     return norm_.backward(context, qkv_.input_gradient(context, record.qkv_gradient, batch.dropout_keys),
@@ -119,7 +124,7 @@ class Attention final : public Block {
     const auto& record = static_cast<const AttentionRecord&>(saved);
     const Batch& batch = context.batch;
     if (output_.trains(context.weights)) {
-      output_.weight_gradient(context, record.output_gradient, rows_.forward(batch, record.attended),
+      output_.weight_gradient(context, record.output_gradient, rows_.forward(batch, record.gated()),
                               rows_.forward(batch, batch.dropout_keys));
     }
     // The norm is cheap, so its output is recomputed instead of saved.
@@ -133,6 +138,29 @@ class Attention final : public Block {
   int64_t normed_width() const { return qk_norm_ ? heads_.query_width() + heads_.key_width() : 0; }
   Tensor rotation(const Batch& batch) const {
     return rope_ ? batch.rotations[*rope_].cosines_and_sines : Tensor();
+  }
+
+  /// The queries and the gates, as views of a tensor with the projection's layout.
+  std::vector<Tensor> queries_and_gates(const Tensor& projected) const {
+    return projected.narrow(1, 0, 2 * heads_.query_width())
+        .unflatten(1, {heads_.num_heads, 2, heads_.head_dim})
+        .unbind(2);
+  }
+
+  void take_out_gate(AttentionRecord& record) const {
+    const std::vector<Tensor> parts = queries_and_gates(record.qkv);
+    record.gate = parts[1].sigmoid().flatten(1).contiguous();
+    record.qkv = at::cat({parts[0].flatten(1), record.qkv.slice(1, 2 * heads_.query_width())}, 1);
+  }
+
+  /// The reverse, for the gradients.
+  Tensor with_gate(const Tensor& qkv, const Tensor& gate) const {
+    Tensor projected = qkv.new_empty({qkv.size(0), qkv_.outputs});
+    const std::vector<Tensor> parts = queries_and_gates(projected);
+    parts[0].copy_(qkv.narrow(1, 0, heads_.query_width()).view_as(parts[0]));
+    parts[1].copy_(gate.view_as(parts[1]));
+    projected.slice(1, 2 * heads_.query_width()).copy_(qkv.slice(1, heads_.query_width()));
+    return projected;
   }
 
   /// In place. The backward pass is the same.
@@ -177,6 +205,7 @@ class Attention final : public Block {
   ops::AttentionShape heads_;
   std::optional<size_t> rope_;
   int64_t window_;
+  bool has_gate_;
   std::optional<QkNorm> qk_norm_;
   Norm norm_;
   Linear qkv_;

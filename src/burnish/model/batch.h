@@ -5,6 +5,8 @@
 #include <vector>
 
 #include "burnish/core/tensor.h"
+#include "burnish/ops/causal_conv.h"
+#include "burnish/ops/delta_rule.h"
 #include "burnish/ops/paged_attention.h"
 
 namespace burnish {
@@ -16,6 +18,20 @@ struct LayerPaging {
   std::optional<ops::PageTable> table;
 };
 
+/// What a recurrent layer keeps of each sequence during generation. A slot holds one sequence.
+struct RecurrentCache {
+  Tensor conv_inputs;  ///< [slots, taps, channels]: the input at position p is in place p % taps.
+  Tensor states;       ///< [slots, any] float32
+};
+
+/// Where a batch's sequences are in each `RecurrentCache`. All are int64.
+struct StateSlots {
+  Tensor slots;       ///< [sequences]
+  Tensor conv_slots;  ///< [stored]: slot * taps + place, for each input of the convolution that is kept.
+  Tensor conv_rows;   ///< [stored]: in a prefill, the token for each of those.
+  Tensor segments;    ///< [sequences]: in a prefill, the segment in which each ends.
+};
+
 /// Where generation stores a batch's keys and values, for each of the model's `CacheGroups`. Index tensors
 /// are int64.
 struct Paging {
@@ -24,6 +40,8 @@ struct Paging {
   Tensor rows;  ///< [stored]: in a prefill, the token for each slot. A shared token has several slots.
   /// Present in a decode step, which stores one entry for each row. Its pages are [groups, rows, max pages].
   std::optional<ops::PageTable> table;
+  std::vector<RecurrentCache> states;  ///< For each block.
+  StateSlots state_slots;
 
   LayerPaging of(size_t layer) const {
     LayerPaging part{cache.at(layer), slots[cache[layer].group], table};
@@ -59,6 +77,18 @@ struct ModuleBatch {
   std::function<Tensor(const Tensor& router_logits, const Tensor& own_loss)> auxiliary_loss;
 };
 
+/// A loss on the routers' probabilities [tokens, experts] in float32, for one batch.
+class RouterLoss {
+ public:
+  virtual ~RouterLoss() = default;
+
+  /// Only the first call for each layer counts.
+  virtual void observe(int64_t layer, const Tensor& probabilities) = 0;
+
+  /// The probabilities' gradient, which is the same in each layer. All layers must have picked their experts.
+  virtual Tensor gradient() = 0;
+};
+
 /// The tokens of one forward pass, packed with no padding, and how they attend to each other.
 struct Batch {
   Tensor tokens;                    ///< [tokens] int64
@@ -69,6 +99,16 @@ struct Batch {
   Tensor dropout_keys;  ///< [tokens] int64. Absent: no dropout.
   Tensor tape_rows;     ///< [tokens] int64: the tape's row for each token, if a tape is used.
   std::optional<Paging> paging;
+
+  // Only recurrent layers use these two. In a decode step, the convolution's sources are rows of its cache.
+  ops::ConvIndex conv;
+  ops::DeltaLayout delta;
+
+  /// [tokens, layers, experts per token] int16, or absent. A layer with experts uses those that are given
+  /// here, and replaces each -1 by its own pick.
+  Tensor expert_picks;
+  RouterLoss* router_loss = nullptr;
+
   ModuleBatch for_module;  ///< Empty on the native path.
 };
 

@@ -8,6 +8,7 @@ BlockSizes& BlockSizes::operator+=(const BlockSizes& next) {
   if (input_bytes == 0) input_bytes = next.input_bytes;
   record_bytes += next.record_bytes;
   cache_bytes += next.cache_bytes;
+  state_bytes += next.state_bytes;
   if (next.cache_bytes > 0)
     std::tie(cache_window, cache_shape) = std::tie(next.cache_window, next.cache_shape);
   base_flops += next.base_flops;
@@ -17,6 +18,12 @@ BlockSizes& BlockSizes::operator+=(const BlockSizes& next) {
   if (next.largest_matrix[0] * next.largest_matrix[1] > largest_matrix[0] * largest_matrix[1])
     largest_matrix = next.largest_matrix;
   return *this;
+}
+
+BlockSizes BlockSizes::repeated(int64_t times) const {
+  BlockSizes all;
+  for (int64_t time = 0; time < times; ++time) all += *this;
+  return all;
 }
 
 Tensor RowSelection::forward(const Batch& batch, const Tensor& tensor) const {

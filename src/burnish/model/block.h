@@ -42,6 +42,7 @@ struct BlockSizes {
   int64_t cache_bytes = 0;
   int64_t cache_window = 0;              ///< How many of the latest tokens the cache must hold, or 0 for all.
   std::array<int64_t, 2> cache_shape{};  ///< Its heads and their width.
+  int64_t state_bytes = 0;  ///< Of a recurrent layer's cache, for each sequence and not for each token.
 
   // These count matrix products with weights, and leave out attention's own.
   int64_t base_flops = 0;     ///< Of a forward pass without LoRA adapters.
@@ -52,6 +53,9 @@ struct BlockSizes {
 
   /// Adds a part that runs after what is counted so far.
   BlockSizes& operator+=(const BlockSizes& next);
+
+  /// The sizes of this part run several times in a row.
+  BlockSizes repeated(int64_t times) const;
 };
 
 /// A part of the decoder with a hand-written backward pass. It holds handles to its weights, and adds their
@@ -63,8 +67,9 @@ class Block {
   virtual BlockSizes sizes() const { return sizes_; }
   virtual std::unique_ptr<Record> make_record() const = 0;
 
-  /// Allocates an uninitialised cache for generation, if the block needs one.
+  /// These allocate a cache for generation, if the block needs one of that kind.
   virtual ops::LayerCache make_cache(const Weights& /*weights*/, int64_t /*pages*/) const { return {}; }
+  virtual RecurrentCache make_states(const Weights& /*weights*/, int64_t /*slots*/) const { return {}; }
 
   virtual Hidden forward(const BlockContext& context, const Hidden& input, Record& record) const = 0;
 

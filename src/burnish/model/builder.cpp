@@ -1,16 +1,18 @@
 #include "burnish/model/builder.h"
 
+#include <c10/util/accumulate.h>
+
 namespace burnish {
 
 bool BlockBuilder::is_saved_with_adapter(const std::string& module) const {
   if (!options_.lora) return false;
-  const bool is_also_head = config_.tied && module == config_.token_embedding;
+  const bool is_also_head = config_.tied && module == config_.embedding_module();
   return module == score_head_name || options_.lora->saves(module) ||
          (is_also_head && options_.lora->saves(language_head_name));
 }
 
-Parameter BlockBuilder::parameter(const std::string& module, const char* suffix, Role role, int64_t rows,
-                                  int64_t columns) const {
+Parameter BlockBuilder::parameter(const std::string& module, const std::string& suffix, Role role,
+                                  int64_t rows, int64_t columns) const {
   Parameter parameter{.name = module + suffix, .role = role, .rows = rows, .columns = columns};
   if (module == value_head_name) parameter.role = Role::value_head;
   parameter.in_adapter = parameter.is_lora() || is_saved_with_adapter(module);
@@ -19,10 +21,22 @@ Parameter BlockBuilder::parameter(const std::string& module, const char* suffix,
   return parameter;
 }
 
+Parameter BlockBuilder::shaped_parameter(const std::string& name, Role role,
+                                         const std::vector<int64_t>& shape) const {
+  const size_t dot = name.rfind('.');
+  const int64_t columns = role == Role::bias ? 0 : shape.back();
+  Parameter shaped = parameter(name.substr(0, dot), name.substr(dot), role,
+                               c10::multiply_integers(shape) / std::max<int64_t>(columns, 1), columns);
+  shaped.module_shape = shape;
+  return shaped;
+}
+
 std::vector<Linear::Adapters> BlockBuilder::adapters(const LinearSpec& spec) {
   if (!options_.lora) return {};
   const LoraOptions& lora = *options_.lora;
   struct Stack {
+    int64_t rank;
+    double scale;
     std::vector<Range> columns;
     std::vector<Parameter> downs, ups;
   };
@@ -30,12 +44,15 @@ std::vector<Linear::Adapters> BlockBuilder::adapters(const LinearSpec& spec) {
   Range columns;
   for (const LinearSpec::Module& module : spec.modules) {
     columns = {columns.end, columns.end + module.outputs};
-    if (!lora.adapts(module.name)) continue;
-    Parameter down = parameter(module.name, ".lora_A.weight", Role::lora_down, lora.r, spec.inputs);
-    Parameter up = parameter(module.name, ".lora_B.weight", Role::lora_up, module.outputs, lora.r);
-    if (stacks.empty() || down.trainable != stacks.back().downs.back().trainable ||
+    const std::string name = full_name(module.name);
+    if (!lora.adapts(name)) continue;
+    const int64_t rank = lora.rank(name);
+    Parameter down = parameter(name, ".lora_A.weight", Role::lora_down, rank, spec.inputs);
+    Parameter up = parameter(name, ".lora_B.weight", Role::lora_up, module.outputs, rank);
+    if (stacks.empty() || rank != stacks.back().rank || lora.scale(name) != stacks.back().scale ||
+        down.trainable != stacks.back().downs.back().trainable ||
         up.trainable != stacks.back().ups.back().trainable) {
-      stacks.emplace_back();
+      stacks.push_back({rank, lora.scale(name)});
     }
     stacks.back().columns.push_back(columns);
     stacks.back().downs.push_back(std::move(down));
@@ -46,8 +63,8 @@ std::vector<Linear::Adapters> BlockBuilder::adapters(const LinearSpec& spec) {
     all.push_back({.columns = stack.columns,
                    .down = weights_.add(block_, stack.downs),
                    .up = weights_.add(block_, stack.ups),
-                   .rank = lora.r,
-                   .scale = static_cast<float>(lora.scale()),
+                   .rank = stack.rank,
+                   .scale = static_cast<float>(stack.scale),
                    .dropout = static_cast<float>(lora.lora_dropout),
                    .first_dropout_site = next_dropout_site_});
     next_dropout_site_ += all.back().size();
@@ -55,21 +72,23 @@ std::vector<Linear::Adapters> BlockBuilder::adapters(const LinearSpec& spec) {
   return all;
 }
 
+void BlockBuilder::count_product(BlockSizes& sizes, Handle matrix, int64_t elements) const {
+  sizes.forward_flops += 2 * elements;
+  sizes.recompute_flops += 2 * elements;
+  if (weights_.trains(matrix)) sizes.weight_gradient_flops += 2 * elements;
+}
+
 BlockSizes BlockBuilder::sizes_of(const Linear& linear) const {
   BlockSizes sizes{.base_flops = 2 * linear.inputs * linear.outputs,
                    .largest_matrix = {linear.outputs, linear.inputs}};
-  const auto count = [&](Handle matrix, int64_t elements) {
-    sizes.forward_flops += 2 * elements;
-    if (weights_.trains(matrix)) sizes.weight_gradient_flops += 2 * elements;
-  };
-  for (const Linear::Piece& piece : linear.pieces) count(piece.weight, linear.inputs * piece.columns.size());
+  for (const Linear::Piece& piece : linear.pieces)
+    count_product(sizes, piece.weight, linear.inputs * piece.columns.size());
   for (const Linear::Adapters& stack : linear.adapters) {
     for (const Range columns : stack.columns) {
-      count(stack.down, stack.rank * linear.inputs);
-      count(stack.up, stack.rank * columns.size());
+      count_product(sizes, stack.down, stack.rank * linear.inputs);
+      count_product(sizes, stack.up, stack.rank * columns.size());
     }
   }
-  sizes.recompute_flops = sizes.forward_flops;
   return sizes;
 }
 
@@ -87,9 +106,11 @@ Linear BlockBuilder::linear(const LinearSpec& spec) {
     biases.clear();
   };
   for (const LinearSpec::Module& module : spec.modules) {
-    Parameter matrix = parameter(module.name, ".weight", Role::matrix, module.outputs, inputs);
+    const std::string name = full_name(module.name);
+    Parameter matrix = parameter(name, ".weight", Role::matrix, module.outputs, inputs);
     matrix.transposed = spec.transposed;
-    Parameter bias_parameter = parameter(module.name, ".bias", Role::bias, module.outputs);
+    if (options_.lora && options_.lora->adapts(name)) matrix.adapter = {name, options_.lora->scale(name)};
+    Parameter bias_parameter = parameter(name, ".bias", Role::bias, module.outputs);
     if (!matrices.empty() && (matrix.trainable != matrices.back().trainable ||
                               bias_parameter.trainable != biases.back().trainable)) {
       finish_piece();
@@ -103,11 +124,46 @@ Linear BlockBuilder::linear(const LinearSpec& spec) {
   return linear;
 }
 
+GroupedLinear BlockBuilder::grouped_linear(const GroupedLinearSpec& spec) {
+  Parameter stack =
+      shaped_parameter(full_name(spec.parameter), Role::experts, {spec.experts, spec.outputs, spec.inputs});
+  GroupedLinear linear{
+      .experts = spec.experts,
+      .inputs = spec.inputs,
+      .outputs = spec.outputs,
+      .sizes = {.base_flops = 2 * spec.inputs * spec.outputs, .largest_matrix = {spec.outputs, spec.inputs}}};
+  if (options_.lora && options_.lora->adapts_parameter(stack.name)) {
+    const LoraOptions& lora = *options_.lora;
+    // PEFT wraps the module once for each of its parameters, so the first one's adapter is inside the
+    // second's.
+    const std::string module = stack.name.substr(0, stack.name.rfind('.'));
+    const bool is_inner = !stack.name.ends_with(".down_proj") && lora.adapts_parameter(module + ".down_proj");
+    stack.adapter = {is_inner ? module + ".base_layer" : module, lora.scale(stack.name)};
+    const int64_t rank = lora.rank(stack.name);
+    Parameter up =
+        parameter(stack.adapter.module, ".lora_B.weight", Role::lora_up, rank * spec.experts, spec.outputs);
+    up.transposed = true;
+    linear.down = weights_.add(block_, {parameter(stack.adapter.module, ".lora_A.weight", Role::lora_down,
+                                                  spec.experts * rank, spec.inputs)});
+    linear.up = weights_.add(block_, {up});
+    linear.scale = static_cast<float>(stack.adapter.scale);
+    count_product(linear.sizes, linear.down, rank * spec.inputs);
+    count_product(linear.sizes, linear.up, rank * spec.outputs);
+  }
+  linear.weight = weights_.add(block_, {stack});
+  count_product(linear.sizes, linear.weight, spec.inputs * spec.outputs);
+  return linear;
+}
+
+Handle BlockBuilder::tensor(const std::string& name, Role role, const std::vector<int64_t>& shape) {
+  return weights_.add(block_, {shaped_parameter(full_name(name), role, shape)});
+}
+
 Norm BlockBuilder::norm(const std::optional<NormSpec>& spec, int64_t width) {
   if (!spec) return {};
   const Role role = spec->weight_offset == 0 ? Role::norm_weight : Role::bias;  // The gain starts at 1.
-  return {.weight = weights_.add(block_, {parameter(spec->module, ".weight", role, width)}),
-          .bias = spec->is_layer_norm ? bias(spec->module, width) : Handle(),
+  return {.weight = weights_.add(block_, {parameter(full_name(spec->module), ".weight", role, width)}),
+          .bias = spec->is_layer_norm ? bias(full_name(spec->module), width) : Handle(),
           .epsilon = spec->epsilon,
           .weight_offset = spec->weight_offset};
 }

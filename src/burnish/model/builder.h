@@ -5,6 +5,7 @@
 
 #include "burnish/core/numbers.h"
 #include "burnish/model/config.h"
+#include "burnish/model/grouped_linear.h"
 #include "burnish/model/linear.h"
 #include "burnish/model/norm.h"
 #include "burnish/model/options.h"
@@ -18,10 +19,16 @@ class BlockBuilder {
       : weights_(weights), config_(config), options_(options), block_(block) {}
 
   int64_t block() const { return block_; }
-  RowSelection rows() const { return {.outputs_only = block_ == std::ssize(config_.layers)}; }
+
+  /// What a mixer selects, and what its layer selects at the end. The balance loss needs the routing of all
+  /// tokens, so a last layer with experts computes them all.
+  RowSelection rows() const { return {.outputs_only = is_last_layer() && !has_experts()}; }
+  RowSelection late_rows() const { return {.outputs_only = is_last_layer() && has_experts()}; }
+
   int64_t compute_bytes() const { return static_cast<int64_t>(c10::elementSize(weights_.dtype())); }
 
   Linear linear(const LinearSpec& spec);
+  GroupedLinear grouped_linear(const GroupedLinearSpec& spec);
   Norm norm(const std::optional<NormSpec>& spec, int64_t width);
   BranchOutput branch(const BranchSpec& spec) { return {norm(spec.norm, config_.hidden), spec.multiplier}; }
 
@@ -30,16 +37,28 @@ class BlockBuilder {
     return branch.norm.weight ? config_.hidden * compute_bytes() : 0;
   }
 
-  /// An embedding or a head: [rows, hidden], with no adapter.
+  /// A parameter that is no linear module's. As a matrix it is held as [any, its last size], and takes weight
+  /// decay.
+  Handle tensor(const std::string& name, Role role, const std::vector<int64_t>& shape);
+
+  /// An embedding or a head: [rows, hidden], with no adapter. These two take a module's full name.
   Handle table(const std::string& module, Role role, int64_t rows);
   Handle bias(const std::string& module, int64_t width);
 
   bool trains(Handle handle) const { return weights_.trains(handle); }
 
  private:
-  Parameter parameter(const std::string& module, const char* suffix, Role role, int64_t rows,
+  bool is_last_layer() const { return block_ == std::ssize(config_.layers); }
+  bool has_experts() const {
+    return std::holds_alternative<ExpertsSpec>(config_.layers[block_ - 1].feed_forward);
+  }
+  std::string full_name(const std::string& name) const { return config_.base_model_prefix + name; }
+
+  Parameter parameter(const std::string& module, const std::string& suffix, Role role, int64_t rows,
                       int64_t columns = 0) const;
+  Parameter shaped_parameter(const std::string& name, Role role, const std::vector<int64_t>& shape) const;
   bool is_saved_with_adapter(const std::string& module) const;
+  void count_product(BlockSizes& sizes, Handle matrix, int64_t elements) const;
   BlockSizes sizes_of(const Linear& linear) const;
   std::vector<Linear::Adapters> adapters(const LinearSpec& spec);
 

@@ -83,8 +83,16 @@ int64_t ModelConfig::long_rope_threshold() const {
   return ropes.empty() || ropes.front().long_frequencies.empty() ? 0 : ropes.front().original_positions;
 }
 
+int64_t ModelConfig::conv_taps() const {
+  for (const LayerSpec& layer : layers) {
+    if (const auto* delta_net = std::get_if<DeltaNetSpec>(&layer.mixer)) return delta_net->taps;
+  }
+  return 0;
+}
+
 ModelConfig parse_config(const Json& json) {
   const std::map<std::string, ModelConfig (*)(const Json&)> families{
+      {"gemma3", gemma3_vision_config},
       {"gemma3_text", gemma3_config},
       {"gpt2", gpt2_config},
       {"granite", granite_config},
@@ -93,11 +101,18 @@ ModelConfig parse_config(const Json& json) {
       {"ministral", ministral_config},
       {"ministral3", ministral3_config},
       {"mistral", mistral_config},
+      {"mistral3", mistral3_config},
+      {"mixtral", mixtral_config},
       {"olmo2", olmo2_config},
       {"olmo3", olmo3_config},
       {"phi3", phi3_config},
       {"qwen2", qwen2_config},
       {"qwen3", qwen3_config},
+      {"qwen3_5", qwen3_5_vision_config},
+      {"qwen3_5_moe", qwen3_5_vision_config},
+      {"qwen3_5_moe_text", qwen3_5_moe_config},
+      {"qwen3_5_text", qwen3_5_config},
+      {"qwen3_moe", qwen3_moe_config},
       {"smollm3", smollm3_config},
   };
   const auto type = key_or<std::string>(json, "model_type", "");
@@ -111,9 +126,13 @@ ModelConfig parse_config(const Json& json) {
   require_flag(json, "is_causal", true);
 
   ModelConfig config = families.at(type)(json);
-  config.vocabulary = read_size(json, "vocab_size");
-  read_key(json, "initializer_range", config.initializer_range);
-  read_key(json, "pad_token_id", config.pad_token);
+  if (config.vocabulary == 0) {  // A nested text model has read these from its own config.
+    config.vocabulary = read_size(json, "vocab_size");
+    read_key(json, "initializer_range", config.initializer_range);
+    read_key(json, "pad_token_id", config.pad_token);
+  }
+  require(config.routing.experts == 0 || config.long_rope_threshold() == 0,
+          "Burnish does not implement longrope for a model with experts.");
   // A loaded model keeps the padding index that it was built with, even if its config has changed since.
   if (json.contains("padding_idx"))
     config.padding_idx = key_or<std::optional<int64_t>>(json, "padding_idx", {});

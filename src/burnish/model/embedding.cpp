@@ -17,12 +17,13 @@ struct EmbeddingRecord final : Record {
 }  // namespace
 
 Embedding::Embedding(const ModelConfig& config, BlockBuilder builder)
-    : tokens_(builder.table(config.token_embedding, Role::embedding, config.vocabulary)),
+    : tokens_(builder.table(config.embedding_module(), Role::embedding, config.vocabulary)),
       padding_idx_(config.padding_idx),
       scale_(config.embedding_scale) {
   if (config.rounds_embedding_scale && builder.compute_bytes() < float_bytes) scale_ = c10::BFloat16(scale_);
   if (config.learned_positions > 0) {
-    positions_ = builder.table(config.position_embedding, Role::matrix, config.learned_positions);
+    positions_ = builder.table(config.base_model_prefix + config.position_embedding, Role::matrix,
+                               config.learned_positions);
   }
 }
 

@@ -11,6 +11,7 @@ namespace burnish {
 // family.
 
 ModelConfig gemma3_config(const Json& json);
+ModelConfig gemma3_vision_config(const Json& json);
 ModelConfig gpt2_config(const Json& json);
 ModelConfig granite_config(const Json& json);
 ModelConfig granite_hybrid_config(const Json& json);
@@ -18,11 +19,17 @@ ModelConfig llama_config(const Json& json);
 ModelConfig ministral_config(const Json& json);
 ModelConfig ministral3_config(const Json& json);
 ModelConfig mistral_config(const Json& json);
+ModelConfig mistral3_config(const Json& json);
+ModelConfig mixtral_config(const Json& json);
 ModelConfig olmo2_config(const Json& json);
 ModelConfig olmo3_config(const Json& json);
 ModelConfig phi3_config(const Json& json);
 ModelConfig qwen2_config(const Json& json);
 ModelConfig qwen3_config(const Json& json);
+ModelConfig qwen3_moe_config(const Json& json);
+ModelConfig qwen3_5_config(const Json& json);
+ModelConfig qwen3_5_moe_config(const Json& json);
+ModelConfig qwen3_5_vision_config(const Json& json);
 ModelConfig smollm3_config(const Json& json);
 
 /// How a family's layers differ from Llama's.
@@ -47,13 +54,22 @@ struct LlamaVariant {
 /// A model with Llama's modules and config keys. A family adjusts the resulting specs.
 ModelConfig llama_like_config(const Json& json, const LlamaVariant& variant);
 
-/// Calls `visit(name, attention, mlp)` for each layer of such a model. `name(module)` is the full name of one
-/// of the layer's modules.
+/// Names the modules of one layer of such a model.
+struct ModuleName {
+  size_t layer;
+
+  std::string operator()(const char* module) const { return fmt::format("layers.{}.{}", layer, module); }
+};
+
+/// Replaces a layer's MLP by experts, whose width is the config's `intermediate_key`.
+ExpertsSpec& route_to_experts(ModelConfig& config, size_t layer, const Json& json,
+                              const char* intermediate_key);
+
+/// Calls `visit(name, attention, mlp)` for each layer of such a model, with its `ModuleName`.
 template <typename Visit>
 void for_each_layer(ModelConfig& config, Visit visit) {
   for (size_t layer = 0; layer < config.layers.size(); ++layer) {
-    const auto name = [&](const char* module) { return fmt::format("model.layers.{}.{}", layer, module); };
-    visit(name, std::get<AttentionSpec>(config.layers[layer].mixer),
+    visit(ModuleName{layer}, std::get<AttentionSpec>(config.layers[layer].mixer),
           std::get<MlpSpec>(config.layers[layer].feed_forward));
   }
 }

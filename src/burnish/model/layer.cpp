@@ -1,6 +1,8 @@
 #include "burnish/model/layer.h"
 
 #include "burnish/model/attention.h"
+#include "burnish/model/delta_net.h"
+#include "burnish/model/experts.h"
 #include "burnish/model/mlp.h"
 
 namespace burnish {
@@ -21,7 +23,7 @@ struct LayerRecord final : Record {
 
 class Layer final : public Block {
  public:
-  Layer(const LayerSpec& spec, BlockBuilder& builder) {
+  Layer(const LayerSpec& spec, BlockBuilder& builder) : late_rows_(builder.late_rows()) {
     const auto make = [&](const auto& part) { return make_block(part, builder); };
     mixer_ = std::visit(make, spec.mixer);
     feed_forward_ = std::visit(make, spec.feed_forward);
@@ -40,10 +42,16 @@ class Layer final : public Block {
     return mixer_->make_cache(weights, pages);
   }
 
+  RecurrentCache make_states(const Weights& weights, int64_t slots) const override {
+    return mixer_->make_states(weights, slots);
+  }
+
   Hidden forward(const BlockContext& context, const Hidden& input, Record& saved) const override {
     const auto& record = static_cast<LayerRecord&>(saved);
-    return feed_forward_->forward(context, mixer_->forward(context, input, *record.mixer),
-                                  *record.feed_forward);
+    const Hidden output =
+        feed_forward_->forward(context, mixer_->forward(context, input, *record.mixer), *record.feed_forward);
+    return {late_rows_.forward(context.batch, output.residual),
+            late_rows_.forward(context.batch, output.delta)};
   }
 
   void recompute(const BlockContext& context, const Hidden& input, Record& saved) const override {
@@ -54,7 +62,10 @@ class Layer final : public Block {
   Tensor input_gradient(const BlockContext& context, const Tensor& gradient, Record& saved) const override {
     const auto& record = static_cast<LayerRecord&>(saved);
     return mixer_->input_gradient(
-        context, feed_forward_->input_gradient(context, gradient, *record.feed_forward), *record.mixer);
+        context,
+        feed_forward_->input_gradient(context, late_rows_.backward(context.batch, gradient),
+                                      *record.feed_forward),
+        *record.mixer);
   }
 
   void weight_gradient(const BlockContext& context, const Record& saved) const override {
@@ -64,6 +75,7 @@ class Layer final : public Block {
   }
 
  private:
+  RowSelection late_rows_;
   std::unique_ptr<Block> mixer_;
   std::unique_ptr<Block> feed_forward_;
 };

@@ -14,7 +14,7 @@ namespace {
 /// is set.
 bool adapter_unties(const ModelConfig& config, const std::optional<LoraOptions>& lora) {
   return lora && !lora->ensure_weight_tying &&
-         (lora->saves(language_head_name) || lora->saves(config.token_embedding));
+         (lora->saves(language_head_name) || lora->saves(config.embedding_module()));
 }
 
 BlockSizes elementwise_max(BlockSizes one, const BlockSizes& other) {
@@ -45,6 +45,8 @@ Model::Model(ModelConfig config, ModelOptions options)
       backend_(ops::choose_backend(weights_.device(), options_.use_fused_kernels)) {
   options_.check();
   config_.vocabulary = std::max(config_.vocabulary, options_.vocab_size);
+  if (config_.routing.experts > 0)
+    config_.routing.aux_loss_coef = options_.router_aux_loss_coef.value_or(config_.routing.aux_loss_coef);
   config_.tied = config_.tied && !adapter_unties(config_, options_.lora);
 
   const auto next_builder = [&] { return BlockBuilder(weights_, config_, options_, block_count()); };
@@ -129,6 +131,24 @@ int64_t Model::page_bytes() const {
     }
   }
   return std::ranges::max(by_rank) * ops::page_tokens;
+}
+
+int64_t Model::state_bytes() const {
+  const StageLayout& layout = options_.partition.stages;
+  std::vector<int64_t> by_rank(layout.ranks);
+  for (int64_t stage = 0; stage < layout.count(); ++stage) {
+    for (int64_t index = stages_[stage].first; index < stages_[stage].end; ++index)
+      by_rank[layout.rank_of(stage)] += block(index).sizes().state_bytes;
+  }
+  return std::ranges::max(by_rank);
+}
+
+std::vector<RecurrentCache> Model::make_states(int64_t slots) const {
+  std::vector<RecurrentCache> states(block_count());
+  for (int64_t index = 0; index < block_count(); ++index) {
+    if (owns(index)) states[index] = block(index).make_states(weights_, slots);
+  }
+  return states;
 }
 
 std::vector<ops::LayerCache> Model::make_cache(int64_t pages) const {

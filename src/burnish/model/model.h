@@ -73,6 +73,21 @@ class Model {
   /// Allocates an uninitialised cache for each of this rank's blocks.
   std::vector<ops::LayerCache> make_cache(int64_t pages) const;
 
+  /// The bytes of the recurrent layers' cache for one sequence, on the pipeline rank that needs most.
+  int64_t state_bytes() const;
+  std::vector<RecurrentCache> make_states(int64_t slots) const;
+
+  const Routing& routing() const { return module_ ? module_->traits.routing : config_.routing; }
+
+  /// Whether its batches have `expert_picks`, which those on the general path never do.
+  bool has_expert_picks() const { return config_.routing.experts > 0; }
+
+  /// Such a tensor in which nothing is picked yet.
+  Tensor no_expert_picks(int64_t tokens) const {
+    return at::full({tokens, layer_count(), config_.routing.per_token}, -1,
+                    at::device(device()).dtype(at::kShort));
+  }
+
   /// The number of rows in a block's output. From the last layer on, only the batch's outputs are computed.
   int64_t output_rows(int64_t block, const Batch& batch) const;
 
@@ -86,6 +101,10 @@ class Model {
 
   /// Exact host copies of frozen weights that the compute dtype rounds, so that saving gives them back.
   std::map<std::string, Tensor> unrounded_weights;
+
+  /// The tensors of the config's `kept_modules` in the checkpoint and in the adapter, by their stored names.
+  std::map<std::string, Tensor> kept_weights;
+  std::map<std::string, Tensor> kept_adapter_weights;
 
  private:
   ModelConfig config_;

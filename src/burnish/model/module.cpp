@@ -35,11 +35,7 @@ class ModuleBlock final : public Block {
     }
   }
 
-  BlockSizes sizes() const override {
-    BlockSizes all;
-    for (int64_t layer = 0; layer < module_->traits.layers; ++layer) all += module_->traits.layer_sizes;
-    return all;
-  }
+  BlockSizes sizes() const override { return module_->traits.layer_sizes.repeated(module_->traits.layers); }
 
   std::unique_ptr<Record> make_record() const override { return std::make_unique<ModuleRecord>(); }
 
@@ -86,12 +82,8 @@ class ModuleBlock final : public Block {
 std::vector<ops::LayerCache> make_caches(const std::vector<ops::AttentionShape>& attention, int64_t pages,
                                          const at::TensorOptions& options) {
   std::vector<ops::LayerCache> caches;
-  for (const ops::AttentionShape heads : attention) {
-    const auto make = [&] {
-      return at::empty({pages, heads.num_kv_heads, ops::page_tokens, heads.head_dim}, options);
-    };
-    caches.push_back({make(), make()});
-  }
+  caches.reserve(attention.size());
+  for (const ops::AttentionShape heads : attention) caches.push_back(ops::empty_cache(heads, pages, options));
   return caches;
 }
 

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "burnish/model/block.h"
+#include "burnish/model/config.h"
 
 namespace burnish {
 
@@ -40,9 +41,7 @@ struct ModuleTraits {
   BlockSizes layer_sizes;                      ///< The mean over the layers.
   std::vector<ops::AttentionShape> attention;  ///< Of each attention call that can use the paged KV cache.
 
-  double router_aux_loss_coef = 0;  ///< If not 0, `forward` can return its routers' logits.
-  int64_t experts = 0;
-  int64_t experts_per_token = 0;
+  Routing routing;  ///< If its balance loss has a weight, `forward` can return its routers' logits.
 };
 
 struct ModuleOutput {

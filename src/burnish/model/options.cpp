@@ -3,24 +3,55 @@
 #include <cmath>
 
 namespace burnish {
+namespace {
+
+bool ends_with_name(const std::string& name, const std::string& suffix) {
+  return ("." + name).ends_with("." + suffix);
+}
+
+bool is_among(const std::string& name, const std::vector<std::string>& suffixes) {
+  return std::ranges::any_of(suffixes,
+                             [&](const std::string& suffix) { return ends_with_name(name, suffix); });
+}
+
+template <typename T>
+T value_for(const std::string& name, const std::map<std::string, T>& pattern, T usual) {
+  const auto found =
+      std::ranges::find_if(pattern, [&](const auto& entry) { return ends_with_name(name, entry.first); });
+  return found == pattern.end() ? usual : found->second;
+}
+
+}  // namespace
 
 void LoraOptions::visit(OptionVisitor& visit) {
-  BURNISH_VISIT(visit, r, lora_alpha, lora_dropout, use_rslora, target_modules, modules_to_save,
-                ensure_weight_tying);
+  BURNISH_VISIT(visit, r, lora_alpha, lora_dropout, use_rslora, target_modules, target_parameters,
+                rank_pattern, alpha_pattern, modules_to_save, ensure_weight_tying);
 }
 
 void LoraOptions::check() const {
   require_at_least("LoRA's r", r, 1);
+  for (const auto& [target, rank] : rank_pattern) require_at_least("A rank in LoRA's rank_pattern", rank, 1);
   require_fraction("lora_dropout", lora_dropout);
+  require(lora_dropout == 0 || target_parameters.empty(),
+          "As in PEFT, an adapter on experts or routers (target_parameters) has no dropout. Set lora_dropout "
+          "to 0.");
 }
 
-double LoraOptions::scale() const {
-  return lora_alpha / (use_rslora ? std::sqrt(r) : static_cast<double>(r));
+int64_t LoraOptions::rank(const std::string& target) const {
+  return value_for(target, rank_pattern, r);
+}
+
+double LoraOptions::scale(const std::string& target) const {
+  const auto own_rank = static_cast<double>(rank(target));
+  return value_for(target, alpha_pattern, lora_alpha) / (use_rslora ? std::sqrt(own_rank) : own_rank);
 }
 
 bool LoraOptions::adapts(const std::string& module) const {
-  const auto names_it = [&](const std::string& target) { return ("." + module).ends_with("." + target); };
-  return !saves(module) && std::any_of(target_modules.begin(), target_modules.end(), names_it);
+  return (!saves(module) && is_among(module, target_modules)) || adapts_parameter(module + ".weight");
+}
+
+bool LoraOptions::adapts_parameter(const std::string& parameter) const {
+  return !saves(parameter.substr(0, parameter.rfind('.'))) && is_among(parameter, target_parameters);
 }
 
 bool LoraOptions::saves(const std::string& module) const {
@@ -32,8 +63,8 @@ bool LoraOptions::saves(const std::string& module) const {
 }
 
 void ModelOptions::visit(OptionVisitor& visit) {
-  BURNISH_VISIT(visit, device, bf16, use_fused_kernels, seed, trainable, frozen, vocab_size, head,
-                num_labels);
+  BURNISH_VISIT(visit, device, bf16, use_fused_kernels, seed, trainable, frozen, vocab_size, head, num_labels,
+                router_aux_loss_coef);
   Json adapter = lora ? OptionVisitor::write(*lora) : Json();
   visit("lora", adapter);
   if (!adapter.is_null()) lora = OptionVisitor::read<LoraOptions>(adapter);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -10,21 +11,27 @@
 
 namespace burnish {
 
-/// The names are PEFT's. A module is given by its full name or by a suffix.
+/// The names are PEFT's. A module or a parameter is given by its full name or by a suffix.
 struct LoraOptions {
   int64_t r = 8;
   double lora_alpha = 8;
   double lora_dropout = 0;
   bool use_rslora = false;
   std::vector<std::string> target_modules;
+  std::vector<std::string> target_parameters;  ///< Stacks of experts, or the weights of routers.
+  std::map<std::string, int64_t>
+      rank_pattern;  ///< These two override r and lora_alpha for a module or a stack.
+  std::map<std::string, double> alpha_pattern;
   std::vector<std::string> modules_to_save;
   bool ensure_weight_tying = false;
 
   void visit(OptionVisitor& visit);
   void check() const;
 
-  double scale() const;
+  int64_t rank(const std::string& target) const;
+  double scale(const std::string& target) const;
   bool adapts(const std::string& module) const;
+  bool adapts_parameter(const std::string& parameter) const;
   bool saves(const std::string& module) const;
 };
 
@@ -40,6 +47,7 @@ struct ModelOptions {
   std::string head = "language";  ///< Or "scores", or "language_and_value".
   int64_t num_labels = 1;         ///< For the "scores" head.
   std::optional<LoraOptions> lora;
+  std::optional<double> router_aux_loss_coef;  ///< Unset: the config's.
   /// Lets loading refuse at once a model that would not fit beside its optimizer's state.
   int64_t optimizer_bytes_per_parameter = 0;
   Partition partition;  ///< Set from a mesh, not from JSON.

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "burnish/core/random.h"
+#include "burnish/model/stored_names.h"
 
 namespace burnish {
 namespace {
@@ -26,28 +27,24 @@ bool is_other_head(const std::string& name, const ModelOptions& options) {
   return module == other || module == value_head_name || module == "v_head";
 }
 
-/// Looks up parameters in a checkpoint, which may be of the base model alone, and holds only one of a tied
-/// pair.
+/// Looks up parameters in a checkpoint, which holds only one of a tied pair.
 class StoredWeights {
  public:
-  StoredWeights(const NamedTensors& tensors, const ModelConfig& config)
-      : tensors_(tensors),
-        base_model_prefix_(config.base_model_prefix),
-        embedding_(config.token_embedding + ".weight"),
-        tied_(config.tied) {}
+  StoredWeights(const NamedTensors& tensors, ModelConfig config)
+      : tensors_(tensors), config_(std::move(config)), embedding_{config_.embedding_module() + ".weight"} {}
 
-  Tensor find(const std::string& name) const {
-    Tensor found = find_exactly(name);
-    if (found.defined() || !tied_) return found;
-    if (name == embedding_) return find_exactly(language_head_weight);
-    return name == language_head_weight ? find_exactly(embedding_) : Tensor();
+  Tensor find(const Parameter& parameter) const {
+    Tensor found = find_exactly(parameter);
+    if (found.defined() || !config_.tied) return found;
+    if (parameter.name == embedding_.name) return find_exactly(head_);
+    return parameter.name == head_.name ? find_exactly(embedding_) : Tensor();
   }
 
   /// transformers too leaves the pair untied if the checkpoint has both and they differ.
   bool is_tied() const {
-    if (!tied_) return false;
+    if (!config_.tied) return false;
     const Tensor embedding = find(embedding_);
-    const Tensor head = find(language_head_weight);
+    const Tensor head = find(head_);
     return !embedding.defined() || embedding.is_same(head) || embedding.equal(head);
   }
 
@@ -55,7 +52,9 @@ class StoredWeights {
   void require_all_used(const ModelOptions& options) const {
     std::vector<std::string> unused;
     for (const auto& [name, tensor] : tensors_) {
-      if (!used_.contains(name) && !is_buffer(name) && !is_other_head(name, options)) unused.push_back(name);
+      if (!used_.contains(name) && !is_buffer(name) && !is_other_head(name, options) &&
+          !is_kept(config_, name))
+        unused.push_back(name);
     }
     const size_t count = unused.size();
     unused.resize(std::min<size_t>(count, 4));
@@ -67,19 +66,33 @@ class StoredWeights {
   }
 
  private:
-  Tensor find_exactly(const std::string& name) const {
-    auto found = tensors_.find(name);
-    if (found == tensors_.end() && name.starts_with(base_model_prefix_))
-      found = tensors_.find(name.substr(base_model_prefix_.size()));
-    if (found == tensors_.end()) return {};
-    used_.insert(found->first);
-    return found->second;
+  Tensor find_exactly(const Parameter& parameter) const {
+    for (const StoredNames& names : stored_layouts(config_, parameter)) {
+      if (!tensors_.contains(names.front())) continue;
+      used_.insert(names.begin(), names.end());
+      return parameter.role == Role::experts && names.front().ends_with(".weight")
+                 ? stack(parameter, names)
+                 : tensors_.at(names.front());
+    }
+    return {};
+  }
+
+  Tensor stack(const Parameter& parameter, const StoredNames& names) const {
+    const std::array shape{parameter.rows / std::ssize(names), parameter.columns};
+    std::vector<Tensor> parts;
+    for (const std::string& name : names) {
+      require(tensors_.contains(name) && tensors_.at(name).sizes() == at::IntArrayRef(shape),
+              "The model's weights have no {} of the shape {}, so they do not belong to its config.", name,
+              shape);
+      parts.push_back(tensors_.at(name));
+    }
+    return at::cat(parts).view(parameter.shape());
   }
 
   const NamedTensors& tensors_;
-  std::string base_model_prefix_;
-  std::string embedding_;
-  bool tied_;
+  ModelConfig config_;
+  Parameter embedding_;
+  Parameter head_{language_head_weight};
   mutable std::set<std::string> used_;
 };
 
@@ -117,7 +130,7 @@ void set_value(Model& model, const Parameter& parameter, const Tensor& stored) {
 }
 
 Tensor stored_value(const Parameter& parameter, const StoredWeights& checkpoint, int64_t stored_vocabulary) {
-  Tensor stored = checkpoint.find(parameter.name);
+  Tensor stored = checkpoint.find(parameter);
   if (!stored.defined()) {
     require(parameter.is_lora() || parameter.role == Role::score_head || parameter.role == Role::value_head,
             "The model's weights have no {}, so they do not belong to its config.", parameter.name);
@@ -135,17 +148,31 @@ Tensor stored_value(const Parameter& parameter, const StoredWeights& checkpoint,
   return grows ? with_added_rows(stored, parameter.rows) : stored;
 }
 
-/// The parameter that a tensor of an adapter's file fills.
-const Parameter* adapter_parameter(const Model& model, std::string name) {
-  if (name.starts_with(adapter_prefix)) name.erase(0, std::string_view(adapter_prefix).size());
-  if (name == language_head_weight && model.config().tied) name = model.config().token_embedding + ".weight";
-  return model.weights().find(name);
+std::string without_prefix(const std::string& name, std::string_view prefix) {
+  return name.starts_with(prefix) ? name.substr(prefix.size()) : name;
+}
+
+/// The parameter that a tensor of an adapter's file fills. An adapter for a nested text model may have that
+/// model's own names, or those of transformers 4.
+const Parameter* adapter_parameter(const Model& model, const std::string& name) {
+  const ModelConfig& config = model.config();
+  if (name == language_head_weight && config.tied)
+    return model.weights().find(config.embedding_module() + ".weight");
+  const Parameter* exact = model.weights().find(name);
+  const std::string relative = without_prefix(without_prefix(name, "language_model."), "model.");
+  return exact ? exact : model.weights().find(config.base_model_prefix + relative);
 }
 
 void load_adapter(Model& model, const NamedTensors& adapter) {
   std::set<std::string> filled;
   for (const auto& [name, stored] : adapter) {
-    const Parameter* parameter = adapter_parameter(model, name);
+    if (is_kept(model.config(), without_prefix(name, adapter_prefix))) {
+      require(name.find(".lora_A.") != std::string::npos || !stored.any().item<bool>(),
+              "The adapter's {} changes a part of the model that the native path does not run.", name);
+      model.kept_adapter_weights[name] = stored.detach();
+      continue;
+    }
+    const Parameter* parameter = adapter_parameter(model, without_prefix(name, adapter_prefix));
     require(parameter != nullptr, "The adapter is for another base model: this one has no place for its {}.",
             name);
     const std::vector<int64_t> shape = parameter->shape();
@@ -185,6 +212,10 @@ Model load_model(ModelConfig config, const ModelOptions& options,
     }
   }
   if (stored) stored->require_all_used(options);
+  for (const auto& [name, tensor] : checkpoint.value_or(NamedTensors())) {
+    if (is_kept(model.config(), name))
+      model.kept_weights[stored_name(model.config(), name)] = tensor.detach();
+  }
   if (adapter) load_adapter(model, *adapter);
   model.weights().refresh();
   return model;
@@ -202,14 +233,17 @@ Model load_model(std::shared_ptr<Module> module, const ModuleSpec& spec, const M
 }
 
 void load_trained_weights(const Model& model, const NamedTensors& tensors) {
+  const StoredWeights whole_model(tensors, model.config());
+  const std::string prefix = model.module() ? module_prefix : (model.options().lora ? adapter_prefix : "");
   for (const Parameter& parameter : model.weights().parameters()) {
     if (!parameter.trainable || parameter.role == Role::value_head) continue;
     const Slice local = model.weights().slice(parameter);
-    const char* prefix = model.module() ? module_prefix : (model.options().lora ? adapter_prefix : "");
-    const auto stored = tensors.find(prefix + parameter.name);
-    require(stored != tensors.end() && stored->second.sizes() == at::IntArrayRef(local.shape),
+    const auto prefixed = tensors.find(prefix + parameter.name);
+    const Tensor stored = prefix.empty() ? whole_model.find(parameter)
+                                         : (prefixed == tensors.end() ? Tensor() : prefixed->second);
+    require(stored.defined() && stored.sizes() == at::IntArrayRef(local.shape),
             "it has no {} of the shape {}", parameter.name, local.shape);
-    local.fill(stored->second);
+    local.fill(stored);
   }
   model.weights().refresh();
 }

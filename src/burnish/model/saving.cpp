@@ -1,6 +1,8 @@
 #include "burnish/model/saving.h"
 
+#include "burnish/core/numbers.h"
 #include "burnish/model/pretrained.h"
+#include "burnish/model/stored_names.h"
 
 namespace burnish {
 namespace {
@@ -16,30 +18,73 @@ SlicedTensor unmerged(const Model& model, const Parameter& parameter, std::strin
           }};
 }
 
-SlicedTensor merged(const Model& model, const Parameter& parameter, at::ScalarType dtype) {
-  SlicedTensor tensor = unmerged(model, parameter, parameter.name, dtype);
+/// The value, or the exact one that it was rounded from if it has not been changed since.
+Tensor exact_or(const Tensor& original, const Tensor& value) {
+  return original.defined() && original.to(value.scalar_type()).equal(value.to(at::kCPU)) ? original : value;
+}
+
+Tensor unrounded(const Model& model, const Parameter& parameter) {
+  const auto original = model.unrounded_weights.find(parameter.name);
+  return original == model.unrounded_weights.end() ? Tensor() : original->second;
+}
+
+/// What an adapter adds to some of a parameter's rows, before its scale. PEFT's B interleaves the experts.
+Tensor adapter_change(const Parameter& parameter, Range rows, const Tensor& up, const Tensor& down) {
+  if (parameter.role != Role::experts) return parameter.transposed ? up.mm(down).t() : up.mm(down);
+  const int64_t experts = parameter.shape().front();
+  const int64_t outputs = up.size(0);
+  const Range own{rows.first / outputs, divide_up(rows.end, outputs)};
+  const Tensor change =
+      own.of(up.unflatten(1, {-1, experts}).permute({2, 0, 1})).bmm(own.of(down.unflatten(0, {experts, -1})));
+  return rows.shifted(-own.first * outputs).of(change.flatten(0, 1));
+}
+
+/// One of the tensors that hold a parameter, which has these of its rows.
+SlicedTensor stored_part(const Model& model, const Parameter& parameter, Range rows, std::string name,
+                         at::ScalarType dtype, bool merges) {
   const Weights& weights = model.weights();
-  const std::string module = parameter.name.substr(0, parameter.name.rfind('.'));
-  const std::array parts{&parameter, weights.find(module + ".lora_B.weight"),
-                         weights.find(module + ".lora_A.weight")};
-  if (parameter.role != Role::matrix || parts[1] == nullptr) return tensor;
-  tensor.slices = {weights.slice(*parts[0]), weights.slice(*parts[1]), weights.slice(*parts[2])};
-  tensor.make = [&model, parts](const std::vector<Tensor>& full_tensors) {
-    const auto on_host = [&](size_t part) {
-      return exact_value(model, *parts.at(part), full_tensors[part]).to(at::kCPU, at::kFloat);
-    };
-    const Tensor change = at::mm(on_host(1), on_host(2));
-    return on_host(0).add(parts[0]->transposed ? change.t() : change, model.options().lora->scale());
+  Parameter part = parameter;
+  Tensor original = unrounded(model, parameter);
+  if (rows.size() < parameter.rows) {
+    part.first_row += rows.first;
+    part.rows = rows.size();
+    part.module_shape.reset();
+    if (original.defined()) original = rows.of(original.flatten(0, 1));
+  }
+  SlicedTensor tensor{
+      std::move(name),
+      part.shape(),
+      dtype,
+      {weights.slice(part)},
+      [original](const std::vector<Tensor>& full_tensors) { return exact_or(original, full_tensors[0]); }};
+  if (!merges || parameter.adapter.module.empty()) return tensor;
+  const Parameter& up = *weights.find(parameter.adapter.module + ".lora_B.weight");
+  const Parameter& down = *weights.find(parameter.adapter.module + ".lora_A.weight");
+  tensor.slices.insert(tensor.slices.end(), {weights.slice(up), weights.slice(down)});
+  tensor.make = [&, rows, original](const std::vector<Tensor>& full_tensors) {
+    const auto on_host = [](const Tensor& value) { return value.to(at::kCPU, at::kFloat); };
+    const Tensor base = on_host(exact_or(original, full_tensors[0]));
+    const Tensor change = adapter_change(parameter, rows, on_host(exact_value(model, up, full_tensors[1])),
+                                         on_host(exact_value(model, down, full_tensors[2])));
+    return base.add(change.view_as(base), parameter.adapter.scale);
   };
   return tensor;
+}
+
+void add_kept(std::vector<SlicedTensor>& tensors, const NamedTensors& kept, at::ScalarType dtype) {
+  for (const auto& [name, value] : kept) {
+    tensors.push_back({name,
+                       value.sizes().vec(),
+                       value.is_floating_point() ? dtype : value.scalar_type(),
+                       {},
+                       [copy = value](const std::vector<Tensor>& /*full_tensors*/) { return copy; }});
+  }
 }
 
 }  // namespace
 
 Tensor exact_value(const Model& model, const Parameter& parameter, const Tensor& value) {
-  const auto original = model.unrounded_weights.find(parameter.name);
-  if (original == model.unrounded_weights.end()) return value;
-  return original->second.to(value.scalar_type()).equal(value.to(at::kCPU)) ? original->second : value;
+  return exact_or(unrounded(model, parameter), value);
 }
 
 std::vector<SlicedFile> module_files(const Model& model, int64_t shard_bytes, int64_t writers) {
@@ -52,12 +97,17 @@ std::vector<SlicedFile> module_files(const Model& model, int64_t shard_bytes, in
 }
 
 std::vector<SlicedFile> model_files(const Model& model, at::ScalarType dtype, int64_t shard_bytes,
-                                    int64_t writers) {
+                                    int64_t writers, bool merges) {
   std::vector<SlicedTensor> tensors;
   for (const Parameter& parameter : model.weights().parameters()) {
-    if (!parameter.is_lora() && parameter.role != Role::value_head)
-      tensors.push_back(merged(model, parameter, dtype));
+    if (parameter.is_lora() || parameter.role == Role::value_head) continue;
+    const StoredNames names = stored_layouts(model.config(), parameter).front();
+    Range rows{0, parameter.rows / std::ssize(names)};
+    for (const std::string& name : names)
+      tensors.push_back(
+          stored_part(model, parameter, std::exchange(rows, rows.shifted(rows.size())), name, dtype, merges));
   }
+  add_kept(tensors, model.kept_weights, dtype);
   std::vector<SlicedFile> files = split_into_files("model", std::move(tensors), shard_bytes, writers);
   if (files.size() == 1) {
     files.front().name = "model.safetensors";
@@ -91,6 +141,7 @@ std::vector<SlicedFile> adapter_files(const Model& model) {
       add(std::string(language_head_name) + ".weight", parameter);
     }
   }
+  add_kept(tensors, model.kept_adapter_weights, at::kFloat);
   return {{"adapter_model.safetensors", tensors}};
 }
 

@@ -8,9 +8,9 @@
 namespace burnish {
 
 /// `model.safetensors` or, past `shard_bytes` or for several `writers`, shards and their index, with any
-/// adapter merged in.
+/// adapter merged in if `merges`.
 std::vector<SlicedFile> model_files(const Model& model, at::ScalarType dtype, int64_t shard_bytes,
-                                    int64_t writers = 1);
+                                    int64_t writers = 1, bool merges = true);
 
 /// PEFT's `adapter_model.safetensors`.
 std::vector<SlicedFile> adapter_files(const Model& model);

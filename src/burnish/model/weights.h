@@ -20,7 +20,7 @@ struct Handle {
 };
 
 /// Decides how a parameter is initialised and where it is saved. A language head counts as an embedding.
-enum class Role { matrix, embedding, norm_weight, bias, score_head, value_head, lora_down, lora_up };
+enum class Role { matrix, experts, embedding, norm_weight, bias, score_head, value_head, lora_down, lora_up };
 
 /// One tensor, under its name in transformers or PEFT.
 struct Parameter {
@@ -32,7 +32,14 @@ struct Parameter {
   bool trainable = false;
   bool in_adapter = false;  ///< Whether an adapter's file holds it.
 
-  std::optional<std::vector<int64_t>> module_shape;  ///< On the general path, a shape of any rank.
+  std::optional<std::vector<int64_t>> module_shape;  ///< A shape of any rank, if it is not the matrix's own.
+
+  /// Its LoRA adapter, whose parameters are `module` with .lora_A.weight and .lora_B.weight. That may be
+  /// empty.
+  struct Adapter {
+    std::string module;
+    double scale = 0;
+  } adapter;
 
   // Its location, which `Weights::add` sets.
   Handle stack;

@@ -8,7 +8,7 @@ namespace burnish::ops {
 ///
 /// These rules hold throughout ops/. The compute dtype is float32 or bfloat16, and sums accumulate in
 /// float32. Tensors are contiguous unless a comment says otherwise, and may have zero rows. No operator
-/// synchronises the host with the device.
+/// synchronises the host with the device, except the plain definitions of the grouped products.
 enum class Backend {
   plain,  ///< The reference implementation in ATen, which runs on any device.
   cpu,

@@ -14,6 +14,13 @@ struct LayerCache {
   int64_t group = 0;  ///< Which of a batch's page tables indexes it. The operators do not read this.
 };
 
+inline LayerCache empty_cache(AttentionShape heads, int64_t pages, const at::TensorOptions& options) {
+  const auto make = [&] {
+    return at::empty({pages, heads.num_kv_heads, page_tokens, heads.head_dim}, options);
+  };
+  return {make(), make()};
+}
+
 /// Applies RoPE to the queries and keys of `qkv` in place, then writes the keys and values to the KV cache.
 ///
 /// `rotation` [tokens, width] float32 holds each token's width / 2 cosines, then its sines. It turns a head's

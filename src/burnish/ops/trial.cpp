@@ -5,7 +5,10 @@
 
 #include "burnish/ops/activation.h"
 #include "burnish/ops/adamw.h"
+#include "burnish/ops/causal_conv.h"
+#include "burnish/ops/delta_rule.h"
 #include "burnish/ops/dropout.h"
+#include "burnish/ops/grouped_matmul.h"
 #include "burnish/ops/head.h"
 #include "burnish/ops/lora.h"
 #include "burnish/ops/matmul.h"
@@ -49,6 +52,28 @@ Results try_lora_expand(const RandomInputs& trial) {
     }
   }
   return results;
+}
+
+/// Each token picks three experts. All pick the first one, some twice, and none picks the last.
+Results try_grouped_products(const RandomInputs& trial) {
+  constexpr int64_t experts = 10;
+  const int64_t picks = 3 * trial.tokens;
+  const int64_t outputs = trial.width + 5;
+  const ExpertGroups groups = group_by_expert(
+      at::stack({trial.integers(0, 1), trial.integers(0, 2), trial.integers(1, experts - 1)}, 1), experts);
+  const Tensor weight = trial.values({experts, outputs, trial.width});
+  const Tensor input = trial.values({trial.tokens, trial.width});
+  const Tensor output = trial.values({picks, outputs}) * NAN;
+  grouped_matmul(trial.backend, input, weight.mT(), groups, output, Write::replace);
+
+  // These have the strides of a LoRA adapter's B matrices.
+  const Tensor interleaved = trial.values({outputs, experts, trial.width}).transpose(0, 1);
+  const Tensor weight_gradient = trial.floats({outputs, experts, trial.width}).transpose(0, 1);
+  const Tensor output_gradient = trial.values({picks, outputs});
+  const Tensor input_gradient = trial.values({picks, trial.width});
+  grouped_matmul(trial.backend, output_gradient, interleaved, groups, input_gradient, Write::add);
+  grouped_weight_gradient(trial.backend, output_gradient, input, groups, weight_gradient);
+  return {output, input_gradient, weight_gradient};
 }
 
 template <bool has_bias, int weight_offset = 0>
@@ -181,6 +206,56 @@ Results try_paged_attention(const RandomInputs& trial) {
   return results;
 }
 
+Results try_causal_conv(const RandomInputs& trial) {
+  Results results;
+  for (const int64_t taps : {2, max_conv_taps}) {
+    const ConvIndex index = index_conv(branching_segments(trial.tokens), taps, trial.device);
+    const Tensor input = trial.values({trial.tokens, trial.width + 3});
+    const Tensor weight = trial.values({trial.width, taps});
+    const Tensor input_gradient = trial.values(input.sizes());
+    const Tensor weight_gradient = trial.floats(weight.sizes());
+    causal_conv_backward(trial.backend, trial.values({trial.tokens, trial.width}), input, weight, index,
+                         input_gradient, weight_gradient);
+    results.insert(results.end(), {causal_conv(trial.backend, input, weight, index.sources), input_gradient,
+                                   weight_gradient.to(trial.dtype)});
+  }
+  return results;
+}
+
+/// Some heads forget at once, and some hardly at all.
+DeltaInputs random_delta_inputs(const RandomInputs& trial, DeltaShape shape, int64_t tokens) {
+  const Tensor rates = at::logspace(-3, 1, shape.value_heads, 10, at::device(trial.device));
+  return {trial.values({tokens, shape.qkv_width()}), -trial.floats({tokens, shape.value_heads}).abs() * rates,
+          trial.floats({tokens, shape.value_heads}).sigmoid()};
+}
+
+DeltaShape delta_shape(const RandomInputs& trial) {
+  return {trial.heads.num_kv_heads, trial.heads.num_heads, trial.heads.head_dim,
+          std::min<int64_t>(trial.width, max_delta_dim)};
+}
+
+/// With few heads there are more tokens, so that some segments have several chunks.
+Results try_delta_rule(const RandomInputs& trial) {
+  const DeltaShape shape = delta_shape(trial);
+  const int64_t tokens = trial.tokens * (shape.value_heads < 4 ? 6 : 1);
+  const DeltaLayout layout = make_delta_layout(branching_segments(tokens), trial.device);
+  const DeltaInputs inputs = random_delta_inputs(trial, shape, tokens);
+  const DeltaOutput result = delta_rule(trial.backend, inputs, shape, layout, /*returns_states=*/true);
+  const DeltaInputs gradients =
+      delta_rule_backward(trial.backend, trial.values(result.output.sizes()), inputs, shape, layout);
+  return {result.output, result.final_states.to(trial.dtype), gradients.qkv,
+          gradients.log_decay.to(trial.dtype), gradients.beta.to(trial.dtype)};
+}
+
+Results try_delta_step(const RandomInputs& trial) {
+  const DeltaShape shape = delta_shape(trial);
+  const int64_t rows = std::min<int64_t>(trial.tokens, 5);
+  const Tensor states = trial.floats({rows + 2, shape.state_size()});
+  const Tensor slots = trial.shuffled(rows + 2).narrow(0, 0, rows);
+  return {delta_rule_step(trial.backend, random_delta_inputs(trial, shape, rows), shape, states, slots),
+          states};
+}
+
 Results try_head(const RandomInputs& trial) {
   const HeadInputs inputs{.hidden = trial.values({trial.tokens, trial.width}) * (2 / std::sqrt(trial.width)),
                           .weight = trial.values({trial.vocabulary, trial.width}),
@@ -242,6 +317,7 @@ std::span<const TrialOperator> trial_operators() {
   static constexpr auto operators = std::to_array<TrialOperator>({
       {"matrix products", try_products},
       {"LoRA expand", try_lora_expand},
+      {"grouped matrix products", try_grouped_products},
       {"RMSNorm", try_norm<false>},
       {"RMSNorm with an offset", try_norm<false, 1>},
       {"LayerNorm", try_norm<true>},
@@ -253,6 +329,9 @@ std::span<const TrialOperator> trial_operators() {
       {"QK norm with RoPE", try_qk_norm},
       {"attention", try_attention},
       {"paged attention", try_paged_attention},
+      {"causal convolution", try_causal_conv},
+      {"chunked delta rule", try_delta_rule},
+      {"recurrent delta rule", try_delta_step},
       {"head", try_head},
       {"sampler", try_sampler},
       {"AdamW", try_adamw},

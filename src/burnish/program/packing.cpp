@@ -156,11 +156,36 @@ Batch make_batch(const Model& model, std::span<const Sequence> sequences, const 
               .layout = ops::make_layout(model.backend(), packed.segments, device),
               .output_rows = to_tensor(packed.output_rows, device)};
   batch.rotations = model.rotations(batch.positions, long_tokens(model, sequences, packed));
+  if (const int64_t taps = model.config().conv_taps(); taps > 0) {
+    batch.conv = ops::index_conv(packed.segments, taps, device);
+    batch.delta = ops::make_delta_layout(packed.segments, device);
+  }
+  if (model.has_expert_picks()) batch.expert_picks = model.no_expert_picks(batch.tokens.numel());
+  require(
+      model.module() || std::ranges::count(sequences, 0, &Sequence::images) == std::ssize(sequences),
+      "The data has images, but the model was loaded on the native path, because the earlier data had none. "
+      "Set model_impl to transformers.");
   if (model.module())
     batch.for_module = {host_sequences(sequences, packed), /*is_training=*/dropout.has_value()};
   if (dropout && (model.has_dropout() || model.module()))
     batch.dropout_keys = to_tensor(dropout_keys(packed, *dropout), device);
   return batch;
+}
+
+void replay_routing(std::span<const Sequence> sequences, const Packed& packed, Batch& batch) {
+  if (!batch.expert_picks.defined()) return;
+  const int64_t width = batch.expert_picks.stride(0);
+  std::vector<int16_t> picks(batch.expert_picks.numel(), -1);
+  for (size_t index = 0; index < sequences.size(); ++index) {
+    const Tensor& given = sequences[index].expert_picks;
+    if (!given.defined()) continue;
+    require(given.sizes().slice(1) == batch.expert_picks.sizes().slice(1),
+            "The rollout's experts were picked by another model.");
+    for (int64_t position = 0; position < std::min(given.size(0), std::ssize(packed.rows[index])); ++position)
+      std::copy_n(given.const_data_ptr<int16_t>() + position * width, width,
+                  picks.begin() + packed.rows[index][position] * width);
+  }
+  batch.expert_picks = to_tensor(picks, batch.tokens.device()).view_as(batch.expert_picks);
 }
 
 }  // namespace burnish

@@ -43,4 +43,7 @@ void require_in_vocabulary(const ModelConfig& config, int64_t token);
 Batch make_batch(const Model& model, std::span<const Sequence> sequences, const Packed& packed,
                  std::optional<RandomKey> dropout = {});
 
+/// Gives the batch the sequences' `expert_picks`. A token that several share gets those of the last.
+void replay_routing(std::span<const Sequence> sequences, const Packed& packed, Batch& batch);
+
 }  // namespace burnish

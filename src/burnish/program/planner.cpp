@@ -60,7 +60,9 @@ Batch pack_micro_batch(const Model& model, const PassRequest& request, MicroBatc
   Batch batch = make_batch(
       model, sequences, packed,
       micro_batch.is_training || request.has_dropout ? std::optional(request.dropout_key) : std::nullopt);
+  if (request.replays_routing) replay_routing(sequences, packed, batch);
   micro_batch.targets = std::move(packed.targets);
+  micro_batch.rows = packed.rows;
   if (request.tape == nullptr) return batch;
 
   std::vector<int64_t> tape_rows(packed.tokens.size());

@@ -21,14 +21,16 @@ struct PassRequest {
   int64_t keep_together = 1;  ///< Groups of this many consecutive sequences are never split.
   RandomKey dropout_key = 0;
   bool has_dropout = false;  ///< Whether the sequences with no backward pass get dropout too.
-  Tape* tape = nullptr;      ///< If given, each replica takes the sequences that it generated.
+  bool replays_routing = false;
+  Tape* tape = nullptr;  ///< If given, each replica takes the sequences that it generated.
 };
 
 struct MicroBatch {
   Range sequences;  ///< Of the request.
   Range outputs;    ///< Among the outputs of all the request's sequences.
   bool is_training = false;
-  std::vector<int64_t> targets;  ///< The token after each output.
+  std::vector<int64_t> targets;            ///< The token after each output.
+  std::vector<std::vector<int32_t>> rows;  ///< As in `Packed`.
 };
 
 struct PassPlan {

@@ -21,11 +21,14 @@ struct Sequence {
   std::vector<int32_t> outputs;    ///< Ascending.
   std::vector<int32_t> tape_rows;  ///< The tape's row for each token, if generation filled a tape.
   int32_t tape_replica = 0;        ///< The replica that generated it.
+  /// [its first tokens, layers, experts per token] int16 on the host: what the sampler picked. It may be
+  /// absent.
+  Tensor expert_picks;
 
   int64_t images = 0;  ///< Identifies its images to a module, or is 0.
   int32_t batch = 0;   ///< Which of a step's per-device batches it is in, for the experts' balance loss.
 
-  // `for_module` and `for_model` set these two.
+  // `for_model` sets these two.
   bool is_whole = false;     ///< Whether the tokens after the last output are computed too.
   int32_t prefix_group = 0;  ///< Only sequences of one group share a prefix.
 

@@ -42,6 +42,14 @@ Tensor cache_slots(const Tensor& pages, const Tensor& cache_indices) {
   return cache_indices.remainder(ops::page_tokens).add(pages.gather(2, entries).squeeze(2), ops::page_tokens);
 }
 
+void set_state_slots(const Model& model, const Tensor& slots, Batch& batch) {
+  const int64_t taps = model.config().conv_taps();
+  if (taps == 0 || !batch.paging) return;
+  const Tensor window = batch.positions.unsqueeze(1) + at::arange(1 - taps, 1, slots.options());
+  batch.conv.sources = window.remainder(taps).add_(slots.unsqueeze(1), taps).masked_fill_(window < 0, -1);
+  batch.paging->state_slots = {.slots = slots, .conv_slots = batch.conv.sources.select(1, -1).contiguous()};
+}
+
 Tensor seen_tokens(const DecodeContext& context, std::span<const DecodeRow> rows, int64_t padded_rows) {
   if (context.sampling.repetition_penalty == 1) return {};
   const int64_t vocabulary = context.model.config().vocabulary;
@@ -81,7 +89,9 @@ DecodeStep::DecodeStep(const DecodeContext& context, int64_t rows, int64_t table
              .positions = state_[position],
              .tape_rows = state_[tape_row],
              .paging = Paging{.cache = context.cache,
-                              .table = ops::PageTable{pages_, state_[prefill_length], state_[position]}}},
+                              .table = ops::PageTable{pages_, state_[prefill_length], state_[position]},
+                              .states = context.states},
+             .expert_picks = context.records_picks ? context.model.no_expert_picks(rows) : Tensor()},
       inputs_{context.model,
               {&batch_, 1},
               [this](int64_t /*micro_batch*/, const Tensor& hidden) { return sample_next(hidden); },
@@ -90,15 +100,18 @@ DecodeStep::DecodeStep(const DecodeContext& context, int64_t rows, int64_t table
   if (use_graph) step_ = ops::make_graphed_callable(context.model.device(), step_);
 }
 
-ops::SamplerOutput DecodeStep::run(std::span<const DecodeRow> running, int64_t steps) {
+Decoded DecodeStep::run(std::span<const DecodeRow> running, int64_t steps) {
   load(running);
-  ops::SamplerOutput sampled = empty_samples(context_.model, steps, rows());
+  Decoded decoded{empty_samples(context_.model, steps, rows()),
+                  context_.records_picks ? context_.model.no_expert_picks(steps * rows()) : Tensor()};
   for (int64_t step = 0; step < steps; ++step) {
     step_();
-    write_samples(sampled, step, {0, rows()}, {state_[token], log_probs_});
+    write_samples(decoded.sampled, step, {0, rows()}, {state_[token], log_probs_});
+    if (context_.records_picks)
+      decoded.expert_picks.narrow(0, step * rows(), rows()).copy_(batch_.expert_picks);
   }
   context_.profiler.count_flops(static_cast<double>(steps) * count_flops(program_, inputs_));
-  return sampled;
+  return decoded;
 }
 
 void DecodeStep::load(std::span<const DecodeRow> running) {
@@ -111,6 +124,7 @@ void DecodeStep::load(std::span<const DecodeRow> running) {
     set(tape_row, sequence.tape_row);
     set(token, sequence.tokens.back());
     set(prefill_length, sequence.prefill_length);
+    set(state_slot, sequence.state_slot);
     set(key, static_cast<int64_t>(sequence.key));
   }
   if (context_.model.module()) {
@@ -129,10 +143,14 @@ void DecodeStep::load(std::span<const DecodeRow> running) {
 void DecodeStep::advance() {
   batch_.paging->slots = cache_slots(pages_, state_[cache_index]);
   batch_.rotations = context_.model.rotations(batch_.positions);
+  set_state_slots(context_.model, state_[state_slot], batch_);
+  if (context_.records_picks) batch_.expert_picks.fill_(-1);
   execute(program_, inputs_);
   // During a capture these are allocated from the graph's memory pool, which could not be freed while they
   // live.
   batch_.paging->slots.reset();
+  batch_.paging->state_slots = {};
+  batch_.conv = {};
   batch_.rotations.clear();
 }
 

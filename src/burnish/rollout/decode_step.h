@@ -22,6 +22,8 @@ struct DecodeContext {
   std::vector<ops::LayerCache> cache;
   Profiler& profiler;
   Tape* tape = nullptr;
+  std::vector<RecurrentCache> states;
+  bool records_picks = false;
 
   int64_t taped_layers() const { return tape ? tape->layers() : 0; }
 };
@@ -34,6 +36,7 @@ struct DecodeRow {
   PageLists pages;
   int64_t tape_row = 0;  ///< The input's row. Those of later inputs follow it.
   int64_t images = 0;
+  int64_t state_slot = 0;
 
   int64_t position() const { return std::ssize(tokens) - 1; }
 
@@ -47,6 +50,9 @@ Tensor page_table(std::span<const DecodeRow> rows, int64_t padded_rows, int64_t 
 /// Maps each row's index in its pages to its slots [groups, rows] in the cache.
 Tensor cache_slots(const Tensor& pages, const Tensor& cache_indices);
 
+/// Tells a decode step's recurrent layers, if there are any, that its rows have these slots.
+void set_state_slots(const Model& model, const Tensor& slots, Batch& batch);
+
 /// The sampler's `seen` [padded_rows, vocabulary]. It is absent if there is no repetition penalty.
 Tensor seen_tokens(const DecodeContext& context, std::span<const DecodeRow> rows, int64_t padded_rows);
 
@@ -57,6 +63,12 @@ ops::SamplerOutput empty_samples(const Model& model, int64_t steps, int64_t rows
 void write_samples(const ops::SamplerOutput& all, int64_t step, Range rows,
                    const ops::SamplerOutput& sampled);
 
+/// The results of some decode steps, on the device.
+struct Decoded {
+  ops::SamplerOutput sampled;  ///< [steps, rows]
+  Tensor expert_picks;  ///< [steps * rows, layers, experts per token] for the inputs, if they are recorded.
+};
+
 /// Decodes a fixed number of rows. Its state is on the device and each step advances it. So a step, with its
 /// head and sampler, is one CUDA graph, and several steps can run before the host reads their tokens.
 class DecodeStep {
@@ -65,13 +77,22 @@ class DecodeStep {
   DecodeStep(const DecodeStep&) = delete;
   DecodeStep& operator=(const DecodeStep&) = delete;
 
-  /// Samples `steps` tokens for each of `running`, and returns them on the device as [steps, rows]. The other
-  /// rows are padding, which writes to page 0 and to the tape's first rows. So `steps` is at most a page.
-  ops::SamplerOutput run(std::span<const DecodeRow> running, int64_t steps);
+  /// Samples `steps` tokens for each of `running`. The other rows are padding, which writes to page 0, to
+  /// slot 0 and to the tape's first rows. So `steps` is at most a page.
+  Decoded run(std::span<const DecodeRow> running, int64_t steps);
 
  private:
   /// The rows of `state_`. The first three go up by one in each step.
-  enum Field : int64_t { position, cache_index, tape_row, token, prefill_length, key, field_count };
+  enum Field : int64_t {
+    position,
+    cache_index,
+    tape_row,
+    token,
+    prefill_length,
+    key,
+    state_slot,
+    field_count
+  };
 
   int64_t rows() const { return pages_.size(1); }
   void load(std::span<const DecodeRow> running);

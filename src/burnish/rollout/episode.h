@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "burnish/model/model.h"
 #include "burnish/program/sequence.h"
 
 namespace burnish {
@@ -11,14 +12,22 @@ namespace burnish {
 struct Episode {
   Tokens tokens;  ///< The prompt and then the completion, which includes any stop token.
   int64_t prompt_length = 0;
-  std::vector<bool> is_sampled;    ///< For each token of the completion.
-  std::vector<float> log_probs;    ///< For each sampled token, at the sampling temperature.
-  bool stopped = false;            ///< Whether it ends with a stop token, and not at the length limit.
-  int32_t replica = 0;             ///< The data-parallel replica that generated it.
-  std::vector<int32_t> tape_rows;  ///< If that replica filled a tape: the row of each token but the last.
+  std::vector<bool> is_sampled;  ///< For each token of the completion.
+  std::vector<float> log_probs;  ///< For each sampled token, at the sampling temperature.
+  bool stopped = false;          ///< Whether it ends with a stop token, and not at the length limit.
+  int32_t replica = 0;           ///< The data-parallel replica that generated it.
+  std::vector<int32_t>
+      tape_rows;  ///< If that replica filled a tape: the row of each token that was an input.
+  std::vector<int16_t> expert_picks;  ///< If they were recorded: [those tokens, layers, experts per token].
 
   int64_t completion_length() const { return std::ssize(tokens) - prompt_length; }
   Tokens completion() const { return {tokens.begin() + prompt_length, tokens.end()}; }
+
+  /// The picks as a `Sequence` holds them.
+  Tensor picks_tensor(const Model& model) const {
+    if (expert_picks.empty()) return {};
+    return to_tensor(expert_picks).view({-1, model.layer_count(), model.routing().per_token});
+  }
 
   /// The episode as a model's input, with an output that scores each sampled token.
   Sequence sequence() const {

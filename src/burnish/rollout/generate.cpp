@@ -8,7 +8,8 @@ namespace burnish {
 namespace {
 
 /// Encodes each episode as its prompt's length, its completion's length, whether it stopped, its tokens, and
-/// for each token of the completion whether it was sampled and, if so, its log-probability.
+/// for each token of the completion whether it was sampled and, if so, its log-probability. The number
+/// of its experts' picks and those picks come last.
 Tensor encode(const std::vector<Episode>& episodes) {
   std::vector<int32_t> words;
   for (const Episode& episode : episodes) {
@@ -20,6 +21,8 @@ Tensor encode(const std::vector<Episode>& episodes) {
       words.push_back(is_sampled);
       if (is_sampled) words.push_back(std::bit_cast<int32_t>(*log_prob++));
     }
+    words.push_back(static_cast<int32_t>(episode.expert_picks.size()));
+    words.insert(words.end(), episode.expert_picks.begin(), episode.expert_picks.end());
   }
   return to_tensor(words);
 }
@@ -38,6 +41,9 @@ std::vector<Episode> decode(const Tensor& encoded) {
       episode.is_sampled.push_back(*next++ != 0);
       if (episode.is_sampled.back()) episode.log_probs.push_back(std::bit_cast<float>(*next++));
     }
+    const int64_t picks = *next++;
+    episode.expert_picks.assign(next, next + picks);
+    next += picks;
   }
   return episodes;
 }
@@ -53,6 +59,20 @@ std::vector<Episode> all_gather_episodes(const Group& replicas, std::vector<Epis
     }
   }
   return all;
+}
+
+/// Each stage of a pipeline has the picks of its own layers, and -1 for the others.
+void share_picks(const Group& stages, std::vector<Episode>& episodes) {
+  if (stages.size() == 1) return;
+  std::vector<int32_t> picks;
+  for (const Episode& episode : episodes)
+    picks.insert(picks.end(), episode.expert_picks.begin(), episode.expert_picks.end());
+  if (picks.empty()) return;
+  picks = stages.reduce(picks, "sharing the experts' picks", Reduction::max);
+  auto next = picks.begin();
+  for (Episode& episode : episodes) {
+    for (int16_t& pick : episode.expert_picks) pick = static_cast<int16_t>(*next++);
+  }
 }
 
 std::vector<int64_t> blocks_to_gather(const Weights& weights) {
@@ -118,6 +138,7 @@ std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Toke
     }
   });
   if (kept && session && session->is_worth_keeping()) *kept = std::move(session);
+  share_picks(mesh.pipeline, episodes);
   return all_gather_episodes(mesh.data_parallel, std::move(episodes));
 }
 

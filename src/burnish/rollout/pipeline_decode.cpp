@@ -12,6 +12,7 @@ struct DecodeGroup {
   Tensor seen;
   Tensor last_tokens;
   Tensor cache_indices;
+  Tensor state_slots;
   ops::PageTable table;
 
   DecodeGroup(const DecodeContext& context, std::span<const DecodeRow> running, Range range,
@@ -28,6 +29,7 @@ struct DecodeGroup {
     seen = seen_tokens(context, sequences, rows.size());
     last_tokens = collect([](const DecodeRow& row) { return row.tokens.back(); });
     cache_indices = collect([](const DecodeRow& row) { return row.cache_index(); });
+    state_slots = collect([](const DecodeRow& row) { return row.state_slot; });
     table = {page_table(sequences, rows.size(), table_width, device),
              collect([](const DecodeRow& row) { return row.prefill_length; }),
              collect([](const DecodeRow& row) { return row.position(); })};
@@ -36,12 +38,15 @@ struct DecodeGroup {
   /// The tokens of every step but the first are filled in when they are sampled.
   Batch batch(const DecodeContext& context, int64_t step) const {
     const Tensor positions = table.positions + step;
-    return {.tokens = step == 0 ? last_tokens : at::zeros_like(last_tokens),
-            .positions = positions,
-            .rotations = context.model.rotations(positions),
-            .paging = Paging{.cache = context.cache,
-                             .slots = cache_slots(table.pages, cache_indices + step),
-                             .table = ops::PageTable{table.pages, table.prompt_lengths, positions}}};
+    Batch result{.tokens = step == 0 ? last_tokens : at::zeros_like(last_tokens),
+                 .positions = positions,
+                 .rotations = context.model.rotations(positions),
+                 .paging = Paging{.cache = context.cache,
+                                  .slots = cache_slots(table.pages, cache_indices + step),
+                                  .table = ops::PageTable{table.pages, table.prompt_lengths, positions},
+                                  .states = context.states}};
+    set_state_slots(context.model, state_slots, result);
+    return result;
   }
 };
 
@@ -95,21 +100,25 @@ ops::SamplerOutput sample_on_last_stage(const Model& model, const Mesh& mesh,
   return {tokens.to(at::kLong), log_probs.to(at::kFloat)};
 }
 
-ops::SamplerOutput pipeline_decode(const DecodeContext& context, const Mesh& mesh,
-                                   std::span<const DecodeRow> running, int64_t table_width, int64_t steps) {
+Decoded pipeline_decode(const DecodeContext& context, const Mesh& mesh, std::span<const DecodeRow> running,
+                        int64_t table_width, int64_t steps) {
   const Model& model = context.model;
   const int64_t rows = std::ssize(running);
   const int64_t count = std::min(mesh.pipeline.size(), rows);
   std::vector<DecodeGroup> groups;
   std::vector<Batch> batches;
   ops::SamplerOutput all;
+  Tensor picks;
   run_on_all_stages(mesh, [&] {
     for (int64_t group = 0; group < count; ++group) {
       groups.emplace_back(context, running, Range{rows * group / count, rows * (group + 1) / count},
                           table_width);
     }
+    if (context.records_picks) picks = model.no_expert_picks(steps * rows);
     for (int64_t step = 0; step < steps; ++step) {
-      for (const DecodeGroup& group : groups) batches.push_back(group.batch(context, step));
+      for (const DecodeGroup& group : groups)
+        batches.emplace_back(group.batch(context, step)).expert_picks =
+            group.rows.shifted(step * rows).of(picks);
     }
     all = empty_samples(model, steps, rows);
   });
@@ -124,10 +133,11 @@ ops::SamplerOutput pipeline_decode(const DecodeContext& context, const Mesh& mes
     write_samples(all, index / count, group.rows, sampled);
     return Tensor();
   };
-  return sample_on_last_stage(model, mesh, all, [&] {
+  const auto work = [&] {
     execute(pipeline_decode_program(model, mesh, count, steps),
             {.model = model, .micro_batches = batches, .readout = readout, .mesh = &mesh}, &context.profiler);
-  });
+  };
+  return {sample_on_last_stage(model, mesh, all, work), picks};
 }
 
 }  // namespace burnish

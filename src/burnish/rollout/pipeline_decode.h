@@ -15,7 +15,8 @@ ops::SamplerOutput sample_on_last_stage(const Model& model, const Mesh& mesh,
                                         const ops::SamplerOutput& sampled, const std::function<void()>& work);
 
 /// The same as `DecodeStep::run`. The rows are split into a micro-batch for each rank, so that none is idle.
-ops::SamplerOutput pipeline_decode(const DecodeContext& context, const Mesh& mesh,
-                                   std::span<const DecodeRow> running, int64_t table_width, int64_t steps);
+/// A stage gets the picks of its own layers.
+Decoded pipeline_decode(const DecodeContext& context, const Mesh& mesh, std::span<const DecodeRow> running,
+                        int64_t table_width, int64_t steps);
 
 }  // namespace burnish

@@ -56,20 +56,30 @@ std::vector<std::vector<SequenceId>> Scheduler::schedule_prefills() {
     const bool is_idle = running_.empty() && prefilled_.empty();
     if (!is_idle && (spare_pages() < needed || !leaves_room_to_finish(prompt))) break;
     prompt.pages = allocate(pages_for(prompt.length));
+    prompt.waiting = std::ssize(prompt.sequences);
+    prompt.state_slot = allocate_slot();
     prefilled_.insert(prefilled_.end(), prompt.sequences.begin(), prompt.sequences.end());
     scheduled.push_back(prompt.sequences);
   }
   return scheduled;
 }
 
-void Scheduler::schedule_decodes() {
-  if (prefilled_.empty()) return;
+Scheduler::StateCopies Scheduler::schedule_decodes() {
+  StateCopies copies;
+  if (prefilled_.empty()) return copies;
   for (int64_t spare = spare_pages(); !prefilled_.empty() && std::ssize(running_) < max_running_;
        prefilled_.pop_front()) {
-    spare -= expected_pages(*sequences_.at(prefilled_.front()).prompt);
+    Allocation& allocation = sequences_.at(prefilled_.front());
+    Prompt& prompt = *allocation.prompt;
+    spare -= expected_pages(prompt);
     if (spare < 0 && !running_.empty()) break;
     running_.push_back(prefilled_.front());
+    allocation.state_slot = --prompt.waiting == 0 ? prompt.state_slot : allocate_slot();
+    if (prompt.waiting == 0) continue;
+    copies.from.push_back(prompt.state_slot);
+    copies.to.push_back(allocation.state_slot);
   }
+  return copies;
 }
 
 std::vector<SequenceId> Scheduler::append_slots(int64_t tokens) {
@@ -143,7 +153,11 @@ bool Scheduler::leaves_room_to_finish(const Prompt& prompt) const {
 
 void Scheduler::remove(SequenceId sequence) {
   const Allocation allocation = std::move(sequences_.extract(sequence).mapped());
-  if (std::erase(running_, sequence) == 0) std::erase(prefilled_, sequence);
+  if (std::erase(running_, sequence) > 0) {
+    free_slots_.push_back(allocation.state_slot);
+  } else if (std::erase(prefilled_, sequence) > 0 && --allocation.prompt->waiting == 0) {
+    free_slots_.push_back(allocation.prompt->state_slot);
+  }
   deallocate(allocation.pages);
   std::erase(allocation.prompt->sequences, sequence);
   if (!allocation.prompt->sequences.empty()) return;
@@ -155,6 +169,18 @@ PageLists Scheduler::pages(SequenceId sequence) const {
   const Allocation& allocation = sequences_.at(sequence);
   return layout_.lists(allocation.prompt->pages, allocation.prompt->length, allocation.pages,
                        allocation.tokens);
+}
+
+int64_t Scheduler::state_slot(SequenceId sequence) const {
+  const Allocation& allocation = sequences_.at(sequence);
+  return allocation.state_slot > 0 ? allocation.state_slot : allocation.prompt->state_slot;
+}
+
+int64_t Scheduler::allocate_slot() {
+  if (free_slots_.empty()) return ++slots_used_;
+  const int64_t slot = free_slots_.back();
+  free_slots_.pop_back();
+  return slot;
 }
 
 std::vector<int64_t> Scheduler::allocate(int64_t count) {

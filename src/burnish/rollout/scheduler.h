@@ -20,6 +20,9 @@ using SequenceId = int64_t;
 /// there are pages for what all are expected to need, by the lengths of those that have finished. If pages
 /// run out even so, the newest sequence is preempted: it gives its pages up, and is prefilled again later.
 /// Page 0 is never allocated, because rows that pad a batch write to it.
+///
+/// For recurrent layers, a prefilled prompt and each running sequence also have a slot for their state. The
+/// slots go from 1 to `max_running + 1`.
 class Scheduler {
  public:
   Scheduler(int64_t page_count, int64_t max_running, PageLayout layout = PageLayout());
@@ -36,8 +39,14 @@ class Scheduler {
   /// Allocates pages for as many queued prompts as can start soon, and returns the sequences of each.
   std::vector<std::vector<SequenceId>> schedule_prefills();
 
-  /// Moves prefilled sequences to `running` while there is room.
-  void schedule_decodes();
+  /// The slots whose states must be copied before the next decode step, and where to.
+  struct StateCopies {
+    std::vector<int64_t> from;
+    std::vector<int64_t> to;
+  };
+
+  /// Moves prefilled sequences to `running` while there is room. The last of a prompt's takes over its slot.
+  StateCopies schedule_decodes();
 
   /// Gives the running sequences pages for `tokens` more, at most a page of them. Returns those that it
   /// preempted, each of which is now a queued prompt of all its tokens.
@@ -55,6 +64,9 @@ class Scheduler {
   /// The pages of the sequence's prompt and then, if it is running, its own.
   PageLists pages(SequenceId sequence) const;
 
+  /// The slot of the sequence's state or, until it is running, of its prompt's.
+  int64_t state_slot(SequenceId sequence) const;
+
   /// The longest list of pages that any sequence added so far can have.
   int64_t table_width() const { return table_width_; }
 
@@ -64,12 +76,15 @@ class Scheduler {
     int64_t completion_tokens = 0;      ///< The most that each of its sequences stores.
     std::vector<SequenceId> sequences;  ///< Those that are not finished.
     std::vector<int64_t> pages;
+    int64_t waiting = 0;  ///< Its sequences that are prefilled but not running.
+    int64_t state_slot = 0;
   };
 
   struct Allocation {
     std::shared_ptr<Prompt> prompt;
     std::vector<int64_t> pages;
     int64_t tokens = 0;  ///< In its own pages.
+    int64_t state_slot = 0;
   };
 
   std::shared_ptr<Prompt> make_prompt(int64_t length, int64_t completion_tokens,
@@ -79,6 +94,7 @@ class Scheduler {
   int64_t spare_pages() const;
   bool leaves_room_to_finish(const Prompt& prompt) const;
   void remove(SequenceId sequence);
+  int64_t allocate_slot();
   std::vector<int64_t> allocate(int64_t count);
   void deallocate(const std::vector<int64_t>& pages) {
     free_.insert(free_.end(), pages.rbegin(), pages.rend());
@@ -90,6 +106,8 @@ class Scheduler {
   int64_t table_width_ = 0;
   int64_t decoded_tokens_ = 0;
   int64_t finished_sequences_ = 0;
+  int64_t slots_used_ = 0;
+  std::vector<int64_t> free_slots_;
   std::vector<int64_t> free_;
   std::map<SequenceId, Allocation> sequences_;
   std::deque<std::shared_ptr<Prompt>> queued_;

@@ -3,6 +3,7 @@
 #include <bit>
 #include <numeric>
 
+#include "burnish/ops/rows.h"
 #include "burnish/program/planner.h"
 #include "burnish/rollout/pipeline_decode.h"
 
@@ -16,13 +17,18 @@ constexpr int64_t padding_tape_rows = ops::page_tokens;
 // steps.
 constexpr int64_t pipeline_steps_per_sync = 16;
 
+// Beside the running sequences, padding and one prompt need a recurrent state.
+constexpr int64_t extra_state_slots = 2;
+
 }  // namespace
 
 GenerationSession::GenerationSession(GenerationSetup setup,
                                      const std::vector<int64_t>& expected_prompt_lengths)
     : setup_(std::move(setup)),
-      context_{
-          .model = setup_.model, .sampling = sampling_params(setup_.options), .profiler = setup_.profiler},
+      context_{.model = setup_.model,
+               .sampling = sampling_params(setup_.options),
+               .profiler = setup_.profiler,
+               .records_picks = setup_.records_routing && setup_.model.has_expert_picks()},
       scheduler_(/*page_count=*/0, /*max_running=*/0),
       module_(setup_.model.module()) {
   require(!setup_.model.heads().is_classifier(), "A sequence classifier cannot generate text.");
@@ -34,8 +40,9 @@ GenerationSession::~GenerationSession() {
 }
 
 void GenerationSession::restart(const std::vector<int64_t>& expected_prompt_lengths) {
+  const int64_t earlier_running = std::exchange(max_running_, running_limit(expected_prompt_lengths));
   const int64_t pages = page_count(expected_prompt_lengths);
-  scheduler_ = Scheduler(pages, setup_.limits.live_sequences, PageLayout(setup_.model.cache_windows()));
+  scheduler_ = Scheduler(pages, max_running_, PageLayout(setup_.model.cache_windows()));
   if (module_) module_->clear_cache();
   sequences_.clear();
   finished_.clear();
@@ -47,15 +54,19 @@ void GenerationSession::restart(const std::vector<int64_t>& expected_prompt_leng
   const int64_t kept_pages = pages <= cache_pages_ ? cache_pages_ : pages + pages / 8;
   is_worth_keeping_ = uses_graphs() && fits_beside_training(expected_prompt_lengths, kept_pages);
   const int64_t cache_pages = is_worth_keeping_ ? kept_pages : pages;
-  const bool is_new_cache = cache_pages != cache_pages_;
+  const bool is_new_cache = cache_pages != cache_pages_ || max_running_ != earlier_running;
   if (is_new_cache) {
     decode_steps_.clear();
     context_.cache.clear();
+    context_.states.clear();
     cache_pages_ = 0;
   }
   // The tape is resized first, so that its old buffers are freed before the KV cache is allocated.
   reserve_tape(expected_prompt_lengths, pages);
-  if (is_new_cache) context_.cache = setup_.model.make_cache(cache_pages);
+  if (is_new_cache) {
+    context_.cache = setup_.model.make_cache(cache_pages);
+    context_.states = setup_.model.make_states(max_running_ + extra_state_slots);
+  }
   cache_pages_ = cache_pages;
 }
 
@@ -82,7 +93,7 @@ std::vector<SequenceId> GenerationSession::step() {
   require(!std::exchange(has_failed_, true),
           "A step of this generation session has failed. Start a new session.");
   prefill(scheduler_.schedule_prefills());
-  scheduler_.schedule_decodes();
+  copy_states(scheduler_.schedule_decodes());
   decode();
   has_failed_ = false;
   return std::exchange(finished_, {});
@@ -94,12 +105,11 @@ bool GenerationSession::extend(SequenceId sequence, const Tokens& tokens) {
   const int64_t length = std::ssize(episode(sequence).tokens) + std::ssize(tokens);
   SequenceState& state = sequences_.at(sequence);
   if (length >= state.max_length) return false;
-  scheduler_.add(length, state.max_length - length - 1, {sequence});
+  requeue(sequence, length);
   Episode& episode = state.episode;
   episode.tokens.insert(episode.tokens.end(), tokens.begin(), tokens.end());
   episode.is_sampled.resize(episode.completion_length(), false);
-  episode.stopped = false;
-  state.prefill_length = length;
+  episode.stopped = state.has_ended = false;
   return true;
 }
 
@@ -114,7 +124,7 @@ Episode GenerationSession::release(SequenceId sequence) {
   if (scheduler_.contains(sequence)) scheduler_.finish(sequence);
   std::erase(finished_, sequence);
   sequences_.erase(sequence);
-  released.tape_rows.resize(std::min(released.tape_rows.size(), released.tokens.size() - 1));
+  released.tape_rows.resize(std::min(std::ssize(released.tape_rows), inputs_of(std::ssize(released.tokens))));
   return released;
 }
 
@@ -135,25 +145,48 @@ int64_t GenerationSession::decoding_limit(int64_t length, int64_t max_length) co
   return length <= threshold ? std::min(max_length, threshold + 1) : max_length;
 }
 
-/// A completion's last token is never an input, so the cache does not hold it.
+bool GenerationSession::runs_last_token() const {
+  return context_.records_picks && setup_.model.routing().aux_loss_coef != 0;
+}
+
 int64_t GenerationSession::cached_completion_tokens() const {
   const int64_t positions = setup_.model.config().learned_positions;
-  const int64_t tokens = setup_.options.max_completion_length - 1;
+  const int64_t tokens = inputs_of(setup_.options.max_completion_length);
   return positions == 0 ? tokens : std::min(tokens, positions);
 }
 
+/// Recurrent states are allocated at the start, and get at most half of the cache's memory.
+int64_t GenerationSession::running_limit(const std::vector<int64_t>& prompt_lengths) const {
+  const MemoryLimits& limits = setup_.limits;
+  const int64_t bytes = setup_.model.state_bytes();
+  if (bytes == 0) return limits.live_sequences;
+  const int64_t expected = prompt_lengths.empty()
+                               ? limits.live_sequences
+                               : std::ssize(prompt_lengths) * setup_.options.num_generations;
+  return std::max<int64_t>(
+      std::min({limits.live_sequences, expected, limits.cache_bytes / 2 / bytes - extra_state_slots}), 1);
+}
+
+int64_t GenerationSession::state_bytes() const {
+  return (max_running_ + extra_state_slots) * setup_.model.state_bytes();
+}
+
 int64_t GenerationSession::page_count(const std::vector<int64_t>& prompt_lengths) const {
-  const int64_t max_pages = setup_.limits.cache_bytes / setup_.model.page_bytes();
+  const int64_t max_pages =
+      std::max<int64_t>(setup_.limits.cache_bytes - state_bytes(), 0) / setup_.model.page_bytes();
   if (prompt_lengths.empty()) return max_pages;
   return std::min(max_pages, Scheduler::pages_needed(prompt_lengths, setup_.options.num_generations,
-                                                     setup_.limits.live_sequences, cached_completion_tokens(),
+                                                     max_running_, cached_completion_tokens(),
                                                      PageLayout(setup_.model.cache_windows())));
 }
 
-/// Decoding on a GPU is bound by kernel launches. MPS has no graphs, and a module may read from the device.
+/// Decoding on a GPU is bound by kernel launches. MPS has no graphs. A module may read from the device, as
+/// the plain definition of the experts' products does.
 bool GenerationSession::uses_graphs() const {
-  return setup_.options.cuda_graphs && setup_.limits.steps_per_sync > 1 && !setup_.model.device().is_mps() &&
-         !setup_.mesh.is_pipeline() && !module_;
+  const Model& model = setup_.model;
+  const bool reads_device = module_ || (model.has_expert_picks() && model.backend() == ops::Backend::plain);
+  return setup_.options.cuda_graphs && setup_.limits.steps_per_sync > 1 && !model.device().is_mps() &&
+         !setup_.mesh.is_pipeline() && !reads_device;
 }
 
 bool GenerationSession::fits_beside_training(const std::vector<int64_t>& prompt_lengths,
@@ -163,7 +196,8 @@ bool GenerationSession::fits_beside_training(const std::vector<int64_t>& prompt_
   if (prompt_lengths.empty() || model.weights().partition().needs_gather()) return false;
   const int64_t tokens =
       std::max(setup_.limits.micro_batch_tokens, max_length(std::ranges::max(prompt_lengths)));
-  return pages * model.page_bytes() + tokens * model.layer_count() * model.max_layer_sizes().record_bytes <=
+  return pages * model.page_bytes() + state_bytes() +
+             tokens * model.layer_count() * model.max_layer_sizes().record_bytes <=
          setup_.limits.activation_bytes;
 }
 
@@ -178,14 +212,15 @@ void GenerationSession::reserve_tape(const std::vector<int64_t>& prompt_lengths,
   bool may_pass_threshold = false;
   int64_t prefill_rows = limits.micro_batch_tokens;
   for (const int64_t length : prompt_lengths) {
-    rows += length + setup_.options.num_generations * std::max<int64_t>(max_length(length) - length - 1, 0);
+    rows += length +
+            setup_.options.num_generations * std::max<int64_t>(inputs_of(max_length(length)) - length, 0);
     prompt_rows += length;
     may_pass_threshold = may_pass_threshold || (length <= threshold && max_length(length) > threshold);
     prefill_rows = std::max(prefill_rows, length);
   }
   // A micro-batch of prompts holds its records beside the tape until it stores them.
   prefill_rows = std::min(prefill_rows, prompt_rows);
-  const int64_t free_bytes = limits.cache_bytes - pages * setup_.model.page_bytes();
+  const int64_t free_bytes = limits.cache_bytes - pages * setup_.model.page_bytes() - state_bytes();
   const int64_t bytes =
       may_pass_threshold ? 0 : std::min(limits.tape_bytes, free_bytes / (rows + prefill_rows) * rows);
   if (!setup_.tape->reserve(setup_.model, rows, bytes)) decode_steps_.clear();
@@ -202,6 +237,7 @@ void GenerationSession::prefill(PromptGroups groups) {
     const Tokens& tokens = episode(group.front()).tokens;
     prompts.push_back({.tokens = tokens,
                        .outputs = {static_cast<int32_t>(tokens.size() - 1)},
+                       .expert_picks = episode(group.front()).picks_tensor(setup_.model),
                        .images = sequences_.at(group.front()).images});
     sequences.insert(sequences.end(), group.begin(), group.end());
     offsets.push_back(std::ssize(sequences));
@@ -212,11 +248,14 @@ void GenerationSession::prefill(PromptGroups groups) {
   if (std::ssize(parts) < mesh.pipeline.size()) parts = split_evenly(prompts, mesh.pipeline.size());
   std::erase_if(parts, [](Range part) { return part.size() == 0; });
 
+  std::vector<Packed> packed;
   std::vector<Batch> batches;
   ops::SamplerOutput first_tokens;
   run_on_all_stages(mesh, [&] {
-    for (const Range part : parts)
-      batches.push_back(prefill_batch(part.of(groups), part.of(std::span(prompts))));
+    for (const Range part : parts) {
+      const auto own = part.of(std::span(prompts));
+      batches.push_back(prefill_batch(part.of(groups), own, packed.emplace_back(pack(own))));
+    }
     first_tokens = empty_samples(setup_.model, /*steps=*/1, std::ssize(sequences));
   });
 
@@ -232,12 +271,17 @@ void GenerationSession::prefill(PromptGroups groups) {
     execute(prefill_program(model, mesh, std::ssize(batches), context_.taped_layers()),
             {model, batches, readout, context_.tape, mesh.is_pipeline() ? &mesh : nullptr}, &setup_.profiler);
   };
-  append_tokens(sequences, sample_on_last_stage(model, mesh, first_tokens, run));
+  const ops::SamplerOutput sampled = sample_on_last_stage(model, mesh, first_tokens, run);
+  for (size_t index = 0; context_.records_picks && index < parts.size(); ++index)
+    record_prefill_picks(parts[index].of(groups), packed[index], batches[index]);
+  append_tokens(sequences, {sampled});
 }
 
-Batch GenerationSession::prefill_batch(PromptGroups groups, std::span<const Sequence> prompts) {
-  const Packed packed = pack(prompts);
+Batch GenerationSession::prefill_batch(PromptGroups groups, std::span<const Sequence> prompts,
+                                       const Packed& packed) {
   Batch batch = make_batch(setup_.model, prompts, packed);
+  // A sequence that is prefilled again keeps the experts that its tokens were sampled with.
+  if (context_.records_picks) replay_routing(prompts, packed, batch);
   std::vector<int64_t> rows;
   for (const std::vector<int32_t>& own : packed.rows) rows.insert(rows.end(), own.begin(), own.end());
   std::vector<int64_t> slots(setup_.model.cache_windows().size() * rows.size());
@@ -253,9 +297,57 @@ Batch GenerationSession::prefill_batch(PromptGroups groups, std::span<const Sequ
   const at::Device device = setup_.model.device();
   batch.paging = {.cache = context_.cache,
                   .slots = to_tensor(slots, device).view({-1, std::ssize(rows)}),
-                  .rows = to_tensor(rows, device)};
+                  .rows = to_tensor(rows, device),
+                  .states = context_.states,
+                  .state_slots = prefill_state_slots(groups, packed)};
   if (context_.tape) batch.tape_rows = assign_tape_rows(groups, packed);
   return batch;
+}
+
+/// Each prompt's last token ends a segment, whose final state is the prompt's.
+StateSlots GenerationSession::prefill_state_slots(PromptGroups groups, const Packed& packed) const {
+  const int64_t taps = setup_.model.config().conv_taps();
+  if (taps == 0) return {};
+  std::vector<int64_t> slots;
+  std::vector<int64_t> conv_slots;
+  std::vector<int64_t> conv_rows;
+  std::vector<int64_t> segments;
+  for (size_t index = 0; index < groups.size(); ++index) {
+    const std::vector<int32_t>& rows = packed.rows[index];
+    const int64_t slot = slots.emplace_back(scheduler_.state_slot(groups[index].front()));
+    for (int64_t position = std::max<int64_t>(std::ssize(rows) - taps, 0); position < std::ssize(rows);
+         ++position) {
+      conv_slots.push_back(slot * taps + position % taps);
+      conv_rows.push_back(rows[position]);
+    }
+    const auto after = std::ranges::upper_bound(packed.segments, rows.back(), {}, &ops::Segment::start);
+    segments.push_back(after - packed.segments.begin() - 1);
+  }
+  const at::Device device = setup_.model.device();
+  return {to_tensor(slots, device), to_tensor(conv_slots, device), to_tensor(conv_rows, device),
+          to_tensor(segments, device)};
+}
+
+void GenerationSession::record_prefill_picks(PromptGroups groups, const Packed& packed, const Batch& batch) {
+  const Tensor picks = batch.expert_picks.to(at::kCPU);
+  for (size_t index = 0; index < groups.size(); ++index) {
+    const std::vector<int16_t> own = to_vector<int16_t>(picks.index_select(0, to_tensor(packed.rows[index])));
+    for (const SequenceId sequence : groups[index]) sequences_.at(sequence).episode.expert_picks = own;
+  }
+}
+
+/// The samples of a prompt each continue from a copy of its recurrent states.
+void GenerationSession::copy_states(const Scheduler::StateCopies& copies) const {
+  if (copies.from.empty() || setup_.model.state_bytes() == 0) return;
+  run_on_all_stages(setup_.mesh, [&] {
+    const Tensor from = to_tensor(copies.from, setup_.model.device());
+    const Tensor to = to_tensor(copies.to, setup_.model.device());
+    for (const RecurrentCache& cache : context_.states) {
+      if (!cache.states.defined()) continue;
+      for (const Tensor& slots : {cache.conv_inputs.flatten(1), cache.states})
+        ops::store_rows(slots.unsqueeze(0), to, {slots.index_select(0, from)});
+    }
+  });
 }
 
 /// Gives tape rows to the packed prompts and to their longest completions, and returns the prompts' rows.
@@ -267,7 +359,7 @@ Tensor GenerationSession::assign_tape_rows(PromptGroups groups, const Packed& pa
       std::vector<int32_t>& rows = state.episode.tape_rows;
       rows.clear();
       for (const int32_t row : packed.rows[index]) rows.push_back(first + row);
-      while (std::ssize(rows) < state.max_length - 1) rows.push_back(next_tape_row_++);
+      while (std::ssize(rows) < inputs_of(state.max_length)) rows.push_back(next_tape_row_++);
     }
   }
   if (next_tape_row_ > context_.tape->capacity()) {
@@ -309,7 +401,8 @@ void GenerationSession::decode() {
   int64_t steps = setup_.on_token || module_ ? 1 : std::min(steps_per_sync, ops::page_tokens);
   for (const SequenceId sequence : scheduler_.running()) {
     const int64_t length = std::ssize(episode(sequence).tokens);
-    steps = std::min(steps, decoding_limit(length, sequences_.at(sequence).max_length) - length);
+    steps =
+        std::min(steps, inputs_of(decoding_limit(length, sequences_.at(sequence).max_length)) + 1 - length);
   }
   for (const SequenceId preempted : scheduler_.append_slots(steps)) {
     sequences_.at(preempted).prefill_length = std::ssize(episode(preempted).tokens);
@@ -345,17 +438,23 @@ DecodeRow GenerationSession::decode_row(SequenceId sequence) const {
           .key = state.key,
           .pages = scheduler_.pages(sequence),
           .tape_row = context_.tape ? episode.tape_rows[episode.tokens.size() - 1] : 0,
-          .images = state.images};
+          .images = state.images,
+          .state_slot = scheduler_.state_slot(sequence)};
 }
 
 /// Reads tokens [steps, rows] from the device. Those that follow a sequence's end are dropped.
-void GenerationSession::append_tokens(const std::vector<SequenceId>& sequences,
-                                      const ops::SamplerOutput& sampled) {
+void GenerationSession::append_tokens(const std::vector<SequenceId>& sequences, const Decoded& decoded) {
+  const ops::SamplerOutput& sampled = decoded.sampled;
+  const int64_t width = decoded.expert_picks.defined() ? decoded.expert_picks.stride(0) : 0;
+  const std::vector<int16_t> picks =
+      width > 0 ? to_vector<int16_t>(decoded.expert_picks) : std::vector<int16_t>();
   const std::vector<Token> tokens = to_vector<Token>(sampled.tokens);
   const std::vector<float> log_probs = to_vector<float>(sampled.log_probs);
   const int64_t stride = sampled.tokens.size(1);
   for (int64_t row = 0; row < std::ssize(sequences); ++row) {
     for (int64_t index = row; index < std::ssize(tokens); index += stride) {
+      std::copy_n(picks.begin() + index * width, width,
+                  std::back_inserter(sequences_.at(sequences[row]).episode.expert_picks));
       if (!append_token(sequences[row], tokens[index], log_probs[index])) break;
     }
   }
@@ -365,23 +464,32 @@ void GenerationSession::append_tokens(const std::vector<SequenceId>& sequences,
   }
 }
 
-/// Returns whether the sequence goes on decoding.
+/// Queues a sequence to be prefilled with its first `length` tokens.
+void GenerationSession::requeue(SequenceId sequence, int64_t length) {
+  SequenceState& state = sequences_.at(sequence);
+  scheduler_.add(length, inputs_of(state.max_length) - length, {sequence});
+  state.prefill_length = length;
+}
+
+/// Returns whether the sequence goes on decoding. What is sampled after its last token is dropped.
 bool GenerationSession::append_token(SequenceId sequence, Token token, float log_prob) {
   SequenceState& state = sequences_.at(sequence);
   Episode& episode = state.episode;
-  episode.tokens.push_back(token);
-  episode.is_sampled.push_back(true);
-  episode.log_probs.push_back(log_prob);
-  episode.stopped = setup_.options.stop_token_ids.contains(token);
-
-  const int64_t length = std::ssize(episode.tokens);
-  if (!episode.stopped && length < decoding_limit(length - 1, state.max_length)) return true;
+  const int64_t length = std::ssize(episode.tokens) + 1;
+  if (!state.has_ended) {
+    episode.tokens.push_back(token);
+    episode.is_sampled.push_back(true);
+    episode.log_probs.push_back(log_prob);
+    episode.stopped = setup_.options.stop_token_ids.contains(token);
+    state.has_ended = episode.stopped || length == state.max_length;
+    if (state.has_ended ? runs_last_token() : length < decoding_limit(length - 1, state.max_length))
+      return true;
+  }
   scheduler_.finish(sequence);
-  if (episode.stopped || length == state.max_length) {
+  if (state.has_ended) {
     finished_.push_back(sequence);
   } else {
-    scheduler_.add(length, state.max_length - length - 1, {sequence});
-    state.prefill_length = length;
+    requeue(sequence, length);
   }
   return false;
 }

@@ -21,6 +21,9 @@ struct GenerationSetup {
   Tape* tape = nullptr;  ///< To be filled with the activations. A pipeline cannot fill one.
   Mesh mesh;
   std::function<void(SequenceId, Token)> on_token;  ///< Called with each token. It may release sequences.
+  /// Whether episodes get their `expert_picks`. With a balance loss, which counts every token, a turn's last
+  /// token then goes through the model too.
+  bool records_routing = false;
 };
 
 /// Generates on one replica with continuous batching. It owns the KV cache and the CUDA graphs of its
@@ -73,6 +76,7 @@ class GenerationSession {
     int64_t prefill_length = 0;  ///< The tokens before the present turn.
     int64_t max_length = 0;      ///< Of the prompt and the completion together.
     int64_t images = 0;
+    bool has_ended = false;  ///< Whether the turn has its last token.
   };
 
   /// For each prompt of a prefill, the sequences that share it.
@@ -81,26 +85,35 @@ class GenerationSession {
   void check_tokens(const Tokens& tokens) const;
   int64_t max_length(int64_t prompt_length) const;
   int64_t decoding_limit(int64_t length, int64_t max_length) const;
+  bool runs_last_token() const;
+  int64_t inputs_of(int64_t length) const { return runs_last_token() ? length : length - 1; }
   int64_t cached_completion_tokens() const;
+  int64_t running_limit(const std::vector<int64_t>& prompt_lengths) const;
+  int64_t state_bytes() const;
   int64_t page_count(const std::vector<int64_t>& prompt_lengths) const;
   bool uses_graphs() const;
   bool fits_beside_training(const std::vector<int64_t>& prompt_lengths, int64_t pages) const;
   void reserve_tape(const std::vector<int64_t>& prompt_lengths, int64_t pages);
 
   void prefill(PromptGroups groups);
-  Batch prefill_batch(PromptGroups groups, std::span<const Sequence> prompts);
+  Batch prefill_batch(PromptGroups groups, std::span<const Sequence> prompts, const Packed& packed);
+  StateSlots prefill_state_slots(PromptGroups groups, const Packed& packed) const;
+  void record_prefill_picks(PromptGroups groups, const Packed& packed, const Batch& batch);
+  void copy_states(const Scheduler::StateCopies& copies) const;
   Tensor assign_tape_rows(PromptGroups groups, const Packed& packed);
   ops::SamplerOutput sample_first_tokens(PromptGroups groups, const Tensor& logits) const;
   void decode();
   DecodeStep& decode_step(int64_t rows);
 
   DecodeRow decode_row(SequenceId sequence) const;
-  void append_tokens(const std::vector<SequenceId>& sequences, const ops::SamplerOutput& sampled);
+  void append_tokens(const std::vector<SequenceId>& sequences, const Decoded& decoded);
+  void requeue(SequenceId sequence, int64_t length);
   bool append_token(SequenceId sequence, Token token, float log_prob);
 
   GenerationSetup setup_;
   DecodeContext context_;
   Scheduler scheduler_;
+  int64_t max_running_ = 0;
   int64_t cache_pages_ = 0;
   bool is_worth_keeping_ = false;
   Module* module_;  ///< A kept session may outlive its model, but a module's session is never kept.

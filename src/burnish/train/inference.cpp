@@ -74,7 +74,7 @@ void smoke_test(const Model& model) {
   tape.reserve(model, 2 * ops::page_tokens, std::numeric_limits<int64_t>::max());
   const ops::SamplingParams sampling{
       .temperature = 0.7F, .top_k = 3, .top_p = 0.9F, .min_p = 0.1F, .repetition_penalty = 1.1F};
-  const DecodeContext context{model, sampling, model.make_cache(4), profiler, &tape};
+  const DecodeContext context{model, sampling, model.make_cache(4), profiler, &tape, model.make_states(1)};
   const std::array rows{DecodeRow{.tokens = pair.front().tokens,
                                   .prefill_length = std::ssize(prompt),
                                   .pages = PageLists(model.cache_windows().size(), {1, 2, 3})}};

@@ -51,6 +51,8 @@ struct Loss {
   /// The weight of each `Sequence::batch` in the experts' balance loss, before its coefficient. 0 leaves it
   /// out.
   float batch_weight = 0;
+  bool replays_routing =
+      false;  ///< Whether the tokens go to the experts that `Sequence::expert_picks` names.
   /// The weight of each output in any terms that a module's own loss adds to the cross-entropy.
   float own_loss_weight = 0;
 };

@@ -223,21 +223,23 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
   // The KV cache and a micro-batch's activations use the same pool at different times. The tape outlives
   // both, so it gets only what they are unlikely to need. This assumes that prompts are as long as
   // completions.
-  const int64_t spare = pool - tokens * token_bytes - 2 * needs.generated_tokens * model.cache_bytes();
+  const int64_t live_sequences =
+      options.max_live_sequences.value_or(std::min(sizes.live_sequences, head_chunk));
+  const int64_t spare = pool - tokens * token_bytes - 2 * needs.generated_tokens * model.cache_bytes() -
+                        std::min(live_sequences, needs.generated_sequences) * model.state_bytes();
   const bool uses_tape = needs.fills_tape && !options.activation_checkpointing.value_or(false);
   int64_t tape = uses_tape ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
   if (device.is_cpu() && !options.memory_budget) {
     tape = std::min(tape, std::max(host_state_and_tape_bytes - plan.state.total(), plan.state.total() / 3));
   }
-  plan.limits = {
-      .micro_batch_tokens = tokens,
-      .head_chunk_tokens = head_chunk,
-      .activation_bytes = pool - tape,
-      .recompute_all = options.activation_checkpointing,
-      .live_sequences = options.max_live_sequences.value_or(std::min(sizes.live_sequences, head_chunk)),
-      .steps_per_sync = sizes.steps_per_sync,
-      .cache_bytes = needs.generated_tokens == 0 ? 0 : pool,
-      .tape_bytes = tape};
+  plan.limits = {.micro_batch_tokens = tokens,
+                 .head_chunk_tokens = head_chunk,
+                 .activation_bytes = pool - tape,
+                 .recompute_all = options.activation_checkpointing,
+                 .live_sequences = live_sequences,
+                 .steps_per_sync = sizes.steps_per_sync,
+                 .cache_bytes = needs.generated_tokens == 0 ? 0 : pool,
+                 .tape_bytes = tape};
   if (!device.is_cpu())
     fit_micro_batch(plan.limits, model, options, room - head_chunk * head_row_bytes - tape);
   return plan;

@@ -18,6 +18,7 @@ struct MemoryNeeds {
   std::vector<const Model*> models;  ///< The first is the policy.
   int64_t optimizer_bytes = 0;       ///< 0 if nothing trains.
   int64_t generated_tokens = 0;      ///< The maximum in a rollout.
+  int64_t generated_sequences = 0;
   bool fills_tape = false;
   std::optional<at::Device> device;  ///< The device to plan for, if the models are on `meta`.
   int64_t reward_model_bytes = 0;    ///< On the device.

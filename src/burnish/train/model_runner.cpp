@@ -2,6 +2,9 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <deque>
+#include <numeric>
+
 #include "burnish/core/memory.h"
 #include "burnish/program/packing.h"
 #include "burnish/program/schedule_search.h"
@@ -52,27 +55,27 @@ class LocalPass {
     return false;
   }
 
-  /// Adds a module's auxiliary losses to the pass. `balance` may be null. Its picks are counted in this pass
-  /// if `counts_picks`.
-  void add_auxiliary_losses(std::span<const Sequence> sequences, BalanceLoss* balance, bool counts_picks) {
-    if (balance) result_.aux_loss = at::zeros_like(result_.loss);
+  /// Adds the balance loss, which may be null, and a module's own auxiliary losses to the pass.
+  void add_auxiliary_losses(std::span<const Sequence> sequences, BalanceLoss* balance) {
+    balance_ = balance;
     for (size_t index = 0; index < plan_.batches.size(); ++index) {
-      ModuleBatch& batch = plan_.batches[index].for_module;
-      batch.needs_router_logits = balance != nullptr;
-      batch.needs_own_loss = loss_.own_loss_weight != 0;
-      const auto own = plan_.micro_batches[index].sequences.of(sequences);
-      batch.auxiliary_loss = [=, this](const Tensor& router_logits, const Tensor& own_loss) {
-        Tensor total = own_loss.defined() ? loss_.own_loss_weight * own_loss : at::zeros_like(result_.loss);
-        if (balance) {
-          if (counts_picks) balance->count(own, router_logits);
-          const Tensor share = balance->share(own, router_logits);
-          result_.aux_loss.add_(share.detach() / balance->batches());
-          total = total + model_.module()->traits.router_aux_loss_coef * loss_.batch_weight * share;
-        }
-        result_.loss.add_(total.detach());
-        return total;
-      };
+      Batch& batch = plan_.batches[index];
+      const MicroBatch& micro_batch = plan_.micro_batches[index];
+      if (!batch.tokens.defined()) continue;
+      const auto own = micro_batch.sequences.of(sequences);
+      if (model_.module()) {
+        add_module_losses(batch.for_module, own);
+      } else if (balance) {
+        batch.router_loss =
+            &balance_parts_.emplace_back(*balance, own, micro_batch.rows, batch.tokens.numel());
+        balance_parts_.back().picks = batch.expert_picks;
+      }
     }
+  }
+
+  /// The picks must be replayed, or the pass must have run.
+  void count_picks() {
+    for (BalanceLoss::Part& part : balance_parts_) part.count();
   }
 
   void run(const Mesh& mesh, const MemoryLimits& limits, Profiler& profiler) {
@@ -81,6 +84,10 @@ class LocalPass {
     };
     execute(plan_.program,
             {model_, plan_.batches, readout, tape_, &mesh, is_timed(mesh) ? &timings_ : nullptr}, &profiler);
+    if (balance_ == nullptr) return;
+    count_picks();
+    result_.aux_loss = balance_->mean();
+    result_.loss.add_(result_.aux_loss, balance_->weight());
   }
 
   /// Sums the ranks' results.
@@ -96,6 +103,31 @@ class LocalPass {
   }
 
  private:
+  /// A module gives its routers' logits as [layers, the tokens of each sequence in turn, experts].
+  void add_module_losses(ModuleBatch& batch, std::span<const Sequence> sequences) {
+    BalanceLoss::Part* part = nullptr;
+    if (balance_) {
+      std::vector<std::vector<int32_t>> rows;
+      int32_t tokens = 0;
+      for (const Sequence& sequence : sequences) {
+        std::vector<int32_t>& own = rows.emplace_back(sequence.inputs());
+        std::iota(own.begin(), own.end(), std::exchange(tokens, tokens + static_cast<int32_t>(own.size())));
+      }
+      part = &balance_parts_.emplace_back(*balance_, sequences, rows, tokens);
+    }
+    batch.needs_router_logits = part != nullptr;
+    batch.needs_own_loss = loss_.own_loss_weight != 0;
+    batch.auxiliary_loss = [part, this](const Tensor& router_logits, const Tensor& own_loss) {
+      Tensor total = own_loss.defined() ? loss_.own_loss_weight * own_loss : at::zeros_like(result_.loss);
+      result_.loss.add_(total.detach());
+      if (part == nullptr) return total;
+      const Tensor probabilities = router_logits.softmax(2, at::kFloat).sum(0);
+      part->picks = std::get<1>(router_logits.detach().topk(model_.routing().per_token)).transpose(0, 1);
+      part->observe(/*layer=*/0, probabilities.detach());
+      return total + (probabilities * part->gradient()).sum();
+    };
+  }
+
   int64_t trained_micro_batches() const {
     return std::count_if(plan_.micro_batches.begin(), plan_.micro_batches.end(),
                          [](const MicroBatch& one) { return one.is_training; });
@@ -127,11 +159,30 @@ class LocalPass {
   std::vector<LossChunk> chunks_;
   std::vector<Tensor> targets_;
   std::vector<Timing> timings_;
+  BalanceLoss* balance_ = nullptr;
+  std::deque<BalanceLoss::Part> balance_parts_;
   ModelOutput result_;
 };
 
 bool has_balance_loss(const Model& model, const Loss& loss) {
-  return model.module() && model.module()->traits.router_aux_loss_coef != 0 && loss.batch_weight != 0;
+  return model.routing().aux_loss_coef != 0 && loss.batch_weight != 0;
+}
+
+bool has_all_picks(const Sequence& sequence) {
+  return sequence.expert_picks.defined() && sequence.expert_picks.size(0) == std::ssize(sequence.tokens);
+}
+
+/// The number of sequences in each batch, if the batches are consecutive and equal, and if each can be in one
+/// micro-batch of one replica. Otherwise 0.
+int64_t whole_batch_size(std::span<const Sequence> sequences, int64_t max_tokens, int64_t replicas) {
+  const int64_t size = std::ranges::count(sequences, 0, &Sequence::batch);
+  if (size == 0 || std::ssize(sequences) % (size * replicas) != 0) return 0;
+  for (int64_t first = 0; first < std::ssize(sequences); first += size) {
+    const auto batch = sequences.subspan(first, size);
+    if (std::ranges::count(batch, first / size, &Sequence::batch) < size || packed_tokens(batch) > max_tokens)
+      return 0;
+  }
+  return size;
 }
 
 }  // namespace
@@ -166,6 +217,7 @@ ModelOutput ModelRunner::run(const Model& model, std::span<const Sequence> seque
                               .num_with_backward = is_training ? std::ssize(sequences) - forward_only : 0,
                               .keep_together = loss.keep_together,
                               .dropout_key = dropout_key_,
+                              .replays_routing = loss.replays_routing,
                               .tape = tape};
     output = run_pass(model, request, loss, /*uses_language_head=*/!model.heads().is_classifier());
   };
@@ -176,12 +228,26 @@ ModelOutput ModelRunner::run(const Model& model, std::span<const Sequence> seque
 ModelOutput ModelRunner::run_pass(const Model& model, PassRequest request, const Loss& loss,
                                   bool uses_language_head) {
   mesh_.check(model);
+  const bool balances = has_balance_loss(model, loss) && !request.sequences.empty();
   std::vector<Sequence> prepared;
-  if (restricts_packing(model)) {
+  if (restricts_packing(model) || balances) {
     prepared.assign(request.sequences.begin(), request.sequences.end());
     for_model(prepared, model);
+    for (Sequence& sequence : prepared) sequence.is_whole |= balances;
     request.sequences = prepared;
   }
+  // A batch's picks must all be counted before any of its gradients. That takes a forward pass of its own,
+  // unless they are replayed or the batch is in one micro-batch.
+  const bool knows_picks =
+      balances && request.replays_routing && std::ranges::all_of(prepared, has_all_picks);
+  const int64_t batch_size =
+      balances && !knows_picks && !mesh_.is_pipeline()
+          ? whole_batch_size(prepared, limits_.micro_batch_tokens, mesh_.data_parallel.size())
+          : 0;
+  if (batch_size > 0) request.keep_together = batch_size;
+  // The loss needs each sequence's last token in the tape, and the probabilities of all layers.
+  if (balances && (!knows_picks || model.first_trained_block() > 1 || request.num_with_backward == 0))
+    request.tape = nullptr;
   request.tape = agree_on_tape(request, mesh_);
   const auto plan = [&](std::optional<LocalPass>& pass, const PassRequest& wanted, const Loss& its_loss,
                         bool uses_head) {
@@ -197,24 +263,24 @@ ModelOutput ModelRunner::run_pass(const Model& model, PassRequest request, const
   plan(pass, request, loss, uses_language_head);
 
   std::optional<BalanceLoss> balance;
-  if (has_balance_loss(model, loss) && !prepared.empty())
-    balance.emplace(model.module()->traits, prepared, model.device());
-  // A batch's picks must all be counted before any of its gradients, which may take a forward pass of its
-  // own.
-  const bool counts_first = balance && (mesh_.world.size() > 1 || pass->splits_batches(prepared));
-  if (counts_first) {
+  if (balances) balance.emplace(model, prepared, loss.batch_weight);
+  if (balances || model.module()) pass->add_auxiliary_losses(prepared, balance ? &*balance : nullptr);
+  if (balance && knows_picks) {
+    pass->count_picks();
+    balance->finish_counting(mesh_.world.all());
+  } else if (balance && batch_size == 0 && (mesh_.world.size() > 1 || pass->splits_batches(prepared))) {
     const Loss no_loss;
     std::optional<LocalPass> counting;
     plan(counting,
          {.sequences = prepared,
           .dropout_key = request.dropout_key,
-          .has_dropout = request.num_with_backward > 0},
+          .has_dropout = request.num_with_backward > 0,
+          .replays_routing = request.replays_routing},
          no_loss, /*uses_head=*/false);
-    counting->add_auxiliary_losses(prepared, &*balance, /*counts_picks=*/true);
+    counting->add_auxiliary_losses(prepared, &*balance);
     run(*counting);
-    mesh_.world.all().all_reduce_coalesced({balance->picks()}, "counting the experts' tokens");
+    balance->finish_counting(mesh_.world.all());
   }
-  if (model.module()) pass->add_auxiliary_losses(prepared, balance ? &*balance : nullptr, !counts_first);
   run(*pass);
   return pass->all_reduce(mesh_, profiler_);
 }

@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 
 from burnish.errors import BurnishError
 from burnish.models import modules
+from burnish.models.config import with_older_rope_keys
 from burnish.models.files import read_json
 from burnish.models.general.overrides import Override, configs_of, overriding, using_weights
 from burnish.models.general.structure import adapter_parameters, named_weights
@@ -43,7 +44,7 @@ def write_model(
         plain += [(vars(config), "tie_word_embeddings", False) for config in configs_of(base)]
     with overriding(plain), warnings.catch_warnings(action="ignore"):
         base.save_pretrained(folder, state_dict=state)
-    config = _with_dtype(read_json(folder / "config.json"), str(dtype).removeprefix("torch."))
+    config = _with_dtype(with_older_rope_keys(read_json(folder / "config.json")), str(dtype).removeprefix("torch."))
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 

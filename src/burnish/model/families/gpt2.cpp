@@ -23,14 +23,14 @@ ModelConfig gpt2_config(const Json& json) {
   const float epsilon = key_or(json, "layer_norm_epsilon", 1e-5F);
 
   ModelConfig config{.base_model_prefix = "transformer.",
-                     .token_embedding = "transformer.wte",
-                     .position_embedding = "transformer.wpe",
+                     .token_embedding = "wte",
+                     .position_embedding = "wpe",
                      .learned_positions = positions,
                      .hidden = hidden,
-                     .final_norm = {"transformer.ln_f", epsilon, /*is_layer_norm=*/true},
+                     .final_norm = {"ln_f", epsilon, /*is_layer_norm=*/true},
                      .tied = key_or(json, "tie_word_embeddings", true)};
   for (int64_t layer = 0; layer < layers; ++layer) {
-    const auto name = [&](const char* module) { return fmt::format("transformer.h.{}.{}", layer, module); };
+    const auto name = [&](const char* module) { return fmt::format("h.{}.{}", layer, module); };
     const auto norm = [&](const char* module) {
       return NormSpec{name(module), epsilon, /*is_layer_norm=*/true};
     };

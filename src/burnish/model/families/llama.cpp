@@ -31,19 +31,19 @@ ModelConfig llama_like_config(const Json& json, const LlamaVariant& variant) {
       .num_kv_heads = read_size(json, "num_key_value_heads", num_heads),
       .head_dim = read_size(json, "head_dim", variant.default_head_dim.value_or(hidden / num_heads))};
   require_supported(heads);
-  const NormSpec norm{.module = "model.norm",
+  const NormSpec norm{.module = "norm",
                       .epsilon = key_or(json, "rms_norm_eps", variant.default_epsilon),
                       .weight_offset = variant.norm_weight_offset};
 
   ModelConfig config{.base_model_prefix = "model.",
-                     .token_embedding = "model.embed_tokens",
+                     .token_embedding = "embed_tokens",
                      .hidden = hidden,
                      .ropes = read_ropes(json, variant, heads.head_dim),
                      .final_norm = norm,
                      .tied = key_or(json, "tie_word_embeddings", variant.default_tied)};
   read_key(json, "pad_token_id", config.padding_idx);
   for (int64_t layer = 0; layer < layers; ++layer) {
-    const auto name = [&](const char* module) { return fmt::format("model.layers.{}.{}", layer, module); };
+    const ModuleName name{config.layers.size()};
     AttentionSpec attention{
         .norm = norm_like(norm, name("input_layernorm")),
         .qkv = {{{name("self_attn.q_proj"), heads.query_width()},
@@ -67,6 +67,27 @@ ModelConfig llama_like_config(const Json& json, const LlamaVariant& variant) {
     config.layers.push_back({attention, mlp});
   }
   return config;
+}
+
+ExpertsSpec& route_to_experts(ModelConfig& config, size_t layer, const Json& json,
+                              const char* intermediate_key) {
+  // transformers writes the number under either name.
+  const int64_t count =
+      read_size(json, json.contains("num_local_experts") ? "num_local_experts" : "num_experts");
+  const int64_t per_token = read_size(json, "num_experts_per_tok");
+  require(per_token <= count && count <= INT16_MAX, "The model cannot pick {} of {} experts.", per_token,
+          count);
+  const int64_t intermediate = read_size(json, intermediate_key);
+  const MlpSpec mlp = std::get<MlpSpec>(config.layers[layer].feed_forward);
+  const ModuleName name{layer};
+  config.routing = {count, per_token, key_or(json, "router_aux_loss_coef", 0.001)};
+  return config.layers[layer].feed_forward.emplace<ExpertsSpec>(
+      ExpertsSpec{.norm = mlp.norm,
+                  .router = {{{name("mlp.gate"), count}}, config.hidden},
+                  .input = {name("mlp.experts.gate_up_proj"), count, config.hidden, 2 * intermediate},
+                  .output = {name("mlp.experts.down_proj"), count, intermediate, config.hidden},
+                  .activation = mlp.activation,
+                  .per_token = per_token});
 }
 
 ModelConfig llama_config(const Json& json) {

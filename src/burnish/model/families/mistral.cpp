@@ -8,6 +8,18 @@ ModelConfig mistral_config(const Json& json) {
   return config;
 }
 
+ModelConfig mixtral_config(const Json& json) {
+  require(key_or(json, "router_jitter_noise", 0.0) == 0,
+          "The model's config sets router_jitter_noise, which Burnish does not implement.");
+  ModelConfig config = llama_like_config(json, {.default_epsilon = 1e-5F});
+  set_shared_window(config, json, key_or<int64_t>(json, "sliding_window", 0));
+  for (size_t layer = 0; layer < config.layers.size(); ++layer)
+    route_to_experts(config, layer, json, "intermediate_size");
+  config.checkpoint.renames = {{"mlp.", "block_sparse_moe."}};
+  config.checkpoint.expert_modules = {"w1", "w3", "w2"};
+  return config;
+}
+
 ModelConfig ministral_config(const Json& json) {
   ModelConfig config = llama_like_config(json, {});
   const int64_t window = read_sliding_window(json);

@@ -8,7 +8,7 @@ function(burnish_cpu_kernels level lanes)
   target_compile_definitions(burnish_${level} PRIVATE BURNISH_LEVEL=${level} BURNISH_TABLE=${level}_kernels
                                                       BURNISH_LANES=${lanes})
   # Optimised in every build type: what it takes from shared headers must be inlined, not merged by the linker.
-  target_compile_options(burnish_${level} PRIVATE -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_compile_options(burnish_${level} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fopenmp-simd ${ARGN})
   target_sources(burnish_ops PRIVATE $<TARGET_OBJECTS:burnish_${level}>)
 endfunction()
 

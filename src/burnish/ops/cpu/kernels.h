@@ -9,6 +9,7 @@
 
 #include "burnish/core/random.h"
 #include "burnish/ops/heads.h"
+#include "burnish/ops/recurrent_arguments.h"
 
 namespace burnish::ops::cpu {
 
@@ -171,6 +172,23 @@ struct PagedArguments {
   float* log_sum_exp;
 };
 
+/// In the backward pass, `output` is its gradient.
+struct ConvArguments {
+  int64_t taps, channels;
+  int64_t width;  ///< Of the input and its gradient.
+  Array input, output, input_gradient;
+  const float* weight;  ///< [taps, channels]
+  const int64_t *sources, *reader_starts, *readers;
+};
+
+struct DeltaStepArguments {
+  DeltaShape shape;
+  Array qkv, output;
+  const float *log_decay, *beta;
+  float* states;
+  const int64_t* slots;
+};
+
 /// One thread's rows or elements, [first, last).
 struct Range {
   int64_t first = 0;
@@ -210,6 +228,15 @@ struct Kernels {
   /// `scratch` holds a page of one head, then for each query 2 * heads.head_dim + most_pages * page_tokens
   /// floats.
   void (*paged_attention)(const PagedArguments&, Range, int64_t key_head, float* scratch);
+
+  /// With `totals` [taps, channels], into which it accumulates the weight's gradient, this is the backward
+  /// pass.
+  void (*causal_conv)(const ConvArguments&, Range, float* totals);
+  void (*conv_input_gradient)(const ConvArguments&, Range);
+  /// `scratch` holds `delta_scratch_floats` and one more state.
+  void (*delta_chunks)(const DeltaChunks<float>&, int64_t task, float* scratch);
+  void (*bfloat16_delta_chunks)(const DeltaChunks<uint16_t>&, int64_t task, float* scratch);
+  void (*delta_step)(const DeltaStepArguments&, Range);
 };
 
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bfloat16_kernels;

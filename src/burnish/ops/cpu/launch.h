@@ -4,6 +4,8 @@
 
 #include <ATen/Parallel.h>
 
+#include <atomic>
+
 #include "burnish/core/numbers.h"
 #include "burnish/core/tensor.h"
 #include "burnish/ops/cpu/kernels.h"
@@ -44,6 +46,16 @@ template <typename Arguments>
 void launch(void (*kernel)(const Arguments&, Range), const Arguments& arguments, int64_t rows,
             int64_t width) {
   for_rows(rows, width, [&](Range range) { kernel(arguments, range); });
+}
+
+/// Calls `work(task)` for tasks of unequal sizes. Each thread takes the next one when it is free.
+template <typename Work>
+void for_tasks(int64_t count, const Work& work) {
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, std::min<int64_t>(count, at::get_num_threads()), 1,
+                   [&](int64_t /*first*/, int64_t /*last*/) {
+                     for (int64_t task = next++; task < count; task = next++) work(task);
+                   });
 }
 
 /// Calls `work(block, range)` for blocks of `size` rows. The blocks are fixed, so a sum that is formed per

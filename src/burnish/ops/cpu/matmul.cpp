@@ -149,7 +149,8 @@ int64_t row_bands(const Product& product, int64_t threads) {
 void multiply_in_parallel(const Product& product) {
   constexpr int64_t min_work = 1 << 17;
   const int64_t work = product.left.lines * product.left.inner * round_up(product.right.lines, 8);
-  const int64_t threads = std::clamp<int64_t>(work / min_work, 1, at::get_num_threads());
+  const int64_t threads =
+      std::clamp<int64_t>(work / min_work, 1, at::in_parallel_region() ? 1 : at::get_num_threads());
   const int64_t bands = row_bands(product, threads);
   const int64_t rows = round_up(divide_up(product.left.lines, bands), panel_rows);
   const int64_t columns = round_up(divide_up(product.right.lines, threads / bands), kernels().panel_columns);

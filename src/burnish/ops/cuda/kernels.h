@@ -8,6 +8,7 @@
 #include <variant>
 
 #include "burnish/ops/heads.h"
+#include "burnish/ops/recurrent_arguments.h"
 
 namespace burnish::ops::cuda {
 
@@ -151,6 +152,82 @@ struct LoraExpand {
   LoraSlice slices[max_lora_adapters];
 };
 
+/// The rows and the columns of a product that one block computes.
+inline constexpr int product_tile = 128;
+
+/// Grid: tiles of the picks plus one for each expert, tiles of the columns.
+template <typename T>
+struct GroupedMatmul {
+  const int64_t* picks;
+  const int64_t* offsets;
+  const T* left;
+  const T* right;  ///< It has the three strides below.
+  T* out;
+  int64_t expert_stride;
+  int64_t inner_stride;
+  int64_t column_stride;
+  int experts;
+  int inner;
+  int columns;
+  int picks_per_row;
+  bool adds;
+};
+
+/// Grid: tiles of the rows, tiles of the columns, experts.
+template <typename T>
+struct GroupedWeightGradient {
+  const int64_t* picks;
+  const int64_t* offsets;
+  const T* left;
+  const T* right;
+  float* sum;  ///< It has the two strides below.
+  int64_t expert_stride;
+  int64_t row_stride;
+  int rows;
+  int columns;
+  int picks_per_left_row;
+  int picks_per_right_row;
+};
+
+/// Grid: any number of blocks in a grid-stride loop over the tokens, tiles of the channels.
+template <typename T>
+struct CausalConv {
+  const T* input;
+  const float* weight;  ///< [taps, channels]
+  const int64_t* sources;
+  T* output;               ///< In the backward pass it holds its gradient, and gets the gradient before SiLU.
+  float* weight_partials;  ///< [blocks, taps, channels], given only in the backward pass.
+  int64_t tokens;
+  int64_t channels;
+  int64_t width;
+  int taps;
+};
+
+/// Grid: tokens, tiles of the channels.
+template <typename T>
+struct ConvInputGradient {
+  const T* gradient;
+  const float* weight;
+  const int64_t* reader_starts;
+  const int64_t* readers;
+  T* input_gradient;
+  int64_t channels;
+  int64_t width;
+  int taps;
+};
+
+/// Grid: rows, value heads. `DeltaChunks` has any number of blocks, in a grid-stride loop over its tasks.
+template <typename T>
+struct DeltaStep {
+  DeltaShape shape;
+  const T* qkv;
+  const float* log_decay;
+  const float* beta;
+  const int64_t* slots;
+  float* states;
+  T* output;
+};
+
 /// Builds the gradient of `qkv` by summing over the sequences that each hold a copy of a prefix. Grid: one
 /// block per token.
 template <typename T>
@@ -274,8 +351,10 @@ template <template <typename> class... Typed>
 using KernelsWith =
     std::variant<ScoreLogits, Sample, SumOfSquares, AdamW, Typed<float>..., Typed<Bfloat16>...>;
 
-using Kernel = KernelsWith<AddNorm, AddNormBackward, Activate, Dropout, Rope, QkNormRope, QkNormRopeBackward,
-                           LoraExpand, CollectQkvGradient, PagedAttention, MergeSplits, LogitGradients>;
+using Kernel =
+    KernelsWith<AddNorm, AddNormBackward, Activate, Dropout, Rope, QkNormRope, QkNormRopeBackward, LoraExpand,
+                GroupedMatmul, GroupedWeightGradient, CausalConv, ConvInputGradient, DeltaChunks, DeltaStep,
+                CollectQkvGradient, PagedAttention, MergeSplits, LogitGradients>;
 
 /// The number of threads per block. Kernels that scan a whole vocabulary need more loads in flight.
 template <typename Arguments>

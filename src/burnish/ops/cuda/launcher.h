@@ -17,12 +17,13 @@ class Launcher {
   struct Argument {
     const Tensor& tensor;
     at::Device device;
+    bool may_have_strides = false;
 
     template <typename T>
     operator T*() const {
       if (!tensor.defined()) return nullptr;
       TORCH_CHECK(tensor.device() == device, "A kernel on ", device, " got a tensor on ", tensor.device());
-      TORCH_CHECK(tensor.is_contiguous(), "A kernel got a tensor that is not contiguous");
+      TORCH_CHECK(may_have_strides || tensor.is_contiguous(), "A kernel got a tensor that is not contiguous");
       using Element = std::remove_const_t<T>;
       using AtenElement = std::conditional_t<std::is_same_v<Element, Bfloat16>, at::BFloat16, Element>;
       return reinterpret_cast<T*>(tensor.data_ptr<AtenElement>());
@@ -32,6 +33,9 @@ class Launcher {
   explicit Launcher(const Tensor& tensor) : device_(tensor.device()) {}
 
   Argument operator()(const Tensor& tensor) const { return {tensor, device_}; }
+
+  /// For a kernel that is also given the strides.
+  Argument strided(const Tensor& tensor) const { return {tensor, device_, true}; }
 
   void launch(const Kernel& kernel, Grid grid) const {
     if (grid.x * grid.y * grid.z > 0 && !device_.is_meta()) cuda::launch(device_, kernel, grid);

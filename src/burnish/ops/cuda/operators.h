@@ -7,7 +7,10 @@
 
 #include "burnish/ops/activation.h"
 #include "burnish/ops/adamw.h"
+#include "burnish/ops/causal_conv.h"
 #include "burnish/ops/cuda/available.h"
+#include "burnish/ops/delta_passes.h"
+#include "burnish/ops/grouped_matmul.h"
 #include "burnish/ops/head.h"
 #include "burnish/ops/lora.h"
 #include "burnish/ops/matmul.h"
@@ -22,6 +25,10 @@ void matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write wr
 void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& out);
 void lora_expand(const Tensor& low_rank, const Tensor& up, std::span<const Range> columns, float scale,
                  const Tensor& out);
+void grouped_matmul(const Tensor& left, const Tensor& right, const ExpertGroups& groups, const Tensor& out,
+                    Write write);
+void grouped_weight_gradient(const Tensor& left, const Tensor& right, const ExpertGroups& groups,
+                             const Tensor& sum);
 
 NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm);
 Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradient, const Tensor& sum,
@@ -53,6 +60,14 @@ RowScores score_logits(const Tensor& logits, const Tensor& targets, float temper
 /// alias `logits`.
 void logit_gradients(const Tensor& logits, const Tensor& targets, float temperature, const RowScores& scores,
                      const ScoreGradients& gradients, const Tensor& out);
+
+/// `taps` is the weight as [taps, channels] in float32. The backward pass returns its gradient.
+Tensor causal_conv(const Tensor& input, const Tensor& taps, const Tensor& sources);
+Tensor causal_conv_backward(const Tensor& output_gradient, const Tensor& input, const Tensor& taps,
+                            const ConvIndex& index, const Tensor& input_gradient);
+void delta_chunks(DeltaPass pass, const DeltaPasses& passes, Range depth);
+Tensor delta_rule_step(const DeltaInputs& inputs, DeltaShape shape, const Tensor& states,
+                       const Tensor& slots);
 
 SamplerOutput sample(const SamplerInputs& inputs, const SamplingParams& rule);
 

@@ -13,6 +13,7 @@
 
 #define __device__
 #define __forceinline__ inline
+#define __noinline__
 #define threadIdx (Index{on_host::thread_index(), 0, 0})
 // glibc declares these names.
 #define __expf expf

@@ -5,6 +5,7 @@
 #include "burnish/ops/cpu/kernels/packing.h"
 #include "burnish/ops/cpu/kernels/paged_attention.h"
 #include "burnish/ops/cpu/kernels/product.h"
+#include "burnish/ops/cpu/kernels/recurrent.h"
 #include "burnish/ops/cpu/kernels/sampler.h"
 
 namespace burnish::ops::cpu {
@@ -32,6 +33,11 @@ constinit const Kernels BURNISH_TABLE{
     .sample = level::sample,
     .attend_segment = level::attend_segment,
     .paged_attention = level::paged_attention,
+    .causal_conv = level::causal_conv,
+    .conv_input_gradient = level::conv_input_gradient,
+    .delta_chunks = level::delta_chunks<float>,
+    .bfloat16_delta_chunks = level::delta_chunks<uint16_t>,
+    .delta_step = level::delta_step,
 };
 
 }  // namespace burnish::ops::cpu

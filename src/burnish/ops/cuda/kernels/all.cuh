@@ -4,7 +4,10 @@
 
 #include "burnish/ops/cuda/kernels/activation.cuh"
 #include "burnish/ops/cuda/kernels/adamw.cuh"
+#include "burnish/ops/cuda/kernels/causal_conv.cuh"
+#include "burnish/ops/cuda/kernels/delta_rule.cuh"
 #include "burnish/ops/cuda/kernels/dropout.cuh"
+#include "burnish/ops/cuda/kernels/grouped_matmul.cuh"
 #include "burnish/ops/cuda/kernels/head.cuh"
 #include "burnish/ops/cuda/kernels/lora.cuh"
 #include "burnish/ops/cuda/kernels/norm.cuh"

@@ -24,6 +24,17 @@ struct alignas(size * sizeof(T) < 16 ? size * sizeof(T) : 16) Pack {
   }
 };
 
+/// Rounds value(0), value(1) and so on to `T`.
+template <typename T, typename Value>
+__device__ __forceinline__ Pack<T, pack_size> pack_of(Value value) {
+  Pack<T, pack_size> pack;
+#pragma unroll
+  for (int i = 0; i < static_cast<int>(sizeof(pack) / 4); ++i) {
+    pack.words[i] = is_float<T> ? __float_as_uint(value(i)) : round_pair(value(2 * i), value(2 * i + 1));
+  }
+  return pack;
+}
+
 /// An array that is accessed one pack at a time. An aligned, complete pack uses one vector instruction, and
 /// any other is accessed by element. Out-of-bounds loads return zero, and out-of-bounds stores do nothing.
 template <typename T>
@@ -54,11 +65,7 @@ struct Row {
   __device__ __forceinline__ void store(int64_t column, Value value) const {
     using Stored = Pack<T, pack_size>;
     if (column >= size) return;
-    Stored pack;
-#pragma unroll
-    for (int i = 0; i < static_cast<int>(sizeof(Stored) / 4); ++i) {
-      pack.words[i] = is_float<T> ? __float_as_uint(value(i)) : round_pair(value(2 * i), value(2 * i + 1));
-    }
+    const Stored pack = pack_of<T>(value);
     if (is_vector<Stored>(column)) {
       *reinterpret_cast<Stored*>(data + column) = pack;
       return;

@@ -1,0 +1,104 @@
+"""Finds the modules and the stacks of experts that an adapter changes, as the engine's `lora` option."""
+
+import copy
+import dataclasses
+import re
+import warnings
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from burnish.errors import BurnishError, UnsupportedModelError
+from burnish.models import modules, nested
+from burnish.models.lora import LoraSettings, matches, weighted_modules
+
+_HEADS = ("lm_head", "score")
+_OF_EXPERTS = re.compile(r".*\.mlp\.(gate\.weight|experts\.(gate_up_proj|down_proj))")
+_BY_PEFT = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
+
+
+def resolve_adapter(
+    lora: LoraSettings, config: PreTrainedConfig, *, scores: bool
+) -> tuple[LoraSettings, dict[str, Any]]:
+    """Returns the settings as PEFT would save them, and the engine's option, which has full names."""
+    with torch.device("meta"):
+        model = modules.empty_module(copy.deepcopy(config), classifier=scores)
+    saved = lora.saved_modules(model)
+    if outside := [name for name in saved if nested.is_kept(name)]:
+        raise UnsupportedModelError(f"modules_to_save has {outside[0]}, which is outside the text model.")
+    plain = ("r", "lora_alpha", "lora_dropout", "use_rslora", "ensure_weight_tying")
+    options = {name: getattr(lora, name) for name in plain} | {"modules_to_save": saved}
+    has_experts = any(_OF_EXPERTS.fullmatch(name) for name, _ in model.named_parameters())
+    if has_experts or lora.target_parameters or lora.rank_pattern or lora.alpha_pattern:
+        lora, targets = _targets_by_peft(lora, model)
+        return lora, options | targets
+    return lora, options | {"target_modules": _target_modules(lora, model, saved)}
+
+
+def _target_modules(lora: LoraSettings, model: torch.nn.Module, saved: list[str]) -> list[str]:
+    projections = _projections(model)
+    if lora.target_modules == "all-linear":
+        named = projections
+    else:
+        named = [name for name in weighted_modules(model) if matches(lora.target_modules, name)]
+    targets = [name for name in named if name not in saved and _allows(lora, name) and not nested.is_kept(name)]
+    if not targets:
+        raise BurnishError(
+            f"target_modules={lora.target_modules!r} matches no module of this model: choose from "
+            f"{_choices(projections)}, or use 'all-linear'. If the adapter is already trained, it is for another "
+            "base model."
+        )
+    _require_built([name for name in targets if name not in projections], projections)
+    return targets
+
+
+def _targets_by_peft(lora: LoraSettings, model: torch.nn.Module) -> tuple[LoraSettings, dict[str, Any]]:
+    """PEFT turns the names of experts' modules into those of their stacks, and doubles the rank of a fused one."""
+    projections = _projections(model)
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):
+            wrapped = modules.with_adapter(model, lora)
+    except ValueError as error:
+        raise BurnishError(f"PEFT cannot add the adapter: {error}") from error
+    targets: dict[str, Any] = {"target_modules": [], "target_parameters": [], "rank_pattern": {}, "alpha_pattern": {}}
+    for name, layer in model.named_modules():
+        if not hasattr(layer, "lora_A") or nested.is_kept(name):
+            continue
+        parameter = getattr(layer, "parameter_name", None)
+        target = ".".join(filter(None, [modules.plain_name(name), parameter]))
+        targets["target_parameters" if parameter else "target_modules"].append(target)
+        target = target.removesuffix(".weight")
+        targets["rank_pattern"][target] = layer.r["default"]
+        targets["alpha_pattern"][target] = layer.lora_alpha["default"]
+    others = [name for name in targets["target_modules"] if name not in projections]
+    _require_built(others + [name for name in targets["target_parameters"] if not _OF_EXPERTS.fullmatch(name)], projections)
+    converted = LoraSettings.read(wrapped.peft_config["default"], has_weights=True)
+    return dataclasses.replace(lora, **{name: getattr(converted, name) for name in _BY_PEFT}), targets
+
+
+def _require_built(others: list[str], projections: list[str]) -> None:
+    if others:
+        raise UnsupportedModelError(
+            f"target_modules includes {', '.join(others)}, but the native path adapts only {_choices(projections)}.",
+            "Train the others in full through modules_to_save.",
+        )
+
+
+def _choices(projections: list[str]) -> str:
+    return ", ".join(sorted({name.rpartition(".")[2] for name in projections}))
+
+
+def _projections(model: torch.nn.Module) -> list[str]:
+    return [
+        name
+        for name, module in model.named_modules()
+        if type(module).__name__ in ("Linear", "Conv1D") and name not in _HEADS and not nested.is_kept(name)
+    ]
+
+
+def _allows(lora: LoraSettings, name: str) -> bool:
+    layers = lora.layers_to_transform
+    chosen = [layers] if isinstance(layers, int) else layers
+    in_layers = not chosen or any(f".{layer}." in name for layer in chosen)
+    return in_layers and not matches(lora.exclude_modules, name)

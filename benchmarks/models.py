@@ -18,10 +18,18 @@ SHAPES = {
     "qwen2.5-1.5b": ("qwen2", 151936, 1536, 8960, 28, 12, 2),
     "qwen2.5-7b": ("qwen2", 152064, 3584, 18944, 28, 28, 4),
     "gemma3-270m": ("gemma3_text", 262144, 640, 2048, 18, 4, 1),
+    # Qwen3-30B-A3B at a quarter of its width, with 6 of its layers.
+    "qwen3-moe-240m": ("qwen3_moe", 8192, 512, 1536, 6, 8, 1),
+    # Qwen3.5-0.8B at half its width, with 12 of its layers.
+    "qwen3.5-100m": ("qwen3_5_text", 62080, 512, 1792, 12, 4, 1),
     "small": ("llama", 1024, 128, 384, 4, 2, 1),
     "toy": ("llama", 256, 64, 96, 2, 2, 1),
 }
-_OTHER_VALUES = {"gemma3-270m": {"head_dim": 256, "sliding_window": 512}}
+_OTHER_VALUES: dict[str, dict[str, Any]] = {
+    "gemma3-270m": {"head_dim": 256, "sliding_window": 512},
+    "qwen3-moe-240m": {"head_dim": 128, "moe_intermediate_size": 192, "norm_topk_prob": True},
+    "qwen3.5-100m": {"head_dim": 256, "linear_num_key_heads": 8, "linear_num_value_heads": 8},
+}
 _PAD, _START, _END = _SPECIAL = ("<pad>", "<start>", "<end>")
 _CHAT_TEMPLATE = (
     "{% for message in messages %}<start>{{ message.role }} {{ message.content }}<end>{% endfor %}"
@@ -70,6 +78,15 @@ def layer_shapes(config: Any) -> list[tuple[int, int]]:
     return [(queries + 2 * keys, width), (width, queries), (2 * inner, width), (width, inner)]
 
 
+def active_weights(config: Any) -> int:
+    """The elements of the layers' matrices that one token is multiplied by."""
+    with torch.device("meta"):
+        layers = transformers.AutoModel.from_config(config).layers
+    share = config.num_experts_per_tok / config.num_experts if hasattr(config, "num_experts") else 1
+    matrices = ((name, value) for name, value in layers.named_parameters() if value.dim() > 1)
+    return round(sum(value.numel() * (share if ".experts." in name else 1) for name, value in matrices))
+
+
 def needed_flops(job: Job, passes: int, tokens: tuple[float, float] | None = None) -> float:
     """The FLOPs of the weight GEMMs that a step needs at least, which are the same for every side.
 
@@ -78,7 +95,7 @@ def needed_flops(job: Job, passes: int, tokens: tuple[float, float] | None = Non
     fix them.
     """
     config, size = read_config(job), job.size
-    body = config.num_hidden_layers * sum(rows * columns for rows, columns in layer_shapes(config))
+    body = active_weights(config)
     head = config.hidden_size * config.vocab_size
     prompt_tokens, new_tokens = tokens or (
         sum(min(length, size.max_length or length) for length in size.lengths),

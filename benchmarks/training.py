@@ -187,7 +187,9 @@ def plain_sft(job: Job) -> Measurement:
 
 
 def _common_options(job: Job, batch: int) -> dict[str, Any]:
-    micro_batch = job.size.micro_batch if job.is_peer else batch
+    # The experts' balance loss is pooled over a per-device batch, so then both sides need the same one.
+    has_experts = hasattr(models.read_config(job), "num_experts")
+    micro_batch = job.size.micro_batch if job.is_peer or has_experts else batch
     if batch % micro_batch:
         raise ValueError(f"--micro-batch is {micro_batch}, but must divide the step's {batch} rows.")
     options = {

@@ -13,6 +13,7 @@ from benchmarks.texts import QUESTIONS
 LORA_RANK = 16
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN = "qwen2.5-0.5b"
+FAMILIES = {"gemma": "gemma3-270m", "experts": "qwen3-moe-240m", "hybrid": "qwen3.5-100m"}
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Scale:
     head_chunk_tokens: int  # what the memory plan chooses when memory is plentiful
     larger_model: str | None = None
     larger_lora_model: str | None = None
-    gemma: str | None = None
+    has_other_families: bool = True
 
 
 CPU = Scale(
@@ -48,7 +49,6 @@ CPU = Scale(
     ranks=Size(SMOL, (256,) * 8, max_length=256),
     memory_budget=4 * GIB,
     head_chunk_tokens=512,
-    gemma="gemma3-270m",
 )
 GPU = Scale(
     grpo=Size(QWEN, (128,) * 16, samples=8, new_tokens=256, micro_batch=32),
@@ -65,7 +65,6 @@ GPU = Scale(
     head_chunk_tokens=1536,
     larger_model="qwen2.5-1.5b",
     larger_lora_model="qwen2.5-7b",
-    gemma="gemma3-270m",
 )
 TOY = Scale(
     grpo=Size("toy", (16, 16), samples=4, new_tokens=6, micro_batch=4),
@@ -80,6 +79,7 @@ TOY = Scale(
     ranks=Size("small", (16,) * 8, max_length=16),
     memory_budget=GIB // 8,
     head_chunk_tokens=40,
+    has_other_families=False,
 )
 
 
@@ -148,12 +148,15 @@ def larger_sft(scale: Scale, on_gpu: bool) -> list[Job]:
     return sft(replace(scale, sft=size), on_gpu)
 
 
-def grpo_gemma(scale: Scale, on_gpu: bool) -> list[Job]:
-    return grpo_sides(replace(scale.grpo, model=scale.gemma), on_gpu) if scale.gemma else []
+def grpo_of(model: str, scale: Scale, on_gpu: bool) -> list[Job]:
+    return grpo_sides(replace(scale.grpo, model=model), on_gpu) if scale.has_other_families else []
 
 
-def sft_gemma(scale: Scale, on_gpu: bool) -> list[Job]:
-    return sft(replace(scale, sft=replace(scale.sft, model=scale.gemma)), on_gpu) if scale.gemma else []
+def sft_of(model: str, scale: Scale, on_gpu: bool) -> list[Job]:
+    jobs = (
+        sft(replace(scale, sft=replace(scale.sft, model=model)), on_gpu) if scale.has_other_families else []
+    )
+    return [job for job in jobs if "model_impl" not in job.options]
 
 
 def dpo(scale: Scale, on_gpu: bool) -> list[Job]:
@@ -240,9 +243,9 @@ WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "grpo-lora": grpo_lora,
     "grpo-lora-7b": partial(larger_lora, grpo_lora),
     "grpo-natural": lambda scale, on_gpu: grpo_sides(scale.natural, on_gpu),
-    "grpo-gemma": grpo_gemma,
+    **{f"grpo-{name}": partial(grpo_of, model) for name, model in FAMILIES.items()},
     "sft": sft,
-    "sft-gemma": sft_gemma,
+    **{f"sft-{name}": partial(sft_of, model) for name, model in FAMILIES.items()},
     "sft-lora": sft_lora,
     "sft-lora-7b": partial(larger_lora, sft_lora),
     "sft-1.5b": larger_sft,

@@ -136,7 +136,7 @@ void bind_model(py::module_& module) {
           "stored_layouts",
           [](Self model, const std::string& name) {
             const Parameter* parameter = model.weights().find(name);
-return stored_layouts(model.config(), parameter ? *parameter : Parameter{name});
+            return stored_layouts(model.config(), parameter ? *parameter : Parameter{name});
           },
           "name"_a)
       .def("shapes", &shapes_of, "only_trained"_a = false)

@@ -187,7 +187,13 @@ class Model:
     def refresh(self) -> None:
         """Brings the bfloat16 copies up to date with weights that were edited through their views."""
 
-    def save(self, folder: str, dtype: Literal["float32", "bfloat16", "float16"], shard_bytes: int, merged: bool = True) -> None:
+    def save(
+        self,
+        folder: str,
+        dtype: Literal["float32", "bfloat16", "float16"],
+        shard_bytes: int,
+        merged: bool = True,
+    ) -> None:
         """Writes `model.safetensors`, or shards and their index, with any adapter merged in."""
 
     def save_adapter(self, folder: str) -> None:

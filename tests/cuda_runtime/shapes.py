@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,19 +28,26 @@ class Shape:
     num_key_value_heads: int
     head_dim: int
     tie_word_embeddings: bool
+    num_experts: int = 0
+    num_experts_per_tok: int = 0
+    moe_intermediate_size: int = 0
 
     def tensors(self, *, classifier: bool = False) -> dict[str, list[int]]:
-        hidden, inner = self.hidden_size, self.intermediate_size
+        hidden, inner = self.hidden_size, self.moe_intermediate_size or self.intermediate_size
         queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
         layer = {"input_layernorm.weight": [hidden], "post_attention_layernorm.weight": [hidden]}
         for name, width in {"q": queries, "k": keys, "v": keys}.items():
             layer[f"self_attn.{name}_proj.weight"] = [width, hidden]
             if self.model_type == "qwen2":
                 layer[f"self_attn.{name}_proj.bias"] = [width]
-            if self.model_type == "qwen3" and name != "v":
+            if self.model_type.startswith("qwen3") and name != "v":
                 layer[f"self_attn.{name}_norm.weight"] = [self.head_dim]
-        layer |= {"self_attn.o_proj.weight": [hidden, queries], "mlp.down_proj.weight": [hidden, inner]}
-        layer |= {"mlp.gate_proj.weight": [inner, hidden], "mlp.up_proj.weight": [inner, hidden]}
+        layer["self_attn.o_proj.weight"] = [hidden, queries]
+        if self.num_experts:
+            layer["mlp.gate.weight"] = [self.num_experts, hidden]
+        for mlp in [f"mlp.experts.{expert}" for expert in range(self.num_experts)] or ["mlp"]:
+            layer |= {f"{mlp}.{name}_proj.weight": [inner, hidden] for name in ("gate", "up")}
+            layer[f"{mlp}.down_proj.weight"] = [hidden, inner]
         tensors = {"model.embed_tokens.weight": [self.vocab_size, hidden], "model.norm.weight": [hidden]}
         for index in range(self.num_hidden_layers):
             tensors |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
@@ -60,13 +68,18 @@ SHAPES = {
     "Mistral-7B": Shape("mistral", 32000, 4096, 14336, 32, 32, 8, 128, False),
     "Qwen2.5-7B": Shape("qwen2", 152064, 3584, 18944, 28, 28, 4, 128, False),
     "Llama-3.1-8B": Shape("llama", 128256, 4096, 14336, 32, 32, 8, 128, False),
+    "Qwen3-30B-A3B": Shape("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, False, 128, 8, 768),
 }
 
 
 def write_model(folder: Path, shape: Shape, *, float32: bool = False, classifier: bool = False) -> str:
     """If the weights have the dtype that the engine holds them in, it loads them without reading them."""
     folder.mkdir()
-    config: dict[str, Any] = vars(shape) | {"max_position_embeddings": 32768}
+    config: dict[str, Any] = {
+        key: value
+        for key, value in vars(shape).items()
+        if shape.num_experts or not re.search("expert|moe", key)
+    } | {"max_position_embeddings": 32768}
     config |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if classifier:
         config |= {"architectures": ["ForSequenceClassification"], "num_labels": 1}

@@ -55,6 +55,12 @@ def test_a_run_stays_within_its_plan_or_is_refused_at_the_start(cuda, share_of, 
                 assert_within_plan(report)
 
 
+def test_a_large_mixture_of_experts_does_grpo_with_lora_on_one_gpu(cuda, tmp_path):
+    report = cuda.run(run_unless_refused, tmp_path, "grpo-lora", "Qwen3-30B-A3B", gpu=gpu(80))
+    assert_within_plan(report)
+    assert report.steps[-1].graph_launches > 0
+
+
 def count_a_few_calls():
     values = torch.empty(GIB, dtype=torch.uint8, device="cuda")
     graph = torch.cuda.CUDAGraph()

@@ -59,7 +59,9 @@ def test_every_trainer_equals_its_cpu_run(cuda, policy_folder, share_of, subtest
                 assert (counts.graph_launches > 0) == (runs.rows(kind) is runs.PROMPTS)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "phi3", "granitemoehybrid", "olmo3", "ministral3"])
+@pytest.mark.parametrize(
+    "family", ["gemma3_text", "phi3", "granitemoehybrid", "olmo3", "ministral3", "qwen3_5_moe_text"]
+)
 def test_each_kind_of_layer_equals_its_cpu_run(family, cuda, policy_folder, tmp_path):
     assert check(cuda, short_case("GRPO", policy_folder(family)), tmp_path).graph_launches > 0
 

@@ -180,7 +180,7 @@ def test_a_change_that_could_not_be_saved_or_has_no_effect_is_refused(variant, c
 
 
 def test_granite_cannot_be_a_reward_model(model_folder, tmp_path):
-    with pytest.raises(BurnishError, match="no sequence classifier for Granite"):
+    with pytest.raises(BurnishError, match="no sequence classifier for granite"):
         runs.trainer("Reward", model_folder("granite"), tmp_path)
 
 

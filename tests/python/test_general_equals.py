@@ -68,16 +68,14 @@ def test_lora_equals_trl(kind, adapter, tmp_path):
 def test_the_balance_loss_is_pooled_as_in_trl(kind, micro_batch_tokens, tmp_path):
     ours = {"micro_batch_tokens": micro_batch_tokens}
     found = peer.compare(
-        kind, tmp_path, ACCUMULATED, family="mixtral", ours=ours, unlike=["frac_reward_zero_std"]
+        kind, tmp_path, ACCUMULATED, family="olmoe", ours=ours, unlike=["frac_reward_zero_std"]
     )
     assert min(found.logged("aux_loss")) > 1
 
 
 def test_the_balance_loss_takes_the_given_coefficient(tmp_path):
-    assert not peer.compare("SFT", tmp_path, {"router_aux_loss_coef": 0.0}, family="mixtral").logged(
-        "aux_loss"
-    )
-    assert peer.compare("SFT", tmp_path, {"router_aux_loss_coef": 2.0}, family="mixtral").logged("aux_loss")
+    assert not peer.compare("SFT", tmp_path, {"router_aux_loss_coef": 0.0}, family="olmoe").logged("aux_loss")
+    assert peer.compare("SFT", tmp_path, {"router_aux_loss_coef": 2.0}, family="olmoe").logged("aux_loss")
 
 
 @pytest.mark.parametrize("family", ["gemma2", "granite", "phi"])
@@ -98,7 +96,7 @@ def test_rows_that_cannot_be_packed_get_their_own_gradients(family, tmp_path, ca
     assert "runs without packing" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["lfm2", "gemma2", "mixtral", "phi3"])
+@pytest.mark.parametrize("family", ["lfm2", "gemma2", "olmoe", "phi3"])
 def test_greedy_decoding_equals_recomputation_past_a_rope_threshold(family, tmp_path):
     prompts = [list(range(5, 75)), [7, 8, 9], list(range(5, 75))]
     expected = [tiny.greedy(tiny.model(family), prompt, 20) for prompt in prompts]
@@ -107,7 +105,7 @@ def test_greedy_decoding_equals_recomputation_past_a_rope_threshold(family, tmp_
     assert run.engine_model.generate(prompts, options) == expected
 
 
-@pytest.mark.parametrize("family", ["lfm2", "mixtral"])
+@pytest.mark.parametrize("family", ["lfm2", "olmoe"])
 @traces.cases(
     "kind, options",
     sft_with_neftune=("SFT", {"neftune_noise_alpha": 5.0}),
@@ -134,7 +132,7 @@ def test_bfloat16_is_close_to_float32(family, tmp_path):
 
 @pytest.mark.parametrize(
     "family, adapter",
-    [("lfm2", None), ("mixtral", peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]))],
+    [("lfm2", None), ("olmoe", peft.IA3Config(target_modules=["v_proj"], feedforward_modules=[]))],
 )
 def test_a_resumed_run_equals_an_unbroken_one(family, adapter, tmp_path):
     folder = tiny.save(traces.policy(family), tmp_path / "model")

@@ -214,7 +214,7 @@ def test_a_peft_method_has_pefts_gradients_and_saves_for_peft(config, model_fold
 
 
 def test_lora_on_experts_merges_under_the_names_on_disk(tmp_path):
-    folder = tiny.save(tiny.model("mixtral"), tmp_path / "base")
+    folder = tiny.save(tiny.model("olmoe"), tmp_path / "base")
     config = peft.LoraConfig(
         target_modules=["q_proj"], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
     )
@@ -235,7 +235,7 @@ def test_lora_on_experts_merges_under_the_names_on_disk(tmp_path):
 @pytest.mark.parametrize("is_edited", [False, True])
 def test_an_adapter_is_saved_with_its_base_only_if_no_file_has_that(is_edited, tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        tiny.save(tiny.model("mixtral"), tmp_path / "base")
+        tiny.save(tiny.model("olmoe"), tmp_path / "base")
     )
     model.model.layers[0].mlp.experts.down_proj.data.add_(is_edited)
     run = trainer("SFT", model, tmp_path / "run", peft_config=peft.LoraConfig(target_modules=["q_proj"]))

@@ -19,8 +19,8 @@ GENERAL = (("model_impl", "transformers"),)
 @pytest.mark.parametrize(
     "kind, family, size, fsdp, lora",
     [
-        ("SFT", "mixtral", 3, None, False),
-        ("DPO", "mixtral", 2, "full_shard", False),
+        ("SFT", "olmoe", 3, None, False),
+        ("DPO", "olmoe", 2, "full_shard", False),
         ("GRPO", "llama", 3, "full_shard offload", True),
         ("GRPO", "gemma2", 2, "shard_grad_op", False),
         ("PPO", "llama", 2, "full_shard", False),

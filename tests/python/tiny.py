@@ -80,9 +80,16 @@ _MULTIPLIERS = {
     "embedding_multiplier": 2.5,
     "residual_multiplier": 0.7,
 }
-_EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "router_aux_loss_coef": 0.5}
+_EXPERTS = {
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 20,
+    "router_aux_loss_coef": 0.5,
+}
 _HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
+    # Random heads sometimes give an output near zero, whose norm magnifies float32's rounding in any library.
+    "rms_norm_eps": 1e-3,
     "head_dim": 16,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
@@ -192,6 +199,10 @@ def randomise(module, seed=0):
             adds_one = type(module).__name__.startswith(("Gemma3", "Qwen3_5")) and "linear_attn" not in name
             is_scale &= not adds_one
             parameter.copy_(torch.randn(parameter.shape, generator=generator) * 0.2 + is_scale)
+            if name.endswith(
+                "linear_attn.dt_bias"
+            ):  # Some heads forget fast, and some remember across chunks.
+                parameter -= torch.linspace(0, 6, len(parameter))
     return module
 
 

@@ -6,6 +6,13 @@ from PIL import Image
 
 COLOURS = {"red": (255, 0, 0), "green": (0, 255, 0), "blue": (0, 0, 255)}
 FAMILIES = ["llava", "gemma3", "qwen2_5_vl", "idefics3"]
+# These have a native language model.
+NESTED = {
+    "gemma3": "gemma3_text",
+    "mistral3": "ministral3",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 _TEXT = {
     "vocab_size": tiny.VOCABULARY + 8,
     "hidden_size": 32,
@@ -134,6 +141,17 @@ def build(family):
     """Returns a float32 model and its processor."""
     config, processor = globals()[f"_{family}"]()
     return tiny.randomise(transformers.AutoModelForImageTextToText.from_config(config)).eval(), processor
+
+
+def nested(family):
+    """A model with no processor, around one of `tiny`'s."""
+    text = tiny.config(NESTED[family]).to_dict() | (
+        {"final_logit_softcapping": None} if family == "gemma3" else {}
+    )
+    qwen = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
+    tower = qwen | {"num_position_embeddings": 16} if family.startswith("qwen") else _VISION
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=tower)
+    return tiny.randomise(transformers.AutoModelForImageTextToText.from_config(config)).eval()
 
 
 def save(family, folder):

@@ -107,7 +107,10 @@ def _has_same_weights(
             return False
     kept = nested.by_any_name(stored)
     return all(
-        name in kept and _is_rounding_of(*(sample_of([each], sample_step(ours.shape)).cpu() for each in (ours, kept[name])))
+        name in kept
+        and _is_rounding_of(
+            *(sample_of([each], sample_step(ours.shape)).cpu() for each in (ours, kept[name]))
+        )
         for name, ours in nested.by_any_name(model.engine.kept_weights).items()
     )
 

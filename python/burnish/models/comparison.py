@@ -52,7 +52,10 @@ def differences(model: Any, expected: Any) -> Iterator[str]:
         yield from (f"{where} {difference}" for difference in found)
         if (config := vars(module).get("config")) is not None and id(config) not in configs:
             configs.add(id(config))
-            built, wanted = architecture(config), architecture(vars(counterpart).get("config", expected.config))
+            built, wanted = (
+                architecture(config),
+                architecture(vars(counterpart).get("config", expected.config)),
+            )
             yield from (
                 _mismatch(f"{where} has config.{key}", built.get(key), wanted[key])
                 for key in wanted

@@ -21,12 +21,22 @@ ARCHITECTURE_KEYS = (
     *("embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"),
     *("shared_intermediate_size", "num_local_experts", "position_embedding_type", "no_rope_layers"),
     *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"),
-    *("norm_topk_prob", "decoder_sparse_step", "mlp_only_layers", "router_jitter_noise", "router_aux_loss_coef"),
+    *(
+        "norm_topk_prob",
+        "decoder_sparse_step",
+        "mlp_only_layers",
+        "router_jitter_noise",
+        "router_aux_loss_coef",
+    ),
     *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
     "linear_conv_kernel_dim",
 )
 # When a config is read, each of these fills a list with an item for each layer.
-_PATTERNS = {"sliding_window_pattern": "layer_types", "no_rope_layer_interval": "no_rope_layers", "full_attention_interval": "layer_types"}
+_PATTERNS = {
+    "sliding_window_pattern": "layer_types",
+    "no_rope_layer_interval": "no_rope_layers",
+    "full_attention_interval": "layer_types",
+}
 _KEPT_ROPE_KEYS = ["rope_theta", "partial_rotary_factor"]
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 
@@ -155,7 +165,9 @@ def _merged_rope(current: dict[str, Any], given: Mapping[str, Any]) -> dict[str,
 def with_older_rope_keys(values: Mapping[str, Any]) -> dict[str, Any]:
     """Adds RoPE's older keys to a config.json, since transformers 4 silently ignores `rope_parameters`."""
     nested = {
-        key: with_older_rope_keys(value) for key, value in values.items() if isinstance(value, dict) and "model_type" in value
+        key: with_older_rope_keys(value)
+        for key, value in values.items()
+        if isinstance(value, dict) and "model_type" in value
     }
     return {**values, **nested, **_older_rope_keys(values.get("rope_parameters") or {}, values["model_type"])}
 
@@ -166,10 +178,16 @@ def _older_rope_keys(parameters: Mapping[str, Any], family: str) -> dict[str, An
         if family not in ("gemma3_text", "gemma3n_text", "olmo3"):
             return {}
         keys = _older_rope_keys(parameters["full_attention"], family)
-        return keys if family == "olmo3" else keys | {"rope_local_base_freq": parameters["sliding_attention"]["rope_theta"]}
+        return (
+            keys
+            if family == "olmo3"
+            else keys | {"rope_local_base_freq": parameters["sliding_attention"]["rope_theta"]}
+        )
     scaling = dict(parameters)
     keys = {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
     if family == "phi3" and scaling.get("rope_type") == "longrope":  # It takes exactly three keys.
         scaling["type"] = scaling.pop("rope_type")
         scaling.pop("original_max_position_embeddings", None)
-    return keys | ({"rope_scaling": None if scaling == {"rope_type": "default"} else scaling} if scaling else {})
+    return keys | (
+        {"rope_scaling": None if scaling == {"rope_type": "default"} else scaling} if scaling else {}
+    )

@@ -194,7 +194,9 @@ class EngineModel:
         """Reads a saved base model's weights, for `stored_parts`."""
         return stored_tensors(files.weights())
 
-    def stored_parts(self, stored: Mapping[str, torch.Tensor], name: str, *, or_tied: bool = True) -> list[torch.Tensor]:
+    def stored_parts(
+        self, stored: Mapping[str, torch.Tensor], name: str, *, or_tied: bool = True
+    ) -> list[torch.Tensor]:
         """Finds the tensors that hold a parameter's rows, in order. There are none if it is missing."""
         for names in self.engine.stored_layouts(name):
             if all(each in stored for each in names):

@@ -194,7 +194,11 @@ def check_kind(source: ModelSource, head: Head, labels: int | None) -> None:
         raise BurnishError(f"{source.name!r} is a sequence classifier, but a language model is needed.")
     if head != "scores":
         return
-    if source.module is None and not source.trust_remote_code and not _has_classifier(source.config.model_type):
+    if (
+        source.module is None
+        and not source.trust_remote_code
+        and not _has_classifier(source.config.model_type)
+    ):
         raise BurnishError(
             f"transformers has no sequence classifier for {source.config.model_type}: score with another family."
         )
@@ -216,7 +220,9 @@ def check_kind(source: ModelSource, head: Head, labels: int | None) -> None:
 
 
 def _has_classifier(family: str) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as NAMES
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as NAMES,
+    )
 
     return family in NAMES
 

@@ -128,7 +128,13 @@ class LoraSettings:
         settings |= copy.deepcopy(
             {name: value for name, value in vars(self).items() if name not in _OWN_FIELDS}
         )
-        for name in ("base_model_init_kwargs", "auto_mapping", "target_parameters", "rank_pattern", "alpha_pattern"):
+        for name in (
+            "base_model_init_kwargs",
+            "auto_mapping",
+            "target_parameters",
+            "rank_pattern",
+            "alpha_pattern",
+        ):
             if not settings[name]:
                 del settings[name]
         return settings

@@ -42,7 +42,9 @@ def _target_modules(lora: LoraSettings, model: torch.nn.Module, saved: list[str]
         named = projections
     else:
         named = [name for name in weighted_modules(model) if matches(lora.target_modules, name)]
-    targets = [name for name in named if name not in saved and _allows(lora, name) and not nested.is_kept(name)]
+    targets = [
+        name for name in named if name not in saved and _allows(lora, name) and not nested.is_kept(name)
+    ]
     if not targets:
         raise BurnishError(
             f"target_modules={lora.target_modules!r} matches no module of this model: choose from "
@@ -61,7 +63,12 @@ def _targets_by_peft(lora: LoraSettings, model: torch.nn.Module) -> tuple[LoraSe
             wrapped = modules.with_adapter(model, lora)
     except ValueError as error:
         raise BurnishError(f"PEFT cannot add the adapter: {error}") from error
-    targets: dict[str, Any] = {"target_modules": [], "target_parameters": [], "rank_pattern": {}, "alpha_pattern": {}}
+    targets: dict[str, Any] = {
+        "target_modules": [],
+        "target_parameters": [],
+        "rank_pattern": {},
+        "alpha_pattern": {},
+    }
     for name, layer in model.named_modules():
         if not hasattr(layer, "lora_A") or nested.is_kept(name):
             continue
@@ -72,7 +79,10 @@ def _targets_by_peft(lora: LoraSettings, model: torch.nn.Module) -> tuple[LoraSe
         targets["rank_pattern"][target] = layer.r["default"]
         targets["alpha_pattern"][target] = layer.lora_alpha["default"]
     others = [name for name in targets["target_modules"] if name not in projections]
-    _require_built(others + [name for name in targets["target_parameters"] if not _OF_EXPERTS.fullmatch(name)], projections)
+    _require_built(
+        others + [name for name in targets["target_parameters"] if not _OF_EXPERTS.fullmatch(name)],
+        projections,
+    )
     converted = LoraSettings.read(wrapped.peft_config["default"], has_weights=True)
     return dataclasses.replace(lora, **{name: getattr(converted, name) for name in _BY_PEFT}), targets
 

@@ -187,7 +187,9 @@ def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str
             parameter.data = from_dlpack(views[plain_name(name)])
             pointed.add(parameter)
     return {
-        plain_name(name): value for name, value in base_of(module).named_parameters() if value not in pointed and not is_kept(name)
+        plain_name(name): value
+        for name, value in base_of(module).named_parameters()
+        if value not in pointed and not is_kept(name)
     }
 
 

@@ -45,7 +45,11 @@ def require_text_adapter(adapter: Tensors | None) -> None:
 
 
 def share_kept_weights(
-    parameters: Mapping[str, torch.nn.Parameter], engine: _engine.Model, device: torch.device, *, is_empty: bool
+    parameters: Mapping[str, torch.nn.Parameter],
+    engine: _engine.Model,
+    device: torch.device,
+    *,
+    is_empty: bool,
 ) -> None:
     """Makes the engine save the module's own tensors, with any edits. An empty module first gets the engine's."""
     kept = engine.kept_weights

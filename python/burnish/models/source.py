@@ -300,9 +300,14 @@ def _with_kwargs(config: PreTrainedConfig, kwargs: Mapping[str, Any]) -> PreTrai
 
 
 def _are_config_values(changes: Mapping[str, Any], config: PreTrainedConfig) -> bool:
-    declared = {each.name for each in dataclasses.fields(config)} | {*ARCHITECTURE_KEYS, *config.attribute_map}
+    declared = {each.name for each in dataclasses.fields(config)} | {
+        *ARCHITECTURE_KEYS,
+        *config.attribute_map,
+    }
     return all(
-        _are_config_values(value, getattr(config, key)) if key in config.sub_configs and isinstance(value, Mapping) else key in declared
+        _are_config_values(value, getattr(config, key))
+        if key in config.sub_configs and isinstance(value, Mapping)
+        else key in declared
         for key, value in changes.items()
     )
 

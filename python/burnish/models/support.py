@@ -100,7 +100,11 @@ def _config_reasons(config: Any) -> Iterator[str]:
         del fields["text_config"], values["text_config"]
         yield from _config_reasons(config.text_config)
     for key, default in fields.items():
-        if key not in ARCHITECTURE_KEYS and not _ACCEPTED_FIELDS.fullmatch(key) and values.get(key, default) != default:
+        if (
+            key not in ARCHITECTURE_KEYS
+            and not _ACCEPTED_FIELDS.fullmatch(key)
+            and values.get(key, default) != default
+        ):
             yield f"its config sets {key}"
     yield from (f"its config sets {key}" for key in UNSUPPORTED_KEYS if values.get(key))
     attention = config._attn_implementation
@@ -119,7 +123,9 @@ def _code_reasons(config: Any, model: Any) -> Iterator[str]:
     yield from patches.global_hooks()
     families = {each.model_type.removesuffix("_text") for each in (config, config.get_text_config())}
     # Importing a family's code takes seconds, and code that no one has imported cannot have been patched.
-    if model is None and not any(f"transformers.models.{name}.modeling_{name}" in sys.modules for name in families):
+    if model is None and not any(
+        f"transformers.models.{name}.modeling_{name}" in sys.modules for name in families
+    ):
         return
     from burnish.models import comparison
 

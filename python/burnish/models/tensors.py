@@ -54,7 +54,9 @@ def sample_step(shape: Sequence[int]) -> int:
 def sample_of(parts: Sequence[torch.Tensor], step: int) -> torch.Tensor:
     """Returns every `step`th element of these tensors joined, and reads no others."""
     starts = itertools.accumulate((part.numel() for part in parts), initial=0)
-    return torch.cat([part.flatten()[-start % step :: step] for part, start in zip(parts, starts, strict=False)])
+    return torch.cat(
+        [part.flatten()[-start % step :: step] for part, start in zip(parts, starts, strict=False)]
+    )
 
 
 def stored_tensors(paths: list[str]) -> dict[str, torch.Tensor]:

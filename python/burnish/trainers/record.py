@@ -206,6 +206,8 @@ def _adapter(model: EngineModel) -> dict[str, Any] | None:
     trained = model.engine.shapes(only_trained=True)
     modules = {re.sub(r"\.lora_[AB]|\.(weight|bias)$", "", name) for name in trained}
     settings = {name: getattr(model.lora, name) for name in ("r", "lora_alpha", "use_rslora")}
-    settings |= {name: value for name in ("rank_pattern", "alpha_pattern") if (value := getattr(model.lora, name))}
+    settings |= {
+        name: value for name in ("rank_pattern", "alpha_pattern") if (value := getattr(model.lora, name))
+    }
     settings |= model.lora.other_settings()
     return settings | {"modules": sorted({module.rpartition(".")[2] for module in modules})}

@@ -100,7 +100,8 @@ class Model {
   std::vector<Rotation> rotations(const Tensor& positions, const Tensor& is_long = {}) const;
 
   /// Exact host copies of frozen weights that the compute dtype rounds, so that saving gives them back.
-  std::map<std::string, Tensor> unrounded_weights;
+  /// Each is in the parts that its file had.
+  std::map<std::string, std::vector<Tensor>> unrounded_weights;
 
   /// The tensors of the config's `kept_modules` in the checkpoint and in the adapter, by their stored names.
   std::map<std::string, Tensor> kept_weights;

@@ -27,25 +27,28 @@ bool is_other_head(const std::string& name, const ModelOptions& options) {
   return module == other || module == value_head_name || module == "v_head";
 }
 
+/// The tensors that hold equal shares of a parameter's rows. There are none if it is missing.
+using Parts = std::vector<Tensor>;
+
 /// Looks up parameters in a checkpoint, which holds only one of a tied pair.
 class StoredWeights {
  public:
   StoredWeights(const NamedTensors& tensors, ModelConfig config)
       : tensors_(tensors), config_(std::move(config)), embedding_{config_.embedding_module() + ".weight"} {}
 
-  Tensor find(const Parameter& parameter) const {
-    Tensor found = find_exactly(parameter);
-    if (found.defined() || !config_.tied) return found;
+  Parts find(const Parameter& parameter) const {
+    Parts found = find_exactly(parameter);
+    if (!found.empty() || !config_.tied) return found;
     if (parameter.name == embedding_.name) return find_exactly(head_);
-    return parameter.name == head_.name ? find_exactly(embedding_) : Tensor();
+    return parameter.name == head_.name ? find_exactly(embedding_) : Parts();
   }
 
   /// transformers too leaves the pair untied if the checkpoint has both and they differ.
   bool is_tied() const {
     if (!config_.tied) return false;
-    const Tensor embedding = find(embedding_);
-    const Tensor head = find(head_);
-    return !embedding.defined() || embedding.is_same(head) || embedding.equal(head);
+    const Parts embedding = find(embedding_);
+    const Parts head = find(head_);
+    return embedding.empty() || embedding[0].is_same(head[0]) || embedding[0].equal(head[0]);
   }
 
   /// A tensor that no parameter took means that the config describes another model than the checkpoint.
@@ -66,27 +69,19 @@ class StoredWeights {
   }
 
  private:
-  Tensor find_exactly(const Parameter& parameter) const {
+  Parts find_exactly(const Parameter& parameter) const {
+    Parts parts;
     for (const StoredNames& names : stored_layouts(config_, parameter)) {
       if (!tensors_.contains(names.front())) continue;
-      used_.insert(names.begin(), names.end());
-      return parameter.role == Role::experts && names.front().ends_with(".weight")
-                 ? stack(parameter, names)
-                 : tensors_.at(names.front());
+      for (const std::string& name : names) {
+        require(tensors_.contains(name),
+                "The model's weights have no {}, so they do not belong to its config.", name);
+        parts.push_back(tensors_.at(name).detach());
+        used_.insert(name);
+      }
+      break;
     }
-    return {};
-  }
-
-  Tensor stack(const Parameter& parameter, const StoredNames& names) const {
-    const std::array shape{parameter.rows / std::ssize(names), parameter.columns};
-    std::vector<Tensor> parts;
-    for (const std::string& name : names) {
-      require(tensors_.contains(name) && tensors_.at(name).sizes() == at::IntArrayRef(shape),
-              "The model's weights have no {} of the shape {}, so they do not belong to its config.", name,
-              shape);
-      parts.push_back(tensors_.at(name));
-    }
-    return at::cat(parts).view(parameter.shape());
+    return parts;
   }
 
   const NamedTensors& tensors_;
@@ -120,32 +115,38 @@ Tensor with_added_rows(const Tensor& table, int64_t rows) {
   return at::cat({table, mean.expand({rows - table.size(0), -1})});
 }
 
-void set_value(Model& model, const Parameter& parameter, const Tensor& stored) {
-  const Slice local = model.weights().slice(parameter);
-  local.fill(stored);
-  model.unrounded_weights.erase(parameter.name);
-  if (local.values.scalar_type() == at::kBFloat16 && stored.scalar_type() != at::kBFloat16) {
-    model.unrounded_weights[parameter.name] = stored.to(at::kCPU);
-  }
+void fill(const Model& model, const Parameter& parameter, const Parts& parts) {
+  for (int64_t index = 0; index < std::ssize(parts); ++index)
+    model.weights().slice(parameter.part(index, std::ssize(parts))).fill(parts[index]);
 }
 
-Tensor stored_value(const Parameter& parameter, const StoredWeights& checkpoint, int64_t stored_vocabulary) {
-  Tensor stored = checkpoint.find(parameter);
-  if (!stored.defined()) {
-    require(parameter.is_lora() || parameter.role == Role::score_head || parameter.role == Role::value_head,
-            "The model's weights have no {}, so they do not belong to its config.", parameter.name);
-    return stored;
+void set_value(Model& model, const Parameter& parameter, const Parts& parts) {
+  fill(model, parameter, parts);
+  model.unrounded_weights.erase(parameter.name);
+  if (model.weights().slice(parameter).values.scalar_type() != at::kBFloat16 ||
+      parts[0].scalar_type() == at::kBFloat16)
+    return;
+  for (const Tensor& part : parts) model.unrounded_weights[parameter.name].push_back(part.to(at::kCPU));
+}
+
+Parts stored_value(const Parameter& parameter, const StoredWeights& checkpoint, int64_t stored_vocabulary) {
+  Parts parts = checkpoint.find(parameter);
+  require(!parts.empty() || parameter.is_lora() || parameter.role == Role::score_head ||
+              parameter.role == Role::value_head,
+          "The model's weights have no {}, so they do not belong to its config.", parameter.name);
+  for (Tensor& stored : parts) {
+    require(stored.is_floating_point(),
+            "The model's {} is of type {}. Burnish does not implement quantisation.", parameter.name,
+            c10::toString(stored.scalar_type()));
+    std::vector<int64_t> shape = parameter.part(0, std::ssize(parts)).shape();
+    if (parameter.role == Role::embedding) shape[0] = stored_vocabulary;
+    require(stored.sizes() == at::IntArrayRef(shape),
+            "The model's {} has the shape {}, but its config asks for {}.", parameter.name,
+            stored.sizes().vec(), shape);
+    if (parameter.role == Role::embedding && parameter.rows > stored_vocabulary)
+      stored = with_added_rows(stored, parameter.rows);
   }
-  require(stored.is_floating_point(),
-          "The model's {} is of type {}. Burnish does not implement quantisation.", parameter.name,
-          c10::toString(stored.scalar_type()));
-  std::vector<int64_t> shape = parameter.shape();
-  if (parameter.role == Role::embedding) shape[0] = stored_vocabulary;
-  require(stored.sizes() == at::IntArrayRef(shape),
-          "The model's {} has the shape {}, but its config asks for {}.", parameter.name,
-          stored.sizes().vec(), shape);
-  const bool grows = parameter.role == Role::embedding && parameter.rows > stored_vocabulary;
-  return grows ? with_added_rows(stored, parameter.rows) : stored;
+  return parts;
 }
 
 std::string without_prefix(const std::string& name, std::string_view prefix) {
@@ -179,7 +180,7 @@ void load_adapter(Model& model, const NamedTensors& adapter) {
     require(stored.sizes() == at::IntArrayRef(shape),
             "The adapter is for another base model: its {} has the shape {}, where this one needs {}.", name,
             stored.sizes().vec(), shape);
-    set_value(model, *parameter, stored.detach());
+    set_value(model, *parameter, {stored.detach()});
     filled.insert(parameter->name);
   }
   for (const Parameter& parameter : model.weights().parameters()) {
@@ -201,12 +202,12 @@ Model load_model(ModelConfig config, const ModelOptions& options,
   const std::vector<Parameter>& parameters = model.weights().parameters();
   for (int64_t index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
-    const Tensor found = stored ? stored_value(parameter, *stored, stored_vocabulary) : Tensor();
-    require(found.defined() || !stored || parameter.role != Role::score_head || parameter.trainable ||
+    const Parts found = stored ? stored_value(parameter, *stored, stored_vocabulary) : Parts();
+    require(!found.empty() || !stored || parameter.role != Role::score_head || parameter.trainable ||
                 (adapter && adapter->contains(adapter_prefix + parameter.name)),
             "The model's weights have no {}, so its scores would be random.", parameter.name);
-    if (found.defined()) {
-      set_value(model, parameter, found.detach());
+    if (!found.empty()) {
+      set_value(model, parameter, found);
     } else if (const Slice local = model.weights().slice(parameter); local.values.numel() > 0) {
       local.fill(initial_value(model, parameter, local.shape, index));
     }
@@ -226,7 +227,7 @@ Model load_model(std::shared_ptr<Module> module, const ModuleSpec& spec, const M
   Model model(std::move(module), spec, options);
   for (const Parameter& parameter : model.weights().parameters()) {
     // A new value head stays at zero.
-    if (weights.contains(parameter.name)) set_value(model, parameter, weights.at(parameter.name).detach());
+    if (weights.contains(parameter.name)) set_value(model, parameter, {weights.at(parameter.name).detach()});
   }
   model.weights().refresh();
   return model;
@@ -237,13 +238,15 @@ void load_trained_weights(const Model& model, const NamedTensors& tensors) {
   const std::string prefix = model.module() ? module_prefix : (model.options().lora ? adapter_prefix : "");
   for (const Parameter& parameter : model.weights().parameters()) {
     if (!parameter.trainable || parameter.role == Role::value_head) continue;
-    const Slice local = model.weights().slice(parameter);
-    const auto prefixed = tensors.find(prefix + parameter.name);
-    const Tensor stored = prefix.empty() ? whole_model.find(parameter)
-                                         : (prefixed == tensors.end() ? Tensor() : prefixed->second);
-    require(stored.defined() && stored.sizes() == at::IntArrayRef(local.shape),
-            "it has no {} of the shape {}", parameter.name, local.shape);
-    local.fill(stored);
+    Parts parts = prefix.empty() ? whole_model.find(parameter) : Parts();
+    if (!prefix.empty() && tensors.contains(prefix + parameter.name))
+      parts = {tensors.at(prefix + parameter.name)};
+    const auto fits = [&](const Tensor& part) {
+      return part.sizes().vec() == parameter.part(0, std::ssize(parts)).shape();
+    };
+    require(!parts.empty() && std::ranges::all_of(parts, fits), "it has no {} of the shape {}",
+            parameter.name, parameter.shape());
+    fill(model, parameter, parts);
   }
   model.weights().refresh();
 }

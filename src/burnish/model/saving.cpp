@@ -23,9 +23,13 @@ Tensor exact_or(const Tensor& original, const Tensor& value) {
   return original.defined() && original.to(value.scalar_type()).equal(value.to(at::kCPU)) ? original : value;
 }
 
-Tensor unrounded(const Model& model, const Parameter& parameter) {
-  const auto original = model.unrounded_weights.find(parameter.name);
-  return original == model.unrounded_weights.end() ? Tensor() : original->second;
+/// What one of `count` parts of a parameter was rounded from, if it was.
+Tensor unrounded(const Model& model, const Parameter& parameter, int64_t index = 0, int64_t count = 1) {
+  const auto found = model.unrounded_weights.find(parameter.name);
+  if (found == model.unrounded_weights.end()) return {};
+  const std::vector<Tensor>& parts = found->second;
+  if (std::ssize(parts) == count) return parts[index];
+  return count == 1 ? at::cat(parts).view(parameter.shape()) : parts[0].flatten(0, 1).chunk(count)[index];
 }
 
 /// What an adapter adds to some of a parameter's rows, before its scale. PEFT's B interleaves the experts.
@@ -39,31 +43,28 @@ Tensor adapter_change(const Parameter& parameter, Range rows, const Tensor& up, 
   return rows.shifted(-own.first * outputs).of(change.flatten(0, 1));
 }
 
-/// One of the tensors that hold a parameter, which has these of its rows.
-SlicedTensor stored_part(const Model& model, const Parameter& parameter, Range rows, std::string name,
-                         at::ScalarType dtype, bool merges) {
+/// One of the tensors that hold a parameter.
+SlicedTensor stored_part(const Model& model, const Parameter& parameter, const StoredNames& names,
+                         int64_t index, at::ScalarType dtype, bool merges) {
   const Weights& weights = model.weights();
-  Parameter part = parameter;
-  Tensor original = unrounded(model, parameter);
-  if (rows.size() < parameter.rows) {
-    part.first_row += rows.first;
-    part.rows = rows.size();
-    part.module_shape.reset();
-    if (original.defined()) original = rows.of(original.flatten(0, 1));
-  }
+  const Parameter part = parameter.part(index, std::ssize(names));
+  const Range rows = Range{0, part.rows}.shifted(index * part.rows);
+  const auto original = [&model, &parameter, index, count = std::ssize(names)] {
+    return unrounded(model, parameter, index, count);
+  };
   SlicedTensor tensor{
-      std::move(name),
+      names[index],
       part.shape(),
       dtype,
       {weights.slice(part)},
-      [original](const std::vector<Tensor>& full_tensors) { return exact_or(original, full_tensors[0]); }};
+      [original](const std::vector<Tensor>& full_tensors) { return exact_or(original(), full_tensors[0]); }};
   if (!merges || parameter.adapter.module.empty()) return tensor;
   const Parameter& up = *weights.find(parameter.adapter.module + ".lora_B.weight");
   const Parameter& down = *weights.find(parameter.adapter.module + ".lora_A.weight");
   tensor.slices.insert(tensor.slices.end(), {weights.slice(up), weights.slice(down)});
   tensor.make = [&, rows, original](const std::vector<Tensor>& full_tensors) {
     const auto on_host = [](const Tensor& value) { return value.to(at::kCPU, at::kFloat); };
-    const Tensor base = on_host(exact_or(original, full_tensors[0]));
+    const Tensor base = on_host(exact_or(original(), full_tensors[0]));
     const Tensor change = adapter_change(parameter, rows, on_host(exact_value(model, up, full_tensors[1])),
                                          on_host(exact_value(model, down, full_tensors[2])));
     return base.add(change.view_as(base), parameter.adapter.scale);
@@ -102,10 +103,8 @@ std::vector<SlicedFile> model_files(const Model& model, at::ScalarType dtype, in
   for (const Parameter& parameter : model.weights().parameters()) {
     if (parameter.is_lora() || parameter.role == Role::value_head) continue;
     const StoredNames names = stored_layouts(model.config(), parameter).front();
-    Range rows{0, parameter.rows / std::ssize(names)};
-    for (const std::string& name : names)
-      tensors.push_back(
-          stored_part(model, parameter, std::exchange(rows, rows.shifted(rows.size())), name, dtype, merges));
+    for (int64_t index = 0; index < std::ssize(names); ++index)
+      tensors.push_back(stored_part(model, parameter, names, index, dtype, merges));
   }
   add_kept(tensors, model.kept_weights, dtype);
   std::vector<SlicedFile> files = split_into_files("model", std::move(tensors), shard_bytes, writers);

@@ -17,6 +17,14 @@ std::vector<int64_t> Parameter::shape() const {
   return transposed ? std::vector{columns, rows} : std::vector{rows, columns};
 }
 
+Parameter Parameter::part(int64_t index, int64_t count) const {
+  Parameter share = *this;
+  share.rows /= count;
+  share.first_row += index * share.rows;
+  if (count > 1) share.module_shape.reset();
+  return share;
+}
+
 Tensor Weights::Stack::view(const Tensor& buffer) const {
   if (columns == 0) return buffer.as_strided({rows}, {1}, offset);
   return buffer.as_strided({rows, columns}, {columns, 1}, offset);

@@ -49,6 +49,9 @@ struct Parameter {
 
   /// The shape in transformers.
   std::vector<int64_t> shape() const;
+
+  /// One of `count` equal shares of its rows, which is the parameter itself if there is only one.
+  Parameter part(int64_t index, int64_t count) const;
 };
 
 /// Whether this rank stores a block. A pipeline's last rank has a copy of the embedding that its head is tied

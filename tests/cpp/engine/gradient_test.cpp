@@ -33,8 +33,14 @@ double measured_slope(const Model& model, std::span<const Sequence> sequences, c
 }
 
 void expect_finite_differences(const Model& model) {
-  const std::vector<Sequence> all = grouped_sequences();
+  std::vector<Sequence> all = grouped_sequences();
   const auto sequences = std::span(all).subspan(3, 3);
+  // The loss jumps where a router changes its pick, so the picks are fixed.
+  for (Sequence& sequence : sequences) {
+    if (!model.has_expert_picks()) break;
+    const Tensor tokens = to_tensor(sequence.tokens).view({-1, 1, 1}) + at::arange(2);
+    sequence.expert_picks = tokens.remainder(7).expand({-1, tiny_layers, -1}).to(at::kShort).contiguous();
+  }
   run_training_pass(model, sequences);
   const NamedTensors gradients = take_gradients(model);
   ASSERT_FALSE(gradients.empty());
@@ -51,6 +57,12 @@ void expect_finite_differences(const Model& model) {
   }
 }
 
+size_t bytes_of(const std::vector<Tensor>& tensors) {
+  size_t bytes = 0;
+  for (const Tensor& tensor : tensors) bytes += tensor.defined() ? tensor.nbytes() : 0;
+  return bytes;
+}
+
 class ModelGradients : public EachFamily {
  protected:
   const std::vector<Sequence> sequences = grouped_sequences();
@@ -65,7 +77,10 @@ TEST_P(ModelGradients, OfAllWeightsMatchFiniteDifferences) {
 TEST_P(ModelGradients, OfAnAdapterMatchFiniteDifferencesUnderDropout) {
   const Model model = tiny_model(GetParam(), {.lora = tiny_adapter(0.3)});
   expect_finite_differences(model);
-  const Model undropped = tiny_model(GetParam(), {.lora = tiny_adapter()});
+  LoraOptions without_dropout = tiny_adapter(0.3);
+  without_dropout.lora_dropout = 0;
+  const Model undropped = tiny_model(GetParam(), {.lora = without_dropout});
+  if (model.has_expert_picks()) expect_finite_differences(tiny_model(GetParam(), {.lora = tiny_adapter()}));
   EXPECT_GT(ops::relative_error(run_training_pass(model, sequences).log_probs,
                                 run_training_pass(undropped, sequences).log_probs),
             1e-3);
@@ -108,8 +123,40 @@ TEST_P(ModelGradients, NeedRecordsOfTheSizeThatBlocksReport) {
     EXPECT_EQ(bytes, batch.tokens.numel() * layer.sizes().record_bytes);
     EXPECT_EQ(record->input().nbytes(), batch.tokens.numel() * layer.sizes().input_bytes);
     const ops::LayerCache cache = layer.make_cache(model.weights(), /*pages=*/1);
-    EXPECT_EQ(cache.keys.nbytes() + cache.values.nbytes(), ops::page_tokens * layer.sizes().cache_bytes);
+    const RecurrentCache states = layer.make_states(model.weights(), /*slots=*/1);
+    EXPECT_EQ(bytes_of({cache.keys, cache.values}), ops::page_tokens * layer.sizes().cache_bytes);
+    EXPECT_EQ(bytes_of({states.conv_inputs, states.states}), layer.sizes().state_bytes);
   }
+}
+
+TEST(RouterReplay, TrainsOnTheExpertsThatWereSampledWithAfterTheRouterHasChanged) {
+  const Model model = tiny_model("qwen3_moe");
+  Profiler profiler(model.device());
+  const GenerationOptions options = tiny_generation();
+  std::vector<Sequence> replayed;
+  for (const Episode& episode : generate({.model = model,
+                                .options = options,
+                                .limits = large_limits,
+                                .profiler = profiler,
+                                .records_routing = true},
+                                         tiny_prompts(), /*key=*/7)) {
+    replayed.emplace_back(episode.sequence()).expert_picks = episode.picks_tensor(model);
+    ASSERT_EQ(replayed.back().expert_picks.size(0), std::ssize(episode.tokens));
+  }
+  EXPECT_TRUE(all_agree(pass_results(model, replayed), pass_results(model, sample(model).sequences)));
+
+  // The first layer's router now prefers the experts that it avoided, so only replay reaches the old ones.
+  const std::vector<Sequence> one{prompt_and_completion({replayed[0].tokens[0]}, {replayed[0].tokens[1]})};
+  std::vector<Sequence> one_replayed = one;
+  one_replayed[0].expert_picks = replayed[0].expert_picks;
+  model.weights().value(*model.weights().find("model.layers.0.mlp.gate.weight")).neg_();
+  const auto trained_experts = [&](const std::vector<Sequence>& sequences) {
+    const Tensor gradient = pass_results(model, sequences).at("model.layers.0.mlp.experts.down_proj");
+    return to_vector<int64_t>(gradient.flatten(1).any(1).nonzero());
+  };
+  const std::vector<int64_t> sampled = to_vector<int64_t>(std::get<0>(replayed[0].expert_picks[0][0].sort()));
+  EXPECT_EQ(trained_experts(one_replayed), sampled);
+  EXPECT_NE(trained_experts(one), sampled);
 }
 
 TEST(MixedLayers, GenerateAndTrainEachByItsOwnSpec) {

@@ -168,6 +168,12 @@ TEST(Scheduler, RefusesACacheTooSmallForOneSequence) {
 class Generation : public EachFamily {};
 INSTANTIATE_TEST_SUITE_P(Families, Generation, all_families(), family_name);
 
+/// Room for this many pages in each group. Recurrent states take about as much again.
+int64_t bytes_for(const Model& model, int64_t pages) {
+  const int64_t bytes = pages * ops::page_tokens * model.cache_bytes();
+  return model.state_bytes() > 0 ? bytes + std::max(bytes, 3 * model.state_bytes()) : bytes;
+}
+
 TEST_P(Generation, ScoresItsTokensAsTheForwardPassDoes) {
   for (const bool fused : {false, true}) {
     const Model model = tiny_model(GetParam(), {.use_fused_kernels = fused});
@@ -186,22 +192,21 @@ TEST_P(Generation, GivesTheSameSamplesUnderAnyLimits) {
   GenerationOptions options = tiny_generation();
   options.repetition_penalty = 1.3;
   const Samples expected = sample(model, large_limits, nullptr, options);
-  const int64_t page_bytes = model.cache_bytes() * ops::page_tokens;
   // Six pages hold only the longest prompt with one completion. A burst pads the rows to a power of two.
   for (const MemoryLimits& limits :
        {MemoryLimits{.micro_batch_tokens = 99,
        .live_sequences = 64,
        .steps_per_sync = 8,
-       .cache_bytes = 99 * page_bytes},
+       .cache_bytes = bytes_for(model, 99)},
         MemoryLimits{.micro_batch_tokens = 99,
         .live_sequences = 64,
         .steps_per_sync = 8,
-        .cache_bytes = 12 * page_bytes},
+        .cache_bytes = bytes_for(model, 12)},
         MemoryLimits{.micro_batch_tokens = 1,
         .live_sequences = 5,
         .steps_per_sync = 3,
-        .cache_bytes = 99 * page_bytes},
-        MemoryLimits{.micro_batch_tokens = 1, .live_sequences = 64, .cache_bytes = 6 * page_bytes}}) {
+        .cache_bytes = bytes_for(model, 99)},
+        MemoryLimits{.micro_batch_tokens = 1, .live_sequences = 64, .cache_bytes = bytes_for(model, 6)}}) {
     const Samples actual = sample(model, limits, nullptr, options);
     EXPECT_EQ(actual.completions, expected.completions);
     EXPECT_LE(ops::relative_error(actual.log_probs, expected.log_probs), 1e-5);
@@ -220,7 +225,7 @@ TEST_P(Generation, GivesTheSameSamplesWhenSequencesArePreempted) {
     const std::vector<Episode> expected =
         generate({model, options, large_limits, profiler}, tiny_prompts(), key);
     MemoryLimits limits = large_limits;
-    limits.cache_bytes = pages * ops::page_tokens * model.cache_bytes();
+    limits.cache_bytes = bytes_for(model, pages);
     limits.steps_per_sync = 1 + pages % 4;
     const std::vector<Episode> actual = generate({model, options, limits, profiler}, tiny_prompts(), key);
     for (size_t index = 0; index < expected.size(); ++index) {
@@ -344,7 +349,7 @@ TEST_P(Generation, ScoresTheSampledTokensOfEveryTurnAsTheForwardPassDoes) {
   // The other sequences in the batch, and the order in which turns finish, change no token.
   limits.live_sequences = 3;
   limits.steps_per_sync = 4;
-  limits.cache_bytes = 9 * ops::page_tokens * model.cache_bytes();
+  limits.cache_bytes = bytes_for(model, 9);
   const std::vector<Episode> again = run_turns({model, options, limits, profiler}, inserted);
   for (size_t index = 0; index < episodes.size(); ++index)
     EXPECT_EQ(again[index].tokens, episodes[index].tokens);

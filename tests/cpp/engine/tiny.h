@@ -18,24 +18,37 @@ inline constexpr int64_t tiny_layers = 4;
 
 /// The windows of Mistral, Gemma and OLMo are shorter than the tests' sequences, and GPT-2's head is tied.
 inline ModelConfig tiny_config(const std::string& family) {
-  return parse_config(
-      {{"model_type", family},
-       {"vocab_size", tiny_vocabulary},
-       {"initializer_range", 0.15},
-       {"hidden_size", 32},
-       {"intermediate_size", 40},
-       {"num_hidden_layers", tiny_layers},
-       {"num_attention_heads", 4},
-       {"num_key_value_heads", 2},
-       {"head_dim", 8},
-       {"sliding_window", family == "mistral" || family == "gemma3_text" || family == "olmo3" ? 11 : 0},
-       {"tie_word_embeddings", family == "gpt2"},
-       {"sliding_window_pattern", 4},
-       {"query_pre_attn_scalar", 12},
-       {"n_embd", 32},
-       {"n_layer", tiny_layers},
-       {"n_head", 4},
-       {"n_positions", 64}});
+  Json json{{"model_type", family},
+            {"vocab_size", tiny_vocabulary},
+            {"initializer_range", 0.15},
+            {"hidden_size", 32},
+            {"intermediate_size", 40},
+            {"num_hidden_layers", tiny_layers},
+            {"num_attention_heads", 4},
+            {"num_key_value_heads", 2},
+            {"head_dim", 8},
+            {"sliding_window", family == "mistral" || family == "gemma3_text" || family == "olmo3" ? 11 : 0},
+            {"tie_word_embeddings", family == "gpt2"},
+            {"sliding_window_pattern", 4},
+            {"query_pre_attn_scalar", 12},
+            {"n_embd", 32},
+            {"n_layer", tiny_layers},
+            {"n_head", 4},
+            {"n_positions", 64},
+            {"num_experts", 9},
+            {"num_experts_per_tok", 2},
+            {"moe_intermediate_size", 12},
+            {"shared_expert_intermediate_size", 20},
+            {"linear_num_key_heads", 1},
+            {"linear_num_value_heads", 2},
+            {"linear_key_head_dim", 6},
+            {"linear_value_head_dim", 5}};
+  if (family.starts_with("qwen3_5")) {
+    json["layer_types"] = {"linear_attention", "full_attention", "linear_attention", "linear_attention"};
+    json["rms_norm_eps"] =
+        1e-2;  // Random heads give some outputs near zero, whose norm would magnify rounding.
+  }
+  return parse_config(json);
 }
 
 /// On the test device, in float32 unless told otherwise. No weight is left at 0 or 1, where it could hide a
@@ -48,22 +61,28 @@ inline Model tiny_model(const std::string& family, ModelOptions options = {}) {
   for (const Parameter& parameter : model.weights().parameters()) {
     const Tensor value = model.weights().value(parameter);
     value.add_(random.floats(value.sizes()), 0.05);
+    if (parameter.name.ends_with("dt_bias")) value.sub_(1);  // The states must last.
   }
   model.weights().refresh();
   return model;
 }
 
 inline LoraOptions tiny_adapter(double dropout = 0) {
-  return {.r = 3,
-          .lora_dropout = dropout,
-          .target_modules = {"q_proj", "v_proj", "up_proj", "down_proj", "c_proj"}};
+  return {
+      .r = 3,
+      .lora_dropout = dropout,
+      .target_modules = {"q_proj", "v_proj", "up_proj", "down_proj", "c_proj", "in_proj_qkv", "in_proj_z"},
+      .target_parameters = dropout > 0
+                               ? std::vector<std::string>()
+                               : std::vector<std::string>{"gate_up_proj", "down_proj", "gate.weight"}};
 }
 
 /// A test that runs on a model of each family.
 class EachFamily : public testing::TestWithParam<std::string> {};
 
 inline auto all_families() {
-  return testing::Values("llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma3_text", "olmo3");
+  return testing::Values("llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma3_text", "olmo3", "qwen3_moe",
+                         "qwen3_5_text", "qwen3_5_moe_text");
 }
 
 inline std::string family_name(const testing::TestParamInfo<std::string>& info) {
@@ -126,7 +145,7 @@ inline TokenOutputs run_training_pass(const Model& model, std::span<const Sequen
                                       MemoryLimits limits = large_limits, Tape* tape = nullptr,
                                       bool per_token = true) {
   Profiler profiler(model.device());
-  const Loss loss{.compute = mixed_loss, .per_token = per_token};
+  const Loss loss{.compute = mixed_loss, .per_token = per_token, .replays_routing = true};
   return ModelRunner(limits, profiler).run(model, sequences, loss, Mode::train, tape).outputs;
 }
 

@@ -44,7 +44,9 @@ def write_model(
         plain += [(vars(config), "tie_word_embeddings", False) for config in configs_of(base)]
     with overriding(plain), warnings.catch_warnings(action="ignore"):
         base.save_pretrained(folder, state_dict=state)
-    config = _with_dtype(with_older_rope_keys(read_json(folder / "config.json")), str(dtype).removeprefix("torch."))
+    config = _with_dtype(
+        with_older_rope_keys(read_json(folder / "config.json")), str(dtype).removeprefix("torch.")
+    )
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 

@@ -19,6 +19,7 @@ class Size:
     max_length: int | None = None
     micro_batch: int = 1  # rows in each micro-batch of a peer; the engine plans its own
     lora_rank: int = 0  # on all linear layers; 0 trains every weight
+    is_4bit: bool = False  # whether an adapter's base is NF4 with double quantisation
     stops_early: bool = False  # whether completions may end before `new_tokens`
     median_new_tokens: int = 0  # if so, for random weights: their median length
     questions: tuple[str, ...] = ()  # if given, the prompts, whatever their lengths

@@ -128,6 +128,13 @@ class Run:
             # A frozen base needs no float32 copy.
             if job.is_peer and job.bf16:
                 options = options | {"model_init_kwargs": {"dtype": "bfloat16"}}
+        if job.size.is_4bit:
+            arguments["quantization_config"] = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+                load_in_4bit=True,
+                bnb_4bit_quant_type="nf4",
+                bnb_4bit_use_double_quant=True,
+                bnb_4bit_compute_dtype=models.compute_dtype(job),
+            )
         self._job, self._clock = job, StepClock(job.device)
         self._start_bytes = meters.reset_peak(job.device)
         self.trainer = trainer_class(

@@ -127,6 +127,14 @@ def sft_lora(scale: Scale, on_gpu: bool, model: str | None = None) -> list[Job]:
     return [job for job in jobs if job.runner == "training.sft"]
 
 
+def in_4_bits(workload: Callable[[Scale, bool], list[Job]], scale: Scale, on_gpu: bool) -> list[Job]:
+    return [
+        replace(job, size=replace(job.size, is_4bit=True), needs=job.needs + ("bitsandbytes",) * job.is_peer)
+        for job in workload(scale, on_gpu)
+        if not job.options.get("model_impl")
+    ]
+
+
 def larger_lora(workload: Callable[[Scale, bool, str], list[Job]], scale: Scale, on_gpu: bool) -> list[Job]:
     return workload(scale, on_gpu, scale.larger_lora_model) if scale.larger_lora_model else []
 
@@ -243,11 +251,13 @@ WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "grpo-lora": grpo_lora,
     "grpo-lora-7b": partial(larger_lora, grpo_lora),
     "grpo-natural": lambda scale, on_gpu: grpo_sides(scale.natural, on_gpu),
+    "grpo-qlora": partial(in_4_bits, grpo_lora),
     **{f"grpo-{name}": partial(grpo_of, model) for name, model in FAMILIES.items()},
     "sft": sft,
     **{f"sft-{name}": partial(sft_of, model) for name, model in FAMILIES.items()},
     "sft-lora": sft_lora,
     "sft-lora-7b": partial(larger_lora, sft_lora),
+    "sft-qlora": partial(in_4_bits, sft_lora),
     "sft-1.5b": larger_sft,
     "dpo": dpo,
     "head": head,

@@ -140,8 +140,8 @@ MeshModel load_module(const py::object& runner, const std::string& description, 
                   .max_positions = json.at("max_positions")};
   if (!json.at("pad_token").is_null()) spec.pad_token = json.at("pad_token").get<int64_t>();
   for (const Json& weight : json.at("weights"))
-    spec.weights.push_back(
-        {weight.at("name"), weight.at("shape"), weight.at("trainable"), weight.at("decays")});
+    spec.weights.push_back({weight.at("name"), weight.at("shape"), weight.at("trainable"),
+                            weight.at("decays"), weight.at("is_table")});
 
   const Mesh mesh = given.value_or(Mesh());
   return {load_model(std::move(module), spec, model_options(options, mesh), weights), mesh};

@@ -9,9 +9,9 @@
 #include "burnish/model/pretrained.h"
 #include "burnish/model/saving.h"
 #include "burnish/model/stored_names.h"
+#include "burnish/model/stored_quantization.h"
 #include "burnish/parallel/checkpoint.h"
 #include "burnish/train/inference.h"
-#include "burnish/train/optimizer.h"
 
 #include "bindings.h"
 #include "options.h"
@@ -40,11 +40,13 @@ MeshModel make_model(const std::string& config, const std::string& options, cons
 }
 
 /// Refuses a model with these numbers of parameters, before any weight is read.
-void require_fits(int64_t frozen, int64_t trained, const std::string& options,
+void require_fits(int64_t frozen, int64_t trained, int64_t quantizable, const std::string& options,
                   const std::optional<Mesh>& mesh) {
   const ModelOptions typed = model_options(options, mesh.value_or(Mesh()));
-  const int64_t stages = typed.partition.stages.ranks;
-  empty_weights(typed).require_memory(frozen / stages, trained / stages, AdamW::state_bytes_per_parameter);
+  const int64_t ranks = typed.partition.stages.ranks * typed.partition.shards;
+  const Weights weights = empty_weights(typed);
+  const Footprint footprint({trained / ranks, frozen / ranks, quantizable / ranks}, weights.dtype(), typed);
+  (typed.quantization ? footprint.quantized() : footprint).require_fits(weights.storage_device());
 }
 
 NamedTensors views_of(const MeshModel& model, bool gradients) {
@@ -53,6 +55,7 @@ NamedTensors views_of(const MeshModel& model, bool gradients) {
   NamedTensors views;
   const Weights& weights = model.weights();
   for (const Parameter& parameter : weights.parameters()) {
+    if (parameter.is_quantized()) continue;
     const Tensor view = gradients ? weights.gradient(parameter) : weights.value(parameter);
     if (view.defined()) views[parameter.name] = view;
   }
@@ -62,15 +65,49 @@ NamedTensors views_of(const MeshModel& model, bool gradients) {
 std::map<std::string, std::vector<int64_t>> shapes_of(const MeshModel& model, bool only_trained) {
   std::map<std::string, std::vector<int64_t>> shapes;
   for (const Parameter& parameter : model.weights().parameters()) {
-    if (parameter.trainable || !only_trained) shapes[parameter.name] = parameter.shape();
+    if (parameter.trainable || (!only_trained && !parameter.is_quantized()))
+      shapes[parameter.name] = parameter.shape();
   }
   return shapes;
 }
 
-Slice slice_named(const Model& model, const std::string& name) {
+const Parameter& parameter_named(const Model& model, const std::string& name) {
   const Parameter* parameter = model.weights().find(name);
   require(parameter != nullptr, "The model has no {}.", name);
-  return model.weights().slice(*parameter);
+  return *parameter;
+}
+
+Slice slice_named(const Model& model, const std::string& name) {
+  return model.weights().slice(parameter_named(model, name));
+}
+
+/// A quantised weight. It keeps the bytes alive, but not the rest of its model.
+struct QuantizedWeight {
+  Parameter parameter;
+  StoredNames names;  ///< One for each part.
+  Tensor bytes;
+
+  NamedTensors stored() const {
+    NamedTensors tensors;
+    const ops::QuantizedMatrix matrix{parameter.quantized, bytes};
+    for (int64_t index = 0; index < matrix.parts(); ++index)
+      tensors.merge(as_stored(matrix.share(index, matrix.parts()), names.at(index)));
+    return tensors;
+  }
+};
+
+/// All ranks of a sharded or pipelined model must call this with `gathers`.
+std::map<std::string, QuantizedWeight> quantized_weights(const MeshModel& model, bool gathers) {
+  std::map<std::string, QuantizedWeight> all;
+  for (const Parameter& parameter : model.weights().parameters()) {
+    if (!parameter.is_quantized()) continue;
+    const std::vector<StoredNames> layouts = stored_layouts(model.config(), parameter);
+    const auto by_part =
+        std::ranges::find(layouts, static_cast<size_t>(parameter.matrices()), &StoredNames::size);
+    all[parameter.name] = {parameter, *by_part,
+                           gathers ? model.mesh.gather(model.weights().slice(parameter)) : Tensor()};
+  }
+  return all;
 }
 
 /// On the first rank, a weight as it would be saved. The other ranks of a sharded model get nothing.
@@ -109,12 +146,16 @@ std::vector<Tokens> generate_tokens(const MeshModel& model, const std::vector<To
 ModelOptions model_options(const std::string& json, const Mesh& mesh) {
   auto typed = parse_options<ModelOptions>(json);
   typed.partition = mesh.partition();
-  typed.optimizer_bytes_per_parameter = AdamW::state_bytes_per_parameter;
   return typed;
 }
 
 void bind_model(py::module_& module) {
-  module.def("require_fits", &require_fits, "frozen"_a, "trained"_a, "options"_a, "mesh"_a = py::none());
+  module.def("require_fits", &require_fits, "frozen"_a, "trained"_a, "quantizable"_a, "options"_a,
+             "mesh"_a = py::none());
+  py::class_<QuantizedWeight>(module, "QuantizedWeight")
+      .def_property_readonly("shape", [](const QuantizedWeight& weight) { return weight.parameter.shape(); })
+      .def("decode", [](const QuantizedWeight& weight) { return decoded(weight.parameter, weight.bytes); })
+      .def("stored", &QuantizedWeight::stored);
   using Self = const MeshModel&;
   py::class_<MeshModel> model_class(module, "Model");
   bind_general(module, model_class);
@@ -123,6 +164,7 @@ void bind_model(py::module_& module) {
            "mesh"_a = py::none())
       .def_property_readonly("device", [](Self model) { return model.device().str(); })
       .def_property_readonly("bf16", [](Self model) { return model.weights().dtype() == at::kBFloat16; })
+      .def_property_readonly("fp16", [](Self model) { return model.weights().dtype() == at::kHalf; })
       .def_property_readonly("vocab_size", [](Self model) { return model.config().vocabulary; })
       .def_property_readonly("tied", [](Self model) { return model.config().tied; })
       .def_property_readonly("is_distributed",
@@ -139,6 +181,7 @@ void bind_model(py::module_& module) {
             return stored_layouts(model.config(), parameter ? *parameter : Parameter{name});
           },
           "name"_a)
+      .def("quantized_weights", &quantized_weights, "gathers"_a = true, WithoutGil())
       .def("shapes", &shapes_of, "only_trained"_a = false)
       .def(
           "gather",

@@ -105,6 +105,13 @@ class Mesh:
     def choose_schedule(self, config: str, options: str) -> str:
         """The fastest that fits, for a model's config, and its options with the memory plan's."""
 
+class QuantizedWeight:
+    @property
+    def shape(self) -> list[int]: ...
+    def decode(self) -> torch.Tensor: ...
+    def stored(self) -> dict[str, torch.Tensor]:
+        """Views of it, as a checkpoint would have them."""
+
 class Model:
     """A decoder's weights on a device.
 
@@ -138,6 +145,8 @@ class Model:
     @property
     def vocab_size(self) -> int: ...
     @property
+    def fp16(self) -> bool: ...
+    @property
     def tied(self) -> bool: ...
     @property
     def device_bytes(self) -> int:
@@ -149,6 +158,9 @@ class Model:
 
     kept_weights: dict[str, torch.Tensor]
     def stored_layouts(self, name: str) -> list[list[str]]: ...
+    def quantized_weights(self, gathers: bool = True) -> dict[str, QuantizedWeight]:
+        """Without `gathers` they have only their shapes. `shapes` and `parameters` leave them out."""
+
     def shapes(self, only_trained: bool = False) -> dict[str, list[int]]: ...
     def gather(self, name: str) -> torch.Tensor:
         """A parameter: a copy on the host if the model is distributed, else a view."""
@@ -289,7 +301,7 @@ def keyed_uniform(keys: torch.Tensor, count: int) -> torch.Tensor:
 def computes_in_bfloat16(options: str) -> bool:
     """Whether a `Model` with these options would."""
 
-def require_fits(frozen: int, trained: int, options: str, mesh: Mesh | None = None) -> None:
+def require_fits(frozen: int, trained: int, quantizable: int, options: str, mesh: Mesh | None = None) -> None:
     """Raises if a `Model` with these numbers of parameters could not be loaded."""
 
 class Dataset(Protocol):

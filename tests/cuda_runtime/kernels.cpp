@@ -14,7 +14,7 @@
 namespace stand_in {
 namespace {
 
-constexpr int least_burnish_capability = 80;
+constexpr int least_burnish_capability = 75;
 
 /// Makes the work of one launch from the kernel's only argument.
 using Emulator = Work (*)(const void* arguments, dim3 grid);

@@ -79,7 +79,7 @@ def write_model(folder: Path, shape: Shape, *, float32: bool = False, classifier
         key: value
         for key, value in vars(shape).items()
         if shape.num_experts or not re.search("expert|moe", key)
-    } | {"max_position_embeddings": 32768}
+    } | {"max_position_embeddings": 131072}
     config |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     if classifier:
         config |= {"architectures": ["ForSequenceClassification"], "num_labels": 1}

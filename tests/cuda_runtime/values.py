@@ -148,6 +148,8 @@ def _cpu_version(func: Any, name: str, args: Any, kwargs: Any, result: Any) -> C
         options["dtype"] = result.dtype
     if name == "_fused_rms_norm_backward":  # The CPU has no such operator.
         return _writing(result, lambda: decomposition_table[func](*inputs, **options))
+    if name == "_softmax" and inputs[2]:  # Only CUDA's widens float16 by itself.
+        return _writing(result, lambda: func(inputs[0].float(), inputs[1], False))
     if name == "log_sigmoid_backward":
         # Only the CPU's version reads the buffer, so CUDA's forward pass leaves it empty.
         return _writing(result, lambda: func(inputs[0], inputs[1], (-inputs[1].abs()).exp()))

@@ -55,7 +55,7 @@ class Case:
 
     kind: str
     model: str
-    lora: bool = False
+    lora: bool | str = False  # Or "dora".
     accumulation: int = 1
     options: tuple = ()
     others: tuple = ()
@@ -84,7 +84,9 @@ def trainer(case, folder, layout, **arguments):
         options |= {"log_completions": True, "num_completions_to_print": 0}
         given["reward_funcs"] = [traces.varied, *filter(None, [given.pop("reward_model", None)])]
     if case.lora:
-        given["peft_config"] = peft.LoraConfig(r=3, lora_dropout=0.1, target_modules="all-linear")
+        given["peft_config"] = peft.LoraConfig(
+            r=3, lora_dropout=0.1, target_modules="all-linear", use_dora=case.lora == "dora"
+        )
     options = traces.settings(case.kind, options | dict(case.options) | layout)
     return runs.trainer(case.kind, case.model, folder, options, **given | arguments)
 

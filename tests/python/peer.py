@@ -39,7 +39,7 @@ def compare(
     # TRL loads its reference by the model's path, and this model has none.
     loader = f"trl.trainer.{kind.lower()}_trainer.create_model_from_path"
     with mock.patch(loader, return_value=traces.policy(family)):
-        expected = _theirs(kind, found, folder / "theirs", settings, **given())
+        expected = theirs(kind, found, folder / "theirs", settings, **given())
     pooled = POOLED if options.get("gradient_accumulation_steps", 1) > 1 else ()
     traces.assert_same(found, expected, {*unlike, *UNREPORTED, *pooled})
     return found
@@ -66,7 +66,7 @@ def _model_arguments(kind, family, adapter, prepare):
     return {"model": model}
 
 
-def _theirs(kind, found, folder, options, rewards=(traces.varied,), **arguments):
+def theirs(kind, found, folder, options, rewards=(traces.varied,), **arguments):
     trace = traces.Trace()
     for name in arguments.keys() & {"train_dataset", "eval_dataset"}:
         arguments[name] = datasets.Dataset.from_list(arguments[name])

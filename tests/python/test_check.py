@@ -124,7 +124,7 @@ def test_the_check_says_which_path_a_gpu_takes(cuda, tmp_path):
     (result,), _ = cuda.run(run_checks_on_gpu, "environment", tmp_path, "kernels")
     assert result.facts == {"path": "the CUDA kernels"}
     with pytest.raises(Failed, match="no CUDA kernels for this GPU"):
-        cuda.run(run_checks_on_gpu, "environment", tmp_path, "kernels", gpu=Gpu(capability=75))
+        cuda.run(run_checks_on_gpu, "environment", tmp_path, "kernels", gpu=Gpu(capability=70))
 
 
 def kernel_names(folder):

@@ -48,7 +48,8 @@ def test_a_run_stays_within_its_plan_or_is_refused_at_the_start(cuda, share_of, 
             )
             if isinstance(report, str):
                 assert "does not fit" in report
-                assert ("use_peft" in report) != workload.endswith("lora")
+                assert "least change that would fit" in report or "fsdp" in report
+                assert "use_peft" not in report or not workload.endswith("lora")
                 bytes_per_parameter = 2 if workload.endswith("lora") else 20 if workload == "dpo" else 18
                 assert SHAPES[model].parameters * bytes_per_parameter > 0.75 * gib * GIB
             else:

@@ -16,7 +16,7 @@ from burnish.cli import main
 from burnish.ranks.collectives import init_distributed
 
 # The engine treats a GPU that is too old for its kernels like a build that has no kernels.
-WITHOUT_KERNELS = Gpu(capability=75, has_values=False)
+WITHOUT_KERNELS = Gpu(capability=70, has_values=False)
 PTX, MACHINE_CODE = 1, 2
 
 
@@ -33,9 +33,9 @@ def images(library):
 
 @pytest.mark.usefixtures("cuda")
 @pytest.mark.parametrize("name", ["libburnish.so", "libburnish_sparse.so"])
-def test_the_kernels_are_machine_code_from_ampere_to_blackwell(name):
+def test_the_kernels_are_machine_code_from_turing_to_blackwell(name):
     (library,) = installed.installed(name)
-    assert set(images(library)) == {(PTX, 90), *((MACHINE_CODE, one) for one in (80, 90, 100, 120))}
+    assert set(images(library)) == {(PTX, 90), *((MACHINE_CODE, one) for one in (75, 80, 90, 100, 120))}
 
 
 def train(kind, model, folder, options, arguments=None):

@@ -210,3 +210,25 @@ def test_greedy_decoding_with_an_adapter_equals_peft(model_folder):
     expected = tiny.greedy(module, TOKENS[:9], 12)
     options = json.dumps({"temperature": 0, "num_generations": 2, "max_completion_length": 12})
     assert load(module).engine.generate([TOKENS[:9]], options) == [expected] * 2
+
+
+@pytest.mark.parametrize("family, module", [("qwen3_moe", "mlp"), ("qwen3_5_text", "linear_attn")])
+def test_an_adapter_that_saves_a_whole_mixer_or_feed_forward_loads_again(
+    family, module, model_folder, tmp_path
+):
+    lora = {"target_modules": ["q_proj"], "modules_to_save": [module]}
+    run = runs.trained("SFT", model_folder(family), tmp_path, NATIVE, peft_config=lora)
+    run.save_model()
+    assert load(str(tmp_path)).engine.logits(TOKENS).equal(run.engine_model.logits(TOKENS))
+
+
+@pytest.mark.parametrize(
+    "lora, message",
+    [
+        ({"target_modules": ["q_proj"], "target_parameters": ["experts.gate_up"]}, "matches no parameter"),
+        ({"target_modules": "all-linear", "lora_dropout": 0.05}, "include experts.*lora_dropout to 0"),
+    ],
+)
+def test_a_mistake_in_an_adapter_for_experts_is_explained(lora, message, model_folder, tmp_path):
+    with pytest.raises(BurnishError, match=message):
+        runs.trainer("SFT", model_folder("qwen3_moe"), tmp_path, peft_config=lora)

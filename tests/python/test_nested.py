@@ -76,6 +76,26 @@ def test_multi_token_prediction_weights_and_edits_of_the_vision_tower_are_saved(
     assert tensors["mtp.fc.weight"].equal(extra["mtp.fc.weight"])
     assert tensors["model.visual.pos_embed.weight"].eq(2).all()
 
+    merged = runs.trained("SFT", folder, tmp_path / "merged", peft_config=runs.LORA)
+    merged.model = merged.model.merge_and_unload()
+    loaded = AutoModelForImageTextToText.from_pretrained(folder)
+    for other in (
+        merged,
+        runs.trained("SFT", loaded, tmp_path / "loaded"),
+        runs.trained("SFT", folder, tmp_path / "general", {"model_impl": "transformers"}),
+    ):
+        other.save_model()
+        assert load_file(f"{other.args.output_dir}/model.safetensors")["mtp.fc.weight"].equal(
+            extra["mtp.fc.weight"]
+        )
+
+
+def test_a_reward_model_from_a_vision_checkpoint_scores_rollouts(tmp_path):
+    folder = saved("gemma3", tmp_path)
+    runs.trained("Reward", folder, tmp_path / "reward").save_model()
+    run = runs.trained("GRPO", folder, tmp_path / "run", reward_funcs=str(tmp_path / "reward"))
+    assert run.state.log_history[0]["reward_std"] > 0
+
 
 @families
 def test_an_adapter_has_the_nested_names(family, tmp_path):

@@ -21,6 +21,7 @@ from burnish.configs import (
     SFTConfig,
     TrainingConfig,
     get_peft_config,
+    get_quantization_config,
 )
 from burnish.configs.ctr import CTRConfig
 from burnish.configs.launch import CommandArguments
@@ -55,13 +56,15 @@ def train(config: TrainingConfig, model: ModelConfig, script: ScriptArguments, *
 
     from burnish.trainers.base import train_and_save
 
-    train_rows, eval_rows = load_splits(script, evaluates=config.do_eval or config.eval_on_start)
+    evaluates = config.do_eval or config.eval_on_start
+    train_rows, eval_rows = (None, None) if config.device_memory else load_splits(script, evaluates)
     trainer = getattr(burnish, type(config).__name__.replace("Config", "Trainer"))(
         model=name,
         args=config,
         train_dataset=train_rows,
         eval_dataset=eval_rows,
         peft_config=get_peft_config(model),
+        quantization_config=get_quantization_config(model),
         **inputs,
     )
     if config.dry_run:
@@ -84,7 +87,7 @@ def train_online(
     config: OnlineConfig, model: ModelConfig, script: ScriptArguments, rewards: RewardArguments
 ) -> None:
     reward_model = rewards.reward_model_name_or_path or getattr(config, "reward_model_path", None)
-    if not reward_model and not rewards.reward_funcs:
+    if not reward_model and not rewards.reward_funcs and not config.device_memory:
         raise BurnishError("Give a reward, as --reward_funcs or --reward_model_name_or_path.")
     functions = [burnish.rewards.resolve(spec) for spec in rewards.reward_funcs or ()]
     train(config, model, script, reward_funcs=[reward_model, *functions] if reward_model else functions)

@@ -30,16 +30,15 @@ def _vllm_length() -> int | None:
 
 @dataclass(kw_only=True)
 class TrainerCompatibility(Options):
-    optim_args: str | None = refused(None, "have an optimizer other than AdamW")
-    optim_target_modules: list[str] | str | None = refused(None, "have an optimizer other than AdamW")
+    optim_args: str | None = refused(None, "take further arguments for its optimizers")
+    optim_target_modules: list[str] | str | None = refused(None, "have GaLore or APOLLO")
     label_smoothing_factor: float = refused(0.0, "smooth the labels of the language loss")
     ignore_data_skip: bool = refused(False, "go back to the first row when it resumes")
     save_safetensors: bool = refused(True, "save weights in a format other than safetensors")
     deepspeed: dict[str, Any] | str | None = refused(None, _OTHER_PARALLELISM)
     parallelism_config: Any = refused(None, _OTHER_PARALLELISM)
 
-    # These control how transformers computes. The engine has its own kernels and memory plan, and no float16.
-    fp16: bool = inert(False)
+    # These control how transformers computes. The engine has its own kernels and memory plan.
     fp16_full_eval: bool = inert(False)
     bf16_full_eval: bool = inert(False)
     torch_compile: bool = inert(False)
@@ -49,7 +48,6 @@ class TrainerCompatibility(Options):
     liger_kernel_config: dict[str, Any] | str | None = inert(None)
     activation_checkpointing_kwargs: dict[str, Any] | str | None = inert(None)
     gradient_checkpointing_kwargs: dict[str, Any] | str | None = inert(None)
-    activation_offloading: bool = inert(False)
     use_cache: bool = inert(False)
     auto_find_batch_size: bool = inert(False)
     torch_empty_cache_steps: int | None = inert(None)

@@ -4,7 +4,7 @@
 
 import re
 from dataclasses import asdict, dataclass, is_dataclass
-from typing import Any
+from typing import Any, Literal
 
 from burnish.configs.base import Options, OptionsError
 from burnish.configs.declare import inert, option, refused
@@ -36,14 +36,14 @@ class ModelConfig(Options):
     use_rslora: bool = option(False, "Scale by the square root of the rank instead.")
 
     lora_target_parameters: list[str] | None = option(
-        None, "Parameters that get an adapter, such as stacks of experts. It needs the general path."
+        None, "Parameters that get an adapter, such as stacks of experts."
     )
-    use_dora: bool = option(False, "Train DoRA. It needs the general path.")
-    load_in_8bit: bool = refused(False, "quantize")
-    load_in_4bit: bool = refused(False, "quantize")
+    use_dora: bool = option(False, "Train DoRA.")
+    load_in_4bit: bool = option(False, "Quantise the frozen weights to 4 bits as they load, for QLoRA.")
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] = option("nf4", "The 4-bit format.")
+    use_bnb_nested_quant: bool = option(False, "Quantise the scales too, which saves 0.4 bits a weight.")
+    load_in_8bit: bool = refused(False, "have LLM.int8(): use load_in_4bit")
     attn_implementation: str | None = inert(None)
-    bnb_4bit_quant_type: str = inert("nf4")
-    use_bnb_nested_quant: bool = inert(False)
     bnb_4bit_quant_storage: str | None = inert(None)
 
     def _normalize(self) -> None:
@@ -194,9 +194,20 @@ def get_peft_config(model_args: ModelConfig) -> dict[str, Any] | None:
     }
 
 
-def get_quantization_config(model_args: ModelConfig) -> None:
-    """Returns None, since Burnish does not quantize. It raises if `model_args` ask for quantization."""
-    ModelConfig(load_in_4bit=model_args.load_in_4bit, load_in_8bit=model_args.load_in_8bit)
+def get_quantization_config(model_args: ModelConfig) -> Any:
+    """Returns a trainer's `quantization_config`, which is a `BitsAndBytesConfig`, or None without `load_in_4bit`."""
+    ModelConfig(load_in_8bit=model_args.load_in_8bit)
+    if not model_args.load_in_4bit:
+        return None
+    from transformers import BitsAndBytesConfig
+
+    return BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+        load_in_4bit=True,
+        bnb_4bit_compute_dtype=None if model_args.dtype == "auto" else model_args.dtype,
+        bnb_4bit_quant_type=model_args.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=model_args.use_bnb_nested_quant,
+        bnb_4bit_quant_storage=model_args.bnb_4bit_quant_storage,
+    )
 
 
 def get_kbit_device_map() -> None:

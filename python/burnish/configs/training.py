@@ -27,10 +27,16 @@ _FILLED_IN_BY_TRL = (
 )
 # TRL's configs give themselves these attributes in addition to their fields.
 _DERIVED_BY_TRL = ("distributed_state", "deepspeed_plugin", "fsdp_plugin_args", "mixed_precision")
-_PLAIN_ADAMW = (
-    *("adamw_torch", "adamw_torch_fused", "adamw_torch_xla", "adamw_torch_npu_fused"),
-    *("adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"),
-)
+_SIZES = ("memory_budget", "device_memory")
+# The engine's optimizers, each with transformers' other names for it. Paging changes no arithmetic.
+OPTIMIZERS = {
+    "adamw_torch_fused": (
+        *("adamw_torch", "adamw_torch_xla", "adamw_torch_npu_fused"),
+        *("adamw_hf", "adamw_apex_fused", "paged_adamw_32bit"),
+    ),
+    "adamw_8bit": ("adamw_bnb_8bit", "paged_adamw_8bit"),
+    "muon": (),
+}
 
 
 @dataclass
@@ -78,7 +84,11 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     )
     warmup_steps: float = engine(0, "Steps of warm-up; below 1, a fraction of all steps.", group="schedule")
     warmup_ratio: float | None = option(None, "Warm-up as a fraction of all steps, where warmup_steps is 0.")
-    optim: str = option("adamw_torch_fused", "The optimizer, by any of transformers' names for plain AdamW.")
+    optim: str = engine(
+        "adamw_torch_fused",
+        "The optimizer: any of transformers' names for plain AdamW, adamw_8bit (also with bnb or paged), or muon.",
+        group="optimizer",
+    )
     adam_beta1: float = engine(0.9, "Decay of AdamW's mean gradient.", group="optimizer")
     adam_beta2: float = engine(0.999, "Decay of AdamW's mean squared gradient.", group="optimizer")
     adam_epsilon: float = engine(1e-8, "Added to the denominator of AdamW's update.", group="optimizer")
@@ -93,6 +103,11 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     bf16: bool | None = option(
         None, "Compute in bfloat16 over float32 weights. Unset: where the hardware has it."
     )
+    fp16: bool = option(False, "On a GPU, compute in float16 over float32 weights, with loss scaling.")
+    bf16_stochastic_round: bool = option(
+        False,
+        "Train the bfloat16 weights with stochastic rounding, and keep no float32 copy. It implies bf16.",
+    )
     tf32: bool | None = engine(None, "Let a GPU multiply float32 matrices in TensorFloat-32.")
     full_determinism: bool = engine(
         False, "On a GPU, use torch's deterministic algorithms during the run, so that it repeats exactly."
@@ -106,6 +121,11 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
         also=["gradient_checkpointing"],
         group="memory",
     )
+    activation_offloading: bool = engine(
+        False,
+        "Recompute every layer, and keep their inputs on the host. Otherwise that is done where memory demands it.",
+        group="memory",
+    )
     micro_batch_tokens: int | None = engine(
         None,
         "The maximum number of tokens in one pass through the model. Unset: as memory allows.",
@@ -113,6 +133,11 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     )
     memory_budget: int | str | None = engine(
         None, "Memory to plan for, in bytes or as 12GiB. Unset: what is free.", group="memory"
+    )
+    device_memory: int | str | None = engine(
+        None,
+        "With dry_run, plan for a GPU with this much memory, such as 24GiB, from the model's config alone.",
+        group="memory",
     )
     model_init_kwargs: dict[str, Any] | None = option(
         None, "Arguments for loading a model by name, such as revision.", secret=True
@@ -215,6 +240,11 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     def saves_best(self) -> bool:
         return self.load_best_model_at_end or self.save_strategy == "best"
 
+    @property
+    def optimizer_name(self) -> str | None:
+        """The engine's name for `optim`, or None if it has no such optimizer."""
+        return next((name for name, others in OPTIMIZERS.items() if self.optim in (name, *others)), None)
+
     def engine_options(self) -> dict[str, Any]:
         """Returns the options that the engine reads, as JSON values."""
         self._check()
@@ -231,8 +261,10 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
             options["train_sampling_strategy"] = "group_by_length"
         if self.sharding().activation_checkpointing:
             options["activation_checkpointing"] = True
-        if self.memory_budget is not None:
-            options["memory_budget"] = parse_bytes(self.memory_budget)
+        options["optim"] = self.optimizer_name
+        for name in _SIZES:
+            if options[name] is not None:
+                options[name] = parse_bytes(options[name])
         return options
 
     @classmethod
@@ -291,16 +323,27 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
             problems += self._apply(environment_options(os.environ), "`accelerate launch`")
         except OptionsError as error:
             problems += error.problems
-        if self.optim not in _PLAIN_ADAMW:
-            problems.append(f"optim is {self.optim!r}, but Burnish has only plain AdamW. Use adamw_torch.")
+        if self.optimizer_name is None:
+            problems.append(
+                f"optim is {self.optim!r}, but Burnish has only adamw_torch, adamw_8bit and muon."
+            )
+        if (self.router_aux_loss_coef or 0) < 0:
+            problems.append(f"router_aux_loss_coef must be at least 0, but is {self.router_aux_loss_coef}.")
+        if self.bf16 and self.fp16:
+            problems.append("bf16 and fp16 are both set. Choose one.")
+        if self.bf16_stochastic_round and (self.bf16 is False or self.fp16 or self.optim == "muon"):
+            problems.append("bf16_stochastic_round needs bf16 and AdamW.")
+        if self.device_memory is not None and not self.dry_run:
+            problems.append("device_memory is only for dry_run. To limit a run's memory, set memory_budget.")
         if self.save_strategy not in ("no", "steps", "epoch", "best"):
             problems.append(f"save_strategy must be no, steps, epoch or best, but is {self.save_strategy!r}.")
         if not 0 <= (self.warmup_ratio or 0) <= 1:
             problems.append(f"warmup_ratio must be between 0 and 1, but is {self.warmup_ratio}.")
-        try:
-            parse_bytes(self.memory_budget or 0)
-        except ValueError as error:
-            problems.append(f"memory_budget {error}.")
+        for name in _SIZES:
+            try:
+                parse_bytes(getattr(self, name) or 0)
+            except ValueError as error:
+                problems.append(f"{name} {error}.")
         return list(dict.fromkeys(problems))
 
     def _apply(self, implied: dict[str, Any], source: str) -> list[str]:

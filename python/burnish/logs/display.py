@@ -63,8 +63,7 @@ class Display:
         self._started, self._first_step = time.monotonic(), step
 
     def memory(self, device: str, plan: Mapping[str, int]) -> None:
-        parts = [f"{label} {plan[key] / 2**20:,.0f}" for key, label in MEMORY_PURPOSES.items() if plan[key]]
-        self._output.print_line(f"Memory on {device}, in MiB: {', '.join(parts)}")
+        self._output.print_line(_memory_line(device, plan))
 
     def step(self, step: int, max_steps: int, metrics: Mapping[str, float]) -> None:
         speed = [f"{metrics['tokens_per_second']:,.0f} tokens/s"] if "tokens_per_second" in metrics else []
@@ -255,3 +254,16 @@ class MetricWarnings:
         for name in [name for name in self._pending if metrics.get(name, 0) >= 1]:
             self._pending.remove(name)
             notice(f"in step {step}, {_WARNINGS[name]}.")
+
+
+def print_plan(device: str, plan: Mapping[str, int]) -> None:
+    print(_memory_line(device, plan))
+    print(
+        f"A micro-batch has up to {plan['micro_batch_tokens']:,} tokens. A row of more than "
+        f"{plan['offload_above_tokens']:,} keeps its layers' inputs on the host."
+    )
+
+
+def _memory_line(device: str, plan: Mapping[str, int]) -> str:
+    parts = [f"{label} {plan[key] / 2**20:,.0f}" for key, label in MEMORY_PURPOSES.items() if plan[key]]
+    return f"Memory on {device}, in MiB: {', '.join(parts)}"

@@ -13,9 +13,10 @@ import torch
 
 from burnish.errors import BurnishError
 from burnish.logs.files import explain_write_errors
-from burnish.models import nested
+from burnish.models import modules, nested
 from burnish.models.engine_model import EngineModel
 from burnish.models.files import ModelFiles
+from burnish.models.quantized_parameters import has_codes_of, is_of_bitsandbytes
 from burnish.models.saving import SHARD_BYTES, Dtype, write_configs
 from burnish.models.tensors import fingerprint, sample_of, sample_step
 from burnish.ranks.collectives import Ranks, single_process
@@ -61,7 +62,7 @@ def ensure_base_saved(model: EngineModel, folder: Path) -> None:
         _save_base(model, Path(found), ranks)
     if found != name:
         files = ModelFiles(found)
-        lora = dataclasses.replace(lora, revision=None, base_model_init_kwargs=None)
+        lora = dataclasses.replace(lora, revision=None, base_model_init_kwargs=None, base_quantization=None)
     digest = ranks.run_on_main(_OPERATION, lambda: fingerprint(files.weights()))
     record = {"base_model_name_or_path": found, "base_model_fingerprint": digest}
     model.lora = dataclasses.replace(lora, base_model_name_or_path=found, auto_mapping=record)
@@ -105,6 +106,12 @@ def _has_same_weights(
         parts = model.stored_parts(stored, name)
         if not parts or not _is_rounding_of(ours, sample_of(parts, step)):
             return False
+    quantized = modules.quantized_parameters(model.source.module) if model.source.module is not None else {}
+    for name, (owner, parameter) in quantized.items():
+        if is_of_bitsandbytes(parameter) and not nested.is_kept(name):
+            parts = model.stored_parts(stored, name)
+            if not parts or not has_codes_of(parameter, owner.state_dict()["weight"], parts[0]):
+                return False
     kept = nested.by_any_name(stored)
     return all(
         name in kept
@@ -112,6 +119,7 @@ def _has_same_weights(
             *(sample_of([each], sample_step(ours.shape)).cpu() for each in (ours, kept[name]))
         )
         for name, ours in nested.by_any_name(model.engine.kept_weights).items()
+        if not (model.source.quantization and ours.dim() > 1)  # The engine has decoded some of these.
     )
 
 

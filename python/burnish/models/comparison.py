@@ -10,6 +10,7 @@ from transformers import activations
 from burnish.models import nested, patches
 from burnish.models.config import architecture
 from burnish.models.modules import base_of, named_parameters, unwrapped
+from burnish.models.quantized_parameters import is_quantized
 
 # These attributes may differ. Sizes are compared through the parameters' shapes, the engine applies
 # `padding_idx` and LoRA's dropout, and a model's own dropout is off. The rest do not affect the result.
@@ -20,6 +21,7 @@ _IGNORED_ATTRIBUTES = frozenset(
         *("gradient_checkpointing", "layer_idx", "max_seq_len_cached", "original_max_seq_len", "loss_type"),
         *("reorder_and_upcast_attn", "all_tied_weights_keys", "peft_config", "kwargs", "kernel_config"),
         *("cast_input_dtype_enabled", "ephemeral_gpu_offload"),
+        *("compute_dtype", "compute_type_is_set", "quant_state"),
         *("router_aux_loss_coef", "mrope_section", "rope_deltas"),
     }
 )
@@ -101,6 +103,10 @@ def _module_differences(module: Any, counterpart: Any, base: type) -> Iterator[s
     names += [key for key in _ADAPTER_SWITCHES if isinstance(getattr(kind, key, None), property)]
     for key in names:
         value, wanted = getattr(module, key, None), getattr(counterpart, key)
+        if key == "lora_variant":  # Such as DoRA. These objects have no state.
+            value, wanted = (
+                [type(each) for each in (variants or {}).values()] for variants in (value, wanted)
+            )
         if key not in _IGNORED_ATTRIBUTES and not (isinstance(value, _PLAIN) and value == wanted):
             yield _mismatch(f"has {key}", value, wanted)
     yield from _buffer_differences(module, counterpart)
@@ -154,6 +160,8 @@ def _parameter_differences(model: Any, expected: Any) -> Iterator[str]:
             others[id(parameter)] = name
             continue
         first = first_names.setdefault(id(parameter), name)
+        if is_quantized(parameter):
+            continue  # The engine checks its shape.
         if parameter.shape != counterpart.shape:
             yield _mismatch(f"{name} has shape", list(parameter.shape), list(counterpart.shape))
         elif type(parameter) is not torch.nn.Parameter:

@@ -6,11 +6,12 @@ import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from burnish import _engine
+from burnish.configs import TrainingConfig
 from burnish.data.images import ImageStore
 from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.mesh import Mesh
@@ -29,9 +30,21 @@ from burnish.models.loading import (
     with_value_head,
 )
 from burnish.models.lora_targets import resolve_adapter
+from burnish.models.quantized_parameters import DecodedOnUse, is_of_bitsandbytes, share_codes
 from burnish.models.source import ModelSource
 from burnish.models.support import why_unsupported
 from burnish.models.tensors import Tensors, stored_tensors, with_vocabulary
+
+_ENGINE_OPTIONS = (
+    *(
+        "bf16",
+        "bf16_stochastic_round",
+        "optimizer_bytes_per_parameter",
+        "use_fused_kernels",
+        "seed",
+        "trainable",
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,10 @@ class LoadOptions:
 
     use_cpu: bool = False
     bf16: bool | None = None
+    fp16: bool = False  # This applies only on a GPU, and only where `engine_options` is told that it can.
+    bf16_stochastic_round: bool = False
+    optimizer_bytes_per_parameter: float = 8
+    is_meta: bool = False  # The model has no weights, and stands for one on a GPU.
     use_fused_kernels: bool = True
     seed: int = 0
     trainable: bool = True
@@ -59,9 +76,27 @@ class LoadOptions:
     def has_images(self) -> bool:
         return self.images is not None and self.images.is_used
 
-    def engine_options(self) -> dict[str, Any]:
-        options = {name: getattr(self, name) for name in ("bf16", "use_fused_kernels", "seed", "trainable")}
-        return options | {"device": "cpu" if self.use_cpu else _engine.best_device()}
+    @classmethod
+    def for_training(cls, args: TrainingConfig, **others: Any) -> Self:
+        return cls(
+            use_cpu=args.use_cpu,
+            bf16=args.bf16_stochastic_round or args.bf16,
+            fp16=args.fp16,
+            bf16_stochastic_round=args.bf16_stochastic_round,
+            optimizer_bytes_per_parameter={"adamw_8bit": 2.04, "muon": 4}.get(args.optimizer_name or "", 8),
+            is_meta=args.device_memory is not None,
+            use_fused_kernels=args.use_fused_kernels,
+            seed=args.seed,
+            **others,
+        )
+
+    def engine_options(self, *, may_use_fp16: bool = False) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in _ENGINE_OPTIONS}
+        device = "meta" if self.is_meta else "cpu" if self.use_cpu else _engine.best_device()
+        fp16 = self.fp16 and may_use_fp16 and device.startswith(("cuda", "meta"))
+        if self.is_meta and self.bf16 is None:
+            options["bf16"] = not fp16
+        return options | {"device": device, "fp16": fp16}
 
 
 class EngineModel:
@@ -108,8 +143,9 @@ class EngineModel:
             raise UnsupportedModelError(f"The native path runs only its language model, but it {cause}.")
         adapter = source.adapter()
         require_native_layout(adapter)
-        weights = source.weights()
-        check_head_weights(source, self.head, weights, adapter)
+        weights: Tensors = {} if load_options.is_meta else source.weights()
+        if not load_options.is_meta:
+            check_head_weights(source, self.head, weights, adapter)
         if source.module is not None and not self.is_classifier:
             self.config.tie_word_embeddings = modules.has_tied_head(source.module)
         require_saved_modules(source, adapter, scores=self.is_classifier)
@@ -125,6 +161,11 @@ class EngineModel:
     @property
     def is_classifier(self) -> bool:
         return self.head == "scores"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The compute dtype."""
+        return torch.bfloat16 if self.engine.bf16 else torch.float16 if self.engine.fp16 else torch.float32
 
     @property
     def module(self) -> Any:
@@ -156,7 +197,7 @@ class EngineModel:
 
     def share_weights(self) -> None:
         """Points a model that the user loaded at the engine's weights, so that training updates it."""
-        if self.source.module is not None:
+        if self.source.module is not None and not self.load_options.is_meta:
             _ = self.module
 
     def sampling(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -185,9 +226,17 @@ class EngineModel:
 
     def base_names(self) -> list[str]:
         """The engine's names of the parameters that are no part of an adapter or a value head."""
-        in_adapter = ("lora_A", "lora_B", "value_head", *((self.lora and self.lora.modules_to_save) or ()))
+        in_adapter = (
+            "lora_A",
+            "lora_B",
+            "lora_magnitude_vector",
+            "value_head",
+            *((self.lora and self.lora.modules_to_save) or ()),
+        )
         return [
-            name for name in self.engine.shapes() if not any(f".{part}." in f".{name}" for part in in_adapter)
+            name
+            for name in self.engine.shapes()
+            if not any(f".{part}." in f".{name}." for part in in_adapter)
         ]
 
     def read_weights(self, files: ModelFiles) -> Mapping[str, torch.Tensor]:
@@ -275,7 +324,16 @@ class EngineModel:
     def _load(self, weights: Tensors, adapter: Tensors | None, vocab_size: int) -> _engine.Model:
         module = self.source.module
         stored_config = config_json(self.config, padding_idx=self.source.padding_idx)
-        options = self.load_options.engine_options()
+        # Gemma's activations overflow float16.
+        options = self.load_options.engine_options(
+            may_use_fp16=not self.config.model_type.startswith("gemma")
+        )
+        if (quantization := self.source.quantization) and (
+            not quantization.is_stored or self.load_options.is_meta
+        ):
+            options["quantization"] = quantization.engine_options(
+                self._module_names() if quantization.skip_modules else []
+            )
         coefficient = self.load_options.router_aux_loss_coef
         options.update(head=self.head, vocab_size=vocab_size, router_aux_loss_coef=coefficient)
         if self.is_classifier:
@@ -293,11 +351,18 @@ class EngineModel:
         mesh = self.load_options.mesh
         if mesh and module is not None and isinstance(weights, dict) and self.load_options.loads_on_all_ranks:
             mesh.ranks.broadcast_from_main(weights | (adapter if isinstance(adapter, dict) else {}))
+        if module is not None and isinstance(weights, dict):
+            weights = self.source.kept_weights() | weights
         if self.head == "language_and_value":
             weights = with_value_head(self.source, weights)
         return _engine.Model(
             stored_config, json.dumps(options), weights, adapter, mesh.engine if mesh else None
         )
+
+    def _module_names(self) -> list[str]:
+        with torch.device("meta"):
+            module = modules.empty_module(copy.deepcopy(self.config), classifier=self.is_classifier)
+        return [name for name, _ in module.named_modules()]
 
     def _added_modules(self) -> list[str]:
         """The `modules_to_save` that were added to the adapter that the model came with."""
@@ -318,13 +383,27 @@ class EngineModel:
         is_empty = is_new and self.source.module is None
         if is_empty:
             self._load_original_modules(originals)
-        device = next(iter(views.values())).device
+        first = next(iter(views.values()))
+        device = first.device
+        # Placeholders are expanded from one number.
+        self._bind_quantized(module, first, gathers=0 not in first.stride())
         nested.share_kept_weights(modules.by_engine_name(module), self.engine, device, is_empty=is_empty)
         if len({view.dtype for view in views.values()}) > 1:
-            modules.run_in_bfloat16(module, device)
+            modules.run_under_autocast(module, device, self.dtype)
         self._module = module.to(device)
         self._fingerprint = self._take_fingerprint()
         self._snapshot = ModuleSnapshot(self._module, with_edits=self.engine.is_distributed)
+
+    def _bind_quantized(self, module: Any, like: torch.Tensor, *, gathers: bool) -> None:
+        weights = self.engine.quantized_weights(gathers)
+        owners = modules.parameter_owners(module) if weights else {}
+        for name, weight in weights.items():
+            attribute = name.rpartition(".")[2]
+            if not is_of_bitsandbytes(parameter := getattr(owners[name], attribute)):
+                DecodedOnUse.place(owners[name], attribute, weight, like)
+            elif not self.engine.is_distributed:
+                stored = weight.stored()
+                share_codes(parameter, stored, min(stored, key=len))
 
     def _make_module(self) -> Any:
         source = self.source

@@ -70,7 +70,20 @@ def choose_adapter(
         revision=files.options.get("revision") or (lora.revision if source.module else None),
         base_model_init_kwargs=init_kwargs or None,
         auto_mapping=None,
+        base_quantization=_quantization_at_load(source),
     )
+
+
+def _quantization_at_load(source: ModelSource) -> dict[str, Any] | None:
+    """What gives the adapter's base from its files. It has no effect on files that are quantised already."""
+    quantization = source.quantization
+    if (
+        quantization is None
+        or quantization.quant_type == "fp8"
+        or (quantization.is_stored and source.module is None)
+    ):
+        return None
+    return quantization.to_dict()
 
 
 def _require_same_base(source: ModelSource, lora: LoraSettings) -> None:
@@ -155,9 +168,15 @@ def require_saved_modules(source: ModelSource, adapter: Tensors | None, *, score
     if source.lora is None or source.module is not None or not source.lora.modules_to_save:
         return
     with torch.device("meta"):
-        wanted = source.lora.saved_modules(empty_module(source.config, classifier=scores))
+        model = empty_module(source.config, classifier=scores)
+    saved = source.lora.saved_modules(model)
+    wanted = [
+        name
+        for name, _ in model.named_parameters(remove_duplicate=False)
+        if name.rpartition(".")[0] in saved and not name.endswith(".bias")
+    ]
     stored = shapes_of(adapter or {})
-    if missing := [f"{name}.weight" for name in wanted if disk_name(f"{name}.weight") not in stored]:
+    if missing := [name for name in wanted if disk_name(name) not in stored]:
         raise BurnishError(
             f"The adapter {source.name!r} has no {', '.join(missing)}, which its modules_to_save lists: "
             "save the adapter again."

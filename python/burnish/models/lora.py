@@ -23,7 +23,8 @@ _IGNORED = frozenset(
 # These initialisations leave the base unchanged, so they do not matter for an adapter that is already
 # trained.
 _INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
-_OWN_FIELDS = {"given", "unsupported"}
+_OWN_FIELDS = {"given", "unsupported", "base_quantization"}
+_QUANTIZATION_KEY = "base_model_quantization_config"
 # The usual default would leave out a hybrid's linear attention, which is most of its layers.
 _DEFAULT_TARGETS = {"gpt2": ["c_attn"], "phi3": ["qkv_proj"], "qwen3_5": ["q_proj", "v_proj", "in_proj_qkv"]}
 _PREFIX = "base_model.model."
@@ -40,6 +41,8 @@ class LoraSettings:
     lora_alpha: float = 8
     lora_dropout: float = 0.0
     use_rslora: bool = False
+    use_dora: bool = False
+    init_lora_weights: bool | str = True
     target_modules: str | list[str] | None = None
     target_parameters: list[str] | None = None
     rank_pattern: dict[str, int] | None = None
@@ -56,6 +59,8 @@ class LoraSettings:
     auto_mapping: dict[str, Any] | None = None
     # This field is not PEFT's. It holds the base's hub subfolder and the config overrides used in training.
     base_model_init_kwargs: dict[str, Any] | None = None
+    # This says how the base was quantised as it loaded. Files have it in auto_mapping.
+    base_quantization: dict[str, Any] | None = None
     given: Any = dataclasses.field(default=None, compare=False)  # This is PEFT's config, or its dictionary.
     unsupported: str | None = None  # This is why the native path cannot run it.
 
@@ -64,17 +69,21 @@ class LoraSettings:
         """Reads a PEFT config or its dictionary."""
         settings = _settings_of(config)
         kind = settings.get("peft_type") or "LORA"
-        starts = _INITS_THAT_KEEP_THE_BASE if has_weights else (True,)
+        starts = _INITS_THAT_KEEP_THE_BASE if has_weights else (True, "gaussian")
         neutral = {"bias": ("none",), "init_lora_weights": starts}
         built = {field.name for field in dataclasses.fields(cls)} - _OWN_FIELDS
         others = [
             f"{name}={value!r}"
             for name, value in settings.items()
-            if name not in built | _IGNORED and (value not in neutral[name] if name in neutral else value)
+            if (value not in neutral[name] if name in neutral else value and name not in built | _IGNORED)
         ]
         others = others if kind == "LORA" else [f"peft_type={kind}"]
         unsupported = f"The native path lacks these PEFT settings: {', '.join(others)}." if others else None
+        record = settings.get("auto_mapping")
+        if has_weights and not unsupported:
+            settings.pop("init_lora_weights", None)
         return cls(
+            base_quantization=record.get(_QUANTIZATION_KEY) if isinstance(record, dict) else None,
             **{name: value for name, value in settings.items() if name in built},
             given=config,
             unsupported=unsupported,
@@ -128,6 +137,8 @@ class LoraSettings:
         settings |= copy.deepcopy(
             {name: value for name, value in vars(self).items() if name not in _OWN_FIELDS}
         )
+        if self.base_quantization:
+            settings["auto_mapping"] = (self.auto_mapping or {}) | {_QUANTIZATION_KEY: self.base_quantization}
         for name in (
             "base_model_init_kwargs",
             "auto_mapping",

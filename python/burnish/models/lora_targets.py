@@ -27,8 +27,9 @@ def resolve_adapter(
     saved = lora.saved_modules(model)
     if outside := [name for name in saved if nested.is_kept(name)]:
         raise UnsupportedModelError(f"modules_to_save has {outside[0]}, which is outside the text model.")
-    plain = ("r", "lora_alpha", "lora_dropout", "use_rslora", "ensure_weight_tying")
+    plain = ("r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "ensure_weight_tying")
     options = {name: getattr(lora, name) for name in plain} | {"modules_to_save": saved}
+    options["has_gaussian_init"] = lora.init_lora_weights == "gaussian"
     has_experts = any(_OF_EXPERTS.fullmatch(name) for name, _ in model.named_parameters())
     if has_experts or lora.target_parameters or lora.rank_pattern or lora.alpha_pattern:
         lora, targets = _targets_by_peft(lora, model)
@@ -58,10 +59,23 @@ def _target_modules(lora: LoraSettings, model: torch.nn.Module, saved: list[str]
 def _targets_by_peft(lora: LoraSettings, model: torch.nn.Module) -> tuple[LoraSettings, dict[str, Any]]:
     """PEFT turns the names of experts' modules into those of their stacks, and doubles the rank of a fused one."""
     projections = _projections(model)
+    parameters = [name for name, _ in model.named_parameters()]
+    for target in lora.target_parameters or ():
+        if not any(matches([target], name) for name in parameters):
+            raise BurnishError(
+                f"{target!r} in target_parameters matches no parameter of this model. Experts have "
+                "mlp.experts.gate_up_proj and mlp.experts.down_proj."
+            )
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):
             wrapped = modules.with_adapter(model, lora)
     except ValueError as error:
+        if "ParamWrapper" in str(error) and (lora.lora_dropout or lora.use_dora):
+            raise BurnishError(
+                "The adapter's targets include experts or routers, on which PEFT allows neither dropout nor DoRA. "
+                f"Set {'lora_dropout to 0' if lora.lora_dropout else 'use_dora to false'}, or name only other modules, "
+                "such as q_proj and v_proj, in target_modules."
+            ) from error
         raise BurnishError(f"PEFT cannot add the adapter: {error}") from error
     targets: dict[str, Any] = {
         "target_modules": [],

@@ -15,11 +15,13 @@ from transformers import PreTrainedConfig
 from burnish.errors import BurnishError
 from burnish.models.lora import LoraSettings, disk_name
 from burnish.models.nested import is_kept
+from burnish.models.quantized_parameters import is_of_bitsandbytes, is_quantized, stored_form
 
 # PEFT inserts these into a parameter's name: its wrappers, and the name of the adapter. Two adapters on one
 # module's parameters are told apart by the inner one's wrapper.
 _WRAPPING = re.compile(
     r"\.(base_layer(?!\.lora_)|token_adapter|original_module|modules_to_save\.[^.]+)|(?<=\.lora_[AB])\.[^.]+"
+    r"|(?<=\.lora_magnitude_vector)\..+"
 )
 # The wrappers of torch.compile and of activation checkpointing keep their module under these names.
 _INNER_MODULES = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -137,8 +139,34 @@ def is_merged(module: Any) -> bool:
 
 def base_tensors(module: Any) -> dict[str, torch.Tensor]:
     """Returns the weights without the adapter and without a tied head."""
-    named = base_of(module).named_parameters()
-    return {plain_name(name): parameter.detach() for name, parameter in named if not _is_adapter(name)}
+    named, quantized = base_of(module).named_parameters(), quantized_parameters(module)
+    tensors = {
+        plain_name(name): parameter.detach()
+        for name, parameter in named
+        if not _is_adapter(name) and not is_quantized(parameter)
+    }
+    for name, (owner, parameter) in quantized.items():
+        tensors |= stored_form(owner, parameter, name)
+    return tensors
+
+
+def parameter_owners(module: Any) -> dict[str, torch.nn.Module]:
+    """Returns the module that has each parameter of the base, by the engine's name for the parameter."""
+    return {
+        plain_name(f"{path}.{name}"): owner
+        for path, owner in base_of(module).named_modules()
+        for name, parameter in owner._parameters.items()
+        if parameter is not None and not _is_adapter(f"{path}.{name}")
+    }
+
+
+def quantized_parameters(module: Any) -> dict[str, tuple[torch.nn.Module, Any]]:
+    """Returns each quantised parameter of the base with its module."""
+    pairs = {
+        name: (owner, owner._parameters[name.rpartition(".")[2]])
+        for name, owner in parameter_owners(module).items()
+    }
+    return {name: pair for name, pair in pairs.items() if is_quantized(pair[1])}
 
 
 def by_engine_name(module: Any) -> dict[str, torch.nn.Parameter]:
@@ -178,7 +206,7 @@ def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str
     """
     pointed = set()
     for name, parameter in list(_parameters(module)):
-        if plain_name(name) in views and not is_original(name):
+        if plain_name(name) in views and not is_original(name) and not is_of_bitsandbytes(parameter):
             if parameter in pointed:  # The config ties two weights that differ in the files.
                 parameter = torch.nn.Parameter(parameter.detach())
                 base_of(module).get_submodule(name.removesuffix(".weight")).weight = parameter
@@ -189,14 +217,14 @@ def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str
     return {
         plain_name(name): value
         for name, value in base_of(module).named_parameters()
-        if value not in pointed and not is_kept(name)
+        if is_original(name) and value not in pointed and not is_kept(name)
     }
 
 
-def run_in_bfloat16(module: Any, device: torch.device) -> None:
-    """Runs the model under autocast, since its trained weights are float32 and its frozen ones bfloat16."""
+def run_under_autocast(module: Any, device: torch.device, dtype: torch.dtype) -> None:
+    """This is for a model whose trained weights are float32, and whose frozen ones have `dtype`."""
     base = base_of(module)
-    autocast, forward = torch.autocast(device.type, torch.bfloat16), forward_without_autocast(base)
+    autocast, forward = torch.autocast(device.type, dtype), forward_without_autocast(base)
     if isinstance(forward, types.MethodType):
         base.forward = types.MethodType(autocast(forward.__func__), forward.__self__)
     else:
@@ -248,7 +276,11 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 def fingerprint(module: Any, *, with_edits: bool) -> object:
     """Returns a value that changes when parameters are replaced, merged, resized or (`with_edits`) edited."""
     return [
-        (plain_name(name), value.data_ptr(), with_edits and value._version)
+        (
+            plain_name(name),
+            id(value) if is_quantized(value) else value.data_ptr(),
+            with_edits and value._version,
+        )
         for name, value in _parameters(module)
     ]
 

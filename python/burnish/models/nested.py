@@ -10,6 +10,7 @@ import torch
 from burnish import _engine
 from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.models.lora import LoraSettings
+from burnish.models.quantized_parameters import is_quantized
 from burnish.models.tensors import Tensors, stored_tensors
 
 _KEPT = r"(model\.)?(visual|vision_tower|multi_modal_projector)(\..*)?"
@@ -55,11 +56,13 @@ def share_kept_weights(
     kept = engine.kept_weights
     stored_names = by_any_name({name: name for name in kept})
     for name, parameter in by_any_name(parameters).items():
-        if ".lora_" in name:
+        if ".lora_" in name or is_quantized(parameter):
             continue
         if name not in stored_names or (is_empty and kept[stored_names[name]].shape != parameter.shape):
             raise BurnishError(f"The model's weights have no {name} of the shape {list(parameter.shape)}.")
         value = kept[stored_names[name]] if is_empty else parameter.data
-        parameter.data = value.to(device, value.dtype if engine.bf16 else torch.float32, copy=is_empty)
+        parameter.data = value.to(
+            device, value.dtype if engine.bf16 or engine.fp16 else torch.float32, copy=is_empty
+        )
         kept[stored_names[name]] = parameter.detach()
     engine.kept_weights = kept

@@ -11,6 +11,7 @@ import torch
 
 _LIBRARIES = (
     *("torch", "transformers", "peft", "accelerate", "trl", "kernels", "huggingface_hub", "burnish"),
+    "bitsandbytes",
     *("fla", "causal_conv1d"),  # transformers uses their kernels for linear attention if they are installed.
     "contextlib",  # It wraps those libraries' context managers.
 )

@@ -104,7 +104,11 @@ def write_configs(model: EngineModel, folder: Path, dtype: Dtype, *, merged: boo
         (folder / "adapter_config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         return
     config = copy.deepcopy(model.config)
-    for key in ("transformers_weights", "auto_map"):  # These name files that are not saved.
+    for key in (
+        "transformers_weights",
+        "auto_map",
+        "quantization_config",
+    ):  # These describe files that are not saved.
         vars(config).pop(key, None)
     for each in (config, *(getattr(config, key) for key in config.sub_configs)):
         each.dtype = getattr(torch, dtype)

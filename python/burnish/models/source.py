@@ -17,19 +17,20 @@ from burnish.models import generation_config, modules
 from burnish.models.config import ARCHITECTURE_KEYS, architecture, overridden, parse_config
 from burnish.models.files import HUB_OPTIONS, ModelFiles, read_json
 from burnish.models.lora import LoraSettings
+from burnish.models.quantization import Quantization
 from burnish.models.support import has_standard_name, why_unsupported
-from burnish.models.tensors import Tensors, without_layers
+from burnish.models.tensors import Tensors, stored_tensors, without_layers
+from burnish.notices import notice
 from burnish.runs.contents import BASE_MODEL
 
 _DTYPES = ("float32", "bfloat16", "float16")
 _DROPOUT_RATE = re.compile(r"p|(?!summary)\w*(dropout|pdrop)(_prob|_rate)?")
 _POSITION_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _ANY_LENGTH = 2**31 - 1
-_QUANTISATION = ("quantization_config", "load_in_4bit", "load_in_8bit", "gguf_file")
 # These arguments affect how transformers would load or run a model, but not its result.
 _IGNORED = (
     *("device_map", "max_memory", "offload_folder", "offload_buffers", "offload_state_dict", "disable_mmap"),
-    *("low_cpu_mem_usage", "use_safetensors", "weights_only", "use_kernels"),
+    *("low_cpu_mem_usage", "use_safetensors", "weights_only", "use_kernels", "experts_implementation"),
 )
 
 
@@ -51,6 +52,7 @@ class ModelSource:
     has_custom_generate: bool = False  # This is set only with trust_remote_code.
     config_changes: Mapping[str, Any] = field(default_factory=dict)  # These override the config in `files`.
     model_impl: str = "auto"
+    quantization: Quantization | None = None
     unsupported: UnsupportedModelError | None = None  # This is why the native path cannot run the model.
 
     @classmethod
@@ -63,8 +65,9 @@ class ModelSource:
     ) -> Self:
         """Accepts a hub id, a model's or an adapter's folder, or a loaded transformers or PEFT model."""
         kwargs = {name: value for name, value in (init_kwargs or {}).items() if name not in _IGNORED}
-        if quantised := [option for option in _QUANTISATION if kwargs.pop(option, None)]:
-            raise BurnishError(f"Quantisation is not supported: remove {', '.join(quantised)}.")
+        if kwargs.pop("gguf_file", None):
+            raise BurnishError("gguf_file is not supported: give the model's weights in safetensors.")
+        quantization = Quantization.take_from(kwargs)
         trust_remote_code = bool(kwargs.pop("trust_remote_code", None) or trust_remote_code)
         access = {option: value for option in HUB_OPTIONS if (value := kwargs.pop(option, None)) is not None}
         dtypes = [kwargs.pop(name, None) for name in ("torch_dtype", "dtype")]
@@ -79,8 +82,7 @@ class ModelSource:
             raise BurnishError(
                 f"A model is a hub id, a folder or a loaded transformers model, not {type(model).__name__}."
             )
-        if getattr(source.config, "quantization_config", None):
-            raise BurnishError("Quantisation is not supported: give a model with no quantization_config.")
+        source = source._quantized(quantization) if quantization else source
         if source.unsupported and model_impl == "burnish":
             raise source.unsupported
         if source.config.is_encoder_decoder and not source.is_classifier:
@@ -97,6 +99,19 @@ class ModelSource:
         return dataclasses.replace(
             source, dtype=_dtype_name(dtype), trust_remote_code=trust_remote_code, model_impl=model_impl
         )
+
+    def _quantized(self, wanted: Quantization) -> Self:
+        """As in transformers, weights that are already quantised stay as they are."""
+        if self.module is not None:
+            raise BurnishError(
+                "A quantization_config applies only to a model that is given by name. For a loaded model, give it "
+                "to from_pretrained."
+            )
+        if self.quantization and self.quantization.is_stored:
+            if not self.quantization.has_format_of(wanted):
+                notice(f"{self.name!r} is already quantised, so its own format is used")
+            return self
+        return dataclasses.replace(self, quantization=wanted)
 
     @classmethod
     def _of_module(cls, model: Any, files: ModelFiles, kwargs: Mapping[str, Any]) -> Self:
@@ -118,6 +133,11 @@ class ModelSource:
             padding_idx=padding_idx,
             module=module,
             lora=lora,
+            quantization=Quantization.read(
+                getattr(module.config, "quantization_config", None), is_stored=True
+            )
+            if modules.quantized_parameters(module) or getattr(module, "hf_quantizer", None)
+            else None,
             unsupported=why_unsupported(model),
         )
 
@@ -132,6 +152,7 @@ class ModelSource:
             if trust_remote_code and "AutoConfig" in (values.get("auto_map") or ())
             else parse_config(values, path)
         )
+        quantization = Quantization.read(vars(stored).pop("quantization_config", None), is_stored=True)
         config = _with_kwargs(stored, kwargs)
         config.name_or_path = files.name
         unsupported = why_unsupported(config, trust_remote_code=trust_remote_code)
@@ -155,6 +176,7 @@ class ModelSource:
             has_custom_generate=trust_remote_code and files.find("custom_generate/generate.py") is not None,
             config_changes=_changes(stored, config)
             | ({} if unsupported is None else _other_changes(stored, config)),
+            quantization=quantization,
             unsupported=unsupported,
         )
 
@@ -183,7 +205,8 @@ class ModelSource:
         if files.find("generation_config.json"):
             generation = generation_config.read_generation_config(files, {})
             source = dataclasses.replace(source, generation_config=generation)
-        return dataclasses.replace(source, lora=lora, adapter_files=files)
+        quantization = source.quantization or Quantization.read(lora.base_quantization, is_stored=False)
+        return dataclasses.replace(source, lora=lora, adapter_files=files, quantization=quantization)
 
     @property
     def name(self) -> str:
@@ -215,6 +238,16 @@ class ModelSource:
         if self.config_changes.keys() & {"num_hidden_layers", "n_layer"}:
             return without_layers(self.files.weights(), self.config.num_hidden_layers)
         return self.files.weights()
+
+    def kept_weights(self) -> dict[str, torch.Tensor]:
+        """The layers for multi-token prediction in the model's files, which transformers does not load."""
+        if not self.config.model_type.startswith("qwen3_5") or not self.files.name or self.is_classifier:
+            return {}
+        try:
+            paths = ModelFiles(self.files.name, {**self.files.options, "local_files_only": True}).weights()
+        except BurnishError:
+            return {}  # A loaded model may have any name.
+        return {name: value for name, value in stored_tensors(paths).items() if name.startswith("mtp.")}
 
     @property
     def has_context_length(self) -> bool:

@@ -16,13 +16,15 @@ from burnish import _engine
 from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.models import modules, patches
 from burnish.models.config import ARCHITECTURE_KEYS, config_json
+from burnish.models.quantized_parameters import imitate_layers, is_of_bitsandbytes
 
 # These config fields do not change the result of training, or the trainers apply them.
 _ACCEPTED_FIELDS = re.compile(
     r"\w+_token_id|\w+_pdrop|attention_dropout|summary_\w+|use_cache|initializer_range|pretraining_tp"
     r"|reorder_and_upcast_attn|transformers_version|architectures|output_hidden_states|return_dict|dtype"
     r"|chunk_size_feed_forward|id2label|label2id|problem_type"
-    # The first only gives `no_rope_layers` its default, and the next two are for layers that dense Granite lacks.
+    # The first only gives `no_rope_layers` its default, and the next two are for layers that dense Granite
+    # lacks.
     r"|no_rope_layer_interval|mamba_\w+|time_step_limit|output_router_logits"
     # These are for images, which the native path is never given.
     r"|vision_\w+|\w+_token_index|mm_tokens_per_image|\w*projector_\w+|spatial_merge_size"
@@ -157,6 +159,11 @@ def _expected_model(config: Any, model: Any) -> Any:
         raise UnsupportedModelError(lora.unsupported)
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         expected = modules.empty_module(config, classifier=classifier)
+        quantized = modules.quantized_parameters(model) if model is not None else {}
+        layers = [
+            name.removesuffix(".weight") for name, (_, each) in quantized.items() if is_of_bitsandbytes(each)
+        ]
+        imitate_layers(model, expected, layers)
         if lora is not None:
             modules.with_adapter(expected, lora, modules.adapter_name(model))
     return expected

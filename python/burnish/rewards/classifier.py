@@ -19,6 +19,7 @@ from burnish.mesh import Mesh
 from burnish.models.changes import WeightEdits
 from burnish.models.files import ModelFiles
 from burnish.models.loading import stored_rows
+from burnish.models.modules import reads_images
 from burnish.notices import notice
 
 BATCH_SEQUENCES = 32
@@ -82,7 +83,7 @@ class RewardModel:
         self, source: Any, config: Any, args: Any, mesh: Mesh | None
     ) -> Callable[[list[list[int]]], Any]:
         """Returns a function from sequences to their logits, [sequences, labels]."""
-        if models.is_supported(config if isinstance(source, str) else source):
+        if models.is_supported(config if isinstance(source, str) else source) and not reads_images(config):
             engine = models.load_classifier(
                 source,
                 use_cpu=args.use_cpu,

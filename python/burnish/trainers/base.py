@@ -19,7 +19,7 @@ from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.errors import BurnishError
 from burnish.generation import Prompt, complete, encode_prompts, sampling_options
-from burnish.logs.display import print_metrics
+from burnish.logs.display import print_metrics, print_plan
 from burnish.logs.files import make_writable
 from burnish.mesh import Layout, Mesh
 from burnish.models import LoadOptions, ModelSource
@@ -69,20 +69,29 @@ class Trainer(CheckedAttributes, Generic[Config]):
         *,
         callbacks: Sequence[Any] | None = None,
         peft_config: Any = None,
+        quantization_config: Any = None,
         tokenizer: Any = None,
         **unsupported: Any,
     ) -> None:
         refuse_arguments(unsupported, type(self).__name__)
         refuse_overrides(type(self))
         args.validate()
-        check_datasets(args, train_dataset, eval_dataset)
+        if args.device_memory is None:
+            check_datasets(args, train_dataset, eval_dataset)
         layout = Layout.of(args, current_launch())
-        source = ModelSource.of(model, args.model_init_kwargs, args.trust_remote_code, args.model_impl)
+        source = ModelSource.of(
+            model, _init_kwargs(args, quantization_config), args.trust_remote_code, args.model_impl
+        )
         if layout.pipeline > 1:
             _require_native(source)
         has_adapter = peft_config is not None or source.lora is not None
-        load_options = LoadOptions(use_cpu=args.use_cpu, bf16=args.bf16, trainable=not has_adapter)
+        load_options = LoadOptions.for_training(args, trainable=not has_adapter)
         self._mesh = mesh = Mesh.open(args, layout, config_json(source.config), load_options.engine_options)
+        if args.device_memory is not None:
+            self.args, self._models = args, ModelSet(args, 0, mesh, None)
+            self._load_models(source, peft_config)
+            self._show_plan_for_device()
+            raise SystemExit(0)  # The model has no weights, so the rest of a script could not use it.
 
         set_best_metric_defaults(args)
         set_seed(args.seed)  # This is for reward functions and callbacks. The engine has its own generators.
@@ -319,11 +328,26 @@ class Trainer(CheckedAttributes, Generic[Config]):
     def _make_rewards(self) -> TrainerRewards | None:
         return None
 
+    def _show_plan_for_device(self) -> None:
+        options = self.args.engine_options() | {"reward_names": ["reward"]}
+        plan = self._models.engine(options).memory_plan()
+        if self._mesh.ranks.is_main_process:
+            print_plan(f"a GPU of {options['device_memory'] / 2**30:g} GiB", plan)
+
     def _run_training(self, resume: Resume, save: Callable[[TrainOutput], None] | None = None) -> TrainOutput:
         collaborators = self._models, self._data, self._changes, self._output, self._saver, self._recorder
         return TrainingLoop(self, self._mesh, *collaborators, self._run_logger, self._rewards).run(
             resume, save
         )
+
+
+def _init_kwargs(args: TrainingConfig, quantization_config: Any) -> dict[str, Any]:
+    kwargs = dict(args.model_init_kwargs or {})
+    if quantization_config is None:
+        return kwargs
+    if kwargs.get("quantization_config"):
+        raise BurnishError("quantization_config is both an argument and in model_init_kwargs. Give it once.")
+    return kwargs | {"quantization_config": quantization_config}
 
 
 def _require_native(source: ModelSource) -> None:

@@ -22,7 +22,7 @@ from burnish.trainers.rewards import TrainerRewards
 
 # Python reads these options each time that they are used, or they only label the run.
 _READ_WHEN_USED = """
-    warmup_ratio rpo_alpha optim generation_kwargs stop_token stop_token_id reward_label reward_timeout
+    warmup_ratio rpo_alpha generation_kwargs stop_token stop_token_id reward_label reward_timeout
     log_completions num_completions_to_print do_eval metric_for_best_model greater_is_better
     save_only_model load_best_model_at_end save_merged_model push_to_hub hub_model_id hub_revision
     hub_token hub_strategy hub_always_push hub_private_repo report_to run_name project trackio_space_id
@@ -46,7 +46,7 @@ _FIXED_IN_A_RUN = """
     dataloader_drop_last train_sampling_strategy seed data_seed shuffle_dataset num_generations
     generation_batch_size steps_per_generation num_iterations memory_budget micro_batch_tokens
     max_live_sequences activation_checkpointing reuse_rollout_activations tf32 adap_kl_ctrl
-    precompute_ref_log_probs full_determinism
+    precompute_ref_log_probs full_determinism optim activation_offloading device_memory
 """.split()  # noqa: SIM905
 
 

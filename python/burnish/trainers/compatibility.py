@@ -13,7 +13,7 @@ from burnish.ranks.collectives import Ranks
 
 _ENGINE_LOSS = "losses are computed in the engine; see loss_type"
 _ENGINE_BATCHES = "the engine orders and packs the rows; see train_sampling_strategy"
-_ENGINE_OPTIMIZER = "the engine runs AdamW and the schedule, which the config's options set"
+_ENGINE_OPTIMIZER = "the engine runs the optimizer and the schedule, which the config's options set"
 _NO_LOGITS = "all the logits are never held at once; score trainer.generate's text in a callback"
 _SINGLE_TURN = "a completion is one turn, which the engine generates"
 UNSUPPORTED_ARGUMENTS = {
@@ -23,7 +23,6 @@ UNSUPPORTED_ARGUMENTS = {
     "preprocess_logits_for_metrics": _NO_LOGITS,
     "optimizers": _ENGINE_OPTIMIZER,
     "optimizer_cls_and_kwargs": _ENGINE_OPTIMIZER,
-    "quantization_config": "models are not quantised; LoRA through peft_config also saves memory",
     "tools": _SINGLE_TURN,
     "rollout_func": _SINGLE_TURN,
     "environment_factory": _SINGLE_TURN,
@@ -97,6 +96,7 @@ GENERATION_OPTIONS = {"max_new_tokens": "max_completion_length"} | {
 class CommonArguments(TypedDict, total=False):
     callbacks: Sequence[TrainerCallback | type[TrainerCallback]] | None
     peft_config: Any
+    quantization_config: Any
     tokenizer: Any  # This is the older name of processing_class.
 
 

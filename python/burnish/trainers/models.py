@@ -47,11 +47,8 @@ class ModelSet:
             "freeze_vision_tower": args.freeze_vision_tower,
             "wants_own_loss": args.kind == "sft",
         }
-        self._load_options = LoadOptions(
-            use_cpu=args.use_cpu,
-            bf16=args.bf16,
-            use_fused_kernels=args.use_fused_kernels,
-            seed=args.seed,
+        self._load_options = LoadOptions.for_training(
+            args,
             lora_dropout=not getattr(args, "disable_dropout", False),
             mesh=mesh,
             router_aux_loss_coef=args.router_aux_loss_coef,
@@ -98,9 +95,11 @@ class ModelSet:
     def load_policy(self, source: ModelSource, peft_config: Any, head: Head = "language") -> None:
         if source.has_dropout:
             notice("the dropout in the model's config is off during training")
+        _require_adapter_if_4bit(source, peft_config)
         self._initial_weights = InitialWeights(source)
         self.policy = self._load(source, head, peft_config, **self._policy_options)
-        self._initial_weights.record(self.policy)
+        if not self._load_options.is_meta:
+            self._initial_weights.record(self.policy)
         self.policy.share_weights()
 
     def load_reference(self, model: Any, policy: ModelSource) -> None:
@@ -136,6 +135,10 @@ class ModelSet:
         is_same_model = modules.base_of(module) is modules.base_of(before.module)
         # The module now has the dtype of the engine's weights, so the user's original dtype is carried over.
         source = dataclasses.replace(self.source_of(module), dtype=earlier.dtype)
+        if earlier.quantization and modules.quantized_parameters(module):
+            source = dataclasses.replace(
+                source, quantization=dataclasses.replace(earlier.quantization, is_stored=True)
+            )
         if source.name == earlier.files.name:
             source = dataclasses.replace(
                 source,
@@ -238,6 +241,7 @@ class ModelSet:
         parameters = {name: named[name] for name in gradients if name in named and name not in policy.frozen}
         skipped = set()
         for name, parameter in parameters.items():
+            parameter.grad_dtype = torch.float32
             parameter.grad = gradients[name]
         try:
             yield
@@ -319,6 +323,15 @@ class ModelSet:
         load_options = dataclasses.replace(self._load_options, **changes)
         return load_model(
             source, load_options, head=head, labels=1, tokens=self._tokens, peft_config=peft_config
+        )
+
+
+def _require_adapter_if_4bit(source: ModelSource, peft_config: Any) -> None:
+    is_4bit = source.quantization is not None and source.quantization.quant_type != "fp8"
+    if is_4bit and peft_config is None and source.lora is None:
+        raise BurnishError(
+            "A model in 4 bits trains only through an adapter: give a peft_config (use_peft), or leave out the "
+            "quantisation."
         )
 
 

@@ -125,7 +125,8 @@ class PRIMETrainer(OnlineTrainer[PRIMEConfig]):
         given = _first(self._given_prm, self.args.prm_model_path)
         # PRIME's rewards are differences between nearly equal log-probabilities, which bfloat16 would round
         # away.
-        load_options = {"use_fused_kernels": self.args.prm_use_fused_kernels, "bf16": False}
+        load_options = dict.fromkeys(("bf16", "fp16", "bf16_stochastic_round"), False)
+        load_options["use_fused_kernels"] = self.args.prm_use_fused_kernels
         self._models.load_reward_model(given, source, peft_config, **load_options)
         super()._load_models(source, peft_config)
 

@@ -197,6 +197,9 @@ def _fingerprint(model: EngineModel) -> str:
         if re.search(r"\.\d+\.", name) and ".lora_" not in name:
             sample = model.engine.sample(name, math.prod(shape) // _SAMPLES_PER_TENSOR + 1).to(torch.bfloat16)
             digest.update(f"{name} {shape} {sample.tolist()}".encode())
+    for name, weight in sorted(model.engine.quantized_weights(gathers=False).items()):
+        sample = model.engine.sample(name, math.prod(weight.shape) // _SAMPLES_PER_TENSOR + 1)
+        digest.update(f"{name} {weight.shape} {sample.tolist()}".encode())
     return digest.hexdigest()
 
 
@@ -204,8 +207,8 @@ def _adapter(model: EngineModel) -> dict[str, Any] | None:
     if model.lora is None:
         return None
     trained = model.engine.shapes(only_trained=True)
-    modules = {re.sub(r"\.lora_[AB]|\.(weight|bias)$", "", name) for name in trained}
-    settings = {name: getattr(model.lora, name) for name in ("r", "lora_alpha", "use_rslora")}
+    modules = {re.sub(r"\.lora_([AB]|magnitude_vector)|\.(weight|bias)$", "", name) for name in trained}
+    settings = {name: getattr(model.lora, name) for name in ("r", "lora_alpha", "use_rslora", "use_dora")}
     settings |= {
         name: value for name in ("rank_pattern", "alpha_pattern") if (value := getattr(model.lora, name))
     }

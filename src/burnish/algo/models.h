@@ -11,7 +11,7 @@ namespace burnish {
 /// What training builds up beside the weights. A trainer that is made again with other options and the same
 /// state continues with the same optimizers and reference.
 struct TrainingState {
-  std::map<std::string, AdamW> optimizers;  ///< By `TrainedModel::role`.
+  std::map<std::string, Optimizer> optimizers;  ///< By `TrainedModel::role`.
 
   /// The model as it was before training, if no reference was given, and the parameters that were then
   /// trainable.

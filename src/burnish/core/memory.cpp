@@ -13,9 +13,6 @@
 #include <mutex>
 #include <string>
 
-#include "burnish/core/error.h"
-#include "burnish/core/numbers.h"
-
 #ifdef __GLIBC__
 #include <malloc.h>
 #endif
@@ -79,17 +76,6 @@ void count_host_caches([[maybe_unused]] int change) {
 }
 
 }  // namespace
-
-void StateBytes::refuse(int64_t available) const {
-  // If the gradients are small, the run trains an adapter already, or training less would not help.
-  const bool trains_much = gradients > weights / 10;
-  fail(
-      "The run does not fit in {:.2f} GiB: weights take {:.2f}, gradients {:.2f} and the optimizer {:.2f}, "
-      "which leaves too little to compute in. {} or offload the model (fsdp), use a smaller one, or raise "
-      "memory_budget if it is set.",
-      gibibytes(available), gibibytes(weights), gibibytes(gradients), gibibytes(optimizer),
-      trains_much ? "Train a LoRA adapter (use_peft), freeze parameters, shard" : "Shard");
-}
 
 bool is_out_of_memory(const std::exception& error) {
   if (dynamic_cast<const c10::OutOfMemoryError*>(&error) || dynamic_cast<const std::bad_alloc*>(&error))

@@ -9,18 +9,6 @@
 
 namespace burnish {
 
-/// The memory that a run holds throughout, by purpose.
-struct StateBytes {
-  int64_t weights = 0;
-  int64_t gradients = 0;
-  int64_t optimizer = 0;
-
-  int64_t total() const { return weights + gradients + optimizer; }
-
-  /// Throws an error that says these do not fit in `available` bytes, and what would help.
-  [[noreturn]] void refuse(int64_t available) const;
-};
-
 /// Whether the exception is any device's out-of-memory error.
 bool is_out_of_memory(const std::exception& error);
 

@@ -40,7 +40,7 @@ BURNISH_ANYWHERE Bits random_bits(RandomKey key, Bits counter) {
 }
 
 /// What a run draws random numbers for. Each purpose has its own streams under the run's seed.
-enum class Purpose : uint64_t { sampling, evaluation, dropout, shuffling, initialisation };
+enum class Purpose : uint64_t { sampling, evaluation, dropout, shuffling, initialisation, rounding };
 
 inline RandomKey purpose_key(uint64_t seed, Purpose purpose) {
   return derive_key(derive_key(0, seed), static_cast<uint64_t>(purpose));

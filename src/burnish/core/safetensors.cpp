@@ -16,16 +16,18 @@ namespace {
 constexpr int64_t length_bytes = 8;
 constexpr uint64_t max_header_bytes = 100'000'000;  // The format's own limit.
 
-constexpr std::array<std::pair<std::string_view, at::ScalarType>, 10> stored_dtypes{{{"F32", at::kFloat},
-                                                                                     {"BF16", at::kBFloat16},
-                                                                                     {"F16", at::kHalf},
-                                                                                     {"F64", at::kDouble},
-                                                                                     {"I64", at::kLong},
-                                                                                     {"I32", at::kInt},
-                                                                                     {"I16", at::kShort},
-                                                                                     {"I8", at::kChar},
-                                                                                     {"U8", at::kByte},
-                                                                                     {"BOOL", at::kBool}}};
+constexpr std::array<std::pair<std::string_view, at::ScalarType>, 11> stored_dtypes{
+    {{"F32", at::kFloat},
+     {"BF16", at::kBFloat16},
+     {"F16", at::kHalf},
+     {"F64", at::kDouble},
+     {"F8_E4M3", at::kFloat8_e4m3fn},
+     {"I64", at::kLong},
+     {"I32", at::kInt},
+     {"I16", at::kShort},
+     {"I8", at::kChar},
+     {"U8", at::kByte},
+     {"BOOL", at::kBool}}};
 
 at::ScalarType dtype_named(const std::string& name) {
   for (const auto& [word, dtype] : stored_dtypes) {

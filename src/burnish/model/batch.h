@@ -109,6 +109,11 @@ struct Batch {
   Tensor expert_picks;
   RouterLoss* router_loss = nullptr;
 
+  /// For sequences that are too long for the device. A layer's feed-forward part takes at most this many
+  /// tokens at a time, if it is not 0, and the inputs that recomputed layers keep may wait on the host.
+  int64_t feed_forward_tokens = 0;
+  bool offloads_inputs = false;
+
   ModuleBatch for_module;  ///< Empty on the native path.
 };
 

@@ -2,6 +2,8 @@
 
 #include <c10/util/accumulate.h>
 
+#include "burnish/model/stored_names.h"
+
 namespace burnish {
 
 bool BlockBuilder::is_saved_with_adapter(const std::string& module) const {
@@ -89,16 +91,61 @@ BlockSizes BlockBuilder::sizes_of(const Linear& linear) const {
       count_product(sizes, stack.up, stack.rank * columns.size());
     }
   }
+  for (const auto& dora : linear.doras) {
+    const BlockSizes own = sizes_of(dora->adapted);
+    sizes.forward_flops += own.forward_flops;
+    sizes.recompute_flops += own.recompute_flops;
+    sizes.weight_gradient_flops +=
+        own.weight_gradient_flops + (weights_.trains(dora->magnitude) ? own.forward_flops : 0);
+  }
   return sizes;
 }
 
-Linear BlockBuilder::linear(const LinearSpec& spec) {
+void BlockBuilder::choose_format(Parameter& matrix, bool quantizes) const {
+  if (matrix.trainable || matrix.in_adapter || matrix.columns % ops::decoded_run != 0) return;
+  ops::QuantFormat format;
+  if (quantizes && options_.quantization &&
+      !options_.quantization->skip_modules.contains(matrix.name.substr(0, matrix.name.rfind('.'))))
+    format = options_.quantization->format();
+  if (!options_.stored_formats.empty()) {
+    for (const StoredNames& names : stored_layouts(config_, matrix)) {
+      if (options_.stored_formats.contains(names.front())) format = options_.stored_formats.at(names.front());
+    }
+  }
+  if (format.type != ops::QuantType::none)
+    matrix.quantized = ops::quantized_layout(format, matrix.rows / matrix.matrices(), matrix.columns);
+}
+
+Dora BlockBuilder::dora(const LinearSpec& spec, const LinearSpec::Module& module, const Parameter& matrix,
+                        int64_t first_column) {
+  const std::string name = full_name(module.name);
+  // transformers gives it weight decay, which only matrices take here.
+  Parameter magnitude = parameter(name, ".lora_magnitude_vector", Role::magnitude, 1, module.outputs);
+  magnitude.module_shape = {module.outputs};
+  const Range columns{0, module.outputs};
+  Dora dora{.columns = columns.shifted(first_column),
+            .base = {spec.inputs, module.outputs, {{columns, weights_.add(block_, {matrix})}}},
+            .bias = spec.bias ? bias(name, module.outputs) : Handle(),
+            .magnitude = weights_.add(block_, {magnitude})};
+  LinearSpec alone = spec;
+  alone.modules = {module};
+  dora.adapted = dora.base;
+  dora.adapted.adapters = adapters(alone);
+  dora.dropout = std::exchange(dora.adapted.adapters.front().dropout, 0);
+  dora.dropout_site = dora.adapted.adapters.front().first_dropout_site;
+  return dora;
+}
+
+Linear BlockBuilder::linear(const LinearSpec& spec, bool quantizes) {
   const int64_t inputs = spec.inputs;
-  Linear linear{.inputs = inputs, .adapters = adapters(spec)};
+  const bool uses_dora = options_.lora && options_.lora->use_dora;
+  Linear linear{.inputs = inputs};
+  if (!uses_dora) linear.adapters = adapters(spec);
   std::vector<Parameter> matrices;
   std::vector<Parameter> biases;
+  int64_t first = 0;
   const auto finish_piece = [&] {
-    const int64_t first = linear.pieces.empty() ? 0 : linear.pieces.back().columns.end;
+    if (matrices.empty()) return;
     linear.pieces.push_back({.columns = {first, linear.outputs},
                              .weight = weights_.add(block_, matrices),
                              .bias = spec.bias ? weights_.add(block_, biases) : Handle()});
@@ -109,14 +156,23 @@ Linear BlockBuilder::linear(const LinearSpec& spec) {
     const std::string name = full_name(module.name);
     Parameter matrix = parameter(name, ".weight", Role::matrix, module.outputs, inputs);
     matrix.transposed = spec.transposed;
-    if (options_.lora && options_.lora->adapts(name)) matrix.adapter = {name, options_.lora->scale(name)};
+    choose_format(matrix, quantizes);
+    const bool is_adapted = options_.lora && options_.lora->adapts(name);
+    if (is_adapted) matrix.adapter = {name, options_.lora->scale(name)};
     Parameter bias_parameter = parameter(name, ".bias", Role::bias, module.outputs);
-    if (!matrices.empty() && (matrix.trainable != matrices.back().trainable ||
-                              bias_parameter.trainable != biases.back().trainable)) {
+    if (is_adapted && uses_dora) {
       finish_piece();
+      linear.doras.push_back(std::make_shared<const Dora>(dora(spec, module, matrix, linear.outputs)));
+    } else {
+      if (!matrices.empty() && (matrix.is_quantized() || matrices.back().is_quantized() ||
+                                matrix.trainable != matrices.back().trainable ||
+                                bias_parameter.trainable != biases.back().trainable)) {
+        finish_piece();
+      }
+      if (matrices.empty()) first = linear.outputs;
+      matrices.push_back(std::move(matrix));
+      biases.push_back(std::move(bias_parameter));
     }
-    matrices.push_back(std::move(matrix));
-    biases.push_back(std::move(bias_parameter));
     linear.outputs += module.outputs;
   }
   finish_piece();
@@ -150,6 +206,7 @@ GroupedLinear BlockBuilder::grouped_linear(const GroupedLinearSpec& spec) {
     count_product(linear.sizes, linear.down, rank * spec.inputs);
     count_product(linear.sizes, linear.up, rank * spec.outputs);
   }
+  choose_format(stack, /*quantizes=*/true);
   linear.weight = weights_.add(block_, {stack});
   count_product(linear.sizes, linear.weight, spec.inputs * spec.outputs);
   return linear;

@@ -5,8 +5,8 @@
 
 #include "burnish/core/numbers.h"
 #include "burnish/model/config.h"
+#include "burnish/model/dora.h"
 #include "burnish/model/grouped_linear.h"
-#include "burnish/model/linear.h"
 #include "burnish/model/norm.h"
 #include "burnish/model/options.h"
 
@@ -27,7 +27,10 @@ class BlockBuilder {
 
   int64_t compute_bytes() const { return static_cast<int64_t>(c10::elementSize(weights_.dtype())); }
 
-  Linear linear(const LinearSpec& spec);
+  Linear linear(const LinearSpec& spec) { return linear(spec, options_.quantization.has_value()); }
+
+  /// Loading never quantises a router, since its rounding would change which experts run.
+  Linear router(const LinearSpec& spec) { return linear(spec, /*quantizes=*/false); }
   GroupedLinear grouped_linear(const GroupedLinearSpec& spec);
   Norm norm(const std::optional<NormSpec>& spec, int64_t width);
   BranchOutput branch(const BranchSpec& spec) { return {norm(spec.norm, config_.hidden), spec.multiplier}; }
@@ -61,6 +64,12 @@ class BlockBuilder {
   void count_product(BlockSizes& sizes, Handle matrix, int64_t elements) const;
   BlockSizes sizes_of(const Linear& linear) const;
   std::vector<Linear::Adapters> adapters(const LinearSpec& spec);
+  Linear linear(const LinearSpec& spec, bool quantizes);
+  Dora dora(const LinearSpec& spec, const LinearSpec::Module& module, const Parameter& matrix,
+            int64_t first_column);
+
+  /// Quantises a frozen matrix if its checkpoint has it so, or if `quantizes` and it is not skipped.
+  void choose_format(Parameter& matrix, bool quantizes) const;
 
   Weights& weights_;
   const ModelConfig& config_;

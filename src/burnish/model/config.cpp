@@ -120,9 +120,6 @@ ModelConfig parse_config(const Json& json) {
   names.reserve(families.size());
   for (const auto& family : families) names.emplace_back(family.first);
   require_one_of("The model's model_type", type, names);
-  require(key_or(json, "quantization_config", Json()).is_null(),
-          "The model has a quantization_config, and Burnish does not implement quantisation. Use the "
-          "unquantised model.");
   require_flag(json, "is_causal", true);
 
   ModelConfig config = families.at(type)(json);

@@ -82,7 +82,7 @@ class Experts final : public Block {
         per_token_(spec.per_token),
         renormalises_(spec.renormalises),
         norm_(builder.norm(spec.norm, spec.router.inputs)),
-        router_(builder.linear(spec.router)),
+        router_(builder.router(spec.router)),
         routed_{builder.grouped_linear(spec.input), builder.grouped_linear(spec.output), spec.activation} {
     int64_t saved_width = router_.outputs + per_token_ * routed_.input.outputs;
     sizes_ += router_.sizes;
@@ -143,7 +143,7 @@ class Experts final : public Block {
     const auto [of_picks, of_weights] =
         routed_.input_gradient(context, record.output_gradient, by_pick(std::exchange(record.projected, {})),
                                by_pick(weights), record.groups, record.routed);
-    record.router_gradient = router_gradient(context.batch, record, weights, of_weights.view_as(weights));
+    record.router_gradient = router_gradient(context, record, weights, of_weights.view_as(weights));
     const Tensor total =
         sum_over_picks(of_picks).add_(router_.input_gradient(context, record.router_gradient, keys));
     if (shared_) {
@@ -190,7 +190,7 @@ class Experts final : public Block {
     return record.shared_logit.to(at::kFloat).sigmoid();
   }
 
-  Tensor router_gradient(const Batch& batch, const ExpertsRecord& record, const Tensor& weights,
+  Tensor router_gradient(const BlockContext& context, const ExpertsRecord& record, const Tensor& weights,
                          const Tensor& weights_gradient) const {
     const Tensor probabilities = record.router_logits.softmax(1, at::kFloat);
     Tensor gradient =
@@ -198,9 +198,9 @@ class Experts final : public Block {
             .scatter_(1, record.picks,
                       renormalises_ ? softmax_backward(weights_gradient, weights) : weights_gradient);
     if (!renormalises_) gradient = softmax_backward(gradient, probabilities);
-    if (RouterLoss* loss = batch.router_loss) {
+    if (RouterLoss* loss = context.batch.router_loss) {
       loss->observe(layer_, probabilities);
-      gradient.add_(softmax_backward(loss->gradient(), probabilities));
+      gradient.add_(softmax_backward(loss->gradient(), probabilities), context.weights.loss_scale);
     }
     return gradient.to(record.router_logits.scalar_type());
   }

@@ -16,13 +16,23 @@ struct GroupedPass {
     return stack.unflatten(0, {-1, linear.experts}).transpose(0, 1);
   }
 
-  Tensor weight() const { return by_expert(context.weights.compute(linear.weight)); }
   Tensor down() const { return by_expert(context.weights.compute(linear.down)); }
   Tensor up() const { return interleaved(context.weights.compute(linear.up)); }
 
   Tensor product(const Tensor& rows, const Tensor& matrices) const {
     Tensor out = rows.new_empty({groups.picks.numel(), matrices.size(2)});
     ops::grouped_matmul(context.backend, rows, matrices, groups, out, Write::replace);
+    return out;
+  }
+
+  /// The product with the experts' own weights, or with their transposes.
+  Tensor base_product(const Tensor& rows, bool is_transposed) const {
+    const Matrix weight = context.weights.matrix(linear.weight);
+    if (const auto* dense = std::get_if<Tensor>(&weight))
+      return product(rows, is_transposed ? by_expert(*dense).mT() : by_expert(*dense));
+    Tensor out = rows.new_empty({groups.picks.numel(), is_transposed ? linear.outputs : linear.inputs});
+    ops::grouped_matmul(context.backend, rows, {std::get<ops::QuantizedMatrix>(weight), is_transposed},
+                        groups, out);
     return out;
   }
 
@@ -37,7 +47,7 @@ struct GroupedPass {
 Tensor GroupedLinear::forward(const BlockContext& context, const Tensor& input,
                               const ops::ExpertGroups& groups) const {
   const GroupedPass pass{context, *this, groups};
-  Tensor output = pass.product(input, pass.weight().mT());
+  Tensor output = pass.base_product(input, /*is_transposed=*/true);
   if (down) ops::grouped_matmul(context.backend, pass.low_rank(input), pass.up(), groups, output, Write::add);
   return output;
 }
@@ -45,7 +55,7 @@ Tensor GroupedLinear::forward(const BlockContext& context, const Tensor& input,
 Tensor GroupedLinear::input_gradient(const BlockContext& context, const Tensor& gradient,
                                      const ops::ExpertGroups& groups) const {
   const GroupedPass pass{context, *this, groups};
-  Tensor result = pass.product(gradient, pass.weight());
+  Tensor result = pass.base_product(gradient, /*is_transposed=*/false);
   if (down)
     ops::grouped_matmul(context.backend, pass.low_rank_gradient(gradient), pass.down(), groups, result,
                         Write::add);

@@ -1,5 +1,6 @@
 #include "burnish/model/linear.h"
 
+#include "burnish/model/dora.h"
 #include "burnish/ops/dropout.h"
 #include "burnish/ops/lora.h"
 #include "burnish/ops/matmul.h"
@@ -115,19 +116,29 @@ Tensor Linear::forward(const BlockContext& context, const Tensor& input, const T
   const Weights& weights = context.weights;
   Tensor output = at::empty({input.size(0), outputs}, input.options());
   for (const Piece& piece : pieces) {
-    ops::linear(context.backend, input, weights.compute(piece.weight), weights.compute(piece.bias),
-                columns_of(output, piece.columns));
+    const auto multiply = [&](const auto& weight) {
+      ops::linear(context.backend, input, weight, weights.compute(piece.bias),
+                  columns_of(output, piece.columns));
+    };
+    std::visit(multiply, weights.matrix(piece.weight));
   }
+  for (const auto& dora : doras) columns_of(output, dora->columns).copy_(dora->forward(context, input, keys));
   for (const Adapters& stack : adapters) AdapterPass(context, stack, keys).add_output(input, output);
   return output;
 }
 
 Tensor Linear::input_gradient(const BlockContext& context, const Tensor& gradient, const Tensor& keys) const {
   Tensor result = at::empty({gradient.size(0), inputs}, gradient.options());
+  if (pieces.empty()) result.zero_();
   for (const Piece& piece : pieces) {
-    ops::matmul(context.backend, columns_of(gradient, piece.columns), context.weights.compute(piece.weight),
-                result, piece.columns.first == 0 ? Write::replace : Write::add);
+    const auto multiply = [&](const auto& weight) {
+      ops::matmul(context.backend, columns_of(gradient, piece.columns), weight, result,
+                  &piece == pieces.data() ? Write::replace : Write::add);
+    };
+    std::visit(multiply, context.weights.matrix(piece.weight));
   }
+  for (const auto& dora : doras)
+    result.add_(dora->input_gradient(context, columns_of(gradient, dora->columns), keys));
   for (const Adapters& stack : adapters)
     AdapterPass(context, stack, keys).add_input_gradient(gradient, result);
   return result;
@@ -144,6 +155,8 @@ void Linear::weight_gradient(const BlockContext& context, const Tensor& gradient
     if (const Tensor sum = weights.gradient(piece.bias); sum.defined())
       sum.add_(piece_gradient.sum(0, false, at::kFloat));
   }
+  for (const auto& dora : doras)
+    dora->weight_gradient(context, columns_of(gradient, dora->columns), input, keys);
   for (const Adapters& stack : adapters)
     AdapterPass(context, stack, keys).add_weight_gradients(gradient, input);
 }
@@ -153,7 +166,8 @@ bool Linear::trains(const Weights& weights) const {
   return std::any_of(pieces.begin(), pieces.end(),
                      [&](const Piece& p) { return either(p.weight, p.bias); }) ||
          std::any_of(adapters.begin(), adapters.end(),
-                     [&](const Adapters& a) { return either(a.down, a.up); });
+                     [&](const Adapters& a) { return either(a.down, a.up); }) ||
+         std::any_of(doras.begin(), doras.end(), [&](const auto& dora) { return dora->trains(weights); });
 }
 
 }  // namespace burnish

@@ -7,10 +7,13 @@
 
 namespace burnish {
 
+struct Dora;
+
 /// One or more linear modules that read the same input, such as Q, K and V, with their LoRA adapters. Their
 /// outputs are concatenated. `keys` [tokens] are the rows' dropout keys, or absent for no dropout.
 struct Linear {
-  /// Adjacent modules that are all trained or all frozen, so that one matrix product computes them.
+  /// What one matrix product computes: a quantised module, or adjacent ones that are all trained or all
+  /// frozen.
   struct Piece {
     Range columns;
     Handle weight;
@@ -35,6 +38,7 @@ struct Linear {
   int64_t outputs = 0;
   std::vector<Piece> pieces;
   std::vector<Adapters> adapters;
+  std::vector<std::shared_ptr<const Dora>> doras;  ///< Their columns are in no piece.
   BlockSizes sizes;
 
   /// [tokens, inputs] to [tokens, outputs], in the compute dtype.

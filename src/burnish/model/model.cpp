@@ -31,10 +31,14 @@ BlockSizes elementwise_max(BlockSizes one, const BlockSizes& other) {
 
 Weights empty_weights(const ModelOptions& options) {
   const at::Device device = device_named(options.device);
-  const bool bf16 = options.bf16.value_or(has_bfloat16(device));
+  const bool bf16 = options.bf16.value_or(!options.fp16 && has_bfloat16(device));
   require(!bf16 || !device.is_cuda() || has_bfloat16(device),
-          "bf16 needs an Ampere GPU or a later one. Set bf16 to false.");
-  return {device, bf16 ? at::kBFloat16 : at::kFloat, options.partition};
+          "bf16 needs an Ampere GPU or a later one. Set fp16 in its place.");
+  require(!bf16 || !options.fp16, "bf16 and fp16 are both set. Choose one.");
+  require(bf16 || !options.bf16_stochastic_round, "bf16_stochastic_round needs bf16.");
+  const at::ScalarType narrow = bf16 ? at::kBFloat16 : at::kHalf;
+  return {device, bf16 || options.fp16 ? narrow : at::kFloat,
+          options.bf16_stochastic_round ? narrow : at::kFloat, options.partition};
 }
 
 Model::Model(ModelConfig config, ModelOptions options)
@@ -72,7 +76,7 @@ Model::Model(ModelConfig config, ModelOptions options)
   std::ranges::transform(blocks_, sizes.begin(), [](const auto& one) { return one->sizes(); });
   cache_groups_ = group_caches(sizes);
   stages_ = assign_stages(options_.partition.stages, layer_count(), head_cost());
-  weights_.allocate(stages_, has_tied_head(), options_.optimizer_bytes_per_parameter);
+  allocate();
   for (const RopeSpec& rope : config_.ropes) ropes_.emplace_back(rope, device());
 }
 
@@ -88,13 +92,20 @@ Model::Model(std::shared_ptr<Module> module, const ModuleSpec& spec, ModelOption
       module_(std::move(module)),
       stages_{{0, 2}} {
   options_.check();
+  require(!options_.fp16, "fp16 needs the native path.");
   require(options_.partition.stages.ranks == 1,
           "A pipeline needs the native path, because the general path runs a model as one block.");
   blocks_.push_back(make_block(module_, spec, options_.trainable, weights_));
   blocks_.push_back(std::make_shared<Heads>(module_, spec, options_, weights_,
                                             BlockBuilder(weights_, config_, options_, 1)));
   weights_.reserve_blocks(block_count());
-  weights_.allocate(stages_, has_tied_head(), options_.optimizer_bytes_per_parameter);
+  allocate();
+}
+
+void Model::allocate() {
+  weights_.lay_out(stages_, has_tied_head());
+  if (!device().is_meta()) footprint().require_fits(weights_.storage_device());
+  weights_.allocate();
 }
 
 Model Model::frozen_copy() const {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "burnish/model/cache_groups.h"
+#include "burnish/model/footprint.h"
 #include "burnish/model/heads.h"
 #include "burnish/model/rope.h"
 
@@ -30,6 +31,8 @@ class Model {
   Weights& weights() { return weights_; }
   at::Device device() const { return weights_.device(); }
   ops::Backend backend() const { return backend_; }
+
+  Footprint footprint() const { return {count_parameters(weights_, !module_), weights_.dtype(), options_}; }
 
   /// The back end for the optimizer, which runs on the host if the weights are offloaded.
   ops::Backend optimizer_backend() const;
@@ -108,6 +111,8 @@ class Model {
   std::map<std::string, Tensor> kept_adapter_weights;
 
  private:
+  void allocate();
+
   ModelConfig config_;
   ModelOptions options_;
   bool has_added_tokens_ = false;

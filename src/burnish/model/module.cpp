@@ -18,7 +18,10 @@ Parameter parameter_of(const ModuleSpec::Weight& weight, bool is_trainable) {
   const int64_t size = c10::multiply_integers(weight.shape);
   // `Weights` decays matrices and no vectors.
   const int64_t rows = weight.decays && !weight.shape.empty() ? weight.shape.front() : size;
+  const bool is_experts = weight.shape.size() == 3 && weight.name.find(".experts.") != std::string::npos;
+  const Role in_layers = is_experts ? Role::experts : Role::matrix;
   return {.name = weight.name,
+          .role = weight.is_table ? Role::embedding : in_layers,
           .rows = rows,
           .columns = weight.decays ? size / rows : 0,
           .trainable = is_trainable && weight.trainable,

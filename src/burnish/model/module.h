@@ -17,6 +17,7 @@ struct ModuleSpec {
     std::vector<int64_t> shape;
     bool trainable = false;
     bool decays = false;
+    bool is_table = false;  ///< Whether it is an embedding or a head.
   };
 
   std::vector<Weight> weights;

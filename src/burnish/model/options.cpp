@@ -21,16 +21,25 @@ T value_for(const std::string& name, const std::map<std::string, T>& pattern, T 
   return found == pattern.end() ? usual : found->second;
 }
 
+template <typename Options>
+void visit_optional(OptionVisitor& visit, const char* name, std::optional<Options>& options) {
+  Json values = options ? OptionVisitor::write(*options) : Json();
+  visit(name, values);
+  if (!values.is_null()) options = OptionVisitor::read<Options>(values);
+}
+
 }  // namespace
 
 void LoraOptions::visit(OptionVisitor& visit) {
-  BURNISH_VISIT(visit, r, lora_alpha, lora_dropout, use_rslora, target_modules, target_parameters,
-                rank_pattern, alpha_pattern, modules_to_save, ensure_weight_tying);
+  BURNISH_VISIT(visit, r, lora_alpha, lora_dropout, use_rslora, use_dora, has_gaussian_init, target_modules,
+                target_parameters, rank_pattern, alpha_pattern, modules_to_save, ensure_weight_tying);
 }
 
 void LoraOptions::check() const {
   require_at_least("LoRA's r", r, 1);
   for (const auto& [target, rank] : rank_pattern) require_at_least("A rank in LoRA's rank_pattern", rank, 1);
+  require(!use_dora || target_parameters.empty(),
+          "As in PEFT, an adapter on experts or routers cannot use DoRA.");
   require_fraction("lora_dropout", lora_dropout);
   require(lora_dropout == 0 || target_parameters.empty(),
           "As in PEFT, an adapter on experts or routers (target_parameters) has no dropout. Set lora_dropout "
@@ -62,12 +71,21 @@ bool LoraOptions::saves(const std::string& module) const {
   return std::any_of(modules_to_save.begin(), modules_to_save.end(), names_it);
 }
 
+void QuantizationOptions::visit(OptionVisitor& visit) {
+  BURNISH_VISIT(visit, quant_type, use_double_quant, skip_modules);
+}
+
+ops::QuantFormat QuantizationOptions::format() const {
+  require_one_of("bnb_4bit_quant_type", quant_type, {"nf4", "fp4", "fp8"});
+  if (quant_type == "fp8") return {ops::QuantType::fp8};
+  return {quant_type == "nf4" ? ops::QuantType::nf4 : ops::QuantType::fp4, use_double_quant};
+}
+
 void ModelOptions::visit(OptionVisitor& visit) {
-  BURNISH_VISIT(visit, device, bf16, use_fused_kernels, seed, trainable, frozen, vocab_size, head, num_labels,
-                router_aux_loss_coef);
-  Json adapter = lora ? OptionVisitor::write(*lora) : Json();
-  visit("lora", adapter);
-  if (!adapter.is_null()) lora = OptionVisitor::read<LoraOptions>(adapter);
+  BURNISH_VISIT(visit, device, bf16, fp16, bf16_stochastic_round, use_fused_kernels, seed, trainable, frozen,
+                vocab_size, head, num_labels, router_aux_loss_coef, optimizer_bytes_per_parameter);
+  visit_optional(visit, "lora", lora);
+  visit_optional(visit, "quantization", quantization);
 }
 
 void ModelOptions::check() const {

@@ -8,6 +8,7 @@
 
 #include "burnish/core/options.h"
 #include "burnish/model/partition.h"
+#include "burnish/ops/quantized_layout.h"
 
 namespace burnish {
 
@@ -17,6 +18,8 @@ struct LoraOptions {
   double lora_alpha = 8;
   double lora_dropout = 0;
   bool use_rslora = false;
+  bool use_dora = false;
+  bool has_gaussian_init = false;  ///< PEFT's init_lora_weights="gaussian".
   std::vector<std::string> target_modules;
   std::vector<std::string> target_parameters;  ///< Stacks of experts, or the weights of routers.
   std::map<std::string, int64_t>
@@ -35,6 +38,16 @@ struct LoraOptions {
   bool saves(const std::string& module) const;
 };
 
+/// How to quantise the layers' frozen matrices while they load.
+struct QuantizationOptions {
+  std::string quant_type = "nf4";  ///< Or "fp4". On `meta`, also "fp8".
+  bool use_double_quant = false;
+  std::set<std::string> skip_modules;  ///< Full names.
+
+  void visit(OptionVisitor& visit);
+  ops::QuantFormat format() const;
+};
+
 /// Where a model lives, its precision, and which of its parameters train.
 struct ModelOptions {
   std::optional<std::string> device;  ///< Unset: the best there is.
@@ -48,9 +61,15 @@ struct ModelOptions {
   int64_t num_labels = 1;         ///< For the "scores" head.
   std::optional<LoraOptions> lora;
   std::optional<double> router_aux_loss_coef;  ///< Unset: the config's.
+  std::optional<QuantizationOptions> quantization;
+  bool fp16 = false;                   ///< Computes in float16, for which the CPU has no kernels.
+  bool bf16_stochastic_round = false;  ///< Trains the bfloat16 weights themselves, with no float32 copy.
   /// Lets loading refuse at once a model that would not fit beside its optimizer's state.
-  int64_t optimizer_bytes_per_parameter = 0;
-  Partition partition;  ///< Set from a mesh, not from JSON.
+  double optimizer_bytes_per_parameter = 8;
+
+  // These are not read from JSON.
+  Partition partition;
+  std::map<std::string, ops::QuantFormat> stored_formats;  ///< Of a quantised checkpoint's tensors.
 
   void visit(OptionVisitor& visit);
   void check() const;

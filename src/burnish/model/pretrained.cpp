@@ -8,6 +8,7 @@
 
 #include "burnish/core/random.h"
 #include "burnish/model/stored_names.h"
+#include "burnish/model/stored_quantization.h"
 
 namespace burnish {
 namespace {
@@ -36,6 +37,22 @@ class StoredWeights {
   StoredWeights(const NamedTensors& tensors, ModelConfig config)
       : tensors_(tensors), config_(std::move(config)), embedding_{config_.embedding_module() + ".weight"} {}
 
+  /// The names of the tensors that hold a parameter, other than a tied one. There are none if it is missing.
+  StoredNames names_of(const Parameter& parameter) const {
+    for (const StoredNames& names : stored_layouts(config_, parameter)) {
+      if (!tensors_.contains(names.front())) continue;
+      for (const std::string& name : names) {
+        require(tensors_.contains(name),
+                "The model's weights have no {}, so they do not belong to its config.", name);
+        used_.insert(name);
+      }
+      return names;
+    }
+    return {};
+  }
+
+  const NamedTensors& tensors() const { return tensors_; }
+
   Parts find(const Parameter& parameter) const {
     Parts found = find_exactly(parameter);
     if (!found.empty() || !config_.tied) return found;
@@ -55,8 +72,8 @@ class StoredWeights {
   void require_all_used(const ModelOptions& options) const {
     std::vector<std::string> unused;
     for (const auto& [name, tensor] : tensors_) {
-      if (!used_.contains(name) && !is_buffer(name) && !is_other_head(name, options) &&
-          !is_kept(config_, name))
+      if (!used_.contains(name) && !is_buffer(name) && !is_quantization_state(name) &&
+          !is_other_head(name, options) && !is_kept(config_, name))
         unused.push_back(name);
     }
     const size_t count = unused.size();
@@ -71,15 +88,10 @@ class StoredWeights {
  private:
   Parts find_exactly(const Parameter& parameter) const {
     Parts parts;
-    for (const StoredNames& names : stored_layouts(config_, parameter)) {
-      if (!tensors_.contains(names.front())) continue;
-      for (const std::string& name : names) {
-        require(tensors_.contains(name),
-                "The model's weights have no {}, so they do not belong to its config.", name);
-        parts.push_back(tensors_.at(name).detach());
-        used_.insert(name);
-      }
-      break;
+    for (const std::string& name : names_of(parameter)) {
+      const Tensor values = read_values(tensors_, name);
+      // bitsandbytes has every matrix as [out, in].
+      parts.push_back(parameter.transposed && tensors_.contains(name + ".absmax") ? values.t() : values);
     }
     return parts;
   }
@@ -102,6 +114,12 @@ Tensor initial_value(const Model& model, const Parameter& parameter, at::IntArra
     case Role::lora_up:
       return at::zeros(shape, at::kFloat);
     case Role::lora_down: {
+      if (const auto& lora = model.options().lora; lora && lora->has_gaussian_init) {
+        const int64_t experts =
+            parameter.name.find(".experts.") != std::string::npos ? model.routing().experts : 1;
+        return at::empty(shape, at::kFloat)
+            .normal_(0, static_cast<double>(experts) / static_cast<double>(parameter.rows), generator);
+      }
       const double bound = 1 / std::sqrt(parameter.columns);
       return at::empty(shape, at::kFloat).uniform_(-bound, bound, generator);
     }
@@ -123,9 +141,8 @@ void fill(const Model& model, const Parameter& parameter, const Parts& parts) {
 void set_value(Model& model, const Parameter& parameter, const Parts& parts) {
   fill(model, parameter, parts);
   model.unrounded_weights.erase(parameter.name);
-  if (model.weights().slice(parameter).values.scalar_type() != at::kBFloat16 ||
-      parts[0].scalar_type() == at::kBFloat16)
-    return;
+  const at::ScalarType held = model.weights().slice(parameter).values.scalar_type();
+  if (parameter.trainable || held == at::kFloat || held == parts[0].scalar_type()) return;
   for (const Tensor& part : parts) model.unrounded_weights[parameter.name].push_back(part.to(at::kCPU));
 }
 
@@ -135,9 +152,10 @@ Parts stored_value(const Parameter& parameter, const StoredWeights& checkpoint, 
               parameter.role == Role::value_head,
           "The model's weights have no {}, so they do not belong to its config.", parameter.name);
   for (Tensor& stored : parts) {
-    require(stored.is_floating_point(),
-            "The model's {} is of type {}. Burnish does not implement quantisation.", parameter.name,
-            c10::toString(stored.scalar_type()));
+    require(stored.is_floating_point() && stored.element_size() > 1,
+            "The model's {} is of type {}. Of quantised formats, Burnish reads bitsandbytes' 4-bit ones and "
+            "block FP8.",
+            parameter.name, c10::toString(stored.scalar_type()));
     std::vector<int64_t> shape = parameter.part(0, std::ssize(parts)).shape();
     if (parameter.role == Role::embedding) shape[0] = stored_vocabulary;
     require(stored.sizes() == at::IntArrayRef(shape),
@@ -147,6 +165,76 @@ Parts stored_value(const Parameter& parameter, const StoredWeights& checkpoint, 
       stored = with_added_rows(stored, parameter.rows);
   }
   return parts;
+}
+
+/// Calls `visit(index, count, matrix)` for each of `count` equal shares of a quantised parameter's rows,
+/// unless `is_needed(index, count)` is false. They are read or quantised one at a time.
+template <typename IsNeeded, typename Visit>
+void for_each_quantized(const Model& model, const Parameter& parameter, const StoredWeights* checkpoint,
+                        const Tensor& random_value, IsNeeded is_needed, Visit visit) {
+  const StoredNames names = checkpoint ? checkpoint->names_of(parameter) : StoredNames();
+  const int64_t parts = parameter.matrices();
+  if (!names.empty() && model.options().stored_formats.contains(names.front())) {
+    const int64_t count = std::ssize(names);
+    for (int64_t index = 0; index < count; ++index) {
+      if (!is_needed(index, count)) continue;
+      const ops::QuantizedMatrix matrix = read_quantized(checkpoint->tensors(), names[index], parts / count);
+      const ops::QuantizedLayout& wanted = parameter.quantized;
+      require(matrix.parts() * count == parts && matrix.layout.rows == wanted.rows &&
+                  matrix.layout.columns == wanted.columns &&
+                  matrix.layout.format.type == wanted.format.type && matrix.layout.bytes == wanted.bytes,
+              "The model's {} has the shape [{}, {}], but its config asks for [{}, {}] in the format of {}.",
+              names[index], matrix.rows(), matrix.layout.columns, parameter.rows / count, wanted.columns,
+              names.front());
+      visit(index, count, matrix);
+    }
+    return;
+  }
+  const Parts values = checkpoint ? stored_value(parameter, *checkpoint, 0) : Parts{random_value};
+  for (int64_t index = 0; index < parts; ++index) {
+    if (!is_needed(index, parts)) continue;
+    const Tensor matrix =
+        std::ssize(values) == parts ? values[index] : values[0].flatten(0, 1).chunk(parts)[index];
+    visit(index, parts,
+          ops::quantize(parameter.transposed ? matrix.t() : matrix.flatten(0, -2), parameter.quantized.format,
+                        model.device()));
+  }
+}
+
+/// A random value if there is no checkpoint, and otherwise nothing.
+Tensor value_without(const StoredWeights* checkpoint, const Model& model, const Parameter& parameter) {
+  const int64_t index = &parameter - model.weights().parameters().data();
+  return checkpoint ? Tensor() : initial_value(model, parameter, parameter.shape(), index);
+}
+
+void load_quantized(const Model& model, const Parameter& parameter, const StoredWeights* checkpoint) {
+  const auto local = [&](int64_t index, int64_t count) {
+    return model.weights().slice(parameter.part(index, count));
+  };
+  for_each_quantized(
+      model, parameter, checkpoint, value_without(checkpoint, model, parameter),
+      [&](int64_t index, int64_t count) { return local(index, count).values.numel() > 0; },
+      [&](int64_t index, int64_t count, const ops::QuantizedMatrix& matrix) {
+        local(index, count).fill(matrix.bytes);
+      });
+}
+
+/// DoRA starts from the norms of the rows that the model computes with, which this rank may not hold.
+Tensor initial_magnitude(const Model& model, const Parameter& magnitude, const StoredWeights* checkpoint) {
+  const Parameter& base =
+      *model.weights().find(magnitude.name.substr(0, magnitude.name.rfind('.')) + ".weight");
+  Tensor rows = value_without(checkpoint, model, base);
+  if (base.is_quantized()) {
+    for_each_quantized(
+        model, base, checkpoint, Tensor(rows), [](int64_t /*index*/, int64_t /*count*/) { return true; },
+        [&](int64_t /*index*/, int64_t /*count*/, const ops::QuantizedMatrix& matrix) {
+          rows = ops::dequantize(ops::Backend::plain, matrix, at::kFloat);
+        });
+  } else {
+    if (checkpoint) rows = stored_value(base, *checkpoint, 0).front();
+    if (base.transposed) rows = rows.t();
+  }
+  return at::linalg_vector_norm(rows.to(model.weights().dtype()), 2, 1, /*keepdim=*/false, at::kFloat);
 }
 
 std::string without_prefix(const std::string& name, std::string_view prefix) {
@@ -177,6 +265,8 @@ void load_adapter(Model& model, const NamedTensors& adapter) {
     require(parameter != nullptr, "The adapter is for another base model: this one has no place for its {}.",
             name);
     const std::vector<int64_t> shape = parameter->shape();
+    require(!parameter->is_quantized(), "The adapter replaces {}, which the base has quantised.",
+            parameter->name);
     require(stored.sizes() == at::IntArrayRef(shape),
             "The adapter is for another base model: its {} has the shape {}, where this one needs {}.", name,
             stored.sizes().vec(), shape);
@@ -191,17 +281,23 @@ void load_adapter(Model& model, const NamedTensors& adapter) {
 
 }  // namespace
 
-Model load_model(ModelConfig config, const ModelOptions& options,
-                 const std::optional<NamedTensors>& checkpoint, const std::optional<NamedTensors>& adapter) {
+Model load_model(ModelConfig config, ModelOptions options, const std::optional<NamedTensors>& checkpoint,
+                 const std::optional<NamedTensors>& adapter) {
   const int64_t stored_vocabulary = config.vocabulary;
   std::optional<StoredWeights> stored;
   if (checkpoint) config.tied = stored.emplace(*checkpoint, config).is_tied();
+  if (checkpoint) options.stored_formats = stored_formats(*checkpoint);
+  const StoredWeights* source = stored ? &*stored : nullptr;
 
   Model model(std::move(config), options);
   if (model.device().is_meta()) return model;
   const std::vector<Parameter>& parameters = model.weights().parameters();
   for (int64_t index = 0; index < std::ssize(parameters); ++index) {
     const Parameter& parameter = parameters[index];
+    if (parameter.is_quantized()) {
+      load_quantized(model, parameter, source);
+      continue;
+    }
     const Parts found = stored ? stored_value(parameter, *stored, stored_vocabulary) : Parts();
     require(!found.empty() || !stored || parameter.role != Role::score_head || parameter.trainable ||
                 (adapter && adapter->contains(adapter_prefix + parameter.name)),
@@ -209,13 +305,17 @@ Model load_model(ModelConfig config, const ModelOptions& options,
     if (!found.empty()) {
       set_value(model, parameter, found);
     } else if (const Slice local = model.weights().slice(parameter); local.values.numel() > 0) {
-      local.fill(initial_value(model, parameter, local.shape, index));
+      if (parameter.role != Role::magnitude) {
+        local.fill(initial_value(model, parameter, local.shape, index));
+      } else if (!adapter) {
+        local.fill(initial_magnitude(model, parameter, source));
+      }
     }
   }
   if (stored) stored->require_all_used(options);
   for (const auto& [name, tensor] : checkpoint.value_or(NamedTensors())) {
-    if (is_kept(model.config(), name))
-      model.kept_weights[stored_name(model.config(), name)] = tensor.detach();
+    if (is_kept(model.config(), name) && !is_quantization_state(name))
+      model.kept_weights[stored_name(model.config(), name)] = read_values(*checkpoint, name);
   }
   if (adapter) load_adapter(model, *adapter);
   model.weights().refresh();

@@ -12,9 +12,9 @@ inline constexpr const char* adapter_prefix = "base_model.model.";
 
 /// Loads a Hugging Face checkpoint, or random weights if there is none, and an optional PEFT adapter. The
 /// rows of added tokens start at the mean of the others. New heads and adapters are initialised. Each rank
-/// reads only its own part.
-Model load_model(ModelConfig config, const ModelOptions& options,
-                 const std::optional<NamedTensors>& checkpoint,
+/// reads only its own part. Frozen matrices that the checkpoint has quantised stay so, and the rest are
+/// decoded.
+Model load_model(ModelConfig config, ModelOptions options, const std::optional<NamedTensors>& checkpoint,
                  const std::optional<NamedTensors>& adapter = {});
 
 /// Loads the trained parameters from a saved model or adapter. Those files have no value head.

@@ -52,22 +52,26 @@ SlicedTensor stored_part(const Model& model, const Parameter& parameter, const S
   const auto original = [&model, &parameter, index, count = std::ssize(names)] {
     return unrounded(model, parameter, index, count);
   };
-  SlicedTensor tensor{
-      names[index],
-      part.shape(),
-      dtype,
-      {weights.slice(part)},
-      [original](const std::vector<Tensor>& full_tensors) { return exact_or(original(), full_tensors[0]); }};
+  const auto base_value = [part, original](const std::vector<Tensor>& full_tensors) {
+    return part.is_quantized() ? decoded(part, full_tensors[0].to(at::kCPU))
+                               : exact_or(original(), full_tensors[0]);
+  };
+  SlicedTensor tensor{names[index], part.shape(), dtype, {weights.slice(part)}, base_value};
   if (!merges || parameter.adapter.module.empty()) return tensor;
   const Parameter& up = *weights.find(parameter.adapter.module + ".lora_B.weight");
   const Parameter& down = *weights.find(parameter.adapter.module + ".lora_A.weight");
   tensor.slices.insert(tensor.slices.end(), {weights.slice(up), weights.slice(down)});
-  tensor.make = [&, rows, original](const std::vector<Tensor>& full_tensors) {
+  if (const Parameter* magnitude = weights.find(parameter.adapter.module + ".lora_magnitude_vector"))
+    tensor.slices.push_back(weights.slice(*magnitude));
+  tensor.make = [&, rows, base_value](const std::vector<Tensor>& full_tensors) {
     const auto on_host = [](const Tensor& value) { return value.to(at::kCPU, at::kFloat); };
-    const Tensor base = on_host(exact_or(original(), full_tensors[0]));
+    const Tensor base = on_host(base_value(full_tensors));
     const Tensor change = adapter_change(parameter, rows, on_host(exact_value(model, up, full_tensors[1])),
                                          on_host(exact_value(model, down, full_tensors[2])));
-    return base.add(change.view_as(base), parameter.adapter.scale);
+    Tensor merged = base.add(change.view_as(base), parameter.adapter.scale);
+    if (full_tensors.size() == 3) return merged;
+    const int64_t inputs = parameter.transposed ? 0 : 1;
+    return merged.mul_(on_host(full_tensors[3]).unsqueeze(inputs) / merged.norm(2, inputs, /*keepdim=*/true));
   };
   return tensor;
 }
@@ -83,6 +87,12 @@ void add_kept(std::vector<SlicedTensor>& tensors, const NamedTensors& kept, at::
 }
 
 }  // namespace
+
+Tensor decoded(const Parameter& parameter, const Tensor& bytes) {
+  const ops::Backend backend = bytes.is_cpu() ? ops::Backend::cpu : ops::Backend::plain;
+  const Tensor values = ops::dequantize(backend, {parameter.quantized, bytes}, at::kFloat);
+  return parameter.transposed ? values.t() : values.view(parameter.shape());
+}
 
 Tensor exact_value(const Model& model, const Parameter& parameter, const Tensor& value) {
   return exact_or(unrounded(model, parameter), value);

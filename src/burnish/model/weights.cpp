@@ -2,12 +2,15 @@
 
 #include "burnish/core/error.h"
 #include "burnish/core/numbers.h"
+#include "burnish/ops/adamw_arguments.h"
 
 namespace burnish {
 namespace {
 
 // In elements. GEMM libraries take their fastest kernels only for aligned operands.
 constexpr int64_t stack_alignment = 64;
+// Shards and larger stacks start where a block of 8-bit moments does.
+constexpr int64_t shard_alignment = ops::moment_block;
 
 }  // namespace
 
@@ -15,6 +18,11 @@ std::vector<int64_t> Parameter::shape() const {
   if (module_shape) return *module_shape;
   if (columns == 0) return {rows};
   return transposed ? std::vector{columns, rows} : std::vector{rows, columns};
+}
+
+int64_t Parameter::matrices() const {
+  if (role != Role::experts) return 1;
+  return shape().front() * (name.ends_with("gate_up_proj") ? 2 : 1);
 }
 
 Parameter Parameter::part(int64_t index, int64_t count) const {
@@ -32,11 +40,16 @@ Tensor Weights::Stack::view(const Tensor& buffer) const {
 
 Handle Weights::add(int64_t block, std::vector<Parameter> stacked) {
   const Handle handle{std::ssize(stacks_)};
-  Stack stack{.block = block, .trainable = stacked.front().trainable, .columns = stacked.front().columns};
+  Stack stack{.block = block,
+              .trainable = stacked.front().trainable,
+              .columns = stacked.front().columns,
+              .quantized = stacked.front().quantized};
   for (Parameter& parameter : stacked) {
     parameter.stack = handle;
     parameter.first_row = stack.rows;
     stack.rows += parameter.rows;
+    stack.size += parameter.stored_size() /
+                  (parameter.is_quantized() ? static_cast<int64_t>(c10::elementSize(dtype_)) : 1);
     by_name_[parameter.name] = parameters_.size();
     parameters_.push_back(std::move(parameter));
   }
@@ -48,15 +61,15 @@ Handle Weights::add(int64_t block, std::vector<Parameter> stacked) {
 int64_t Weights::place(int64_t block, bool trainable, bool matrices, int64_t offset) {
   for (Stack& stack : stacks_) {
     if (stack.block != block || stack.trainable != trainable || (stack.columns > 0) != matrices) continue;
-    stack.offset = offset;
-    offset += round_up(stack.rows * std::max<int64_t>(stack.columns, 1), stack_alignment);
+    stack.offset = round_up(offset, stack.size >= shard_alignment ? shard_alignment : stack_alignment);
+    offset = stack.offset + round_up(stack.size, stack_alignment);
   }
   return offset;
 }
 
-void Weights::lay_out(int64_t block) {
+void Weights::lay_out_block(int64_t block) {
   BlockBuffers& buffers = blocks_[block];
-  const auto padded = [&](int64_t size) { return round_up(size, partition_.shards * stack_alignment); };
+  const auto padded = [&](int64_t size) { return round_up(size, partition_.shards * shard_alignment); };
   const int64_t frozen_matrices = place(block, /*trainable=*/false, /*matrices=*/true, 0);
   buffers.frozen_size = padded(place(block, /*trainable=*/false, /*matrices=*/false, frozen_matrices));
   // transformers decays every matrix, and no bias or norm.
@@ -64,17 +77,6 @@ void Weights::lay_out(int64_t block) {
   buffers.trained_size = padded(place(block, /*trainable=*/true, /*matrices=*/false, decayed));
   const int64_t own = buffers.trained_size / partition_.shards;
   buffers.decayed = std::clamp<int64_t>(decayed - partition_.shard * own, 0, own);
-}
-
-void Weights::require_memory(int64_t frozen, int64_t trained, int64_t optimizer_bytes_per_parameter) const {
-  const auto compute_bytes = static_cast<int64_t>(c10::elementSize(dtype_));
-  const int64_t master_bytes = trained / partition_.shards * float_bytes;
-  const StateBytes bytes{.weights = (frozen + trained) / partition_.shards * compute_bytes +
-                                    (dtype_ == at::kFloat ? 0 : master_bytes),
-                         .gradients = master_bytes,
-                         .optimizer = trained / partition_.shards * optimizer_bytes_per_parameter};
-  if (const int64_t capacity = memory_capacity(storage_device()); bytes.total() > capacity)
-    bytes.refuse(capacity);
 }
 
 void Weights::make_buffers(BlockBuffers& block) const {
@@ -86,35 +88,29 @@ void Weights::make_buffers(BlockBuffers& block) const {
   block.frozen = zeros(block.frozen_size, dtype_, /*is_gathered=*/true);
   if (block.trained_size > 0) {
     block.compute = zeros(block.trained_size, dtype_, /*is_gathered=*/true);
-    block.master =
-        dtype_ == at::kFloat ? block.compute : zeros(block.trained_size, at::kFloat, /*is_gathered=*/false);
+    block.master = dtype_ == master_dtype_ ? block.compute
+                                           : zeros(block.trained_size, at::kFloat, /*is_gathered=*/false);
     block.gradient = zeros(block.trained_size, at::kFloat, /*is_gathered=*/false);
   }
   if (!partition_.needs_gather()) block.unsharded = {block.frozen, block.compute, block.gradient};
 }
 
-void Weights::allocate(const std::vector<Range>& stages, bool has_tied_head,
-                       int64_t optimizer_bytes_per_parameter) {
+void Weights::lay_out(const std::vector<Range>& stages, bool has_tied_head) {
   const auto is_own = [&](int64_t stage) {
     return partition_.stages.rank_of(stage) == partition_.pipeline_rank;
   };
   const int64_t last = std::ssize(stages) - 1;
   for (int64_t stage = 0; stage <= last; ++stage) {
     for (int64_t block = stages[stage].first; block < stages[stage].end; ++block) {
-      lay_out(block);
+      lay_out_block(block);
       blocks_[block].ownership = is_own(stage) ? Ownership::owner : Ownership::none;
     }
   }
   has_tied_copy_ = has_tied_head && partition_.stages.rank_of(last) != 0;
   if (has_tied_copy_ && is_own(last)) blocks_.front().ownership = Ownership::tied_copy;
-  int64_t frozen = 0;
-  int64_t trained = 0;
-  for (const BlockBuffers& block : blocks_) {
-    if (block.ownership == Ownership::none) continue;
-    frozen += block.frozen_size;
-    trained += block.trained_size;
-  }
-  if (!device_.is_meta()) require_memory(frozen, trained, optimizer_bytes_per_parameter);
+}
+
+void Weights::allocate() {
   for (BlockBuffers& block : blocks_) {
     if (block.ownership != Ownership::none) make_buffers(block);
   }
@@ -125,6 +121,14 @@ Tensor Weights::compute(Handle handle) const {
   const Stack& stack = stacks_[handle.index];
   const UnshardedBuffers& full = blocks_[stack.block].unsharded;
   return stack.view(stack.trainable ? full.compute : full.frozen);
+}
+
+Matrix Weights::matrix(Handle handle) const {
+  const Stack& stack = stacks_[handle.index];
+  if (stack.quantized.format.type == ops::QuantType::none) return compute(handle);
+  return ops::QuantizedMatrix{
+      stack.quantized,
+      blocks_[stack.block].unsharded.frozen.narrow(0, stack.offset, stack.size).view(at::kByte)};
 }
 
 Tensor Weights::gradient(Handle handle) const {
@@ -143,23 +147,32 @@ Slice Weights::slice(const Parameter& parameter, Tensor BlockBuffers::*buffer) c
   return slice(parameter, blocks_[block_of(parameter)].*buffer);
 }
 
+int64_t Weights::offset_of(const Parameter& parameter) const {
+  return stacks_[parameter.stack.index].offset +
+         parameter.first_row * std::max<int64_t>(parameter.columns, 1);
+}
+
 Slice Weights::slice(const Parameter& parameter, const Tensor& shard) const {
   const Stack& stack = stacks_[parameter.stack.index];
   const BlockBuffers& block = blocks_[stack.block];
-  Slice slice{.shape = parameter.shape(),
-              .transposed = parameter.transposed,
+  const bool is_bytes = parameter.is_quantized();
+  Slice slice{.shape = is_bytes ? std::vector{parameter.stored_size()} : parameter.shape(),
+              .transposed = parameter.transposed && !is_bytes,
               .is_copy = block.ownership == Ownership::tied_copy};
   if (block.ownership == Ownership::none) {
-    slice.values =
-        at::empty({0}, at::device(storage_device()).dtype(parameter.trainable ? at::kFloat : dtype_));
+    const at::ScalarType dtype = parameter.trainable ? master_dtype_ : dtype_;
+    slice.values = at::empty({0}, at::device(storage_device()).dtype(is_bytes ? at::kByte : dtype));
     return slice;
   }
-  const int64_t width = std::max<int64_t>(parameter.columns, 1);
+  const Tensor elements = is_bytes ? shard.view(at::kByte) : shard;
+  const int64_t offset = is_bytes ? stack.offset * shard.element_size() +
+                                        parameter.first_row / stack.quantized.rows * stack.quantized.bytes
+                                  : offset_of(parameter);
   // Counted from the shard's first element.
-  const int64_t start = stack.offset + parameter.first_row * width - partition_.shard * shard.numel();
-  const auto within = [&](int64_t place) { return std::clamp<int64_t>(place, 0, shard.numel()); };
-  slice.values = shard.slice(0, within(start), within(start + parameter.rows * width));
-  slice.first = slice.values.numel() > 0 ? within(start) - start : 0;
+  const int64_t start = offset - partition_.shard * elements.numel();
+  const auto clamped = [&](int64_t place) { return std::clamp<int64_t>(place, 0, elements.numel()); };
+  slice.values = elements.slice(0, clamped(start), clamped(start + parameter.stored_size()));
+  slice.first = slice.values.numel() > 0 ? clamped(start) - start : 0;
   return slice;
 }
 
@@ -193,6 +206,7 @@ Weights Weights::frozen_copy() const {
   refresh();
   Weights copy = *this;
   copy.is_frozen_copy_ = true;
+  copy.dora_scales.clear();
   for (BlockBuffers& block : copy.blocks_) {
     const Tensor& own = block.compute;
     const bool is_pinned = partition_.offload && device_.is_cuda();

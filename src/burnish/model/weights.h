@@ -3,11 +3,13 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "burnish/core/memory.h"
 #include "burnish/core/slice.h"
 #include "burnish/model/partition.h"
+#include "burnish/ops/quantized.h"
 
 namespace burnish {
 
@@ -20,7 +22,18 @@ struct Handle {
 };
 
 /// Decides how a parameter is initialised and where it is saved. A language head counts as an embedding.
-enum class Role { matrix, experts, embedding, norm_weight, bias, score_head, value_head, lora_down, lora_up };
+enum class Role {
+  matrix,
+  experts,
+  embedding,
+  norm_weight,
+  bias,
+  score_head,
+  value_head,
+  lora_down,
+  lora_up,
+  magnitude
+};
 
 /// One tensor, under its name in transformers or PEFT.
 struct Parameter {
@@ -41,11 +54,23 @@ struct Parameter {
     double scale = 0;
   } adapter;
 
+  ops::QuantizedLayout
+      quantized;  ///< Of each of its parts, if it is quantised. It is then a stack by itself.
+
   // Its location, which `Weights::add` sets.
   Handle stack;
   int64_t first_row = 0;
 
-  bool is_lora() const { return role == Role::lora_down || role == Role::lora_up; }
+  bool is_lora() const { return role == Role::lora_down || role == Role::lora_up || role == Role::magnitude; }
+  bool is_quantized() const { return quantized.format.type != ops::QuantType::none; }
+
+  /// How many equal shares of its rows are quantised apart: one for each matrix of each expert.
+  int64_t matrices() const;
+
+  /// Its elements or, if it is quantised, its bytes.
+  int64_t stored_size() const {
+    return is_quantized() ? rows / quantized.rows * quantized.bytes : rows * std::max<int64_t>(columns, 1);
+  }
 
   /// The shape in transformers.
   std::vector<int64_t> shape() const;
@@ -53,6 +78,9 @@ struct Parameter {
   /// One of `count` equal shares of its rows, which is the parameter itself if there is only one.
   Parameter part(int64_t index, int64_t count) const;
 };
+
+/// A weight [outputs, inputs], for the operators that take either kind.
+using Matrix = std::variant<Tensor, ops::QuantizedMatrix>;
 
 /// Whether this rank stores a block. A pipeline's last rank has a copy of the embedding that its head is tied
 /// to.
@@ -73,20 +101,20 @@ struct BlockBuffers {
   int64_t frozen_size = 0;  ///< These two count the elements of all shards.
   int64_t trained_size = 0;
 
-  Tensor frozen;   ///< In the compute dtype.
-  Tensor master;   ///< Float32, like the gradient.
-  Tensor compute;  ///< `master` itself when the compute dtype is float32.
+  Tensor frozen;   ///< In the compute dtype. The bytes of quantised matrices are here too.
+  Tensor master;   ///< Float32 like the gradient, unless updates are rounded at random.
+  Tensor compute;  ///< `master` itself if that has the compute dtype.
   Tensor gradient;
   int64_t decayed = 0;  ///< How many of the shard's elements take weight decay.
 
   mutable UnshardedBuffers unsharded;
 };
 
-/// All of a model's parameters, as views of its blocks' buffers. Add them, then allocate.
+/// All of a model's parameters, as views of its blocks' buffers. Add them, lay them out, then allocate.
 class Weights {
  public:
-  Weights(at::Device device, at::ScalarType dtype, const Partition& partition)
-      : device_(device), dtype_(dtype), partition_(partition) {}
+  Weights(at::Device device, at::ScalarType dtype, at::ScalarType master_dtype, const Partition& partition)
+      : device_(device), dtype_(dtype), master_dtype_(master_dtype), partition_(partition) {}
 
   /// Adds parameters as the consecutive rows of one tensor. They must agree in their columns and in whether
   /// they train.
@@ -95,18 +123,21 @@ class Weights {
   /// Makes sure that there are `count` blocks, even if the last have no parameters.
   void reserve_blocks(int64_t count) { blocks_.resize(std::max<size_t>(blocks_.size(), count)); }
 
-  /// Allocates this rank's buffers as zeros. Throws if they cannot fit beside the optimizer's state.
-  void allocate(const std::vector<Range>& stages, bool has_tied_head, int64_t optimizer_bytes_per_parameter);
+  /// Decides which blocks this rank stores, and where each parameter is in its block.
+  void lay_out(const std::vector<Range>& stages, bool has_tied_head);
 
-  /// Throws if this rank's shard of so many parameters cannot fit beside the optimizer's state.
-  void require_memory(int64_t frozen, int64_t trained, int64_t optimizer_bytes_per_parameter) const;
+  /// Allocates this rank's buffers as zeros.
+  void allocate();
 
+  /// The first is only for what is never quantised.
   Tensor compute(Handle handle) const;
+  Matrix matrix(Handle handle) const;
 
   /// Float32. Absent for what does not train.
   Tensor gradient(Handle handle) const;
 
-  /// This rank's part of a parameter. It is float32 if it trains, else in the compute dtype.
+  /// This rank's part of a parameter. It is a master weight if it trains, bytes if it is quantised, and
+  /// otherwise in the compute dtype.
   Slice slice(const Parameter& parameter) const;
 
   /// Its part of a buffer that only trained parameters have, such as the gradient.
@@ -114,6 +145,12 @@ class Weights {
 
   /// Its part of a tensor with the layout of its block's gradient, such as optimizer state.
   Slice slice(const Parameter& parameter, const Tensor& shard) const;
+
+  /// Where a parameter that is not quantised starts in its block's unsharded buffer, and its elements there.
+  int64_t offset_of(const Parameter& parameter) const;
+  Tensor within(const Parameter& parameter, const Tensor& unsharded) const {
+    return unsharded.narrow(0, offset_of(parameter), parameter.stored_size());
+  }
 
   int64_t block_of(const Parameter& parameter) const { return stacks_[parameter.stack.index].block; }
 
@@ -144,10 +181,18 @@ class Weights {
   at::Device device() const { return device_; }
   at::Device storage_device() const { return partition_.offload ? at::Device(at::kCPU) : device_; }
   at::ScalarType dtype() const { return dtype_; }
+  bool rounds_at_random() const { return master_dtype_ != at::kFloat; }
+  bool is_frozen_copy() const { return is_frozen_copy_; }
   const Partition& partition() const { return partition_; }
 
   /// Whether a pass has added to the gradients since they were zeroed.
   mutable bool has_gradients = false;
+
+  /// The factor on the gradients that passes add. In float16 the optimizer sets it.
+  mutable double loss_scale = 1;
+
+  /// What DoRA keeps from a prefill for the decode steps, by its magnitude's handle.
+  mutable std::map<int64_t, Tensor> dora_scales;
 
  private:
   struct Stack {
@@ -156,11 +201,13 @@ class Weights {
     int64_t rows = 0;
     int64_t columns = 0;
     int64_t offset = 0;
+    int64_t size = 0;  ///< These two count the buffer's elements.
+    ops::QuantizedLayout quantized;
 
     Tensor view(const Tensor& buffer) const;
   };
 
-  void lay_out(int64_t block);
+  void lay_out_block(int64_t block);
   void make_buffers(BlockBuffers& block) const;
 
   /// Places a block's matching stacks one after another from `offset`, and returns the end offset.
@@ -168,6 +215,7 @@ class Weights {
 
   at::Device device_;
   at::ScalarType dtype_;
+  at::ScalarType master_dtype_;
   Partition partition_;
   bool is_frozen_copy_ = false;
   bool has_tied_copy_ = false;

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "burnish/core/device.h"
+
 namespace burnish::ops {
 namespace {
 
@@ -30,11 +32,17 @@ std::vector<TrialSizes> check_sizes(bool with_real_model) {
 std::vector<Comparison> compare_with_plain(const TrialOperator& checked, Backend backend, at::Device device,
                                            std::span<const TrialSizes> sizes) {
   std::vector<Comparison> comparisons;
-  for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
-    // bfloat16 has 8 significant bits, so its tolerance is two to four units in the last place.
-    const bool is_float32 = dtype == at::kFloat;
-    Comparison comparison{.name = fmt::format("{}, {}", checked.name, is_float32 ? "float32" : "bfloat16"),
-                          .tolerance = is_float32 ? 2e-5 : 0x1p-6};
+  struct Precision {
+    at::ScalarType dtype;
+    const char* name;
+    double tolerance;
+  };
+  // The 16-bit tolerances are two to four units in the last place.
+  std::vector<Precision> precisions{{at::kFloat, "float32", 2e-5}};
+  if (!device.is_cuda() || has_bfloat16(device)) precisions.push_back({at::kBFloat16, "bfloat16", 0x1p-6});
+  if (backend == Backend::cuda) precisions.push_back({at::kHalf, "float16", 0x1p-9});
+  for (const auto& [dtype, name, tolerance] : precisions) {
+    Comparison comparison{.name = fmt::format("{}, {}", checked.name, name), .tolerance = tolerance};
     for (const TrialSizes& size : sizes) {
       comparison.error = std::max(comparison.error, trial_error(checked, {size, backend, device, dtype}));
     }

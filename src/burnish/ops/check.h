@@ -20,8 +20,8 @@ struct Comparison {
 /// Small, odd sizes, which reach the kernels' edge cases. `with_real_model` adds those of SmolLM2-135M.
 std::vector<TrialSizes> check_sizes(bool with_real_model);
 
-/// Runs the operator on `backend` and on the plain back end, at each size. Returns the comparison in float32
-/// and the one in bfloat16.
+/// Runs the operator on `backend` and on the plain back end, at each size. Returns a comparison for each
+/// compute dtype that the back end has on the device.
 std::vector<Comparison> compare_with_plain(const TrialOperator& checked, Backend backend, at::Device device,
                                            std::span<const TrialSizes> sizes);
 

@@ -4,8 +4,8 @@ namespace burnish::ops {
 
 at::ScalarType compute_dtype(std::string_view name, const Tensor& tensor) {
   const at::ScalarType dtype = tensor.scalar_type();
-  require(dtype == at::kFloat || dtype == at::kBFloat16, "{} must be float32 or bfloat16, but is {}.", name,
-          c10::toString(dtype));
+  require(dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf,
+          "{} must be float32, bfloat16 or float16, but is {}.", name, c10::toString(dtype));
   return dtype;
 }
 

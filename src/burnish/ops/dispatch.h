@@ -18,7 +18,7 @@ Function* dispatch(Backend backend, Function* on_plain, Function* on_cpu, Functi
   return backend == Backend::cuda ? on_cuda : on_plain;
 }
 
-/// Returns the tensor's dtype, and throws unless it is float32 or bfloat16.
+/// Returns the tensor's dtype, and throws unless it is float32, bfloat16 or float16.
 at::ScalarType compute_dtype(std::string_view name, const Tensor& tensor);
 
 /// Throws unless the tensor is contiguous and has this shape and dtype. Kernels do no checks of their own.

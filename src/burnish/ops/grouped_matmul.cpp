@@ -4,10 +4,8 @@
 
 namespace burnish::ops {
 namespace plain {
-namespace {
 
-template <typename Visit>
-void for_each_expert(const ExpertGroups& groups, Visit visit) {
+void for_each_expert(const ExpertGroups& groups, const std::function<void(int64_t, const Tensor&)>& visit) {
   const std::vector<int64_t> offsets = to_vector<int64_t>(groups.offsets);
   for (int64_t expert = 0; expert + 1 < std::ssize(offsets); ++expert) {
     if (offsets[expert] < offsets[expert + 1])
@@ -18,8 +16,6 @@ void for_each_expert(const ExpertGroups& groups, Visit visit) {
 Tensor rows_of(const Tensor& matrix, const Tensor& picks, const ExpertGroups& groups) {
   return matrix.index_select(0, picks.div(groups.picks.numel() / matrix.size(0), "floor"));
 }
-
-}  // namespace
 
 void grouped_matmul(const Tensor& left, const Tensor& right, const ExpertGroups& groups, const Tensor& out,
                     Write write) {
@@ -42,10 +38,10 @@ void grouped_weight_gradient(const Tensor& left, const Tensor& right, const Expe
 
 namespace {
 
-void check_groups(const ExpertGroups& groups, const Tensor& matrices) {
-  require(matrices.dim() == 3, "The experts' matrices must have 3 dimensions, but are {}.", matrices.sizes());
+void check_groups(const ExpertGroups& groups, at::IntArrayRef matrices) {
+  require(matrices.size() == 3, "The experts' matrices must have 3 dimensions, but are {}.", matrices);
   check_tensor("The sorted picks", groups.picks, {groups.picks.numel()}, at::kLong);
-  check_tensor("The experts' offsets", groups.offsets, {matrices.size(0) + 1}, at::kLong);
+  check_tensor("The experts' offsets", groups.offsets, {matrices[0] + 1}, at::kLong);
 }
 
 void check_rows(const Tensor& matrix, const ExpertGroups& groups, int64_t width, at::ScalarType dtype) {
@@ -62,14 +58,20 @@ ExpertGroups group_by_expert(const Tensor& experts, int64_t count) {
   return {picks, at::searchsorted(sorted, at::arange(count + 1, sorted.options()))};
 }
 
+void check_grouped_product(const Tensor& left, at::IntArrayRef right, const ExpertGroups& groups,
+                           const Tensor& out) {
+  check_groups(groups, right);
+  const at::ScalarType dtype = compute_dtype("The input of the experts", left);
+  check_rows(left, groups, right[1], dtype);
+  check_tensor("The output of the experts", out, {groups.picks.numel(), right[2]}, dtype);
+}
+
 void grouped_matmul(Backend backend, const Tensor& left, const Tensor& right, const ExpertGroups& groups,
                     const Tensor& out, Write write) {
-  check_groups(groups, right);
-  const at::ScalarType dtype = compute_dtype("The experts' matrices", right);
-  require(right.stride(1) == 1 || right.stride(2) == 1, "The experts' matrices have the strides {}.",
+  check_grouped_product(left, right.sizes(), groups, out);
+  require(right.scalar_type() == left.scalar_type() && (right.stride(1) == 1 || right.stride(2) == 1),
+          "The experts' matrices are {} with the strides {}.", c10::toString(right.scalar_type()),
           right.strides());
-  check_rows(left, groups, right.size(1), dtype);
-  check_tensor("The output of the experts", out, {groups.picks.numel(), right.size(2)}, dtype);
   if (out.numel() == 0) return;
   dispatch(backend, plain::grouped_matmul, cpu::grouped_matmul, cuda::grouped_matmul)(left, right, groups,
                                                                                       out, write);
@@ -77,7 +79,7 @@ void grouped_matmul(Backend backend, const Tensor& left, const Tensor& right, co
 
 void grouped_weight_gradient(Backend backend, const Tensor& left, const Tensor& right,
                              const ExpertGroups& groups, const Tensor& sum) {
-  check_groups(groups, sum);
+  check_groups(groups, sum.sizes());
   require(sum.scalar_type() == at::kFloat && sum.stride(2) == 1,
           "The experts' gradients must be float32, with contiguous rows.");
   check_rows(left, groups, sum.size(1), compute_dtype("The input of the experts", left));

@@ -4,6 +4,8 @@
 // token * experts_per_token + i is its ith. Tensors stay in that order, and only the products sort them.
 // The plain definitions read the groups on the host, so on a GPU they cannot be captured.
 
+#include <functional>
+
 #include "burnish/ops/matmul.h"
 
 namespace burnish::ops {
@@ -12,6 +14,8 @@ namespace burnish::ops {
 struct ExpertGroups {
   Tensor picks;    ///< [picks]
   Tensor offsets;  ///< [experts + 1]: where each expert's start.
+
+  int64_t experts() const { return offsets.numel() - 1; }
 };
 
 /// `experts` [tokens, experts per token] int64 holds numbers below `count`.
@@ -32,4 +36,17 @@ void grouped_matmul(Backend backend, const Tensor& left, const Tensor& right, co
 void grouped_weight_gradient(Backend backend, const Tensor& left, const Tensor& right,
                              const ExpertGroups& groups, const Tensor& sum);
 
+/// Checks the arguments of a product with matrices of the shape `right`.
+void check_grouped_product(const Tensor& left, at::IntArrayRef right, const ExpertGroups& groups,
+                           const Tensor& out);
+
+namespace plain {
+
+/// Calls `visit(expert, picks)` for each expert that has any.
+void for_each_expert(const ExpertGroups& groups, const std::function<void(int64_t, const Tensor&)>& visit);
+
+/// The rows that some picks read.
+Tensor rows_of(const Tensor& matrix, const Tensor& picks, const ExpertGroups& groups);
+
+}  // namespace plain
 }  // namespace burnish::ops

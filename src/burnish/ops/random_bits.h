@@ -32,11 +32,14 @@ inline Tensor scramble_low_half(const Tensor& bits) {
   return xor_shift(low_half(multiply_bits(xor_shift(once, 13), 0xc2b2ae35U)), 16);
 }
 
+/// The two tensors broadcast.
+inline Tensor random_bits(const Tensor& keys, const Tensor& counters) {
+  return scramble_low_half(scramble_low_half(counters ^ keys) + at::bitwise_right_shift(keys, 32));
+}
+
 /// Returns [rows, count]: the first `count` 32-bit random numbers for each of `keys` [rows].
 inline Tensor random_rows(const Tensor& keys, int64_t count) {
-  const Tensor column = keys.unsqueeze(1);
-  const Tensor once = scramble_low_half(at::arange(count, keys.options()) ^ column);
-  return scramble_low_half(once + at::bitwise_right_shift(column, 32));
+  return random_bits(keys.unsqueeze(1), at::arange(count, keys.options()));
 }
 
 }  // namespace burnish::ops::plain

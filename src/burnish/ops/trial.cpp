@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include "burnish/core/numbers.h"
 #include "burnish/ops/activation.h"
 #include "burnish/ops/adamw.h"
 #include "burnish/ops/causal_conv.h"
@@ -15,6 +16,7 @@
 #include "burnish/ops/norm.h"
 #include "burnish/ops/paged_attention.h"
 #include "burnish/ops/qk_norm.h"
+#include "burnish/ops/quantized.h"
 #include "burnish/ops/sampler.h"
 
 namespace burnish::ops {
@@ -74,6 +76,44 @@ Results try_grouped_products(const RandomInputs& trial) {
   grouped_matmul(trial.backend, output_gradient, interleaved, groups, input_gradient, Write::add);
   grouped_weight_gradient(trial.backend, output_gradient, input, groups, weight_gradient);
   return {output, input_gradient, weight_gradient};
+}
+
+/// Its parts have blocks that span rows, and a last block or tile that is short.
+QuantizedMatrix random_quantized(const RandomInputs& trial, QuantFormat format, int64_t parts, int64_t rows) {
+  const int64_t columns = round_up(trial.width, decoded_run) + decoded_run;
+  const QuantizedLayout layout = quantized_layout(format, rows, columns);
+  std::vector<Tensor> bytes;
+  for (int64_t index = 0; index < parts; ++index) {
+    const Tensor values = at::randn({rows, columns}, trial.generator, at::kFloat);
+    const bool is_fp8 = format.type == QuantType::fp8;
+    const QuantizedMatrix part =
+        is_fp8 ? empty_quantized(layout, at::kCPU) : quantize(values, format, at::kCPU);
+    if (is_fp8) {
+      QuantizedFields(part).codes.copy_(values.flatten().to(at::kFloat8_e4m3fn).view(at::kByte));
+      QuantizedFields(part).scales.uniform_(0.5, 2, trial.generator);
+    }
+    bytes.push_back(part.bytes);
+  }
+  return {layout, at::cat(bytes).to(trial.device)};
+}
+
+/// A linear layer that writes to a slice, and the two products of three experts with two parts each.
+template <QuantType type, bool is_nested = false>
+Results try_quantized_products(const RandomInputs& trial) {
+  const QuantizedMatrix weight = random_quantized(trial, {type, is_nested}, 1, fp8_tile + 3);
+  const int64_t tokens = std::min<int64_t>(trial.tokens, 70);
+  const Tensor input = trial.values({tokens, weight.layout.columns});
+  const Tensor wider = trial.values({tokens, weight.rows() + 16});
+  linear(trial.backend, input, weight, trial.values({weight.rows()}), wider.narrow(1, 8, weight.rows()));
+
+  constexpr int64_t experts = 3;
+  const QuantizedMatrix stack = random_quantized(trial, {type, is_nested}, 2 * experts, 11);
+  const ExpertGroups groups = group_by_expert(trial.integers(0, experts).narrow(0, 0, tokens), experts);
+  const Tensor output = trial.values({tokens, stack.rows() / experts});
+  const Tensor input_gradient = trial.values(input.sizes());
+  grouped_matmul(trial.backend, output, {stack, /*is_transposed=*/false}, groups, input_gradient);
+  grouped_matmul(trial.backend, input, {stack, /*is_transposed=*/true}, groups, output);
+  return {dequantize(trial.backend, weight, trial.dtype), wider, output, input_gradient};
 }
 
 template <bool has_bias, int weight_offset = 0>
@@ -296,14 +336,44 @@ Results try_sampler(const RandomInputs& trial) {
 
 Results try_adamw(const RandomInputs& trial) {
   const int64_t length = trial.tokens * trial.width;
-  const bool has_copy = trial.dtype == at::kBFloat16;
-  const AdamBuffers buffers{trial.floats({length}), has_copy ? trial.values({length}) : Tensor(),
-                            trial.floats({length}), trial.floats({length}), trial.floats({length}).abs()};
+  const bool has_copy = trial.dtype != at::kFloat;
+  const AdamBuffers buffers{trial.floats({length}),
+                            has_copy ? trial.values({length}) : Tensor(),
+                            trial.floats({length}),
+                            {trial.floats({length})},
+                            {trial.floats({length}).abs()}};
   const Tensor squares = sum_of_squares(trial.backend, buffers.gradient);
   adamw(trial.backend, buffers,
         {.learning_rate = 0.5, .epsilon = 0.01, .weight_decay = 0.1, .gradient_scale = 0.7, .number = 3});
   return {squares,          buffers.master,       has_copy ? buffers.compute : buffers.master,
-          buffers.gradient, buffers.first_moment, buffers.second_moment};
+          buffers.gradient, buffers.first.values, buffers.second.values};
+}
+
+/// The gradients, scales and betas make every product in the moments exact, so all back ends must choose the
+/// same codes. In bfloat16 the weights are rounded at random.
+Results try_8bit_adamw(const RandomInputs& trial) {
+  const int64_t length = trial.tokens * trial.width;
+  const auto moment = [&](bool is_signed) {
+    return Moment{
+        at::randint(256, {length}, trial.generator, at::kByte).to(trial.device),
+        at::full({divide_up(length, moment_block)}, 0.5, at::device(trial.device).dtype(at::kFloat)),
+        dynamic_map(is_signed).to(trial.device)};
+  };
+  const Tensor gradient = trial.floats({length}).pow(5).to(at::kBFloat16).to(at::kFloat);
+  const AdamBuffers buffers{trial.dtype == at::kBFloat16 ? trial.values({length}) : trial.floats({length}),
+                            {},
+                            gradient,
+                            moment(/*is_signed=*/true),
+                            moment(/*is_signed=*/false)};
+  adamw(trial.backend, buffers,
+        {.learning_rate = 0.01,
+         .beta1 = 0.75,
+         .beta2 = 0.5,
+         .epsilon = 0.01,
+         .rounding_key = 5,
+         .first_element = 512});
+  return {buffers.master,       gradient, buffers.first.values, buffers.first.scales, buffers.second.values,
+          buffers.second.scales};
 }
 
 Results try_dropout(const RandomInputs& trial) {
@@ -318,6 +388,9 @@ std::span<const TrialOperator> trial_operators() {
       {"matrix products", try_products},
       {"LoRA expand", try_lora_expand},
       {"grouped matrix products", try_grouped_products},
+      {"NF4 products", try_quantized_products<QuantType::nf4, true>},
+      {"FP4 products", try_quantized_products<QuantType::fp4>},
+      {"FP8 products", try_quantized_products<QuantType::fp8>},
       {"RMSNorm", try_norm<false>},
       {"RMSNorm with an offset", try_norm<false, 1>},
       {"LayerNorm", try_norm<true>},
@@ -335,6 +408,7 @@ std::span<const TrialOperator> trial_operators() {
       {"head", try_head},
       {"sampler", try_sampler},
       {"AdamW", try_adamw},
+      {"8-bit AdamW", try_8bit_adamw},
       {"dropout", try_dropout},
   });
   return operators;

@@ -4,6 +4,7 @@
 
 #include "burnish/core/device.h"
 #include "burnish/parallel/shard_manager.h"
+#include "burnish/program/offloaded_inputs.h"
 #include "burnish/program/p2p.h"
 
 namespace burnish {
@@ -21,7 +22,9 @@ class MicroBatchRun {
       : inputs_(inputs),
         index_(index),
         context_(inputs.model.context(inputs.micro_batches[index])),
-        records_(inputs.model.block_count()) {}
+        records_(inputs.model.block_count()) {
+    if (context_.batch.offloads_inputs && inputs.tape == nullptr) offloaded_.emplace(inputs.model.device());
+  }
 
   /// Performs any action but a transfer.
   void compute(const Action& action) {
@@ -32,6 +35,7 @@ class MicroBatchRun {
       case ActionType::forward:
         return forward(action.blocks, action.keep);
       case ActionType::recompute:
+        if (offloaded_) record->input() = offloaded_->take(index);
         return block.recompute(context_, {record->input()}, *record);
       case ActionType::store:
         return store(action.blocks);
@@ -84,7 +88,11 @@ class MicroBatchRun {
       hidden_ = block.forward(context_, hidden_, *record);
       if (keep == Keep::input) {
         records_[index] = block.make_record();
-        records_[index]->input() = record->input();
+        if (offloaded_) {
+          offloaded_->store(index, record->input());
+        } else {
+          records_[index]->input() = record->input();
+        }
       } else if (keep == Keep::everything) {
         records_[index] = std::move(record);
       }
@@ -107,6 +115,7 @@ class MicroBatchRun {
   int64_t index_;
   BlockContext context_;
   std::vector<std::unique_ptr<Record>> records_;
+  std::optional<OffloadedInputs> offloaded_;
   Hidden hidden_;
   Tensor gradient_;
 };

@@ -9,6 +9,7 @@ bool MemoryLimits::shrink() {
   // This falls faster than the token limit, so that a long sequence, which cannot be split, gets recomputed.
   activation_bytes /= 8;
   tape_bytes = 0;
+  offload_above_tokens /= 4;
   return true;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 
 #include "burnish/model/model.h"
@@ -17,6 +18,8 @@ struct MemoryLimits {
   int64_t steps_per_sync = 1;         ///< How many decode steps run before the host reads their tokens.
   int64_t cache_bytes = 0;            ///< For generation. The tape may use what the KV cache leaves of this.
   int64_t tape_bytes = 0;
+  /// A micro-batch with more tokens keeps its recomputed layers' inputs on the host.
+  int64_t offload_above_tokens = std::numeric_limits<int64_t>::max();
 
   /// Lowers the limits after running out of memory. Returns false if they cannot go lower.
   bool shrink();

@@ -10,6 +10,8 @@ namespace {
 
 using Sequences = std::span<const Sequence>;
 
+constexpr int64_t min_slice_tokens = 16;
+
 /// For each replica, the sequences that it generated. The ranges cover all the sequences only if those are
 /// sorted by replica.
 std::vector<Range> shares_by_tape(Sequences sequences, int64_t replicas) {
@@ -172,6 +174,10 @@ PassPlan plan_pass(const Model& model, const Mesh& mesh, const MemoryLimits& lim
                        .taped_layers = request.tape ? std::max<int64_t>(request.tape->layers(), 1) : 0,
                        .recomputed_layers = limits.recomputed_layers(model, std::llround(in_flight * tokens)),
                        .first_trained_block = model.first_trained_block()});
+      batch.offloads_inputs = tokens * in_flight > static_cast<double>(limits.offload_above_tokens);
+      // Slices are recomputed, which costs nothing where the layers are recomputed anyway.
+      if (!request.tape && (!is_training || plans.back().recomputed_layers == model.layer_count()))
+        batch.feed_forward_tokens = std::max(limits.micro_batch_tokens, min_slice_tokens);
       batch.for_module.has_backward = is_training && plans.back().first_trained_block == 0;
       batch.for_module.recomputed_layers = plans.back().recomputed_layers;
     }

@@ -32,6 +32,7 @@ std::vector<Example> Step::take(int64_t count, int64_t unit) const {
 }
 
 double Step::update(const TrainedModel& trained, double loss) {
+  Optimizer::unscale(trained.model);
   if (trained.is_policy()) notify(Event::pre_optimizer_step);
   double norm = 0;
   {
@@ -39,8 +40,12 @@ double Step::update(const TrainedModel& trained, double loss) {
     has_updated = true;
     const double learning_rate =
         (trained.follows_lr_schedule ? learning_rate_factor : 1) * trained.learning_rate;
-    norm = trained.optimizer.step(trained.model, trained.options, learning_rate, loss, runner.mesh());
-    has_skipped |= std::isnan(norm);
+    const Optimizer::Result result =
+        trained.optimizer.step(trained.model, trained.options, learning_rate, loss, runner.mesh());
+    norm = result.norm;
+    has_skipped |= std::isnan(norm) && !result.has_lowered_loss_scale;
+    const Weights& weights = trained.model.weights();
+    if (trained.is_policy() && weights.dtype() == at::kHalf) loss_scale = weights.loss_scale;
   }
   if (trained.is_policy()) notify(Event::optimizer_step);
   return norm;
@@ -56,7 +61,7 @@ MemoryNeeds Algorithm::memory_needs() const {
   MemoryNeeds needs{.reward_model_bytes = options().reward_model_bytes};
   for (const TrainedModel& trained : trained_models_) {
     needs.models.push_back(&trained.model);
-    needs.optimizer_bytes += AdamW::state_bytes(trained.model);
+    needs.optimizer_bytes += Optimizer::state_bytes(trained.model, trained.options);
     needs.allocated_optimizer_bytes += trained.optimizer.allocated_bytes(policy().device());
   }
   return needs;
@@ -65,7 +70,7 @@ MemoryNeeds Algorithm::memory_needs() const {
 void Algorithm::start() {
   for (const TrainedModel& trained : trained_models_) {
     trained.model.weights().zero_gradients();
-    trained.optimizer.allocate(trained.model);
+    trained.optimizer.allocate(trained.model, trained.options);
   }
 }
 

@@ -14,7 +14,7 @@ namespace burnish {
 struct TrainedModel {
   std::string role;  ///< "policy", "critic" or "reward_model". It starts the model's keys in a checkpoint.
   Model& model;
-  AdamW& optimizer;
+  Optimizer& optimizer;
   OptimizerOptions options;
   double learning_rate = 0;
   bool follows_lr_schedule = true;
@@ -33,6 +33,7 @@ struct Step {
   std::function<void(Event)> notify;
   bool has_updated = false;
   bool has_skipped = false;  ///< Whether an update was skipped because its loss or gradient was not finite.
+  std::optional<double> loss_scale;  ///< The policy's after its update, if it computes in float16.
 
   /// Calls `DataLoader::take`, and times it.
   std::vector<Example> take(int64_t count, int64_t unit) const;

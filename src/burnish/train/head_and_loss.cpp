@@ -5,16 +5,16 @@
 namespace burnish {
 namespace {
 
-/// Adds a chunk's loss to `total`, and returns its gradients. The gradient of an output that it ignores is
-/// absent.
+/// Adds a chunk's loss to `total`, and returns its gradients times `scale`. The gradient of an output that it
+/// ignores is absent.
 TokenOutputs differentiate(const Loss& loss, TokenOutputs outputs, const LossChunk& chunk,
-                           const Tensor& total) {
+                           const Tensor& total, double scale) {
   const at::AutoGradMode with_gradients(true);
   for (const auto field : token_output_fields) {
     if ((outputs.*field).defined()) outputs.*field = (outputs.*field).detach().requires_grad_();
   }
   const Tensor value = loss.compute(outputs, chunk);
-  value.backward();
+  (scale == 1 ? value : value * scale).backward();
   total.add_(value.detach());
   for (const auto field : token_output_fields) {
     if (const Tensor leaf = outputs.*field; leaf.defined())
@@ -51,6 +51,7 @@ HeadAndLoss::Result HeadAndLoss::forward(const Loss& loss, const LossChunk& chun
 
 HeadAndLoss::Result HeadAndLoss::forward_backward(const Loss& loss, const LossChunk& chunk) const {
   const Tensor& hidden = inputs_.hidden;
+  const double scale = context_.weights.loss_scale;
   // A per-token loss is differentiated inside the fused head, as each piece of the logits is computed. Any
   // other needs all the outputs first.
   const bool is_fused = loss.per_token && inputs_.targets.defined();
@@ -59,14 +60,14 @@ HeadAndLoss::Result HeadAndLoss::forward_backward(const Loss& loss, const LossCh
   const Tensor values = result.outputs.values;
   TokenOutputs gradients = is_fused
                                ? TokenOutputs{.values = values.defined() ? at::zeros_like(values) : Tensor()}
-                               : differentiate(loss, result.outputs, chunk, result.loss);
+                               : differentiate(loss, result.outputs, chunk, result.loss, scale);
 
   const ops::ChunkGradients piece_gradients = [&](int64_t first, const ops::TokenScores& scores) {
     const Range piece{first, first + scores.log_probs.size(0)};
     if (!is_fused) return ops::ScoreGradients{piece.of(gradients.log_probs), piece.of(gradients.entropy)};
     const TokenOutputs found =
         differentiate(loss, {scores.log_probs, scores.entropy, scores.is_argmax, piece.of(values)},
-                      {.outputs = piece.shifted(chunk.outputs.first)}, result.loss);
+                      {.outputs = piece.shifted(chunk.outputs.first)}, result.loss, scale);
     if (found.values.defined()) piece.of(gradients.values).copy_(found.values);
     return ops::ScoreGradients{found.log_probs, found.entropy};
   };

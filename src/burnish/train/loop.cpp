@@ -130,15 +130,18 @@ void TrainingLoop::run_step() {
   latest_ = {{"num_tokens", flow_.progress.tokens},
              {"learning_rate", flow_.progress.learning_rate},
              {"state_bytes", state_bytes_}};
-  if (metrics.contains("grad_norm")) latest_["grad_norm"] = metrics["grad_norm"];
+  for (const char* name : {"grad_norm", "loss_scale"}) {
+    if (metrics.contains(name)) latest_[name] = metrics[name];
+  }
   if (skipped_ > 0) latest_["skipped_steps"] = static_cast<double>(skipped_);
   notify(Event::step_end, with_latest(metrics));
   if (skipped_in_a_row_ < max_skipped_in_a_row) return;
   skipped_in_a_row_ = 0;
   fail(
       "The loss or the gradient was not finite in {} steps in a row, up to step {}, and the weights are the "
-      "last good ones. Lower learning_rate, or set bf16 to false.",
-      max_skipped_in_a_row, flow_.progress.step);
+      "last good ones. Lower learning_rate, or set {} to false.",
+      max_skipped_in_a_row, flow_.progress.step,
+      algorithm_->policy().weights().dtype() == at::kHalf ? "fp16" : "bf16");
 }
 
 Metrics TrainingLoop::try_step() {
@@ -155,6 +158,7 @@ Metrics TrainingLoop::try_step() {
       }};
   try {
     Metrics metrics = algorithm_->step(step);
+    if (step.loss_scale) metrics["loss_scale"] = *step.loss_scale;
     skipped_ += step.has_skipped ? 1 : 0;
     skipped_in_a_row_ = step.has_skipped ? skipped_in_a_row_ + 1 : 0;
     return metrics;

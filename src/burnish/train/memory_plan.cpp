@@ -8,7 +8,6 @@
 #include "burnish/core/device.h"
 #include "burnish/core/numbers.h"
 #include "burnish/program/schedule_search.h"
-#include "burnish/train/optimizer.h"
 
 namespace burnish {
 namespace {
@@ -28,9 +27,12 @@ constexpr DeviceSizes cpu_sizes{1024, 256, 512, 128, 1};
 constexpr DeviceSizes cpu_module_sizes{640, 256, 512, 128, 1};
 constexpr DeviceSizes accelerator_sizes{16384, 4096, 1536, 512, 8};
 
-// The plan uses `device_share` of a device. Of the memory that the models leave, it hands out `pool_share`.
-// The rest is for one layer's gradients and for fragmentation.
-constexpr double device_share = 0.9;
+// The plan leaves `slack_share` of a device unused. On an accelerator that the models almost fill, it leaves
+// only `slack_share_of_free` of the rest, since their buffers do not fragment. Of the memory that the models
+// leave, it hands out `pool_share`. The rest is for one layer's gradients and for fragmentation.
+constexpr double slack_share = 0.1;
+constexpr double slack_share_of_free = 0.25;
+constexpr int64_t cuda_context_bytes = 600 << 20;
 constexpr double pool_share = 0.8;
 constexpr int64_t min_head_chunk_tokens = 8;
 // For the interpreter, libraries and data. It is not measured, since a run must get the same plan each time.
@@ -115,25 +117,33 @@ int64_t other_tensor_bytes(const MemoryNeeds& needs, at::Device device) {
       at::accelerator::getDeviceStats(device.index()).allocated_bytes.front().current - listed, 0);
 }
 
-[[noreturn]] void refuse_plan(const MemoryPlan& plan, int64_t other_bytes) {
+[[noreturn]] void refuse_plan(const MemoryPlan& plan, const MemoryNeeds& needs, int64_t other_bytes) {
+  const Model& policy = *needs.models.front();
+  Footprint footprint = policy.footprint();
+  if (needs.optimizer_bytes == 0) footprint.optimizer_bytes_per_parameter = 0;
+  for (const Model* model : needs.models) {
+    if (model->weights().is_frozen_copy())
+      footprint.reference_bytes += model_bytes({&policy, model}).total() - model_bytes({&policy}).total();
+  }
+  const int64_t of_other_models = plan.state.total() - footprint.state().total() - footprint.reference_bytes;
   constexpr int64_t min_shown_bytes = 256 << 20;  // Libraries' workspaces take less.
-  if (plan.reward_model_bytes == 0 && other_bytes < min_shown_bytes) plan.state.refuse(plan.budget_bytes);
-  fail(
-      "The run does not fit in {:.2f} GiB: weights take {:.2f}, gradients {:.2f}, the optimizer {:.2f}, "
-      "reward models {:.2f} and this process's other tensors {:.2f}, which leaves too little to compute in. "
-      "Use a "
-      "smaller reward model, free other tensors, train a LoRA adapter (use_peft), shard or offload the model "
-      "(fsdp), or raise memory_budget if it is set.",
-      gibibytes(plan.budget_bytes + other_bytes), gibibytes(plan.state.weights),
-      gibibytes(plan.state.gradients), gibibytes(plan.state.optimizer), gibibytes(plan.reward_model_bytes),
-      gibibytes(other_bytes));
+  const bool has_others = plan.reward_model_bytes > 0 || other_bytes >= min_shown_bytes;
+  const std::string others =
+      fmt::format(", with reward models {:.2f} and this process's other tensors {:.2f}",
+                  gibibytes(plan.reward_model_bytes), gibibytes(other_bytes));
+  fail("The run does not fit in {:.2f} GiB: {}{}, which leaves too little to compute in. {}",
+       gibibytes(plan.budget_bytes + other_bytes), plan.state.describe(), has_others ? others : "",
+       footprint.advice(plan.budget_bytes - plan.reward_model_bytes - std::max<int64_t>(of_other_models, 0)));
 }
 
-int64_t default_budget(at::Device device, const World& world, int64_t other_bytes = 0) {
-  const int64_t capacity =
-      memory_capacity(device) / (device.is_cpu() ? world.ranks_on_machine() : 1) - other_bytes;
-  return share_of(capacity - (device.is_cpu() ? std::min(host_reserve_bytes, capacity / 2) : 0),
-                  device_share);
+int64_t host_budget(const World& world) {
+  const int64_t capacity = memory_capacity(at::kCPU) / world.ranks_on_machine();
+  return share_of(capacity - std::min(host_reserve_bytes, capacity / 2), 1 - slack_share);
+}
+
+int64_t accelerator_budget(int64_t capacity, int64_t resident) {
+  return capacity - std::clamp<int64_t>(share_of(capacity - resident, slack_share_of_free), 0,
+                                        share_of(std::max<int64_t>(capacity, 0), slack_share));
 }
 
 /// When little memory is free, even `min_micro_batch_tokens` with every layer recomputed is too much for an
@@ -147,12 +157,14 @@ void fit_micro_batch(MemoryLimits& limits, const Model& model, const MemoryOptio
   if (!options.micro_batch_tokens)
     tokens = std::clamp<int64_t>(room / (input_bytes + working_bytes), 1, tokens);
   limits.activation_bytes = std::clamp<int64_t>(room - tokens * working_bytes, 0, limits.activation_bytes);
+  limits.offload_above_tokens = std::max(room / (input_bytes + working_bytes), tokens);
 }
 
 }  // namespace
 
 void MemoryOptions::check() const {
   require_at_least("memory_budget", memory_budget.value_or(1), 1);
+  require_at_least("device_memory", device_memory.value_or(1), 1);
   require_at_least("micro_batch_tokens", micro_batch_tokens.value_or(1), 1);
   require_at_least("max_live_sequences", max_live_sequences.value_or(1), 1);
 }
@@ -165,6 +177,8 @@ void MemoryPlan::serialize(const Archive& archive) {
   archive.value("live_sequences", limits.live_sequences);
   archive.value("cache_bytes", limits.cache_bytes);
   archive.value("tape_bytes", limits.tape_bytes);
+  if (!archive.is_loading() || archive.has("offload_above_tokens"))
+    archive.value("offload_above_tokens", limits.offload_above_tokens);
 }
 
 std::map<std::string, int64_t> MemoryPlan::report() const {
@@ -177,6 +191,7 @@ std::map<std::string, int64_t> MemoryPlan::report() const {
           {"most_cache_bytes", limits.cache_bytes},
           {"most_tape_bytes", limits.tape_bytes},
           {"micro_batch_tokens", limits.micro_batch_tokens},
+          {"offload_above_tokens", limits.offload_above_tokens},
           {"head_chunk_tokens", limits.head_chunk_tokens},
           {"max_live_sequences", limits.live_sequences}};
 }
@@ -194,13 +209,12 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
   MemoryPlan plan{.state = model_bytes(needs.models), .reward_model_bytes = needs.reward_model_bytes};
   plan.state.optimizer = needs.optimizer_bytes;
   const int64_t other_bytes = options.memory_budget ? 0 : other_tensor_bytes(needs, device);
-  plan.budget_bytes = options.memory_budget.value_or(default_budget(device, mesh.world, other_bytes));
 
   int64_t gathered = 0;
   for (const Model* one : needs.models) gathered = std::max(gathered, gathered_bytes(*one, mesh, needs));
   const bool is_offloaded = mesh.sharding.offload && !device.is_cpu();
   if (is_offloaded) {
-    const int64_t share = default_budget(at::kCPU, mesh.world);
+    const int64_t share = host_budget(mesh.world);
     mesh.world.run_synchronized("planning memory", [&] {
       require(plan.state.total() <= share,
               "To offload, a rank needs {:.1f} GiB of the host's memory, and its share is {:.1f}. Shard over "
@@ -209,12 +223,19 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
     });
   }
   const int64_t resident = (is_offloaded ? 0 : plan.state.total()) + plan.reward_model_bytes;
+  if (options.memory_budget || device.is_cpu()) {
+    plan.budget_bytes = options.memory_budget.value_or(host_budget(mesh.world));
+  } else {
+    const int64_t capacity =
+        options.device_memory ? *options.device_memory - cuda_context_bytes : memory_capacity(device);
+    plan.budget_bytes = accelerator_budget(capacity - other_bytes, resident);
+  }
   const int64_t room = agree_on_room(plan, plan.budget_bytes - resident - gathered, mesh.world);
   int64_t pool = share_of(room, pool_share);
   // Float32 logits, and their gradient in bfloat16.
   const int64_t head_row_bytes = 6 * model.config().vocabulary;
   const int64_t head_chunk = std::min(sizes.head_chunk_tokens, pool / 4 / head_row_bytes);
-  if (head_chunk < min_head_chunk_tokens) refuse_plan(plan, other_bytes);
+  if (head_chunk < min_head_chunk_tokens) refuse_plan(plan, needs, other_bytes);
   pool -= head_chunk * head_row_bytes;
 
   const int64_t token_bytes = model.layer_count() * model.max_layer_sizes().record_bytes;
@@ -227,7 +248,9 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
       options.max_live_sequences.value_or(std::min(sizes.live_sequences, head_chunk));
   const int64_t spare = pool - tokens * token_bytes - 2 * needs.generated_tokens * model.cache_bytes() -
                         std::min(live_sequences, needs.generated_sequences) * model.state_bytes();
-  const bool uses_tape = needs.fills_tape && !options.activation_checkpointing.value_or(false);
+  std::optional<bool> recompute_all = options.activation_checkpointing;
+  if (options.activation_offloading && !recompute_all) recompute_all = true;
+  const bool uses_tape = needs.fills_tape && !recompute_all.value_or(false);
   int64_t tape = uses_tape ? std::clamp<int64_t>(spare, 0, share_of(pool, 0.7)) : 0;
   if (device.is_cpu() && !options.memory_budget) {
     tape = std::min(tape, std::max(host_state_and_tape_bytes - plan.state.total(), plan.state.total() / 3));
@@ -235,13 +258,14 @@ MemoryPlan plan_memory(const MemoryNeeds& needs, const MemoryOptions& options, c
   plan.limits = {.micro_batch_tokens = tokens,
                  .head_chunk_tokens = head_chunk,
                  .activation_bytes = pool - tape,
-                 .recompute_all = options.activation_checkpointing,
+                 .recompute_all = recompute_all,
                  .live_sequences = live_sequences,
                  .steps_per_sync = sizes.steps_per_sync,
                  .cache_bytes = needs.generated_tokens == 0 ? 0 : pool,
                  .tape_bytes = tape};
   if (!device.is_cpu())
     fit_micro_batch(plan.limits, model, options, room - head_chunk * head_row_bytes - tape);
+  if (options.activation_offloading) plan.limits.offload_above_tokens = 0;
   return plan;
 }
 
@@ -250,12 +274,12 @@ std::string choose_schedule(const Mesh& mesh, const ModelConfig& config, ModelOp
   const at::Device device = device_named(model.device);
   Mesh one_stage_each = mesh;
   one_stage_each.pipeline_options = {.pipeline_parallel_degree = mesh.pipeline.size()};
-  model.bf16 = model.bf16.value_or(has_bfloat16(device));
+  model.bf16 = model.bf16.value_or(!model.fp16 && has_bfloat16(device));
   model.device = "meta";
   model.partition = one_stage_each.partition();
   const Model meta_model(config, model);
   const MemoryNeeds needs{
-      .models = {&meta_model}, .optimizer_bytes = AdamW::state_bytes(meta_model), .device = device};
+      .models = {&meta_model}, .optimizer_bytes = meta_model.footprint().state().optimizer, .device = device};
   const MemoryLimits limits = plan_memory(needs, memory, one_stage_each).limits;
   const int64_t micro_batch_bytes = limits.micro_batch_tokens * meta_model.max_layer_sizes().record_bytes *
                                     meta_model.layer_count() / mesh.pipeline.size();

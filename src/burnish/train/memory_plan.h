@@ -7,6 +7,7 @@
 
 #include "burnish/core/archive.h"
 #include "burnish/core/memory.h"
+#include "burnish/model/footprint.h"
 #include "burnish/parallel/mesh.h"
 #include "burnish/program/limits.h"
 #include "burnish/train/options.h"

@@ -5,28 +5,36 @@
 #include "burnish/core/archive.h"
 #include "burnish/ops/adamw.h"
 #include "burnish/parallel/mesh.h"
+#include "burnish/train/loss_scale.h"
 #include "burnish/train/options.h"
 
 namespace burnish {
 
-/// AdamW with gradient clipping, over this rank's shards of one model. It owns its moments. The options come
-/// with each step, so they can change while the state lives on.
-class AdamW {
+/// AdamW, 8-bit AdamW or Muon with gradient clipping, over this rank's shards of one model. It owns its
+/// state. The options come with each step, so all but `optim` can change while the state lives on.
+class Optimizer {
  public:
-  static constexpr int64_t state_bytes_per_parameter = 2 * sizeof(float);
-
   /// The memory that its state needs for a model on this rank.
-  static int64_t state_bytes(const Model& model);
+  static int64_t state_bytes(const Model& model, const OptimizerOptions& options = {});
 
   /// The memory that it holds on a device now.
   int64_t allocated_bytes(at::Device device) const;
 
-  /// Allocates any state that it lacks, as zeros.
-  void allocate(const Model& model);
+  /// Allocates any state that it lacks, as zeros, and gives the model its loss scale.
+  void allocate(const Model& model, const OptimizerOptions& options);
 
-  /// Updates the model and zeroes its gradients. Returns their norm before clipping. If that or the loss is
-  /// not finite, it returns NaN and changes neither the weights nor the state.
-  double step(const Model& model, const OptimizerOptions& options, double learning_rate, double loss,
+  /// Divides the gradients by the loss scale. It must come before `step`.
+  static void unscale(const Model& model);
+
+  struct Result {
+    /// Of the gradients before clipping. If that or the loss is not finite, it is NaN, and neither the
+    /// weights nor the moments have changed.
+    double norm = 0;
+    bool has_lowered_loss_scale = false;
+  };
+
+  /// Updates the model and zeroes its gradients.
+  Result step(const Model& model, const OptimizerOptions& options, double learning_rate, double loss,
               const Mesh& mesh);
 
   int64_t updates() const { return updates_; }
@@ -41,21 +49,26 @@ class AdamW {
   void serialize(const Archive& archive, const Model& model);
 
  private:
-  /// Each has the layout of its block's gradient.
+  /// Muon has only the first.
   struct Moments {
-    Tensor first;
-    Tensor second;
+    ops::Moment first;
+    ops::Moment second;
   };
 
-  Slice moment_slice(const Model& model, const Parameter& parameter, Tensor Moments::*moment) const;
-  void update(const Model& model, int64_t block, const std::function<Tensor(const Tensor&)>& select,
-              const ops::AdamStep& step) const;
+  /// A parameter's state, by the names in a checkpoint.
+  std::map<std::string, Slice> slices(const Model& model, const Parameter& parameter) const;
   void update_blocks(const Model& model, double weight_decay, ops::AdamStep step) const;
-  void update_parameters(const Model& model, double weight_decay, ops::AdamStep step);
+  void update_parameters(const Model& model, double weight_decay, ops::AdamStep step, const Mesh& mesh);
+  void set_loss_scale(const Model& model) const;
 
-  std::vector<Moments> moments_;
+  std::string optim_;
+  std::map<std::string, Moments> moments_;  ///< Of this rank's part of each parameter.
+
+  /// Plain AdamW's moments are views of these, which have the layout of each block's gradient.
+  std::vector<Moments> of_blocks_;
   int64_t updates_ = 0;
   std::set<std::string> frozen_;
+  LossScale loss_scale_;
 
   /// How many updates skipped each parameter. As in PyTorch, its bias correction counts only the others.
   std::map<std::string, int64_t> missed_updates_;

@@ -17,21 +17,24 @@ struct ScheduleOptions {
 };
 
 struct OptimizerOptions {
+  std::string optim = "adamw_torch_fused";
   double adam_beta1 = 0.9;
   double adam_beta2 = 0.999;
   double adam_epsilon = 1e-08;
   double weight_decay = 0.0;
   double max_grad_norm = 1.0;
-  void visit(OptionVisitor& visit) { BURNISH_VISIT(visit, adam_beta1, adam_beta2, adam_epsilon, weight_decay, max_grad_norm); }
+  void visit(OptionVisitor& visit) { BURNISH_VISIT(visit, optim, adam_beta1, adam_beta2, adam_epsilon, weight_decay, max_grad_norm); }
   void check() const;
 };
 
 struct MemoryOptions {
   std::optional<bool> activation_checkpointing;
+  bool activation_offloading = false;
   std::optional<int64_t> micro_batch_tokens;
   std::optional<int64_t> memory_budget;
+  std::optional<int64_t> device_memory;
   std::optional<int64_t> max_live_sequences;
-  void visit(OptionVisitor& visit) { BURNISH_VISIT(visit, activation_checkpointing, micro_batch_tokens, memory_budget, max_live_sequences); }
+  void visit(OptionVisitor& visit) { BURNISH_VISIT(visit, activation_checkpointing, activation_offloading, micro_batch_tokens, memory_budget, device_memory, max_live_sequences); }
   void check() const;
 };
 

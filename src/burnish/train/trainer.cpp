@@ -194,6 +194,9 @@ void Trainer::serialize_plan(const Archive& archive) {
   MemoryPlan saved = plan_;
   archive.value("conditions", saved_conditions);
   saved.serialize(archive);
+  // An option that the checkpoint lacks had its default.
+  saved_conditions["options"] =
+      OptionVisitor::write(OptionVisitor::read<MemoryOptions>(saved_conditions["options"]));
   if (saved_conditions == conditions && saved.budget_bytes <= plan_.budget_bytes) plan_ = saved;
 }
 

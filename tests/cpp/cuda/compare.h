@@ -13,7 +13,7 @@ inline Tensor random_floats(at::IntArrayRef sizes) {
   return on_device(at::randn(sizes));
 }
 
-/// Runs for float32 and for bfloat16, from a fixed seed. On the CPU, Backend::cuda runs the kernels' source.
+/// Runs for each compute dtype, from a fixed seed. On the CPU, Backend::cuda runs the kernels' source.
 class CudaTest : public testing::TestWithParam<at::ScalarType> {
  protected:
   void SetUp() override { at::manual_seed(7); }
@@ -23,7 +23,7 @@ class CudaTest : public testing::TestWithParam<at::ScalarType> {
   /// `results(backend)` returns tensors that must agree with the plain back end's, to the precision of their
   /// dtype. The error is relative to the largest magnitude, or to 1 if that is larger.
   template <typename Results>
-  static void expect_plain_results(const Results& results, double bfloat16_roundings = 1) {
+  static void expect_plain_results(const Results& results, double roundings = 1) {
     const std::vector<Tensor> expected = results(Backend::plain);
     const std::vector<Tensor> actual = results(Backend::cuda);
     for (size_t i = 0; i < expected.size(); ++i) {
@@ -34,7 +34,8 @@ class CudaTest : public testing::TestWithParam<at::ScalarType> {
       if (expected[i].numel() == 0) continue;
       const Tensor exact = expected[i].to(at::kDouble);
       const Tensor error = (actual[i] - exact).abs().max() / exact.abs().max().clamp_min(1);
-      EXPECT_LE(error.item<double>(), actual[i].dtype() == at::kBFloat16 ? bfloat16_roundings / 128 : 3e-6);
+      const double last_place = actual[i].dtype() == at::kHalf ? 0x1p-10 : 0x1p-7;
+      EXPECT_LE(error.item<double>(), actual[i].element_size() == 2 ? roundings * last_place : 3e-6);
     }
   }
 };

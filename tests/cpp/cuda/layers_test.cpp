@@ -8,7 +8,7 @@
 namespace burnish::ops {
 namespace {
 
-INSTANTIATE_TEST_SUITE_P(BothDtypes, CudaTest, testing::Values(at::kFloat, at::kBFloat16),
+INSTANTIATE_TEST_SUITE_P(EachDtype, CudaTest, testing::Values(at::kFloat, at::kBFloat16, at::kHalf),
                          [](const auto& dtype) { return c10::toString(dtype.param); });
 
 /// Narrower than one vector load, odd, aligned, and wider than a block's tile.
@@ -172,8 +172,11 @@ TEST_P(CudaTest, AdamWWritesOnlyItsUnalignedSlices) {
       const Tensor inner = state.narrow(1, 1, size);
       const Tensor squares = sum_of_squares(backend, inner[1]);
       adamw(backend,
-            {inner[0], GetParam() == at::kFloat ? Tensor() : compute.narrow(0, 1, size), inner[1], inner[2],
-             inner[3]},
+            {inner[0],
+             GetParam() == at::kFloat ? Tensor() : compute.narrow(0, 1, size),
+             inner[1],
+             {inner[2]},
+             {inner[3]}},
             {.learning_rate = 0.1, .epsilon = 0.01, .weight_decay = 0.2, .gradient_scale = 0.7, .number = 3});
       return std::vector{squares, state, compute};
     });

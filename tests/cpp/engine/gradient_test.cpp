@@ -17,8 +17,7 @@ std::vector<Sequence> grouped_sequences() {
 
 /// The slope of the loss as one parameter moves along `direction`, by central differences.
 double measured_slope(const Model& model, std::span<const Sequence> sequences, const Parameter& parameter,
-                      const Tensor& direction) {
-  constexpr double step = 5e-3;
+                      const Tensor& direction, double step) {
   const Tensor value = model.weights().value(parameter);
   const Tensor original = value.clone();
   const auto loss_at = [&](double distance) {
@@ -51,7 +50,9 @@ void expect_finite_differences(const Model& model) {
     // The gradient's own direction gives a slope well above rounding, and noise covers the others.
     const Tensor noise = random.floats(gradient.sizes());
     const Tensor direction = gradient / size + noise / noise.norm();
-    EXPECT_NEAR(measured_slope(model, sequences, *model.weights().find(name), direction),
+    // Where the slope is small, a short step would measure only the rounding of the loss.
+    const double step = std::clamp(1e-3 / size, 5e-3, 4e-2);
+    EXPECT_NEAR(measured_slope(model, sequences, *model.weights().find(name), direction, step),
                 number((gradient * direction).sum()), 5e-3 * size)
         << name;
   }

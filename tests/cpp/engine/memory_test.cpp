@@ -69,7 +69,7 @@ TEST(MemoryPlan, NeverGivesOutMoreThanTheBudget) {
     const Model& model = models[seed % models.size()];
     const int64_t budget = random.between(1'500'000, 3'000'000) << random.between(0, 6);
     const MemoryPlan plan = plan_memory({.models = {&model},
-                                         .optimizer_bytes = AdamW::state_bytes(model),
+                                         .optimizer_bytes = Optimizer::state_bytes(model),
                                          .generated_tokens = random.between(0, 4) * 500,
                                          .fills_tape = seed % 2 == 0},
                                         {.memory_budget = budget});
@@ -88,7 +88,7 @@ TEST(MemoryPlan, CountsOnlyTheAdapterOfALoraReference) {
   const MemoryPlan alone = plan_memory({.models = {&policy}}, {});
   const MemoryPlan both =
       plan_memory({.models = {&policy, &reference},
-                   .optimizer_bytes = AdamW::state_bytes(policy) + AdamW::state_bytes(reference)},
+                   .optimizer_bytes = Optimizer::state_bytes(policy) + Optimizer::state_bytes(reference)},
                   {});
   EXPECT_EQ(both.state.weights, alone.state.weights + alone.state.gradients);
   EXPECT_EQ(both.state.optimizer, 2 * alone.state.gradients);
@@ -106,7 +106,7 @@ TEST(MemoryPlan, RefusesByPurposeWhatCannotFit) {
   const Model model = tiny_model("llama");
   const MemoryOptions options{.memory_budget = 3 * plan_memory({.models = {&model}}, {}).state.weights};
   EXPECT_TRUE(refuses(
-      [&] { plan_memory({.models = {&model}, .optimizer_bytes = AdamW::state_bytes(model)}, options); },
+      [&] { plan_memory({.models = {&model}, .optimizer_bytes = Optimizer::state_bytes(model)}, options); },
       {"weights", "gradients", "optimizer", "memory_budget"}));
   EXPECT_NO_THROW(plan_memory({.models = {&model}}, options));
 }
@@ -148,7 +148,7 @@ TEST(Memory, ARunThatRunsOutRetriesAndLearnsTheSame) {
 
 TEST(Memory, ARunThatNeverFitsSaysSo) {
   SKIP_ON_GPU("LimitedAllocator replaces only the CPU allocator.");
-  const LimitedAllocator device(1'400'000);
+  const LimitedAllocator device(1'200'000);
   EXPECT_TRUE(refuses([] { grpo_update(); }, {"ran out of memory", "max_completion_length"}));
 }
 

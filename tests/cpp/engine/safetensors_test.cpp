@@ -75,7 +75,7 @@ TEST_F(Safetensors, AreRefusedWhenTheHeaderIsWrong) {
   EXPECT_TRUE(read_safetensors({file}).at("a").equal(at::zeros({2})));
 
   for (const std::string& wrong :
-       {header("F8_E4M3", "[8]", "[0, 8]"), header("F32", "[3]", "[0, 8]"),
+       {header("F8_E5M2", "[8]", "[0, 8]"), header("F32", "[3]", "[0, 8]"),
         header("F32", "[-1, -2]", "[0, 8]"), header("F32", "[2]", "[-8, 0]"), header("F32", "[2]", "[8, 16]"),
         header("F32", "[2]", "[0]"), header("F32", "[4611686018427387906]", "[0, 8]"),
         header("F32", "\"2\"", "[0, 8]"), std::string("[1]"), std::string("not JSON")}) {

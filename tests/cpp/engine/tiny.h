@@ -61,7 +61,7 @@ inline Model tiny_model(const std::string& family, ModelOptions options = {}) {
   for (const Parameter& parameter : model.weights().parameters()) {
     const Tensor value = model.weights().value(parameter);
     value.add_(random.floats(value.sizes()), 0.05);
-    if (parameter.name.ends_with("dt_bias")) value.sub_(1);  // The states must last.
+    if (parameter.name.ends_with("dt_bias")) value.sub_(3);  // The states must last.
   }
   model.weights().refresh();
   return model;

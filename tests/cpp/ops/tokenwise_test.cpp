@@ -156,8 +156,11 @@ TEST_P(Tokenwise, DropoutFollowsTheCounterBasedGenerator) {
 }
 
 TEST_P(Tokenwise, AdamWEqualsLibTorchsOverSeveralSteps) {
-  const AdamBuffers buffers{random.floats({67}), on_device(at::zeros({67}, at::kBFloat16)),
-                            at::zeros({67}, device), at::zeros({67}, device), at::zeros({67}, device)};
+  const AdamBuffers buffers{random.floats({67}),
+                            on_device(at::zeros({67}, at::kBFloat16)),
+                            at::zeros({67}, device),
+                            {at::zeros({67}, device)},
+                            {at::zeros({67}, device)}};
   const Tensor weights = buffers.master.clone();
   const Tensor moments = at::zeros({2, 67}, device);
   for (int64_t number = 1; number <= 4; ++number) {

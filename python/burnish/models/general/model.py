@@ -142,9 +142,8 @@ class GeneralModel(EngineModel):
                 if self.lora is not None and is_adapter:
                     saving.write_adapter(self._module, weights, folder, self.lora)
                 else:
-                    saving.write_model(
-                        self._module, weights, folder, getattr(torch, self.source.dtype), merged=merged
-                    )
+                    dtype, kept = getattr(torch, self.source.dtype), self.source.kept_weights()
+                    saving.write_model(self._module, weights, folder, dtype, merged=merged, kept=kept)
             if not self.is_classifier:
                 self.source.generation_config.to_json_file(folder / "generation_config.json")
 
@@ -190,6 +189,7 @@ class GeneralModel(EngineModel):
         )
         names = {id(parameter): name for name, parameter in self._weights.items()}
         weight, bias = (names.get(id(getattr(head, part, None)), "") for part in ("weight", "bias"))
+        tables = {id(each.weight) for each in base.modules() if isinstance(each, torch.nn.Embedding)}
         has_position_table = not getattr(config, "rope_parameters", None) and self.source.has_context_length
         return {
             "weights": [
@@ -198,6 +198,7 @@ class GeneralModel(EngineModel):
                     "shape": one.shape,
                     "trainable": one.requires_grad,
                     "decays": id(one) in decayed or name == weight,
+                    "is_table": id(one) in tables or name == weight,
                 }
                 for name, one in self._weights.items()
             ],
@@ -214,7 +215,7 @@ class GeneralModel(EngineModel):
 
     def _find_traits(self) -> None:
         engine, options, runner = self.engine, self.load_options, self._runner
-        device, dtype = torch.device(engine.device), torch.bfloat16 if engine.bf16 else torch.float32
+        device, dtype = torch.device(engine.device), self.dtype
         with self.unblocked():
             forward = Forward(self._module, device, is_classifier=self.is_classifier, images=options.images)
             runner.attach(
@@ -249,7 +250,7 @@ class GeneralModel(EngineModel):
         self._set_trained()
         device = next(iter(views.values())).device
         if len({view.dtype for view in views.values()}) > 1:
-            modules.run_in_bfloat16(self._module, device)
+            modules.run_under_autocast(self._module, device, self.dtype)
         self._module.to(device)
         self._fingerprint, self._code = self._take_fingerprint(), _code_of(self._module)
 

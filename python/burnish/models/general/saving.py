@@ -23,13 +23,23 @@ _BASE_RECORD = ("base_model_name_or_path", "revision", "auto_mapping", "base_mod
 
 
 def write_model(
-    module: Any, weights: Mapping[str, torch.Tensor], folder: Path, dtype: torch.dtype, *, merged: bool
+    module: Any,
+    weights: Mapping[str, torch.Tensor],
+    folder: Path,
+    dtype: torch.dtype,
+    *,
+    merged: bool,
+    kept: Mapping[str, torch.Tensor],
 ) -> None:
-    """Writes the model without its adapter, or with it `merged` in. `weights` replace the module's own."""
+    """Writes the model without its adapter, or with it `merged` in. `weights` replace the module's own.
+
+    `kept` are tensors of its files that the module lacks.
+    """
     base, named = modules.base_of(module), named_weights(module)
     with using_weights(list(named.values()), [weights[name] for name in named]):
         state = _base_state(_merged(module) if merged and adapter_parameters(module) else module, dtype)
     is_tied = _tie_equal_weights(state, getattr(base, "all_tied_weights_keys", None) or {})
+    state |= {name: value.to(dtype) for name, value in kept.items()}
     # transformers refuses some generation configs that it loads, and would save an adapter that it added.
     plain: list[Override] = [
         (vars(base), "generation_config", GenerationConfig()),

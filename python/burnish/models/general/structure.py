@@ -29,7 +29,9 @@ def named_weights(module: Any) -> dict[str, torch.nn.Parameter]:
         if parameter.is_meta:
             raise BurnishError(f"{name} is on the meta device, so it is offloaded or was never loaded.")
         if type(parameter) is not torch.nn.Parameter:
-            raise BurnishError(f"{name} is a {type(parameter).__name__}. Quantisation is not supported.")
+            raise BurnishError(
+                f"{name} is a {type(parameter).__name__}. The general path takes no quantised weights."
+            )
         if parameter.is_floating_point() and parameter.numel():
             weights[name if modules.plain_name(name) in weights else modules.plain_name(name)] = parameter
     return weights

@@ -64,6 +64,20 @@ void grouped_matmul(const Tensor& left, const Tensor& right, const ExpertGroups&
   });
 }
 
+void quantized_grouped_matmul(const Tensor& left, const QuantizedExperts& right, const ExpertGroups& groups,
+                              const Tensor& out) {
+  for_each_expert(groups, [&](int64_t expert, Picks picks) {
+    const QuantizedMatrix weight = right.weights.share(expert, groups.experts());
+    const Tensor result = empty_rows(out, picks);
+    if (right.is_transposed) {
+      ops::linear(Backend::cpu, gather(left, picks, groups), weight, {}, result);
+    } else {
+      ops::matmul(Backend::cpu, gather(left, picks, groups), weight, result, Write::replace);
+    }
+    scatter(result, picks, out);
+  });
+}
+
 void grouped_weight_gradient(const Tensor& left, const Tensor& right, const ExpertGroups& groups,
                              const Tensor& sum) {
   for_each_expert(groups, [&](int64_t expert, Picks picks) {

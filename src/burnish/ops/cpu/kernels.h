@@ -7,8 +7,9 @@
 
 #include <cstdint>
 
-#include "burnish/core/random.h"
+#include "burnish/ops/adamw_arguments.h"
 #include "burnish/ops/heads.h"
+#include "burnish/ops/quantized_layout.h"
 #include "burnish/ops/recurrent_arguments.h"
 
 namespace burnish::ops::cpu {
@@ -112,11 +113,35 @@ struct DropoutArguments {
   float probability;
 };
 
+/// An 8-bit code, with tables that find a value's nearest entry in two reads.
+struct DynamicCode {
+  float map[256];
+  float bounds[256];        ///< The largest value that gets each code.
+  uint8_t lowest[1 << 16];  ///< By a float's high half, the lower of the two codes that it can get.
+};
+
+/// It has either `values` or the rest.
+struct Moment {
+  float* values;
+  uint8_t* codes;
+  float* scales;
+  const DynamicCode* code;
+};
+
 struct AdamArguments {
-  float *master, *gradient, *first_moment, *second_moment;
-  Array compute;
-  float gradient_scale, one_minus_beta1, beta2, one_minus_beta2, epsilon, decay, step_size,
-      inverse_sqrt_correction;
+  Array master, compute;
+  float* gradient;
+  Moment first, second;
+  int64_t size;
+  AdamFactors factors;
+};
+
+/// Decodes a part of a matrix into `out` [rows, columns].
+struct DequantizeArguments {
+  QuantizedRows matrix;
+  int64_t first_row;
+  int first_column, columns;
+  Array out;
 };
 
 struct HeadArguments {
@@ -203,6 +228,7 @@ struct Kernels {
   void (*pack_left)(const Operand&, Word* out);
   void (*pack_right)(const Operand&, Word* out);
   void (*multiply)(const PanelProduct&);
+  void (*dequantize)(const DequantizeArguments&, Range);
 
   void (*add_norm)(const NormForward&, Range);
   /// Accumulates the weight and bias gradients into the optional `totals` [2, width].
@@ -217,6 +243,7 @@ struct Kernels {
   void (*dropout)(const DropoutArguments&, Range);
 
   float (*sum_of_squares)(const float*, Range);
+  /// The range counts blocks of `moment_block` elements.
   void (*adamw)(const AdamArguments&, Range);
 
   void (*score_logits)(const HeadArguments&, Range);

@@ -21,6 +21,7 @@ T* pointer(const Tensor& tensor) {
 }
 
 inline Array array(const Tensor& tensor) {
+  TORCH_CHECK(!tensor.defined() || tensor.scalar_type() != at::kHalf, "The CPU kernels take no float16");
   return {address_of(tensor), tensor.defined() && tensor.scalar_type() == at::kBFloat16};
 }
 

@@ -16,6 +16,7 @@ constexpr int64_t right_block_words = 73728;
 constexpr int64_t left_block_words = 1 << 19;
 constexpr int64_t min_block_columns = 128;
 constexpr int64_t few_rows = 192;
+constexpr int64_t decoded_rows = panel_rows;
 
 /// out = addend + left · right
 struct Product {
@@ -23,6 +24,10 @@ struct Product {
   Operand right;
   FloatMatrix addend;
   FloatMatrix out;
+  /// If it has bytes, the left operand is these rows from `first_row`, and `left` gives only its shape and
+  /// dtype.
+  QuantizedRows quantized;
+  int64_t first_row = 0;
 
   int64_t per_word() const { return left.values.is_bfloat16 ? 2 : 1; }
 };
@@ -53,8 +58,11 @@ FloatMatrix slice_of(FloatMatrix whole, int64_t row, int64_t column) {
 
 Product slice_of(const Product& whole, int64_t row, int64_t rows, int64_t column, int64_t columns) {
   return {slice_of(whole.left, row, rows, 0, whole.left.inner),
-          slice_of(whole.right, column, columns, 0, whole.left.inner), slice_of(whole.addend, row, column),
-          slice_of(whole.out, row, column)};
+          slice_of(whole.right, column, columns, 0, whole.left.inner),
+          slice_of(whole.addend, row, column),
+          slice_of(whole.out, row, column),
+          whole.quantized,
+          whole.first_row + row};
 }
 
 Product transposed(const Product& product) {
@@ -79,6 +87,28 @@ int64_t balanced_block_size(int64_t length, int64_t limit, int64_t unit) {
   return round_up(divide_up(length, divide_up(length, limit)), unit);
 }
 
+/// Multiplies by one block of the right operand, from `first_word` on. Each band of a quantised left operand
+/// is decoded into the cache just before it is used.
+void multiply_decoding(const Product& product, PanelProduct block, int64_t first_word, Word* decoded) {
+  const PanelProduct whole = block;
+  block.left = decoded;
+  block.row_stride = block.words;
+  block.panel_stride = panel_rows * block.words;
+  block.prefetches = false;
+  for (int64_t row = 0; row < whole.rows; row += decoded_rows) {
+    block.rows = std::min(decoded_rows, whole.rows - row);
+    block.addend = slice_of(whole.addend, row, 0);
+    block.out = slice_of(whole.out, row, 0);
+    kernels().dequantize({.matrix = product.quantized,
+                          .first_row = product.first_row + row,
+                          .first_column = static_cast<int>(first_word * product.per_word()),
+                          .columns = static_cast<int>(block.words * product.per_word()),
+                          .out = {decoded, block.is_bfloat16}},
+                         {0, block.rows});
+    kernels().multiply(block);
+  }
+}
+
 /// Loops over the blocks of the right operand. `panels` describes the whole left operand.
 void multiply_blocks(const Product& product, const PanelProduct& panels, Word* packed) {
   const int64_t unit = kernels().panel_columns;
@@ -100,7 +130,11 @@ void multiply_blocks(const Product& product, const PanelProduct& panels, Word* p
       block.right_word_stride = unit;
       block.out = slice_of(product.out, 0, column);
       block.addend = word == 0 ? slice_of(product.addend, 0, column) : block.out;
-      kernels().multiply(block);
+      if (product.quantized.bytes) {
+        multiply_decoding(product, block, word, packed + right_block_words);
+      } else {
+        kernels().multiply(block);
+      }
     }
   }
 }
@@ -115,7 +149,8 @@ void multiply_on_this_thread(const Product& product) {
     panels.row_stride = left.line_stride / product.per_word();
     panels.panel_stride = panel_rows * panels.row_stride;
     panels.word_stride = 1;
-    return multiply_blocks(product, panels, static_cast<Word*>(scratch(right_block_words)));
+    return multiply_blocks(product, panels,
+                           static_cast<Word*>(scratch(right_block_words + decoded_rows * words)));
   }
   const int64_t rows =
       balanced_block_size(left.lines, std::max<int64_t>(left_block_words / words, 384), panel_rows);
@@ -200,6 +235,16 @@ Library choose_library(const Tensor& left, const Tensor& right, const Tensor& ou
   return is_faster && mkl_can_multiply(left, right, out) ? Library::mkl : Library::none;
 }
 
+/// Gives `multiply` the addend and the output in float32.
+template <typename Multiply>
+void in_float32(const Tensor& addend, const Tensor& out, Multiply multiply) {
+  const bool is_bfloat16 = out.scalar_type() == at::kBFloat16;
+  const Tensor wide_addend = addend.defined() ? addend.to(at::kFloat) : addend;
+  const Tensor wide_out = is_bfloat16 ? out.new_empty(out.sizes(), at::kFloat) : out;
+  multiply(float_matrix(wide_addend), float_matrix(wide_out));
+  if (is_bfloat16) out.copy_(wide_out);
+}
+
 /// Computes out = addend + left · right. The optional `addend` has the shape of `out` and may alias it.
 void add_product(const Tensor& addend, const Tensor& left, const Tensor& right, const Tensor& out) {
   const Library library = choose_library(left, right, out);
@@ -208,17 +253,14 @@ void add_product(const Tensor& addend, const Tensor& left, const Tensor& right, 
     if (addend.defined() && !addend.is_same(out)) out.copy_(addend);
     return mkl_matmul(left, right, out, addend.defined() ? Write::add : Write::replace);
   }
-  const bool is_bfloat16 = out.scalar_type() == at::kBFloat16;
-  const Tensor wide_addend = addend.defined() ? addend.to(at::kFloat) : addend;
-  const Tensor wide_out = is_bfloat16 ? out.new_empty(out.sizes(), at::kFloat) : out;
-  const Product product{operand(left, 0), operand(right, 1), float_matrix(wide_addend),
-                        float_matrix(wide_out)};
-  // With few rows, packing the weights would cost as much as the product itself. So compute the transposed
-  // product, in which the weights are the left operand and need no packing.
-  const bool transposes = product.left.lines <= few_rows && product.left.lines < product.right.lines &&
-                          is_in_words(product.right);
-  multiply_in_parallel(transposes ? transposed(product) : product);
-  if (is_bfloat16) out.copy_(wide_out);
+  in_float32(addend, out, [&](FloatMatrix wide_addend, FloatMatrix wide_out) {
+    const Product product{operand(left, 0), operand(right, 1), wide_addend, wide_out};
+    // With few rows, packing the weights would cost as much as the product itself. So compute the transposed
+    // product, in which the weights are the left operand and need no packing.
+    const bool transposes = product.left.lines <= few_rows && product.left.lines < product.right.lines &&
+                            is_in_words(product.right);
+    multiply_in_parallel(transposes ? transposed(product) : product);
+  });
 }
 
 }  // namespace
@@ -229,6 +271,24 @@ void matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write wr
 
 void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& out) {
   add_product(bias.defined() ? bias.expand_as(out) : bias, input, weight.t(), out);
+}
+
+void dequantize(const QuantizedMatrix& matrix, const Tensor& out) {
+  const DequantizeArguments task{.matrix = {matrix.layout, pointer<uint8_t>(matrix.bytes)},
+                                 .columns = matrix.layout.columns,
+                                 .out = array(out)};
+  launch(kernels().dequantize, task, out.size(0), out.size(1));
+}
+
+void quantized_linear(const Tensor& input, const QuantizedMatrix& weight, const Tensor& bias,
+                      const Tensor& out) {
+  in_float32(bias.defined() ? bias.expand_as(out) : bias, out, [&](FloatMatrix addend, FloatMatrix wide_out) {
+    const Operand shape{
+        .values = array(input), .lines = weight.rows(), .inner = input.size(1), .inner_stride = 1};
+    Product product = transposed({operand(input, 0), shape, addend, wide_out});
+    product.quantized = {weight.layout, pointer<uint8_t>(weight.bytes)};
+    multiply_in_parallel(product);
+  });
 }
 
 }  // namespace burnish::ops::cpu

@@ -39,8 +39,8 @@ endif()
 
 set(CMAKE_CUDA_COMPILER "${NVCC}" CACHE FILEPATH "nvcc")
 if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  # Machine code for Ampere, Hopper and Blackwell. Any other later GPU compiles Hopper's PTX when it starts.
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  # Machine code for Turing, Ampere, Hopper and Blackwell. Any other later GPU compiles Hopper's PTX when it starts.
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
   if(NVCC_RELEASE VERSION_GREATER_EQUAL 12.8)
     list(APPEND CMAKE_CUDA_ARCHITECTURES 100-real 120-real)
   endif()

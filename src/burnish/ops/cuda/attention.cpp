@@ -135,7 +135,7 @@ Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, cons
   const AttentionOutput by_head = {split_heads(attended.output, heads.head_dim), attended.log_sum_exp};
   const Tensor gradient_by_head = split_heads(output_gradient, heads.head_dim);
   const bool needs_all_queries =
-      qkv.scalar_type() == at::kFloat && packed.window > 0 && index.key_tokens.defined();
+      !uses_flash_attention(qkv) && packed.window > 0 && index.key_tokens.defined();
   const Qkv gradients = needs_all_queries
                             ? backward_with_all_queries(packed, by_head, gradient_by_head, index)
                             : packed_attention_backward(packed, by_head, gradient_by_head);

@@ -7,12 +7,18 @@
 #include <cstdint>
 #include <variant>
 
+#include "burnish/ops/adamw_arguments.h"
 #include "burnish/ops/heads.h"
+#include "burnish/ops/quantized_layout.h"
 #include "burnish/ops/recurrent_arguments.h"
 
 namespace burnish::ops::cuda {
 
 struct Bfloat16 {
+  uint16_t bits;
+};
+
+struct Half {
   uint16_t bits;
 };
 
@@ -173,6 +179,36 @@ struct GroupedMatmul {
   bool adds;
 };
 
+/// The same grid. `product` has no `right` and no strides.
+template <typename T>
+struct QuantizedGroupedMatmul {
+  GroupedMatmul<T> product;
+  QuantizedRows weights;
+  bool is_transposed;
+};
+
+/// Grid: rows, tiles.
+template <typename T>
+struct Dequantize {
+  QuantizedRows matrix;
+  T* out;
+};
+
+inline constexpr int quantized_tile_outputs = 16;
+inline constexpr int quantized_tile_tokens = 64;
+
+/// Grid: tiles of the outputs, tiles of the tokens.
+template <typename T>
+struct QuantizedLinear {
+  QuantizedRows weight;
+  const T* input;
+  const T* bias;  ///< Optional.
+  T* out;
+  int64_t out_stride;
+  int tokens;
+  int outputs;
+};
+
 /// Grid: tiles of the rows, tiles of the columns, experts.
 template <typename T>
 struct GroupedWeightGradient {
@@ -329,32 +365,33 @@ struct SumOfSquares {
   int64_t size;
 };
 
+/// It has either `values` or the rest.
+struct Moment {
+  float* values;
+  uint8_t* codes;
+  float* scales;
+  const float* map;
+};
+
 /// Grid: one block per tile.
 struct AdamW {
-  float* master;
+  float* master;      ///< Null for stochastic rounding, which reads `compute`.
   Bfloat16* compute;  ///< Optional.
   float* gradient;
-  float* first_moment;
-  float* second_moment;
+  Moment first;
+  Moment second;
   int64_t size;
-  float gradient_scale;
-  float decay;            ///< 1 - learning rate * weight decay
-  float one_minus_beta1;  ///< 1 - beta1
-  float beta2;
-  float one_minus_beta2;  ///< 1 - beta2
-  float step_size;        ///< The learning rate divided by the first moment's bias correction.
-  float second_correction_root;
-  float epsilon;
+  AdamFactors factors;
 };
 
 template <template <typename> class... Typed>
-using KernelsWith =
-    std::variant<ScoreLogits, Sample, SumOfSquares, AdamW, Typed<float>..., Typed<Bfloat16>...>;
+using KernelsWith = std::variant<ScoreLogits, Sample, SumOfSquares, AdamW, Typed<float>...,
+                                 Typed<Bfloat16>..., Typed<Half>...>;
 
-using Kernel =
-    KernelsWith<AddNorm, AddNormBackward, Activate, Dropout, Rope, QkNormRope, QkNormRopeBackward, LoraExpand,
-                GroupedMatmul, GroupedWeightGradient, CausalConv, ConvInputGradient, DeltaChunks, DeltaStep,
-                CollectQkvGradient, PagedAttention, MergeSplits, LogitGradients>;
+using Kernel = KernelsWith<AddNorm, AddNormBackward, Activate, Dropout, Rope, QkNormRope, QkNormRopeBackward,
+                           LoraExpand, GroupedMatmul, QuantizedGroupedMatmul, Dequantize, QuantizedLinear,
+                           GroupedWeightGradient, CausalConv, ConvInputGradient, DeltaChunks, DeltaStep,
+                           CollectQkvGradient, PagedAttention, MergeSplits, LogitGradients>;
 
 /// The number of threads per block. Kernels that scan a whole vocabulary need more loads in flight.
 template <typename Arguments>

@@ -25,7 +25,9 @@ class Launcher {
       TORCH_CHECK(tensor.device() == device, "A kernel on ", device, " got a tensor on ", tensor.device());
       TORCH_CHECK(may_have_strides || tensor.is_contiguous(), "A kernel got a tensor that is not contiguous");
       using Element = std::remove_const_t<T>;
-      using AtenElement = std::conditional_t<std::is_same_v<Element, Bfloat16>, at::BFloat16, Element>;
+      using AtenElement =
+          std::conditional_t<std::is_same_v<Element, Bfloat16>, at::BFloat16,
+                             std::conditional_t<std::is_same_v<Element, Half>, at::Half, Element>>;
       return reinterpret_cast<T*>(tensor.data_ptr<AtenElement>());
     }
   };
@@ -45,11 +47,13 @@ class Launcher {
   at::Device device_;
 };
 
-/// Dispatches on the tensor's dtype, by calling `body` with a float or a Bfloat16.
+/// Dispatches on the tensor's dtype, by calling `body` with a float, a Bfloat16 or a Half.
 template <typename Body>
 void dispatch_dtype(const Tensor& tensor, Body body) {
   if (tensor.scalar_type() == at::kBFloat16) {
     body(Bfloat16());
+  } else if (tensor.scalar_type() == at::kHalf) {
+    body(Half());
   } else {
     body(float());
   }

@@ -17,6 +17,7 @@
 #include "burnish/ops/norm.h"
 #include "burnish/ops/paged_attention.h"
 #include "burnish/ops/qk_norm.h"
+#include "burnish/ops/quantized.h"
 #include "burnish/ops/sampler.h"
 
 namespace burnish::ops::cuda {
@@ -29,6 +30,12 @@ void grouped_matmul(const Tensor& left, const Tensor& right, const ExpertGroups&
                     Write write);
 void grouped_weight_gradient(const Tensor& left, const Tensor& right, const ExpertGroups& groups,
                              const Tensor& sum);
+
+void dequantize(const QuantizedMatrix& matrix, const Tensor& out);
+void quantized_linear(const Tensor& input, const QuantizedMatrix& weight, const Tensor& bias,
+                      const Tensor& out);
+void quantized_grouped_matmul(const Tensor& left, const QuantizedExperts& right, const ExpertGroups& groups,
+                              const Tensor& out);
 
 NormOutput add_norm(const Tensor& residual, const Tensor& delta, const Norm& norm);
 Tensor add_norm_backward(const Tensor& normed_gradient, const Tensor& sum_gradient, const Tensor& sum,

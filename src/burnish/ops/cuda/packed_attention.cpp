@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "burnish/core/device.h"
 #include "burnish/core/numbers.h"
 
 namespace burnish::ops::cuda {
@@ -95,15 +96,19 @@ Qkv efficient_backward(const PackedAttention& packed, const AttentionOutput& att
 
 }  // namespace
 
+bool uses_flash_attention(const Tensor& queries) {
+  // Like bfloat16, it came with Ampere.
+  return queries.scalar_type() != at::kFloat && (!queries.is_cuda() || has_bfloat16(queries.device()));
+}
+
 AttentionOutput packed_attention_forward(const PackedAttention& packed) {
-  return packed.qkv.queries.scalar_type() == at::kFloat ? efficient_forward(packed) : flash_forward(packed);
+  return uses_flash_attention(packed.qkv.queries) ? flash_forward(packed) : efficient_forward(packed);
 }
 
 Qkv packed_attention_backward(const PackedAttention& packed, const AttentionOutput& attended,
                               const Tensor& output_gradient) {
-  return packed.qkv.queries.scalar_type() == at::kFloat
-             ? efficient_backward(packed, attended, output_gradient)
-             : flash_backward(packed, attended, output_gradient);
+  return uses_flash_attention(packed.qkv.queries) ? flash_backward(packed, attended, output_gradient)
+                                                  : efficient_backward(packed, attended, output_gradient);
 }
 
 }  // namespace burnish::ops::cuda

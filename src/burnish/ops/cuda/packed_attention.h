@@ -1,7 +1,7 @@
 #pragma once
 
-// One interface to LibTorch's variable-length attention: flash attention for bfloat16, and the
-// memory-efficient kernel for float32.
+// One interface to LibTorch's variable-length attention: flash attention for 16 bits, and the
+// memory-efficient kernel for float32 or for a GPU before Ampere.
 
 #include "burnish/ops/attention.h"
 
@@ -30,6 +30,8 @@ struct PackedAttention {
 };
 
 /// The output and its gradient have the same shape as the queries.
+bool uses_flash_attention(const Tensor& queries);
+
 AttentionOutput packed_attention_forward(const PackedAttention& packed);
 
 /// In float32 with a sliding window, every sequence must have as many queries as keys. LibTorch's backward

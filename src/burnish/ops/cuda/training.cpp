@@ -1,7 +1,5 @@
 // The operators of the language-model head and the optimizer.
 
-#include <cmath>
-
 #include "burnish/ops/cuda/launcher.h"
 #include "burnish/ops/cuda/operators.h"
 
@@ -50,20 +48,19 @@ Tensor sum_of_squares(const Tensor& values) {
 
 void adamw(const AdamBuffers& buffers, const AdamStep& step) {
   const Launcher on(buffers.master);
-  on.launch(AdamW{.master = on(buffers.master),
-                  .compute = on(buffers.compute),
+  const auto moment_of = [&](const ops::Moment& moment) {
+    if (!moment.scales.defined()) return Moment{.values = on(moment.values)};
+    return Moment{.codes = on(moment.values), .scales = on(moment.scales), .map = on(moment.map)};
+  };
+  const bool has_master = buffers.master.scalar_type() == at::kFloat;
+  const Tensor master = has_master ? buffers.master : Tensor();
+  on.launch(AdamW{.master = on(master),
+                  .compute = on(has_master ? buffers.compute : buffers.master),
                   .gradient = on(buffers.gradient),
-                  .first_moment = on(buffers.first_moment),
-                  .second_moment = on(buffers.second_moment),
+                  .first = moment_of(buffers.first),
+                  .second = moment_of(buffers.second),
                   .size = buffers.master.numel(),
-                  .gradient_scale = static_cast<float>(step.gradient_scale),
-                  .decay = static_cast<float>(1 - step.learning_rate * step.weight_decay),
-                  .one_minus_beta1 = static_cast<float>(1 - step.beta1),
-                  .beta2 = static_cast<float>(step.beta2),
-                  .one_minus_beta2 = static_cast<float>(1 - step.beta2),
-                  .step_size = static_cast<float>(step.learning_rate / step.correction(step.beta1)),
-                  .second_correction_root = static_cast<float>(std::sqrt(step.correction(step.beta2))),
-                  .epsilon = static_cast<float>(step.epsilon)},
+                  .factors = step.factors()},
             {divide_up(buffers.master.numel(), tile_size)});
 }
 

@@ -119,7 +119,7 @@ Tensor ClickModel::logits(const Tensor& pooled, const Tensor& dense_features) co
 
 void ClickModel::update(const Tensor& gradient) {
   ops::adamw(
-      backend_, {weights_.detach(), {}, gradient, first_moment_, second_moment_},
+      backend_, {weights_.detach(), {}, gradient, {first_moment_}, {second_moment_}},
       {.learning_rate = options_.learning_rate, .weight_decay = options_.weight_decay, .number = ++updates_});
 }
 

@@ -19,7 +19,7 @@ using Optional = const std::optional<Tensor>&;
 
 Tensor& addmm_dtype_out(const Tensor& self, const Tensor& left, const Tensor& right, at::ScalarType dtype,
                         const at::Scalar& beta, const at::Scalar& alpha, Tensor& out) {
-  TORCH_CHECK(left.scalar_type() == at::kBFloat16 && right.scalar_type() == at::kBFloat16);
+  TORCH_CHECK(at::isReducedFloatingType(left.scalar_type()) && right.scalar_type() == left.scalar_type());
   TORCH_CHECK(dtype == at::kFloat && out.scalar_type() == dtype);
   TORCH_CHECK(self.is_same(out), "Only accumulation in place is known to work");
   return out.addmm_(left.to(dtype), right.to(dtype), beta, alpha);
@@ -38,7 +38,9 @@ struct Sequences {
   int64_t count() const { return query_starts.numel() - 1; }
   int64_t group() const { return queries.size(1) / keys.size(1); }
 
-  void check(at::ScalarType dtype, const SymInt& most_queries, const SymInt& most_keys) const {
+  /// Both kernels take float16, and `other_dtype`.
+  void check(at::ScalarType other_dtype, const SymInt& most_queries, const SymInt& most_keys) const {
+    const at::ScalarType dtype = queries.scalar_type() == at::kHalf ? at::kHalf : other_dtype;
     for (const Tensor& heads : {queries, keys, values}) {
       TORCH_CHECK(heads.dim() == 3 && heads.scalar_type() == dtype && heads.stride(2) == 1);
       TORCH_CHECK(heads.size(2) == queries.size(2) && heads.size(2) <= 256);

@@ -108,31 +108,4 @@ inline void store_heads(Array cache, int64_t slot, Array source, AttentionShape 
   }
 }
 
-[[gnu::flatten]] inline float sum_of_squares(const float* values, Range range) {
-  return sum_over(range.last - range.first, [&](int64_t index, auto count) {
-    const Floats loaded = load(values + range.first + index, count);
-    return loaded * loaded;
-  });
-}
-
-[[gnu::flatten]] inline void adamw(const AdamArguments& arguments, Range range) {
-  const AdamArguments task = arguments;
-  for_each_vector(range.last - range.first, [&](int64_t index, auto count) {
-    const int64_t place = range.first + index;
-    const Floats gradient = load(task.gradient + place, count) * task.gradient_scale;
-    Floats first = load(task.first_moment + place, count);
-    first += (gradient - first) * task.one_minus_beta1;
-    const Floats second =
-        load(task.second_moment + place, count) * task.beta2 + task.one_minus_beta2 * gradient * gradient;
-    const Floats change =
-        task.step_size * first / (square_root(second) * task.inverse_sqrt_correction + task.epsilon);
-    const Floats weight = load(task.master + place, count) * task.decay - change;
-    store(task.gradient + place, Floats{}, count);
-    store(task.first_moment + place, first, count);
-    store(task.second_moment + place, second, count);
-    store(task.master + place, weight, count);
-    if (task.compute.data) store(task.compute + place, weight, count);
-  });
-}
-
 }  // namespace burnish::ops::cpu::BURNISH_LEVEL

@@ -1,3 +1,4 @@
+#include "burnish/ops/cpu/kernels/adamw.h"
 #include "burnish/ops/cpu/kernels/attention.h"
 #include "burnish/ops/cpu/kernels/elementwise.h"
 #include "burnish/ops/cpu/kernels/head.h"
@@ -17,6 +18,7 @@ constinit const Kernels BURNISH_TABLE{
     .pack_left = level::pack<panel_rows>,
     .pack_right = level::pack<level::panel_columns>,
     .multiply = level::multiply,
+    .dequantize = level::dequantize,
     .add_norm = level::add_norm,
     .add_norm_backward = level::add_norm_backward,
     .swiglu = level::gated<level::silu>,

@@ -14,4 +14,5 @@
 #include "burnish/ops/cuda/kernels/paged_attention.cuh"
 #include "burnish/ops/cuda/kernels/qk_norm.cuh"
 #include "burnish/ops/cuda/kernels/qkv.cuh"
+#include "burnish/ops/cuda/kernels/quantized.cuh"
 #include "burnish/ops/cuda/kernels/sampler.cuh"

@@ -68,14 +68,16 @@ struct OneBlock {
   __device__ __forceinline__ static float read(float element) {
     return element;
   }
-  __device__ __forceinline__ static float read(Bfloat16 element) {
-    return __uint_as_float(uint32_t{element.bits} << 16);
+  template <typename Narrow>
+  __device__ __forceinline__ static float read(Narrow element) {
+    return element_of<Narrow>(element.bits, 0);
   }
   __device__ __forceinline__ static void write(float& element, float value) {
     element = value;
   }
-  __device__ __forceinline__ static void write(Bfloat16& element, float value) {
-    element.bits = static_cast<uint16_t>(round_pair(value, 0.0F));
+  template <typename Narrow>
+  __device__ __forceinline__ static void write(Narrow& element, float value) {
+    element.bits = static_cast<uint16_t>(pair_of<Narrow>(value, 0.0F));
   }
 
   __device__ __forceinline__ static int warp() {
@@ -88,8 +90,10 @@ struct OneBlock {
 
 template <typename T>
 __device__ __forceinline__ void run(const DeltaChunks<T>& in) {
+  // The states and their gradients need more range than float16 has.
+  using Precision = std::conditional_t<is_half<T>, float, T>;
   for (int64_t task = blockIdx.x; task < in.tasks; task += gridDim.x)
-    DeltaTask<OneBlock<T>, T>({}, in, task, in.scratch + blockIdx.x * delta_scratch_floats).run();
+    DeltaTask<OneBlock<Precision>, T>({}, in, task, in.scratch + blockIdx.x * delta_scratch_floats).run();
 }
 
 /// A lane has four columns of the state and a warp has every eighth row, so the state is read once, into

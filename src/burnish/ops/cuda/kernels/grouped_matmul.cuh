@@ -10,8 +10,9 @@ __device__ __forceinline__ int64_t first_block_of(const int64_t* offsets, int ex
   return offsets[expert] / product_tile + expert;
 }
 
-template <typename T>
-__device__ __forceinline__ void run(const GroupedMatmul<T>& in) {
+/// `right_lines(expert, first_column)` gives this block's part of an expert's matrix.
+template <typename T, typename RightLines>
+__device__ __forceinline__ void multiply_for_expert(const GroupedMatmul<T>& in, RightLines right_lines) {
   int expert = 0;
   for (int end = in.experts; end - expert > 1;) {
     const int middle = (expert + end) / 2;
@@ -22,22 +23,30 @@ __device__ __forceinline__ void run(const GroupedMatmul<T>& in) {
   if (rows <= 0) return;
 
   const int64_t* picks = in.picks + first;
-  const int64_t first_column = int64_t{blockIdx.y} * product_tile;
-  const int64_t columns = in.columns - first_column;
-  const T* matrix = in.right + expert * in.expert_stride + first_column * in.column_stride;
-  const bool is_transposed = in.inner_stride != 1;
+  const int first_column = static_cast<int>(blockIdx.y) * product_tile;
   const auto left_row = [&](int row) {
     return row_of(in.left, static_cast<int>(picks[row]) / in.picks_per_row, in.inner);
   };
-  const auto right_row = [&](int row) {
-    return is_transposed ? Row<const T>{matrix + row * in.inner_stride, columns}
-                         : Row<const T>{matrix + row * in.column_stride, in.inner};
-  };
-  multiply_in_block<T>(lines_of(rows, false, left_row), lines_of(columns, is_transposed, right_row), in.inner,
-                       [&](int row, int column, auto value) {
-                         const Row<T> out{in.out + picks[row] * in.columns + first_column, columns};
-                         write_pack(out, column, in.adds, value);
-                       });
+  multiply_in_block<T>(
+      lines_of(rows, false, left_row), right_lines(expert, first_column), in.inner,
+      [&](int row, int column, auto value) {
+        const Row<T> out{in.out + picks[row] * in.columns + first_column, in.columns - first_column};
+        write_pack(out, column, in.adds, value);
+      });
+}
+
+template <typename T>
+__device__ __forceinline__ void run(const GroupedMatmul<T>& in) {
+  multiply_for_expert(in, [&](int expert, int first_column) {
+    const T* matrix = in.right + expert * in.expert_stride + first_column * in.column_stride;
+    const int columns = in.columns - first_column;
+    const bool is_transposed = in.inner_stride != 1;
+    const int64_t stride = is_transposed ? in.inner_stride : in.column_stride;
+    const int size = is_transposed ? columns : in.inner;
+    return lines_of(columns, is_transposed, [=](int row) {
+      return Row<const T>{matrix + row * stride, size};
+    });
+  });
 }
 
 template <typename T>

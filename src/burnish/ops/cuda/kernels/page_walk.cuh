@@ -64,7 +64,7 @@ struct PageCursor {
   __device__ __forceinline__ PageVisit advance(const PagedQuery<T> (&queries)[2]) {
     PageVisit visit;
     while (true) {
-      visit.page = __reduce_max_sync(whole_warp, max(wanted[0], wanted[1]));
+      visit.page = warp_max(max(wanted[0], wanted[1]));
       if (visit.page >= 0 || next_index * page_tokens >= end_entry) break;
 #pragma unroll
       for (int q = 0; q < 2; ++q) {
@@ -79,8 +79,8 @@ struct PageCursor {
       visit.seen[q] = attends ? slots[q] : SlotRange{static_cast<int>(page_tokens), 0};
       if (attends) wanted[q] = -1;
     }
-    visit.loaded.first = -__reduce_max_sync(whole_warp, -min(visit.seen[0].first, visit.seen[1].first));
-    visit.loaded.end = __reduce_max_sync(whole_warp, max(visit.seen[0].end, visit.seen[1].end));
+    visit.loaded.first = -warp_max(-min(visit.seen[0].first, visit.seen[1].first));
+    visit.loaded.end = warp_max(max(visit.seen[0].end, visit.seen[1].end));
     return visit;
   }
 };
@@ -122,7 +122,7 @@ struct PageWalk {
 
   /// Attends to the pages at indices `first`, `first + step` and so on in the queries' page tables.
   __device__ __forceinline__ void walk(int first, int step) {
-    const int end_entry = __reduce_max_sync(whole_warp, max(queries[0].end_entry, queries[1].end_entry));
+    const int end_entry = warp_max(max(queries[0].end_entry, queries[1].end_entry));
     PageCursor cursor = {first, step, end_entry};
     PageVisit visit = cursor.advance(queries);
     PrefetchedPage<T> page = prefetch(visit);

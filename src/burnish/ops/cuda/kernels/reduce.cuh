@@ -7,8 +7,6 @@
 
 namespace burnish::ops::cuda {
 
-inline constexpr uint32_t whole_warp = 0xffffffffU;
-
 /// Reduces the values within each group of `lanes` lanes. The whole warp must call it.
 template <int lanes = warp_lanes, typename Value, typename Combine>
 __device__ __forceinline__ Value warp_reduce(Value value, Combine combine) {

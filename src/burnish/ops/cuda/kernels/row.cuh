@@ -10,6 +10,24 @@ namespace burnish::ops::cuda {
 template <typename T>
 inline constexpr bool is_float = std::is_same_v<std::remove_const_t<T>, float>;
 
+template <typename T>
+inline constexpr bool is_half = std::is_same_v<std::remove_const_t<T>, Half>;
+
+/// The low or the high element of a pair of 16-bit values.
+template <typename T>
+__device__ __forceinline__ float element_of(uint32_t pair, int index) {
+  if constexpr (is_half<T>) {
+    return half_to_float(static_cast<uint16_t>(pair >> (16 * index)));
+  } else {
+    return __uint_as_float(index == 0 ? pair << 16 : pair & 0xffff0000U);
+  }
+}
+
+template <typename T>
+__device__ __forceinline__ uint32_t pair_of(float low, float high) {
+  return is_half<T> ? round_half_pair(low, high) : round_pair(low, high);
+}
+
 /// Adjacent elements in registers. They become floats only when read, so that several loads can be in flight.
 template <typename T, int size>
 struct alignas(size * sizeof(T) < 16 ? size * sizeof(T) : 16) Pack {
@@ -19,18 +37,18 @@ struct alignas(size * sizeof(T) < 16 ? size * sizeof(T) : 16) Pack {
     if constexpr (is_float<T>) {
       return __uint_as_float(words[index]);
     } else {
-      return __uint_as_float(index % 2 == 0 ? words[index / 2] << 16 : words[index / 2] & 0xffff0000U);
+      return element_of<T>(words[index / 2], index % 2);
     }
   }
 };
 
 /// Rounds value(0), value(1) and so on to `T`.
-template <typename T, typename Value>
-__device__ __forceinline__ Pack<T, pack_size> pack_of(Value value) {
-  Pack<T, pack_size> pack;
+template <typename T, int count = pack_size, typename Value>
+__device__ __forceinline__ Pack<T, count> pack_of(Value value) {
+  Pack<T, count> pack;
 #pragma unroll
   for (int i = 0; i < static_cast<int>(sizeof(pack) / 4); ++i) {
-    pack.words[i] = is_float<T> ? __float_as_uint(value(i)) : round_pair(value(2 * i), value(2 * i + 1));
+    pack.words[i] = is_float<T> ? __float_as_uint(value(i)) : pair_of<T>(value(2 * i), value(2 * i + 1));
   }
   return pack;
 }
@@ -76,7 +94,7 @@ struct Row {
       if constexpr (is_float<T>) {
         data[column + i] = pack[i];
       } else {
-        data[column + i].bits = static_cast<uint16_t>(__float_as_uint(pack[i]) >> 16);
+        data[column + i].bits = static_cast<uint16_t>(pack.words[i / 2] >> (i % 2 * 16));
       }
     }
   }

@@ -4,8 +4,8 @@
 
 namespace burnish::ops::cuda {
 
-/// A lane's four values along the inner dimension of a product, each split into a sum of bfloat16 terms.
-/// Three terms represent a float32 exactly, so float32 can also run on the tensor cores.
+/// A lane's four values along the inner dimension of a product, as 16-bit terms.
+/// Three bfloat16 terms represent a float32 exactly, so float32 can also run on the tensor cores.
 template <typename T>
 struct Operand {
   static constexpr int terms = is_float<T> ? 3 : 1;
@@ -22,7 +22,9 @@ struct Operand {
       float high = value(2 * pair + 1);
 #pragma unroll
       for (int term = 0; term < terms; ++term) {
-        operand.pairs[term][pair] = __float_as_uint(low) >> 16 | (__float_as_uint(high) & high_half);
+        operand.pairs[term][pair] = is_half<T>
+                                        ? round_half_pair(low, high)
+                                        : __float_as_uint(low) >> 16 | (__float_as_uint(high) & high_half);
         low -= __uint_as_float(__float_as_uint(low) & high_half);
         high -= __uint_as_float(__float_as_uint(high) & high_half);
       }
@@ -34,7 +36,7 @@ struct Operand {
 /// Rounds to the nearest value of type `T`.
 template <typename T>
 __device__ __forceinline__ float rounded(float value) {
-  return is_float<T> ? value : __uint_as_float(round_pair(0.0F, value));
+  return is_float<T> ? value : element_of<T>(pair_of<T>(0.0F, value), 1);
 }
 
 /// A warp-level product: sum [16, 8] += left [16, 16] · right [16, 8].
@@ -54,7 +56,11 @@ __device__ __forceinline__ void multiply_tiles(float (&sum)[4], const Operand<T>
     for (int term = 0; term <= order; ++term) {
       const uint32_t left[4] = {upper.pairs[term][0], lower.pairs[term][0], upper.pairs[term][1],
                                 lower.pairs[term][1]};
-      multiply_fragments(sum, left, right.pairs[order - term]);
+      if constexpr (is_half<T>) {
+        multiply_half_fragments(sum, left, right.pairs[order - term]);
+      } else {
+        multiply_fragments(sum, left, right.pairs[order - term]);
+      }
     }
   }
 }

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
 from tests.cuda_runtime import Gpu, Server, is_built
@@ -9,7 +11,7 @@ from tests.cuda_runtime.counts import by_short_name
 from tests.cuda_runtime.runtime import NOT_BUILT
 from tests.cuda_runtime.server import Failed
 from tests.cuda_runtime.shapes import SHAPES
-from tests.cuda_runtime.workloads import WORKLOADS, Report, run_workload
+from tests.cuda_runtime.workloads import SMALL_GPU_RUNS, WORKLOADS, Report, run_on_small_gpu, run_workload
 
 HEADINGS = (
     *("Workload", "Model", "Kernels", "In a decode step", "Host syncs", "cudaMalloc", "cudaFree"),
@@ -28,15 +30,35 @@ def figures(report: Report) -> list[Any]:
     return [step.kernels.total(), round(step.kernels_per_decode_step) or "", *calls, *sizes]
 
 
+def print_small_gpus() -> None:
+    lines = [row("Run", "Model", "GPU, in GiB", "Peak GiB", "Retries"), "|---|---|--:|--:|--:|"]
+    with Server() as server:
+        for name, run in SMALL_GPU_RUNS.items():
+            with tempfile.TemporaryDirectory() as folder:
+                report = server.run(run_on_small_gpu, Path(folder), name, gpu=Gpu(run.gib, has_values=False))
+            lines.append(
+                row(
+                    name, run.model, run.gib, f"{report.peak_bytes / 2**30:.2f}", report.out_of_memory_retries
+                )
+            )
+    print("\n".join(lines))
+
+
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--models", nargs="+", choices=list(SHAPES), default=["Qwen2.5-0.5B"])
     parser.add_argument("--gib", type=float, default=80, help="the GPU's memory")
     parser.add_argument("--kernels", type=int, default=0, help="also list this many of the commonest kernels")
+    parser.add_argument(
+        "--small-gpus", action="store_true", help="only the peaks of large models on small GPUs"
+    )
     arguments = parser.parse_args(words)
     if not is_built():
         sys.exit(NOT_BUILT)
+    if arguments.small_gpus:
+        print_small_gpus()
+        return
 
     lines, lists = [row(*HEADINGS), "|---|---|" + "--:|" * (len(HEADINGS) - 2)], []
     with Server() as server:

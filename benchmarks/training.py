@@ -129,7 +129,7 @@ class Run:
             if job.is_peer and job.bf16:
                 options = options | {"model_init_kwargs": {"dtype": "bfloat16"}}
         if job.size.is_4bit:
-            arguments["quantization_config"] = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+            arguments["quantization_config"] = transformers.BitsAndBytesConfig(
                 load_in_4bit=True,
                 bnb_4bit_quant_type="nf4",
                 bnb_4bit_use_double_quant=True,

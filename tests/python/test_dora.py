@@ -88,6 +88,13 @@ def test_it_is_sharded_and_pipelined(layout, launch, deep_folder, tmp_path):
     multi_rank.check(launch(2), multi_rank.Case("GRPO", deep_folder("qwen2"), lora="dora"), tmp_path, layout)
 
 
+def test_training_follows_generation_in_inference_mode(model_folder, tmp_path):
+    run = runs.trainer("GRPO", model_folder(), tmp_path, peft_config=DORA)
+    with torch.inference_mode():
+        run.generate(["The sky"], max_new_tokens=3)
+    assert run.train().global_step == 2
+
+
 def test_a_captured_decode_step_sees_the_updated_norms(cuda, tmp_path):
     case = short_case(
         "GRPO", tiny.save(traces.policy(), tmp_path / "model"), lora="dora", options=(("max_steps", 3),)

@@ -30,7 +30,7 @@ def test_packed_rows_that_branch_across_chunks_get_their_own_gradients(seed, fus
     draw = random.Random(seed)
     stem = random_tokens(draw, 63 + seed)
     branch = stem + random_tokens(draw, 70)
-    rows = [branch + [5, 6], branch + random_tokens(draw, 130), stem + [7, 8], random_tokens(draw, 2 + seed)]
+    rows = [[*branch, 5, 6], branch + random_tokens(draw, 130), [*stem, 7, 8], random_tokens(draw, 2 + seed)]
     layers = {
         "layer_types": [["linear_attention", "full_attention"], ["full_attention", "linear_attention"]][
             seed % 2

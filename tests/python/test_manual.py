@@ -195,6 +195,8 @@ def assert_trained(folder, steps, kind=transformers.AutoModelForCausalLM):
 
 def check_training(words, run=run):
     """Returns the run's folder and its saved model."""
+    if "--device_memory" in words:
+        return check_plan(words)
     words, steps = shortened(words), 1
     if "--resume_from_checkpoint" in words:
         run([*words, "--save_strategy", "steps"])
@@ -219,6 +221,12 @@ def check_training(words, run=run):
     if rate := value_of("--learning_rate", words):
         assert logged(folder, "learning_rate") == [pytest.approx(float(rate))]
     return folder, model
+
+
+def check_plan(words):
+    with contextlib.redirect_stdout(io.StringIO()) as output, pytest.raises(SystemExit, match="0"):
+        cli.main(words)
+    assert "Memory on a GPU of 8 GiB" in output.getvalue()
 
 
 def check_torchrun(words, launch):

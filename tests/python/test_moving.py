@@ -18,7 +18,7 @@ from burnish.trainers.compatibility import UNSUPPORTED_ARGUMENTS
 
 # A refusal needs a capability that Burnish lacks as a whole. No other name may be refused.
 MAY_BE_REFUSED = {
-    "quantisation": "load_in_4bit load_in_8bit quantization_config",
+    "quantisation": "load_in_8bit",
     "a loss": "label_smoothing_factor f_divergence_type ld_alpha use_weighting top_entropy_quantile "
     "use_adaptive_entropy off_policy_mask_threshold loss_type",
     "another optimizer or schedule": "optim optim_args optim_target_modules lr_scheduler_type",

@@ -342,9 +342,9 @@ def test_a_run_resumes_only_on_the_same_base(tmp_path):
 
 def test_the_command_takes_trls_flags(tmp_path):
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, runs.TEXTS)))
-    words = f"sft --model_name_or_path {dense_folder(tmp_path)} --dataset_name {tmp_path}/rows.jsonl --max_steps 1"
-    flags = f"--output_dir {tmp_path}/run --use_peft --load_in_4bit --use_bnb_nested_quant --optim paged_adamw_8bit"
-    assert main(f"{words} {flags}".split()) == 0
+    words = f"sft --model_name_or_path {dense_folder(tmp_path)} --dataset_name {tmp_path}/rows.jsonl"
+    flags = "--max_steps 1 --use_peft --load_in_4bit --use_bnb_nested_quant --optim paged_adamw_8bit"
+    assert main(f"{words} {flags} --output_dir {tmp_path}/run".split()) == 0
     stored = all_codes(load(str(tmp_path / "run")).engine)
     assert {"model.layers.0.mlp.up_proj.weight.nested_absmax"} <= stored.keys()
     assert any(name.endswith("bitsandbytes__nf4") for name in stored)
@@ -396,3 +396,47 @@ def test_a_damaged_checkpoint_is_refused(suffix, value, message, tmp_path):
     )
     with pytest.raises(BurnishError, match=message):
         load(folder)
+
+
+def assert_reloads(run):
+    run.save_model()
+    found = load(run.args.output_dir).engine.logits(runs.PROBE)
+    torch.testing.assert_close(found, run.engine_model.logits(runs.PROBE), rtol=1e-5, atol=1e-5)
+
+
+def test_the_record_of_the_base_passes_to_a_second_trainer_and_can_be_overridden(tmp_path):
+    folder = dense_folder(tmp_path)
+    first = runs.trained("SFT", folder, tmp_path / "sft", peft_config=LORA, quantization_config=four_bits())
+    first.model.load_state_dict(first.model.state_dict())
+    assert_reloads(runs.trained("DPO", first.model, tmp_path / "dpo"))
+    assert not (tmp_path / "dpo/base_model").exists()
+    plain = runs.trainer(
+        "SFT", tmp_path / "dpo", tmp_path / "run", {"model_init_kwargs": {"quantization_config": None}}
+    )
+    assert not plain.engine_model.quantized_weights()
+
+
+def test_experts_that_bitsandbytes_left_alone_are_not_quantised_when_the_adapter_is_loaded(tmp_path):
+    module = by_bitsandbytes(dense_folder(tmp_path, "qwen3_moe"), four_bits())
+    assert_reloads(runs.trained("SFT", module, tmp_path / "run", peft_config={"target_modules": ["q_proj"]}))
+
+
+def test_dora_on_a_model_that_bitsandbytes_loaded(tmp_path):
+    module = by_bitsandbytes(dense_folder(tmp_path), four_bits())
+    module = peft.get_peft_model(module, peft.LoraConfig(**LORA, use_dora=True, task_type="CAUSAL_LM"))
+    run = runs.trained("SFT", module, tmp_path / "run")
+    expected = tiny.logits(module.train(), runs.PROBE)
+    torch.testing.assert_close(run.engine_model.logits(runs.PROBE).cpu(), expected, rtol=1e-4, atol=1e-4)
+    assert_reloads(run)
+
+
+def test_a_notice_says_when_the_base_differs_from_what_a_script_expects(tmp_path, caplog):
+    config = four_bits(llm_int8_skip_modules=["mlp"])
+    run = runs.trained(
+        "SFT", dense_folder(tmp_path), tmp_path / "run", peft_config=LORA, quantization_config=config
+    )
+    assert "lacks lm_head" in caplog.text
+    run.model.merge_adapter()
+    run.model.unmerge_adapter()
+    assert_reloads(run)
+    assert "held and saved decoded" in caplog.text

@@ -189,4 +189,5 @@ def test_a_plan_needs_only_the_config_even_of_a_quantised_model(config_alone, tm
     assert "KV cache" in text
     status, text = plan(config_alone, "grpo --device_memory 4GiB --use_peft", capsys)
     assert status == 2
-    assert "No other optimizer or precision would make it fit" in text
+    assert "least change" not in text
+    assert "(fsdp)" in text

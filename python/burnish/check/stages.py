@@ -18,6 +18,23 @@ from burnish.check.worker import Check, Job, Result
 FLOAT32_TOLERANCE = 1e-3
 BFLOAT16_TOLERANCE = 0.1
 _OFFLOAD = {"fsdp": "full_shard offload"}
+_HYBRID_WITH_EXPERTS = {
+    **{"layer_types": ["linear_attention", "full_attention"], "rms_norm_eps": 1e-3, "num_experts": 6},
+    **{"num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    **{
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+}
+
+
+def _in_16_bits(job: Job) -> tuple[str, dict[str, Any]]:
+    """The name and the options of the 16-bit dtype that the device computes in."""
+    if job.device.startswith("cuda") and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return "float16", {"fp16": True}
+    return "bfloat16", {"bf16": True}
 
 
 def decoding(job: Job) -> Iterator[Check]:
@@ -54,7 +71,8 @@ def graphs(job: Job) -> Iterator[Check]:
         return Result.measured(name, differing / len(eager), 0)
 
     yield Check("graph = eager, float32", partial(compare, Run("GRPO")))
-    yield Check("graph = eager, bfloat16", partial(compare, Run("GRPO", "qwen3", options={"bf16": True})))
+    dtype, options = _in_16_bits(job)
+    yield Check(f"graph = eager, {dtype}", partial(compare, Run("GRPO", "qwen3", options=options)))
 
 
 def trainers(job: Job) -> Iterator[Check]:
@@ -63,9 +81,18 @@ def trainers(job: Job) -> Iterator[Check]:
         yield Check(f"{kind}, {run.family}", partial(_compare_with_cpu, job, run, {}))
     for kind in ("SFT", "GRPO"):
         yield Check(f"{kind} with LoRA", partial(_compare_with_cpu, job, Run(kind, lora=True), {}))
-    # Rounding to bfloat16 changes which tokens are sampled, so the `learning` stage covers RL.
+    four_bits = {"model_init_kwargs": {"load_in_4bit": True, "bnb_4bit_use_double_quant": True}}
+    others = {
+        "GRPO with QLoRA": Run("GRPO", lora=True, options=four_bits),
+        "SFT with Muon": Run("SFT", options={"optim": "muon"}),
+        "GRPO, experts and linear attention": Run("GRPO", "qwen3_5_moe_text", shape=_HYBRID_WITH_EXPERTS),
+    }
+    for name, run in others.items():
+        yield Check(name, partial(_compare_with_cpu, job, run, {}))
+    dtype, options = _in_16_bits(job)
+    # Rounding to 16 bits changes which tokens are sampled, so the `learning` stage covers RL.
     for kind in ("SFT", "DPO"):
-        yield Check(f"{kind} in bfloat16", partial(_compare_with_cpu, job, Run(kind), {"bf16": True}))
+        yield Check(f"{kind} in {dtype}", partial(_compare_with_cpu, job, Run(kind), options))
     yield Check("CTR", partial(_compare_click_models, job, False))
     yield Check("CTR with prefetching", partial(_compare_click_models, job, True))
 
@@ -73,15 +100,16 @@ def trainers(job: Job) -> Iterator[Check]:
 def learning(job: Job) -> Iterator[Check]:
     """GRPO must close at least half of the gap between the first reward and the best one, which is 1."""
 
-    def train(bf16: bool, name: str) -> Result:
+    def train(precision: dict[str, Any], name: str) -> Result:
         options = {"max_steps": 30, "per_device_train_batch_size": 32, "learning_rate": 3e-3, "beta": 0.0}
-        trainer = Run("GRPO").trainer(job, bf16=bf16, adam_epsilon=1e-8, **options)
+        trainer = Run("GRPO").trainer(job, adam_epsilon=1e-8, **options | precision)
         trainer.train()
         first, *_, last = (entry["reward"] for entry in trainer.state.log_history if "reward" in entry)
         return Result.measured(name, 1 - last, (1 - first) / 2, f"from {first:.2f} to {last:.2f}")
 
-    yield Check("GRPO raises the reward, float32", partial(train, False))
-    yield Check("GRPO raises the reward, bfloat16", partial(train, True))
+    yield Check("GRPO raises the reward, float32", partial(train, {}))
+    dtype, precision = _in_16_bits(job)
+    yield Check(f"GRPO raises the reward, {dtype}", partial(train, precision))
 
 
 class _MemoryLimit(transformers.TrainerCallback):
@@ -125,6 +153,10 @@ def memory_recovery(job: Job) -> Iterator[Check]:
 def offload(job: Job) -> Iterator[Check]:
     for kind in ("SFT", "GRPO"):
         yield Check(f"{kind} with offload", partial(_compare_with_cpu, job, Run(kind), _OFFLOAD))
+    yield Check(
+        "SFT with offloaded activations",
+        partial(_compare_with_cpu, job, Run("SFT"), {"activation_offloading": True}),
+    )
 
 
 def distributed(job: Job) -> Iterator[Check]:
@@ -174,7 +206,9 @@ def _become_rank(job: Job, *, shares_gpu: bool) -> None:
 
 def _compare_with_cpu(job: Job, run: Run, options: dict[str, Any], name: str) -> Result:
     error = relative_error(run.update(job, run.trainer(job, **options)), run.reference_update(job))
-    return Result.measured(name, error, BFLOAT16_TOLERANCE if options.get("bf16") else FLOAT32_TOLERANCE)
+    return Result.measured(
+        name, error, BFLOAT16_TOLERANCE if options.keys() & {"bf16", "fp16"} else FLOAT32_TOLERANCE
+    )
 
 
 def _compare_click_models(job: Job, prefetch: bool, name: str) -> Result:

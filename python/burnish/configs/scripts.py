@@ -46,6 +46,12 @@ class ModelConfig(Options):
     attn_implementation: str | None = inert(None)
     bnb_4bit_quant_storage: str | None = inert(None)
 
+    def without_effect(self) -> list[str]:
+        formats = [] if self.load_in_4bit else ["bnb_4bit_quant_type", "use_bnb_nested_quant"]
+        return super().without_effect() + [
+            name for name in formats if getattr(self, name) != getattr(ModelConfig, name)
+        ]
+
     def _normalize(self) -> None:
         if self.dtype is not None:
             self.dtype = str(self.dtype).removeprefix("torch.")
@@ -195,13 +201,13 @@ def get_peft_config(model_args: ModelConfig) -> dict[str, Any] | None:
 
 
 def get_quantization_config(model_args: ModelConfig) -> Any:
-    """Returns a trainer's `quantization_config`, which is a `BitsAndBytesConfig`, or None without `load_in_4bit`."""
+    """Returns a `BitsAndBytesConfig` for a trainer's `quantization_config`, or None without `load_in_4bit`."""
     ModelConfig(load_in_8bit=model_args.load_in_8bit)
     if not model_args.load_in_4bit:
         return None
     from transformers import BitsAndBytesConfig
 
-    return BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+    return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_compute_dtype=None if model_args.dtype == "auto" else model_args.dtype,
         bnb_4bit_quant_type=model_args.bnb_4bit_quant_type,

@@ -86,7 +86,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     warmup_ratio: float | None = option(None, "Warm-up as a fraction of all steps, where warmup_steps is 0.")
     optim: str = engine(
         "adamw_torch_fused",
-        "The optimizer: any of transformers' names for plain AdamW, adamw_8bit (also with bnb or paged), or muon.",
+        "The optimizer: adamw_torch or adamw_8bit, by any of transformers' names for them, or muon.",
         group="optimizer",
     )
     adam_beta1: float = engine(0.9, "Decay of AdamW's mean gradient.", group="optimizer")
@@ -123,7 +123,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     )
     activation_offloading: bool = engine(
         False,
-        "Recompute every layer, and keep their inputs on the host. Otherwise that is done where memory demands it.",
+        "Recompute every layer, and keep their inputs on the host. False: only if memory demands it.",
         group="memory",
     )
     micro_batch_tokens: int | None = engine(
@@ -341,9 +341,12 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
             problems.append(f"warmup_ratio must be between 0 and 1, but is {self.warmup_ratio}.")
         for name in _SIZES:
             try:
-                parse_bytes(getattr(self, name) or 0)
+                size = parse_bytes(getattr(self, name) or 0)
             except ValueError as error:
                 problems.append(f"{name} {error}.")
+                continue
+            if name == "device_memory" and 0 < size < 2**30:
+                problems.append(f"device_memory is {size} bytes. Give it with a unit, as in 24GiB.")
         return list(dict.fromkeys(problems))
 
     def _apply(self, implied: dict[str, Any], source: str) -> list[str]:

@@ -34,6 +34,7 @@ from burnish.models.quantized_parameters import DecodedOnUse, is_of_bitsandbytes
 from burnish.models.source import ModelSource
 from burnish.models.support import why_unsupported
 from burnish.models.tensors import Tensors, stored_tensors, with_vocabulary
+from burnish.notices import notice
 
 _ENGINE_OPTIONS = (
     *(
@@ -334,6 +335,12 @@ class EngineModel:
             options["quantization"] = quantization.engine_options(
                 self._module_names() if quantization.skip_modules else []
             )
+            skipped = options["quantization"]["skip_modules"]
+            if quantization.skip_modules and not self.is_classifier and "lm_head" not in skipped:
+                notice(
+                    "llm_int8_skip_modules lacks lm_head, which transformers then quantises and Burnish does "
+                    "not: add it, so that both load the same base"
+                )
         coefficient = self.load_options.router_aux_loss_coef
         options.update(head=self.head, vocab_size=vocab_size, router_aux_loss_coef=coefficient)
         if self.is_classifier:
@@ -400,7 +407,9 @@ class EngineModel:
         for name, weight in weights.items():
             attribute = name.rpartition(".")[2]
             if not is_of_bitsandbytes(parameter := getattr(owners[name], attribute)):
-                DecodedOnUse.place(owners[name], attribute, weight, like)
+                DecodedOnUse.place(
+                    owners[name], attribute, like, weight=weight, quantization=self.source.quantization
+                )
             elif not self.engine.is_distributed:
                 stored = weight.stored()
                 share_codes(parameter, stored, min(stored, key=len))

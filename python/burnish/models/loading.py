@@ -219,7 +219,8 @@ def check_kind(source: ModelSource, head: Head, labels: int | None) -> None:
         and not _has_classifier(source.config.model_type)
     ):
         raise BurnishError(
-            f"transformers has no sequence classifier for {source.config.model_type}: score with another family."
+            f"transformers has no sequence classifier for {source.config.model_type}: score with another "
+            "family."
         )
     if source.module is not None and not source.is_classifier:
         raise BurnishError(

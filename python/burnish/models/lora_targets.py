@@ -49,15 +49,15 @@ def _target_modules(lora: LoraSettings, model: torch.nn.Module, saved: list[str]
     if not targets:
         raise BurnishError(
             f"target_modules={lora.target_modules!r} matches no module of this model: choose from "
-            f"{_choices(projections)}, or use 'all-linear'. If the adapter is already trained, it is for another "
-            "base model."
+            f"{_choices(projections)}, or use 'all-linear'. If the adapter is already trained, it is for "
+            "another base model."
         )
     _require_built([name for name in targets if name not in projections], projections)
     return targets
 
 
 def _targets_by_peft(lora: LoraSettings, model: torch.nn.Module) -> tuple[LoraSettings, dict[str, Any]]:
-    """PEFT turns the names of experts' modules into those of their stacks, and doubles the rank of a fused one."""
+    """PEFT maps the names of experts' modules to their stacks, and doubles the rank of a fused stack."""
     projections = _projections(model)
     parameters = [name for name, _ in model.named_parameters()]
     for target in lora.target_parameters or ():
@@ -71,10 +71,10 @@ def _targets_by_peft(lora: LoraSettings, model: torch.nn.Module) -> tuple[LoraSe
             wrapped = modules.with_adapter(model, lora)
     except ValueError as error:
         if "ParamWrapper" in str(error) and (lora.lora_dropout or lora.use_dora):
+            mend = "lora_dropout to 0" if lora.lora_dropout else "use_dora to false"
             raise BurnishError(
-                "The adapter's targets include experts or routers, on which PEFT allows neither dropout nor DoRA. "
-                f"Set {'lora_dropout to 0' if lora.lora_dropout else 'use_dora to false'}, or name only other modules, "
-                "such as q_proj and v_proj, in target_modules."
+                "The adapter's targets include experts or routers, on which PEFT allows neither dropout nor "
+                f"DoRA. Set {mend}, or name only other modules, such as q_proj and v_proj, in target_modules."
             ) from error
         raise BurnishError(f"PEFT cannot add the adapter: {error}") from error
     targets: dict[str, Any] = {
@@ -104,7 +104,8 @@ def _targets_by_peft(lora: LoraSettings, model: torch.nn.Module) -> tuple[LoraSe
 def _require_built(others: list[str], projections: list[str]) -> None:
     if others:
         raise UnsupportedModelError(
-            f"target_modules includes {', '.join(others)}, but the native path adapts only {_choices(projections)}.",
+            f"target_modules includes {', '.join(others)}, but the native path adapts only "
+            f"{_choices(projections)}.",
             "Train the others in full through modules_to_save.",
         )
 

@@ -52,7 +52,7 @@ def share_kept_weights(
     *,
     is_empty: bool,
 ) -> None:
-    """Makes the engine save the module's own tensors, with any edits. An empty module first gets the engine's."""
+    """Makes the engine save the module's tensors, with any edits. An empty module gets the engine's."""
     kept = engine.kept_weights
     stored_names = by_any_name({name: name for name in kept})
     for name, parameter in by_any_name(parameters).items():

@@ -33,7 +33,7 @@ class Quantization:
             return None
         if not isinstance(config, Mapping) and not hasattr(config, "to_dict"):
             raise BurnishError(
-                f"quantization_config must be a BitsAndBytesConfig or a dictionary, not {type(config).__name__}."
+                f"quantization_config must be a BitsAndBytesConfig or a dict, not {type(config).__name__}."
             )
         values = dict(config if isinstance(config, Mapping) else config.to_dict())
         method = values.get("quant_method", "bitsandbytes")
@@ -93,7 +93,7 @@ class Quantization:
 
 
 def _skips(pattern: str, name: str) -> bool:
-    """Like transformers, this takes a pattern as an ending, or as a regular expression for a module or its parent."""
+    """As in transformers, a pattern is an ending, or a regular expression for a module or its parent."""
     parts = name.split(".")
     parents = [".".join(parts[: count + 1]) + end for count in range(len(parts)) for end in ("", ".")]
     try:

@@ -1,14 +1,16 @@
 """Quantised weights in a transformers model: bitsandbytes' own, and stand-ins for the engine's."""
 
+import importlib
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from burnish import _engine
 from burnish.errors import BurnishError
+from burnish.models.quantization import Quantization
 
 
 class DecodedOnUse(torch.Tensor):
@@ -19,21 +21,23 @@ class DecodedOnUse(torch.Tensor):
     """
 
     weight: _engine.QuantizedWeight
+    quantization: Quantization | None  # This is how it was made from its files.
     _owner: Callable[[], Any]
     _attribute: str
 
     @classmethod
-    def place(
-        cls, owner: torch.nn.Module, attribute: str, weight: _engine.QuantizedWeight, like: torch.Tensor
-    ) -> None:
-        self: Self = torch.Tensor._make_wrapper_subclass(
-            cls, weight.shape, dtype=like.dtype, device=like.device
-        )
-        vars(self).update(weight=weight, _owner=weakref.ref(owner), _attribute=attribute, _is_param=True)
+    def place(cls, owner: torch.nn.Module, attribute: str, like: torch.Tensor, **fields: Any) -> None:
+        """`fields` are the weight and its quantization."""
+        shape = fields["weight"].shape
+        self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        vars(self).update(fields, _owner=weakref.ref(owner), _attribute=attribute, _is_param=True)
         owner._parameters[attribute] = self  # type: ignore[assignment]
 
     def decoded(self) -> torch.Tensor:
         return self.weight.decode().to(self.device, self.dtype)
+
+    def _equals(self, other: torch.Tensor) -> bool:
+        return torch.equal(self.decoded(), other.to(self.device, self.dtype))
 
     def _as_parameter(self) -> torch.nn.Parameter:
         return torch.nn.Parameter(self.decoded(), requires_grad=self.requires_grad)
@@ -60,9 +64,9 @@ class DecodedOnUse(torch.Tensor):
         return self._as_parameter()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._as_parameter().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return self._as_parameter().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return f"Quantised parameter of the shape {list(self.shape)}"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -71,6 +75,8 @@ class DecodedOnUse(torch.Tensor):
     def __torch_dispatch__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if function.overloadpacket is torch.ops.aten.set_ and args[1] is args[0]:
             return args[0]  # Registering a parametrization does this.
+        if function is torch.ops.aten.copy_.default and isinstance(args[0], cls) and args[0]._equals(args[1]):
+            return args[0]  # A model is loading its own state_dict.
         written = tree_leaves([args[:1], (kwargs or {}).get("out")]) if function._schema.is_mutable else []
         if any(isinstance(each, cls) for each in written):
             raise BurnishError(
@@ -98,7 +104,7 @@ def stored_form(owner: torch.nn.Module, parameter: Any, name: str) -> dict[str, 
 
 
 def share_codes(parameter: Any, stored: Mapping[str, torch.Tensor], name: str) -> None:
-    """Points a parameter of bitsandbytes at the engine's copy of its codes and scales, which frees its own."""
+    """Points a parameter of bitsandbytes at the engine's codes and scales, which frees its own."""
     if stored[name].device == parameter.device:
         parameter.data = stored[name].flatten().view(parameter.dtype).view(parameter.shape)
         parameter.quant_state.absmax = stored[f"{name}.absmax"]
@@ -106,8 +112,7 @@ def share_codes(parameter: Any, stored: Mapping[str, torch.Tensor], name: str) -
 
 def has_codes_of(parameter: Any, codes: torch.Tensor, original: torch.Tensor) -> bool:
     """Whether a parameter of bitsandbytes starts with the codes that a stored weight has or would get."""
-    from bitsandbytes.functional import quantize_4bit
-
+    quantize_4bit = importlib.import_module("bitsandbytes.functional").quantize_4bit
     count, state = 1024, parameter.quant_state
     ours = codes.flatten().view(torch.uint8)[:count].cpu()
     if original.shape[-1] == 1:
@@ -121,15 +126,18 @@ def has_codes_of(parameter: Any, codes: torch.Tensor, original: torch.Tensor) ->
 
 
 def imitate_layers(model: torch.nn.Module, expected: torch.nn.Module, names: list[str]) -> None:
-    """Gives a model on `meta` bitsandbytes' layers in these places, so that it can be compared with `model`."""
+    """Gives a model on `meta` bitsandbytes' layers in these places, for a comparison with `model`."""
     if not names:
         return
-    from bitsandbytes.nn import Linear4bit
-
+    bitsandbytes = importlib.import_module("bitsandbytes")
     for name in names:
-        dense = expected.get_submodule(name)
+        dense: Any = expected.get_submodule(name)
         sizes = (
             (dense.in_features, dense.out_features) if hasattr(dense, "in_features") else dense.weight.shape
         )
-        expected.set_submodule(name, Linear4bit(*sizes, bias=dense.bias is not None, device="meta"))
+        layer = bitsandbytes.nn.Linear4bit(*sizes, bias=dense.bias is not None, device="meta")
+        # PEFT decodes the weight when it adds DoRA.
+        codes, layer.weight.quant_state = bitsandbytes.functional.quantize_4bit(layer.weight.data)
+        layer.weight.data, layer.weight.bnb_quantized = codes, True
+        expected.set_submodule(name, layer)
     vars(expected)["is_loaded_in_4bit"] = getattr(model, "is_loaded_in_4bit", False)

@@ -18,6 +18,7 @@ from burnish.models.config import ARCHITECTURE_KEYS, architecture, overridden, p
 from burnish.models.files import HUB_OPTIONS, ModelFiles, read_json
 from burnish.models.lora import LoraSettings
 from burnish.models.quantization import Quantization
+from burnish.models.quantized_parameters import DecodedOnUse
 from burnish.models.support import has_standard_name, why_unsupported
 from burnish.models.tensors import Tensors, stored_tensors, without_layers
 from burnish.notices import notice
@@ -67,6 +68,7 @@ class ModelSource:
         kwargs = {name: value for name, value in (init_kwargs or {}).items() if name not in _IGNORED}
         if kwargs.pop("gguf_file", None):
             raise BurnishError("gguf_file is not supported: give the model's weights in safetensors.")
+        names_quantization = not kwargs.keys().isdisjoint(["quantization_config", "load_in_4bit"])
         quantization = Quantization.take_from(kwargs)
         trust_remote_code = bool(kwargs.pop("trust_remote_code", None) or trust_remote_code)
         access = {option: value for option in HUB_OPTIONS if (value := kwargs.pop(option, None)) is not None}
@@ -82,7 +84,7 @@ class ModelSource:
             raise BurnishError(
                 f"A model is a hub id, a folder or a loaded transformers model, not {type(model).__name__}."
             )
-        source = source._quantized(quantization) if quantization else source
+        source = source._quantized(quantization) if names_quantization else source
         if source.unsupported and model_impl == "burnish":
             raise source.unsupported
         if source.config.is_encoder_decoder and not source.is_classifier:
@@ -100,15 +102,15 @@ class ModelSource:
             source, dtype=_dtype_name(dtype), trust_remote_code=trust_remote_code, model_impl=model_impl
         )
 
-    def _quantized(self, wanted: Quantization) -> Self:
-        """As in transformers, weights that are already quantised stay as they are."""
-        if self.module is not None:
+    def _quantized(self, wanted: Quantization | None) -> Self:
+        """Replaces what an adapter has recorded. Weights that are already quantised stay as they are."""
+        if wanted and self.module is not None:
             raise BurnishError(
-                "A quantization_config applies only to a model that is given by name. For a loaded model, give it "
-                "to from_pretrained."
+                "A quantization_config applies only to a model that is given by name. For a loaded model, "
+                "give it to from_pretrained."
             )
         if self.quantization and self.quantization.is_stored:
-            if not self.quantization.has_format_of(wanted):
+            if wanted and not self.quantization.has_format_of(wanted):
                 notice(f"{self.name!r} is already quantised, so its own format is used")
             return self
         return dataclasses.replace(self, quantization=wanted)
@@ -133,11 +135,7 @@ class ModelSource:
             padding_idx=padding_idx,
             module=module,
             lora=lora,
-            quantization=Quantization.read(
-                getattr(module.config, "quantization_config", None), is_stored=True
-            )
-            if modules.quantized_parameters(module) or getattr(module, "hf_quantizer", None)
-            else None,
+            quantization=_quantization_of(module),
             unsupported=why_unsupported(model),
         )
 
@@ -285,6 +283,21 @@ class ModelSource:
         """Returns a copy with its own configs, for loading another model from the same weights."""
         configs = {name: copy.deepcopy(getattr(self, name)) for name in ("config", "generation_config")}
         return dataclasses.replace(self, **configs)
+
+
+def _quantization_of(module: Any) -> Quantization | None:
+    """Describes a loaded model's quantised weights, so that the same ones can be made from its files."""
+    parameters = {name: each for name, (_, each) in modules.quantized_parameters(module).items()}
+    for parameter in parameters.values():
+        if isinstance(parameter, DecodedOnUse) and parameter.quantization:
+            return dataclasses.replace(parameter.quantization, is_stored=True)
+    if not parameters and not getattr(module, "hf_quantizer", None):
+        return None
+    found = Quantization.read(getattr(module.config, "quantization_config", None), is_stored=True)
+    if found and any(name.endswith(".experts") for name, _ in module.named_modules()):
+        # bitsandbytes leaves stacks of experts as they are.
+        return dataclasses.replace(found, skip_modules=(*(found.skip_modules or ["lm_head"]), "experts"))
+    return found
 
 
 def _files(name: str, options: Mapping[str, Any]) -> ModelFiles:

@@ -329,8 +329,8 @@ class Trainer(CheckedAttributes, Generic[Config]):
         return None
 
     def _show_plan_for_device(self) -> None:
-        options = self.args.engine_options() | {"reward_names": ["reward"]}
-        plan = self._models.engine(options).memory_plan()
+        options = self.args.engine_options()
+        plan = self._models.engine(options | {"reward_names": ["reward"]}).memory_plan()
         if self._mesh.ranks.is_main_process:
             print_plan(f"a GPU of {options['device_memory'] / 2**30:g} GiB", plan)
 

@@ -135,10 +135,6 @@ class ModelSet:
         is_same_model = modules.base_of(module) is modules.base_of(before.module)
         # The module now has the dtype of the engine's weights, so the user's original dtype is carried over.
         source = dataclasses.replace(self.source_of(module), dtype=earlier.dtype)
-        if earlier.quantization and modules.quantized_parameters(module):
-            source = dataclasses.replace(
-                source, quantization=dataclasses.replace(earlier.quantization, is_stored=True)
-            )
         if source.name == earlier.files.name:
             source = dataclasses.replace(
                 source,
@@ -156,6 +152,11 @@ class ModelSet:
             **self._policy_options | {"freeze_vision_tower": False},
         )
         self.policy.share_weights()
+        counts = [len(each.engine.quantized_weights(gathers=False)) for each in (before, self.policy)]
+        if is_same_model and self.policy.lora and counts[1] < counts[0]:
+            notice(
+                "quantised weights of trainer.model were edited or cast, and are now held and saved decoded"
+            )
         for name in before.engine.shapes() if is_same_model else ():
             if name.startswith("value_head."):  # The value head is not part of the module.
                 self.policy.engine.assign(name, before.engine.gather(name))
@@ -330,8 +331,8 @@ def _require_adapter_if_4bit(source: ModelSource, peft_config: Any) -> None:
     is_4bit = source.quantization is not None and source.quantization.quant_type != "fp8"
     if is_4bit and peft_config is None and source.lora is None:
         raise BurnishError(
-            "A model in 4 bits trains only through an adapter: give a peft_config (use_peft), or leave out the "
-            "quantisation."
+            "A model in 4 bits trains only through an adapter. Give a peft_config (use_peft), or train the "
+            "unquantised model."
         )
 
 

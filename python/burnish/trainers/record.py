@@ -108,7 +108,10 @@ class RunRecord:
         found = []
         models = {self.model, self.loaded_model, self._model_behind_checkpoint()} - {None}
         if not models & {earlier.model, earlier.loaded_model}:
-            found.append(f"the model was {earlier.model_name!r}, and {self.model_name!r} has other weights")
+            found.append(
+                f"the model was {earlier.model_name!r}, and {self.model_name!r} has other weights or another "
+                "quantisation"
+            )
         if self.reference != earlier.reference:
             found.append("ref_model is not the same")
         if self.lora and earlier.lora:

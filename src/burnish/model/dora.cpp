@@ -1,5 +1,7 @@
 #include "burnish/model/dora.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include "burnish/ops/dropout.h"
 
 namespace burnish {
@@ -29,8 +31,10 @@ Tensor row_scales(const BlockContext& context, const Dora& dora) {
   Tensor& kept = context.weights.dora_scales[dora.magnitude.index];
   if (paging && paging->table && kept.defined()) return kept;
   Tensor scales = context.weights.compute(dora.magnitude) * inverse_norms(context, dora);
-  // A captured decode step reads the kept tensor, so that must stay where it is.
-  if (paging) kept = kept.defined() ? kept.copy_(scales) : scales;
+  if (!paging) return scales;
+  // A captured decode step reads the kept tensor, so that must stay where it is, and be writable in any mode.
+  const c10::InferenceMode ordinary_tensors(false);
+  kept = kept.defined() ? kept.copy_(scales) : scales.clone();
   return scales;
 }
 

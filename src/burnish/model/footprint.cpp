@@ -8,7 +8,7 @@ namespace {
 
 constexpr double bytes_of_8bit_moments = 2.04;
 constexpr double bytes_of_nested_4bit_weight = 0.517;
-constexpr int64_t weights_per_adapter_weight = 100;  // Rank 16 on all linear layers is usually less.
+constexpr int64_t weights_per_adapter_weight = 200;  // As for rank 16 on all linear layers of an 8B model.
 
 int64_t times(int64_t count, double bytes) {
   return std::llround(static_cast<double>(count) * bytes);
@@ -99,15 +99,21 @@ Footprint Footprint::quantized() const {
 }
 
 std::string Footprint::advice(int64_t available) const {
-  const int64_t room_to_compute = std::min<int64_t>(available / 10, 1 << 30);
+  const int64_t room_to_compute = std::min<int64_t>(available / 20, 256 << 20);
+  const std::vector<Change> changes = changes_by_cost(*this);
   std::vector<std::string> fitting;
-  for (const Change& change : changes_by_cost(*this)) {
+  for (const Change& change : changes) {
     if (change.bytes + room_to_compute <= available)
       fitting.push_back(fmt::format("{}, at {:.2f} GiB", change.options, gibibytes(change.bytes)));
   }
   constexpr std::string_view others =
       "shard or offload the model (fsdp), use a smaller one, or raise memory_budget if it is set";
-  if (fitting.empty()) return fmt::format("No other optimizer or precision would make it fit: {}.", others);
+  if (changes.empty()) return fmt::format("You can {}.", others);
+  if (fitting.empty()) {
+    const Change& smallest = *std::ranges::min_element(changes, {}, &Change::bytes);
+    return fmt::format("Even {} would take about {:.2f} GiB, and it needs room to compute. You can {}.",
+                       smallest.options, gibibytes(smallest.bytes), others);
+  }
   std::string text = fmt::format("The least change that would fit is {}.", fitting.front());
   if (fitting.size() > 1) {
     text += fmt::format(" At more cost to speed or quality, so would {}.",

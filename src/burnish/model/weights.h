@@ -179,7 +179,9 @@ class Weights {
   std::vector<BlockBuffers>& blocks() { return blocks_; }
   const std::vector<BlockBuffers>& blocks() const { return blocks_; }
   at::Device device() const { return device_; }
-  at::Device storage_device() const { return partition_.offload ? at::Device(at::kCPU) : device_; }
+  at::Device storage_device() const {
+    return partition_.offload && !device_.is_meta() ? at::Device(at::kCPU) : device_;
+  }
   at::ScalarType dtype() const { return dtype_; }
   bool rounds_at_random() const { return master_dtype_ != at::kFloat; }
   bool is_frozen_copy() const { return is_frozen_copy_; }

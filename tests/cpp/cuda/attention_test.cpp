@@ -36,7 +36,7 @@ TEST_P(CudaTest, PackedAttentionMatchesInBothDirections) {
               return std::vector{attended.output, attended.log_sum_exp,
                                  attention_backward(backend, gradient, qkv, attended, heads, layout, window)};
             },
-            /*bfloat16_roundings=*/2);
+            /*roundings=*/2);
       }
     }
   }

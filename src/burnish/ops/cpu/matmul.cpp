@@ -16,7 +16,7 @@ constexpr int64_t right_block_words = 73728;
 constexpr int64_t left_block_words = 1 << 19;
 constexpr int64_t min_block_columns = 128;
 constexpr int64_t few_rows = 192;
-constexpr int64_t decoded_rows = panel_rows;
+constexpr int64_t decoded_rows = 4 * panel_rows;
 
 /// out = addend + left · right
 struct Product {

@@ -131,7 +131,7 @@ def kernel_names(folder):
     """The alternatives of the variant `Kernel`, each of which is one kernel's arguments."""
     text = (ROOT / "src/burnish" / folder / "cuda/kernels.h").read_text()
     listed = set(re.findall(r"\w+", " ".join(re.findall(r"using Kernels?\w* =[^;]*;", text))))
-    return (listed & set(re.findall(r"^struct (\w+)", text, re.MULTILINE))) - {"Bfloat16"}
+    return (listed & set(re.findall(r"^struct (\w+)", text, re.MULTILINE))) - {"Bfloat16", "Half"}
 
 
 def test_the_check_launches_every_kernel(cuda, tmp_path):
@@ -153,5 +153,5 @@ def test_a_stage_that_needs_cuda_passes_on_the_stand_in(stage, pattern, cuda, tm
 
 def test_the_offload_stage_finds_a_missing_wait(cuda, tmp_path):
     gpu = Gpu(ignores_waits_of="other streams")
-    (result,), _ = cuda.run(run_checks_on_gpu, "offload", tmp_path, "SFT", gpu=gpu)
+    (result,), _ = cuda.run(run_checks_on_gpu, "offload", tmp_path, "SFT with offload$", gpu=gpu)
     assert result.status == "failed"

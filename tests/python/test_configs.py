@@ -82,7 +82,7 @@ def test_one_error_lists_every_mistake():
         ("learning_rate", float("nan")),
         ("learning_rate", None),
         ("bf16", "perhaps"),
-        ("optim", "adamw_8bit"),
+        ("optim", "lion_8bit"),
         ("reward_weights", [1, "heavy"]),
         ("model_init_kwargs", "{broken"),
         ("model_init_kwargs", [1]),

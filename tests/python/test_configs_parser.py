@@ -87,7 +87,8 @@ def test_one_error_covers_flags_file_and_dataclasses(config_flags):
         *config_flags("lora_rank: 8\nseed: soon\n"),
         "--learnin_rate",
         "1",
-        "--load_in_4bit",
+        "--deepspeed",
+        "zero3.json",
         "--load_in_8bit",
     ]
     with pytest.raises(BurnishError, match=r"^5 options") as raised:
@@ -96,7 +97,7 @@ def test_one_error_covers_flags_file_and_dataclasses(config_flags):
         "run.yaml. The nearest is lora_r",
         "seed must",
         "is learning_rate",
-        "load_in_4bit",
+        "deepspeed",
         "load_in_8bit",
     ):
         assert part in str(raised.value)

@@ -156,7 +156,12 @@ def test_the_plan_leaves_room_for_a_reward_model(form, cuda, tmp_path_factory):
     assert report.out_of_memory_retries == 0
     assert report.most_tensor_bytes <= 0.9 * 32 * GIB
     with pytest.raises(Failed, match=r"does not fit.*(reward models 13|other tensors 14)\.9"):
-        cuda.run(run_with_a_large_reward_model, tmp_path_factory.mktemp("run"), form, gpu=gpu(24))
+        cuda.run(
+            run_with_a_large_reward_model,
+            tmp_path_factory.mktemp("run"),
+            form,
+            gpu=gpu(23 if form == "folder" else 24),
+        )
 
 
 @pytest.mark.parametrize("runs_in", ["the engine", "transformers"])

@@ -228,7 +228,7 @@ def test_text_that_the_template_wrote_gives_the_chats_tokens(name, single):
     assert sft([{"text": whole}], tokenizer) == sft([{"messages": CHAT}], tokenizer)
     expected = prompt_ids({"prompt": CHAT[:3]}, tokenizer)
     assert prompt_ids({"prompt": prompt}, tokenizer) == expected
-    assert generation._encode(tokenizer, [prompt, CHAT[:3]], {})[0] == [expected, expected]
+    assert generation.encode_prompts(tokenizer, [prompt, CHAT[:3]], {})[0] == [expected, expected]
 
 
 def test_a_tokenizer_that_adds_its_end_token_adds_it_once_and_not_to_prompts(tokenizer):
@@ -244,7 +244,7 @@ def test_a_started_answer_is_continued(name):
     expected = tokenizer.apply_chat_template(prompt, continue_final_message=True)["input_ids"]
     assert (
         [prompt_ids({"prompt": prompt}, tokenizer)]
-        == generation._encode(tokenizer, [prompt], {})[0]
+        == generation.encode_prompts(tokenizer, [prompt], {})[0]
         == [expected]
     )
     whole = tokenizer.apply_chat_template([user("Q"), assistant("It is four.")], tokenize=False)

@@ -166,8 +166,7 @@ def test_peft_is_needed_only_for_its_own_objects(model_folder, tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (peft.LoraConfig(use_dora=True, bias="all"), "bias='all', use_dora=True"),
-        (peft.LoraConfig(rank_pattern={"q_proj": 2}), "rank_pattern"),
+        (peft.LoraConfig(lora_bias=True, bias="all"), "bias='all', lora_bias=True"),
         (peft.LoraConfig(init_lora_weights="pissa"), "init_lora_weights='pissa'"),
         (peft.LoraConfig(target_modules=["q_proj", "embed_tokens"]), "embed_tokens.*modules_to_save"),
         (peft.LoraConfig(target_modules=["query"]), "query.*q_proj"),

@@ -146,7 +146,7 @@ def test_model_init_kwargs_override_the_config(model_folder):
     assert_same_logits(load(model_folder("mistral"), kwargs), tiny.model("mistral", sliding_window=3))
 
 
-@pytest.mark.parametrize("kwargs", [{"load_in_4bit": True}, {"hiden_size": 3}, {"dtype": "int8"}])
+@pytest.mark.parametrize("kwargs", [{"load_in_8bit": True}, {"hiden_size": 3}, {"dtype": "int8"}])
 def test_bad_model_init_kwargs_are_named(kwargs, model_folder):
     with pytest.raises(BurnishError, match=next(iter(kwargs))):
         load(model_folder(), kwargs)

@@ -43,7 +43,9 @@ def test_each_config_key_that_transformers_reads_has_been_considered():
     paths = [root / f"models/{name}/modeling_{name}.py" for name in names]
     paths += [root / name for name in ("masking_utils.py", "cache_utils.py", "modeling_rope_utils.py")]
     reading = r"(?<![\w`])(?:self\.)?config\.([a-z]\w+)\b(?!\()|attr\((?:self\.)?config, \"(\w+)\""
-    read = {a or b for path in paths for a, b in re.findall(reading, path.read_text())}
+    # The classes of a vision tower read a config of their own.
+    texts = [re.sub(r"(?ms)^class \w*Vision.*?(?=^class |^def )", "", path.read_text()) for path in paths]
+    read = {a or b for text in texts for a, b in re.findall(reading, text)}
     harmless = {"num_labels", "classifier_dropout", "hidden_dropout", "json", "default_theta"}
     harmless |= {
         "layers_block_type",
@@ -167,7 +169,7 @@ def test_model_init_kwargs_that_we_cannot_follow_are_refused(kwargs, model_folde
 def test_model_init_kwargs_next_to_a_loaded_model():
     harmless = {"attn_implementation": "sdpa", "use_cache": False, "rms_norm_eps": 1e-6, "dtype": "bfloat16"}
     assert ModelSource.of(tiny.model(), harmless).dtype == "bfloat16"
-    for kwargs in ({"rms_norm_eps": 0.1}, {"load_in_4bit": True}):
+    for kwargs in ({"rms_norm_eps": 0.1}, {"quantization_config": {"load_in_4bit": True}}):
         with pytest.raises(BurnishError, match=next(iter(kwargs))):
             ModelSource.of(tiny.model(), kwargs)
 

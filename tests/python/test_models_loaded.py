@@ -332,7 +332,7 @@ def test_a_reward_model_with_a_hook_is_run_by_transformers(tokenizer):
 
 
 def test_a_reward_model_with_another_kind_of_adapter_is_left_to_transformers():
-    config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True, task_type="SEQ_CLS")
+    config = peft.LoraConfig(target_modules=["q_proj"], lora_bias=True, task_type="SEQ_CLS")
     assert not is_supported(peft.get_peft_model(tiny.classifier(), config))
 
 

@@ -61,7 +61,7 @@ class Run:
         if not folder.exists():
             # Two ranks may both write it, and then the second rename fails.
             staging = Path(tempfile.mkdtemp(dir=job.folder))
-            self._model().save_pretrained(staging)
+            self._model().save_pretrained(staging, save_original_format=False)
             with contextlib.suppress(OSError):
                 staging.rename(folder)
             shutil.rmtree(staging, ignore_errors=True)

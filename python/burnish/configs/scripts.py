@@ -201,7 +201,7 @@ def get_peft_config(model_args: ModelConfig) -> dict[str, Any] | None:
 
 
 def get_quantization_config(model_args: ModelConfig) -> Any:
-    """Returns a `BitsAndBytesConfig` for a trainer's `quantization_config`, or None without `load_in_4bit`."""
+    """Returns a `BitsAndBytesConfig` for a trainer, or None without `load_in_4bit`."""
     ModelConfig(load_in_8bit=model_args.load_in_8bit)
     if not model_args.load_in_4bit:
         return None

@@ -325,22 +325,9 @@ class EngineModel:
     def _load(self, weights: Tensors, adapter: Tensors | None, vocab_size: int) -> _engine.Model:
         module = self.source.module
         stored_config = config_json(self.config, padding_idx=self.source.padding_idx)
-        # Gemma's activations overflow float16.
-        options = self.load_options.engine_options(
-            may_use_fp16=not self.config.model_type.startswith("gemma")
-        )
-        if (quantization := self.source.quantization) and (
-            not quantization.is_stored or self.load_options.is_meta
-        ):
-            options["quantization"] = quantization.engine_options(
-                self._module_names() if quantization.skip_modules else []
-            )
-            skipped = options["quantization"]["skip_modules"]
-            if quantization.skip_modules and not self.is_classifier and "lm_head" not in skipped:
-                notice(
-                    "llm_int8_skip_modules lacks lm_head, which transformers then quantises and Burnish does "
-                    "not: add it, so that both load the same base"
-                )
+        overflows_float16 = self.config.model_type.startswith("gemma")
+        options = self.load_options.engine_options(may_use_fp16=not overflows_float16)
+        options["quantization"] = self._quantization_options()
         coefficient = self.load_options.router_aux_loss_coef
         options.update(head=self.head, vocab_size=vocab_size, router_aux_loss_coef=coefficient)
         if self.is_classifier:
@@ -366,10 +353,22 @@ class EngineModel:
             stored_config, json.dumps(options), weights, adapter, mesh.engine if mesh else None
         )
 
-    def _module_names(self) -> list[str]:
+    def _quantization_options(self) -> dict[str, Any] | None:
+        """The engine reads the format of stored weights from their tensors, if it is given any."""
+        quantization = self.source.quantization
+        if quantization is None or (quantization.is_stored and not self.load_options.is_meta):
+            return None
+        if not quantization.skip_modules:
+            return quantization.engine_options([])
         with torch.device("meta"):
             module = modules.empty_module(copy.deepcopy(self.config), classifier=self.is_classifier)
-        return [name for name, _ in module.named_modules()]
+        options = quantization.engine_options([name for name, _ in module.named_modules()])
+        if not self.is_classifier and "lm_head" not in options["skip_modules"]:
+            notice(
+                "llm_int8_skip_modules lacks lm_head, which transformers then quantises and Burnish does "
+                "not: add it, so that both load the same base"
+            )
+        return options
 
     def _added_modules(self) -> list[str]:
         """The `modules_to_save` that were added to the adapter that the model came with."""
@@ -379,10 +378,10 @@ class EngineModel:
         return sorted(now - before)
 
     def _bind_placeholders(self) -> None:
-        self._bind_module(modules.placeholder_tensors(self.engine.shapes()))
+        self._bind_module(modules.placeholder_tensors(self.engine.shapes()), are_placeholders=True)
         self._unblock_module = modules.block_weight_access(self._module)
 
-    def _bind_module(self, views: dict[str, torch.Tensor]) -> None:
+    def _bind_module(self, views: dict[str, torch.Tensor], *, are_placeholders: bool = False) -> None:
         is_new = self._module is None
         module = self._make_module() if is_new else self._module
         originals = modules.alias_parameters(module, views)
@@ -392,8 +391,7 @@ class EngineModel:
             self._load_original_modules(originals)
         first = next(iter(views.values()))
         device = first.device
-        # Placeholders are expanded from one number.
-        self._bind_quantized(module, first, gathers=0 not in first.stride())
+        self._bind_quantized(module, first, gathers=not are_placeholders)
         nested.share_kept_weights(modules.by_engine_name(module), self.engine, device, is_empty=is_empty)
         if len({view.dtype for view in views.values()}) > 1:
             modules.run_under_autocast(module, device, self.dtype)

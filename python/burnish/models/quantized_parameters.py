@@ -66,7 +66,7 @@ class DecodedOnUse(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_parameter().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Quantised parameter of the shape {list(self.shape)}"
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

@@ -83,7 +83,8 @@ class RewardModel:
         self, source: Any, config: Any, args: Any, mesh: Mesh | None
     ) -> Callable[[list[list[int]]], Any]:
         """Returns a function from sequences to their logits, [sequences, labels]."""
-        if models.is_supported(config if isinstance(source, str) else source) and not reads_images(config):
+        is_plain = not reads_images(config) and not getattr(config, "quantization_config", None)
+        if is_plain and models.is_supported(config if isinstance(source, str) else source):
             engine = models.load_classifier(
                 source,
                 use_cpu=args.use_cpu,

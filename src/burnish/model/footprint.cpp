@@ -99,7 +99,7 @@ Footprint Footprint::quantized() const {
 }
 
 std::string Footprint::advice(int64_t available) const {
-  const int64_t room_to_compute = std::min<int64_t>(available / 20, 256 << 20);
+  const int64_t room_to_compute = std::min<int64_t>(available / 20, 384 << 20);
   const std::vector<Change> changes = changes_by_cost(*this);
   std::vector<std::string> fitting;
   for (const Change& change : changes) {

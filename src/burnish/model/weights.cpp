@@ -9,8 +9,11 @@ namespace {
 
 // In elements. GEMM libraries take their fastest kernels only for aligned operands.
 constexpr int64_t stack_alignment = 64;
-// Shards and larger stacks start where a block of 8-bit moments does.
-constexpr int64_t shard_alignment = ops::moment_block;
+
+/// What is large enough for 8-bit moments starts where a block of those does.
+int64_t alignment_for(int64_t size) {
+  return size >= min_8bit_elements ? ops::moment_block : stack_alignment;
+}
 
 }  // namespace
 
@@ -61,7 +64,7 @@ Handle Weights::add(int64_t block, std::vector<Parameter> stacked) {
 int64_t Weights::place(int64_t block, bool trainable, bool matrices, int64_t offset) {
   for (Stack& stack : stacks_) {
     if (stack.block != block || stack.trainable != trainable || (stack.columns > 0) != matrices) continue;
-    stack.offset = round_up(offset, stack.size >= shard_alignment ? shard_alignment : stack_alignment);
+    stack.offset = round_up(offset, alignment_for(stack.size));
     offset = stack.offset + round_up(stack.size, stack_alignment);
   }
   return offset;
@@ -69,7 +72,11 @@ int64_t Weights::place(int64_t block, bool trainable, bool matrices, int64_t off
 
 void Weights::lay_out_block(int64_t block) {
   BlockBuffers& buffers = blocks_[block];
-  const auto padded = [&](int64_t size) { return round_up(size, partition_.shards * shard_alignment); };
+  int64_t largest = 0;
+  for (const Stack& stack : stacks_) largest = std::max(largest, stack.block == block ? stack.size : 0);
+  const auto padded = [&](int64_t size) {
+    return round_up(size, partition_.shards * alignment_for(largest));
+  };
   const int64_t frozen_matrices = place(block, /*trainable=*/false, /*matrices=*/true, 0);
   buffers.frozen_size = padded(place(block, /*trainable=*/false, /*matrices=*/false, frozen_matrices));
   // transformers decays every matrix, and no bias or norm.

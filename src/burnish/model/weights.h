@@ -21,6 +21,9 @@ struct Handle {
   explicit operator bool() const { return index >= 0; }
 };
 
+/// A smaller parameter keeps float32 moments under 8-bit Adam, as in bitsandbytes.
+inline constexpr int64_t min_8bit_elements = 4096;
+
 /// Decides how a parameter is initialised and where it is saved. A language head counts as an embedding.
 enum class Role {
   matrix,

@@ -32,6 +32,7 @@ constexpr DeviceSizes accelerator_sizes{16384, 4096, 1536, 512, 8};
 // leave, it hands out `pool_share`. The rest is for one layer's gradients and for fragmentation.
 constexpr double slack_share = 0.1;
 constexpr double slack_share_of_free = 0.25;
+constexpr int64_t min_slack_bytes = 256 << 20;  // For libraries' workspaces and the allocator's segments.
 constexpr int64_t cuda_context_bytes = 600 << 20;
 constexpr double pool_share = 0.8;
 constexpr int64_t min_head_chunk_tokens = 8;
@@ -142,8 +143,8 @@ int64_t host_budget(const World& world) {
 }
 
 int64_t accelerator_budget(int64_t capacity, int64_t resident) {
-  return capacity - std::clamp<int64_t>(share_of(capacity - resident, slack_share_of_free), 0,
-                                        share_of(std::max<int64_t>(capacity, 0), slack_share));
+  const int64_t slack = std::max(share_of(capacity - resident, slack_share_of_free), min_slack_bytes);
+  return capacity - std::min(slack, share_of(std::max<int64_t>(capacity, 0), slack_share));
 }
 
 /// When little memory is free, even `min_micro_batch_tokens` with every layer recomputed is too much for an

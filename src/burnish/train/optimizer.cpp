@@ -22,7 +22,6 @@ double gradient_norm(const Model& model, const Mesh& mesh) {
 }
 
 constexpr std::string_view plain_adamw = "adamw_torch_fused";
-constexpr int64_t min_8bit_elements = 4096;
 
 enum class Method { adamw, adamw_8bit, muon };
 

@@ -241,7 +241,7 @@ class GeneralModel(EngineModel):
         for name, parameter in self._weights.items():
             parameter.requires_grad_(name in trained)
 
-    def _bind_module(self, views: dict[str, torch.Tensor]) -> None:
+    def _bind_module(self, views: dict[str, torch.Tensor], *, are_placeholders: bool = False) -> None:
         trainable = self.engine.shapes(only_trained=True)
         for name, parameter in self._weights.items():
             parameter.grad, parameter.data = None, from_dlpack(views[name])

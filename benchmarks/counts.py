@@ -36,11 +36,8 @@ def print_small_gpus() -> None:
         for name, run in SMALL_GPU_RUNS.items():
             with tempfile.TemporaryDirectory() as folder:
                 report = server.run(run_on_small_gpu, Path(folder), name, gpu=Gpu(run.gib, has_values=False))
-            lines.append(
-                row(
-                    name, run.model, run.gib, f"{report.peak_bytes / 2**30:.2f}", report.out_of_memory_retries
-                )
-            )
+            sizes = (f"{run.gib:g}", f"{report.peak_bytes / 2**30:.2f}")
+            lines.append(row(name, run.model, *sizes, round(report.out_of_memory_retries)))
     print("\n".join(lines))
 
 

@@ -10,6 +10,7 @@ import runs
 import tiny
 import torch
 import traces
+from test_check import assert_all_passed, run_checks_on_gpu
 from test_cuda_memory import GIB, LARGE, gpu
 from test_cuda_values import check, short_case, train_on_gpu
 from test_families import NATIVE, assert_same_run
@@ -105,6 +106,15 @@ def test_a_t4_generates_in_float16_and_in_float32(cuda, tmp_path):
     assert (
         sum(ours == theirs for ours, theirs in zip(*first_step, strict=True)) >= 0.8 * len(first_step[0]) > 0
     )
+
+
+@pytest.mark.parametrize(
+    "stage, pattern", [("trainers", "SFT in float16|QLoRA|experts"), ("graphs", "float16")]
+)
+def test_the_check_takes_float16_on_a_t4(stage, pattern, cuda, tmp_path):
+    results, _ = cuda.run(run_checks_on_gpu, stage, tmp_path, pattern, gpu=T4)
+    assert len(results) == pattern.count("|") + 1
+    assert_all_passed(results)
 
 
 def overflowing(folder, output, resume=None):

@@ -19,14 +19,16 @@ FLOAT32_TOLERANCE = 1e-3
 BFLOAT16_TOLERANCE = 0.1
 _OFFLOAD = {"fsdp": "full_shard offload"}
 _HYBRID_WITH_EXPERTS = {
-    **{"layer_types": ["linear_attention", "full_attention"], "rms_norm_eps": 1e-3, "num_experts": 6},
-    **{"num_experts_per_tok": 2, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
-    **{
-        "linear_num_key_heads": 1,
-        "linear_num_value_heads": 2,
-        "linear_key_head_dim": 16,
-        "linear_value_head_dim": 16,
-    },
+    "layer_types": ["linear_attention", "full_attention"],
+    "rms_norm_eps": 0.001,
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
 }
 
 

@@ -4,8 +4,6 @@ import json
 import re
 from typing import Any
 
-import torch
-
 from burnish import _engine
 from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.mesh import Mesh
@@ -60,12 +58,9 @@ def _require_fits_before_download(source: ModelSource, load_options: LoadOptions
     """Weights that are already here are checked as they load, which needs no model to be built."""
     if source.module is not None or load_options.is_meta or not source.files.needs_download():
         return
-    with torch.device("meta"):
-        module = modules.empty_module(
-            source.copied().config,
-            classifier=source.is_classifier,
-            trust_remote_code=source.trust_remote_code,
-        )
+    module = modules.meta_module(
+        source.config, classifier=source.is_classifier, trust_remote_code=source.trust_remote_code
+    )
     count = sum(parameter.numel() for parameter in module.parameters())
     frozen, trained = (count, 0) if is_frozen else (0, count)
     mesh = load_options.mesh.engine if load_options.mesh else None

@@ -37,14 +37,12 @@ from burnish.models.tensors import Tensors, stored_tensors, with_vocabulary
 from burnish.notices import notice
 
 _ENGINE_OPTIONS = (
-    *(
-        "bf16",
-        "bf16_stochastic_round",
-        "optimizer_bytes_per_parameter",
-        "use_fused_kernels",
-        "seed",
-        "trainable",
-    ),
+    "bf16",
+    "bf16_stochastic_round",
+    "optimizer_bytes_per_parameter",
+    "use_fused_kernels",
+    "seed",
+    "trainable",
 )
 
 
@@ -360,8 +358,7 @@ class EngineModel:
             return None
         if not quantization.skip_modules:
             return quantization.engine_options([])
-        with torch.device("meta"):
-            module = modules.empty_module(copy.deepcopy(self.config), classifier=self.is_classifier)
+        module = modules.meta_module(self.config, classifier=self.is_classifier)
         options = quantization.engine_options([name for name, _ in module.named_modules()])
         if not self.is_classifier and "lm_head" not in options["skip_modules"]:
             notice(

@@ -13,7 +13,7 @@ from burnish.errors import BurnishError, UnsupportedModelError
 from burnish.models import nested
 from burnish.models.files import ModelFiles, read_json
 from burnish.models.lora import LoraSettings, disk_name
-from burnish.models.modules import empty_module, reads_images
+from burnish.models.modules import meta_module, reads_images
 from burnish.models.source import ModelSource
 from burnish.models.tensors import Tensors, fingerprint, shapes_of, stored_tensors
 from burnish.models.tokens import load_tokenizer
@@ -167,8 +167,7 @@ def require_saved_modules(source: ModelSource, adapter: Tensors | None, *, score
     """Checks that an adapter's file has the weights of every module in its `modules_to_save`."""
     if source.lora is None or source.module is not None or not source.lora.modules_to_save:
         return
-    with torch.device("meta"):
-        model = empty_module(source.config, classifier=scores)
+    model = meta_module(source.config, classifier=scores)
     saved = source.lora.saved_modules(model)
     wanted = [
         name

@@ -1,6 +1,5 @@
 """Finds the modules and the stacks of experts that an adapter changes, as the engine's `lora` option."""
 
-import copy
 import dataclasses
 import re
 import warnings
@@ -22,8 +21,7 @@ def resolve_adapter(
     lora: LoraSettings, config: PreTrainedConfig, *, scores: bool
 ) -> tuple[LoraSettings, dict[str, Any]]:
     """Returns the settings as PEFT would save them, and the engine's option, which has full names."""
-    with torch.device("meta"):
-        model = modules.empty_module(copy.deepcopy(config), classifier=scores)
+    model = modules.meta_module(config, classifier=scores)
     saved = lora.saved_modules(model)
     if outside := [name for name in saved if nested.is_kept(name)]:
         raise UnsupportedModelError(f"modules_to_save has {outside[0]}, which is outside the text model.")

@@ -1,5 +1,6 @@
 """Reads transformers' and PEFT's model objects, and points their parameters at the engine's weights."""
 
+import copy
 import dataclasses
 import math
 import re
@@ -65,6 +66,12 @@ def empty_module(config: PreTrainedConfig, *, classifier: bool, trust_remote_cod
         ) from error
     module.tie_weights()
     return module.eval()
+
+
+def meta_module(config: PreTrainedConfig, *, classifier: bool, trust_remote_code: bool = False) -> Any:
+    """Builds a model on the meta device, to read its names and shapes. `config` is left unchanged."""
+    with torch.device("meta"):
+        return empty_module(copy.deepcopy(config), classifier=classifier, trust_remote_code=trust_remote_code)
 
 
 def import_peft() -> Any:
@@ -175,7 +182,10 @@ def by_engine_name(module: Any) -> dict[str, torch.nn.Parameter]:
 
 def has_tied_head(module: Any) -> bool:
     """Whether the head shares the embedding's memory, whatever the config says."""
-    tensors = base_tensors(module)
+    named = base_of(module).named_parameters()
+    tensors: dict[str, torch.Tensor] = {
+        plain_name(name): parameter for name, parameter in named if not _is_adapter(name)
+    }
     embedding = next(value for name, value in tensors.items() if not is_kept(name))
     return tensors.get("lm_head.weight", embedding).data_ptr() == embedding.data_ptr()
 

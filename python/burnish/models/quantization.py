@@ -1,6 +1,5 @@
 """Reads a `quantization_config`, and finds the modules that it quantises."""
 
-import dataclasses
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -80,7 +79,7 @@ class Quantization:
         }
 
     def has_format_of(self, other: Self) -> bool:
-        return dataclasses.astuple(self)[:2] == dataclasses.astuple(other)[:2]
+        return self.quant_type == other.quant_type and self.use_double_quant == other.use_double_quant
 
     def engine_options(self, modules: list[str]) -> dict[str, Any]:
         """`modules` are the names of the model's modules. They are needed only if some are skipped."""

@@ -26,11 +26,23 @@ class DecodedOnUse(torch.Tensor):
     _attribute: str
 
     @classmethod
-    def place(cls, owner: torch.nn.Module, attribute: str, like: torch.Tensor, **fields: Any) -> None:
-        """`fields` are the weight and its quantization."""
-        shape = fields["weight"].shape
-        self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-        vars(self).update(fields, _owner=weakref.ref(owner), _attribute=attribute, _is_param=True)
+    def place(
+        cls,
+        owner: torch.nn.Module,
+        attribute: str,
+        like: torch.Tensor,
+        *,
+        weight: _engine.QuantizedWeight,
+        quantization: Quantization | None,
+    ) -> None:
+        self = torch.Tensor._make_wrapper_subclass(cls, weight.shape, dtype=like.dtype, device=like.device)
+        vars(self).update(
+            weight=weight,
+            quantization=quantization,
+            _owner=weakref.ref(owner),
+            _attribute=attribute,
+            _is_param=True,
+        )
         owner._parameters[attribute] = self  # type: ignore[assignment]
 
     def decoded(self) -> torch.Tensor:

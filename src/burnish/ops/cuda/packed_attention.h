@@ -29,9 +29,9 @@ struct PackedAttention {
   double scale = 1;
 };
 
-/// The output and its gradient have the same shape as the queries.
 bool uses_flash_attention(const Tensor& queries);
 
+/// The output and its gradient have the same shape as the queries.
 AttentionOutput packed_attention_forward(const PackedAttention& packed);
 
 /// In float32 with a sliding window, every sequence must have as many queries as keys. LibTorch's backward

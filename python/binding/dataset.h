@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "burnish/train/dataset.h"
+#include "environment.h"
 
 namespace burnish {
 
@@ -29,13 +30,13 @@ class PythonDataset final : public Dataset {
     std::vector<Example> examples;
     for (const pybind11::handle row : object_.attr("fetch")(rows)) {
       Example& example = examples.emplace_back(Example{.margin = row.attr("margin").cast<float>()});
+      example.teacher = pybind11::getattr(row, "teacher", pybind11::int_(0)).cast<int64_t>();
       for (const pybind11::handle sequence : row.attr("sequences"))
         example.sequences.push_back(to_sequence(sequence));
     }
     return examples;
   }
 
- private:
   /// The output at a position predicts the next token.
   static Sequence to_sequence(pybind11::handle given) {
     Sequence sequence{.tokens = given.attr("input_ids").cast<Tokens>(),
@@ -47,6 +48,7 @@ class PythonDataset final : public Dataset {
     return sequence;
   }
 
+ private:
   pybind11::handle object_;
 };
 
@@ -68,13 +70,20 @@ class PythonRewards final : public RewardFunctions {
   pybind11::handle object_;
 };
 
-/// A dataset and its reward functions, which may be None.
+/// A dataset and its reward functions, which may be None, with their environment.
 struct PythonTask {
-  PythonTask(pybind11::handle dataset_object, pybind11::handle rewards_object)
-      : dataset(dataset_object), rewards(rewards_object), has_rewards(!rewards_object.is_none()) {}
+  PythonTask(pybind11::handle dataset_object, pybind11::handle rewards_object, at::Device device)
+      : dataset(dataset_object), rewards(rewards_object), has_rewards(!rewards_object.is_none()) {
+    const pybind11::gil_scoped_acquire with_gil;
+    const pybind11::object given = pybind11::getattr(rewards_object, "environment", pybind11::none());
+    if (!given.is_none()) environment.emplace(given, device);
+  }
 
-  Task task() { return has_rewards ? Task(dataset, rewards) : Task(dataset); }
+  Task task() {
+    return has_rewards ? Task(dataset, rewards, environment ? &*environment : nullptr) : Task(dataset);
+  }
 
+  std::optional<PythonEnvironment> environment;
   PythonDataset dataset;
   PythonRewards rewards;
   bool has_rewards;

@@ -48,13 +48,14 @@ struct ModuleCall {
   std::pair<Tensor, Tensor> attend(size_t call, const Tensor& qkv, const Shape& shape, int64_t window) const {
     const ops::AttentionShape heads = heads_of(shape);
     const LayerPaging paging = batch.paging ? batch.paging->of(call) : LayerPaging();
+    const Tensor past = paging.past();
     if (batch.paging) {
       ops::rope_and_store(backend, paging.table ? qkv : qkv.index_select(0, batch.paging->rows), heads,
                           /*rotation=*/{}, paging.cache, paging.slots);
     }
     const ops::AttentionOutput attended =
         paging.table ? ops::paged_attention(backend, qkv, heads, paging.cache, *paging.table, window)
-                     : ops::attention(backend, qkv, heads, batch.layout, window);
+                     : ops::attention(backend, qkv, heads, batch.layout, window, past);
     return {attended.output, attended.log_sum_exp};
   }
 

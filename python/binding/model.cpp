@@ -14,6 +14,8 @@
 #include "burnish/train/inference.h"
 
 #include "bindings.h"
+#include "dataset.h"
+#include "environment.h"
 #include "options.h"
 
 namespace burnish {
@@ -116,29 +118,54 @@ Tensor gather_exact(const MeshModel& model, const std::string& name) {
   return value.defined() ? exact_value(model, *model.weights().find(name), value) : value;
 }
 
-void save_as(const MeshModel& model, const std::filesystem::path& folder, const std::string& dtype,
-             int64_t shard_bytes, bool merged) {
+void save_as(MeshModel& model, const std::filesystem::path& folder, const std::string& dtype,
+             int64_t shard_bytes, bool merged, const WeightSource& weights, const WeightSource& adapter) {
   require_one_of("The dtype to save in", dtype, {"float32", "bfloat16", "float16"});
   const at::ScalarType type =
       dtype == "float32" ? at::kFloat : (dtype == "bfloat16" ? at::kBFloat16 : at::kHalf);
+  const std::optional<NamedTensors> stored = tensors_of(weights);
+  const NamedTensors adapted = tensors_of(adapter).value_or(NamedTensors());
+  const WeightReader read = stored ? weight_reader(model, *stored, adapted) : WeightReader();
   write_distributed(model.owning_ranks(), folder,
-                    model_files(model, type, shard_bytes, writers_of(model.mesh), merged));
+                    model_files(model, type, shard_bytes, writers_of(model.mesh), merged, read));
 }
 
 void save_adapter(const MeshModel& model, const std::filesystem::path& folder) {
   write_distributed(model.owning_ranks(), folder, adapter_files(model));
 }
 
+std::vector<Episode> generate_episodes(const MeshModel& model, const std::vector<Tokens>& prompts,
+                                       const std::string& options,
+                                       const std::function<void(int64_t, Token)>& on_token,
+                                       const std::vector<int64_t>& images, py::handle environment,
+                                       const std::vector<int64_t>& rows) {
+  std::optional<PythonEnvironment> wrapped;
+  if (environment && !environment.is_none()) wrapped.emplace(environment, model.device());
+  return complete(model, prompts, parse_options<InferenceOptions>(options), on_token, model.owning_ranks(),
+                  images, wrapped ? &*wrapped : nullptr, rows);
+}
+
 std::vector<Tokens> generate_tokens(const MeshModel& model, const std::vector<Tokens>& prompts,
-                                    const std::string& options,
-                                    const std::function<void(int64_t, Token)>& on_token,
-                                    const std::vector<int64_t>& images) {
+                                    const std::string& options, const std::vector<int64_t>& images) {
   std::vector<Tokens> tokens;
-  for (const Episode& episode : complete(model, prompts, parse_options<InferenceOptions>(options), on_token,
-                                         model.owning_ranks(), images)) {
+  for (const Episode& episode : generate_episodes(model, prompts, options, {}, images, {}, {}))
     tokens.push_back(episode.completion());
-  }
   return tokens;
+}
+
+void bind_episode(py::module_& module) {
+  py::class_<Episode>(module, "Episode")
+      .def_property_readonly("completion", &Episode::completion)
+      .def_readonly("is_sampled", &Episode::is_sampled)
+      .def_readonly("log_probs", &Episode::log_probs)
+      .def_readonly("stopped", &Episode::stopped);
+}
+
+Tensor log_probs_of(const MeshModel& model, const py::list& given, const std::string& options) {
+  std::vector<Sequence> sequences;
+  for (const py::handle sequence : given) sequences.push_back(PythonDataset::to_sequence(sequence));
+  const py::gil_scoped_release without_gil;
+  return log_probs(model, sequences, parse_options<MemoryOptions>(options));
 }
 
 }  // namespace
@@ -150,6 +177,7 @@ ModelOptions model_options(const std::string& json, const Mesh& mesh) {
 }
 
 void bind_model(py::module_& module) {
+  bind_episode(module);
   module.def("require_fits", &require_fits, "frozen"_a, "trained"_a, "quantizable"_a, "options"_a,
              "mesh"_a = py::none());
   py::class_<QuantizedWeight>(module, "QuantizedWeight")
@@ -202,7 +230,8 @@ void bind_model(py::module_& module) {
             slice_named(model, name).fill(full);
           },
           "name"_a, "full"_a)
-      .def("save", &save_as, "folder"_a, "dtype"_a, "shard_bytes"_a, "merged"_a = true, WithoutGil())
+      .def("save", &save_as, "folder"_a, "dtype"_a, "shard_bytes"_a, "merged"_a = true,
+           "weights"_a = py::none(), "adapter"_a = py::none(), WithoutGil())
       .def("save_adapter", &save_adapter, "folder"_a, WithoutGil())
       .def(
           "logits", [](Self model, const Tokens& tokens) { return logits(model, tokens); }, "tokens"_a,
@@ -213,8 +242,12 @@ void bind_model(py::module_& module) {
             return classify(model, texts, model.owning_ranks());
           },
           "sequences"_a, WithoutGil())
-      .def("generate", &generate_tokens, "prompts"_a, "options"_a, "on_token"_a = py::none(),
-           "images"_a = std::vector<int64_t>(), WithoutGil())
+      .def("generate", &generate_tokens, "prompts"_a, "options"_a, "images"_a = std::vector<int64_t>(),
+           WithoutGil())
+      .def("generate_episodes", &generate_episodes, "prompts"_a, "options"_a, "on_token"_a = py::none(),
+           "images"_a = std::vector<int64_t>(), "environment"_a = py::none(),
+           "rows"_a = std::vector<int64_t>(), WithoutGil())
+      .def("log_probs", &log_probs_of, "sequences"_a, "options"_a)
       .def(
           "smoke_test", [](Self model) { smoke_test(model); }, WithoutGil());
 }

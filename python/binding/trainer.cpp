@@ -1,9 +1,11 @@
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 #include <pybind11/stl/filesystem.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings.h"
 #include "burnish/algo/trainers.h"
+#include "custom.h"
 #include "dataset.h"
 #include "options.h"
 
@@ -42,7 +44,7 @@ Metrics train_observed(BoundTrainer& trainer, py::handle dataset, py::handle rew
   constexpr std::array events{"train_begin",    "epoch_begin", "step_begin", "pre_optimizer_step",
                               "optimizer_step", "step_end",    "log",        "evaluate",
                               "save",           "epoch_end",   "fault",      "train_end"};
-  PythonTask task(dataset, rewards);
+  PythonTask task(dataset, rewards, trainer.models.policy.device());
   const Observer notify = [&](Event event, Progress& progress, const Metrics& metrics) {
     const py::gil_scoped_acquire with_gil;
     // Python gets a copy, which stays safe to hold after the run has ended.
@@ -66,7 +68,13 @@ void prepare(BoundTrainer& trainer, py::handle object) {
 }
 
 Metrics evaluate(BoundTrainer& trainer, py::handle dataset, py::handle rewards) {
-  return trainer.evaluate(PythonTask(dataset, rewards).task());
+  return trainer.evaluate(PythonTask(dataset, rewards, trainer.models.policy.device()).task());
+}
+
+Metrics batch_loss(BoundTrainer& trainer, py::handle object, std::optional<double> gradient_scale,
+                   RandomKey dropout_key) {
+  PythonDataset batch(object);
+  return trainer.batch_loss(batch, gradient_scale, dropout_key);
 }
 
 void bind_state(py::module_& module) {
@@ -81,12 +89,22 @@ void bind_state(py::module_& module) {
             state.set_reference(static_cast<const Model&>(start), policy);
           },
           "start"_a, "policy"_a)
+      .def("reference",
+           [](const TrainingState& state) {
+             return MeshModel{state.reference.value(), {}};
+           })
       .def(
           "set_frozen",
           [](TrainingState& state, const std::string& role, std::set<std::string> names) {
             state.optimizers[role].set_frozen(std::move(names));
           },
           "role"_a, "names"_a)
+      .def(
+          "set_custom_update",
+          [](TrainingState& state, std::function<void()> update) {
+            state.optimizers["policy"].set_custom_update(std::move(update));
+          },
+          "update"_a)
       .def(
           "transfer_optimizer",
           [](TrainingState& state, const MeshModel& earlier, const MeshModel& policy) {
@@ -102,11 +120,15 @@ void bind_trainer(py::module_& module) {
   bind_state(module);
   const auto make = [](const std::string& kind, const std::string& options, MeshModel& model,
                        MeshModel* reference, MeshModel* critic, MeshModel* reward_model,
-                       std::shared_ptr<TrainingState> state) {
+                       std::shared_ptr<TrainingState> state, const std::vector<const MeshModel*>& teachers,
+                       py::handle policy_loss, py::handle advantages) {
     // Planning memory runs collectives, and Gloo's threads may need the GIL to free earlier ones.
     const py::gil_scoped_release without_gil;
     Models models{model, reference, critic, reward_model, model.mesh};
     if (state) models.state = std::move(state);
+    models.teachers.assign(teachers.begin(), teachers.end());
+    models.policy_loss = python_policy_loss(policy_loss);
+    models.advantages = python_advantages(advantages);
     return BoundTrainer{make_trainer(kind, parse_object(options), models), kind, models};
   };
   const auto set_options = [](BoundTrainer& trainer, const std::string& options) {
@@ -115,7 +137,9 @@ void bind_trainer(py::module_& module) {
   py::class_<BoundTrainer>(module, "Trainer")
       .def(py::init(make), "kind"_a, "options"_a, "model"_a, "reference"_a = py::none(),
            "critic"_a = py::none(), "reward_model"_a = py::none(), "state"_a = py::none(),
-           py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>(), py::keep_alive<1, 7>())
+           "teachers"_a = py::tuple(), "policy_loss"_a = py::none(), "advantages"_a = py::none(),
+           py::keep_alive<1, 4>(), py::keep_alive<1, 5>(), py::keep_alive<1, 6>(), py::keep_alive<1, 7>(),
+           py::keep_alive<1, 9>(), py::keep_alive<1, 10>(), py::keep_alive<1, 11>())
       .def("set_options", set_options, "options"_a, WithoutGil())
       .def("memory_plan", [](const BoundTrainer& trainer) { return trainer.memory_plan().report(); })
       .def("prepare", &prepare, "dataset"_a, WithoutGil())
@@ -124,6 +148,8 @@ void bind_trainer(py::module_& module) {
            WithoutGil())
       .def("save_checkpoint", &save_checkpoint, "staging"_a, "folder"_a, "obsolete"_a, "only_model"_a,
            "wait"_a, WithoutGil())
+      .def("set_custom_loss", &Trainer::set_custom_loss, "loss"_a)
+      .def("batch_loss", &batch_loss, "batch"_a, "gradient_scale"_a, "dropout_key"_a, WithoutGil())
       .def("finish_saving", &Trainer::finish_saving, WithoutGil())
       .def("load_weights", &Trainer::load_weights, "checkpoint"_a, WithoutGil());
 }

@@ -9,7 +9,7 @@ from typing import Literal, Protocol, TypeAlias, overload
 
 import torch
 
-from burnish.data.storage import Example
+from burnish.data.storage import Example, TokenSequence
 from burnish.errors import BurnishError
 
 class Error(BurnishError):
@@ -205,8 +205,13 @@ class Model:
         dtype: Literal["float32", "bfloat16", "float16"],
         shard_bytes: int,
         merged: bool = True,
+        weights: list[str] | dict[str, torch.Tensor] | None = None,
+        adapter: list[str] | dict[str, torch.Tensor] | None = None,
     ) -> None:
-        """Writes `model.safetensors`, or shards and their index, with any adapter merged in."""
+        """Writes `model.safetensors`, or shards and their index, with any adapter merged in.
+
+        A model on the `meta` device is given its `weights` and `adapter` again, and reads them one at a time.
+        """
 
     def save_adapter(self, folder: str) -> None:
         """Writes PEFT's `adapter_model.safetensors`."""
@@ -214,25 +219,66 @@ class Model:
     def logits(self, tokens: Sequence[int]) -> torch.Tensor:
         """[tokens, vocabulary]"""
 
+    def log_probs(self, sequences: list[TokenSequence], options: str) -> torch.Tensor:
+        """Those of the tokens that are trained on, in order. `options` are the memory plan's."""
+
     def smoke_test(self) -> None:
         """Runs a micro-batch and decode steps and reads no result, so it works on the `meta` device."""
 
     def scores(self, sequences: Sequence[Sequence[int]]) -> torch.Tensor:
         """A classifier's outputs at each sequence's last token: [sequences, labels]."""
 
-    def generate(
+    def generate_episodes(
         self,
         prompts: Sequence[Sequence[int]],
         options: str,
         on_token: Callable[[int, int], None] | None = None,
         images: Sequence[int] = (),
+        environment: Environment | None = None,
+        rows: Sequence[int] = (),
+    ) -> list[Episode]:
+        """Like `generate`. `on_token` gets an episode's index and its next token. The environment knows the
+        prompts as `rows`."""
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], options: str, images: Sequence[int] = ()
     ) -> list[list[int]]:
         """`num_generations` completions a prompt, in order, each with its stop token if it reached one.
 
         `options` has num_generations, max_completion_length, temperature (0 is greedy), top_k, top_p, min_p,
-        repetition_penalty, stop_token_ids, seed, cuda_graphs and the memory plan's options. `on_token` gets a
-        completion's index and its next token.
+        repetition_penalty, stop_token_ids, seed, cuda_graphs and the memory plan's options.
         """
+
+class Episode:
+    completion: list[int]
+    is_sampled: list[bool]
+    log_probs: list[float]
+    stopped: bool
+
+class Environment(Protocol):
+    """As in rollout/environment.h. A trainer takes it from its reward functions' `environment`, if any.
+
+    If it `is_multi_turn`, it also has `step(episode, tokens, stopped, room, reply)`, which another thread
+    calls, and `serve()`, which has the main thread until that other calls `stop_serving()`.
+    """
+
+    is_multi_turn: bool
+
+    def reset(self, rows: list[int], first: int, end: int) -> list[list[int]]: ...
+    def stop_candidates(self) -> list[int]: ...
+    def ends_turn(self, tokens: list[int]) -> bool: ...
+    def rollouts(self, rows: list[int]) -> list[tuple[list[int], list[int], list[bool], bool]]: ...
+
+class PolicyLoss(Protocol):
+    per_token: bool
+    zero_without_advantage: bool
+    includes_kl: bool
+
+    def terms(self, tensors: dict[str, torch.Tensor]) -> torch.Tensor: ...
+    def metrics(self, tensors: dict[str, torch.Tensor]) -> dict[str, float]: ...
+
+class AdvantageFunction(Protocol):
+    def advantages(self, tensors: dict[str, torch.Tensor], num_generations: int) -> torch.Tensor: ...
 
 class HostSequence:
     tokens: list[int]
@@ -370,6 +416,12 @@ class TrainingState:
     def set_reference(self, start: Model, policy: Model) -> None:
         """`start` has the weights that the policy had before training."""
 
+    def reference(self) -> Model:
+        """The policy as it was before training, with the same tensors. It must not be distributed."""
+
+    def set_custom_update(self, update: Callable[[], None] | None) -> None:
+        """Replaces the policy's update. `update` reads the clipped gradients and changes the weights."""
+
     def set_frozen(self, role: str, names: set[str]) -> None:
         """Names the parameters of the policy, critic or reward_model that updates skip from now on."""
 
@@ -377,7 +429,7 @@ class TrainingState:
         """For a policy that was loaded again: each parameter that trains in both keeps its moments."""
 
 class Trainer:
-    """`kind` is sft, reward, dpo, grpo, rloo, ppo or prime.
+    """`kind` is sft, reward, dpo, kto, orpo, cpo, grpo, rloo, ppo or prime.
 
     Beside a config's own options, RL trainers read `stop_token_ids`, `reward_names` and `reward_model_bytes`.
     A `reference` that is needed and not given is the untrained model. `critic` is PPO's, and
@@ -393,6 +445,9 @@ class Trainer:
         critic: Model | None = None,
         reward_model: Model | None = None,
         state: TrainingState | None = None,
+        teachers: Sequence[Model] = (),
+        policy_loss: PolicyLoss | None = None,
+        advantages: AdvantageFunction | None = None,
     ) -> None: ...
     def set_options(self, options: str) -> None:
         """During training: evaluations use them at once, and steps from the next "step_begin" to return."""
@@ -419,6 +474,12 @@ class Trainer:
 
         Then it removes the `obsolete` folders. Without `wait`, it does all that in the background.
         """
+
+    def set_custom_loss(self, loss: Callable[[list[int], bool, float], dict[str, float]] | None) -> None:
+        """`loss(rows, is_training, loss_scale)` adds this rank's gradients, and returns the metrics."""
+
+    def batch_loss(self, batch: Dataset, gradient_scale: float | None, dropout_key: int) -> dict[str, float]:
+        """The trainer's own loss on one batch. With a scale, it adds that multiple of the gradients."""
 
     def finish_saving(self) -> None:
         """Waits for the checkpoint that is being written, and raises if it failed. `train` ends with this."""

@@ -88,6 +88,7 @@ Metrics GroupAlgorithm::update(Step& step) {
 
   MetricMeans means;
   Metrics metrics{{"loss", 0}, {"num_tokens", 0}};
+  if (parts.front().metrics.contains("policy_loss")) metrics["policy_loss"] = 0;
   for (Part& part : parts) {
     // A rollout's own metrics are logged once, with its first update.
     if (std::exchange(part.rollout->is_on_policy, false)) part.metrics.merge(part.rollout->metrics);
@@ -95,6 +96,7 @@ Metrics GroupAlgorithm::update(Step& step) {
     means.add(part.metrics);
   }
   metrics.merge(means.means());
+  finish_update(metrics, Mode::train);
   metrics["grad_norm"] = step.update(trained_policy_, metrics.at("loss"));
   reference_.maybe_sync(step.number, step.runner.mesh());
   return metrics;
@@ -103,7 +105,9 @@ Metrics GroupAlgorithm::update(Step& step) {
 Metrics GroupAlgorithm::evaluate_loss(ModelRunner& runner, const RolloutBatch& batch) {
   std::vector<int64_t> all(batch.size());
   std::iota(all.begin(), all.end(), 0);
-  return policy_pass(runner, batch, weighted(batch, all, 1), Mode::evaluate);
+  Metrics metrics = policy_pass(runner, batch, weighted(batch, all, 1), Mode::evaluate);
+  finish_update(metrics, Mode::evaluate);
+  return metrics;
 }
 
 std::vector<WeightedEpisode> GroupAlgorithm::weighted(const RolloutBatch& rollout,

@@ -11,8 +11,8 @@ namespace burnish {
 class GroupAlgorithm : public RlAlgorithm {
  public:
   BatchShape batch_shape() const final;
-  void start() final;
-  void serialize_progress(const Archive& archive) final;
+  void start() override;
+  void serialize_progress(const Archive& archive) override;
 
  protected:
   GroupAlgorithm(const GroupOptions& options, const Models& models, std::unique_ptr<PolicyLoss> loss,
@@ -28,6 +28,9 @@ class GroupAlgorithm : public RlAlgorithm {
 
   /// The weight of each of an episode's tokens in its batch's loss.
   virtual float token_weight(const TokenCounts& counts) const = 0;
+
+  /// Completes the metrics of an update, once its gradients are known, or of an evaluation's batch.
+  virtual void finish_update(Metrics& /*metrics*/, Mode /*mode*/) {}
 
  private:
   struct QueuedBatch {

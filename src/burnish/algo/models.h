@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "burnish/algo/options.h"
+#include "burnish/algo/policy_loss.h"
 #include "burnish/train/memory_plan.h"
 #include "burnish/train/optimizer.h"
 
@@ -26,7 +27,12 @@ struct TrainingState {
   void set_reference(Model initial, const Model& trained);
 };
 
-/// The models of a run. They must outlive the trainer.
+struct RolloutBatch;
+
+/// Computes the advantages, as [episodes] or [episodes, longest], from a batch and its total `rewards`.
+using AdvantageFunction = std::function<Tensor(const RolloutBatch& batch, const Tensor& rewards)>;
+
+/// The models of a run, and any functions of the user's. They must outlive the trainer.
 struct Models {
   Model& policy;
   Model* reference = nullptr;     ///< If one is needed and none is given, it is the policy before training.
@@ -34,6 +40,9 @@ struct Models {
   Model* reward_model = nullptr;  ///< PRIME's process reward model.
   Mesh mesh;                      ///< The mesh that they were loaded for.
   std::shared_ptr<TrainingState> state = std::make_shared<TrainingState>();
+  std::vector<const Model*> teachers;  ///< For distillation.
+  CustomSurrogate policy_loss;         ///< Replaces the policy-gradient term of any RL trainer.
+  AdvantageFunction advantages;        ///< For GRPO, where `adv_estimator` is "custom".
 };
 
 /// The frozen model that a KL penalty or a DPO loss compares the policy with.

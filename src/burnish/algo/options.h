@@ -80,11 +80,54 @@ struct DpoOptions : TrainingOptions {
   }
   ReferenceOptions reference;
   double beta = 0.1;
+  bool precompute_ref_log_probs = false;
   std::vector<std::string> loss_type = {"sigmoid"};
   std::optional<std::vector<double>> loss_weights;
   double label_smoothing = 0.0;
+  std::string f_divergence_type = "reverse_kl";
+  double f_alpha_divergence_coef = 0.5;
+  std::optional<double> ld_alpha;
+  bool use_weighting = false;
+  double discopop_tau = 0.05;
+  void visit(OptionVisitor& visit) { TrainingOptions::visit(visit); BURNISH_VISIT(visit, reference, beta, precompute_ref_log_probs, loss_type, loss_weights, label_smoothing, f_divergence_type, f_alpha_divergence_coef, ld_alpha, use_weighting, discopop_tau); }
+  void check() const;
+};
+
+struct KtoOptions : TrainingOptions {
+  KtoOptions() {
+    train_sampling_strategy = "sequential";
+    schedule.learning_rate = 1e-06;
+  }
+  ReferenceOptions reference;
+  double beta = 0.1;
   bool precompute_ref_log_probs = false;
-  void visit(OptionVisitor& visit) { TrainingOptions::visit(visit); BURNISH_VISIT(visit, reference, beta, loss_type, loss_weights, label_smoothing, precompute_ref_log_probs); }
+  std::string loss_type = "kto";
+  double desirable_weight = 1.0;
+  double undesirable_weight = 1.0;
+  void visit(OptionVisitor& visit) { TrainingOptions::visit(visit); BURNISH_VISIT(visit, reference, beta, precompute_ref_log_probs, loss_type, desirable_weight, undesirable_weight); }
+  void check() const;
+};
+
+struct OrpoOptions : TrainingOptions {
+  OrpoOptions() {
+    schedule.learning_rate = 1e-06;
+  }
+  double beta = 0.1;
+  void visit(OptionVisitor& visit) { TrainingOptions::visit(visit); BURNISH_VISIT(visit, beta); }
+  void check() const;
+};
+
+struct CpoOptions : TrainingOptions {
+  CpoOptions() {
+    schedule.learning_rate = 1e-06;
+  }
+  double beta = 0.1;
+  std::string loss_type = "sigmoid";
+  double label_smoothing = 0.0;
+  double cpo_alpha = 1.0;
+  double simpo_gamma = 0.5;
+  double alpha = 0.0;
+  void visit(OptionVisitor& visit) { TrainingOptions::visit(visit); BURNISH_VISIT(visit, beta, loss_type, label_smoothing, cpo_alpha, simpo_gamma, alpha); }
   void check() const;
 };
 
@@ -100,7 +143,20 @@ struct GrpoOptions : GroupOptions {
   std::string multi_objective_aggregation = "sum_then_normalize";
   bool filter_groups = false;
   int64_t max_num_gen_batches = 10;
-  void visit(OptionVisitor& visit) { GroupOptions::visit(visit); BURNISH_VISIT(visit, loss_type, delta, importance_sampling_level, use_bias_correction_kl, entropy_coef, adv_estimator, gamma, scale_rewards, multi_objective_aggregation, filter_groups, max_num_gen_batches); }
+  double top_entropy_quantile = 1.0;
+  std::optional<double> off_policy_mask_threshold;
+  bool use_adaptive_entropy = false;
+  double entropy_target = 0.2;
+  double entropy_coef_delta = 0.005;
+  double entropy_coef_min = 0.0;
+  double entropy_coef_max = 1.0;
+  double sapo_temperature_pos = 1.0;
+  double sapo_temperature_neg = 1.05;
+  double vespo_k_pos = 2.0;
+  double vespo_lambda_pos = 3.0;
+  double vespo_k_neg = 3.0;
+  double vespo_lambda_neg = 2.0;
+  void visit(OptionVisitor& visit) { GroupOptions::visit(visit); BURNISH_VISIT(visit, loss_type, delta, importance_sampling_level, use_bias_correction_kl, entropy_coef, adv_estimator, gamma, scale_rewards, multi_objective_aggregation, filter_groups, max_num_gen_batches, top_entropy_quantile, off_policy_mask_threshold, use_adaptive_entropy, entropy_target, entropy_coef_delta, entropy_coef_min, entropy_coef_max, sapo_temperature_pos, sapo_temperature_neg, vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg); }
   void check() const;
 };
 
@@ -158,6 +214,17 @@ struct PrimeOptions : ProximalOptions {
   double accuracy_upper_bound = 0.8;
   bool filter_truncate = true;
   void visit(OptionVisitor& visit) { ProximalOptions::visit(visit); BURNISH_VISIT(visit, prm_update, prm_learning_rate, prm_beta, prm_max_grad_norm, reward_dpo_coef, reward_gt_coef, oversample_factor, filter_accuracy, accuracy_lower_bound, accuracy_upper_bound, filter_truncate); }
+  void check() const;
+};
+
+struct DistillationOptions : RlOptions {
+  DistillationOptions() {
+    generation.num_generations = 1;
+  }
+  double beta = 1.0;
+  std::vector<std::string> teacher_names;
+  std::optional<double> loss_temperature;
+  void visit(OptionVisitor& visit) { RlOptions::visit(visit); BURNISH_VISIT(visit, beta, teacher_names, loss_temperature); }
   void check() const;
 };
 

@@ -7,18 +7,17 @@
 namespace burnish {
 namespace {
 
-std::unique_ptr<PolicyLoss> ppo_loss(const PpoOptions& options, bool has_value_head) {
+std::unique_ptr<PolicyLoss> ppo_loss(const PpoOptions& options, const Models& models) {
   ClippedLossOptions loss = proximal_loss_options(options);
-  loss.value_coefficient = has_value_head ? options.vf_coef : 0;
+  loss.value_coefficient = models.critic == nullptr ? options.vf_coef : 0;
   loss.value_clip = options.cliprange_value;
-  return make_clipped_loss(loss);
+  return make_clipped_loss(loss, models.policy_loss);
 }
 
 class Ppo final : public PpoStyleAlgorithm {
  public:
   Ppo(const PpoOptions& options, const Models& models)
-      : PpoStyleAlgorithm(options, models, Reference(models, options.kl_coef != 0),
-                          ppo_loss(options, models.critic == nullptr),
+      : PpoStyleAlgorithm(options, models, Reference(models, options.kl_coef != 0), ppo_loss(options, models),
                           /*can_use_tape=*/models.critic == nullptr || options.num_mini_batches == 1),
         options_(options),
         kl_coefficient_(options.kl_coef) {

@@ -21,7 +21,8 @@ OptimizerOptions reward_model_optimizer(const PrimeOptions& options) {
 class Prime final : public PpoStyleAlgorithm {
  public:
   Prime(const PrimeOptions& options, const Models& models)
-      : PpoStyleAlgorithm(options, models, Reference(), make_clipped_loss(proximal_loss_options(options)),
+      : PpoStyleAlgorithm(options, models, Reference(),
+                          make_clipped_loss(proximal_loss_options(options), models.policy_loss),
                           /*can_use_tape=*/oversampling(options) == 1 && options.num_mini_batches == 1),
         options_(options),
         reward_model_(add_trained_model({"reward_model", *models.reward_model,

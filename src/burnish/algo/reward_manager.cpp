@@ -14,7 +14,6 @@ Tensor weighted_sum(const Tensor& rewards, const Tensor& weights) {
 }  // namespace
 
 RewardManager::RewardManager(const RlOptions& options) : options_(options), names_(options.reward_names) {
-  require(!names_.empty(), "An RL trainer needs at least one reward function.");
   std::vector<float> weights(names_.size(), 1);
   if (options.reward_weights) weights.assign(options.reward_weights->begin(), options.reward_weights->end());
   if (options.overlong_buffer_len > 0) {
@@ -34,7 +33,7 @@ void RewardManager::compute_rewards(RewardFunctions& functions, RolloutBatch& ba
   const int64_t count = std::ssize(options_.reward_names);
   require(std::ssize(flat) == batch.size() * count, "{} functions gave {} rewards for {} completions.", count,
           flat.size(), batch.size());
-  batch.rewards = to_tensor(flat).view({-1, count});
+  batch.rewards = to_tensor(flat).view({batch.size(), count});
   batch.scored_indices.resize(batch.size());
   std::iota(batch.scored_indices.begin(), batch.scored_indices.end(), 0);
 
@@ -58,6 +57,7 @@ Tensor RewardManager::task_reward(const RolloutBatch& batch) const {
 
 Metrics RewardManager::metrics(const RolloutBatch& batch) const {
   Metrics metrics = batch.length_metrics();
+  if (names_.empty()) return metrics;
   for (int64_t function = 0; function < std::ssize(names_); ++function) {
     const Tensor rewards = batch.rewards.select(1, function);
     metrics[fmt::format("rewards/{}/mean", names_[function])] = number(rewards.nanmean());

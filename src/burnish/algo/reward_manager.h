@@ -7,7 +7,7 @@
 namespace burnish {
 
 /// Calls the reward functions, and combines their rewards by weight. DAPO's overlong penalty, if it is on, is
-/// one more function after the user's.
+/// one more function after the user's. Distillation has no functions.
 class RewardManager {
  public:
   /// The options must outlive it.

@@ -74,7 +74,7 @@ Metrics RlAlgorithm::evaluate(ModelRunner& runner, const Task& task) {
   };
   EvaluationMetrics metrics;
   for_each_batch(task.dataset, batch_shape().evaluation_rows, [&](const std::vector<Example>& examples) {
-    const RolloutRequest request{runner, required(task.rewards), examples};
+    const RolloutRequest request{runner, required(task.rewards), task.environment, examples};
     RolloutBatch batch = generate(request);
     score(request, batch);
     estimate_advantages(batch, Mode::evaluate);
@@ -95,7 +95,7 @@ Metrics RlAlgorithm::evaluate(ModelRunner& runner, const Task& task) {
 
 RolloutRequest RlAlgorithm::next_request(Step& step) const {
   const int64_t rows = batch_shape().rows;
-  return {step.runner, required(step.rewards), step.take(rows, rows), &step};
+  return {step.runner, required(step.task.rewards), step.task.environment, step.take(rows, rows), &step};
 }
 
 RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const GenerationOptions& generation,
@@ -104,21 +104,28 @@ RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const Generation
   const Profiler::Span phase = runner.profiler().phase("generate");
   std::vector<Tokens> prompts;
   std::vector<int64_t> images;
+  std::vector<int64_t> rows;
   for (const Example& example : request.prompts) {
     prompts.push_back(example.sequences.at(0).tokens);
     images.push_back(example.sequences.at(0).images);
+    rows.push_back(example.row);
   }
   RolloutBatch batch{.group_size = generation.num_generations,
-                     .temperature = static_cast<float>(generation.temperature),
-                     .tape = tape};
-  runner.retry_on_oom([&] {
-    batch.episodes = burnish::generate({policy(), generation, runner.limits(), runner.profiler(), tape,
-                                        runner.mesh(), /*on_token=*/{}, rl_options_.router_replay},
-                                       prompts, key, kept, images);
-  });
+                     .episodes = own_rollouts(request, generation),
+                     .temperature = static_cast<float>(generation.temperature)};
+  if (batch.episodes.empty()) {
+    batch.tape = tape;
+    runner.retry_on_oom([&] {
+      batch.episodes = burnish::generate(
+          {policy(), generation, runner.limits(), runner.profiler(), tape, runner.mesh(), /*on_token=*/{},
+           rl_options_.router_replay, request.environment, rl_options_.full_determinism},
+          prompts, key, kept, images, rows);
+    });
+  }
   for (Episode& episode : batch.episodes) {
     const int64_t prompt = batch.size() / batch.group_size;
-    batch.dataset_rows.push_back(request.prompts[prompt].row);
+    batch.dataset_rows.push_back(rows[prompt]);
+    batch.teachers.push_back(request.prompts[prompt].teacher);
     Sequence& sequence = batch.sequences.emplace_back(episode.sequence());
     sequence.images = images[prompt];
     sequence.expert_picks = episode.picks_tensor(policy());
@@ -126,6 +133,32 @@ RolloutBatch RlAlgorithm::sample(const RolloutRequest& request, const Generation
     if (rl_options_.mask_truncated_completions && !episode.stopped) sequence.outputs.clear();
   }
   return batch;
+}
+
+/// The episodes of an environment that does its own generation, or none.
+std::vector<Episode> RlAlgorithm::own_rollouts(const RolloutRequest& request,
+                                               const GenerationOptions& generation) const {
+  if (request.environment == nullptr) return {};
+  std::vector<int64_t> rows;
+  for (const Example& example : request.prompts)
+    rows.insert(rows.end(), generation.num_generations, example.row);
+  std::vector<Episode> episodes = request.environment->rollouts(rows);
+  if (episodes.empty()) return {};
+  require(episodes.size() == rows.size(), "The environment gave {} episodes for {} rows.", episodes.size(),
+          rows.size());
+  std::vector<Sequence> sequences;
+  for (const Episode& episode : episodes) {
+    const Example& example = request.prompts[sequences.size() / generation.num_generations];
+    sequences.emplace_back(episode.sequence()).images = example.sequences.at(0).images;
+  }
+  const std::vector<float> log_probs = to_vector<float>(
+      request.runner.score(policy(), sequences, static_cast<float>(generation.temperature)).log_probs);
+  auto next = log_probs.begin();
+  for (Episode& episode : episodes) {
+    episode.log_probs.assign(next, next + episode.sampled_length());
+    next += episode.sampled_length();
+  }
+  return episodes;
 }
 
 void RlAlgorithm::compute_rewards(const RolloutRequest& request, RolloutBatch& batch) const {
@@ -150,24 +183,26 @@ Metrics RlAlgorithm::policy_pass(ModelRunner& runner, const RolloutBatch& batch,
   sort_by_index(episodes);
   const int64_t num_forward_only =
       loss_->is_zero_without_advantage() ? partition_by_advantage(episodes, batch.loss_inputs.advantages) : 0;
-  MiniBatch mini_batch(batch, episodes);
+  Loss loss{.num_forward_only = num_forward_only,
+            .temperature = batch.temperature,
+            .batch_weight = episodes.empty() ? 0 : episodes.front().batch_weight,
+            .replays_routing = rl_options_.router_replay};
+  MiniBatch mini_batch(batch, std::move(episodes));
   if (batch.is_on_policy) mini_batch.inputs.old_log_probs.reset();
+  Tape* tape = batch.is_on_policy ? batch.tape : nullptr;
+  prepare_pass(runner, batch, mini_batch, loss, tape);
+
   const LossInputs inputs =
       mini_batch.inputs.map([&](const Tensor& values) { return values.to(policy().device()); });
-
-  const auto compute = [&](const TokenOutputs& outputs, const LossChunk& chunk) {
+  loss.compute = [&](const TokenOutputs& outputs, const LossChunk& chunk) {
     return loss_->compute(outputs, inputs.map([&](const Tensor& values) { return chunk.outputs.of(values); }),
                           chunk.by_sequence);
   };
-  const Loss loss{.compute = compute,
-                  .per_token = loss_->is_per_token(inputs),
-                  .num_forward_only = num_forward_only,
-                  .temperature = batch.temperature,
-                  .batch_weight = episodes.empty() ? 0 : episodes.front().batch_weight,
-                  .replays_routing = rl_options_.router_replay};
-  const ModelOutput output =
-      runner.run(policy(), mini_batch.sequences, loss, mode, batch.is_on_policy ? batch.tape : nullptr);
-  Metrics metrics = loss_->metrics(output.outputs.to(at::kCPU), mini_batch.inputs, mini_batch.layout);
+  loss.per_token = loss_->is_per_token(inputs);
+  const ModelOutput output = runner.run(policy(), mini_batch.sequences, loss, mode, tape);
+  const TokenOutputs outputs = output.outputs.to(at::kCPU);
+  Metrics metrics = loss_->metrics(outputs, mini_batch.inputs, mini_batch.layout);
+  finish_pass(batch, mini_batch, outputs, metrics);
   metrics.merge(output.metrics());
   return metrics;
 }
@@ -186,6 +221,8 @@ RlAlgorithm::RlAlgorithm(const RlOptions& options, const Models& models, Referen
       fills_tape_(can_use_tape && options.reuse_rollout_activations && !policy().has_dropout() &&
                   !policy().module() && policy().stages().size() == 1) {
   require_language_head(models.policy, "The policy");
+  require(!options.reward_names.empty() || !models.teachers.empty(),
+          "An RL trainer needs at least one reward function.");
 }
 
 BatchShape RlAlgorithm::batch_shape() const {
@@ -224,7 +261,8 @@ void RlAlgorithm::serialize_tensors(const Archive& archive) {
   reference_.serialize(archive["reference"]);
 }
 
-MiniBatch::MiniBatch(const RolloutBatch& batch, const std::vector<WeightedEpisode>& episodes) {
+MiniBatch::MiniBatch(const RolloutBatch& batch, std::vector<WeightedEpisode> chosen)
+    : episodes(std::move(chosen)) {
   std::vector<int64_t> indices;
   std::vector<float> weights;
   std::vector<float> entropy_weights;

@@ -18,6 +18,7 @@ void require_group(const RlOptions& options, std::string_view method);
 struct RolloutRequest {
   ModelRunner& runner;
   RewardFunctions& rewards;
+  Environment* environment = nullptr;
   std::vector<Example> prompts;
   Step* step = nullptr;  ///< Null in an evaluation.
 
@@ -31,6 +32,16 @@ struct WeightedEpisode {
   float entropy_weight = 0;
   int32_t batch = 0;       ///< Its per-device batch in the step.
   float batch_weight = 0;  ///< That batch's weight in the experts' balance loss.
+};
+
+/// Some episodes of a rollout, with their loss inputs flattened in the order of their trained tokens.
+struct MiniBatch {
+  MiniBatch(const RolloutBatch& batch, std::vector<WeightedEpisode> chosen);
+
+  std::vector<WeightedEpisode> episodes;
+  std::vector<Sequence> sequences;
+  Ragged layout;
+  LossInputs inputs;
 };
 
 /// What all RL trainers share. `step` runs generate, score, estimate advantages, update. An algorithm
@@ -75,6 +86,14 @@ class RlAlgorithm : public Algorithm {
   /// In an evaluation, this replaces `update`. It returns the loss of a whole rollout as one batch.
   virtual Metrics evaluate_loss(ModelRunner& runner, const RolloutBatch& batch) = 0;
 
+  /// May change a policy pass's inputs or its `loss`, which has no function yet. `tape` may be null.
+  virtual void prepare_pass(ModelRunner& /*runner*/, const RolloutBatch& /*batch*/, MiniBatch& /*mini_batch*/,
+                            Loss& /*loss*/, Tape* /*tape*/) const {}
+
+  /// Sees a policy pass's outputs, on the host, and may add to its metrics.
+  virtual void finish_pass(const RolloutBatch& /*batch*/, const MiniBatch& /*mini_batch*/,
+                           const TokenOutputs& /*outputs*/, Metrics& /*metrics*/) const {}
+
   // Parts of those stages.
 
   RolloutRequest next_request(Step& step) const;
@@ -101,19 +120,12 @@ class RlAlgorithm : public Algorithm {
   const RewardManager reward_manager_;
 
  private:
+  std::vector<Episode> own_rollouts(const RolloutRequest& request, const GenerationOptions& generation) const;
+
   std::unique_ptr<PolicyLoss> loss_;
   bool fills_tape_;
   int64_t rollouts_ = 0;
   int64_t shuffles_ = 0;
-};
-
-/// Some episodes of a rollout, with their loss inputs flattened in the order of their trained tokens.
-struct MiniBatch {
-  MiniBatch(const RolloutBatch& batch, const std::vector<WeightedEpisode>& episodes);
-
-  std::vector<Sequence> sequences;
-  Ragged layout;
-  LossInputs inputs;
 };
 
 /// Puts the samples of a prompt next to each other, so that a micro-batch computes the prompt once.

@@ -6,16 +6,18 @@
 namespace burnish {
 namespace {
 
-std::unique_ptr<PolicyLoss> rloo_loss(const RlooOptions& options) {
+std::unique_ptr<PolicyLoss> rloo_loss(const RlooOptions& options, const Models& models) {
   return make_clipped_loss({.level = ClippedLossOptions::Level::sequence_sum,
                             .epsilon_low = options.epsilon,
-                            .epsilon_high = options.epsilon_high.value_or(options.epsilon)});
+                            .epsilon_high = options.epsilon_high.value_or(options.epsilon)},
+                           models.policy_loss);
 }
 
 class Rloo final : public GroupAlgorithm {
  public:
   Rloo(const RlooOptions& options, const Models& models)
-      : GroupAlgorithm(options, models, rloo_loss(options), /*can_use_tape=*/true), options_(options) {}
+      : GroupAlgorithm(options, models, rloo_loss(options, models), /*can_use_tape=*/true),
+        options_(options) {}
 
  private:
   void estimate_advantages(RolloutBatch& batch, Mode /*mode*/) override {

@@ -10,6 +10,30 @@ Tensor for_each_episode(const std::vector<Episode>& episodes, Read read) {
   return to_tensor(values);
 }
 
+/// Saves or loads a 1 for each token that is trained on, and a 0 for each other. A checkpoint of version 1
+/// has the prompts' lengths instead.
+std::vector<int16_t> serialize_mask(const Archive& archive, const std::vector<Sequence>& sequences,
+                                    const std::vector<int64_t>& lengths) {
+  std::vector<int16_t> mask;
+  Tensor prompt_lengths;
+  archive.tensor("prompt_lengths", prompt_lengths);
+  if (prompt_lengths.defined()) {
+    auto length = lengths.begin();
+    for (const int64_t prompt_length : to_vector<int64_t>(prompt_lengths)) {
+      mask.insert(mask.end(), prompt_length, 0);
+      mask.insert(mask.end(), *length++ - prompt_length, 1);
+    }
+    return mask;
+  }
+  for (const Sequence& sequence : sequences) {
+    const size_t start = mask.size();
+    mask.resize(start + sequence.tokens.size());
+    for (const int32_t position : sequence.outputs) mask[start + position + 1] = 1;
+  }
+  archive.numbers("mask", mask);
+  return mask;
+}
+
 }  // namespace
 
 Tensor RolloutBatch::sampled_log_probs() const {
@@ -55,33 +79,30 @@ Metrics RolloutBatch::length_metrics() const {
     result[fmt::format("completions/min_{}", name)] = number(some.min());
     result[fmt::format("completions/max_{}", name)] = number(some.max());
   };
-  describe("length", lengths());
-  describe("terminated_length", lengths().masked_select(stopped()));
-  for (const Sequence& sequence : sequences)
-    result["num_tokens"] += static_cast<double>(sequence.tokens.size());
+  const Tensor sampled = for_each_episode(episodes, std::mem_fn(&Episode::sampled_length));
+  describe("length", sampled);
+  describe("terminated_length", sampled.masked_select(stopped()));
+  for (const Episode& episode : episodes)
+    result["num_tokens"] += static_cast<double>(episode.prompt_length + episode.sampled_length());
   return result;
 }
 
 void RolloutBatch::serialize(const Archive& archive) {
-  std::vector<int64_t> prompt_lengths;
   std::vector<int64_t> lengths;
   std::vector<int64_t> images;
   std::vector<int64_t> pick_counts;
   std::vector<Tensor> picks;
   Tokens tokens;
   for (const Sequence& sequence : sequences) {
-    prompt_lengths.push_back(std::ssize(sequence.tokens) - std::ssize(sequence.outputs));
-    require(sequence.outputs.empty() || sequence.outputs.front() == prompt_lengths.back() - 1,
-            "A rollout with several turns cannot be saved, because checkpoints do not store its mask.");
     lengths.push_back(std::ssize(sequence.tokens));
     images.push_back(sequence.images);
     if (sequence.expert_picks.defined())
       pick_counts.push_back(picks.emplace_back(sequence.expert_picks).size(0));
     tokens.insert(tokens.end(), sequence.tokens.begin(), sequence.tokens.end());
   }
-  archive.numbers("prompt_lengths", prompt_lengths);
   archive.numbers("lengths", lengths);
   archive.numbers("tokens", tokens);
+  const std::vector<int16_t> mask = serialize_mask(archive, sequences, lengths);
   archive.tensor("advantages", loss_inputs.advantages);
   archive.tensor("old_log_probs", loss_inputs.old_log_probs);
   archive.tensor("reference_log_probs", loss_inputs.reference_log_probs);
@@ -95,10 +116,12 @@ void RolloutBatch::serialize(const Archive& archive) {
 
   *this = {.temperature = temperature, .is_on_policy = false, .loss_inputs = loss_inputs};
   picks = all_picks.defined() ? all_picks.split_with_sizes(pick_counts) : std::vector<Tensor>(lengths.size());
-  auto start = tokens.begin();
-  for (size_t index = 0; index < lengths.size(); start += lengths[index++]) {
-    const auto prompt_end = start + prompt_lengths[index];
-    sequences.push_back(prompt_and_completion({start, prompt_end}, {prompt_end, start + lengths[index]}));
+  require(mask.size() == tokens.size(), "its rollout's mask does not match its tokens");
+  for (int64_t index = 0, start = 0; index < std::ssize(lengths); start += lengths[index++]) {
+    sequences.push_back({.tokens = {tokens.begin() + start, tokens.begin() + start + lengths[index]}});
+    for (int32_t position = 1; position < lengths[index]; ++position) {
+      if (mask[start + position] != 0) sequences.back().outputs.push_back(position - 1);
+    }
     if (archive.has("images")) sequences.back().images = images.at(index);
     sequences.back().expert_picks = picks.at(index);
   }

@@ -16,6 +16,7 @@ struct RolloutBatch {
   std::vector<Episode> episodes;
   std::vector<Sequence> sequences;    ///< The episodes as model inputs. One that is masked has no outputs.
   std::vector<int64_t> dataset_rows;  ///< Each episode's row of the dataset.
+  std::vector<int64_t> teachers;      ///< Each episode's `Example::teacher`.
   float temperature = 1;              ///< The sampler's, which all the log-probabilities use.
   Tape* tape = nullptr;
   bool is_on_policy = true;  ///< Whether the policy has not been updated since.
@@ -41,7 +42,7 @@ struct RolloutBatch {
   /// [episodes, longest]: the log-probabilities that the sampler computed.
   Tensor sampled_log_probs() const;
 
-  /// [episodes] float32: the lengths of all completions, masked or not.
+  /// [episodes] float32: the lengths of all completions, masked or not, with any inserted tokens.
   Tensor lengths() const;
 
   /// [episodes] bool: whether each completion ended with a stop token.
@@ -51,7 +52,7 @@ struct RolloutBatch {
   /// and then others.
   void append_groups(const RolloutBatch& other, const Tensor& is_preferred, int64_t count);
 
-  /// The completions' lengths under TRL's names, and `num_tokens`.
+  /// The numbers of sampled tokens under TRL's names, and `num_tokens`.
   Metrics length_metrics() const;
 
   /// Stores what updates after the first need.

@@ -27,6 +27,12 @@ std::vector<float> SupervisedAlgorithm::Batches::row_weights(const std::vector<f
   return row_weights;
 }
 
+Tensor SupervisedAlgorithm::Batches::batch_means(const Tensor& values) const {
+  std::vector<Tensor> batches = values.split(batch_rows);
+  for (Tensor& batch : batches) batch = batch.mean().expand_as(batch);
+  return at::cat(batches);
+}
+
 float SupervisedAlgorithm::Batches::batch_weight() const {
   return 1 / static_cast<float>(divide_up(std::ssize(margins), batch_rows));
 }
@@ -55,14 +61,19 @@ BatchShape SupervisedAlgorithm::batch_shape() const {
               .batch_rows = options().per_device_train_batch_size * options().gradient_accumulation_steps}};
 }
 
+double SupervisedAlgorithm::count_tokens(const std::vector<Sequence>& sequences) {
+  double tokens = 0;
+  for (const Sequence& sequence : sequences) tokens += static_cast<double>(sequence.tokens.size());
+  return tokens;
+}
+
 Metrics SupervisedAlgorithm::step(Step& step) {
   const int64_t batch_rows = options().per_device_train_batch_size;
   const Batches rows(step.take(step.batches * batch_rows, options().dataloader_drop_last ? batch_rows : 1),
                      batch_rows);
   Metrics metrics = compute_loss(step.runner, rows, Mode::train);
   metrics["grad_norm"] = step.update(trained_policy_, metrics.at("loss"));
-  double& tokens = metrics["num_tokens"];
-  for (const Sequence& sequence : rows.sequences) tokens += static_cast<double>(sequence.tokens.size());
+  metrics.try_emplace("num_tokens", count_tokens(rows.sequences));
   return metrics;
 }
 
@@ -70,9 +81,13 @@ Metrics SupervisedAlgorithm::evaluate(ModelRunner& runner, const Task& task) {
   EvaluationMetrics metrics;
   for_each_batch(task.dataset, batch_shape().evaluation_rows, [&](const std::vector<Example>& examples) {
     const Batches rows(examples, std::ssize(examples));
-    metrics.add(compute_loss(runner, rows, Mode::evaluate), examples.size(), token_counts(rows));
+    Metrics found = compute_loss(runner, rows, Mode::evaluate);
+    if (found.contains(token_term)) found["loss"] -= found[token_term];
+    metrics.add(found, examples.size(), token_counts(rows));
   });
-  return metrics.totals();
+  Metrics totals = metrics.totals();
+  if (const auto term = totals.extract(token_term)) totals["loss"] += term.mapped();
+  return totals;
 }
 
 }  // namespace burnish

@@ -13,6 +13,9 @@ class SupervisedAlgorithm : public Algorithm {
   BatchShape batch_shape() const final;
   Metrics step(Step& step) override;
   Metrics evaluate(ModelRunner& runner, const Task& task) override;
+  Metrics batch_loss(ModelRunner& runner, const std::vector<Example>& batch, Mode mode) final {
+    return compute_loss(runner, Batches(batch, std::ssize(batch)), mode);
+  }
 
  protected:
   /// A step's rows. TRL takes them in batches of `batch_rows`, and averages those batches' losses.
@@ -27,14 +30,24 @@ class SupervisedAlgorithm : public Algorithm {
     std::vector<float> row_weights(const std::vector<float>& counts) const;
     std::vector<float> row_weights() const { return row_weights(std::vector<float>(margins.size(), 1)); }
 
+    /// [rows] to [rows]: for each row, the mean of its batch's values.
+    Tensor batch_means(const Tensor& values) const;
+
     float batch_weight() const;
     void require_pairs() const;
   };
 
+  /// In an evaluation, this metric is the part of `loss` that is a mean over tokens, where the rest is a mean
+  /// over rows. The two parts are averaged separately.
+  static constexpr const char* token_term = "token_term";
+
+  static double count_tokens(const std::vector<Sequence>& sequences);
+
   /// Computes the loss and, in training, adds its gradients. Returns `loss` and the trainer's other metrics.
+  /// Without `num_tokens`, all the rows' tokens are counted.
   virtual Metrics compute_loss(ModelRunner& runner, const Batches& rows, Mode mode) = 0;
 
-  /// For each of those metrics that is a mean over tokens and not over rows, the number of those tokens.
+  /// For each of those metrics that is not a mean over all the rows, the number of its tokens or rows.
   virtual Metrics token_counts(const Batches& /*rows*/) const { return {}; }
 
   const std::shared_ptr<TrainingState> state_;

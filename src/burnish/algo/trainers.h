@@ -28,7 +28,7 @@ Trainer make_trainer(const Options& options, const Models& models) {
   return Trainer(checked_algorithm(options, models), models.mesh);
 }
 
-// The same by name: sft, reward, dpo, grpo, rloo, ppo or prime. Keys that the trainer does not read are
+// The same by the name of its command, such as sft or grpo. Keys that the trainer does not read are
 // ignored.
 std::unique_ptr<Algorithm> checked_algorithm(const std::string& kind, const Json& options,
                                              const Models& models);

@@ -102,8 +102,9 @@ Manifest open_checkpoint(const fs::path& folder, RankShare share) {
 Manifest parse_manifest(std::string_view text) try {
   const Json json = parse_json(text);
   require(json.at("format") == format_name, "its {} is not Burnish's", manifest_name);
-  require(json.at("version") == checkpoint_version,
-          "its format is version {}, and this Burnish reads version {}", json.at("version").dump(),
+  require(json.at("version").is_number_integer() && json.at("version") >= 1 &&
+              json.at("version") <= checkpoint_version,
+          "its format is version {}, and this Burnish reads up to version {}", json.at("version").dump(),
           checkpoint_version);
   const std::string state = json.at("state");
   require(json.at("state_crc32") == crc32_fast(state.data(), state.size()),

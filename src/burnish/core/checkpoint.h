@@ -10,7 +10,9 @@
 
 namespace burnish {
 
-inline constexpr int64_t checkpoint_version = 1;
+/// Version 2 stores which tokens of a saved rollout are trained on. In version 1 they are all of a
+/// completion's.
+inline constexpr int64_t checkpoint_version = 2;
 
 struct CheckpointPaths {
   /// A temporary folder beside `folder`. Files that are already in it become part of the checkpoint.

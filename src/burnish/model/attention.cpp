@@ -193,11 +193,12 @@ class Attention final : public Block {
       return ops::paged_attention(context.backend, qkv, heads_, paging.cache, *paging.table, window_);
     }
     norm_rope_and_store(context, record);
+    const Tensor past = paging.past();
     if (batch.paging) {
       ops::rope_and_store(context.backend, qkv.index_select(0, batch.paging->rows), heads_, /*rotation=*/{},
                           paging.cache, paging.slots);
     }
-    return ops::attention(context.backend, qkv, heads_, batch.layout, window_);
+    return ops::attention(context.backend, qkv, heads_, batch.layout, window_, past);
   }
 
   int64_t block_;

@@ -16,6 +16,11 @@ struct LayerPaging {
   ops::LayerCache cache;
   Tensor slots;
   std::optional<ops::PageTable> table;
+  Tensor past_slots;
+
+  /// The cached keys and values that a prefill attends to, if any. Read them before storing the new ones,
+  /// which may overwrite the oldest of a sliding window.
+  Tensor past() const { return past_slots.defined() ? ops::read_cache(cache, past_slots) : Tensor(); }
 };
 
 /// What a recurrent layer keeps of each sequence during generation. A slot holds one sequence.
@@ -42,10 +47,12 @@ struct Paging {
   std::optional<ops::PageTable> table;
   std::vector<RecurrentCache> states;  ///< For each block.
   StateSlots state_slots;
+  Tensor past_slots;  ///< [groups, cached]: in a prefill that continues sequences, their earlier tokens.
 
   LayerPaging of(size_t layer) const {
     LayerPaging part{cache.at(layer), slots[cache[layer].group], table};
     if (part.table) part.table->pages = part.table->pages[part.cache.group];
+    if (past_slots.defined()) part.past_slots = past_slots[part.cache.group];
     return part;
   }
 };
@@ -101,6 +108,7 @@ struct Batch {
   std::optional<Paging> paging;
 
   // Only recurrent layers use these two. In a decode step, the convolution's sources are rows of its cache.
+  // In a prefill that continues sequences, those rows follow the batch's own.
   ops::ConvIndex conv;
   ops::DeltaLayout delta;
 

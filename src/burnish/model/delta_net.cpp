@@ -148,9 +148,12 @@ class DeltaNet final : public Block {
       return ops::delta_rule_step(context.backend, delta_inputs(context, parts, recent, batch.conv.sources),
                                   shape_, cache.states, slots.slots);
     }
-    const ops::DeltaInputs inputs = delta_inputs(context, parts, projected, batch.conv.sources);
+    const bool continues = batch.paging->past_slots.defined();
+    const ops::DeltaInputs inputs = delta_inputs(
+        context, parts, continues ? at::cat({parts.qkv, recent}) : projected, batch.conv.sources);
     const ops::DeltaOutput result =
-        ops::delta_rule(context.backend, inputs, shape_, batch.delta, /*returns_states=*/true);
+        ops::delta_rule(context.backend, inputs, shape_, batch.delta, /*returns_states=*/true,
+                        continues ? cache.states.index_select(0, slots.slots) : Tensor());
     ops::store_rows(recent.unsqueeze(0), slots.conv_slots, {parts.qkv.index_select(0, slots.conv_rows)});
     ops::store_rows(cache.states.unsqueeze(0), slots.slots,
                     {result.final_states.index_select(0, slots.segments)});

@@ -49,7 +49,8 @@ class ModuleBlock final : public Block {
     record.backward = output.backward;
     if (const auto& auxiliary_loss = context.batch.for_module.auxiliary_loss) {
       const at::AutoGradMode with_gradients(true);
-      record.auxiliary_loss = auxiliary_loss(output.router_logits, output.own_loss);
+      record.auxiliary_loss =
+          auxiliary_loss(output.router_logits, output.own_loss) * context.weights.loss_scale;
     }
     return {.delta = output.state.detach().contiguous()};
   }

@@ -197,7 +197,7 @@ void for_each_quantized(const Model& model, const Parameter& parameter, const St
         std::ssize(values) == parts ? values[index] : values[0].flatten(0, 1).chunk(parts)[index];
     visit(index, parts,
           ops::quantize(parameter.transposed ? matrix.t() : matrix.flatten(0, -2), parameter.quantized.format,
-                        model.device()));
+                        model.device().is_meta() ? at::kCPU : model.device()));
   }
 }
 
@@ -279,7 +279,51 @@ void load_adapter(Model& model, const NamedTensors& adapter) {
   }
 }
 
+void keep_other_weights(Model& model, const NamedTensors& checkpoint) {
+  for (const auto& [name, tensor] : checkpoint) {
+    if (is_kept(model.config(), name) && !is_quantization_state(name))
+      model.kept_weights[stored_name(model.config(), name)] = read_values(checkpoint, name);
+  }
+}
+
+/// All of a parameter's values or bytes, flattened.
+Tensor read_parameter(const Model& model, const Parameter& parameter, const StoredWeights& checkpoint) {
+  Parts parts;
+  if (parameter.is_quantized()) {
+    for_each_quantized(
+        model, parameter, &checkpoint, Tensor(), [](int64_t /*index*/, int64_t /*count*/) { return true; },
+        [&](int64_t /*index*/, int64_t /*count*/, const auto& matrix) { parts.push_back(matrix.bytes); });
+  } else {
+    const bool is_grown = parameter.role == Role::embedding && model.has_added_tokens();
+    parts = stored_value(parameter, checkpoint,
+                         is_grown ? checkpoint.find(parameter).at(0).size(0) : parameter.rows);
+  }
+  require(!parts.empty(), "The model's weights have no {}.", parameter.name);
+  return (parts.size() == 1 ? parts[0] : at::cat(parts)).flatten();
+}
+
 }  // namespace
+
+WeightReader weight_reader(Model& model, const NamedTensors& checkpoint, const NamedTensors& adapter) {
+  const StoredWeights stored(checkpoint, model.config());
+  stored.names_of({language_head_weight});  // A file may repeat a tied head.
+  for (const Parameter& parameter : model.weights().parameters()) stored.names_of(parameter);
+  stored.require_all_used(model.options());
+  keep_other_weights(model, checkpoint);
+  load_adapter(model, adapter);
+  NamedTensors adapted;
+  for (const auto& [name, tensor] : adapter) {
+    if (const Parameter* parameter = adapter_parameter(model, without_prefix(name, adapter_prefix)))
+      adapted[parameter->name] = tensor.flatten();
+  }
+  const auto latest = std::make_shared<NamedTensors>();  // A stack of experts is asked for many times.
+  return [&model, stored, adapted, latest](const Parameter& parameter, int64_t index, int64_t count) {
+    const bool is_adapted = adapted.contains(parameter.name);
+    if (!is_adapted && !latest->contains(parameter.name))
+      *latest = {{parameter.name, read_parameter(model, parameter, stored)}};
+    return (is_adapted ? adapted : *latest).at(parameter.name).chunk(count)[index];
+  };
+}
 
 Model load_model(ModelConfig config, ModelOptions options, const std::optional<NamedTensors>& checkpoint,
                  const std::optional<NamedTensors>& adapter) {
@@ -313,10 +357,7 @@ Model load_model(ModelConfig config, ModelOptions options, const std::optional<N
     }
   }
   if (stored) stored->require_all_used(options);
-  for (const auto& [name, tensor] : checkpoint.value_or(NamedTensors())) {
-    if (is_kept(model.config(), name) && !is_quantization_state(name))
-      model.kept_weights[stored_name(model.config(), name)] = read_values(*checkpoint, name);
-  }
+  if (checkpoint) keep_other_weights(model, *checkpoint);
   if (adapter) load_adapter(model, *adapter);
   model.weights().refresh();
   return model;

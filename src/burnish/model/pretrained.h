@@ -17,6 +17,13 @@ inline constexpr const char* adapter_prefix = "base_model.model.";
 Model load_model(ModelConfig config, ModelOptions options, const std::optional<NamedTensors>& checkpoint,
                  const std::optional<NamedTensors>& adapter = {});
 
+/// Returns one of `count` equal shares of a parameter's values, or of its bytes if it is quantised.
+using WeightReader = std::function<Tensor(const Parameter& parameter, int64_t index, int64_t count)>;
+
+/// For a model that was loaded on the meta device, reads what `load_model` would have given it, and holds one
+/// parameter at a time. The arguments must outlive the reader.
+WeightReader weight_reader(Model& model, const NamedTensors& checkpoint, const NamedTensors& adapter);
+
 /// Loads the trained parameters from a saved model or adapter. Those files have no value head.
 void load_trained_weights(const Model& model, const NamedTensors& tensors);
 

@@ -76,6 +76,21 @@ SlicedTensor stored_part(const Model& model, const Parameter& parameter, const S
   return tensor;
 }
 
+/// Makes a result of `stored_part` take its inputs from `read`, and not from the model's slices.
+void redirect(SlicedTensor& tensor, const Model& model, const Parameter& parameter, int64_t index,
+              int64_t count, const WeightReader& read) {
+  tensor.make = [&, index, count, read, make = tensor.make,
+                 slices = std::exchange(tensor.slices, {})](const std::vector<Tensor>& /*full_tensors*/) {
+    constexpr std::array endings{".lora_B.weight", ".lora_A.weight", ".lora_magnitude_vector"};
+    std::vector<Tensor> inputs{read(parameter, index, count).view(slices[0].shape)};
+    for (size_t at = 1; at < slices.size(); ++at) {
+      const Parameter& factor = *model.weights().find(parameter.adapter.module + endings.at(at - 1));
+      inputs.push_back(read(factor, 0, 1).view(slices[at].shape));
+    }
+    return make(inputs);
+  };
+}
+
 void add_kept(std::vector<SlicedTensor>& tensors, const NamedTensors& kept, at::ScalarType dtype) {
   for (const auto& [name, value] : kept) {
     tensors.push_back({name,
@@ -108,13 +123,15 @@ std::vector<SlicedFile> module_files(const Model& model, int64_t shard_bytes, in
 }
 
 std::vector<SlicedFile> model_files(const Model& model, at::ScalarType dtype, int64_t shard_bytes,
-                                    int64_t writers, bool merges) {
+                                    int64_t writers, bool merges, const WeightReader& read) {
   std::vector<SlicedTensor> tensors;
   for (const Parameter& parameter : model.weights().parameters()) {
     if (parameter.is_lora() || parameter.role == Role::value_head) continue;
     const StoredNames names = stored_layouts(model.config(), parameter).front();
-    for (int64_t index = 0; index < std::ssize(names); ++index)
+    for (int64_t index = 0; index < std::ssize(names); ++index) {
       tensors.push_back(stored_part(model, parameter, names, index, dtype, merges));
+      if (read) redirect(tensors.back(), model, parameter, index, std::ssize(names), read);
+    }
   }
   add_kept(tensors, model.kept_weights, dtype);
   std::vector<SlicedFile> files = split_into_files("model", std::move(tensors), shard_bytes, writers);

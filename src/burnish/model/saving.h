@@ -1,16 +1,16 @@
 #pragma once
 
 #include "burnish/core/slice.h"
-#include "burnish/model/model.h"
+#include "burnish/model/pretrained.h"
 
 // These describe a model's files. The weights are read only when the files are written.
 
 namespace burnish {
 
 /// `model.safetensors` or, past `shard_bytes` or for several `writers`, shards and their index, with any
-/// adapter merged in if `merges`. Quantised weights are decoded.
+/// adapter merged in if `merges`. Quantised weights are decoded. With `read`, the weights come from that.
 std::vector<SlicedFile> model_files(const Model& model, at::ScalarType dtype, int64_t shard_bytes,
-                                    int64_t writers = 1, bool merges = true);
+                                    int64_t writers = 1, bool merges = true, const WeightReader& read = {});
 
 /// PEFT's `adapter_model.safetensors`.
 std::vector<SlicedFile> adapter_files(const Model& model);

@@ -39,15 +39,27 @@ Tensor masked_scores(const Tensor& queries, const Tensor& keys, AttentionShape h
 
 }  // namespace
 
-AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window,
+                          const Tensor& past) {
   const SplitHeads inputs = split_heads(qkv.to(at::kFloat), heads);
   AttentionOutput attended = empty_attention_output(qkv, heads);
   const Tensor output = by_head(attended.output, heads, heads.head_dim);
   const Tensor log_sum_exp = by_head(attended.log_sum_exp, heads, 1);
-  for (const Segment& segment : layout.segments) {
-    const Tensor scores = masked_scores(tokens_of(inputs.queries, segment),
-                                        sequence_of(inputs.keys, layout, segment), heads, window);
-    tokens_of(output, segment).copy_(scores.softmax(3).matmul(sequence_of(inputs.values, layout, segment)));
+  const std::vector<int64_t> starts = past_starts(layout.segments);
+  for (size_t index = 0; index < layout.segments.size(); ++index) {
+    const Segment& segment = layout.segments[index];
+    Tensor keys = sequence_of(inputs.keys, layout, segment);
+    Tensor values = sequence_of(inputs.values, layout, segment);
+    if (segment.cached() > 0) {
+      const Tensor cached = past.narrow(0, starts[index], segment.cached())
+                                .view({-1, 2, heads.num_kv_heads, 1, heads.head_dim})
+                                .permute({1, 2, 3, 0, 4})
+                                .to(at::kFloat);
+      keys = at::cat({cached[0], keys}, 2);
+      values = at::cat({cached[1], values}, 2);
+    }
+    const Tensor scores = masked_scores(tokens_of(inputs.queries, segment), keys, heads, window);
+    tokens_of(output, segment).copy_(scores.softmax(3).matmul(values));
     tokens_of(log_sum_exp, segment).copy_(scores.logsumexp(3, true));
   }
   return attended;
@@ -87,8 +99,10 @@ void check_depth_first(const std::vector<Segment>& segments) {
     while (!chain.empty() && chain.back() != segment.prefix) chain.pop_back();
     require(segment.prefix < 0 || !chain.empty(),
             "Segment {} is not in depth-first order after its prefix {}.", index, segment.prefix);
-    const int64_t position =
-        chain.empty() ? 0 : segments[chain.back()].position + segments[chain.back()].length;
+    require(chain.empty() || segments[chain.back()].cached() == 0,
+            "Segment {} continues one that has cached tokens.", index);
+    const int64_t position = chain.empty() ? std::max<int64_t>(segment.position, 0)
+                                           : segments[chain.back()].position + segments[chain.back()].length;
     require(
         segment.start == start && segment.length > 0 && segment.position == position,
         "Segment {} must start at token {} and position {} and not be empty, but has {} tokens from token "
@@ -99,8 +113,10 @@ void check_depth_first(const std::vector<Segment>& segments) {
   }
 }
 
-void check_packed(const Tensor& qkv, AttentionShape heads, const Layout& layout) {
+void check_packed(const Tensor& qkv, AttentionShape heads, const Layout& layout, const Tensor& past = {}) {
   check_qkv(qkv, heads);
+  if (const int64_t cached = past_starts(layout.segments).back(); cached > 0 || past.defined())
+    check_tensor("The cached keys and values", past, {cached, 2 * heads.key_width()}, qkv.scalar_type());
   const int64_t tokens =
       layout.segments.empty() ? 0 : layout.segments.back().start + layout.segments.back().length;
   require(qkv.size(0) == tokens, "The layout has {} tokens, but qkv has {}.", tokens, qkv.size(0));
@@ -114,10 +130,17 @@ Layout make_layout(Backend backend, std::vector<Segment> segments, at::Device de
   return {std::move(segments), std::move(index)};
 }
 
+std::vector<int64_t> past_starts(const std::vector<Segment>& segments) {
+  std::vector<int64_t> starts{0};
+  for (const Segment& segment : segments) starts.push_back(starts.back() + segment.cached());
+  return starts;
+}
+
 AttentionOutput attention(Backend backend, const Tensor& qkv, AttentionShape heads, const Layout& layout,
-                          int64_t window) {
-  check_packed(qkv, heads, layout);
-  return dispatch(backend, plain::attention, cpu::attention, cuda::attention)(qkv, heads, layout, window);
+                          int64_t window, const Tensor& past) {
+  check_packed(qkv, heads, layout, past);
+  return dispatch(backend, plain::attention, cpu::attention, cuda::attention)(qkv, heads, layout, window,
+                                                                              past);
 }
 
 Tensor attention_backward(Backend backend, const Tensor& output_gradient, const Tensor& qkv,

@@ -16,8 +16,11 @@ struct Segment {
   int64_t start = 0;
   int64_t length = 0;
   int64_t prefix = -1;  ///< Index of the segment that this one continues, or -1.
-  /// The position of the first token, which is the total length of the prefixes.
+  /// The position of the first token. It is the total length of the prefixes or, in a segment with none, the
+  /// number of earlier tokens that are in a cache.
   int64_t position = 0;
+
+  int64_t cached() const { return prefix < 0 ? position : 0; }
 };
 
 /// Index tensors, such as cu_seqlens, that a back end computes once from the segments and uses in every
@@ -38,9 +41,13 @@ struct AttentionOutput {
 };
 
 /// Causal attention, with scores scaled by heads.score_scale(). With `window` > 0, a token at position p
-/// sees only positions above p - window. The fused back ends need memory linear in the tokens.
+/// sees only positions above p - window. The fused back ends need memory linear in the tokens. `past`
+/// [cached tokens, 2 * heads.key_width()] has the keys and values that precede each segment in turn.
 AttentionOutput attention(Backend backend, const Tensor& qkv, AttentionShape heads, const Layout& layout,
-                          int64_t window);
+                          int64_t window, const Tensor& past = {});
+
+/// For each segment, the row of `past` at which its cached tokens start. The total comes last.
+std::vector<int64_t> past_starts(const std::vector<Segment>& segments);
 
 /// Returns the gradient with respect to `qkv`. `attended` may come from `attention` or, row by row, from
 /// `paged_attention`.

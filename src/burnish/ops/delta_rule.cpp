@@ -90,11 +90,13 @@ class Recurrence {
 /// Calls `visit(row, before, after)` with the states around each token, and returns the final ones of the
 /// segments. `before` is absent unless the token starts a chunk.
 template <typename Visit>
-Tensor scan(const Recurrence& recurrence, const DeltaLayout& layout, Visit visit) {
+Tensor scan(const Recurrence& recurrence, const DeltaLayout& layout, Visit visit,
+            const Tensor& initial_states = {}) {
   Tensor final_states = recurrence.zero_states(std::ssize(layout.segments));
   for (int64_t index = 0; index < std::ssize(layout.segments); ++index) {
     const Segment& segment = layout.segments[index];
     Tensor state = segment.prefix < 0 ? recurrence.zero_states(1) : final_states.narrow(0, segment.prefix, 1);
+    if (segment.cached() > 0) state = initial_states[index].view_as(state);
     for (int64_t row = segment.start; row < segment.start + segment.length; ++row) {
       const Tensor before = std::exchange(state, recurrence.advance(state, {row, row + 1}));
       visit(row, (row - segment.start) % delta_chunk_tokens == 0 ? before : Tensor(), state);
@@ -106,13 +108,16 @@ Tensor scan(const Recurrence& recurrence, const DeltaLayout& layout, Visit visit
 
 }  // namespace
 
-DeltaOutput delta_rule(const DeltaInputs& inputs, DeltaShape shape, const DeltaLayout& layout) {
+DeltaOutput delta_rule(const DeltaInputs& inputs, DeltaShape shape, const DeltaLayout& layout,
+                       const Tensor& initial_states) {
   const Recurrence recurrence(inputs, shape);
   const Tensor output = inputs.qkv.new_empty({inputs.qkv.size(0), shape.value_width()});
-  const Tensor states =
-      scan(recurrence, layout, [&](int64_t row, const Tensor& /*before*/, const Tensor& after) {
+  const Tensor states = scan(
+      recurrence, layout,
+      [&](int64_t row, const Tensor& /*before*/, const Tensor& after) {
         output[row].copy_(recurrence.output(after, {row, row + 1})[0]);
-      });
+      },
+      initial_states);
   return {output, states.flatten(1)};
 }
 
@@ -201,7 +206,9 @@ DeltaLayout make_delta_layout(const std::vector<Segment>& segments, at::Device d
   std::vector<std::vector<int64_t>> by_depth;
   for (const Segment& segment : segments) {
     const int64_t index = std::ssize(table);
-    table.push_back({segment.start, segment.length, segment.prefix, index + 1, layout.later_chunks});
+    // The kernels find a given state after the final states, as if it were a prefix's.
+    const int64_t prefix = segment.cached() > 0 ? std::ssize(segments) + index : segment.prefix;
+    table.push_back({segment.start, segment.length, prefix, index + 1, layout.later_chunks});
     layout.later_chunks += divide_up(segment.length, delta_chunk_tokens) - 1;
     size_t depth = 0;
     for (int64_t above = segment.prefix; above >= 0; above = segments[above].prefix, ++depth)
@@ -223,14 +230,20 @@ DeltaLayout make_delta_layout(const std::vector<Segment>& segments, at::Device d
 }
 
 DeltaOutput delta_rule(Backend backend, const DeltaInputs& inputs, DeltaShape shape,
-                       const DeltaLayout& layout, bool returns_states) {
+                       const DeltaLayout& layout, bool returns_states, const Tensor& initial_states) {
   check_inputs(inputs, shape, tokens_of(layout));
-  if (backend == Backend::plain) return plain::delta_rule(inputs, shape, layout);
+  const int64_t count = std::ssize(layout.segments);
+  const bool continues = past_starts(layout.segments).back() > 0;
+  if (continues) check_tensor("The initial states", initial_states, {count, shape.state_size()}, at::kFloat);
+  if (backend == Backend::plain) return plain::delta_rule(inputs, shape, layout, initial_states);
   DeltaPasses passes{inputs, shape, layout, inputs.qkv.new_empty({inputs.qkv.size(0), shape.value_width()})};
-  if (returns_states || layout.depths.size() > 1)
-    passes.final_states = empty_states(passes, std::ssize(layout.segments));
+  if (continues) {
+    passes.final_states = initial_states.repeat({2, 1});
+  } else if (returns_states || layout.depths.size() > 1) {
+    passes.final_states = empty_states(passes, count);
+  }
   run_pass(backend, DeltaPass::forward, passes);
-  return {passes.output, passes.final_states};
+  return {passes.output, Range{0, count}.of(passes.final_states)};
 }
 
 DeltaInputs delta_rule_backward(Backend backend, const Tensor& output_gradient, const DeltaInputs& inputs,

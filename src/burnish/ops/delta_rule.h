@@ -12,7 +12,8 @@
 
 namespace burnish::ops {
 
-/// The segments of a packed batch. One that has a prefix starts from that prefix's final state.
+/// The segments of a packed batch. One that has a prefix starts from that prefix's final state, and one
+/// with cached tokens from a state that is given.
 struct DeltaLayout {
   std::vector<Segment> segments;
   Tensor table;               ///< A `DeltaSegment` for each, in int64.
@@ -35,8 +36,9 @@ struct DeltaOutput {
   Tensor final_states;  ///< [segments, state_size()] float32, if they were asked for.
 };
 
+/// `initial_states` [segments, state_size()] float32 is needed if any segment has cached tokens.
 DeltaOutput delta_rule(Backend backend, const DeltaInputs& inputs, DeltaShape shape,
-                       const DeltaLayout& layout, bool returns_states);
+                       const DeltaLayout& layout, bool returns_states, const Tensor& initial_states = {});
 
 /// Recomputes the states, so it needs nothing from the forward pass.
 DeltaInputs delta_rule_backward(Backend backend, const Tensor& output_gradient, const DeltaInputs& inputs,

@@ -1,6 +1,7 @@
 #include "burnish/ops/head.h"
 
 #include "burnish/ops/dispatch.h"
+#include "burnish/ops/divergence.h"
 #include "burnish/ops/matmul.h"
 
 namespace burnish::ops {
@@ -39,6 +40,7 @@ struct Chunk {
   Tensor targets;
   Tensor logits;
   RowScores rows;
+  Tensor divergence_slopes;  ///< The derivative of each token's divergence by its logits.
 };
 
 void check_head(const HeadInputs& inputs) {
@@ -61,6 +63,8 @@ TokenScores score_chunks(Backend backend, const HeadInputs& inputs,
   const Tensor buffer =
       inputs.hidden.new_empty({std::min(tokens, inputs.chunk_tokens), inputs.vocabulary()}, at::kFloat);
   TokenScores all{buffer.new_empty({tokens}), buffer.new_empty({tokens}), buffer.new_empty({tokens})};
+  const Tensor teacher_buffer = inputs.teacher_logits ? at::empty_like(buffer) : Tensor();
+  if (inputs.teacher_logits) all.divergence = buffer.new_empty({tokens});
   for (int64_t first = 0; first < tokens; first += inputs.chunk_tokens) {
     const int64_t count = std::min(inputs.chunk_tokens, tokens - first);
     Chunk chunk{first, inputs.hidden.narrow(0, first, count), inputs.targets.narrow(0, first, count),
@@ -71,27 +75,45 @@ TokenScores score_chunks(Backend backend, const HeadInputs& inputs,
     all.log_probs.narrow(0, first, count).copy_(chunk.rows.scores.log_probs);
     all.entropy.narrow(0, first, count).copy_(chunk.rows.scores.entropy);
     all.is_argmax.narrow(0, first, count).copy_(chunk.rows.scores.is_argmax);
+    if (inputs.teacher_logits) {
+      chunk.divergence_slopes = teacher_buffer.narrow(0, 0, count);
+      inputs.teacher_logits(first, chunk.divergence_slopes);
+      chunk.rows.scores.divergence =
+          divergence(chunk.logits, chunk.divergence_slopes, inputs.temperature, inputs.beta);
+      all.divergence.narrow(0, first, count).copy_(chunk.rows.scores.divergence);
+    }
     visit(chunk);
   }
   return all;
 }
 
-/// Returns the gradient with respect to a chunk's logits before their scale and cap, in the compute dtype. In
-/// float32 it overwrites the logits.
-Tensor logits_backward(Backend backend, const Chunk& chunk, const HeadInputs& inputs,
-                       ScoreGradients gradients) {
+void write_logit_gradients(Backend backend, const Chunk& chunk, float temperature, ScoreGradients gradients,
+                           Tensor& out) {
+  if (gradients.divergence.defined()) {
+    require(!gradients.log_probs.defined() && !gradients.entropy.defined(),
+            "A loss on the divergence cannot also use the log-probabilities or the entropy.");
+    at::mul_out(out, chunk.divergence_slopes, gradients.divergence.unsqueeze(1));
+    return;
+  }
   // Autograd may return expanded tensors, such as the gradient of a sum.
-  gradients.log_probs = gradients.log_probs.contiguous();
+  gradients.log_probs = gradients.log_probs.defined() ? gradients.log_probs.contiguous()
+                                                      : at::zeros_like(chunk.rows.log_sum_exp);
   if (gradients.entropy.defined()) gradients.entropy = gradients.entropy.contiguous();
   check_tensor("The gradient of the log-probabilities", gradients.log_probs, chunk.targets.sizes(),
                at::kFloat);
   check_optional_tensor("The gradient of the entropy", gradients.entropy, chunk.targets.sizes(), at::kFloat);
+  dispatch(backend, plain::logit_gradients, cpu::logit_gradients, cuda::logit_gradients)(
+      chunk.logits, chunk.targets, temperature, chunk.rows, gradients, out);
+}
 
+/// Returns the gradient with respect to a chunk's logits before their scale and cap, in the compute dtype. In
+/// float32 it overwrites the logits.
+Tensor logits_backward(Backend backend, const Chunk& chunk, const HeadInputs& inputs,
+                       const ScoreGradients& gradients) {
   const Tensor cap_slope = inputs.cap > 0 ? (chunk.logits / inputs.cap).square_().neg_().add_(1) : Tensor();
   Tensor out =
       chunk.hidden.scalar_type() == at::kFloat ? chunk.logits : chunk.hidden.new_empty(chunk.logits.sizes());
-  dispatch(backend, plain::logit_gradients, cpu::logit_gradients, cuda::logit_gradients)(
-      chunk.logits, chunk.targets, inputs.temperature, chunk.rows, gradients, out);
+  write_logit_gradients(backend, chunk, inputs.temperature, gradients, out);
   if (cap_slope.defined()) out.mul_(cap_slope);
   return inputs.scale == 1 ? out : out.mul_(inputs.scale);
 }

@@ -19,6 +19,11 @@ struct HeadInputs {
   float scale = 1;
   float cap = 0;  ///< Above 0, cap(x) is cap · tanh(x / cap).
 
+  /// For distillation: writes a teacher's logits for the tokens from `first` on into `out` [tokens,
+  /// vocabulary] float32. The temperature divides them too.
+  std::function<void(int64_t first, const Tensor& out)> teacher_logits;
+  float beta = 1;  ///< As in `divergence`.
+
   int64_t vocabulary() const { return weight.defined() ? weight.size(0) : hidden.size(1); }
 };
 
@@ -29,13 +34,16 @@ void head_logits(Backend backend, const HeadInputs& inputs, const Tensor& hidden
 struct TokenScores {
   Tensor log_probs;  ///< The log-probabilities of the targets.
   Tensor entropy;
-  Tensor is_argmax;  ///< 1 where no logit is above the target's, else 0.
+  Tensor is_argmax;   ///< 1 where no logit is above the target's, else 0.
+  Tensor divergence;  ///< From the teacher, if there is one.
 };
 
 /// The loss's gradients with respect to `TokenScores`, each [tokens] float32. `entropy` is optional.
+/// A loss on the `divergence` may use no other score.
 struct ScoreGradients {
   Tensor log_probs;
   Tensor entropy;
+  Tensor divergence;
 };
 
 /// The scores of one chunk of logits, with what a back end saves for the backward pass.

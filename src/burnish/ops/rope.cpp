@@ -52,6 +52,17 @@ void rope_and_store(Backend backend, const Tensor& qkv, AttentionShape heads, co
                                                                                       cache, slots);
 }
 
+Tensor read_cache(const LayerCache& cache, const Tensor& slots) {
+  const int64_t heads = cache.keys.size(1);
+  const Tensor in_first_head = slots.add(slots.div(page_tokens, "floor"), (heads - 1) * page_tokens);
+  const Tensor rows =
+      in_first_head.unsqueeze(1).add(at::arange(heads, slots.options()), page_tokens).flatten();
+  const auto read = [&](const Tensor& pages) {
+    return pages.flatten(0, 2).index_select(0, rows).view({slots.numel(), -1});
+  };
+  return at::cat({read(cache.keys), read(cache.values)}, 1);
+}
+
 void rope_backward(Backend backend, const Tensor& qkv_gradient, AttentionShape heads,
                    const Tensor& rotation) {
   if (!rotation.defined()) return;

@@ -30,6 +30,9 @@ inline LayerCache empty_cache(AttentionShape heads, int64_t pages, const at::Ten
 void rope_and_store(Backend backend, const Tensor& qkv, AttentionShape heads, const Tensor& rotation,
                     const LayerCache& cache = {}, const Tensor& slots = {});
 
+/// Returns [slots, 2 * heads.key_width()]: the keys and then the values in these slots of the cache.
+Tensor read_cache(const LayerCache& cache, const Tensor& slots);
+
 /// Applies the inverse rotation to `qkv_gradient` in place, which is RoPE's backward pass.
 void rope_backward(Backend backend, const Tensor& qkv_gradient, AttentionShape heads, const Tensor& rotation);
 

@@ -17,7 +17,7 @@ class TriePacker {
     const int64_t shared = common_prefix_length(sequences_[sorted.front()], sequences_[sorted.back()]);
     const bool is_alone = sorted.size() == 1;
     if (shared > depth && (is_alone || (shared - depth) * (std::ssize(sorted) - 1) >= min_shared_prefix)) {
-      prefix = add_segment(sorted, {depth, shared}, prefix);
+      prefix = add_segment(sorted, {depth + sequences_[sorted.front()].cached, shared}, prefix);
       depth = shared;
     }
     if (is_alone) return;
@@ -113,7 +113,7 @@ Packed pack(std::span<const Sequence> sequences) {
   for (size_t index = 0; index < sequences.size(); ++index) {
     const Tokens& tokens = sequences[index].tokens;
     for (const int32_t position : sequences[index].outputs) {
-      packed.output_rows.push_back(packed.rows[index][position]);
+      packed.output_rows.push_back(packed.rows[index][position - sequences[index].cached]);
       packed.targets.push_back(position + 1 < std::ssize(tokens) ? tokens[position + 1] : 0);
     }
   }

@@ -17,7 +17,7 @@ struct Packed {
   std::vector<int64_t> tokens;
   std::vector<int64_t> positions;
   std::vector<ops::Segment> segments;
-  std::vector<std::vector<int32_t>> rows;  ///< For each sequence, the row of each of its inputs.
+  std::vector<std::vector<int32_t>> rows;  ///< For each sequence, the row of each input that is not cached.
   std::vector<int64_t> output_rows;
   std::vector<int64_t> targets;  ///< The token after each output, or 0 at a sequence's end.
 };

@@ -8,12 +8,17 @@
 namespace burnish {
 namespace {
 
+// A prefill holds one layer's keys and values of its cached tokens, which is little beside a new token's
+// work.
+constexpr int64_t cached_tokens_per_token = 32;
+
 /// The tokens that `units` add to a micro-batch that starts at the sequence `first`.
 int64_t added_tokens(std::span<const Sequence> sequences, Range units, int64_t first) {
   int64_t tokens = 0;
   for (int64_t index = units.first; index < units.end; ++index) {
     const int64_t shared = index > first ? common_prefix_length(sequences[index - 1], sequences[index]) : 0;
     tokens += sequences[index].inputs() - (shared >= min_shared_prefix ? shared : 0);
+    tokens -= sequences[index].cached - sequences[index].cached / cached_tokens_per_token;
   }
   return tokens;
 }

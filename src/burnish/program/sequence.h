@@ -28,6 +28,10 @@ struct Sequence {
   int64_t images = 0;  ///< Identifies its images to a module, or is 0.
   int32_t batch = 0;   ///< Which of a step's per-device batches it is in, for the experts' balance loss.
 
+  /// In generation, its first tokens that are in the KV cache. They get no rows, and it must have a
+  /// `prefix_group` of its own.
+  int32_t cached = 0;
+
   // `for_model` sets these two.
   bool is_whole = false;     ///< Whether the tokens after the last output are computed too.
   int32_t prefix_group = 0;  ///< Only sequences of one group share a prefix.

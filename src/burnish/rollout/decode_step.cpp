@@ -22,8 +22,9 @@ ops::SamplingParams sampling_params(const GenerationOptions& options) {
           .repetition_penalty = static_cast<float>(options.repetition_penalty)};
 }
 
-int64_t DecodeRow::cache_index() const {
-  return round_up(prefill_length, ops::page_tokens) + position() - prefill_length;
+int64_t DecodeRow::cache_index(int64_t position) const {
+  if (position < prefill_length) return position;
+  return round_up(prefill_length, ops::page_tokens) + position - prefill_length;
 }
 
 Tensor page_table(std::span<const DecodeRow> rows, int64_t padded_rows, int64_t width, at::Device device) {

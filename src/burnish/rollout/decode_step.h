@@ -28,7 +28,7 @@ struct DecodeContext {
   int64_t taped_layers() const { return tape ? tape->layers() : 0; }
 };
 
-/// One sequence in a decode step.
+/// One sequence in a prefill or a decode step.
 struct DecodeRow {
   std::span<const Token> tokens;  ///< All of them so far. The last is the step's input.
   int64_t prefill_length = 0;
@@ -40,8 +40,9 @@ struct DecodeRow {
 
   int64_t position() const { return std::ssize(tokens) - 1; }
 
-  /// The input's index in the sequence's pages. Decoded tokens start on a new page after the prefilled ones.
-  int64_t cache_index() const;
+  /// A position's index in the sequence's pages. Its own tokens start on a new page after the prompt's.
+  int64_t cache_index(int64_t position) const;
+  int64_t cache_index() const { return cache_index(position()); }
 };
 
 /// The `pages` [groups, padded_rows, width] of a `Paging`'s table, from at least one row.

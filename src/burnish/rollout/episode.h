@@ -14,13 +14,14 @@ struct Episode {
   int64_t prompt_length = 0;
   std::vector<bool> is_sampled;  ///< For each token of the completion.
   std::vector<float> log_probs;  ///< For each sampled token, at the sampling temperature.
-  bool stopped = false;          ///< Whether it ends with a stop token, and not at the length limit.
-  int32_t replica = 0;           ///< The data-parallel replica that generated it.
+  bool stopped = false;  ///< Whether it ends with a stop token or string, and not at the length limit.
+  int32_t replica = 0;   ///< The data-parallel replica that generated it.
   std::vector<int32_t>
       tape_rows;  ///< If that replica filled a tape: the row of each token that was an input.
   std::vector<int16_t> expert_picks;  ///< If they were recorded: [those tokens, layers, experts per token].
 
   int64_t completion_length() const { return std::ssize(tokens) - prompt_length; }
+  int64_t sampled_length() const { return std::ranges::count(is_sampled, true); }
   Tokens completion() const { return {tokens.begin() + prompt_length, tokens.end()}; }
 
   /// The picks as a `Sequence` holds them.

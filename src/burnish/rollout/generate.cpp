@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "burnish/parallel/shard_manager.h"
+#include "burnish/rollout/turns.h"
 
 namespace burnish {
 namespace {
@@ -84,39 +85,69 @@ std::vector<int64_t> blocks_to_gather(const Weights& weights) {
   return blocks;
 }
 
-/// Starts a session with this replica's share of the prompts.
+/// Consecutive episodes that have the same prompt, and so share its prefill.
+struct PromptGroup {
+  Tokens tokens;
+  Range episodes;
+};
+
+/// The groups of this replica's share of the prompts. An environment may give each episode its own prompt.
+std::vector<PromptGroup> prompt_groups(const GenerationSetup& setup, std::span<const Tokens> prompts,
+                                       std::span<const int64_t> rows, Range own) {
+  const int64_t samples = setup.options.num_generations;
+  std::vector<Tokens> replaced;
+  if (setup.environment) {
+    std::vector<int64_t> episode_rows;
+    for (int64_t prompt = 0; prompt < std::ssize(prompts); ++prompt)
+      episode_rows.insert(episode_rows.end(), samples, rows.empty() ? prompt : rows[prompt]);
+    replaced = reset_environment(setup, episode_rows, own);
+  }
+  std::vector<PromptGroup> groups;
+  for (int64_t episode = own.first; episode < own.end; ++episode) {
+    const Tokens& tokens = replaced.empty() ? prompts[episode / samples] : replaced[episode - own.first];
+    if (episode % samples == 0 || tokens != groups.back().tokens)
+      groups.push_back({tokens, {episode, episode}});
+    ++groups.back().episodes.end;
+  }
+  return groups;
+}
+
 void start_session(std::unique_ptr<GenerationSession>& session, GenerationSetup setup,
-                   std::span<const Tokens> prompts, std::span<const int64_t> images, Range share,
-                   RandomKey key) {
+                   const std::vector<PromptGroup>& groups, std::span<const int64_t> images, RandomKey key) {
   const int64_t samples = setup.options.num_generations;
   if (setup.on_token) {
-    setup.on_token = [on_token = setup.on_token, first = share.first * samples](
+    setup.on_token = [on_token = setup.on_token, first = groups.front().episodes.first](
                          SequenceId sequence, Token token) { on_token(first + sequence, token); };
   }
+  const bool is_shared =
+      std::ranges::all_of(groups, [&](const PromptGroup& group) { return group.episodes.size() == samples; });
   std::vector<int64_t> lengths;
-  for (const Tokens& prompt : share.of(prompts)) lengths.push_back(std::ssize(prompt));
+  for (const PromptGroup& group : groups)
+    lengths.insert(lengths.end(), is_shared ? 1 : group.episodes.size(), std::ssize(group.tokens));
   if (session) {
-    session->restart(lengths);
+    session->restart(lengths, is_shared ? samples : 1);
   } else {
-    session = std::make_unique<GenerationSession>(std::move(setup), lengths);
+    session = std::make_unique<GenerationSession>(std::move(setup), lengths, is_shared ? samples : 1);
   }
-  for (int64_t prompt = share.first; prompt < share.end; ++prompt) {
-    std::vector<RandomKey> keys(samples);
-    for (int64_t sample = 0; sample < samples; ++sample)
-      keys[sample] = derive_key(derive_key(key, prompt), sample);
-    session->add(prompts[prompt], keys, images.empty() ? 0 : images[prompt]);
+  for (const auto& [tokens, episodes] : groups) {
+    const int64_t prompt = episodes.first / samples;
+    std::vector<RandomKey> keys;
+    for (int64_t episode = episodes.first; episode < episodes.end; ++episode)
+      keys.push_back(derive_key(derive_key(key, prompt), episode % samples));
+    session->add(tokens, keys, images.empty() ? 0 : images[prompt]);
   }
 }
 
 }  // namespace
 
 std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Tokens> prompts, RandomKey key,
-                              std::unique_ptr<GenerationSession>* kept, std::span<const int64_t> images) {
+                              std::unique_ptr<GenerationSession>* kept, std::span<const int64_t> images,
+                              std::span<const int64_t> rows) {
   const Mesh& mesh = setup.mesh;
   mesh.check(setup.model);
   setup.options.check();
   const auto share_start = [&](int64_t replica) {
-    return std::ssize(prompts) * replica / mesh.data_parallel.size();
+    return std::ssize(prompts) * replica / mesh.data_parallel.size() * setup.options.num_generations;
   };
   const Range share{share_start(mesh.data_parallel.rank()), share_start(mesh.data_parallel.rank() + 1)};
 
@@ -125,17 +156,16 @@ std::vector<Episode> generate(const GenerationSetup& setup, std::span<const Toke
   const std::vector<int64_t> blocks = blocks_to_gather(setup.model.weights());
   std::unique_ptr<GenerationSession> session = kept ? std::move(*kept) : nullptr;
   mesh.world.run_synchronized("preparing to generate", [&] {
+    const std::vector<PromptGroup> groups = prompt_groups(setup, prompts, rows, share);
     for (const int64_t block : blocks) shards.reserve(block);
-    if (share.size() > 0) start_session(session, setup, prompts, images, share, key);
+    if (!groups.empty()) start_session(session, setup, groups, images, key);
   });
   for (const int64_t block : blocks) shards.gather(block);
   for (const int64_t block : blocks) shards.await(block);
 
-  std::vector<Episode> episodes(share.size() * setup.options.num_generations);
+  std::vector<Episode> episodes;
   mesh.world.run_synchronized("generating", [&] {
-    while (session && session->has_unfinished()) {
-      for (const SequenceId sequence : session->step()) episodes[sequence] = session->release(sequence);
-    }
+    if (share.size() > 0) episodes = run_episodes(*session, setup, share);
   });
   if (kept && session && session->is_worth_keeping()) *kept = std::move(session);
   share_picks(mesh.pipeline, episodes);

@@ -16,8 +16,10 @@ struct GenerationOptions {
   std::optional<double> min_p;
   double repetition_penalty = 1.0;
   bool cuda_graphs = true;
+  bool keep_episode_cache = true;
   std::set<int32_t> stop_token_ids;
-  void visit(OptionVisitor& visit) { BURNISH_VISIT(visit, num_generations, max_completion_length, temperature, top_k, top_p, min_p, repetition_penalty, cuda_graphs, stop_token_ids); }
+  int64_t max_model_len = 0;
+  void visit(OptionVisitor& visit) { BURNISH_VISIT(visit, num_generations, max_completion_length, temperature, top_k, top_p, min_p, repetition_penalty, cuda_graphs, keep_episode_cache, stop_token_ids, max_model_len); }
   void check() const;
 };
 

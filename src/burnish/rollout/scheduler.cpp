@@ -48,12 +48,11 @@ void Scheduler::add(int64_t prompt_length, int64_t completion_tokens, std::vecto
 
 std::vector<std::vector<SequenceId>> Scheduler::schedule_prefills() {
   std::vector<std::vector<SequenceId>> scheduled;
-  for (; !queued_.empty() && std::ssize(running_) + std::ssize(prefilled_) < max_running_;
-       queued_.pop_front()) {
+  for (; !queued_.empty() && started_count() + std::ssize(prefilled_) < max_running_; queued_.pop_front()) {
     Prompt& prompt = *queued_.front();
     int64_t needed = pages_for(prompt.length) + expected_pages(prompt);
     for (const SequenceId waiting : prefilled_) needed += expected_pages(*sequences_.at(waiting).prompt);
-    const bool is_idle = running_.empty() && prefilled_.empty();
+    const bool is_idle = started_count() == 0 && prefilled_.empty();
     if (!is_idle && (spare_pages() < needed || !leaves_room_to_finish(prompt))) break;
     prompt.pages = allocate(pages_for(prompt.length));
     prompt.waiting = std::ssize(prompt.sequences);
@@ -67,12 +66,12 @@ std::vector<std::vector<SequenceId>> Scheduler::schedule_prefills() {
 Scheduler::StateCopies Scheduler::schedule_decodes() {
   StateCopies copies;
   if (prefilled_.empty()) return copies;
-  for (int64_t spare = spare_pages(); !prefilled_.empty() && std::ssize(running_) < max_running_;
+  for (int64_t spare = spare_pages(); !prefilled_.empty() && started_count() < max_running_;
        prefilled_.pop_front()) {
     Allocation& allocation = sequences_.at(prefilled_.front());
     Prompt& prompt = *allocation.prompt;
     spare -= expected_pages(prompt);
-    if (spare < 0 && !running_.empty()) break;
+    if (spare < 0 && started_count() > 0) break;
     running_.push_back(prefilled_.front());
     allocation.state_slot = --prompt.waiting == 0 ? prompt.state_slot : allocate_slot();
     if (prompt.waiting == 0) continue;
@@ -85,12 +84,7 @@ Scheduler::StateCopies Scheduler::schedule_decodes() {
 std::vector<SequenceId> Scheduler::append_slots(int64_t tokens) {
   std::vector<SequenceId> preempted;
   for (size_t index = 0; index < running_.size();) {
-    Allocation& allocation = sequences_.at(running_[index]);
-    const int64_t lacking = pages_for(allocation.tokens + tokens) - std::ssize(allocation.pages);
-    if (lacking <= std::ssize(free_)) {
-      for (const int64_t page : allocate(lacking)) allocation.pages.push_back(page);
-      allocation.tokens += tokens;
-      decoded_tokens_ += tokens;
+    if (grow(sequences_.at(running_[index]), tokens)) {
       ++index;
       continue;
     }
@@ -103,6 +97,43 @@ std::vector<SequenceId> Scheduler::append_slots(int64_t tokens) {
         make_prompt(earlier.prompt->length + sampled, earlier.prompt->completion_tokens - sampled, {newest}));
   }
   return preempted;
+}
+
+void Scheduler::pause(SequenceId sequence, int64_t tokens, bool can_rewind) {
+  Allocation& allocation = sequences_.at(sequence);
+  const int64_t own = tokens - allocation.prompt->length;
+  if ((own < allocation.tokens && !can_rewind) || std::erase(running_, sequence) == 0)
+    return finish(sequence);
+  paused_.push_back(sequence);
+  allocation.tokens = own;
+  for (; std::ssize(allocation.pages) > pages_for(own); allocation.pages.pop_back())
+    free_.push_back(allocation.pages.back());
+}
+
+bool Scheduler::resume(SequenceId sequence, int64_t tokens) {
+  std::erase(paused_, sequence);
+  running_.insert(std::ranges::find_if(running_, [&](SequenceId other) { return other > sequence; }),
+                  sequence);
+  if (grow(sequences_.at(sequence), tokens)) return true;
+  remove(sequence);
+  return false;
+}
+
+/// Gives a running sequence pages for more tokens, if need be those of paused sequences.
+bool Scheduler::grow(Allocation& allocation, int64_t tokens) {
+  const int64_t lacking = pages_for(allocation.tokens + tokens) - std::ssize(allocation.pages);
+  while (lacking > std::ssize(free_) && !paused_.empty()) remove(std::ranges::max(paused_));
+  if (lacking > std::ssize(free_)) return false;
+  for (const int64_t page : allocate(lacking)) allocation.pages.push_back(page);
+  allocation.tokens += tokens;
+  decoded_tokens_ += tokens;
+  return true;
+}
+
+std::vector<SequenceId> Scheduler::started() const {
+  std::vector<SequenceId> all = running_;
+  all.insert(all.end(), paused_.begin(), paused_.end());
+  return all;
 }
 
 void Scheduler::finish(SequenceId sequence) {
@@ -126,10 +157,10 @@ int64_t Scheduler::expected_pages(const Prompt& prompt, int64_t stored_tokens) c
   return pages_for(std::min(stored_tokens + more, prompt.completion_tokens));
 }
 
-/// The free pages that the running sequences are not expected to need.
+/// The free pages that the running and paused sequences are not expected to need.
 int64_t Scheduler::spare_pages() const {
   int64_t spare = std::ssize(free_);
-  for (const SequenceId sequence : running_) {
+  for (const SequenceId sequence : started()) {
     const Allocation& allocation = sequences_.at(sequence);
     spare -= expected_pages(*allocation.prompt, allocation.tokens) - std::ssize(allocation.pages);
   }
@@ -137,10 +168,10 @@ int64_t Scheduler::spare_pages() const {
 }
 
 /// Whether, with this prompt in the cache too, any one sequence could reach its full length. Then only
-/// running sequences need ever be preempted.
+/// running and paused sequences need ever be preempted.
 bool Scheduler::leaves_room_to_finish(const Prompt& prompt) const {
   std::set<const Prompt*> prompts{&prompt};
-  for (const SequenceId sequence : running_) prompts.insert(sequences_.at(sequence).prompt.get());
+  for (const SequenceId sequence : started()) prompts.insert(sequences_.at(sequence).prompt.get());
   for (const SequenceId sequence : prefilled_) prompts.insert(sequences_.at(sequence).prompt.get());
   int64_t shared = 0;
   int64_t longest = 0;
@@ -153,7 +184,7 @@ bool Scheduler::leaves_room_to_finish(const Prompt& prompt) const {
 
 void Scheduler::remove(SequenceId sequence) {
   const Allocation allocation = std::move(sequences_.extract(sequence).mapped());
-  if (std::erase(running_, sequence) > 0) {
+  if (std::erase(running_, sequence) + std::erase(paused_, sequence) > 0) {
     free_slots_.push_back(allocation.state_slot);
   } else if (std::erase(prefilled_, sequence) > 0 && --allocation.prompt->waiting == 0) {
     free_slots_.push_back(allocation.prompt->state_slot);

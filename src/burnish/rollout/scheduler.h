@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -19,6 +20,9 @@ using SequenceId = int64_t;
 /// The samples of a prompt share its pages, and each gets pages of its own as it grows. Sequences start while
 /// there are pages for what all are expected to need, by the lengths of those that have finished. If pages
 /// run out even so, the newest sequence is preempted: it gives its pages up, and is prefilled again later.
+/// Between its turns a sequence is paused. It keeps its pages and its place among the running ones, but is
+/// the first to give them up.
+///
 /// Page 0 is never allocated, because rows that pad a batch write to it.
 ///
 /// For recurrent layers, a prefilled prompt and each running sequence also have a slot for their state. The
@@ -36,6 +40,12 @@ class Scheduler {
   /// if the cache cannot hold the prompt with one completion.
   void add(int64_t prompt_length, int64_t completion_tokens, std::vector<SequenceId> sequences);
 
+  /// Queues a sequence again, with all its tokens as its prompt. Splitting them there may take a page more
+  /// than the cache has, and it is then preempted once more.
+  void requeue(SequenceId sequence, int64_t length, int64_t completion_tokens) {
+    queued_.push_back(make_prompt(length, completion_tokens, {sequence}));
+  }
+
   /// Allocates pages for as many queued prompts as can start soon, and returns the sequences of each.
   std::vector<std::vector<SequenceId>> schedule_prefills();
 
@@ -52,11 +62,22 @@ class Scheduler {
   /// preempted, each of which is now a queued prompt of all its tokens.
   std::vector<SequenceId> append_slots(int64_t tokens);
 
+  /// Stops decoding a sequence whose first `tokens` are stored, and keeps those. If it has not begun to run,
+  /// or if decoding past them has overwritten some and it cannot rewind, it is finished instead.
+  void pause(SequenceId sequence, int64_t tokens, bool can_rewind);
+
+  /// Lets a paused sequence run again, with pages for `tokens` more. If there are too few, it removes the
+  /// sequence and returns false.
+  bool resume(SequenceId sequence, int64_t tokens);
+
   /// Removes a sequence in any state, and frees its pages.
   void finish(SequenceId sequence);
 
   bool contains(SequenceId sequence) const { return sequences_.contains(sequence); }
-  bool empty() const { return sequences_.empty(); }
+  bool is_paused(SequenceId sequence) const { return std::ranges::count(paused_, sequence) > 0; }
+
+  /// Whether it has no sequences other than paused ones.
+  bool empty() const { return sequences_.size() == paused_.size(); }
 
   /// In the order in which they were added, so the samples of a prompt are adjacent.
   const std::vector<SequenceId>& running() const { return running_; }
@@ -91,6 +112,9 @@ class Scheduler {
                                       std::vector<SequenceId> sequences);
   int64_t pages_for(int64_t tokens) const { return layout_.pages_for(tokens); }
   int64_t expected_pages(const Prompt& prompt, int64_t stored_tokens = 0) const;
+  std::vector<SequenceId> started() const;
+  int64_t started_count() const { return std::ssize(running_) + std::ssize(paused_); }
+  bool grow(Allocation& allocation, int64_t tokens);
   int64_t spare_pages() const;
   bool leaves_room_to_finish(const Prompt& prompt) const;
   void remove(SequenceId sequence);
@@ -113,6 +137,7 @@ class Scheduler {
   std::deque<std::shared_ptr<Prompt>> queued_;
   std::deque<SequenceId> prefilled_;
   std::vector<SequenceId> running_;
+  std::vector<SequenceId> paused_;
 };
 
 }  // namespace burnish

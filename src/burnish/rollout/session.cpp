@@ -6,6 +6,7 @@
 #include "burnish/ops/rows.h"
 #include "burnish/program/planner.h"
 #include "burnish/rollout/pipeline_decode.h"
+#include "burnish/rollout/prefill_batch.h"
 
 namespace burnish {
 namespace {
@@ -20,10 +21,14 @@ constexpr int64_t pipeline_steps_per_sync = 16;
 // Beside the running sequences, padding and one prompt need a recurrent state.
 constexpr int64_t extra_state_slots = 2;
 
+// Page tables up to this width are made for the longest possible sequence, so that fewer graphs are captured.
+constexpr int64_t fixed_table_width = 256;
+
 }  // namespace
 
 GenerationSession::GenerationSession(GenerationSetup setup,
-                                     const std::vector<int64_t>& expected_prompt_lengths)
+                                     const std::vector<int64_t>& expected_prompt_lengths,
+                                     std::optional<int64_t> samples)
     : setup_(std::move(setup)),
       context_{.model = setup_.model,
                .sampling = sampling_params(setup_.options),
@@ -32,19 +37,22 @@ GenerationSession::GenerationSession(GenerationSetup setup,
       scheduler_(/*page_count=*/0, /*max_running=*/0),
       module_(setup_.model.module()) {
   require(!setup_.model.heads().is_classifier(), "A sequence classifier cannot generate text.");
-  restart(expected_prompt_lengths);
+  restart(expected_prompt_lengths, samples);
 }
 
 GenerationSession::~GenerationSession() {
   if (module_) module_->clear_cache();
 }
 
-void GenerationSession::restart(const std::vector<int64_t>& expected_prompt_lengths) {
+void GenerationSession::restart(const std::vector<int64_t>& expected_prompt_lengths,
+                                std::optional<int64_t> samples) {
+  samples_ = samples.value_or(setup_.options.num_generations);
   const int64_t earlier_running = std::exchange(max_running_, running_limit(expected_prompt_lengths));
   const int64_t pages = page_count(expected_prompt_lengths);
   scheduler_ = Scheduler(pages, max_running_, PageLayout(setup_.model.cache_windows()));
   if (module_) module_->clear_cache();
   sequences_.clear();
+  resumed_.clear();
   finished_.clear();
   has_failed_ = false;
   next_id_ = 0;
@@ -77,14 +85,14 @@ std::vector<SequenceId> GenerationSession::add(const Tokens& prompt, const std::
   require(
       length < max_length(length),
       "A prompt of {} tokens leaves no room to answer in the model's {} positions. Set max_prompt_length.",
-      length, setup_.model.config().learned_positions);
+      length, max_positions());
   check_tokens(prompt);
   std::vector<SequenceId> ids(keys.size());
   std::iota(ids.begin(), ids.end(), next_id_);
   if (!ids.empty()) scheduler_.add(length, cached_completion_tokens(), ids);
   for (const RandomKey key : keys) {
     sequences_[next_id_++] = {
-        {.tokens = prompt, .prompt_length = length}, key, length, max_length(length), images};
+        {.tokens = prompt, .prompt_length = length}, key, length, max_length(length), images, length};
   }
   return ids;
 }
@@ -92,7 +100,8 @@ std::vector<SequenceId> GenerationSession::add(const Tokens& prompt, const std::
 std::vector<SequenceId> GenerationSession::step() {
   require(!std::exchange(has_failed_, true),
           "A step of this generation session has failed. Start a new session.");
-  prefill(scheduler_.schedule_prefills());
+  prefill(std::exchange(resumed_, {}), /*continues=*/true);
+  prefill(scheduler_.schedule_prefills(), /*continues=*/false);
   copy_states(scheduler_.schedule_decodes());
   decode();
   has_failed_ = false;
@@ -100,17 +109,39 @@ std::vector<SequenceId> GenerationSession::step() {
 }
 
 bool GenerationSession::extend(SequenceId sequence, const Tokens& tokens) {
-  require(!scheduler_.contains(sequence), "A sequence cannot be extended before its turn is finished.");
+  const bool is_paused = scheduler_.is_paused(sequence);
+  require(is_paused || !scheduler_.contains(sequence),
+          "A sequence cannot be extended before its turn is finished.");
   check_tokens(tokens);
-  const int64_t length = std::ssize(episode(sequence).tokens) + std::ssize(tokens);
+  if (room(sequence) < std::max<int64_t>(std::ssize(tokens), 1)) return false;
   SequenceState& state = sequences_.at(sequence);
-  if (length >= state.max_length) return false;
-  requeue(sequence, length);
   Episode& episode = state.episode;
+  const int64_t length = std::ssize(episode.tokens) + std::ssize(tokens);
+  const int64_t threshold = setup_.model.config().long_rope_threshold();
+  const bool can_continue = state.cached < length && (state.cached > threshold || length <= threshold);
+  if (is_paused && (!can_continue || length == state.max_length)) scheduler_.finish(sequence);
+  if (length == state.max_length) {
+    finished_.push_back(sequence);
+  } else if (is_paused && can_continue && scheduler_.resume(sequence, length - state.cached)) {
+    resumed_.push_back({sequence});
+  } else {
+    requeue(sequence, length);
+    if (state.cached > 0 && can_continue) setup_.profiler.count("preemptions");
+  }
   episode.tokens.insert(episode.tokens.end(), tokens.begin(), tokens.end());
   episode.is_sampled.resize(episode.completion_length(), false);
   episode.stopped = state.has_ended = false;
+  state.turn_start = length;
   return true;
+}
+
+std::span<const Token> GenerationSession::turn(SequenceId sequence) const {
+  return std::span(episode(sequence).tokens).subspan(sequences_.at(sequence).turn_start);
+}
+
+int64_t GenerationSession::room(SequenceId sequence) const {
+  const int64_t length = std::ssize(episode(sequence).tokens);
+  return sequences_.at(sequence).max_length - length;
 }
 
 const Episode& GenerationSession::episode(SequenceId sequence) const {
@@ -123,6 +154,7 @@ Episode GenerationSession::release(SequenceId sequence) {
   Episode released = episode(sequence);
   if (scheduler_.contains(sequence)) scheduler_.finish(sequence);
   std::erase(finished_, sequence);
+  std::erase(resumed_, std::vector{sequence});
   sequences_.erase(sequence);
   released.tape_rows.resize(std::min(std::ssize(released.tape_rows), inputs_of(std::ssize(released.tokens))));
   return released;
@@ -132,8 +164,15 @@ void GenerationSession::check_tokens(const Tokens& tokens) const {
   for (const Token token : tokens) require_in_vocabulary(setup_.model.config(), token);
 }
 
+/// 0 if there is no limit.
+int64_t GenerationSession::max_positions() const {
+  const int64_t learned = setup_.model.config().learned_positions;
+  const int64_t given = setup_.options.max_model_len;
+  return learned > 0 && given > 0 ? std::min(learned, given) : std::max(learned, given);
+}
+
 int64_t GenerationSession::max_length(int64_t prompt_length) const {
-  const int64_t positions = setup_.model.config().learned_positions;
+  const int64_t positions = max_positions();
   const int64_t length = prompt_length + setup_.options.max_completion_length;
   return positions == 0 ? length : std::min(length, positions);
 }
@@ -150,7 +189,7 @@ bool GenerationSession::runs_last_token() const {
 }
 
 int64_t GenerationSession::cached_completion_tokens() const {
-  const int64_t positions = setup_.model.config().learned_positions;
+  const int64_t positions = max_positions();
   const int64_t tokens = inputs_of(setup_.options.max_completion_length);
   return positions == 0 ? tokens : std::min(tokens, positions);
 }
@@ -160,9 +199,8 @@ int64_t GenerationSession::running_limit(const std::vector<int64_t>& prompt_leng
   const MemoryLimits& limits = setup_.limits;
   const int64_t bytes = setup_.model.state_bytes();
   if (bytes == 0) return limits.live_sequences;
-  const int64_t expected = prompt_lengths.empty()
-                               ? limits.live_sequences
-                               : std::ssize(prompt_lengths) * setup_.options.num_generations;
+  const int64_t expected =
+      prompt_lengths.empty() ? limits.live_sequences : std::ssize(prompt_lengths) * samples_;
   return std::max<int64_t>(
       std::min({limits.live_sequences, expected, limits.cache_bytes / 2 / bytes - extra_state_slots}), 1);
 }
@@ -175,9 +213,14 @@ int64_t GenerationSession::page_count(const std::vector<int64_t>& prompt_lengths
   const int64_t max_pages =
       std::max<int64_t>(setup_.limits.cache_bytes - state_bytes(), 0) / setup_.model.page_bytes();
   if (prompt_lengths.empty()) return max_pages;
-  return std::min(max_pages, Scheduler::pages_needed(prompt_lengths, setup_.options.num_generations,
-                                                     max_running_, cached_completion_tokens(),
-                                                     PageLayout(setup_.model.cache_windows())));
+  return std::min(max_pages,
+                  Scheduler::pages_needed(prompt_lengths, samples_, max_running_, cached_completion_tokens(),
+                                          PageLayout(setup_.model.cache_windows())));
+}
+
+/// Whether the cache survives decoding past a turn's end. A recurrent state or a window's ring does not.
+bool GenerationSession::can_rewind() const {
+  return setup_.model.state_bytes() == 0 && std::ranges::max(setup_.model.cache_windows()) == 0;
 }
 
 /// Decoding on a GPU is bound by kernel launches. MPS has no graphs. A module may read from the device, as
@@ -212,8 +255,7 @@ void GenerationSession::reserve_tape(const std::vector<int64_t>& prompt_lengths,
   bool may_pass_threshold = false;
   int64_t prefill_rows = limits.micro_batch_tokens;
   for (const int64_t length : prompt_lengths) {
-    rows += length +
-            setup_.options.num_generations * std::max<int64_t>(inputs_of(max_length(length)) - length, 0);
+    rows += length + samples_ * std::max<int64_t>(inputs_of(max_length(length)) - length, 0);
     prompt_rows += length;
     may_pass_threshold = may_pass_threshold || (length <= threshold && max_length(length) > threshold);
     prefill_rows = std::max(prefill_rows, length);
@@ -227,22 +269,36 @@ void GenerationSession::reserve_tape(const std::vector<int64_t>& prompt_lengths,
   context_.tape = setup_.tape->layers() > 0 ? setup_.tape : nullptr;
 }
 
-/// Runs prompts through the model and into the cache, and samples the first token of each of their sequences.
-void GenerationSession::prefill(PromptGroups groups) {
-  if (groups.empty()) return;
+std::vector<Sequence> GenerationSession::prefill_inputs(PromptGroups groups, bool continues) const {
   std::vector<Sequence> prompts;
+  for (const std::vector<SequenceId>& group : groups) {
+    const SequenceState& state = sequences_.at(group.front());
+    const Tokens& tokens = state.episode.tokens;
+    prompts.push_back({.tokens = tokens,
+                       .outputs = {static_cast<int32_t>(tokens.size() - 1)},
+                       .expert_picks = continues ? Tensor() : state.episode.picks_tensor(setup_.model),
+                       .images = state.images,
+                       .cached = continues ? static_cast<int32_t>(state.cached) : 0});
+  }
+  for_model(prompts, setup_.model);
+  for (int32_t index = 0; continues && index < std::ssize(prompts); ++index)
+    prompts[index].prefix_group = index;
+  return prompts;
+}
+
+/// Runs prompts through the model and into the cache, and samples the first token of each of their sequences.
+/// If it `continues` sequences, it runs only the tokens that are not in the cache yet.
+void GenerationSession::prefill(PromptGroups groups, bool continues) {
+  if (groups.empty()) return;
+  const std::vector<Sequence> prompts = prefill_inputs(groups, continues);
+  std::vector<DecodeRow> rows;
   std::vector<SequenceId> sequences;
   std::vector<int64_t> offsets{0};
   for (const std::vector<SequenceId>& group : groups) {
-    const Tokens& tokens = episode(group.front()).tokens;
-    prompts.push_back({.tokens = tokens,
-                       .outputs = {static_cast<int32_t>(tokens.size() - 1)},
-                       .expert_picks = episode(group.front()).picks_tensor(setup_.model),
-                       .images = sequences_.at(group.front()).images});
+    rows.push_back(decode_row(group.front()));
     sequences.insert(sequences.end(), group.begin(), group.end());
     offsets.push_back(std::ssize(sequences));
   }
-  for_model(prompts, setup_.model);
   const Mesh& mesh = setup_.mesh;
   std::vector<Range> parts = split_micro_batches(prompts, setup_.limits.micro_batch_tokens);
   if (std::ssize(parts) < mesh.pipeline.size()) parts = split_evenly(prompts, mesh.pipeline.size());
@@ -254,7 +310,9 @@ void GenerationSession::prefill(PromptGroups groups) {
   run_on_all_stages(mesh, [&] {
     for (const Range part : parts) {
       const auto own = part.of(std::span(prompts));
-      batches.push_back(prefill_batch(part.of(groups), own, packed.emplace_back(pack(own))));
+      batches.push_back(
+          prefill_batch(context_, own, part.of(std::span(rows)), packed.emplace_back(pack(own))));
+      if (context_.tape) batches.back().tape_rows = assign_tape_rows(part.of(groups), packed.back());
     }
     first_tokens = empty_samples(setup_.model, /*steps=*/1, std::ssize(sequences));
   });
@@ -277,62 +335,15 @@ void GenerationSession::prefill(PromptGroups groups) {
   append_tokens(sequences, {sampled});
 }
 
-Batch GenerationSession::prefill_batch(PromptGroups groups, std::span<const Sequence> prompts,
-                                       const Packed& packed) {
-  Batch batch = make_batch(setup_.model, prompts, packed);
-  // A sequence that is prefilled again keeps the experts that its tokens were sampled with.
-  if (context_.records_picks) replay_routing(prompts, packed, batch);
-  std::vector<int64_t> rows;
-  for (const std::vector<int32_t>& own : packed.rows) rows.insert(rows.end(), own.begin(), own.end());
-  std::vector<int64_t> slots(setup_.model.cache_windows().size() * rows.size());
-  for (size_t index = 0, first = 0; index < groups.size(); first += packed.rows[index++].size()) {
-    size_t start = first;
-    for (const std::vector<int64_t>& pages : scheduler_.pages(groups[index].front())) {
-      for (int64_t position = 0; position < std::ssize(packed.rows[index]); ++position)
-        slots[start + position] =
-            pages[position / ops::page_tokens] * ops::page_tokens + position % ops::page_tokens;
-      start += rows.size();
-    }
-  }
-  const at::Device device = setup_.model.device();
-  batch.paging = {.cache = context_.cache,
-                  .slots = to_tensor(slots, device).view({-1, std::ssize(rows)}),
-                  .rows = to_tensor(rows, device),
-                  .states = context_.states,
-                  .state_slots = prefill_state_slots(groups, packed)};
-  if (context_.tape) batch.tape_rows = assign_tape_rows(groups, packed);
-  return batch;
-}
-
-/// Each prompt's last token ends a segment, whose final state is the prompt's.
-StateSlots GenerationSession::prefill_state_slots(PromptGroups groups, const Packed& packed) const {
-  const int64_t taps = setup_.model.config().conv_taps();
-  if (taps == 0) return {};
-  std::vector<int64_t> slots;
-  std::vector<int64_t> conv_slots;
-  std::vector<int64_t> conv_rows;
-  std::vector<int64_t> segments;
-  for (size_t index = 0; index < groups.size(); ++index) {
-    const std::vector<int32_t>& rows = packed.rows[index];
-    const int64_t slot = slots.emplace_back(scheduler_.state_slot(groups[index].front()));
-    for (int64_t position = std::max<int64_t>(std::ssize(rows) - taps, 0); position < std::ssize(rows);
-         ++position) {
-      conv_slots.push_back(slot * taps + position % taps);
-      conv_rows.push_back(rows[position]);
-    }
-    const auto after = std::ranges::upper_bound(packed.segments, rows.back(), {}, &ops::Segment::start);
-    segments.push_back(after - packed.segments.begin() - 1);
-  }
-  const at::Device device = setup_.model.device();
-  return {to_tensor(slots, device), to_tensor(conv_slots, device), to_tensor(conv_rows, device),
-          to_tensor(segments, device)};
-}
-
 void GenerationSession::record_prefill_picks(PromptGroups groups, const Packed& packed, const Batch& batch) {
   const Tensor picks = batch.expert_picks.to(at::kCPU);
   for (size_t index = 0; index < groups.size(); ++index) {
     const std::vector<int16_t> own = to_vector<int16_t>(picks.index_select(0, to_tensor(packed.rows[index])));
-    for (const SequenceId sequence : groups[index]) sequences_.at(sequence).episode.expert_picks = own;
+    for (const SequenceId sequence : groups[index]) {
+      Episode& episode = sequences_.at(sequence).episode;
+      episode.expert_picks.resize(episode.tokens.size() * picks.stride(0) - own.size());
+      episode.expert_picks.insert(episode.expert_picks.end(), own.begin(), own.end());
+    }
   }
 }
 
@@ -350,25 +361,30 @@ void GenerationSession::copy_states(const Scheduler::StateCopies& copies) const 
   });
 }
 
-/// Gives tape rows to the packed prompts and to their longest completions, and returns the prompts' rows.
+/// Returns the tape's row for each packed token. A new sequence also gets rows for its longest completion,
+/// and one that is prefilled again keeps its rows, except where it now shares a token with another.
 Tensor GenerationSession::assign_tape_rows(PromptGroups groups, const Packed& packed) {
-  const int64_t first = std::exchange(next_tape_row_, next_tape_row_ + std::ssize(packed.tokens));
+  std::vector<int64_t> assigned(packed.tokens.size(), -1);
   for (size_t index = 0; index < groups.size(); ++index) {
     for (const SequenceId sequence : groups[index]) {
       SequenceState& state = sequences_.at(sequence);
       std::vector<int32_t>& rows = state.episode.tape_rows;
-      rows.clear();
-      for (const int32_t row : packed.rows[index]) rows.push_back(first + row);
+      const bool is_new = rows.empty();
+      if (is_new) rows.resize(state.episode.tokens.size());
+      size_t position = state.episode.tokens.size() - packed.rows[index].size();
+      for (const int32_t row : packed.rows[index]) {
+        if (assigned[row] < 0) assigned[row] = is_new ? next_tape_row_++ : rows[position];
+        rows[position++] = static_cast<int32_t>(assigned[row]);
+      }
       while (std::ssize(rows) < inputs_of(state.max_length)) rows.push_back(next_tape_row_++);
     }
   }
   if (next_tape_row_ > context_.tape->capacity()) {
-    // There are more prompts or turns than expected. Training will run the forward pass itself.
+    // There are more prompts than expected. Training will run the forward pass itself.
     std::exchange(context_.tape, nullptr)->release();
     decode_steps_.clear();
   }
-  return at::arange(first, first + std::ssize(packed.tokens),
-                    at::device(setup_.model.device()).dtype(at::kLong));
+  return to_tensor(assigned, setup_.model.device());
 }
 
 /// `logits` has a row for each group.
@@ -394,16 +410,24 @@ ops::SamplerOutput GenerationSession::sample_first_tokens(PromptGroups groups, c
                      context_.sampling);
 }
 
-void GenerationSession::decode() {
+/// How many decode steps run before the host reads their tokens.
+int64_t GenerationSession::decode_steps() const {
   const int64_t steps_per_sync =
       setup_.mesh.is_pipeline() ? pipeline_steps_per_sync : setup_.limits.steps_per_sync;
   // A module needs each step's tokens on the host.
-  int64_t steps = setup_.on_token || module_ ? 1 : std::min(steps_per_sync, ops::page_tokens);
+  if (setup_.on_token || module_) return 1;
+  if (setup_.environment && setup_.environment->is_multi_turn() && !can_rewind()) return 1;
+  int64_t steps = std::min(steps_per_sync, ops::page_tokens);
   for (const SequenceId sequence : scheduler_.running()) {
     const int64_t length = std::ssize(episode(sequence).tokens);
     steps =
         std::min(steps, inputs_of(decoding_limit(length, sequences_.at(sequence).max_length)) + 1 - length);
   }
+  return steps;
+}
+
+void GenerationSession::decode() {
+  const int64_t steps = decode_steps();
   for (const SequenceId preempted : scheduler_.append_slots(steps)) {
     sequences_.at(preempted).prefill_length = std::ssize(episode(preempted).tokens);
     setup_.profiler.count("preemptions");
@@ -417,15 +441,18 @@ void GenerationSession::decode() {
     return append_tokens(running,
                          pipeline_decode(context_, setup_.mesh, rows, scheduler_.table_width(), steps));
   const Profiler::Span span = setup_.profiler.detail("decode");
-  append_tokens(running, decode_step(std::ssize(rows)).run(rows, steps));
+  append_tokens(running, decode_step(rows).run(rows, steps));
 }
 
 /// With graphs, the batch and the page table are padded to a few sizes, each of which is captured once.
-DecodeStep& GenerationSession::decode_step(int64_t rows) {
+DecodeStep& GenerationSession::decode_step(std::span<const DecodeRow> rows) {
   const auto padded = [&](int64_t size) {
     return uses_graphs() ? static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size))) : size;
   };
-  const std::pair shape(padded(rows), padded(scheduler_.table_width()));
+  size_t width = fixed_table_width;
+  for (const DecodeRow& row : rows) width = std::max(width, std::bit_ceil(row.pages.front().size()));
+  const std::pair shape(padded(std::ssize(rows)),
+                        std::min(padded(scheduler_.table_width()), static_cast<int64_t>(width)));
   if (!is_worth_keeping_ && !decode_steps_.contains(shape)) decode_steps_.clear();
   return decode_steps_.try_emplace(shape, context_, shape.first, shape.second, uses_graphs()).first->second;
 }
@@ -437,7 +464,9 @@ DecodeRow GenerationSession::decode_row(SequenceId sequence) const {
           .prefill_length = state.prefill_length,
           .key = state.key,
           .pages = scheduler_.pages(sequence),
-          .tape_row = context_.tape ? episode.tape_rows[episode.tokens.size() - 1] : 0,
+          .tape_row = context_.tape && episode.tape_rows.size() >= episode.tokens.size()
+                          ? episode.tape_rows[episode.tokens.size() - 1]
+                          : 0,
           .images = state.images,
           .state_slot = scheduler_.state_slot(sequence)};
 }
@@ -467,8 +496,14 @@ void GenerationSession::append_tokens(const std::vector<SequenceId>& sequences, 
 /// Queues a sequence to be prefilled with its first `length` tokens.
 void GenerationSession::requeue(SequenceId sequence, int64_t length) {
   SequenceState& state = sequences_.at(sequence);
-  scheduler_.add(length, inputs_of(state.max_length) - length, {sequence});
+  scheduler_.requeue(sequence, length, inputs_of(state.max_length) - length);
   state.prefill_length = length;
+}
+
+bool GenerationSession::has_stopped(SequenceId sequence) const {
+  const std::span<const Token> tokens = turn(sequence);
+  return setup_.options.stop_token_ids.contains(tokens.back()) ||
+         (setup_.environment && setup_.environment->ends_turn(tokens));
 }
 
 /// Returns whether the sequence goes on decoding. What is sampled after its last token is dropped.
@@ -480,12 +515,17 @@ bool GenerationSession::append_token(SequenceId sequence, Token token, float log
     episode.tokens.push_back(token);
     episode.is_sampled.push_back(true);
     episode.log_probs.push_back(log_prob);
-    episode.stopped = setup_.options.stop_token_ids.contains(token);
+    episode.stopped = has_stopped(sequence);
     state.has_ended = episode.stopped || length == state.max_length;
     if (state.has_ended ? runs_last_token() : length < decoding_limit(length - 1, state.max_length))
       return true;
   }
-  scheduler_.finish(sequence);
+  if (state.has_ended && setup_.options.keep_episode_cache) {
+    scheduler_.pause(sequence, length - 1, can_rewind());
+  } else {
+    scheduler_.finish(sequence);
+  }
+  state.cached = scheduler_.is_paused(sequence) ? length - 1 : 0;
   if (state.has_ended) {
     finished_.push_back(sequence);
   } else {

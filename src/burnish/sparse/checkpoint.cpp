@@ -290,13 +290,18 @@ struct ExportFilter {
   float min_shows;
   OptimizerArgs args = options.optimizer_args();
 
+  static bool reaches(float score, float threshold) { return threshold == 0 || score >= threshold; }
   bool is_eligible(const RowHeader& row) const {
-    return args.score(row.show, row.click) >= options.base_threshold &&
-           row.unseen_days <= options.export_unseen_days && row.show >= min_shows;
+    return reaches(args.score(row.show, row.click), options.base_threshold) &&
+           row.unseen_days <= options.export_unseen_days.value_or(UINT8_MAX) && row.show >= min_shows;
+  }
+  /// Each update adds to the score, unless shows or clicks have no weight.
+  bool may_have_changed(const RowHeader& row) const {
+    return row.delta_score != 0 || options.nonclick_weight == 0 || options.click_weight == 0;
   }
   bool writes(const RowHeader& row) const {
-    return is_eligible(row) &&
-           (!is_delta || !row.is(RowHeader::exported) || row.delta_score >= options.delta_threshold);
+    const bool has_gained = may_have_changed(row) && reaches(row.delta_score, options.delta_threshold);
+    return is_eligible(row) && (!is_delta || !row.is(RowHeader::exported) || has_gained);
   }
   bool deletes(const RowHeader& row) const { return row.is(RowHeader::exported) && !is_eligible(row); }
 };

@@ -34,8 +34,8 @@ void restore_table(Table& table, const Json& description, const std::string& row
 /// score has reached `base_threshold` and it was seen within `export_unseen_days`. `kind` is one of:
 ///
 ///   base    all eligible rows;
-///   delta   eligible rows that are new or have gained `delta_threshold` since the last export, and a
-///           deletion for each exported row that is no longer eligible;
+///   delta   eligible rows that are new, or have changed and gained `delta_threshold` since the last export,
+///           and a deletion for each exported row that is no longer eligible;
 ///   cache   eligible rows that are in the most shown `cache_rate` fraction of the table.
 int64_t export_table(Table& table, std::string_view kind, const Destination& destination);
 

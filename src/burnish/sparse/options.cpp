@@ -43,7 +43,7 @@ void TableOptions::check() const {
   require_at_least("click_weight", click_weight, 0);
   require_between("show_click_decay", show_click_decay, 0, 1);
   require_between("delete_after_unseen_days", delete_after_unseen_days, 0, max_unseen_days);
-  require_between("export_unseen_days", export_unseen_days, 0, max_unseen_days);
+  require_between("export_unseen_days", export_unseen_days.value_or(0), 0, max_unseen_days);
   require_between("cache_rate", cache_rate, 0, 1);
   require_at_least("pass_steps", static_cast<double>(pass_steps), 1);
   require_at_least("host_memory", static_cast<double>(host_memory.value_or(0)), 0);

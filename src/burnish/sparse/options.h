@@ -28,9 +28,9 @@ struct TableOptions {
   float show_click_decay = 0.98;
   float delete_threshold = 0.8;
   int delete_after_unseen_days = 30;
-  float base_threshold = 1.5;
-  float delta_threshold = 0.25;
-  int export_unseen_days = 16;
+  float base_threshold = 0.0;
+  float delta_threshold = 0.0;
+  std::optional<int> export_unseen_days;
   double cache_rate = 0.00055;
   int64_t pass_steps = 32;
   std::optional<int64_t> device_memory;

@@ -1,5 +1,7 @@
 #include "burnish/sparse/table.h"
 
+#include <cfloat>
+
 #include "burnish/sparse/sharding.h"
 
 namespace burnish::sparse {
@@ -169,7 +171,7 @@ void assign_rows(Table& table, int64_t slot, const Tensor& keys, const Tensor& v
     if (owner_of(slot, first[i], table.world().size()) != table.world().rank()) continue;
     RowHeader& header = header_of(words_of(rows) + i * layout.size);
     header.flags |= RowHeader::admitted | RowHeader::changed;
-    header.delta_score = std::max(header.delta_score, table.options().delta_threshold);
+    header.delta_score = std::max({header.delta_score, table.options().delta_threshold, FLT_MIN});
   }
   store.put(slot, {words_of(rows), static_cast<size_t>(rows.numel())}, nullptr);
   table.export_state().loaded_id.clear();

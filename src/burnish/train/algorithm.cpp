@@ -9,6 +9,16 @@ void check_interval(std::string_view strategy_name, const std::string& strategy,
   if (strategy == "steps") require_positive(name, steps);
 }
 
+Metrics run_custom_loss(const CustomLoss& loss, const std::vector<Example>& examples, const Model& policy,
+                        Mode mode, const World& world) {
+  std::vector<int64_t> rows(examples.size());
+  std::ranges::transform(examples, rows.begin(), &Example::row);
+  Metrics metrics;
+  world.run_synchronized("computing the loss",
+                         [&] { metrics = loss(rows, mode == Mode::train, policy.weights().loss_scale); });
+  return metrics;
+}
+
 }  // namespace
 
 void TrainingOptions::check() const {
@@ -72,6 +82,31 @@ void Algorithm::start() {
     trained.model.weights().zero_gradients();
     trained.optimizer.allocate(trained.model, trained.options);
   }
+}
+
+Metrics Algorithm::custom_step(Step& step, const CustomLoss& loss) const {
+  const BatchShape shape = batch_shape();
+  const Mesh& mesh = step.runner.mesh();
+  const auto examples = step.take(step.batches * shape.rows, shape.keeps_remainder ? 1 : shape.rows);
+  Metrics metrics;
+  {
+    const Profiler::Span phase = step.runner.profiler().phase("train");
+    metrics = run_custom_loss(loss, examples, policy(), Mode::train, mesh.world);
+    for (const BlockBuffers& block : policy().weights().blocks()) {
+      if (block.gradient.defined())
+        mesh.data_parallel.all_reduce_coalesced({block.gradient}, "summing the gradients");
+    }
+  }
+  metrics["grad_norm"] = step.update(trained_models_.front(), metrics.at("loss"));
+  return metrics;
+}
+
+Metrics Algorithm::custom_evaluate(const Task& task, const CustomLoss& loss, const World& world) const {
+  EvaluationMetrics metrics;
+  for_each_batch(task.dataset, batch_shape().evaluation_rows, [&](const std::vector<Example>& examples) {
+    metrics.add(run_custom_loss(loss, examples, policy(), Mode::evaluate, world), examples.size());
+  });
+  return metrics.totals();
 }
 
 void Algorithm::serialize_tensors(const Archive& archive) {

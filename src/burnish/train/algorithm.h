@@ -26,7 +26,7 @@ struct TrainedModel {
 struct Step {
   ModelRunner& runner;
   DataLoader& loader;
-  RewardFunctions* rewards = nullptr;
+  Task task;
   int64_t number = 1;   ///< Counted from 1.
   int64_t batches = 1;  ///< Fewer than `BatchShape::batches_per_step` at the end of an epoch.
   double learning_rate_factor = 1;
@@ -52,6 +52,13 @@ struct BatchShape {
   RowOrder order;
 };
 
+/// A loss that the user computes with the model's own forward pass. It takes the numbers of the rows of a
+/// step or of an evaluation's batch, which are those of the dataset's latest fetch, and returns the same
+/// metrics on all ranks, with `loss` and `num_tokens`. In training it adds this rank's share of the
+/// gradients, times `loss_scale`.
+using CustomLoss =
+    std::function<Metrics(const std::vector<int64_t>& rows, bool is_training, double loss_scale)>;
+
 /// The part of a trainer that differs between SFT, DPO, GRPO and the others: what a step does with its rows.
 class Algorithm {
  public:
@@ -73,6 +80,15 @@ class Algorithm {
 
   /// Returns the metrics of a whole dataset.
   virtual Metrics evaluate(ModelRunner& runner, const Task& task) = 0;
+
+  /// The same two with the user's loss, for an algorithm whose rows are its batches.
+  Metrics custom_step(Step& step, const CustomLoss& loss) const;
+  Metrics custom_evaluate(const Task& task, const CustomLoss& loss, const World& world) const;
+
+  /// Its own loss and metrics on one batch, which a custom loss may build on.
+  virtual Metrics batch_loss(ModelRunner& /*runner*/, const std::vector<Example>& /*batch*/, Mode /*mode*/) {
+    fail("This trainer's loss needs a rollout.");
+  }
 
   /// The state that a step changes before it updates any weights: counters, and a rollout that is still in
   /// use. It is small, so it can be saved before each step and restored if the step fails.

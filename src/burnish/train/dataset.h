@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "burnish/program/sequence.h"
+#include "burnish/rollout/environment.h"
 
 namespace burnish {
 
@@ -12,8 +12,9 @@ struct Example {
   /// For SFT, one sequence or several packed ones. For DPO and reward models, chosen and then rejected. For
   /// RL, the prompt. The outputs are the positions just before the tokens that have a loss.
   std::vector<Sequence> sequences;
-  float margin = 0;
+  float margin = 0;  ///< A reward model's margin, or KTO's label.
   int64_t row = 0;
+  int64_t teacher = 0;  ///< In distillation, an index into `Models::teachers`.
 };
 
 class Dataset {
@@ -48,10 +49,12 @@ class RewardFunctions {
 /// What a trainer trains or evaluates on. Only RL trainers need rewards, so a dataset alone converts to this.
 struct Task {
   Task(Dataset& data) : dataset(data) {}
-  Task(Dataset& prompts, RewardFunctions& functions) : dataset(prompts), rewards(&functions) {}
+  Task(Dataset& prompts, RewardFunctions& functions, Environment* given = nullptr)
+      : dataset(prompts), rewards(&functions), environment(given) {}
 
   Dataset& dataset;
   RewardFunctions* rewards = nullptr;
+  Environment* environment = nullptr;
 };
 
 }  // namespace burnish

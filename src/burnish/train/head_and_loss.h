@@ -11,7 +11,7 @@ class HeadAndLoss {
  public:
   /// `targets` [outputs] are the tokens to score. Without them the language head is skipped.
   HeadAndLoss(const Model& model, const Batch& batch, const Tensor& hidden, const Tensor& targets,
-              float temperature, int64_t chunk_tokens);
+              const Loss& loss, const LossChunk& chunk, int64_t chunk_tokens);
 
   struct Result {
     TokenOutputs outputs;
@@ -19,15 +19,17 @@ class HeadAndLoss {
     Tensor hidden_gradient;
   };
 
-  Result forward(const Loss& loss, const LossChunk& chunk) const;
+  Result forward() const;
 
   /// Also adds the heads' weight gradients, and returns the hidden state's gradient.
-  Result forward_backward(const Loss& loss, const LossChunk& chunk) const;
+  Result forward_backward() const;
 
  private:
   TokenOutputs outputs() const;
   Tensor values() const;
 
+  const Loss& loss_;
+  const LossChunk& chunk_;
   const Heads& heads_;
   BlockContext context_;
   ops::HeadInputs inputs_;

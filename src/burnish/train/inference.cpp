@@ -35,10 +35,18 @@ Tensor classify(const Model& model, const std::vector<Tokens>& texts, const Mesh
   return ModelRunner(plan.limits, profiler, mesh).values(model, sequences);
 }
 
+Tensor log_probs(const Model& model, const std::vector<Sequence>& sequences, const MemoryOptions& memory) {
+  model.weights().refresh();
+  MemoryPlan plan = plan_memory({.models = {&model}}, memory, Mesh());
+  Profiler profiler(model.device());
+  return ModelRunner(plan.limits, profiler).score(model, sequences).log_probs;
+}
+
 std::vector<Episode> complete(const Model& model, const std::vector<Tokens>& prompts,
                               const InferenceOptions& options,
                               const std::function<void(int64_t episode, Token token)>& on_token,
-                              const Mesh& mesh, std::span<const int64_t> images) {
+                              const Mesh& mesh, std::span<const int64_t> images, Environment* environment,
+                              std::span<const int64_t> rows) {
   const GenerationOptions& generation = options.generation;
   generation.check();
   if (prompts.empty()) return {};
@@ -48,8 +56,10 @@ std::vector<Episode> complete(const Model& model, const std::vector<Tokens>& pro
   Profiler profiler(model.device());
   std::vector<Episode> episodes;
   const auto work = [&] {
-    episodes = generate({model, generation, plan.limits, profiler, /*tape=*/nullptr, mesh, on_token}, prompts,
-                        purpose_key(options.seed, Purpose::evaluation), /*kept=*/nullptr, images);
+    episodes =
+        generate({model, generation, plan.limits, profiler, /*tape=*/nullptr, mesh, on_token,
+                  /*records_routing=*/false, environment},
+                 prompts, purpose_key(options.seed, Purpose::evaluation), /*kept=*/nullptr, images, rows);
   };
   // A retry would stream the same tokens twice.
   on_token ? work() : ModelRunner(plan.limits, profiler, mesh).retry_on_oom(work);

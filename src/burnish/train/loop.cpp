@@ -34,14 +34,15 @@ double measure_gemm_rate(const Model& model, int64_t rows) {
 }  // namespace
 
 TrainingLoop::TrainingLoop(Algorithm& algorithm, const Task& task, MemoryPlan& plan, const Mesh& mesh,
-                           Observer observer)
+                           Observer observer, CustomLoss custom_loss)
     : algorithm_(&algorithm),
       world_(mesh.world),
       observer_(synchronized_observer(std::move(observer), mesh.world)),
+      custom_loss_(std::move(custom_loss)),
       flow_(options(), algorithm.batch_shape(), task.dataset.size()),
       lr_scheduler_(make_lr_scheduler(options().schedule, flow_.progress.max_steps)),
       loader_(task.dataset, algorithm.batch_shape().order),
-      rewards_(task.rewards),
+      task_(task),
       gemm_rate_(measure_gemm_rate(algorithm.policy(), plan.limits.micro_batch_tokens)),
       state_bytes_(plan.state.total()),
       profiler_(algorithm.policy().device(), /*tracing=*/options().profile_path.has_value()),
@@ -121,7 +122,8 @@ void TrainingLoop::run_step() {
   const double flops =
       world_.all().reduce<double>({profiler_.flops() - start_flops}, "ending a step", Reduction::sum).front();
   flops_ += flops;
-  metrics["gemm_share"] = flops / seconds / gemm_rate_ / static_cast<double>(world_.size());
+  if (!custom_loss_)
+    metrics["gemm_share"] = flops / seconds / gemm_rate_ / static_cast<double>(world_.size());
   std::erase_if(metrics, [](const auto& metric) { return !std::isfinite(metric.second); });
   since_log_.add(metrics);
   whole_run_.add(metrics);
@@ -153,11 +155,11 @@ Metrics TrainingLoop::try_step() {
   StateDict before;
   serialize_progress(Archive::saving(before));
   Step step{
-      runner_, loader_, rewards_, progress.step + 1, flow_.next_step_batches(), factor, [this](Event event) {
+      runner_, loader_, task_, progress.step + 1, flow_.next_step_batches(), factor, [this](Event event) {
         notify(event);
       }};
   try {
-    Metrics metrics = algorithm_->step(step);
+    Metrics metrics = custom_loss_ ? algorithm_->custom_step(step, custom_loss_) : algorithm_->step(step);
     if (step.loss_scale) metrics["loss_scale"] = *step.loss_scale;
     skipped_ += step.has_skipped ? 1 : 0;
     skipped_in_a_row_ = step.has_skipped ? skipped_in_a_row_ + 1 : 0;

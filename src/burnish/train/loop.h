@@ -9,7 +9,8 @@ namespace burnish {
 class TrainingLoop {
  public:
   /// Starts the algorithm. Running out of memory will lower the plan's limits.
-  TrainingLoop(Algorithm& algorithm, const Task& task, MemoryPlan& plan, const Mesh& mesh, Observer observer);
+  TrainingLoop(Algorithm& algorithm, const Task& task, MemoryPlan& plan, const Mesh& mesh, Observer observer,
+               CustomLoss custom_loss = {});
 
   /// Returns the run's summary metrics. On an exception it rolls back to the last complete step if it can,
   /// and sends `Event::fault` before rethrowing.
@@ -41,10 +42,11 @@ class TrainingLoop {
   Algorithm* algorithm_;
   World world_;
   Observer observer_;
+  CustomLoss custom_loss_;
   TrainingFlow flow_;
   LrScheduler lr_scheduler_;
   DataLoader loader_;
-  RewardFunctions* rewards_;
+  Task task_;
   double gemm_rate_;
   int64_t state_bytes_;
   Profiler profiler_;

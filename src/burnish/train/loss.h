@@ -9,16 +9,18 @@ namespace burnish {
 
 /// A model's results at each output position of some sequences, in order. All are float32.
 struct TokenOutputs {
-  Tensor log_probs;  ///< [outputs]: of the next token. A classifier has none of these first three.
-  Tensor entropy;    ///< [outputs]
-  Tensor is_argmax;  ///< [outputs]: 1 where the next token is the likeliest.
-  Tensor values;     ///< [outputs, labels], from a classifier's head or a value head.
+  Tensor log_probs;   ///< [outputs]: of the next token. A classifier has none of these first three.
+  Tensor entropy;     ///< [outputs]
+  Tensor is_argmax;   ///< [outputs]: 1 where the next token is the likeliest.
+  Tensor values;      ///< [outputs, labels], from a classifier's head or a value head.
+  Tensor divergence;  ///< [outputs]: from the loss's teacher, if it has one.
 
   TokenOutputs to(at::Device device) const;
 };
 
 inline constexpr std::array token_output_fields{&TokenOutputs::log_probs, &TokenOutputs::entropy,
-                                                &TokenOutputs::is_argmax, &TokenOutputs::values};
+                                                &TokenOutputs::is_argmax, &TokenOutputs::values,
+                                                &TokenOutputs::divergence};
 
 inline TokenOutputs TokenOutputs::to(at::Device device) const {
   TokenOutputs moved;
@@ -55,6 +57,10 @@ struct Loss {
       false;  ///< Whether the tokens go to the experts that `Sequence::expert_picks` names.
   /// The weight of each output in any terms that a module's own loss adds to the cross-entropy.
   float own_loss_weight = 0;
+
+  /// As in `ops::HeadInputs`, where `first` counts the outputs of the whole batch.
+  std::function<void(int64_t first, const Tensor& out)> teacher_logits;
+  float teacher_beta = 1;
 };
 
 }  // namespace burnish

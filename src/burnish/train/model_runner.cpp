@@ -18,20 +18,21 @@ namespace {
 class LocalPass {
  public:
   LocalPass(const Model& model, PassPlan plan, const PassRequest& request, const Loss& loss,
-            bool uses_language_head)
-      : model_(model), plan_(std::move(plan)), tape_(request.tape), loss_(loss) {
+            Readouts readouts)
+      : model_(model), plan_(std::move(plan)), tape_(request.tape), loss_(loss), readouts_(readouts) {
     const at::Device device = model.device();
     const auto zeros = [&](at::IntArrayRef shape) {
       return at::zeros(shape, at::device(device).dtype(at::kFloat));
     };
     result_.loss = zeros({});
-    if (uses_language_head)
+    if (readouts.language_head)
       result_.outputs = {.log_probs = zeros({plan_.outputs}),
                          .entropy = zeros({plan_.outputs}),
                          .is_argmax = zeros({plan_.outputs})};
-    if (model.heads().has_values())
-      result_.outputs.values =
-          zeros({plan_.outputs, model.options().head == "scores" ? model.options().num_labels : 1});
+    if (loss.teacher_logits) result_.outputs.divergence = zeros({plan_.outputs});
+    const int64_t labels = model.options().head == "scores" ? model.options().num_labels : 1;
+    if (model.heads().has_values() || readouts.state_width > 0)
+      result_.outputs.values = zeros({plan_.outputs, std::max(labels, readouts.state_width)});
 
     for (const MicroBatch& micro_batch : plan_.micro_batches) {
       const auto sequences = micro_batch.sequences.of(request.sequences);
@@ -39,8 +40,8 @@ class LocalPass {
       chunks_.push_back({.outputs = micro_batch.outputs,
                          .sequences = micro_batch.sequences,
                          .by_sequence = needs_sequences ? outputs_by_sequence(sequences, device) : Ragged()});
-      targets_.push_back(uses_language_head && !sequences.empty() ? to_tensor(micro_batch.targets, device)
-                                                                  : Tensor());
+      targets_.push_back(readouts.language_head && !sequences.empty() ? to_tensor(micro_batch.targets, device)
+                                                                      : Tensor());
     }
   }
 
@@ -139,11 +140,14 @@ class LocalPass {
 
   Tensor read_out(int64_t index, const Tensor& hidden, int64_t head_chunk_tokens) const {
     const LossChunk& chunk = chunks_[index];
-    const HeadAndLoss heads(model_, plan_.batches[index], hidden, targets_[index], loss_.temperature,
+    if (readouts_.state_width > 0) {
+      chunk.outputs.of(result_.outputs.values).copy_(hidden);
+      return {};
+    }
+    const HeadAndLoss heads(model_, plan_.batches[index], hidden, targets_[index], loss_, chunk,
                             head_chunk_tokens);
-    const HeadAndLoss::Result result = plan_.micro_batches[index].is_training
-                                           ? heads.forward_backward(loss_, chunk)
-                                           : heads.forward(loss_, chunk);
+    const HeadAndLoss::Result result =
+        plan_.micro_batches[index].is_training ? heads.forward_backward() : heads.forward();
     if (result.loss.defined()) result_.loss.add_(result.loss);
     for (const auto field : token_output_fields) {
       if ((result.outputs.*field).defined())
@@ -156,6 +160,7 @@ class LocalPass {
   PassPlan plan_;
   Tape* tape_;
   const Loss& loss_;
+  Readouts readouts_;
   std::vector<LossChunk> chunks_;
   std::vector<Tensor> targets_;
   std::vector<Timing> timings_;
@@ -199,9 +204,13 @@ TokenOutputs ModelRunner::score(const Model& model, std::span<const Sequence> se
 
 Tensor ModelRunner::values(const Model& model, std::span<const Sequence> sequences, Tape* tape) {
   ModelOutput output;
-  retry_on_oom([&] {
-    output = run_pass(model, {.sequences = sequences, .tape = tape}, {}, /*uses_language_head=*/false);
-  });
+  retry_on_oom([&] { output = run_pass(model, {.sequences = sequences, .tape = tape}, {}, {}); });
+  return output.outputs.values;
+}
+
+Tensor ModelRunner::states(const Model& model, std::span<const Sequence> sequences, int64_t width) {
+  ModelOutput output;
+  retry_on_oom([&] { output = run_pass(model, {.sequences = sequences}, {}, {.state_width = width}); });
   return output.outputs.values;
 }
 
@@ -219,14 +228,14 @@ ModelOutput ModelRunner::run(const Model& model, std::span<const Sequence> seque
                               .dropout_key = dropout_key_,
                               .replays_routing = loss.replays_routing,
                               .tape = tape};
-    output = run_pass(model, request, loss, /*uses_language_head=*/!model.heads().is_classifier());
+    output = run_pass(model, request, loss, {.language_head = !model.heads().is_classifier()});
   };
   retry_on_oom(work, is_training ? &model : nullptr);
   return output;
 }
 
 ModelOutput ModelRunner::run_pass(const Model& model, PassRequest request, const Loss& loss,
-                                  bool uses_language_head) {
+                                  Readouts readouts) {
   mesh_.check(model);
   const bool balances = has_balance_loss(model, loss) && !request.sequences.empty();
   std::vector<Sequence> prepared;
@@ -250,9 +259,9 @@ ModelOutput ModelRunner::run_pass(const Model& model, PassRequest request, const
     request.tape = nullptr;
   request.tape = agree_on_tape(request, mesh_);
   const auto plan = [&](std::optional<LocalPass>& pass, const PassRequest& wanted, const Loss& its_loss,
-                        bool uses_head) {
+                        Readouts its_readouts) {
     mesh_.world.run_synchronized("planning a pass", [&] {
-      pass.emplace(model, plan_pass(model, mesh_, limits_, wanted), wanted, its_loss, uses_head);
+      pass.emplace(model, plan_pass(model, mesh_, limits_, wanted), wanted, its_loss, its_readouts);
     });
   };
   const auto run = [&](LocalPass& pass) {
@@ -260,7 +269,7 @@ ModelOutput ModelRunner::run_pass(const Model& model, PassRequest request, const
                                  [&] { pass.run(mesh_, limits_, profiler_); });
   };
   std::optional<LocalPass> pass;
-  plan(pass, request, loss, uses_language_head);
+  plan(pass, request, loss, readouts);
 
   std::optional<BalanceLoss> balance;
   if (balances) balance.emplace(model, prepared, loss.batch_weight);
@@ -276,7 +285,7 @@ ModelOutput ModelRunner::run_pass(const Model& model, PassRequest request, const
           .dropout_key = request.dropout_key,
           .has_dropout = request.num_with_backward > 0,
           .replays_routing = request.replays_routing},
-         no_loss, /*uses_head=*/false);
+         no_loss, {});
     counting->add_auxiliary_losses(prepared, &*balance);
     run(*counting);
     balance->finish_counting(mesh_.world.all());

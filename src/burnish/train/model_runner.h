@@ -21,6 +21,12 @@ struct ModelOutput {
   Metrics metrics() const;
 };
 
+/// What a pass computes from the final hidden state.
+struct Readouts {
+  bool language_head = false;
+  int64_t state_width = 0;  ///< If it is above 0, the state itself is returned, as the values.
+};
+
 /// Runs any number of sequences through a model, in micro-batches, without reading from the device. All ranks
 /// of the mesh make each call with the same sequences, and get the same result. A tape must have been filled
 /// with the model's present weights.
@@ -34,6 +40,9 @@ class ModelRunner {
 
   /// A forward pass that skips the language head, and returns `TokenOutputs::values`.
   Tensor values(const Model& model, std::span<const Sequence> sequences, Tape* tape = nullptr);
+
+  /// A forward pass that stops before the heads, and returns their input [outputs, width] in float32.
+  Tensor states(const Model& model, std::span<const Sequence> sequences, int64_t width);
 
   /// Computes the loss. In `Mode::train` it also adds the loss's gradients to the model's.
   ModelOutput run(const Model& model, std::span<const Sequence> sequences, const Loss& loss, Mode mode,
@@ -57,7 +66,7 @@ class ModelRunner {
   const Mesh& mesh() const { return mesh_; }
 
  private:
-  ModelOutput run_pass(const Model& model, PassRequest request, const Loss& loss, bool uses_language_head);
+  ModelOutput run_pass(const Model& model, PassRequest request, const Loss& loss, Readouts readouts);
 
   MemoryLimits& limits_;
   Profiler& profiler_;

@@ -22,6 +22,7 @@ double gradient_norm(const Model& model, const Mesh& mesh) {
 }
 
 constexpr std::string_view plain_adamw = "adamw_torch_fused";
+constexpr std::string_view custom_optim = "custom";
 
 enum class Method { adamw, adamw_8bit, muon };
 
@@ -96,16 +97,22 @@ int64_t Optimizer::allocated_bytes(at::Device device) const {
 }
 
 void Optimizer::allocate(const Model& model, const OptimizerOptions& options) {
-  const Weights& weights = model.weights();
-  require(options.optim != "muon" || !weights.rounds_at_random(),
-          "bf16_stochastic_round needs AdamW, not Muon.");
-  if (optim_ != options.optim) {
-    require(updates_ == 0, "optim cannot change once the optimizer has taken a step. Make a new trainer.");
+  const std::string optim = custom_update_ ? std::string(custom_optim) : options.optim;
+  require(!model.weights().rounds_at_random() || (optim != "muon" && optim != custom_optim),
+          "bf16_stochastic_round needs AdamW, not {}.", optim == "muon" ? "Muon" : "a PyTorch optimizer");
+  if (optim_ != optim) {
+    require(updates_ == 0 || custom_update_,
+            "optim cannot change once the optimizer has taken a step. Make a new trainer.");
     moments_.clear();
     of_blocks_.clear();
-    optim_ = options.optim;
+    optim_ = optim;
   }
   set_loss_scale(model);
+  if (!custom_update_) allocate_moments(model);
+}
+
+void Optimizer::allocate_moments(const Model& model) {
+  const Weights& weights = model.weights();
   const auto zeros = [&](int64_t size, at::ScalarType dtype = at::kFloat) {
     return persistent_zeros(size, at::device(weights.storage_device()).dtype(dtype));
   };
@@ -174,12 +181,25 @@ Optimizer::Result Optimizer::step(const Model& model, const OptimizerOptions& op
                            .epsilon = options.adam_epsilon,
                            .gradient_scale = max_norm > 0 ? std::min(1.0, max_norm / (norm + 1e-6)) : 1,
                            .number = ++updates_};
-  if (optim_ == plain_adamw && !weights.rounds_at_random() && frozen_.empty() && missed_updates_.empty()) {
+  if (custom_update_) {
+    update_custom(model, step.gradient_scale);
+  } else if (optim_ == plain_adamw && !weights.rounds_at_random() && frozen_.empty() &&
+             missed_updates_.empty()) {
     update_blocks(model, options.weight_decay, step);
   } else {
     update_parameters(model, options.weight_decay, step, mesh);
   }
   return {norm};
+}
+
+void Optimizer::update_custom(const Model& model, double gradient_scale) const {
+  const Weights& weights = model.weights();
+  for (const BlockBuffers& block : weights.blocks()) {
+    if (block.gradient.defined() && gradient_scale != 1) block.gradient.mul_(gradient_scale);
+  }
+  custom_update_();
+  weights.zero_gradients();
+  weights.refresh();
 }
 
 void Optimizer::update_blocks(const Model& model, double weight_decay, ops::AdamStep step) const {
@@ -285,7 +305,7 @@ void Optimizer::serialize(const Archive& archive, const Model& model) {
   if (model.weights().dtype() == at::kHalf) loss_scale_.serialize(archive["loss_scale"]);
   set_loss_scale(model);
   for (const Parameter& parameter : model.weights().parameters()) {
-    if (!parameter.trainable) continue;
+    if (!parameter.trainable || optim_ == custom_optim) continue;
     for (const auto& [name, slice] : slices(model, parameter)) archive[name].slice(parameter.name, slice);
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <set>
 
 #include "burnish/core/archive.h"
@@ -42,6 +43,10 @@ class Optimizer {
   /// Names the parameters that updates skip from now on, although the model computes their gradients.
   void set_frozen(std::set<std::string> names) { frozen_ = std::move(names); }
 
+  /// Replaces the update with the user's own, which reads the clipped gradients, changes the master weights,
+  /// and keeps its own state. It must be set before `allocate`, for a model that is not distributed.
+  void set_custom_update(std::function<void()> update) { custom_update_ = std::move(update); }
+
   /// Transfers the state from one model to the same model loaded again with parameters frozen, added or
   /// resized.
   void transfer(const Model& from, const Model& to, const Mesh& mesh);
@@ -59,9 +64,12 @@ class Optimizer {
   std::map<std::string, Slice> slices(const Model& model, const Parameter& parameter) const;
   void update_blocks(const Model& model, double weight_decay, ops::AdamStep step) const;
   void update_parameters(const Model& model, double weight_decay, ops::AdamStep step, const Mesh& mesh);
+  void update_custom(const Model& model, double gradient_scale) const;
+  void allocate_moments(const Model& model);
   void set_loss_scale(const Model& model) const;
 
   std::string optim_;
+  std::function<void()> custom_update_;
   std::map<std::string, Moments> moments_;  ///< Of this rank's part of each parameter.
 
   /// Plain AdamW's moments are views of these, which have the layout of each block's gradient.

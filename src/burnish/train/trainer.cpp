@@ -113,13 +113,15 @@ Metrics Trainer::train(const Task& task, const Observer& observer,
   if (!checkpoint) prepare(task.dataset);
   const auto reset_loop = c10::make_scope_exit([&] { loop_.reset(); });
   loop_ = std::make_unique<TrainingLoop>(
-      *algorithm_, task, plan_, mesh_, [&](Event event, Progress& progress, const Metrics& metrics) {
+      *algorithm_, task, plan_, mesh_,
+      [&](Event event, Progress& progress, const Metrics& metrics) {
         if (event == Event::step_begin) checkpoint_writer_.poll();
         if (event == Event::train_end) checkpoint_writer_.finish();
         const auto plateau_metric = observer ? observer(event, progress, metrics) : std::nullopt;
         if (event == Event::step_begin) switch_algorithm();
         return plateau_metric;
-      });
+      },
+      custom_loss_);
   if (checkpoint) resume(*checkpoint);
   try {
     return loop_->run();
@@ -134,7 +136,30 @@ Metrics Trainer::evaluate(const Task& task) {
   Profiler profiler(at::kCPU);
   ModelRunner runner(plan_.limits, profiler, mesh_);
   if (loop_) loop_->release_rollout_memory();
-  return (next_algorithm_ ? next_algorithm_ : algorithm_)->evaluate(runner, task);
+  Algorithm& algorithm = next_algorithm_ ? *next_algorithm_ : *algorithm_;
+  return custom_loss_ ? algorithm.custom_evaluate(task, custom_loss_, mesh_.world)
+                      : algorithm.evaluate(runner, task);
+}
+
+Metrics Trainer::batch_loss(Dataset& batch, std::optional<double> gradient_scale, RandomKey dropout_key) {
+  Algorithm& algorithm = next_algorithm_ ? *next_algorithm_ : *algorithm_;
+  double& scale = algorithm.policy().weights().loss_scale;
+  const auto restore = c10::make_scope_exit([&scale, earlier = scale] { scale = earlier; });
+  scale = gradient_scale.value_or(scale);
+  Profiler profiler(at::kCPU);
+  ModelRunner runner(plan_.limits, profiler, Mesh{.sharding = mesh_.sharding});
+  runner.set_dropout_key(dropout_key);
+  Metrics metrics;
+  bool has_tried = false;
+  for_each_batch(batch, batch.size().value(), [&](const std::vector<Example>& examples) {
+    runner.retry_on_oom([&] {
+      // A retry would have to discard the gradients of the step's earlier batches.
+      require(!std::exchange(has_tried, true) || !gradient_scale,
+              "The device ran out of memory. Lower per_device_train_batch_size or micro_batch_tokens.");
+      metrics = algorithm.batch_loss(runner, examples, gradient_scale ? Mode::train : Mode::evaluate);
+    });
+  });
+  return metrics;
 }
 
 void Trainer::save_checkpoint(const CheckpointRequest& request) {

@@ -22,6 +22,9 @@ class Trainer {
   /// and training does after the next `Event::step_begin`.
   void set_algorithm(std::unique_ptr<Algorithm> algorithm);
 
+  /// Replaces the algorithm's loss in later calls of `train` and `evaluate`, unless it is empty.
+  void set_custom_loss(CustomLoss loss) { custom_loss_ = std::move(loss); }
+
   /// Starts a new run from the present weights and optimizer state, or resumes a checkpoint's run. It returns
   /// when its checkpoints are written. If it throws, `finish_saving` reports any error of the last
   /// checkpoint.
@@ -30,6 +33,10 @@ class Trainer {
 
   /// The metrics of the whole dataset. An observer may call it.
   Metrics evaluate(const Task& task);
+
+  /// For a custom loss to call: the algorithm's own loss and metrics on a whole dataset as one batch, on this
+  /// rank alone. With a `gradient_scale`, it also adds that multiple of the loss's gradients.
+  Metrics batch_loss(Dataset& batch, std::optional<double> gradient_scale, RandomKey dropout_key);
 
   /// For an observer to call, on `Event::save` or `Event::fault`.
   void save_checkpoint(const CheckpointRequest& request);
@@ -50,6 +57,7 @@ class Trainer {
   std::unique_ptr<Algorithm> algorithm_;
   std::unique_ptr<Algorithm> next_algorithm_;
   Mesh mesh_;
+  CustomLoss custom_loss_;
 
   MemoryPlan plan_;
   CheckpointWriter checkpoint_writer_;

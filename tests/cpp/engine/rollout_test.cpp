@@ -168,12 +168,6 @@ TEST(Scheduler, RefusesACacheTooSmallForOneSequence) {
 class Generation : public EachFamily {};
 INSTANTIATE_TEST_SUITE_P(Families, Generation, all_families(), family_name);
 
-/// Room for this many pages in each group. Recurrent states take about as much again.
-int64_t bytes_for(const Model& model, int64_t pages) {
-  const int64_t bytes = pages * ops::page_tokens * model.cache_bytes();
-  return model.state_bytes() > 0 ? bytes + std::max(bytes, 3 * model.state_bytes()) : bytes;
-}
-
 TEST_P(Generation, ScoresItsTokensAsTheForwardPassDoes) {
   for (const bool fused : {false, true}) {
     const Model model = tiny_model(GetParam(), {.use_fused_kernels = fused});
@@ -307,8 +301,8 @@ TEST_P(Generation, LeavesATapeThatTrainsAsTheForwardPassDoes) {
 }
 
 /// Runs episodes of several turns, inserting `inserted` after each turn that ends with a stop token.
-std::vector<Episode> run_turns(const GenerationSetup& setup, const Tokens& inserted,
-                               const std::vector<int64_t>& expected_prompt_lengths = {}) {
+std::vector<Episode> extend_turns(const GenerationSetup& setup, const Tokens& inserted,
+                                  const std::vector<int64_t>& expected_prompt_lengths = {}) {
   GenerationSession session(setup, expected_prompt_lengths);
   RandomKey key = 0;
   for (const Tokens& prompt : tiny_prompts()) {
@@ -332,7 +326,7 @@ TEST_P(Generation, ScoresTheSampledTokensOfEveryTurnAsTheForwardPassDoes) {
   Profiler profiler(model.device());
   MemoryLimits limits = large_limits;
   limits.cache_bytes = 1 << 22;
-  const std::vector<Episode> episodes = run_turns({model, options, limits, profiler}, inserted);
+  const std::vector<Episode> episodes = extend_turns({model, options, limits, profiler}, inserted);
   int64_t inserted_tokens = 0;
   for (const Episode& episode : episodes) {
     EXPECT_LE(episode.completion_length(), options.max_completion_length);
@@ -350,7 +344,7 @@ TEST_P(Generation, ScoresTheSampledTokensOfEveryTurnAsTheForwardPassDoes) {
   limits.live_sequences = 3;
   limits.steps_per_sync = 4;
   limits.cache_bytes = bytes_for(model, 9);
-  const std::vector<Episode> again = run_turns({model, options, limits, profiler}, inserted);
+  const std::vector<Episode> again = extend_turns({model, options, limits, profiler}, inserted);
   for (size_t index = 0; index < episodes.size(); ++index)
     EXPECT_EQ(again[index].tokens, episodes[index].tokens);
 }
@@ -362,8 +356,8 @@ TEST_P(Generation, FillsATapeOverSeveralTurnsOrReleasesOneThatOverflows) {
   for (const size_t expected_prompts : {1, 20}) {
     Tape tape;
     std::vector<Sequence> sequences;
-    for (const Episode& episode : run_turns({model, options, large_limits, profiler, &tape}, {9},
-                                            std::vector<int64_t>(expected_prompts, 33)))
+    for (const Episode& episode : extend_turns({model, options, large_limits, profiler, &tape}, {9},
+                                               std::vector<int64_t>(expected_prompts, 33)))
       sequences.push_back(episode.sequence());
     EXPECT_EQ(tape.layers() > 0, expected_prompts == 20);
     EXPECT_TRUE(

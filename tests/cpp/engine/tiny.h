@@ -96,6 +96,12 @@ inline constexpr MemoryLimits large_limits{.micro_batch_tokens = 4096,
                                            .cache_bytes = 1 << 30,
                                            .tape_bytes = 1 << 30};
 
+/// Room for this many pages in each group. Recurrent states take about as much again.
+inline int64_t bytes_for(const Model& model, int64_t pages) {
+  const int64_t bytes = pages * ops::page_tokens * model.cache_bytes();
+  return model.state_bytes() > 0 ? bytes + std::max(bytes, 3 * model.state_bytes()) : bytes;
+}
+
 /// Of lengths around a page's. The last two start alike.
 inline std::vector<Tokens> tiny_prompts() {
   RandomInts random(1);

@@ -48,6 +48,21 @@ Tensor dense_attention(const Tensor& qkv, const std::vector<Segment>& segments, 
 
 using Attention = EachBackend;
 
+TEST_P(Attention, ContinuesFromCachedKeysAndValues) {
+  const Tensor qkv = random.floats({90, test_heads.qkv_width()});
+  const Tensor past =
+      at::cat({qkv.slice(0, 0, 33), qkv.slice(0, 50, 51)}).slice(1, test_heads.query_width()).contiguous();
+  const auto new_rows = [](const Tensor& rows) {
+    return at::cat({rows.slice(0, 33, 50), rows.slice(0, 51)});
+  };
+  for (const int64_t window : {0, 5}) {
+    const Tensor expected = dense_attention(qkv, {{0, 50}, {50, 40}}, window);
+    const Layout layout = make_layout(backend, {{0, 17, -1, 33}, {17, 39, -1, 1}}, device);
+    EXPECT_TRUE(agree(attention(backend, new_rows(qkv), test_heads, layout, window, past).output,
+                      new_rows(expected)));
+  }
+}
+
 TEST_P(Attention, EqualsAutogradThroughADenseMask) {
   const std::vector<std::array<int64_t, 3>> cases{{12, 3, 0},    {12, 3, 1},  {9, 40, 0},   {9, 40, 17},
                                                   {9, 40, 1000}, {4, 400, 0}, {4, 600, 300}};

@@ -89,6 +89,21 @@ TEST_P(Products, AreExactForEveryWidthOfTheLastTile) {
   }
 }
 
+TEST_P(Products, AreExactForEveryFewRowsTimesAWeight) {
+  for (int64_t rows = 1; rows <= 14; ++rows) {
+    for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {
+      const Write write = rows % 2 == 0 ? Write::add : Write::replace;
+      const Tensor input = exact_matrix(random, rows, 288, dtype).contiguous();
+      const Tensor weight = exact_matrix(random, 400 + rows, 288, dtype).contiguous();
+      const Tensor out = exact_matrix(random, rows, 400 + rows, at::kFloat);
+      const Tensor expected =
+          at::addmm(out, input.to(at::kFloat), weight.t().to(at::kFloat), write == Write::add ? 1 : 0);
+      matmul(backend, input, weight.t(), out, write);
+      EXPECT_TRUE(at::equal(out, expected)) << rows << " rows of " << dtype;
+    }
+  }
+}
+
 TEST_P(Products, RefuseFactorsThatDoNotFit) {
   const Tensor square = at::ones({2, 2}, device);
   EXPECT_THROW(matmul(backend, square, at::ones({3, 2}, device), square.clone(), Write::add), Error);

@@ -36,7 +36,21 @@ void pop_gradients(const SegmentArguments& task, const Segment& segment) {
   }
 }
 
-void attend_tree(SegmentArguments task, const std::vector<Segment>& segments, Range tree) {
+/// Starts the stacks with the cached keys and values. The keys are scaled, as the kernel's are.
+void push_past(const SegmentArguments& task, const float* past, int64_t tokens) {
+  const AttentionShape heads = task.heads;
+  const int64_t width = heads.head_dim;
+  for (int64_t token = 0; token < tokens; ++token) {
+    const float* key =
+        past + token * 2 * heads.key_width() + task.head / (heads.num_heads / heads.num_kv_heads) * width;
+    float* scaled = task.keys + token * width;
+#pragma omp simd
+    for (int64_t index = 0; index < width; ++index) scaled[index] = key[index] * task.scale;
+    std::copy_n(key + heads.key_width(), width, task.values + token * width);
+  }
+}
+
+void attend_tree(SegmentArguments task, const std::vector<Segment>& segments, Range tree, const float* past) {
   int64_t longest = 0;
   for (int64_t index = tree.first; index < tree.last; ++index) {
     longest = std::max(longest, segments[index].position + segments[index].length);
@@ -48,6 +62,7 @@ void attend_tree(SegmentArguments task, const std::vector<Segment>& segments, Ra
   task.key_gradients = task.keys + 2 * stack;
   task.value_gradients = task.keys + 3 * stack;
   if (task.gradient) std::fill_n(task.key_gradients, 2 * stack, 0);
+  push_past(task, past, segments[tree.first].cached());
 
   for (int64_t index = tree.first; index < tree.last; ++index) {
     task.start = segments[index].start;
@@ -62,15 +77,17 @@ void attend_tree(SegmentArguments task, const std::vector<Segment>& segments, Ra
 }
 
 /// Trees differ in size, so tasks are scheduled dynamically. No two tasks write to the same element.
-void attend_trees(const SegmentArguments& shared, const Layout& layout) {
+void attend_trees(const SegmentArguments& shared, const Layout& layout, const float* past = nullptr) {
   const std::vector<Range> trees = trees_of(layout.segments);
+  const std::vector<int64_t> starts = past_starts(layout.segments);
   const int64_t pieces = std::ssize(trees) * shared.heads.num_heads;
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, pieces, 1, [&](int64_t, int64_t) {
     SegmentArguments task = shared;
     for (int64_t piece = next++; piece < pieces; piece = next++) {
       task.head = piece % task.heads.num_heads;
-      attend_tree(task, layout.segments, trees[piece / task.heads.num_heads]);
+      const Range tree = trees[piece / task.heads.num_heads];
+      attend_tree(task, layout.segments, tree, past + starts[tree.first] * 2 * task.heads.key_width());
     }
   });
 }
@@ -87,10 +104,12 @@ SegmentArguments arguments_of(const Tensor& qkv, const AttentionOutput& attended
 
 }  // namespace
 
-AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window,
+                          const Tensor& past) {
   const Tensor wide = qkv.to(at::kFloat);
+  const Tensor wide_past = past.defined() ? past.to(at::kFloat) : past;
   const AttentionOutput attended = empty_attention_output(wide, heads);
-  attend_trees(arguments_of(wide, attended, heads, window), layout);
+  attend_trees(arguments_of(wide, attended, heads, window), layout, pointer(wide_past));
   return {attended.output.to(qkv.scalar_type()), attended.log_sum_exp};
 }
 

@@ -59,7 +59,7 @@ void grouped_matmul(const Tensor& left, const Tensor& right, const ExpertGroups&
                     Write write) {
   for_each_expert(groups, [&](int64_t expert, Picks picks) {
     const Tensor result = write == Write::add ? gather(out, picks, groups) : empty_rows(out, picks);
-    matmul(gather(left, picks, groups), right[expert], result, write);
+    expert_matmul(gather(left, picks, groups), right[expert], result, write);
     scatter(result, picks, out);
   });
 }

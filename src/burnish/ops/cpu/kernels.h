@@ -223,11 +223,15 @@ struct Range {
 /// The kernels of one instruction set. Each runs on the calling thread.
 struct Kernels {
   int64_t panel_columns;  ///< The number of columns in a panel of the right operand (NR in BLIS).
+  int64_t dot_columns;
 
   /// These write [panels, words, lines per panel], padded with zeros.
   void (*pack_left)(const Operand&, Word* out);
   void (*pack_right)(const Operand&, Word* out);
   void (*multiply)(const PanelProduct&);
+  /// For at most `dot_columns` columns. Each line of both operands is contiguous and fills whole cache lines,
+  /// and a right panel is one column.
+  void (*multiply_by_dots)(const PanelProduct&);
   void (*dequantize)(const DequantizeArguments&, Range);
 
   void (*add_norm)(const NormForward&, Range);

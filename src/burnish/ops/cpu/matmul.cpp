@@ -16,6 +16,7 @@ constexpr int64_t right_block_words = 73728;
 constexpr int64_t left_block_words = 1 << 19;
 constexpr int64_t min_block_columns = 128;
 constexpr int64_t few_rows = 192;
+constexpr int64_t min_dot_words = 128;  // A shorter dot product spends most of its time summing lanes.
 constexpr int64_t decoded_rows = 4 * panel_rows;
 
 /// out = addend + left · right
@@ -28,6 +29,7 @@ struct Product {
   /// dtype.
   QuantizedRows quantized;
   int64_t first_row = 0;
+  bool may_use_dots = false;  ///< Dot products add in another order than tiles do.
 
   int64_t per_word() const { return left.values.is_bfloat16 ? 2 : 1; }
 };
@@ -62,7 +64,8 @@ Product slice_of(const Product& whole, int64_t row, int64_t rows, int64_t column
           slice_of(whole.addend, row, column),
           slice_of(whole.out, row, column),
           whole.quantized,
-          whole.first_row + row};
+          whole.first_row + row,
+          whole.may_use_dots};
 }
 
 Product transposed(const Product& product) {
@@ -149,6 +152,15 @@ void multiply_on_this_thread(const Product& product) {
     panels.row_stride = left.line_stride / product.per_word();
     panels.panel_stride = panel_rows * panels.row_stride;
     panels.word_stride = 1;
+    if (product.may_use_dots && product.right.lines <= kernels().dot_columns && is_in_words(product.right) &&
+        words >= min_dot_words && words % cache_line_words == 0) {
+      panels.right = static_cast<const Word*>(product.right.values.data);
+      panels.right_panel_stride = product.right.line_stride / product.per_word();
+      panels.columns = product.right.lines;
+      panels.addend = product.addend;
+      panels.out = product.out;
+      return kernels().multiply_by_dots(panels);
+    }
     return multiply_blocks(product, panels,
                            static_cast<Word*>(scratch(right_block_words + decoded_rows * words)));
   }
@@ -246,7 +258,8 @@ void in_float32(const Tensor& addend, const Tensor& out, Multiply multiply) {
 }
 
 /// Computes out = addend + left · right. The optional `addend` has the shape of `out` and may alias it.
-void add_product(const Tensor& addend, const Tensor& left, const Tensor& right, const Tensor& out) {
+void add_product(const Tensor& addend, const Tensor& left, const Tensor& right, const Tensor& out,
+                 bool may_use_dots = true) {
   const Library library = choose_library(left, right, out);
   if (library == Library::libtorch) return add_libtorch_product(addend, left, right, out);
   if (library == Library::mkl) {
@@ -254,12 +267,14 @@ void add_product(const Tensor& addend, const Tensor& left, const Tensor& right, 
     return mkl_matmul(left, right, out, addend.defined() ? Write::add : Write::replace);
   }
   in_float32(addend, out, [&](FloatMatrix wide_addend, FloatMatrix wide_out) {
-    const Product product{operand(left, 0), operand(right, 1), wide_addend, wide_out};
+    Product product{operand(left, 0), operand(right, 1), wide_addend, wide_out};
     // With few rows, packing the weights would cost as much as the product itself. So compute the transposed
     // product, in which the weights are the left operand and need no packing.
     const bool transposes = product.left.lines <= few_rows && product.left.lines < product.right.lines &&
                             is_in_words(product.right);
-    multiply_in_parallel(transposes ? transposed(product) : product);
+    if (transposes) product = transposed(product);
+    product.may_use_dots = may_use_dots;
+    multiply_in_parallel(product);
   });
 }
 
@@ -267,6 +282,10 @@ void add_product(const Tensor& addend, const Tensor& left, const Tensor& right, 
 
 void matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write write) {
   add_product(write == Write::add ? out : Tensor(), left, right, out);
+}
+
+void expert_matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write write) {
+  add_product(write == Write::add ? out : Tensor(), left, right, out, /*may_use_dots=*/false);
 }
 
 void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& out) {

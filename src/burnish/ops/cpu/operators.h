@@ -19,6 +19,9 @@
 namespace burnish::ops::cpu {
 
 void matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write write);
+/// A row's sums are added in the same order however few rows there are. How many an expert gets also depends
+/// on finished sequences, which decode leftovers until the host next reads the tokens.
+void expert_matmul(const Tensor& left, const Tensor& right, const Tensor& out, Write write);
 void linear(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& out);
 void grouped_matmul(const Tensor& left, const Tensor& right, const ExpertGroups& groups, const Tensor& out,
                     Write write);
@@ -47,7 +50,8 @@ Tensor qk_norm_rope_and_store(const Tensor& qkv, AttentionShape heads, const QkN
 void qk_norm_rope_backward(const Tensor& qkv_gradient, const Tensor& unnormed, AttentionShape heads,
                            const QkNorm& norm, const Tensor& rotation, const QkNormGradients& gradients);
 
-AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window);
+AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window,
+                          const Tensor& past);
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const AttentionOutput& attended,
                           AttentionShape heads, const Layout& layout, int64_t window);
 AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const LayerCache& cache,

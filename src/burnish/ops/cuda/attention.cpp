@@ -12,8 +12,8 @@ namespace burnish::ops {
 struct LayoutIndex {
   cuda::SequenceBounds queries;
   cuda::SequenceBounds keys;
-  /// [all sequences' keys] int64: the token that each key is copied from. Undefined if no segment has a
-  /// prefix.
+  /// [all sequences' keys] int64: the token that each key is copied from, where the cached tokens follow the
+  /// batch's. Undefined if all segments start at position 0.
   Tensor key_tokens;
   Tensor copies;  ///< [tokens, 3] int32, as CollectQkvGradient takes it.
 };
@@ -34,9 +34,11 @@ SequenceBounds bounds_of(const std::vector<Segment>& segments, at::Device device
 
 std::vector<int64_t> list_key_tokens(const std::vector<Segment>& segments) {
   std::vector<int64_t> tokens;
+  int64_t next_cached = segments.back().start + segments.back().length;
   for (const Segment& segment : segments) {
     const auto start = std::ssize(tokens);
     tokens.resize(start + segment.position + segment.length);
+    std::generate_n(tokens.begin() + start, segment.cached(), [&] { return next_cached++; });
     for (const Segment* part = &segment;; part = &segments[part->prefix]) {
       const auto first = tokens.begin() + start + part->position;
       std::iota(first, first + part->length, part->start);
@@ -76,8 +78,9 @@ Tensor join_heads(const Tensor& heads, int64_t width) {
 }
 
 PackedAttention pack_sequences(const Tensor& qkv, AttentionShape heads, const LayoutIndex& index,
-                               int64_t window) {
+                               int64_t window, const Tensor& past = {}) {
   Tensor keys_and_values = qkv.narrow(1, heads.query_width(), 2 * heads.key_width());
+  if (past.defined()) keys_and_values = at::cat({keys_and_values, past});
   if (index.key_tokens.defined()) keys_and_values = keys_and_values.index_select(0, index.key_tokens);
   const std::vector<Tensor> halves = split_heads(keys_and_values, heads.head_dim).chunk(2, 1);
   return {.qkv = {split_heads(qkv.narrow(1, 0, heads.query_width()), heads.head_dim), halves[0], halves[1]},
@@ -108,7 +111,7 @@ Qkv backward_with_all_queries(PackedAttention packed, const AttentionOutput& att
 
 std::shared_ptr<const LayoutIndex> index_layout(const std::vector<Segment>& segments, at::Device device) {
   const bool has_prefix = std::any_of(segments.begin(), segments.end(),
-                                      [](const Segment& segment) { return segment.prefix >= 0; });
+                                      [](const Segment& segment) { return segment.position > 0; });
   return std::make_shared<const LayoutIndex>(LayoutIndex{
       .queries = bounds_of(segments, device, [](const Segment& segment) { return segment.length; }),
       .keys = bounds_of(segments, device,
@@ -117,12 +120,13 @@ std::shared_ptr<const LayoutIndex> index_layout(const std::vector<Segment>& segm
       .copies = to_tensor(list_copies(segments), device).view({-1, 3})});
 }
 
-AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window) {
+AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window,
+                          const Tensor& past) {
   if (qkv.size(0) == 0) {
     return {at::empty({0, heads.query_width()}, qkv.options()), empty_floats({0, heads.num_heads}, qkv)};
   }
   const AttentionOutput attended =
-      packed_attention_forward(pack_sequences(qkv, heads, *layout.index, window));
+      packed_attention_forward(pack_sequences(qkv, heads, *layout.index, window, past));
   return {join_heads(attended.output, heads.head_dim), attended.log_sum_exp};
 }
 

@@ -54,7 +54,8 @@ void qk_norm_rope_backward(const Tensor& qkv_gradient, const Tensor& unnormed, A
                            const QkNorm& norm, const Tensor& rotation, const QkNormGradients& gradients);
 
 std::shared_ptr<const LayoutIndex> index_layout(const std::vector<Segment>& segments, at::Device device);
-AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window);
+AttentionOutput attention(const Tensor& qkv, AttentionShape heads, const Layout& layout, int64_t window,
+                          const Tensor& past);
 Tensor attention_backward(const Tensor& output_gradient, const Tensor& qkv, const AttentionOutput& attended,
                           AttentionShape heads, const Layout& layout, int64_t window);
 AttentionOutput paged_attention(const Tensor& qkv, AttentionShape heads, const LayerCache& cache,

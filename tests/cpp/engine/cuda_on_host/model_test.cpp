@@ -1,6 +1,6 @@
 // A whole model through the CUDA back end, whose kernels run on the host.
 
-#include "engine/tiny.h"
+#include "engine/repeating_environment.h"
 
 namespace burnish {
 namespace {
@@ -36,6 +36,25 @@ INSTANTIATE_TEST_SUITE_P(Families, CudaModel, testing::Values("qwen3", "mistral"
 
 TEST_P(CudaModel, SamplesAndTrainsAsPlainInFloat32) {
   expect_plain_results(GetParam(), /*bf16=*/false, 1e-4);
+}
+
+TEST_P(CudaModel, ContinuesEpisodesFromTheCacheAsPlainPrefillsThemAgain) {
+  Model model = tiny_model(GetParam());
+  model.use_backend(ops::Backend::cuda);
+  MemoryLimits limits = large_limits;
+  limits.steps_per_sync = 4;
+  const auto run = [&](bool keeps_cache) {
+    return run_turns(model, limits, keeps_cache, nullptr, 0, /*length=*/10);
+  };
+  const TurnResults actual = run(true);
+  model.use_backend(ops::Backend::plain);
+  const TurnResults expected = run(false);
+  for (size_t index = 0; index < expected.episodes.size(); ++index) {
+    ASSERT_EQ(actual.episodes[index].tokens, expected.episodes[index].tokens);
+    EXPECT_LE(ops::relative_error(to_tensor(actual.episodes[index].log_probs),
+                                  to_tensor(expected.episodes[index].log_probs)),
+              1e-4);
+  }
 }
 
 TEST_P(CudaModel, SamplesAndTrainsAsPlainInBfloat16) {

@@ -168,4 +168,64 @@ inline void multiply(const PanelProduct& product) {
   product.is_bfloat16 ? multiply_panels<true>(product) : multiply_panels<false>(product);
 }
 
+/// With few columns, a tile above would leave many lanes empty. So the vectors run along the inner dimension
+/// instead, and each result is a dot product.
+inline constexpr int64_t dot_columns = 3 * lanes / 4;
+inline constexpr int64_t dot_tile_rows = 3;
+inline constexpr int64_t dot_tile_columns = lanes / 2;
+
+/// Such a product waits for memory. It is fastest if the left operand is prefetched in the order of its
+/// addresses, this many words past the next tile.
+inline constexpr int64_t dot_prefetch_words = 1024;
+
+template <bool is_bfloat16, int64_t columns = dot_tile_columns>
+[[gnu::noinline]] void dot_tile(const PanelProduct& product, int64_t first_row, int64_t first_column) {
+  if constexpr (columns > 1) {
+    if (product.columns - first_column <= columns / 2)
+      return dot_tile<is_bfloat16, columns / 2>(product, first_row, first_column);
+  }
+  constexpr int64_t rows = dot_tile_rows;
+  const Word* left[rows];
+  const Word* right[columns];
+  for (int64_t row = 0; row < rows; ++row) {
+    left[row] = product.left + smaller(first_row + row, product.rows - 1) * product.row_stride;
+  }
+  for (int64_t column = 0; column < columns; ++column) {
+    right[column] =
+        product.right + smaller(first_column + column, product.columns - 1) * product.right_panel_stride;
+  }
+  const Word* ahead = left[0] + rows * product.row_stride + dot_prefetch_words;
+  Floats sums[rows * columns] = {};
+  for (int64_t word = 0; word < product.words; word += lanes) {
+    Words values[rows];
+#pragma GCC unroll 3
+    for (int64_t row = 0; row < rows; ++row) {
+      __builtin_prefetch(ahead + word * rows + row * lanes, 0, 2);
+      values[row] = read<Words>(left[row] + word);
+    }
+#pragma GCC unroll 24
+    for (int64_t index = 0; index < rows * columns; ++index) {
+      const auto other = read<Words>(right[index / rows] + word);
+      sums[index] = multiply_add<is_bfloat16>(values[index % rows], other, sums[index]);
+    }
+  }
+#pragma GCC unroll 24
+  for (int64_t index = 0; index < rows * columns; ++index) {
+    const int64_t row = first_row + index % rows;
+    const int64_t column = first_column + index / rows;
+    if (row >= product.rows || column >= product.columns) continue;
+    const float sum = sum_of_lanes(sums[index]);
+    *element(product.out, row, column) =
+        product.addend.data ? sum + *element(product.addend, row, column) : sum;
+  }
+}
+
+inline void multiply_by_dots(const PanelProduct& product) {
+  for (int64_t row = 0; row < product.rows; row += dot_tile_rows) {
+    for (int64_t column = 0; column < product.columns; column += dot_tile_columns) {
+      product.is_bfloat16 ? dot_tile<true>(product, row, column) : dot_tile<false>(product, row, column);
+    }
+  }
+}
+
 }  // namespace burnish::ops::cpu::BURNISH_LEVEL

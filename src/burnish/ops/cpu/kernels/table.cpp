@@ -15,9 +15,11 @@ namespace level = BURNISH_LEVEL;
 
 constinit const Kernels BURNISH_TABLE{
     .panel_columns = level::panel_columns,
+    .dot_columns = level::dot_columns,
     .pack_left = level::pack<panel_rows>,
     .pack_right = level::pack<level::panel_columns>,
     .multiply = level::multiply,
+    .multiply_by_dots = level::multiply_by_dots,
     .dequantize = level::dequantize,
     .add_norm = level::add_norm,
     .add_norm_backward = level::add_norm_backward,

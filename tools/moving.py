@@ -19,10 +19,11 @@ from transformers.training_args import OptimizerNames
 import burnish
 from burnish import _engine
 from burnish.configs.declare import Use, declarations, other_names
+from burnish.trainers import custom_loss
 from burnish.trainers.compatibility import UNSUPPORTED_ARGUMENTS, CommonArguments
 
 PAGE = Path(__file__).parents[1] / "docs/moving.md"
-KINDS = ("SFT", "Reward", "DPO", "GRPO", "RLOO")
+KINDS = ("SFT", "Reward", "DPO", "KTO", "GRPO", "RLOO")
 CONFIGS = (*(f"{kind}Config" for kind in KINDS), "ModelConfig", "ScriptArguments", "DatasetMixtureConfig")
 HONOURED, NOTICED, REFUSED = FATES = ("Honoured", "Accepted with a notice", "Refused")
 CONDITIONAL = "Accepted on a condition"
@@ -49,6 +50,8 @@ def argument_fates(kind: str) -> dict[str, str]:
         *CommonArguments.__annotations__,
     ]
     fates = dict.fromkeys(taken, HONOURED) | dict.fromkeys(UNSUPPORTED_ARGUMENTS, REFUSED)
+    if kind.lower() not in custom_loss.KINDS:
+        fates["data_collator"] = REFUSED
     return {name: fates[name] for name in inspect.signature(getattr(trl, f"{kind}Trainer")).parameters}
 
 
@@ -71,6 +74,8 @@ def try_word(kind: str, option: str, word: str) -> tuple[str, str]:
     needed = {"cosine_with_min_lr": "min_lr", "cosine_warmup_with_min_lr": "min_lr"}
     needed |= {"warmup_stable_decay": "num_decay_steps"}
     more: dict[str, Any] = {"lr_scheduler_kwargs": {needed[word]: 0}} if word in needed else {}
+    more |= {"label_smoothing": 0.1} if word == "exo_pair" else {}
+    more |= {"loss_type": "apo_zero_unpaired"} if (kind, option) == ("KTO", "train_sampling_strategy") else {}
     try:
         config = getattr(burnish, f"{kind}Config")(**{option: word}, eval_strategy="steps", **more)
         rewards = {"reward_names": ["reward"]} if hasattr(config, "num_generations") else {}
@@ -89,12 +94,12 @@ def page() -> str:
 def _tables() -> Iterator[str]:
     fields = {config: field_fates(config) for config in CONFIGS}
     yield "### Fields\n"
-    rows = _factored(fields, CONFIGS[: len(KINDS)], "All five trainers' configs")
+    rows = _factored(fields, CONFIGS[: len(KINDS)], "All six trainers' configs")
     yield from _table(rows, (HONOURED, NOTICED, CONDITIONAL, REFUSED))
 
     arguments = {f"{kind}Trainer": argument_fates(kind) for kind in KINDS}
     yield "### Trainers' arguments\n"
-    yield from _table(_factored(arguments, arguments, "All five"), (HONOURED, REFUSED))
+    yield from _table(_factored(arguments, arguments, "All six"), (HONOURED, REFUSED))
 
     yield "### Values\n"
     yield from _table(_word_fates(), FATES)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from burnish.configs import ctr, offline, online, training
+from burnish.configs import ctr, distillation, offline, online, training
 from burnish.configs.declare import Declaration, Use, declarations
 
 ENGINE = Path(__file__).parents[1] / "src/burnish"
@@ -35,7 +35,10 @@ SCHEDULE = Struct("ScheduleOptions", training.TrainingConfig, "schedule")
 OPTIMIZER = Struct("OptimizerOptions", training.TrainingConfig, "optimizer")
 MEMORY = Struct("MemoryOptions", online.OnlineConfig, "memory")
 GENERATION = Struct(
-    "GenerationOptions", online.OnlineConfig, "generation", computed=("std::set<int32_t> stop_token_ids",)
+    "GenerationOptions",
+    online.OnlineConfig,
+    "generation",
+    computed=("std::set<int32_t> stop_token_ids", "int64_t max_model_len = 0"),
 )
 REFERENCE = Struct("ReferenceOptions", offline.ReferenceSync, "reference")
 TABLE = Struct(
@@ -62,10 +65,19 @@ TRAINERS = (
     Struct("SftOptions", offline.SFTConfig, base=TRAINING),
     Struct("RewardOptions", offline.RewardConfig, base=TRAINING),
     Struct("DpoOptions", offline.DPOConfig, base=TRAINING),
+    Struct("KtoOptions", offline.KTOConfig, base=TRAINING),
+    Struct("OrpoOptions", offline.ORPOConfig, base=TRAINING),
+    Struct("CpoOptions", offline.CPOConfig, base=TRAINING),
     Struct("GrpoOptions", online.GRPOConfig, base=GROUP),
     Struct("RlooOptions", online.RLOOConfig, base=GROUP),
     Struct("PpoOptions", online.PPOConfig, base=PROXIMAL),
     Struct("PrimeOptions", online.PRIMEConfig, base=PROXIMAL),
+    Struct(
+        "DistillationOptions",
+        distillation.DistillationConfig,
+        base=RL,
+        computed=("std::vector<std::string> teacher_names", "std::optional<double> loss_temperature"),
+    ),
 )
 CLICKS = Struct(
     "ClickOptions",

@@ -7,6 +7,10 @@ class BurnishError(ValueError):
     """A mistake in options, data or files. The message names it and says how to fix it."""
 
 
+class BurnishTypeError(BurnishError, TypeError):
+    """An argument is of the wrong type."""
+
+
 class Stopped(SystemExit, KeyboardInterrupt):
     """A signal stopped the run after it saved its last step. If uncaught, it exits with no traceback.
 

@@ -2,26 +2,36 @@
 
 import json
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tokenizers.decoders import DecodeStream
+from transformers import TrainerState
 
+from burnish import _engine
+from burnish.agents import Agent
+from burnish.agents.single_turn import SingleTurn
+from burnish.agents.tool_loop import ToolLoop
+from burnish.configs import GRPOConfig
 from burnish.configs.base import unknown_option
 from burnish.data.chat import ChatFormatter
 from burnish.data.images import ImageFormatter, ImageStore
+from burnish.data.prompts import PromptDataset
 from burnish.data.rows import RowError
 from burnish.data.tokens import encode
 from burnish.errors import BurnishError
 from burnish.models import EngineModel, LoadOptions, ModelSource, load_model
 from burnish.models.tokens import load_tokenizer, stop_token_ids
+from burnish.ranks.collectives import single_process
+from burnish.rewards import Scorer
 
 # A prompt is plain text or a list of chat messages.
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
 
 _SAMPLING = (
     *("max_completion_length", "num_generations", "temperature", "top_k", "top_p", "min_p"),
-    *("repetition_penalty", "stop_token_ids", "seed"),
+    *("repetition_penalty", "stop_token_ids", "stop_strings", "seed"),
 )
 
 
@@ -42,8 +52,123 @@ def complete(
     model: EngineModel, tokenizer: Any, prompts: EncodedPrompts, options: Mapping[str, Any]
 ) -> list[str]:
     """Returns the completions of each prompt in order, without their stop tokens."""
-    completions = model.engine.generate(prompts.tokens, json.dumps(options), images=prompts.images)
-    return [_decode(tokenizer, tokens, options["stop_token_ids"]) for tokens in completions]
+    episodes = _single_turns(model, tokenizer, prompts, options)
+    return [_decode(tokenizer, episode.completion, options["stop_token_ids"]) for episode in episodes]
+
+
+def _single_turns(
+    model: EngineModel, tokenizer: Any, prompts: EncodedPrompts, options: Mapping[str, Any]
+) -> "list[_engine.Episode]":
+    environment = SingleTurn(tokenizer, lambda: options.get("stop_strings"))
+    return model.engine.generate_episodes(
+        prompts.tokens, json.dumps(options), images=prompts.images, environment=environment
+    )
+
+
+class Sampler:
+    """Samples for a `rollout_func`.
+
+    `owner` is what that gets as its trainer: it has `args`, `state` and `tokenizer`.
+    """
+
+    def __init__(
+        self, owner: Any, model: Callable[[], EngineModel], options: Callable[[], Mapping[str, Any]]
+    ) -> None:
+        self._owner, self._model, self.options = owner, model, options
+        self._calls = 0
+
+    @property
+    def args(self) -> Any:
+        return self._owner.args
+
+    @property
+    def is_distributed(self) -> bool:
+        return self._model().engine.is_distributed
+
+    def bind(self, rollout_func: Callable[[list[Any], Any], Any]) -> Callable[[list[Any]], Any]:
+        def call(prompts: list[Any]) -> Any:
+            self._calls = 0
+            return rollout_func(prompts, self._owner)
+
+        return call
+
+    def generate_rollouts(self, prompts: Sequence[Any], **sampling: Any) -> dict[str, list[Any]]:
+        owner, model = self._owner, self._model()
+        if (
+            prompts
+            and not isinstance(prompts[0], str)
+            and all(isinstance(token, int) for token in prompts[0])
+        ):
+            encoded = EncodedPrompts(list(map(list, prompts)), [])
+        else:
+            encoded = encode_prompts(
+                owner.tokenizer, prompts, owner.args.chat_template_kwargs or {}, model.load_options.images
+            )
+        # Each call needs new random numbers, and a resumed run the same ones.
+        self._calls += 1
+        seed = zlib.crc32(
+            json.dumps([owner.args.seed, owner.state.global_step, self._calls, encoded.tokens]).encode()
+        )
+        options = model.sampling(
+            {**self.options(), "num_generations": 1, "seed": seed, **sampling_options(sampling)}
+        )
+        episodes = _single_turns(model, owner.tokenizer, encoded, options)
+        return {
+            "prompt_ids": [list(ids) for ids in encoded.tokens for _ in range(options["num_generations"])],
+            "completion_ids": [episode.completion for episode in episodes],
+            "logprobs": [episode.log_probs for episode in episodes],
+        }
+
+
+class Completion(NamedTuple):
+    ids: list[int]
+    sampled_tokens: int
+    stopped: bool
+
+
+class Rollouts:
+    """Runs episodes outside a trainer, as its rollouts would be run.
+
+    A `rollout_func` gets this as its trainer.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        model: EngineModel,
+        dataset: PromptDataset,
+        args: GRPOConfig,
+        scorer: Scorer | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        self.args, self.state = args, TrainerState()
+        self.tokenizer = self.processing_class = dataset.tokenizer
+        self._model, self._dataset, self._options = model, dataset, options
+        sampler = Sampler(self, lambda: model, lambda: options)
+        self.generate_rollouts = sampler.generate_rollouts
+        self.environment = agent.environment(dataset, scorer, single_process(), sampler)
+
+    @property
+    def model(self) -> Any:
+        return self._model.module
+
+    def run(
+        self, rows: list[int], seed: int, on_token: Callable[[int, int], None] | None = None
+    ) -> list[Completion]:
+        """`rows` are those of the dataset's latest fetch."""
+        repeated = [row for row in rows for _ in range(self._options["num_generations"])]
+        if given := self.environment.rollouts(repeated):
+            return [Completion(ids, sum(mask), stopped) for _, ids, mask, stopped in given]
+        prompts = [self._dataset.fetched(row) for row in rows]
+        episodes = self._model.engine.generate_episodes(
+            [prompt.ids for prompt in prompts],
+            json.dumps({**self._options, "seed": seed}),
+            on_token,
+            [prompt.images for prompt in prompts],
+            self.environment,
+            rows,
+        )
+        return [Completion(each.completion, sum(each.is_sampled), each.stopped) for each in episodes]
 
 
 def stream_reply(
@@ -56,17 +181,32 @@ def stream_reply(
     use_fused_kernels: bool = True,
     model_init_kwargs: Mapping[str, Any] | None = None,
     write: Callable[[str], object],
+    agent_options: Mapping[str, Any] | None = None,
     **sampling: Any,
 ) -> None:
     """Streams the reply of a model or adapter to `write`, never splitting a character.
 
-    `sampling` may have max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty and seed.
+    `sampling` may have max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop_strings and
+    seed. `agent_options` has `tools` and the other options of episodes, as in a trainer's config.
     """
     source = ModelSource.of(model, model_init_kwargs)
     tokenizer = load_tokenizer(source)
-    encoded, _ = encode_prompts(tokenizer, [_as_chat(tokenizer, prompt, system)], {})
+    chat = _as_chat(tokenizer, prompt, system)
+    encode_prompts(tokenizer, [chat], {})  # Its errors speak of a prompt, and the dataset's of a row.
     options = source.sampling(
         {"stop_token_ids": stop_token_ids(tokenizer, source), **sampling_options(sampling)}
+    )
+    options |= {"num_generations": 1}
+    length = options.get("max_completion_length", 1)
+    config = GRPOConfig(**agent_options or {}, max_completion_length=length, shuffle_dataset=False)
+    agent = Agent(config)
+    dataset = agent.prompts(
+        [{"prompt": chat}],
+        tokenizer,
+        config,
+        None,
+        options["stop_token_ids"],
+        context_length=source.context_length,
     )
     load_options = LoadOptions(
         use_cpu=use_cpu, bf16=bf16, use_fused_kernels=use_fused_kernels, trainable=False
@@ -80,7 +220,15 @@ def stream_reply(
         ):
             write(text)
 
-    live.engine.generate(encoded, json.dumps(options | {"num_generations": 1}), on_token)
+    rollouts = Rollouts(agent, live, dataset, config, None, options)
+    if isinstance(rollouts.environment, ToolLoop):
+        rollouts.environment.on_results = lambda results: write(
+            "".join(f"\n[{each['name']}] {each['content']}" for each in results) + "\n"
+        )
+    dataset.fetch([0])
+    [completion] = rollouts.run([0], options.get("seed", config.seed), on_token)
+    if agent.rollout_func:
+        write(_decode(tokenizer, completion.ids, options["stop_token_ids"]))
 
 
 def _as_chat(tokenizer: Any, prompt: str, system: str | None) -> Prompt:

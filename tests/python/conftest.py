@@ -15,6 +15,15 @@ import torch
 from tests import cuda_runtime
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_and_no_timed_output(tmp_path_factory):
+    """Tests leave the user's cache alone, and what they print does not depend on the machine's speed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("BURNISH_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr("burnish.logs.progress.QUIET_SECONDS", 3600.0)
+        yield
+
+
 @pytest.fixture(params=list(tiny.FAMILIES))
 def family(request):
     """Runs a test once for each model family."""

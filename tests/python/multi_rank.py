@@ -25,6 +25,7 @@ SHAPE = {"num_hidden_layers": LAYERS, "intermediate_size": 41, "vocab_size": tin
 OPTIONS = {
     "GRPO": {"num_iterations": 2, "beta": 0.1, "max_steps": 4, "num_generations": 3},
     "RLOO": {"num_generations": 3},
+    "Distillation": {"num_generations": 3},
     "PPO": {"num_ppo_epochs": 2, "max_steps": 2, "learning_rate": 3e-3, "num_generations": 1},
     "PRIME": {"oversample_factor": 1, "prm_learning_rate": 1e-2, "num_generations": 3},
 }
@@ -37,7 +38,7 @@ def text(row, most=14):
 def rows(kind):
     if kind == "SFT":
         return [{"text": text(row)} for row in range(ROWS)]
-    if kind in ("DPO", "Reward"):
+    if kind in ("DPO", "Reward", "KTO", "ORPO", "CPO"):
         pairs = [(text(row, 6), text(row + 3, 7), text(row + 8, 4)) for row in range(ROWS)]
         return [{"prompt": one, "chosen": f" {two}", "rejected": f" {three}!"} for one, two, three in pairs]
     return [{"prompt": text(row, 6)} for row in range(ROWS)]
@@ -82,7 +83,8 @@ def trainer(case, folder, layout, **arguments):
     given = {"train_dataset": rows(case.kind) * case.accumulation, **dict(case.others)}
     if runs.rows(case.kind) is runs.PROMPTS:
         options |= {"log_completions": True, "num_completions_to_print": 0}
-        given["reward_funcs"] = [traces.varied, *filter(None, [given.pop("reward_model", None)])]
+        if case.kind != "Distillation":
+            given["reward_funcs"] = [traces.varied, *filter(None, [given.pop("reward_model", None)])]
     if case.lora:
         given["peft_config"] = peft.LoraConfig(
             r=3, lora_dropout=0.1, target_modules="all-linear", use_dora=case.lora == "dora"

@@ -1,5 +1,6 @@
 """Runs TRL's trainer on the CPU and Burnish's from the same start, and asserts that their results agree."""
 
+import importlib
 import re
 from unittest import mock
 
@@ -13,7 +14,7 @@ import traces
 import trl
 
 # TRL reports these, and Burnish does not.
-UNREPORTED = {"logits/chosen", "logits/rejected", "eval_num_tokens", "policy_loss", "entropy_coef"}
+UNREPORTED = {"logits/chosen", "logits/rejected", "eval_num_tokens"}
 # Over accumulated batches, TRL averages each batch's metric, and Burnish computes it over all of them.
 POOLED = {"entropy", "mean_token_accuracy", "min_reward", "max_reward", "kl", "cispo_clip_ratio"} | {
     f"clip_ratio/{name}" for name in ("low_mean", "low_min", "high_mean", "high_max", "region_mean")
@@ -37,12 +38,18 @@ def compare(
     found = traces.ours(kind, folder=folder / "ours", options=options | (ours or {}), **given())
     settings = traces.settings(kind, options) | {"use_cpu": True}
     # TRL loads its reference by the model's path, and this model has none.
-    loader = f"trl.trainer.{kind.lower()}_trainer.create_model_from_path"
-    with mock.patch(loader, return_value=traces.policy(family)):
+    modules = (each.__module__ for each in of_trl(kind, "Trainer").__mro__)
+    loader = f"{next(name for name in modules if name.startswith('trl.'))}.create_model_from_path"
+    with mock.patch(loader, return_value=traces.policy(family), create=True):
         expected = theirs(kind, found, folder / "theirs", settings, **given())
     pooled = POOLED if options.get("gradient_accumulation_steps", 1) > 1 else ()
     traces.assert_same(found, expected, {*unlike, *UNREPORTED, *pooled})
     return found
+
+
+def of_trl(kind, what):
+    module = importlib.import_module(f"trl.experimental.{kind.lower()}") if kind in ("ORPO", "CPO") else trl
+    return getattr(module, kind + what)
 
 
 def _model_arguments(kind, family, adapter, prepare):
@@ -72,8 +79,8 @@ def theirs(kind, found, folder, options, rewards=(traces.varied,), **arguments):
         arguments[name] = datasets.Dataset.from_list(arguments[name])
     if found.rollouts:
         arguments["reward_funcs"] = [trace.recording(rewards[0]), *rewards[1:]]
-    args = getattr(trl, f"{kind}Config")(str(folder), gradient_checkpointing=False, **options)
-    trainer = getattr(trl, f"{kind}Trainer")(args=args, processing_class=tiny.tokenizer(), **arguments)
+    args = of_trl(kind, "Config")(str(folder), gradient_checkpointing=False, **options)
+    trainer = of_trl(kind, "Trainer")(args=args, processing_class=tiny.tokenizer(), **arguments)
 
     weights = {
         re.sub(r"^base_model\.model\.|\.default|\.modules_to_save", "", name): value

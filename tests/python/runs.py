@@ -8,11 +8,11 @@ from pathlib import Path
 import devices
 import tiny
 import torch
-from transformers import TrainerCallback
+from transformers import AutoConfig, TrainerCallback
 
 import burnish
 
-KINDS = ["SFT", "Reward", "DPO", "GRPO", "RLOO", "PPO", "PRIME"]
+KINDS = ["SFT", "Reward", "DPO", "GRPO", "RLOO", "PPO", "PRIME", "KTO", "ORPO", "CPO", "Distillation"]
 TEXTS = [{"text": sentence} for sentence in tiny.SENTENCES]
 PAIRS = [{"prompt": sentence, "chosen": " Yes.", "rejected": " No, never."} for sentence in tiny.SENTENCES]
 PROMPTS = [{"prompt": sentence} for sentence in tiny.SENTENCES]
@@ -25,7 +25,12 @@ def even(completion_ids, **_):
 
 
 def rows(kind):
-    return {"SFT": TEXTS, "Reward": PAIRS, "DPO": PAIRS}.get(kind, PROMPTS)
+    return TEXTS if kind == "SFT" else PAIRS if kind in ("Reward", "DPO", "KTO", "ORPO", "CPO") else PROMPTS
+
+
+def teacher(student):
+    config = student.config if isinstance(student, torch.nn.Module) else AutoConfig.from_pretrained(student)
+    return tiny.model("qwen3", 1, vocab_size=config.vocab_size)
 
 
 def trainer(kind, model, folder, options=None, **arguments):
@@ -35,7 +40,9 @@ def trainer(kind, model, folder, options=None, **arguments):
     defaults |= {"use_cpu": devices.use_cpu()}
     if rows(kind) is PROMPTS:
         defaults |= {"num_generations": 4, "max_completion_length": 6}
-        arguments = {"reward_funcs": even} | arguments
+        arguments = (
+            {"teacher_model": teacher(model)} if kind == "Distillation" else {"reward_funcs": even}
+        ) | arguments
     args = getattr(burnish, f"{kind}Config")(output_dir=str(folder), **defaults | (options or {}))
     return getattr(burnish, f"{kind}Trainer")(model, args=args, **{"train_dataset": rows(kind)} | arguments)
 

@@ -25,7 +25,8 @@ def toy_jobs(workload, scratch):
 @pytest.mark.parametrize(
     ("workload", "tokens", "generated"),
     [
-        ("grpo", [8 * (16 + 6)] * 4, [8 * 6] * 4),
+        ("grpo", [8 * (16 + 6)] * 5, [8 * 6] * 5),
+        ("distillation", [2 * (16 + 6)] * 2, [None] * 2),
         ("sft", [20 + 32 + 27 + 16] * 3, [None] * 3),
         ("grpo-lora", [8 * (16 + 6)] * 2, [8 * 6] * 2),
         ("sft-lora", [20 + 32 + 27 + 16] * 3, [None] * 3),
@@ -46,6 +47,12 @@ def test_both_sides_of_the_natural_workload_stop_early(tmp_path):
         measured = processes.call(job.runner, job)
         assert 8 < measured.generated_tokens < 8 * 24 * 3 / 4
         assert measured.tokens == 8 * 16 + measured.generated_tokens
+
+
+def test_each_side_of_the_agent_workload_has_the_stated_turns(tmp_path):
+    measured = [processes.call(job.runner, job) for job in toy_jobs("agent", tmp_path)]
+    assert [side.note for side in measured] == [f"{10 * 3 + 6 * 24} tokens in the completions"] * 3
+    assert len({side.tokens for side in measured}) == 1
 
 
 def test_generation_reaches_full_length(tmp_path):

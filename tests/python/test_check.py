@@ -87,12 +87,14 @@ def test_the_command_checks_a_cpu_and_skips_what_needs_cuda(tmp_path, capsys):
     ("flags", "message"),
     [
         (["--stages", "kernel"], "no stage 'kernel'. Choose from: kernels,"),
+        (["--output_file", "OTHER"], "it exists, and is not a check's report"),
         (["--timeout", "0"], "timeout must be positive"),
         (["--output_file", "absent/report.json"], "absent/report.json cannot be written"),
     ],
 )
-def test_a_bad_option_is_named(flags, message, capsys):
-    assert main(["check", *flags]) == 2
+def test_a_bad_option_is_named(flags, message, tmp_path, capsys):
+    (other := tmp_path / "rows.json").write_text("[]")
+    assert main(["check", *(flag.replace("OTHER", str(other)) for flag in flags)]) == 2
     assert message in capsys.readouterr().err
 
 

@@ -174,7 +174,7 @@ def test_prompts_are_cut_from_a_text_column(tmp_path, streaming):
         ("sft", ["--dataset_name", "absent\x1b[2J.jsonl"], r"absent\x1b[2J.jsonl"),
         ("sft", ["--model_name_or_path", "None"], "--model_name_or_path"),
         ("sft", ["--eval_strategy", "epoch"], "no split 'test'"),
-        ("sft", ["--optim", "adafactor"], "optim"),
+        ("sft", ["--optim", "lomo"], "optim"),
         ("grpo", ["--num_generations", "3"], "num_generations"),
         ("grpo", ["--reward_funcs", "None"], "--reward_funcs"),
         ("grpo", ["--reward_funcs", "gsm8k_rewards"], "gsm8k_reward?"),

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 from tools import option_structs
 
-from burnish import BurnishError, DPOConfig, GRPOConfig, ModelConfig, PPOConfig, SFTConfig, get_peft_config
+from burnish import BurnishError, DPOConfig, GRPOConfig, ModelConfig, PPOConfig, SFTConfig
 from burnish.configs import TRAINER_CONFIGS, reference
+from burnish.configs.scripts import lora_settings
 from burnish.configs.values import parse_bytes
 
 
@@ -53,22 +54,21 @@ def test_the_engine_has_a_member_for_every_option_and_accepts_the_defaults(cls):
 
     ours = cls().engine_options()
     members = "".join(map(option_structs.header, option_structs.HEADERS))
-    assert [name for name in ours if not re.search(f" {name}(;| = )", members)] == []
+    # The engine asks its environment about stop strings.
+    assert [name for name in ours if not re.search(f" {name}(;| = )", members)] in ([], ["stop_strings"])
     _engine.check_options(cls.kind, json.dumps(ours))
 
 
 def test_one_error_lists_every_mistake():
     with pytest.raises(BurnishError) as raised:
-        SFTConfig(
-            lerning_rate=1e-4, pakcing=True, optim_args="a=1", label_smoothing_factor=0.1, max_steps="ten"
-        )
+        SFTConfig(lerning_rate=1e-4, pakcing=True, optim_args="a=1", ignore_data_skip=True, max_steps="ten")
     lines = str(raised.value).splitlines()
     assert len(lines) == 6
     for part in (
         "nearest is learning_rate",
         "nearest is packing",
         "optim_args",
-        "label_smoothing_factor",
+        "ignore_data_skip",
         "max_steps must be",
     ):
         assert sum(part in line for line in lines) == 1
@@ -89,8 +89,6 @@ def test_one_error_lists_every_mistake():
         ("memory_budget", "plenty"),
         ("warmup_ratio", 1.5),
         ("generation_kwargs", {"num_beams": 4}),
-        ("off_policy_mask_threshold", 0.0),
-        ("top_entropy_quantile", 0),
     ],
 )
 def test_a_bad_value_is_named(name, value):
@@ -122,8 +120,8 @@ def test_changes_after_construction_count_and_are_checked():
     assert (
         config.engine_options().items() >= {"learning_rate": 0.5, "activation_checkpointing": False}.items()
     )
-    config.label_smoothing_factor = 0.1
-    with pytest.raises(BurnishError, match="label_smoothing_factor"):
+    config.ignore_data_skip = True
+    with pytest.raises(BurnishError, match="ignore_data_skip"):
         config.validate()
 
 
@@ -215,7 +213,7 @@ def test_logs_never_hold_the_hub_token():
     ("given", "meant"), [("q_proj", ["q_proj"]), (["all-linear"], "all-linear"), (["a", "b"], ["a", "b"])]
 )
 def test_a_lone_lora_target_is_a_name_unless_it_is_a_pattern(given, meant):
-    assert get_peft_config(ModelConfig(use_peft=True, lora_target_modules=given))["target_modules"] == meant
+    assert lora_settings(ModelConfig(use_peft=True, lora_target_modules=given))["target_modules"] == meant
 
 
 def test_the_reference_page_is_current():

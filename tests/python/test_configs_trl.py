@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import peft
 import pytest
 import transformers
 import trl
@@ -63,8 +62,8 @@ def test_a_subclass_of_trls_keeps_its_fields_and_its_choices():
 
 
 def test_trls_object_is_refused_for_what_we_lack():
-    with pytest.raises(burnish.BurnishError, match="use_weighting"):
-        burnish.DPOConfig.adopt(trl.DPOConfig(use_cpu=True, use_weighting=True))
+    with pytest.raises(burnish.BurnishError, match="label_smoothing_factor"):
+        burnish.DPOConfig.adopt(trl.DPOConfig(use_cpu=True, label_smoothing_factor=0.1))
 
 
 def test_training_arguments_keep_their_own_defaults():
@@ -98,7 +97,7 @@ def test_flags_are_read_as_trl_reads_them():
     theirs = trl.TrlParser((trl.DPOConfig, trl.ModelConfig)).parse_args_and_config(flags)
     assert ours[0].engine_options() == burnish.DPOConfig.adopt(theirs[0]).engine_options()
     assert (ours[0].disable_dropout, ours[0].model_init_kwargs) == (False, theirs[0].model_init_kwargs)
-    assert peft.LoraConfig(**burnish.get_peft_config(ours[1])) == trl.get_peft_config(theirs[1])
+    assert burnish.get_peft_config(ours[1]) == trl.get_peft_config(theirs[1])
 
 
 @pytest.mark.parametrize("name", [*TRAINERS, "PPOConfig", "PRIMEConfig", "ModelConfig", "ScriptArguments"])

@@ -393,7 +393,7 @@ def test_days_end_in_a_shrink_and_a_base_from_which_deltas_serve(tmp_path):
         (folder / "part-0.csv").write_text(as_csv(clicks.rows(100, seed)))
         if seed < 3:
             (folder / "done").write_text("ok")
-    exports = {"export_steps": 3, "base_threshold": 0, "delta_threshold": 0, "save_cache_model": True}
+    exports = {"export_steps": 3, "save_cache_model": True}
     options = {
         "done_file": "done",
         "show_click_decay": 0.5,

@@ -7,6 +7,7 @@ import multi_rank
 import pytest
 import runs
 import tiny
+import tool_use
 import torch
 import traces
 from tests.cuda_runtime import Gpu, take_counts
@@ -178,3 +179,23 @@ def test_bfloat16_with_flash_attention_follows_the_cpu(cuda, model_folder, tmp_p
     arguments, options = ("DPO", model_folder("qwen2"), tmp_path), {"bf16": True, "learning_rate": 1e-5}
     found = cuda.run(losses, *arguments, options | {"use_cpu": False})
     assert found == pytest.approx(losses(*arguments, options), rel=2**-5)
+
+
+def episodes_on_gpu(folder):
+    options = {
+        "use_cpu": False,
+        "max_steps": 2,
+        "max_completion_length": 40,
+        "per_device_train_batch_size": 4,
+    }
+    trace = tool_use.train("GRPO", folder, options)
+    return traces.Trace(trace.gradients, logs=trace.logs, changes=trace.changes), take_counts()
+
+
+def test_episodes_with_tools_equal_their_cpu_run(cuda, tmp_path):
+    found, counts = cuda.run(episodes_on_gpu, tmp_path / "gpu")
+    expected = tool_use.train(
+        "GRPO", tmp_path / "cpu", {"max_completion_length": 40, "per_device_train_batch_size": 4}
+    )
+    traces.assert_same(found, expected)
+    assert counts.graph_launches > 0 and max(expected.logged("tools/turns")) > 1

@@ -49,7 +49,8 @@ def test_no_trainer_makes_float64(kind, fused, model_folder, tmp_path):
     options = {"use_fused_kernels": fused}
     if runs.rows(kind) is runs.PROMPTS:
         options |= {"top_k": 50, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1}
-        options |= {"overlong_buffer_len": 2, "num_iterations": 2, "max_completion_length": 3}
+        options |= {"max_completion_length": 3}
+        options |= {} if kind == "Distillation" else {"overlong_buffer_len": 2, "num_iterations": 2}
     options |= {"beta": 0.1, "entropy_coef": 0.01} if kind == "GRPO" else {}
     with Watcher() as building:
         run = runs.trainer(kind, model_folder(), tmp_path, options, eval_dataset=runs.rows(kind)[:2])

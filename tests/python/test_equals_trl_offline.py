@@ -1,4 +1,4 @@
-"""SFT, reward models and DPO give TRL's gradients, weights and logs."""
+"""SFT, reward models and the preference trainers give TRL's gradients, weights and logs."""
 
 import peer
 import pytest
@@ -131,3 +131,112 @@ def test_dpo_against_a_given_reference(options, tmp_path):
 def test_dpo_with_a_reference_that_follows(tmp_path):
     options = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.7}
     peer.compare("DPO", tmp_path, options, train_dataset=PAIRS)
+
+
+# This leaves one row in each micro-batch, so that a batch spans several.
+SPLIT = {"micro_batch_tokens": 16}
+UNEVEN = TWO_EPOCHS | {"num_train_epochs": 1}
+LABELLED = [row | {"label": index % 3 != 0} for index, row in enumerate(ANSWERS)]
+# Over accumulated batches, TRL averages each batch's means of these, and Burnish weights every row alike.
+OF_ROWS = {f"{name}/{side}" for name in ("rewards", "logps") for side in ("chosen", "rejected")}
+OF_ROWS |= {"rewards/margins", "rewards/accuracies", "log_odds_ratio", "log_odds_chosen"}
+
+
+def near_reference():
+    """A reference whose log-ratios are about 1, where no divergence or loss is saturated."""
+    module, other = tiny.model(), tiny.model(seed=1)
+    for weight, target in zip(module.parameters(), other.parameters(), strict=True):
+        weight.data.lerp_(target.data, 0.02)
+    return module
+
+
+def compare_dpo(folder, options, **arguments):
+    options = {"max_steps": 2, "beta": 0.5, "learning_rate": 1e-3} | options
+    arguments = {"train_dataset": PAIRS, "ref_model": near_reference(), "ours": SPLIT} | arguments
+    return peer.compare("DPO", folder, options, **arguments)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        *("sigmoid_norm", "exo_pair", "discopop", "udpo", "nca_pair", "bco_pair", "sppo_hard"),
+        *("aot", "aot_unpaired", "apo_zero", "apo_down"),
+    ],
+)
+def test_dpo_loss_types(loss, tmp_path):
+    compare_dpo(tmp_path, {"loss_type": [loss], "label_smoothing": 0.1, "discopop_tau": 0.3})
+
+
+@traces.cases(
+    "options",
+    forward_kl={"f_divergence_type": "forward_kl", "loss_type": ["sigmoid", "udpo"], "beta": 0.1},
+    js={"f_divergence_type": "js_divergence", "loss_type": ["ipo", "hinge"]},
+    alpha={"f_divergence_type": "alpha_divergence", "f_alpha_divergence_coef": 0.7},
+    wpo=UNEVEN | {"use_weighting": True, "loss_type": ["sigmoid", "sft"], "loss_weights": [1e4, 2e3]},
+    ld={"ld_alpha": 0.3, "loss_type": ["sigmoid", "sft"]},
+    ld_precomputed={"ld_alpha": 0.0, "precompute_ref_log_probs": True},
+    aot_by_batch=UNEVEN | {"loss_type": ["aot", "aot_unpaired"], "ld_alpha": 0.5},
+)
+def test_dpo_divergences_and_weightings(options, tmp_path):
+    evaluated = EVALUATED | {"eval_steps": 1}
+    unlike = OF_ROWS if "gradient_accumulation_steps" in options else ()
+    compare_dpo(tmp_path, evaluated | options, eval_dataset=PAIRS, unlike=unlike)
+
+
+@traces.cases(
+    "options",
+    weighted={"desirable_weight": 0.5, "undesirable_weight": 1.5},
+    precomputed={"precompute_ref_log_probs": True, "seed": 3},
+    cut={"max_length": 28},
+    accumulated=TWO_EPOCHS | {"beta": 0.3},
+    apo={"loss_type": "apo_zero_unpaired", "train_sampling_strategy": "random"},
+)
+def test_kto(options, tmp_path):
+    unlike = OF_ROWS if "gradient_accumulation_steps" in options else ()
+    reference = near_reference()
+    reference.lm_head.weight.data *= 1.05  # It is then surer of wrong tokens, so the KL estimate is above 0.
+    given = {"train_dataset": LABELLED[:7], "eval_dataset": LABELLED, "ref_model": reference}
+    # TRL computes 1 - sigmoid, which loses its digits once a higher rate has saturated the loss.
+    options = EVALUATED | {"learning_rate": 2e-3} | options
+    trace = peer.compare("KTO", tmp_path, options, ours=SPLIT, unlike=unlike, **given)
+    assert any(trace.logged("kl")) == ("loss_type" not in options)
+
+
+@pytest.mark.parametrize("adapter, chats", [(None, True), ("new", False), ("trained", False)])
+def test_kto_of_pairs(adapter, chats, tmp_path):
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    rows = [{name: [{"role": roles[name], "content": row[name]}] for name in row} for row in PAIRS]
+    rows = rows if chats else PAIRS
+    peer.compare("KTO", tmp_path, {}, adapter=adapter, train_dataset=rows)
+
+
+@traces.cases(
+    "kind, options",
+    orpo=("ORPO", {"beta": 0.7}),
+    orpo_accumulated_and_cut=("ORPO", UNEVEN | {"max_length": 28}),
+    cpo=("CPO", UNEVEN | {"label_smoothing": 0.1, "cpo_alpha": 0.5}),
+    hinge=("CPO", {"loss_type": "hinge"}),
+    ipo=("CPO", {"loss_type": "ipo", "beta": 0.5}),
+    simpo=("CPO", {"loss_type": "simpo", "beta": 2.0, "simpo_gamma": 0.8, "cpo_alpha": 0.0}),
+    alphapo=("CPO", {"loss_type": "alphapo", "alpha": 0.1, "label_smoothing": 0.1, "beta": 1.0}),
+)
+def test_orpo_and_cpo(kind, options, tmp_path):
+    unlike = OF_ROWS if "gradient_accumulation_steps" in options else ()
+    given = {"train_dataset": PAIRS, "eval_dataset": PAIRS, "ours": SPLIT, "unlike": unlike}
+    peer.compare(kind, tmp_path, EVALUATED | options, **given)
+
+
+@pytest.mark.parametrize("kind, adapter", [("ORPO", "new"), ("CPO", "trained")])
+def test_orpo_and_cpo_of_an_adapter(kind, adapter, tmp_path):
+    peer.compare(kind, tmp_path, {"max_steps": 2}, adapter=adapter, train_dataset=PAIRS)
+
+
+@pytest.mark.parametrize("kind, is_on", [("KTO", False), ("ORPO", False), ("ORPO", True)])
+def test_the_balance_loss_counts_where_it_does_in_trl(kind, is_on, tmp_path):
+    def prepare(module):
+        module.config.output_router_logits = is_on
+
+    trace = peer.compare(
+        kind, tmp_path, {"max_steps": 2}, family="qwen3_moe", prepare=prepare, train_dataset=PAIRS
+    )
+    assert bool(trace.logged("aux_loss")) == (is_on or kind == "KTO")

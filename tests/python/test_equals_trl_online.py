@@ -33,7 +33,7 @@ def assert_clipping_acted(trace):
     assert max(trace.logged("clip_ratio/high_mean")) > 0
 
 
-@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo", "bnpo"])
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo", "bnpo", "luspo"])
 def test_grpo_losses(loss_type, tmp_path):
     options = TWICE | ACCUMULATED | {"loss_type": loss_type, "beta": 0.1, "temperature": 0.8}
     assert_clipping_acted(peer.compare("GRPO", tmp_path, options))
@@ -42,6 +42,34 @@ def test_grpo_losses(loss_type, tmp_path):
 def test_cispo(tmp_path):
     trace = peer.compare("GRPO", tmp_path, TWICE | {"loss_type": "cispo", "epsilon_high": 1.2})
     assert max(trace.logged("cispo_clip_ratio")) > 0
+
+
+@traces.cases(
+    "options",
+    cispo_with_its_own_cap={"loss_type": "cispo"},
+    sapo={"loss_type": "sapo", "sapo_temperature_neg": 2.0},
+    sapo_by_sequence={"loss_type": "sapo", "importance_sampling_level": "sequence"},
+    luspo_by_sequence={"loss_type": "luspo", "importance_sampling_level": "sequence", "learning_rate": 5e-4},
+    vespo={"loss_type": "vespo", "beta": 0.1, "learning_rate": 5e-4},
+    off_policy_mask={"off_policy_mask_threshold": 0.05},
+    entropy_mask={"top_entropy_quantile": 0.4, "beta": 0.1, "entropy_coef": 0.1, "loss_type": "grpo"},
+    entropy_mask_by_sequence={"top_entropy_quantile": 0.4, "importance_sampling_level": "sequence"},
+    adaptive_entropy={
+        "use_adaptive_entropy": True,
+        "entropy_target": 9.0,
+        "entropy_coef_delta": 0.1,
+        "loss_type": "bnpo",
+    },
+    entropy_above_target={
+        "use_adaptive_entropy": True,
+        "entropy_coef": 0.3,
+        "entropy_coef_delta": 0.2,
+        "loss_type": "bnpo",
+    },
+)
+@traces.cases("split", whole={}, in_pieces={"micro_batch_tokens": 12})
+def test_grpo_variants(options, split, tmp_path):
+    peer.compare("GRPO", tmp_path, TWICE | ACCUMULATED | options, ours=split)
 
 
 @peer.adapters
@@ -85,7 +113,8 @@ def test_grpo(options, tmp_path):
 @traces.cases("batches", whole={}, accumulated=ACCUMULATED)
 def test_grpo_entropy_bonus(batches, tmp_path):
     options = batches | {"entropy_coef": 0.2, "temperature": 1.3}
-    peer.compare("GRPO", tmp_path, options)
+    # With this loss_type, TRL divides the policy_loss that it logs by the number of batches twice.
+    peer.compare("GRPO", tmp_path, options, unlike={"policy_loss"} if batches else ())
 
 
 @traces.cases(

@@ -12,12 +12,15 @@ import peft
 import pytest
 import runs
 import tiny
+import torch
 import yaml
+from torch.nn.functional import cross_entropy
+from transformers import AutoModelForCausalLM
 
 from burnish import BurnishError
 from burnish.cli import main
 from burnish.evaluation import EvalConfig, Evaluation, evaluate, gsm8k
-from burnish.evaluation.estimates import compare, estimate, pass_at
+from burnish.evaluation.estimates import compare, compare_losses, estimate, pass_at, weighted_estimate
 from burnish.evaluation.results import PromptResult
 
 RECIPE = Path(__file__).parents[2] / "recipes/gsm8k_grpo.yaml"
@@ -236,6 +239,8 @@ def test_the_command_compares_two_models(solver, model_folder, capsys):
         (["--model", "None"], "--model_name_or_path"),
         (["--dataset_name", "None"], "--dataset_name"),
         (["--reward_funcs", "None"], "Give a reward"),
+        (["--reward_funcs", "None"], "These rows have the columns prompt"),
+        (["--output_file", "rows.jsonl"], "it exists, and is not the output of"),
         (["--baseline", "./absent"], "'./absent' is neither a folder"),
         (["--pass_at", "1", "8"], "pass_at has 8"),
         (["--num_generations", "0"], "num_generations must be at least 1"),
@@ -268,3 +273,89 @@ def test_a_mistake_is_found_before_anything_is_scored(
 def test_no_rows(model_folder):
     with pytest.raises(BurnishError, match="no rows"):
         evaluate(model_folder(), [], runs.even)
+
+
+def said(text, role="user"):
+    return [{"role": role, "content": text}]
+
+
+def test_the_loss_is_transformers_before_and_after(model_folder, tokenizer, tmp_path, capsys):
+    rows = [{"prompt": said("Well?"), "completion": said(text, "assistant")} for text in tiny.SENTENCES]
+    folders = {"model": model_folder("qwen3_moe"), "baseline": model_folder("gemma2")}
+    words = ["eval", "--model", folders["model"], "--baseline", folders["baseline"], "--use_cpu", "--no_bf16"]
+    words += [
+        "--dataset_name",
+        write_rows(tmp_path / "rows.jsonl", rows),
+        "--per_device_eval_batch_size",
+        "3",
+    ]
+    assert main([*words, "--output_file", str(tmp_path / "scores.json")]) == 0
+    result = Evaluation.read(tmp_path / "scores.json")
+    assert str(result) in capsys.readouterr().out
+    start = len(tokenizer.apply_chat_template(said("Well?"), add_generation_prompt=True)["input_ids"])
+    chats = [tokenizer.apply_chat_template(row["prompt"] + row["completion"])["input_ids"] for row in rows]
+    for role, folder in folders.items():
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        losses = [
+            cross_entropy(
+                tiny.logits(model, ids)[start - 1 : -1], torch.tensor(ids[start:]), reduction="none"
+            )
+            for ids in chats
+        ]
+        found = result.losses if role == "model" else result.baseline_losses
+        assert [(row.loss, row.tokens) for row in found] == [
+            (pytest.approx(each.mean().item(), rel=1e-5), len(each)) for each in losses
+        ]
+        assert getattr(result.scores["perplexity"], role).mean == pytest.approx(
+            torch.cat(losses).mean().exp().item(), rel=1e-4
+        )
+    loss = result.scores["loss"]
+    assert loss.difference.mean == pytest.approx(loss.model.mean - loss.baseline.mean)
+
+
+@pytest.mark.parametrize(
+    "options", [{"assistant_only_loss": True}, {"max_length": 12, "truncation_mode": "keep_end"}]
+)
+def test_the_loss_is_that_of_a_trainers_evaluation(options, model_folder, tmp_path):
+    rows = [{"messages": said(text) + said(text[4:], "assistant")} for text in tiny.SENTENCES]
+    run = runs.trained("SFT", model_folder(), tmp_path, options, train_dataset=rows, peft_config=runs.LORA)
+    run.save_model()
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    result = evaluate(tmp_path, stream, args=config(**options), baseline=model_folder())
+    assert result.scores["loss"].model.mean == pytest.approx(run.evaluate(rows)["eval_loss"], rel=1e-5)
+    assert result.scores["loss"].difference.high < 0 and "reward" not in result.scores
+
+
+def test_losses_over_different_tokens_are_not_compared(model_folder, tokenizer, tmp_path, caplog):
+    tiny.model(vocab_size=321).save_pretrained(tmp_path)
+    tokenizer.add_tokens(["sky is"])
+    tokenizer.save_pretrained(tmp_path)
+    loss = evaluate(tmp_path, runs.TEXTS, args=config(), baseline=model_folder()).scores["loss"]
+    assert loss.model and loss.baseline and loss.difference is None
+    assert "cannot be compared" in caplog.text
+
+
+def test_the_interval_of_a_loss_covers_the_truth_as_often_as_it_says():
+    """Long rows have lower losses, so the mean over tokens is not the mean over rows."""
+    rng, covered = random.Random(0), 0
+    for _ in range(500):
+        tokens = [rng.choice([10, 90]) for _ in range(60)]
+        found = weighted_estimate([rng.gauss(3 if count == 10 else 2, 0.5) for count in tokens], tokens, 0.9)
+        covered += found.low <= 2.1 <= found.high
+    assert covered / 500 == pytest.approx(0.9, abs=0.04)
+    found = compare_losses(FIRST_DRUG, SECOND_DRUG, [7] * 10, 0.95)
+    assert (found.low, found.better, found.p_value) == pytest.approx((-2.4598857633, 9, 0.0028328902))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_output_file_of_each_version_opens_whole(version, tmp_path):
+    file = Path(__file__).parent / f"fixtures/evaluation-{version}.json"
+    stored, again = json.loads(file.read_text()), json.loads(Evaluation.read(file).to_json_string())
+    assert again["version"] == 2 and again.pop("options").items() >= stored.pop("options").items()
+    # The scores are computed again from the answers and the losses.
+    for name, score in stored.pop("scores").items():
+        assert again["scores"][name] == {role: each and pytest.approx(each) for role, each in score.items()}
+    assert {name: again[name] for name in stored} == stored
+    (tmp_path / "later.json").write_text('{"version": 3}')
+    with pytest.raises(BurnishError, match="has version 3"):
+        Evaluation.read(tmp_path / "later.json")

@@ -232,3 +232,12 @@ def test_an_adapter_that_saves_a_whole_mixer_or_feed_forward_loads_again(
 def test_a_mistake_in_an_adapter_for_experts_is_explained(lora, message, model_folder, tmp_path):
     with pytest.raises(BurnishError, match=message):
         runs.trainer("SFT", model_folder("qwen3_moe"), tmp_path, peft_config=lora)
+
+
+def test_an_adapter_on_experts_is_refused_with_a_peft_that_has_another_layout(
+    model_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(peft, "__version__", "0.18.0")
+    lora = {"r": 2, "target_parameters": ["mlp.experts.down_proj"]}
+    with pytest.raises(BurnishError, match=r"needs PEFT 0\.20 or later"):
+        runs.trainer("SFT", model_folder("qwen3_moe"), tmp_path, peft_config=lora)

@@ -48,6 +48,51 @@ def test_losses_equal_trls(kind, name, tmp_path):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=0)
 
 
+def two_rounds(**first_answer):
+    """Both questions have images, and the answers are alike, so only its position tells them apart."""
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "It is red."}]}
+    answer = {"role": "assistant", "content": [{"type": "text", "text": "It is red."}]}
+    return {
+        "images": [vision.image("red"), vision.image("blue", (16, 32))],
+        "messages": [question, answer | first_answer, question, answer],
+    }
+
+
+@every_family
+@pytest.mark.parametrize("has_blocks", [False, True])
+@pytest.mark.parametrize("weight", [0, 1])
+def test_assistant_only_loss_trains_on_the_answers_between_images(name, has_blocks, weight, tmp_path):
+    model, processor = vision.build(name)
+    if has_blocks:
+        block = "{% if message.role == 'assistant' %}{% generation %}{{ message.content[0].text }}<|end|>"
+        processor.chat_template = processor.chat_template.replace(
+            "{% if message.content is string %}{{ message.content }}{% else %}",
+            block + "{% endgeneration %}{% else %}",
+        ).replace("{% endif %}<|end|>", "<|end|>{% endif %}")
+    row = two_rounds()
+    text = processor.apply_chat_template(row["messages"], tokenize=False)
+    inputs = processor(text=[text], images=[row["images"]], add_special_tokens=False, return_tensors="pt")
+    ids, answer = inputs.input_ids[0].tolist(), processor.tokenizer.encode("It is red.<|end|>")
+    header = processor.tokenizer.encode("<|start|>assistant\n")
+    starts = [at for at in range(len(ids)) if ids[:at][-len(header) :] == header]
+    assert len(starts) == 2
+    labels = torch.full_like(inputs.input_ids, -100)
+    for start in starts[1 - weight :]:
+        labels[0, start : start + len(answer)] = torch.tensor(answer)
+    expected = model(**inputs, labels=labels).loss.item()
+
+    options = {"assistant_only_loss": True, "max_length": None}
+    found, _ = first_loss(model, tmp_path, [two_rounds(weight=weight)], options, processing_class=processor)
+    assert found == pytest.approx(expected, rel=1e-4)
+
+
+@every_family
+def test_assistant_only_loss_changes_nothing_for_a_completion(name, tmp_path):
+    folder, rows = vision.save(name, tmp_path / "model"), vision.rows("SFT")
+    found = first_loss(folder, tmp_path, rows, {"assistant_only_loss": True})
+    assert found == first_loss(folder, tmp_path, rows)
+
+
 @every_family
 def test_generation_equals_transformers_and_a_group_encodes_its_images_once(name, tmp_path, caplog):
     (model, processor), encoded = vision.build(name), []
@@ -243,7 +288,6 @@ PLACE = [{"role": "user", "content": [{"type": "image"}, {"type": "image"}]}]
         ({"prompt": "What?", "completion": " Red."}, {}, "the processor refuses|no place for them"),
         ({"input_ids": [5, 6]}, {}, "beside its token ids"),
         ({}, {"packing": True}, "cannot be packed"),
-        ({}, {"assistant_only_loss": True}, "assistant_only_loss"),
     ],
 )
 def test_a_bad_row_is_named(change, options, message, llava, tmp_path):

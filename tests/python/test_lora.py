@@ -192,8 +192,6 @@ def test_an_adapter_for_another_base(base, model_folder, tmp_path):
 
 def test_peft_models_that_cannot_train_as_they_are(model_folder, tmp_path):
     model = peft_model(model_folder())
-    with pytest.raises(BurnishError, match="already has an adapter"):
-        runs.trainer("SFT", model, tmp_path, peft_config=LORA)
     with pytest.raises(BurnishError, match="is_trainable=True"):
         runs.trained("SFT", model.requires_grad_(False), tmp_path)
     model.merge_adapter()

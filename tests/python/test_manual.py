@@ -4,6 +4,7 @@ Commands and programs run in a folder where the models and datasets that they na
 their promised files and output are checked. Commands that build or install are checked without running them.
 """
 
+import ast
 import contextlib
 import csv
 import io
@@ -22,9 +23,11 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import clicks
+import pyarrow.parquet
 import pytest
 import runs
 import tiny
+import tool_use
 import torch
 import transformers
 from packaging.requirements import Requirement
@@ -34,11 +37,12 @@ import burnish
 import burnish.evaluation
 import burnish.quickstart
 from burnish import GRPOConfig, GRPOTrainer, cli
+from burnish.export.llama_cpp import CONDA_PACKAGE
 
 ROOT = Path(__file__).parents[2]
 SCRIPTS = Path(sysconfig.get_path("scripts"))
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "lvwerra/gpt2-imdb")
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "lvwerra/gpt2-imdb", "HuggingFaceTB/SmolLM2-360M-Instruct")
 QWEN = "Qwen/Qwen2.5-0.5B-Instruct"
 PAIRS = "instruction-data-with-preference.json"
 
@@ -47,7 +51,7 @@ SMALL = "--max_steps 1 --overwrite_output_dir --bf16 false"
 SHORT = f"{SMALL} --max_completion_length 3 --per_device_train_batch_size 40"
 FLAGS = {
     **dict.fromkeys(("sft", "dpo", "reward"), SMALL),
-    **dict.fromkeys(("grpo", "ppo"), SHORT),
+    **dict.fromkeys(("grpo", "ppo", "distillation"), SHORT),
     "ctr": "--max_steps 20 --overwrite_output_dir",
     "eval": "--max_completion_length 3",
     "generate": "--max_new_tokens 8 --bf16 false",
@@ -72,6 +76,7 @@ BLOCKS = [
         marks=[clicks.needs_disk] if re.search("host_memory|disk_path", block) else [],
     )
     for page in PAGES
+    if page.stem != "tutorial"  # test_tutorial.py runs its blocks, which depend on each other.
     for number, (language, block) in enumerate(blocks(page), 1)
 ]
 
@@ -111,6 +116,7 @@ def stand_ins(tmp_path_factory, model_folder, deep_folder):
         for name in MODELS:
             shutil.copytree(model_folder(), name)
         shutil.copytree(deep_folder("qwen2"), QWEN)
+        tool_use.save("ibm-granite/granite-4.0-350m")
         tiny.save(
             tiny.classifier(num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}), "lvwerra/distilbert-imdb"
         )
@@ -255,6 +261,8 @@ def check_ctr(words, run=run):
         assert [int(number) for number, _ in rows] == list(range(1, len(Path(name).read_text().splitlines())))
         expected = burnish.CTRTrainer(value_of("--model_name_or_path", words)).predict(name)
         assert [float(probability) for _, probability in rows] == pytest.approx(expected.tolist(), abs=1e-5)
+    elif "--save_embeddings" in words:
+        assert "item 7" in pyarrow.parquet.read_table(folder / "embeddings.parquet")["value"].to_pylist()
     else:
         (auc,) = logged(folder, "eval_auc")
         assert 0.5 < auc == pytest.approx(float(re.search(r"auc\W+(0\.\d+)", output)[1]), abs=1e-3)
@@ -284,12 +292,26 @@ def check_eval(words):
         shutil.copytree("runs/math", model)
     output = run(shortened(words))
     headings, *rows = table_shape(output.partition("\n\n")[2])
+    if value_of("--dataset_name", words) == "chats.jsonl":
+        assert [row[0] for row in rows] == ["loss", "perplexity"] and "difference" in headings
+        return
     samples = int(value_of("--num_generations", words))
     assert f"{len(tiny.SENTENCES) * 8} prompts, {samples} completion" in output
     assert ("baseline" in headings) == ("--baseline" in words)
     titles = [row[0] for row in rows]
     assert value_of("--reward_funcs", words, "strict").rpartition(".")[2] in " ".join(titles).lower()
     assert (f"pass@{samples}" in titles) == (samples > 1)
+
+
+def check_export(words):
+    assert "KL divergence" in run(words)
+    torch.testing.assert_close(
+        load(value_of("--output_dir", words)).state_dict(), load(words[1]).state_dict()
+    )
+
+
+def check_micromamba(words):
+    assert words[0] == "create" and words[-1] == CONDA_PACKAGE
 
 
 def check_report(words):
@@ -336,10 +358,11 @@ def check_flags_only(words):
 
 
 SUBCOMMANDS = {
-    **dict.fromkeys(("sft", "dpo", "reward", "grpo", "ppo"), check_training),
+    **dict.fromkeys(("sft", "dpo", "reward", "grpo", "ppo", "distillation"), check_training),
     "ctr": check_ctr,
     "generate": check_generate,
     "eval": check_eval,
+    "export": check_export,
     "report": check_report,
     "schedule": check_schedule,
     "quickstart": check_quickstart,
@@ -446,6 +469,7 @@ def check_shell(block, request):
         "python": lambda words: check_module(words, request),
         "make": check_make,
         "pip": check_pip,
+        "micromamba": check_micromamba,
         "cmake": check_cmake,
     }
     for line in block.replace("\\\n", "").splitlines():
@@ -468,7 +492,8 @@ def check_reward_function(names):
 def check_verl_function(names):
     args = GRPOConfig(output_dir="runs/verl", max_steps=1, max_completion_length=3)
     GRPOTrainer(MODELS[0], names["compute_score"], args, [{"prompt": "Two", "answer": ""}]).train()
-    assert logged("runs/verl", "rewards/compute_score/mean") == [1]  # Every completion contains "".
+    # Every completion contains "". The run's summary repeats the last step's metrics.
+    assert logged("runs/verl", "rewards/compute_score/mean") == [1, 1]
     assert logged("runs/verl", "rewards/compute_score/length")[0] > 0
 
 
@@ -476,6 +501,19 @@ def check_evaluation_script(names):
     # The two models are copies, so no prompt can differ.
     assert names["result"].scores["pass@4"].difference.p_value == 1
     assert "pass@8" in names["output"] and "baseline" in names["output"]
+
+
+def check_export_script(names):
+    assert names["result"].dtype == "bfloat16" and "Saved to math-model" in names["output"]
+
+
+def check_generating_script(names):
+    trainer = names["trainer"]
+    expected = tiny.greedy(trainer.model, trainer.tokenizer.encode("The sky is"), 1)
+    assert trainer.generate(["The sky is"], max_new_tokens=1, temperature=0, stop_token_ids=[]) == [
+        trainer.tokenizer.decode(expected, skip_special_tokens=True)
+    ]
+    assert len(ast.literal_eval(names["output"].splitlines()[-1])) == 2
 
 
 def check_ctr_script(names):
@@ -490,12 +528,38 @@ def check_table_script(names):
     assert loaded.statistics()["table_rows"] == 100 * 256 * 3
 
 
+def check_tools_script(_):
+    assert min(logged("runs/tools", "tools/call_frequency")) > 0
+
+
+def check_policy_loss(names):
+    def gradient_norms(**given):
+        run = runs.trained("GRPO", MODELS[0], "runs/loss", {"num_iterations": 2}, **given)
+        return [entry["grad_norm"] for entry in run.state.log_history[:2]]
+
+    assert gradient_norms(policy_loss=names["clipped"]) == pytest.approx(gradient_norms(), rel=1e-4)
+
+
+def check_optimizer_script(names):
+    assert any("momentum_buffer" in state for state in names["trainer"].optimizer.state.values())
+
+
+def check_loss_script(names):
+    assert logged("runs/z", "z_loss")[0] > 0
+
+
 # A Python block has the check of the first phrase that it contains.
 SCRIPT_CHECKS = {
+    "tools=[multiply]": check_tools_script,
+    "def clipped(": check_policy_loss,
+    "optimizer_cls_and_kwargs=": check_optimizer_script,
+    "def compute_loss(": check_loss_script,
     "GRPOTrainer(": check_grpo_script,
     "def correct(": check_reward_function,
     "def compute_score(": check_verl_function,
     "= evaluate(": check_evaluation_script,
+    "= export(": check_export_script,
+    "trainer.generate(": check_generating_script,
     "CTRTrainer(": check_ctr_script,
     "SparseTable(": check_table_script,
 }
@@ -600,6 +664,17 @@ def test_the_json_example_runs(trainer, workspace, monkeypatch, capsys):
     runpy.run_path(ROOT / "examples/json_answers.py", run_name="__main__")
     assert re.search(r"Accuracy on 96 unseen prompts: \d+% before, \d+% after", capsys.readouterr().out)
     assert len(logged(f"runs/json_{trainer}", "rewards/json_reward/mean")) == 1
+
+
+def test_the_two_tools_example_runs(workspace, monkeypatch, capsys):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[0])
+    tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "extra_special_tokens": ["<|im_start|>"]})
+    tiny.model(vocab_size=len(tokenizer)).save_pretrained(MODELS[0])
+    tokenizer.save_pretrained(MODELS[0])
+    monkeypatch.setattr(sys, "argv", ["two_tools.py", "--max_steps", "1"])
+    runpy.run_path(ROOT / "examples/two_tools.py", run_name="__main__")
+    assert re.search(r"unseen items: \d+% before, \d+% after", capsys.readouterr().out)
+    assert logged("runs/two_tools/grpo", "tools/turns")
 
 
 def test_the_sentiment_example_runs(workspace, monkeypatch, capsys):

@@ -208,7 +208,7 @@ def test_the_hubs_refusals_are_explained(error, message, monkeypatch):
 
 
 def test_the_revision_reaches_every_download(model_folder, monkeypatch):
-    def download(repository, filename, revision):
+    def download(repository, filename, revision, **_):
         assert (repository, revision) == ("some/model", "v2")
         if not (path := Path(model_folder(), filename)).exists():
             raise hub.RemoteEntryNotFoundError("", response=mock.MagicMock())

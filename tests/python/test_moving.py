@@ -19,14 +19,10 @@ from burnish.trainers.compatibility import UNSUPPORTED_ARGUMENTS
 # A refusal needs a capability that Burnish lacks as a whole. No other name may be refused.
 MAY_BE_REFUSED = {
     "quantisation": "load_in_8bit",
-    "a loss": "label_smoothing_factor f_divergence_type ld_alpha use_weighting top_entropy_quantile "
-    "use_adaptive_entropy off_policy_mask_threshold loss_type",
+    "a loss": "label_smoothing_factor loss_type",
     "another optimizer or schedule": "optim optim_args optim_target_modules lr_scheduler_type",
     "another library's parallelism": "fsdp deepspeed parallelism_config",
-    "constrained or multi-turn generation": "vllm_structured_outputs_regex tools rollout_func "
-    "environment_factory",
-    "Python inside the step": "data_collator compute_loss_func optimizers optimizer_cls_and_kwargs",
-    "all the logits": "compute_metrics preprocess_logits_for_metrics",
+    "constrained generation": "vllm_structured_outputs_regex",
     "uploading completions": "log_completions_hub_repo",
     "resuming at another place in the data": "ignore_data_skip",
 }
@@ -90,10 +86,9 @@ def test_each_argument_of_a_trainer_is_accepted_or_refused_by_name(kind, model_f
     assert runs.trainer(kind, model_folder(), tmp_path, **defaults).args.kind == kind.lower()
     for name, fate in moving.argument_fates(kind).items():
         if fate == moving.REFUSED:
-            assert name in LACKED
-            with pytest.raises(
-                burnish.BurnishError, match=f"^{name} is not supported: {UNSUPPORTED_ARGUMENTS[name]}"
-            ):
+            assert name in LACKED or (kind, name) == ("KTO", "data_collator")
+            why = f"is not supported: {UNSUPPORTED_ARGUMENTS[name]}" if name in LACKED else "works only in"
+            with pytest.raises(burnish.BurnishError, match=f"^{name} {why}"):
                 runs.trainer(kind, model_folder(), tmp_path, **{name: print})
 
 

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import runs
@@ -83,6 +84,11 @@ def charts(page, section):
     return page.locator(f"{section} .plot").evaluate_all("plots => plots.map(plot => plot.data)")
 
 
+def unfold(page, title):
+    page.get_by_text(title).click()
+    page.locator("details", has_text=title).locator(".main-svg").first.wait_for()
+
+
 def rows_of(page, table):
     return page.locator(f"{table} tr").evaluate_all(
         "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
@@ -102,31 +108,88 @@ def steps_of(folder):
 
 def test_runs_are_overlaid_with_the_options_that_differ(show, trained):
     page = show(*trained)
-    for metric, traces in zip(HEADLINES, charts(page, "#headlines"), strict=True):
+    for metric, traces in zip(HEADLINES, charts(page, "#leading") + charts(page, "#headlines"), strict=True):
         lines = {trace["name"]: trace for trace in traces}
         for folder in trained:
             assert lines[folder.name]["x"] == [1, 2, 3]
             assert lines[folder.name]["y"] == pytest.approx([each[metric] for each in steps_of(folder)], 1e-5)
-    assert {trace["name"]: trace["x"] for trace in charts(page, "#headlines")[0]}["slow, evaluation"] == [
+    assert {trace["name"]: trace["x"] for trace in charts(page, "#leading")[0]}["slow, evaluation"] == [
         2,
         3,
     ]
-    assert page.locator("#headlines path.js-line").count() == 12
+    assert page.locator("#leading path.js-line").count() == 4
     assert rows_of(page, "#options > .table") == [
         ["Option", "fast", "slow"],
         ["learning_rate", "0.01", "0.0001"],
     ]
-    assert all(row[4].startswith("finished") for row in rows_of(page, "#runs")[1:])
+    assert [" 3 steps · finished in" in facts for facts in texts(page, ".run .note")] == [True, True]
 
     page.get_by_text("Every other metric").click()
     page.locator("#others figcaption", has_text="rewards/length/mean").wait_for()
     page.locator("#smoothing").fill("0.5")
     first, second, _ = (each["reward"] for each in steps_of(trained[0]))
-    assert charts(page, "#headlines")[0][1]["y"][1] == pytest.approx((first / 2 + second) / 1.5, 1e-5)
+    assert charts(page, "#leading")[0][1]["y"][1] == pytest.approx((first / 2 + second) / 1.5, 1e-5)
+
+
+@pytest.mark.parametrize("width", [360, 1400])
+def test_results_come_first_and_nothing_is_wider_than_the_screen(width, show, trained):
+    page = show(*trained)
+    page.set_viewport_size({"width": width, "height": 800})
+    page.reload()
+    order = ("runs", "training", "evaluation", "completions", "curves", "options", "internals")
+    tops = [page.locator(f"#{name}").bounding_box()["y"] for name in order]
+    assert tops == sorted(tops) and page.locator("#leading").bounding_box()["y"] < 400
+    assert page.locator("details[open]").count() == 0
+    for title in ("Every other metric", "Time and memory"):
+        unfold(page, title)
+    page.get_by_text("Every option").click()
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_evaluations_give_their_first_best_and_last_for_any_trainer(show, tmp_path):
+    metrics = [{"step": 1, "loss": 4, "rewards/chosen": 1}]
+    for step, loss in enumerate([3, None, 1, 2]):
+        metrics += [{"step": step, "eval_a_b_loss": loss, "eval_a_b_accuracy": loss, "eval_a_b_runtime": 1}]
+    page = show(write_run(tmp_path / "run", metrics))
+    assert rows_of(page, "#evaluation")[1:] == [
+        ["Loss on a_b", "3 step\xa00", "1 step\xa02", "2 step\xa03"],
+        ["Accuracy on a_b", "3 step\xa00", "3 step\xa00", "2 step\xa03"],
+    ]
+    assert [trace["name"] for trace in charts(page, "#leading")[0]] == ["run", "run, evaluation on a_b"]
+
+
+def test_a_click_model_leads_with_its_loss_and_auc(show, tmp_path):
+    metrics = [{"step": 1, "loss": 0.7, "table_rows": 9}, {"step": 1, "eval_auc": 0.75, "eval_logloss": 0.5}]
+    folder = write_run(tmp_path / "run", metrics)
+    shutil.copytree(Path(__file__).parent / "fixtures/ctr-2/checkpoint-2", folder / "checkpoint-2")
+    page = show(folder)
+    assert texts(page, "#leading figcaption") == ["Loss", "AUC"]
+    assert [row[0] for row in rows_of(page, "#evaluation")[1:]] == ["AUC", "Log loss"]
+    assert texts(page, ".run .note")[0].startswith("ctr · ") and not page.locator("#completions").is_visible()
+
+
+def test_an_episode_is_whole_and_its_inserted_text_is_marked(show, tmp_path, trained):
+    parts = [("add(1, 2)", True), (HOSTILE[1], False), ("It is 3.", True), ("", False)]
+    segments = [{"text": text, "sampled": sampled} for text, sampled in parts]
+    logged = [
+        {"step": 1, "prompt": "1 + 2", "completion": "Plain.", "segments": each}
+        for each in (segments, None, [7])
+    ]
+    page = show(write_run(tmp_path / "run", [{"step": 1, "reward": 1, "tools/turns": 2}], logged))
+    early = page.locator(".pane").first
+    assert texts(early, ".words") == ["".join(text for text, _ in parts), "Plain.", "Plain."]
+    assert texts(early, ".inserted") == [HOSTILE[1]] and "segments" not in early.inner_text()
+    assert page.locator("#legend").is_visible() and "Turns per episode" in page.inner_text("#headlines")
+    page.locator("#search").fill("onerror")
+    assert len(texts(early, ".words")) == 1
+    assert not show(trained[0]).locator("#legend").is_visible()
 
 
 def test_a_steps_phases_add_up_to_its_time(show, trained):
-    time, memory, plan = charts(show(trained[0]), "#costs")
+    page = show(trained[0])
+    assert not charts(page, "#costs")
+    unfold(page, "Time and memory")
+    time, memory, plan = charts(page, "#costs")
     steps = steps_of(trained[0])
     assert [sum(each) for each in zip(*(trace["y"] for trace in time), strict=True)] == pytest.approx(
         [each["step_time"] for each in steps], 1e-4
@@ -183,6 +246,7 @@ def test_whatever_a_run_holds_is_shown_as_text(show, tmp_path):
     assert texts(page, ".words") == written * 2
     assert texts(page, ".prompt") == [HOSTILE[0]] * 2
     assert rows_of(page, "#options > .table")[1] == [tag, f"{tag}0", f"{tag}1"]
+    unfold(page, "Time and memory")
     assert f"{tag} 50%" in texts(page, ".legendtext")
     assert page.evaluate("[window.broken, document.images.length]") == [None, 0]
 
@@ -194,23 +258,23 @@ def test_a_run_is_reported_while_it_trains(show, model_folder, tmp_path):
         with (copy / "metrics.jsonl").open("a") as file:
             file.write('{"step": 3, "loss": 0.')
         page = show(copy)
-        seen.extend([rows_of(page, "#runs")[1][1:5], charts(page, "#headlines")[0][0]["x"]])
+        seen.extend([*texts(page, ".run .note"), charts(page, "#leading")[0][0]["x"]])
         seen.append(page.locator("#completions").is_visible())
 
     seen = []
     runs.trained(
         "SFT", model_folder(), tmp_path / "run", {"max_steps": 4}, callbacks=[runs.at("step_begin", 2, look)]
     )
-    assert seen == [["sft", model_folder(), "2", "not finished"], [1, 2], False]
+    assert seen == [f"sft · {model_folder()} · 2 steps · not finished", [1, 2], False]
 
 
 def test_runs_with_little_to_show_say_so(show, tmp_path):
     page = show(write_run(tmp_path / "begun", []))
-    assert all(words in page.inner_text("body") for words in ("No step has been logged", "has no run.json"))
+    assert all(words in page.inner_text("body") for words in ("No step has been logged", "has no record"))
     metrics = [{"step": step, "reward": None if step == 2 else 1, "step_time": 1} for step in range(1, 400)]
     page = show(write_run(tmp_path / "a/run", metrics), write_run(tmp_path / "b/run", []))
-    assert [row[0] for row in rows_of(page, "#runs")] == ["Run", "a/run", "b/run"]
-    assert charts(page, "#headlines")[0][0]["y"][:3] == [1, None, 1]
+    assert texts(page, ".run h3") == ["a/run", "b/run"]
+    assert charts(page, "#leading")[0][0]["y"][:3] == [1, None, 1]
     assert "Set log_completions" in page.inner_text("#completions")
 
 
@@ -269,6 +333,7 @@ def test_even_sampling_keeps_both_ends_and_even_steps_within_its_limit():
         (["."], "such as damaged"),
         (["good", "table"], "table/metrics.jsonl has no line that is a JSON object"),
         (["damaged"], "damaged/run.json is not a run's record"),
+        (["good", "--output_file", "good/metrics.jsonl"], "it exists, and is not a report"),
         (["good", "--output_file", "table"], "table cannot be written (it is a folder)"),
         (["good", "--output_file", "good/metrics.jsonl/page.html"], "page.html cannot be written"),
     ],

@@ -10,7 +10,9 @@ import datasets
 import pytest
 import runs
 import tiny
+import tool_use
 import torch
+import traces
 import transformers
 from transformers import EarlyStoppingCallback, TrainerCallback
 
@@ -29,6 +31,7 @@ SHAPES = {
         "prm_learning_rate": 1e-3,
         "disable_dropout": False,
     },
+    "Distillation": {"num_generations": 1},
 }
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 1}
 SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2}
@@ -315,6 +318,24 @@ def test_a_checkpoint_of_each_version_resumes(version, tmp_path):
     runs.trainer("SFT", checkpoint, tmp_path, SAVING).train(checkpoint)
     losses = [entry["loss"] for entry in runs.results(tmp_path)[:-1]]
     assert losses == pytest.approx(json.loads((fixture / "losses.json").read_text()), rel=1e-5)
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_saved_rollout_of_each_version_is_trained_on(version, tmp_path):
+    """Release 0.1.0 wrote version 1. Version 2 has episodes with tool results. Neither is written again."""
+    fixture = Path(__file__).parent / "fixtures" / f"rollout-{version}"
+    checkpoint, options, given = (
+        fixture / "checkpoint-1",
+        {"num_iterations": 2},
+        {"reward_funcs": traces.varied},
+    )
+    if version == 2:
+        options["max_completion_length"] = 100
+        given |= {"tools": [tool_use.add], "train_dataset": tool_use.PROMPTS}
+    runs.trainer("GRPO", checkpoint, tmp_path, options, **given).train(checkpoint)
+    expected = json.loads((fixture / "second_step.json").read_text())
+    assert json.loads((checkpoint / "checkpoint.json").read_text())["version"] == version
+    assert {name: runs.results(tmp_path)[1][name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
 class ScaleFrozenWeights(transformers.TrainerCallback):

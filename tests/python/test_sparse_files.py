@@ -79,7 +79,7 @@ def test_a_base_and_its_deltas_replay_to_the_table_deletions_and_all(make, tmp_p
 
 
 def test_a_delta_has_only_the_rows_that_gained_enough(make, tmp_path):
-    table = make([2])
+    table = make([2], base_threshold=1.5, delta_threshold=0.25)
     step(table, torch.tensor([1] * 16 + [2] * 16 + [3] * 14))
     assert table.export(tmp_path / "base") == 2
     step(table, torch.tensor([1] * 3 + [2] * 2))

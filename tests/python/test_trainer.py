@@ -231,9 +231,10 @@ def test_profile_writes_a_trace(model_folder, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "options", "arguments", "message"),
     [
-        ("SFT", {}, {"data_collator": print}, "data_collator is not supported"),
-        ("SFT", {}, {"compute_metrics": print, "optimizers": (1, None)}, "(?s)compute_metrics.*optimizers"),
-        ("GRPO", {}, {"tools": [print]}, "tools is not supported"),
+        ("GRPO", {}, {"compute_metrics": print}, "compute_metrics needs the logits"),
+        ("SFT", {}, {"optimizers": (1, None)}, "must be a PyTorch optimizer"),
+        ("SFT", {}, {"model_init": print, "trial": 1}, "(?s)model_init.*trial"),
+        ("GRPO", {}, {"tools": [print]}, "The tool print needs type hints"),
         ("DPO", {}, {"calbacks": []}, "nearest is callbacks"),
         ("SFT", {}, {"processing_class": "gpt2"}, "must be a tokenizer"),
         ("SFT", {}, {"train_dataset": None}, "train_dataset"),

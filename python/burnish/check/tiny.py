@@ -19,7 +19,7 @@ from burnish.check.worker import Job
 
 FAMILIES = ("llama", "qwen2", "qwen3", "mistral", "gpt2")
 RL_TRAINERS = ("GRPO", "RLOO", "PPO", "PRIME")
-TRAINERS = ("SFT", "Reward", "DPO", *RL_TRAINERS)
+TRAINERS = ("SFT", "Reward", "DPO", *RL_TRAINERS, "KTO", "ORPO", "CPO", "Distillation")
 WORDS = ["</s>", *(f"w{index}" for index in range(1, 64))]
 BATCH = 8
 
@@ -40,6 +40,7 @@ _OPTIONS = {
 _RL_OPTIONS = {"num_generations": 4, "max_completion_length": 5}
 _TRAINER_OPTIONS: dict[str, dict[str, Any]] = {
     "GRPO": {"beta": 0.1},
+    "Distillation": _RL_OPTIONS | {"beta": 0.5},
     "PPO": {"num_ppo_epochs": 1},
     "PRIME": {"oversample_factor": 1, "prm_learning_rate": 1e-2},
 }
@@ -82,6 +83,8 @@ class Run:
             options["prm_use_fused_kernels"] = options["use_fused_kernels"]
         options.setdefault("output_dir", str(Path(job.folder, _name("run", self, options))))
         arguments: dict[str, Any] = {"reward_funcs": low_token_share} if is_rl else {}
+        if self.kind == "Distillation":
+            arguments["teacher_model"] = str(Run("SFT", "qwen3", shape={"hidden_size": 96}).model_folder(job))
         if self.lora:
             arguments["peft_config"] = {"r": 4, "lora_dropout": 0.1, "target_modules": "all-linear"}
         config = getattr(burnish, f"{self.kind}Config")(**options)
@@ -118,7 +121,8 @@ class Run:
         def text() -> str:
             return " " + " ".join(draws.choices(WORDS[1:], k=draws.randint(2, self.most_words)))
 
-        columns = {"SFT": ["text"], "Reward": ["chosen", "rejected"], "DPO": ["prompt", "chosen", "rejected"]}
+        columns = {"SFT": ["text"], "Reward": ["chosen", "rejected"]}
+        columns |= {kind: ["prompt", "chosen", "rejected"] for kind in ("DPO", "KTO", "ORPO", "CPO")}
         return [{name: text() for name in columns.get(self.kind, ["prompt"])} for _ in range(2 * BATCH)]
 
     def _model(self) -> Any:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from burnish import __version__
 from burnish.cli.command import Command
-from burnish.cli.launch import exec_torchrun, parse_with_launch
+from burnish.cli.launch import announce, exec_torchrun, parse_with_launch
 from burnish.cli.tools import TOOL_COMMANDS
 from burnish.cli.train import TRAINING_COMMANDS
 from burnish.configs import TrlParser
@@ -76,5 +76,6 @@ def _run(command: Command, words: list[str]) -> int:
         command.options, prog=name, usage=f"{name} [--OPTION X ...]", description=command.summary
     )
     options = parse_with_launch(parser, words)
+    announce(command.name, options)
     exec_torchrun([command.name, *words], options)
     return command.run(*options) or 0

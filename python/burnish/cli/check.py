@@ -7,6 +7,7 @@ from burnish.check.runner import STAGES, run_check
 from burnish.cli.command import Command
 from burnish.configs.base import Options
 from burnish.configs.declare import option
+from burnish.logs.files import protect_other_file
 
 _NAMES = [stage.name for stage in STAGES]
 
@@ -34,6 +35,7 @@ class CheckArguments(Options):
 def check(arguments: CheckArguments) -> int:
     stages = [stage for stage in STAGES if stage.name in (arguments.stages or _NAMES)]
     path = Path(arguments.output_file).expanduser()
+    protect_other_file(path, "a check's report", lambda file: b'"format_version"' in file.read_bytes()[:32])
     return run_check(stages, path, use_cpu=arguments.use_cpu, timeout=arguments.timeout)
 
 

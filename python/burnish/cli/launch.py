@@ -9,9 +9,10 @@ from burnish.configs import TrlParser
 from burnish.configs.accelerate import implied_options
 from burnish.configs.launch import LaunchArguments
 from burnish.errors import BurnishError
-from burnish.notices import notice
+from burnish.notices import notice, printable
 from burnish.ranks import current_launch
 from burnish.ranks.launch import cores_per_rank
+from burnish.redaction import redacted
 
 
 def parse_with_launch(parser: TrlParser, words: Sequence[str]) -> tuple[Any, ...]:
@@ -25,6 +26,21 @@ def parse_with_launch(parser: TrlParser, words: Sequence[str]) -> tuple[Any, ...
         implied.pop("num_processes", None)
     parser.set_defaults_with_config(**implied)
     return parser.parse_args_and_config(words)
+
+
+def announce(command: str, options: Sequence[object]) -> None:
+    """Says what is about to run, since importing PyTorch and transformers takes seconds."""
+    model, dataset = (
+        next(filter(None, (getattr(each, name, None) for each in options)), None)
+        for name in ("model_name_or_path", "dataset_name")
+    )
+    if not (model or dataset or command == "quickstart") or "torch" in sys.modules:
+        return
+    if (launch := current_launch()).rank == 0:
+        what = f"{launch.size} ranks of {command}" if launch.size > 1 else command
+        model = ", ".join(map(redacted, model)) if isinstance(model, list) else model
+        inputs = " on ".join(redacted(str(name)) for name in (model, dataset) if name)
+        print(printable(f"Starting {what} with {inputs}" if inputs else f"Starting {what}"), file=sys.stderr)
 
 
 def exec_torchrun(words: Sequence[str], options: Sequence[object]) -> None:

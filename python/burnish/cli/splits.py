@@ -67,4 +67,4 @@ def _with_short_prompts(rows: Rows, words: int) -> Rows:
                 raise RowError("has a prompt that is not plain text, which dataset_prompt_words needs.")
         return {**row, "prompt": " ".join(prompt.split()[:words])}
 
-    return map_rows(rows, shortened)
+    return map_rows(rows, shortened, ("dataset_prompt_words", words))

@@ -1,5 +1,6 @@
-"""The commands that use a trained model or a run: generate, eval and report, and also env and quickstart."""
+"""The commands that use a trained model or a run: generate, eval, export and report, and a few others."""
 
+import sys
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -10,9 +11,11 @@ from burnish.configs import TRAINER_CONFIGS, ModelConfig, RewardArguments
 from burnish.configs.base import Options
 from burnish.configs.declare import option
 from burnish.configs.evaluation import EvalConfig
+from burnish.configs.export import ExportConfig
 from burnish.configs.launch import LaunchArguments
 from burnish.configs.parser import positional
 from burnish.configs.scripts import DataArguments
+from burnish.errors import BurnishError
 from burnish.installed import environment
 from burnish.notices import printable
 
@@ -28,7 +31,9 @@ class EvalArguments(Options):
     )
     model_revision: str | None = option(None, "The branch, tag or commit of a hub model.")
     baseline: str | None = option(None, "Another model, to compare with on the same prompts.")
-    output_file: str | None = option(None, "A JSON file for the scores and every completion.")
+    output_file: str | None = option(
+        None, "A JSON file for the scores, every completion and every row's loss."
+    )
 
     def _problems(self) -> list[str]:
         return [] if self.model_name_or_path else ["model_name_or_path is needed. Give --model_name_or_path."]
@@ -38,11 +43,15 @@ def run_eval(
     arguments: EvalArguments, config: EvalConfig, script: DataArguments, rewards: RewardArguments
 ) -> None:
     from burnish.cli.splits import load_test_split
-    from burnish.evaluation import evaluate
-    from burnish.logs.files import prepare_output, write_output
+    from burnish.evaluation import Evaluation, evaluate
+    from burnish.logs.files import prepare_output, protect_other_file, write_output
+    from burnish.logs.progress import keep_bars_out_of_logs
     from burnish.rewards import resolve
 
     path = prepare_output(arguments.output_file) if arguments.output_file else None
+    if path:
+        protect_other_file(path, "the output of `burnish eval`", Evaluation.read)
+    keep_bars_out_of_logs()
     config.validate(script)
     config.model_init_kwargs = {"revision": arguments.model_revision} | (config.model_init_kwargs or {})
     functions = [
@@ -55,6 +64,28 @@ def run_eval(
     if path:
         write_output(path, evaluation.to_json_string() + "\n")
         print(printable(f"Wrote {path}"))
+
+
+@dataclass
+class ExportArguments(Options):
+    """Options of the export command."""
+
+    runs: list[str] = positional("RUN", "A run's output_dir, a checkpoint, or an adapter's folder or hub id.")  # noqa: RUF009
+    output_dir: str | None = option(None, "The folder to write.")
+
+    def _problems(self) -> list[str]:
+        return [] if self.output_dir else ["output_dir is needed. Give --output_dir."]
+
+
+def run_export(arguments: ExportArguments, config: ExportConfig) -> None:
+    if len(arguments.runs) > 1:
+        raise BurnishError(f"Export one run at a time, not {len(arguments.runs)}.")
+    print(printable(f"Exporting {arguments.runs[0]}"), file=sys.stderr, flush=True)
+    from burnish.export import export
+    from burnish.logs.progress import keep_bars_out_of_logs
+
+    keep_bars_out_of_logs()
+    print(export(arguments.runs[0], str(arguments.output_dir), config))
 
 
 @dataclass
@@ -90,6 +121,12 @@ class GenerateArguments(Options):
     top_p: float = option(1.0, "As in the RL trainers.")
     min_p: float = option(0.0, "As in the RL trainers.")
     repetition_penalty: float = option(1.0, "As in the RL trainers.")
+    stop_strings: list[str] | None = option(None, "As in the RL trainers.")  # noqa: RUF009
+    tools: list[str] | None = option(None, "As in the RL trainers. Their results are shown too.")  # noqa: RUF009
+    environment_factory: str | None = option(None, "As in the RL trainers.")
+    rollout_func: str | None = option(None, "As in the RL trainers.")
+    max_tool_calling_iterations: int | None = option(None, "As in the RL trainers.")
+    tool_timeout: float | None = option(300.0, "As in the RL trainers.")
     seed: int = option(42, "Seeds sampling.")
     model_init_kwargs: dict[str, Any] | None = option(None, "As in the trainers.")  # noqa: RUF009
     use_cpu: bool = option(False, "Run on the CPU even where there is a GPU.")
@@ -113,9 +150,13 @@ class QuickstartArguments(Options):
 
 def generate(arguments: GenerateArguments) -> None:
     from burnish.generation import stream_reply
+    from burnish.logs.progress import keep_bars_out_of_logs
 
+    keep_bars_out_of_logs()
     settings = asdict(arguments)
     model, prompt = settings.pop("model_name_or_path"), settings.pop("prompt")
+    of_agent = ("tools", "environment_factory", "rollout_func", "max_tool_calling_iterations", "tool_timeout")
+    settings["agent_options"] = {name: settings.pop(name) for name in of_agent}
     stream_reply(model, prompt, **settings, write=lambda text: print(printable(text), end="", flush=True))
     print()
 
@@ -138,9 +179,15 @@ TOOL_COMMANDS = (
     Command("generate", "Stream a model's reply to a prompt.", (GenerateArguments,), generate),
     Command(
         "eval",
-        "Score a model on a dataset with reward functions, or compare two.",
+        "Score a model by reward functions or by its loss, or compare two.",
         (EvalArguments, EvalConfig, DataArguments, RewardArguments),
         run_eval,
+    ),
+    Command(
+        "export",
+        "Write a run's model whole, with its adapter merged in, and perhaps as GGUF.",
+        (ExportArguments, ExportConfig),
+        run_export,
     ),
     Command(
         "report", "Write a page of curves, timings and completions for runs.", (ReportArguments,), report

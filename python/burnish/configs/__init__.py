@@ -1,6 +1,15 @@
 """The options of trainers and scripts, as dataclasses. Nothing here imports torch or transformers."""
 
-from burnish.configs.offline import DPOConfig, OfflineConfig, RewardConfig, SFTConfig
+from burnish.configs.distillation import DistillationConfig
+from burnish.configs.offline import (
+    CPOConfig,
+    DPOConfig,
+    KTOConfig,
+    OfflineConfig,
+    ORPOConfig,
+    RewardConfig,
+    SFTConfig,
+)
 from burnish.configs.online import GRPOConfig, OnlineConfig, PPOConfig, PRIMEConfig, RLOOConfig
 from burnish.configs.parser import TrlParser
 from burnish.configs.scripts import (
@@ -20,19 +29,27 @@ TRAINER_CONFIGS: tuple[type[TrainingConfig], ...] = (
     SFTConfig,
     RewardConfig,
     DPOConfig,
+    KTOConfig,
+    ORPOConfig,
+    CPOConfig,
     GRPOConfig,
     RLOOConfig,
     PPOConfig,
     PRIMEConfig,
+    DistillationConfig,
 )
 
 __all__ = [
     "TRAINER_CONFIGS",
+    "CPOConfig",
     "DPOConfig",
     "DatasetConfig",
     "DatasetMixtureConfig",
+    "DistillationConfig",
     "GRPOConfig",
+    "KTOConfig",
     "ModelConfig",
+    "ORPOConfig",
     "OfflineConfig",
     "OnlineConfig",
     "PPOConfig",

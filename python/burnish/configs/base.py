@@ -53,11 +53,20 @@ def _could_take(declared: Declaration, value: Any) -> bool:
     return False
 
 
+def _as_text(value: Any) -> str:
+    """A function is recorded by its name, since its address differs between processes."""
+    return getattr(value, "__qualname__", type(value).__name__) if callable(value) else str(value)
+
+
 class _ResolvesAliases(type):
     """Resolves aliases in the keywords before `__init__`, which `@dataclass` rewrites for each subclass."""
 
     def __call__(cls, *positional: Any, **given: Any) -> Any:
         parameters, others = cls.__signature__.parameters, other_names(cls)
+        fields = cast(Any, cls).__dataclass_fields__
+        late = {
+            name: given.pop(name) for name in declarations(cls) if name in given and not fields[name].init
+        }
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         values = {
             name: given[name] for name in given if name in parameters or (takes_any and name not in others)
@@ -74,6 +83,9 @@ class _ResolvesAliases(type):
                 values[others[name]] = given[name]
         try:
             options = super().__call__(*positional, **values)
+            if late:
+                vars(options).update(late)
+                options._check()
         except OptionsError as error:
             problems += error.problems
         if problems:
@@ -119,7 +131,7 @@ class Options(metaclass=_ResolvesAliases):
     def to_dict(self) -> dict[str, Any]:
         """Returns every field as a JSON value for logging, with secrets hidden."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return dict(redacted(json.loads(json.dumps(values, default=str))))
+        return dict(redacted(json.loads(json.dumps(values, default=_as_text))))
 
     def _engine_values(self) -> dict[str, Any]:
         declared, values = declarations(type(self)), self.to_dict()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from burnish.configs.base import Options
-from burnish.configs.declare import inert, inert_if, refused
+from burnish.configs.declare import inert, inert_if, option, refused
 from burnish.ranks import current_launch
 
 _OTHER_PARALLELISM = "run DeepSpeed, or tensor or context parallelism: use fsdp or pipeline_parallel_degree"
@@ -22,7 +22,8 @@ def _vllm_length() -> int | None:
         None,
         "if it is at least max_prompt_length + max_completion_length, or without use_vllm",
         lambda length, config: (
-            not config.use_vllm or length >= (config.max_prompt_length or 1) + config.max_completion_length
+            not config.use_vllm
+            or length >= (config.max_prompt_length or 1) + (config.max_completion_length or 1)
         ),
         "cut completions at vLLM's length limit",
     )
@@ -32,7 +33,7 @@ def _vllm_length() -> int | None:
 class TrainerCompatibility(Options):
     optim_args: str | None = refused(None, "take further arguments for its optimizers")
     optim_target_modules: list[str] | str | None = refused(None, "have GaLore or APOLLO")
-    label_smoothing_factor: float = refused(0.0, "smooth the labels of the language loss")
+    label_smoothing_factor: float = refused(0.0, "smooth the labels of any loss but SFT's")
     ignore_data_skip: bool = refused(False, "go back to the first row when it resumes")
     save_safetensors: bool = refused(True, "save weights in a format other than safetensors")
     deepspeed: dict[str, Any] | str | None = refused(None, _OTHER_PARALLELISM)
@@ -61,7 +62,6 @@ class TrainerCompatibility(Options):
     dataloader_prefetch_factor: int | None = inert(None)
     dataset_num_proc: int | None = inert(None)
     dataloader_multiprocessing_context: str | None = inert(None)
-    remove_unused_columns: bool = inert(True)
     label_names: list[str] | None = inert(None)
 
     # These control how transformers logs and gathers predictions.
@@ -69,16 +69,12 @@ class TrainerCompatibility(Options):
     log_level_replica: str = inert("warning")
     logging_nan_inf_filter: bool = inert(True)
     skip_memory_metrics: bool = inert(True)
-    eval_do_concat_batches: bool = inert(True)
     include_num_input_tokens_seen: str = inert("no")
     debug: str = inert("")
-    prediction_loss_only: bool = inert(False)
     eval_use_gather_object: bool = inert(False)
-    batch_eval_metrics: bool = inert(False)
     do_train: bool = inert(False)
     do_predict: bool = inert(False)
     eval_accumulation_steps: int | None = inert(None)
-    include_for_metrics: list[str] = inert([])
 
     # Burnish always does these.
     enable_jit_checkpoint: bool = inert(False)
@@ -156,3 +152,12 @@ class GenerationCompatibility(Options):
     vllm_max_model_len: int | None = _vllm_length()
     vllm_enable_prefix_caching: bool | None = inert(None)
     wandb_log_unique_prompts: bool = inert(False)
+
+
+@dataclass(kw_only=True)
+class LabelSmoothing(Options):
+    """For the trainers that honour an option which `TrainerCompatibility` refuses."""
+
+    label_smoothing_factor: float = option(
+        0.0, "The share of each label that is spread over the vocabulary. It runs as a custom loss."
+    )

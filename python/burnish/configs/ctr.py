@@ -7,12 +7,18 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from burnish.configs.base import Options
-from burnish.configs.declare import engine, option
+from burnish.configs.declare import declarations, engine, option
+from burnish.configs.training import TrainingConfig
 from burnish.configs.values import as_switch, parse_bytes, timeout_problems
 
 Format = Literal["csv", "tsv", "parquet", "criteo", "slot_counts", "slot_key", "key_slot"]
 SHUFFLE_BUFFER_ROWS = 262144
 _SIZES = ("device_memory", "host_memory")
+
+
+def _as_in_training(name: str) -> Any:
+    declared = declarations(TrainingConfig)[name]
+    return option(declared.default, declared.help)
 
 
 @dataclass
@@ -67,12 +73,19 @@ class TableConfig(Options):
     delete_after_unseen_days: int = engine(
         30, "A shrink also deletes the rows unseen for more shrinks than this.", group="table", cpp_type="int"
     )
-    base_threshold: float = engine(1.5, "The lowest score of an exported row.", group="table")
-    delta_threshold: float = engine(
-        0.25, "The score that an exported row must gain to be in a delta.", group="table"
+    base_threshold: float = engine(
+        0.0, "The lowest score of an exported row. Paddle's default is 1.5.", group="table"
     )
-    export_unseen_days: int = engine(
-        16, "A row unseen for more shrinks than this is not exported.", group="table", cpp_type="int"
+    delta_threshold: float = engine(
+        0.0,
+        "The score that a changed row must gain to be in a delta. Paddle's default is 0.25.",
+        group="table",
+    )
+    export_unseen_days: int | None = engine(
+        None,
+        "A row unseen for more shrinks than this is not exported. Unset: no limit. Paddle's default is 16.",
+        group="table",
+        cpp_type="int",
     )
     cache_rate: float = engine(
         0.00055,
@@ -144,6 +157,17 @@ class CTRConfig(TableConfig):
     predict_dataset_name: str | None = option(
         None, "A dataset to predict. Each of its rows gets a line in predictions.csv."
     )
+    id_columns: list[str] | None = option(
+        None,
+        "Its columns to repeat beside the predictions. They are not features, unless an option says so.",
+    )
+    predictions_format: Literal["csv", "parquet"] = option(
+        "csv", "With parquet, the file is predictions.parquet."
+    )
+    save_embeddings: bool = option(False, "The command writes the table's rows to embeddings.parquet.")
+    embeddings_dataset_name: str | None = option(
+        None, "The data in which that file finds each key's category. Unset: the training data."
+    )
     dataset_format: Format | None = option(
         None, "csv, tsv, parquet, criteo, slot_counts, slot_key or key_slot. Unset: as the first file shows."
     )
@@ -184,6 +208,15 @@ class CTRConfig(TableConfig):
 
     logging_steps: int = engine(100, "Steps between logs; 0 logs only the end.")
     eval_steps: int = engine(0, "Steps between evaluations, if not 0. The command also evaluates at the end.")
+    load_best_model_at_end: bool = option(
+        False, "Save each step that evaluates best so far, and end with the best one's weights."
+    )
+    metric_for_best_model: str = option(
+        "logloss", "The metric that picks the best checkpoint: logloss or auc."
+    )
+    greater_is_better: bool | None = option(
+        None, "Whether a higher value of that metric is better. Unset: true for auc."
+    )
     save_steps: int = engine(10000, "Steps between checkpoints, if not 0.")
     save_strategy: Literal["steps", "no"] = option(
         "steps",
@@ -206,6 +239,12 @@ class CTRConfig(TableConfig):
     overwrite_output_dir: bool = option(
         False, "Move the run that output_dir holds to its previous-runs folder, and start afresh."
     )
+    report_to: list[str] | str | None = _as_in_training("report_to")
+    run_name: str | None = _as_in_training("run_name")
+    project: str = _as_in_training("project")
+    trackio_space_id: str | None = _as_in_training("trackio_space_id")
+    trackio_bucket_id: str | None = _as_in_training("trackio_bucket_id")
+    trackio_static_space_id: Literal[False] | str | None = _as_in_training("trackio_static_space_id")
     use_cpu: bool = option(False, "Train on the CPU even where there is a GPU.")
     ddp_timeout: int = option(1800, "Seconds that a rank waits for the others.")
 
@@ -224,9 +263,20 @@ class CTRConfig(TableConfig):
         self.resume_from_checkpoint = as_switch(self.resume_from_checkpoint)
         if as_switch(self.save_strategy) is False:  # YAML reads `no` as false.
             self.save_strategy = "no"
+        trackers = self.report_to if isinstance(self.report_to, list | tuple) else [self.report_to]
+        self.report_to = [tracker for tracker in trackers if tracker and tracker != "none"]
 
     def _problems(self) -> list[str]:
         problems = super()._problems() + timeout_problems(self.ddp_timeout)
+        if self.load_best_model_at_end and self.eval_steps < 1:
+            problems.append("load_best_model_at_end chooses among evaluations, so it needs eval_steps.")
+        if self.metric_for_best_model.removeprefix("eval_") not in ("logloss", "loss", "auc"):
+            problems.append(
+                f"metric_for_best_model must be logloss or auc, but is {self.metric_for_best_model!r}."
+            )
+        ids = self.id_columns or []
+        if taken := [name for name in ids if name in ("row", "prediction") or ids.count(name) > 1]:
+            problems.append(f"id_columns would give the predictions two columns called {taken[0]!r}.")
         if not self.list_separator:
             problems.append("list_separator is empty.")
         if self.save_total_limit is not None and self.save_total_limit < 1:

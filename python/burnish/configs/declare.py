@@ -83,6 +83,11 @@ def option(default: T, help: str, *, also: Sequence[str] = (), secret: bool = Fa
     return _field(default, declared)
 
 
+def shared(default: T, help: str) -> T:
+    """An option that a trainer's config has too. `HfArgumentParser` skips it, and so adds one flag."""
+    return dataclasses.field(default=default, init=False, metadata={"help": Help(help)})
+
+
 def inert(default: T) -> T:
     """An option of TRL's or transformers' that has no effect here."""
     return _field(default, Help("Has no effect in Burnish.", Use.INERT))

@@ -3,17 +3,18 @@
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from burnish.configs.base import Options
 from burnish.configs.declare import declarations, option
+from burnish.configs.offline import SFTConfig
 from burnish.configs.online import GRPOConfig
 
-_TRAINING = declarations(GRPOConfig)
+_RL, _SFT = declarations(GRPOConfig), declarations(SFTConfig)
 
 
 def _as_in_training(name: str) -> Any:
-    declared = _TRAINING[name]
+    declared = (_SFT | _RL)[name]
     return option(
         declared.default, declared.help, also=declared.help.other_names, secret=declared.help.secret
     )
@@ -33,13 +34,24 @@ class EvalConfig(Options):
     pass_threshold: float = option(1.0, "The lowest reward that counts as a pass.")
     confidence: float = option(0.95, "The confidence level of the intervals.")
     per_device_eval_batch_size: int = option(128, "Completions in a batch. The samples depend on it.")
-    max_completion_length: int = option(
+    max_completion_length: int | None = option(
         512, "The maximum number of tokens in a completion.", also=["max_new_tokens", "response_length"]
     )
     seed: int = option(42, "Seeds sampling.")
     use_cpu: bool = option(False, "Run on the CPU even where there is a GPU.", also=["no_cuda"])
     bf16: bool | None = option(None, "Compute in bfloat16. Unset: where the hardware has it.")
 
+    compute_loss: bool | None = option(
+        None, "Measure loss and perplexity. Unset: on SFT rows with no reward, and on rows with a completion."
+    )
+
+    max_length: int | None = option(
+        1024, "The loss covers at most this many tokens of a row.", also=["max_seq_length"]
+    )
+    truncation_mode: Literal["keep_start", "keep_end"] = _as_in_training("truncation_mode")
+    dataset_text_field: str = _as_in_training("dataset_text_field")
+    completion_only_loss: bool | None = _as_in_training("completion_only_loss")
+    assistant_only_loss: bool = _as_in_training("assistant_only_loss")
     use_fused_kernels: bool = _as_in_training("use_fused_kernels")
     top_k: int | None = _as_in_training("top_k")
     top_p: float = _as_in_training("top_p")
@@ -48,6 +60,14 @@ class EvalConfig(Options):
     generation_kwargs: dict[str, Any] | None = _as_in_training("generation_kwargs")
     stop_token: str | None = _as_in_training("stop_token")
     stop_token_id: int | None = _as_in_training("stop_token_id")
+    stop_strings: list[str] | None = _as_in_training("stop_strings")
+    tools: list[str] | None = _as_in_training("tools")
+    environment_factory: str | None = _as_in_training("environment_factory")
+    rollout_func: str | None = _as_in_training("rollout_func")
+    max_tool_calling_iterations: int | None = _as_in_training("max_tool_calling_iterations")
+    tool_timeout: float | None = _as_in_training("tool_timeout")
+    max_tool_response_length: int | None = _as_in_training("max_tool_response_length")
+    tool_threads: int = _as_in_training("tool_threads")
     max_prompt_length: int | None = _as_in_training("max_prompt_length")
     chat_template_kwargs: dict[str, Any] | None = _as_in_training("chat_template_kwargs")
     reward_weights: list[float] | None = _as_in_training("reward_weights")
@@ -66,10 +86,14 @@ class EvalConfig(Options):
 
     def rollout_config(self) -> GRPOConfig:
         """Returns the config of a trainer that would read, sample and score prompts in the same way."""
-        values = {name: getattr(self, name) for name in declarations(EvalConfig) if name in _TRAINING}
+        values = {name: getattr(self, name) for name in declarations(EvalConfig) if name in _RL}
         if self.temperature is None:
             values["temperature"] = float(self.num_generations > 1)
         return GRPOConfig(**values, shuffle_dataset=False)
+
+    def sft_config(self) -> SFTConfig:
+        """Returns the config of a trainer that would tokenise rows and compute their loss in the same way."""
+        return SFTConfig(**{name: getattr(self, name) for name in declarations(EvalConfig) if name in _SFT})
 
     def _problems(self) -> list[str]:
         counts = ("num_generations", "per_device_eval_batch_size")

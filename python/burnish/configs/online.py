@@ -2,6 +2,8 @@
 
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -20,7 +22,11 @@ _SAMPLING_KEYS = {
     "repetition_penalty": "repetition_penalty",
     "max_new_tokens": "max_completion_length",
     "max_tokens": "max_completion_length",
+    "stop_strings": "stop_strings",
+    "stop": "stop_strings",
 }
+# These keys change nothing without beam search, which is refused.
+_KEYS_WITHOUT_EFFECT = ("num_beams", "length_penalty", "early_stopping", "pad_token_id", "use_cache")
 
 
 def _ratio_bound(default: float | None, *, upper: bool) -> float | None:
@@ -55,8 +61,11 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     max_prompt_length: int | None = option(None, "Keep only the last tokens of a longer prompt.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "Variables for the chat template.")
 
-    max_completion_length: int = engine(
-        512, "The maximum number of tokens in a completion.", also=["response_length"], group="generation"
+    max_completion_length: int | None = engine(
+        512,
+        "The maximum number of tokens in a completion, over all its turns. None: until the context is full.",
+        also=["response_length"],
+        group="generation",
     )
     temperature: float = engine(
         1.0, "Logits are divided by this, both to sample and to train.", group="generation"
@@ -72,10 +81,33 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
         1.0, "Above 1, makes tokens that have already appeared less likely.", group="generation"
     )
     generation_kwargs: dict[str, Any] | None = option(
-        None, f"Overrides for any of {', '.join(_SAMPLING_KEYS)}."
+        None, f"Overrides for any of {', '.join(_SAMPLING_KEYS)} and do_sample. Beam search is refused."
     )
     stop_token: str | None = option(None, "One more token that ends a completion; eos is the tokenizer's.")
     stop_token_id: int | None = option(None, "One more token that ends a completion, by its id.")
+    stop_strings: list[str] | None = option(
+        None, "Texts that end a turn. It keeps the token that completes one."
+    )
+
+    tools: list[str] | None = option(
+        None, "Functions that the model may call, as module.name or file.py:name."
+    )
+    environment_factory: str | None = option(
+        None, "A class or a function that makes an environment, named likewise."
+    )
+    rollout_func: str | None = option(None, "A function that replaces generation, named likewise.")
+    max_tool_calling_iterations: int | None = option(
+        None, "The most rounds of tool calls in an episode. Unset: no limit."
+    )
+    tool_timeout: float | None = option(
+        300.0, "Seconds after which a tool call's result is an error. None: no limit."
+    )
+    max_tool_response_length: int | None = option(
+        65536, "A result with more characters is cut in the middle. None: no limit."
+    )
+    tool_threads: int = option(
+        0, "Threads that run plain tools at once. At 0 they run in turn, on the main thread."
+    )
 
     reward_weights: list[float] | None = engine(None, "A weight for each reward function. Unset: 1 for all.")
     reward_label: int | str | None = option(
@@ -92,6 +124,7 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     )
     overlong_penalty_factor: float = engine(1.0, "The size of DAPO's penalty at the length limit.")
     epsilon_high: float | None = engine(None, "The upper clip range, where it differs from the lower.")
+    policy_loss: str | None = option(None, "A PolicyLoss of your own, as module.name or file.py:name.")
     disable_dropout: bool = option(False, "Turn LoRA's dropout off. A model's own is always off.")
 
     max_live_sequences: int | None = engine(
@@ -99,6 +132,11 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     )
     cuda_graphs: bool = engine(
         True, "On a GPU, replay each decoding step as one CUDA graph.", group="generation"
+    )
+    keep_episode_cache: bool = engine(
+        True,
+        "Keep an episode's KV cache between turns. Off, each turn prefills it all again.",
+        group="generation",
     )
     reuse_rollout_activations: bool = engine(
         True, "Keep generation's activations for the update, as memory allows."
@@ -111,7 +149,13 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
 
     def engine_options(self) -> dict[str, Any]:
         options = super().engine_options()
-        options |= {_SAMPLING_KEYS[key]: value for key, value in (self.generation_kwargs or {}).items()}
+        overrides = dict(self.generation_kwargs or {})
+        if not overrides.pop("do_sample", True):
+            overrides["top_k"] = 1
+        options["stop_strings"] = self.stop_strings
+        options |= {_SAMPLING_KEYS[key]: value for key, value in overrides.items() if key in _SAMPLING_KEYS}
+        if isinstance(options["stop_strings"], str):
+            options["stop_strings"] = [options["stop_strings"]]
         if options["train_sampling_strategy"] == "group_by_length":
             options["train_sampling_strategy"] = "random"
         return options
@@ -119,7 +163,12 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
     def without_effect(self) -> list[str]:
         """Prompts are not grouped by length, in TRL either."""
         groups = self.group_by_length or self.train_sampling_strategy == "group_by_length"
-        return super().without_effect() + ["group_by_length"] * groups
+        keys = [
+            f"generation_kwargs's {key}"
+            for key in self.generation_kwargs or {}
+            if key in _KEYS_WITHOUT_EFFECT
+        ]
+        return super().without_effect() + ["group_by_length"] * groups + keys
 
     def _normalize(self) -> None:
         super()._normalize()
@@ -127,10 +176,26 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
             self.reward_label = int(self.reward_label)
 
     def _problems(self) -> list[str]:
-        unknown = [key for key in self.generation_kwargs or {} if key not in _SAMPLING_KEYS]
-        return super()._problems() + [
+        given = self.generation_kwargs or {}
+        unknown = [key for key in given if key not in (*_SAMPLING_KEYS, *_KEYS_WITHOUT_EFFECT, "do_sample")]
+        problems = super()._problems() + [
             unknown_option(key, _SAMPLING_KEYS, "generation_kwargs") for key in unknown
         ]
+        if given.get("num_beams") not in (None, 1):
+            problems.append("generation_kwargs has num_beams, but Burnish has no beam search. Leave it out.")
+        least = {"max_tool_calling_iterations": 0, "tool_threads": 0, "max_tool_response_length": 1}
+        problems += [
+            f"{name} must be at least {bound}, but is {value}."
+            for name, bound in least.items()
+            if (value := getattr(self, name)) is not None and value < bound
+        ]
+        if self.tool_timeout is not None and not 0 < self.tool_timeout < math.inf:
+            problems.append(f"tool_timeout is {self.tool_timeout}. Give seconds above 0, or None.")
+        is_normalized_by_it = getattr(self, "loss_type", None) == "dr_grpo"
+        if self.max_completion_length is None and (is_normalized_by_it or self.overlong_buffer_len):
+            needs = "loss_type dr_grpo" if is_normalized_by_it else "overlong_buffer_len"
+            problems.append(f"{needs} is relative to max_completion_length, which must then be a number.")
+        return problems
 
 
 @dataclass
@@ -149,7 +214,8 @@ class GRPOConfig(GroupConfig):
     kind: ClassVar[str] = "grpo"
 
     loss_type: str = engine(
-        "dapo", "dapo, grpo, dr_grpo and bnpo differ in how they average tokens; or cispo."
+        "dapo",
+        "dapo, grpo, dr_grpo, bnpo and luspo differ in how they average tokens; or cispo, sapo or vespo.",
     )
     delta: float | None = engine(None, "A cap on the ratio where the advantage is negative.")
     importance_sampling_level: str = engine(
@@ -157,7 +223,12 @@ class GRPOConfig(GroupConfig):
     )
     use_bias_correction_kl: bool = engine(True, "Weight the KL penalty by the probability ratio.")
     entropy_coef: float = engine(0.0, "Weight of the entropy bonus.")
-    adv_estimator: str = engine("grpo", "grpo, reinforce_plus_plus, reinforce_plus_plus_baseline or remax.")
+    adv_estimator: Callable[..., Any] | str | None = engine(
+        "grpo",
+        "grpo, reinforce_plus_plus, reinforce_plus_plus_baseline, remax, or a function, which may be named "
+        "as module.name or file.py:name.",
+        cpp_type="std::string",
+    )
     gamma: float = engine(1.0, "Discount for each token, in reinforce_plus_plus.")
     scale_rewards: Literal[True, False] | str | None = engine(
         "group", "Divide advantages by the standard deviation of the group or of the batch, or by none."
@@ -172,9 +243,28 @@ class GRPOConfig(GroupConfig):
         10, "The maximum number of rollouts that filter_groups may generate to fill one."
     )
 
-    top_entropy_quantile: float = refused(1.0, "mask tokens by their entropy")
-    use_adaptive_entropy: bool = refused(False, "adapt the entropy bonus")
-    off_policy_mask_threshold: float | None = refused(None, "mask sequences that drift from the policy")
+    top_entropy_quantile: float = engine(
+        1.0, "Train on only this share of a batch's tokens, those with the highest entropy."
+    )
+    off_policy_mask_threshold: float | None = engine(
+        None, "Drop a completion with a negative advantage if its mean KL from the sampler is above this."
+    )
+    use_adaptive_entropy: bool = engine(
+        False, "Give the entropy bonus only while entropy is at most entropy_target, and adapt its weight."
+    )
+    entropy_target: float = engine(0.2, "The mean entropy of a token that the adaptive bonus aims for.")
+    entropy_coef_delta: float = engine(0.005, "How far each step moves the adaptive weight.")
+    entropy_coef_min: float = engine(0.0, "The lowest adaptive weight.")
+    entropy_coef_max: float = engine(1.0, "The highest adaptive weight.")
+    sapo_temperature_pos: float = engine(1.0, "The steepness of SAPO's gate where the advantage is positive.")
+    sapo_temperature_neg: float = engine(1.05, "The same where it is negative.")
+    vespo_k_pos: float = engine(
+        2.0, "The power of the ratio in VESPO's weight, where the advantage is positive."
+    )
+    vespo_lambda_pos: float = engine(3.0, "That weight's rate of decay.")
+    vespo_k_neg: float = engine(3.0, "The power where the advantage is negative.")
+    vespo_lambda_neg: float = engine(2.0, "The rate of decay where the advantage is negative.")
+
     log_completions_hub_repo: str | None = refused(
         None, "upload completions: log_completions writes them to completions.jsonl"
     )
@@ -185,18 +275,15 @@ class GRPOConfig(GroupConfig):
     vllm_importance_sampling_clip_max: float | None = _ratio_bound(3.0, upper=True)
     vllm_importance_sampling_clip_min: float | None = _ratio_bound(None, upper=False)
     vllm_importance_sampling_cap: float | None = _ratio_bound(None, upper=True)
-    # These are settings of losses and features that are refused.
-    sapo_temperature_neg: float = inert(1.05)
-    sapo_temperature_pos: float = inert(1.0)
-    vespo_k_pos: float = inert(2.0)
-    vespo_lambda_pos: float = inert(3.0)
-    vespo_k_neg: float = inert(3.0)
-    vespo_lambda_neg: float = inert(2.0)
-    entropy_coef_min: float = inert(0.0)
-    entropy_coef_max: float = inert(1.0)
-    entropy_coef_delta: float = inert(0.005)
-    entropy_target: float = inert(0.2)
-    max_tool_calling_iterations: int | None = inert(None)
+
+    @property
+    def advantage_function(self) -> str | Callable[..., Any] | None:
+        """`adv_estimator`, if it is a function or the name of one."""
+        given = self.adv_estimator or "grpo"
+        return given if callable(given) or "." in given or ":" in given else None
+
+    def engine_options(self) -> dict[str, Any]:
+        return super().engine_options() | ({"adv_estimator": "custom"} if self.advantage_function else {})
 
     def _normalize(self) -> None:
         super()._normalize()
@@ -244,7 +331,7 @@ class PPOConfig(ProximalConfig):
 
     learning_rate: float = 3e-6
     num_generations: int = 1
-    max_completion_length: int = 53
+    max_completion_length: int | None = 53
     temperature: float = 0.7
     num_ppo_epochs: int = 4
 

@@ -209,7 +209,7 @@ def _flags_of(classes: list[Any]) -> dict[str, _Flag]:
     theirs: dict[str, _Flag] = {}
     for cls in classes:
         hints, declared, others = typing.get_type_hints(cls), declarations(cls), other_names(cls)
-        for field in filter(lambda field: field.init, dataclasses.fields(cls)):
+        for field in (field for field in dataclasses.fields(cls) if field.init or field.name in declared):
             name = field.name
             help = declared[name].help if name in declared else field.metadata.get("help", "")
             flag = _Flag(field, hints[name], help, [other for other in others if others[other] == name], [])

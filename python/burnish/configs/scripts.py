@@ -2,12 +2,13 @@
 
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
+import importlib.util
 import re
 from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any, Literal
 
 from burnish.configs.base import Options, OptionsError
-from burnish.configs.declare import inert, option, refused
+from burnish.configs.declare import inert, option, refused, shared
 
 
 @dataclass
@@ -21,7 +22,7 @@ class ModelConfig(Options):
         "The dtype of the saved weights. The bf16 option sets the compute dtype.",
         also=["torch_dtype"],
     )
-    trust_remote_code: bool = option(False, "As the trainer's option of this name.")
+    trust_remote_code: bool = shared(False, "As the trainer's option of this name.")
     use_peft: bool = option(False, "Train a LoRA adapter and leave the model's own weights as they are.")
     lora_r: int = option(16, "The adapter's rank.")
     lora_alpha: int = option(32, "The adapter's output is scaled by this over the rank.")
@@ -166,7 +167,7 @@ class RewardArguments(Options):
 
 @dataclass
 class ReferenceArguments(Options):
-    """The reference of the dpo command."""
+    """The reference of the dpo and kto commands."""
 
     ref_model_name_or_path: str | None = option(
         None, "The reference model. Unset: the initial model.", also=["ref_model"]
@@ -183,8 +184,16 @@ def dataset_names(script: ScriptArguments) -> list[str]:
     ]
 
 
-def get_peft_config(model_args: ModelConfig) -> dict[str, Any] | None:
-    """Returns a trainer's `peft_config`, or None without `use_peft`."""
+def get_peft_config(model_args: ModelConfig) -> Any:
+    """Returns a `LoraConfig`, or None without `use_peft`. Without PEFT it is a dict, which trainers take."""
+    if (settings := lora_settings(model_args)) is None or not importlib.util.find_spec("peft"):
+        return settings
+    from peft import LoraConfig
+
+    return LoraConfig(**settings)
+
+
+def lora_settings(model_args: ModelConfig) -> dict[str, Any] | None:
     if not model_args.use_peft:
         return None
     return {

@@ -37,6 +37,8 @@ OPTIMIZERS = {
     "adamw_8bit": ("adamw_bnb_8bit", "paged_adamw_8bit"),
     "muon": (),
 }
+# These run in Python. Each has its class's name in torch.optim or transformers.
+TORCH_OPTIMIZERS = {"sgd": "SGD", "adagrad": "Adagrad", "rmsprop": "RMSprop", "adafactor": "Adafactor"}
 
 
 @dataclass
@@ -86,7 +88,8 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     warmup_ratio: float | None = option(None, "Warm-up as a fraction of all steps, where warmup_steps is 0.")
     optim: str = engine(
         "adamw_torch_fused",
-        "The optimizer: adamw_torch or adamw_8bit, by any of transformers' names for them, or muon.",
+        "The optimizer: adamw_torch or adamw_8bit, by any of transformers' names for them, or muon. Without "
+        "sharding, also sgd, adagrad, rmsprop or adafactor.",
         group="optimizer",
     )
     adam_beta1: float = engine(0.9, "Decay of AdamW's mean gradient.", group="optimizer")
@@ -153,8 +156,10 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
         None, "The size of NEFTune's noise on the embeddings in training. It needs the general path."
     )
     router_aux_loss_coef: float | None = option(
-        None, "The weight of the experts' balance loss in SFT, DPO, GRPO and RLOO. Unset: the model's own."
+        None, "The weight of the experts' balance loss in the trainers that have one. Unset: the model's own."
     )
+
+    remove_unused_columns: bool = option(True, "Give a data_collator only the columns of tokens.")
 
     logging_strategy: str = engine("steps", "When to log: no, steps or epoch.")
     logging_steps: float = engine(10, "Steps between logs; below 1, a fraction of all steps.")
@@ -196,6 +201,12 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
     eval_on_start: bool = engine(False, "Also evaluate before the first step.")
     do_eval: bool = option(False, "Make a command evaluate after training. An eval_strategy turns it on.")
     per_device_eval_batch_size: int = engine(8, "Rows in a batch of evaluation.")
+    prediction_loss_only: bool = option(False, "Evaluate without calling compute_metrics.")
+    batch_eval_metrics: bool = option(
+        False, "Call compute_metrics on each batch, with compute_result on the last."
+    )
+    eval_do_concat_batches: bool = option(True, "Give compute_metrics padded arrays, not lists of batches.")
+    include_for_metrics: list[str] = option([], "What else compute_metrics gets: inputs, loss.")
     metric_for_best_model: str | None = option(
         None,
         "The metric that picks the best checkpoint, and that a plateau schedule watches. Unset: loss, or "
@@ -261,7 +272,7 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
             options["train_sampling_strategy"] = "group_by_length"
         if self.sharding().activation_checkpointing:
             options["activation_checkpointing"] = True
-        options["optim"] = self.optimizer_name
+        options["optim"] = self.optimizer_name or TrainingConfig.optim  # That stands in for PyTorch's.
         for name in _SIZES:
             if options[name] is not None:
                 options[name] = parse_bytes(options[name])
@@ -323,9 +334,10 @@ class TrainingConfig(ParallelOptions, TrainerCompatibility, ConfigProperties):
             problems += self._apply(environment_options(os.environ), "`accelerate launch`")
         except OptionsError as error:
             problems += error.problems
-        if self.optimizer_name is None:
+        if self.optimizer_name is None and self.optim not in TORCH_OPTIMIZERS:
             problems.append(
-                f"optim is {self.optim!r}, but Burnish has only adamw_torch, adamw_8bit and muon."
+                f"optim is {self.optim!r}, but Burnish has only adamw_torch, adamw_8bit, muon, "
+                f"{', '.join(TORCH_OPTIMIZERS)}. Give another's class in optimizer_cls_and_kwargs."
             )
         if (self.router_aux_loss_coef or 0) < 0:
             problems.append(f"router_aux_loss_coef must be at least 0, but is {self.router_aux_loss_coef}.")

@@ -23,6 +23,7 @@ _WORDS = {
     float: "a finite number",
     str: "text",
     dict: "a mapping (JSON, or key=value)",
+    Callable: "a function",
     types.NoneType: "None",
 }
 
@@ -71,6 +72,8 @@ def _convert(value: Any, hint: Any) -> Any:
         return kind(_sequence(value, items if kind is tuple and ... not in items else None, (*items, Any)[0]))
     if kind is dict:
         return _mapping(plain, of_text=items[1:] == (str,))
+    if kind is Callable and not callable(value):
+        raise ValueError(value)
     if kind in _CONVERTERS:
         return _CONVERTERS[kind](plain)
     return kind(value) if isinstance(value, str) else value

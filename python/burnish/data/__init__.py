@@ -5,6 +5,7 @@ from burnish.data.pairs import preference_dataset, reward_dataset
 from burnish.data.prompts import PromptDataset
 from burnish.data.sft import sft_dataset
 from burnish.data.sources import load_dataset
+from burnish.data.unpaired import unpaired_dataset
 
 __all__ = [
     "PromptDataset",
@@ -13,4 +14,5 @@ __all__ = [
     "preference_dataset",
     "reward_dataset",
     "sft_dataset",
+    "unpaired_dataset",
 ]

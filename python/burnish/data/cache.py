@@ -2,31 +2,72 @@
 
 import contextlib
 import itertools
+import json
 import os
 import pickle
+import struct
 import sys
 import tempfile
 import weakref
+import zlib
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Self
 
 from burnish.errors import BurnishError
 
 _PLAIN_TYPES = {str, bytes, int, float, bool, type(None), list, tuple, dict}
+# A saved file has the records, their offsets, the metadata, the sizes of those three, and a CRC-32 of it all.
+_SIZES, _CHECKSUM = struct.Struct("<3q"), struct.Struct("<I")
+_BLOCK_BYTES = 1 << 20
 
 
 class RecordFile:
-    """A list of byte strings in an unnamed file. Each record takes only eight bytes of memory."""
+    """A list of byte strings in a file, by default an unnamed one. A record takes eight bytes of memory.
 
-    def __init__(self) -> None:
+    `metadata` holds JSON values that are saved with the records.
+    """
+
+    def __init__(self, saved: Path | None = None) -> None:
         try:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            self._file: Any = saved.open("rb") if saved else tempfile.TemporaryFile()  # noqa: SIM115
         except OSError as error:
             raise _cannot_write(error) from error
         # This closes the raw file, because closing the buffered one would retry a write to a full disk.
         weakref.finalize(self, self._file.raw.close)
         self._offsets = array("q", [0])
+        self.metadata: dict[str, Any] = {}
+        self.is_reopened = saved is not None
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        """Opens what `save` wrote, to read it. Raises `ValueError` or `OSError` if it is damaged."""
+        records = cls(path)
+        file, checksum = records._file, 0
+        end = file.seek(-_SIZES.size - _CHECKSUM.size, os.SEEK_END) + _SIZES.size
+        start, offsets, metadata = _SIZES.unpack(file.read(_SIZES.size))
+        for block in records._blocks(end):
+            checksum = zlib.crc32(block, checksum)
+        if file.read() != _CHECKSUM.pack(checksum):
+            raise ValueError(f"{path} is damaged")
+        file.seek(start)
+        records._offsets, records.metadata = array("q", file.read(offsets)), json.loads(file.read(metadata))
+        return records
+
+    def save(self, file: IO[bytes]) -> None:
+        self.flush()
+        offsets, metadata, checksum = self._offsets.tobytes(), json.dumps(self.metadata).encode(), 0
+        sizes = _SIZES.pack(self.size, len(offsets), len(metadata))
+        for block in itertools.chain(self._blocks(self.size), [offsets, metadata, sizes]):
+            checksum = zlib.crc32(block, checksum)
+            file.write(block)
+        file.write(_CHECKSUM.pack(checksum))
+
+    @property
+    def size(self) -> int:
+        """The bytes of all the records."""
+        return self._offsets[-1]
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -48,6 +89,10 @@ class RecordFile:
             self._file.flush()
         except OSError as error:
             raise _cannot_write(error) from error
+
+    def _blocks(self, end: int) -> Iterator[bytes]:
+        starts = range(0, end, _BLOCK_BYTES)
+        return (os.pread(self._file.fileno(), min(_BLOCK_BYTES, end - start), start) for start in starts)
 
 
 def _cannot_write(error: OSError) -> BurnishError:
@@ -91,7 +136,7 @@ class GeneratorCache:
         while self._read_next():
             if len(self._file) > limit.rows or self._bytes > limit.mebibytes << 20:
                 return None
-        return _CachedList(self, len(self._file))
+        return CachedList(self, len(self._file))
 
     def _read_next(self) -> bool:
         for row in self._generator:
@@ -108,7 +153,7 @@ class GeneratorCache:
         return False
 
 
-class _CachedList(Sequence[Any]):
+class CachedList(Sequence[Any]):
     def __init__(self, cache: GeneratorCache, length: int) -> None:
         self._cache, self._indices = cache, range(length)
 

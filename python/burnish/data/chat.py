@@ -6,6 +6,7 @@ from datetime import datetime
 from functools import cache, cached_property
 from typing import Any
 
+from burnish.data.cache_keys import templates_of
 from burnish.data.messages import (
     Content,
     Message,
@@ -63,6 +64,7 @@ class ChatFormatter:
         now = now or datetime.now()
         self._template_of = cache(lambda source: ChatTemplate(tokenizer, source, now))
         self._checked_shapes: set[int] = set()
+        self.has_other_template = False  # A row or an option has given a template that the tokenizer lacks.
 
     def read(self, row: Row, name: str) -> Content:
         content = read_content(row, name, tool_calls=self._writes_tool_calls, from_arrow=self._from_arrow)
@@ -154,8 +156,7 @@ class ChatFormatter:
 
     @cached_property
     def _writes_tool_calls(self) -> bool:
-        named = self._tokenizer.chat_template
-        sources = named.values() if isinstance(named, dict) else [named or ""]
+        sources = templates_of(self._tokenizer)
         return any("tool_calls" in source and self._template_of(source).argument_form for source in sources)
 
     @cached_property
@@ -178,6 +179,8 @@ class ChatFormatter:
                 "is a chat, but the tokenizer has no chat template. Use an instruction-tuned model, "
                 "set chat_template_path or tokenizer.chat_template, or give plain text."
             )
+        if options.get("chat_template") and source not in templates_of(self._tokenizer):
+            self.has_other_template = True
         return self._template_of(source)
 
     def _adapted(self, chat: list[Message], options: Options) -> tuple[ChatTemplate, list[Message], Options]:

@@ -42,17 +42,25 @@ def map_columns(dataset: Any, columns: Mapping[str, str], prompt_format: str | N
                 else _as_chat(renamed, _filled(prompt_format, {**renamed, **row}))
             )
 
-    return map_rows(rows, mapped)
+    return map_rows(rows, mapped, ("map_columns", columns, prompt_format))
 
 
-def map_rows(rows: Rows, change: Callable[[int, Row], Row]) -> Rows:
-    """Applies `change` to each row, with its index, as the row is read."""
+def map_rows(rows: Rows, change: Callable[[int, Row], Row], settings: tuple[Any, ...] | None = None) -> Rows:
+    """Applies `change` to each row, with its index, as the row is read.
+
+    `settings` names the change and holds all that it depends on, which lets the rows' tokens be cached.
+    """
     from_arrow = is_from_arrow(rows)
     if is_stream(rows):
         return Stream(
             lambda: (change(index, row) for index, row in enumerate_rows(rows)), from_arrow=from_arrow
         )
-    return LazyList(range(len(rows)), lambda index: change(index, rows[index]), from_arrow=from_arrow)
+    return LazyList(
+        range(len(rows)),
+        lambda index: change(index, rows[index]),
+        from_arrow=from_arrow,
+        origin=None if settings is None else (*settings, rows),
+    )
 
 
 def _source(row: Row, name: str) -> str:

@@ -5,7 +5,8 @@ import io
 import os
 import pickle
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any
 
@@ -13,16 +14,23 @@ import torch
 
 from burnish.data.cache import RecordFile
 from burnish.data.chat import ChatFormatter
-from burnish.data.messages import CHAT_COLUMNS, Content, Message, ends_in_answer, parsed, text_of
+from burnish.data.messages import (
+    CHAT_COLUMNS,
+    IMAGE,
+    Content,
+    Message,
+    ends_in_answer,
+    parsed,
+    parts_of,
+    text_of,
+)
 from burnish.data.rows import Row, RowError, cell, filled_cell, find_column
-from burnish.data.template import Options
-from burnish.data.tokens import TokenizerInput, common_prefix_length
+from burnish.data.template import HAS_IMAGES, Options
+from burnish.data.tokens import Text, TokenizerInput, common_prefix_length, encode
 from burnish.errors import BurnishError
 
 IMAGE_COLUMNS = ("images", "image")
 _CONTENT_COLUMNS = (*CHAT_COLUMNS, "prompt", "completion", "chosen", "rejected")
-# While messages are compared and split, this text stands for an image among their parts.
-_IMAGE = "\ue000image\ue000"
 _VISION_TOKEN = re.compile(r"(image|video|vision)\w*_token_(id|index)")
 _PROCESSED_ROWS_KEPT = 16
 
@@ -118,6 +126,19 @@ class ImageFormatter(ChatFormatter):
         return [0 if token in tokens else bit for token, bit in zip(ids, loss_mask, strict=True)]
 
     @property
+    def image_settings(self) -> list[int] | None:
+        """What the store changes in rows that have no images."""
+        return None if self._store is None else sorted(self._store.unpredictable)
+
+    @property
+    def has_seen_images(self) -> bool:
+        return bool(self._store and self._store.is_used)
+
+    def text_row(self, row: Row) -> Row:
+        """Returns what `begin_row` would, without reading the images."""
+        return row if self._store is None else without_images(row)[0]
+
+    @property
     def has_unused_images(self) -> bool:
         return bool(self._images) and not self.images_id
 
@@ -126,6 +147,11 @@ class ImageFormatter(ChatFormatter):
     ) -> TokenizerInput:
         if not self._images:
             return super().format_prompt(content, options, may_continue=may_continue, with_mask=with_mask)
+        if with_mask and isinstance(content, list):
+            chat = self._for_own_template(content, options)
+            text = super().format_prompt(*chat, may_continue=may_continue, with_mask=True)
+            if isinstance(text, Text):
+                return self._processed(text.text), None
         is_open = may_continue and ends_in_answer(content)
         return self._tokens(
             content, {**options, "add_generation_prompt": not is_open, "continue_final_message": is_open}
@@ -139,29 +165,67 @@ class ImageFormatter(ChatFormatter):
                 content, options, assistant_only=assistant_only, with_mask=with_mask
             )
         if with_mask:
-            raise RowError(
-                "has images, so assistant_only_loss and message weights cannot be applied to it. "
-                "Give it as a `prompt` and a `completion`."
+            given = (
+                (content, options) if isinstance(content, str) else self._for_own_template(content, options)
             )
+            text = super().format_complete(*given, assistant_only=assistant_only, with_mask=True)
+            assert isinstance(text, Text)
+            ids = self._processed(text.text)
+            return ids, self._expanded_mask(text, ids)
         return self._tokens(self._plain(content).text if isinstance(content, str) else content, options)
 
-    def _tokens(self, content: Content, options: Options) -> TokenizerInput:
+    @property
+    def _processor(self) -> Any:
         assert self._store
-        processor, is_text = self._store.processor, isinstance(content, str)
-        try:
-            if isinstance(content, str):
-                text = content
-            else:
-                text = processor.apply_chat_template(
-                    with_image_parts(content, len(self._images)), tokenize=False, **options
+        return self._store.processor
+
+    def _for_own_template(self, chat: list[Message], options: Options) -> tuple[list[Message], Options]:
+        """A loss mask needs `ChatFormatter` to render the chat, so it is given the processor's template."""
+        source = self._processor.chat_template
+        source = source.get("default") if isinstance(source, Mapping) else source
+        return _with_places(chat, len(self._images)), {"chat_template": source, HAS_IMAGES: True, **options}
+
+    def _tokens(self, content: Content, options: Options) -> TokenizerInput:
+        if isinstance(content, str):
+            ids, prefix = self._processed(content), list(self._special_ids(content)[0])
+            return (ids if ids[: len(prefix)] == prefix else prefix + ids), None
+        chat = with_image_parts(content, len(self._images))
+        with _processor_errors():
+            text = self._processor.apply_chat_template(chat, tokenize=False, **options)
+        return self._processed(text), None
+
+    def _expanded(self, text: str, images: list[Any]) -> list[int]:
+        """The text's ids, with each placeholder expanded to its image's tokens."""
+        with _processor_errors():
+            return list(_run_processor(self._processor, text, images)["input_ids"][0])
+
+    def _expanded_mask(self, text: Text, ids: list[int]) -> list[int]:
+        """Moves each edge of the text's loss mask past the tokens that the images before it have added."""
+        [(bare, mask)] = encode([text], self._tokenizer)
+        assert mask
+        placeholder = str(getattr(self._processor, "image_token", ""))
+        has_placeholders = text.text.count(placeholder) == len(self._images)
+        offsets = self._tokenizer(text.text, add_special_tokens=False, return_offsets_mapping=True)
+        added = {0: 0, len(self._images): len(ids) - len(bare)}  # By the number of images so far.
+        expanded: list[int] = []
+        for edge in (at for at in range(1, len(mask)) if mask[at] != mask[at - 1]):
+            before = text.text[: offsets["offset_mapping"][edge][0]]
+            count = before.count(placeholder)
+            if has_placeholders and count not in added:
+                [(plain, _)] = encode([Text(before)], self._tokenizer)
+                added[count] = len(self._expanded(before, self._images[:count])) - len(plain)
+            if not has_placeholders or ids[edge + added[count]] != bare[edge]:
+                raise RowError(
+                    "has assistant turns that cannot be found among the processor's tokens. Give it as a "
+                    "`prompt` and a `completion`, without assistant_only_loss or message weights."
                 )
-            ids = list(_run_processor(processor, text, self._images)["input_ids"][0])
-        except RowError:
-            raise
-        except Exception as error:  # Processors and templates raise many unrelated types.
-            raise RowError(
-                f"has images that the processor refuses: {type(error).__name__}: {error}"
-            ) from error
+            expanded += [mask[edge - 1]] * (edge + added[count] - len(expanded))
+        return expanded + [mask[-1]] * (len(ids) - len(expanded))
+
+    def _processed(self, text: str) -> list[int]:
+        """Returns the ids of the text with all of the row's images, and stores those."""
+        assert self._store
+        processor, ids = self._processor, self._expanded(text, self._images)
         bare = self._tokenizer(text, add_special_tokens=False)["input_ids"]
         places = [at for at, token in enumerate(ids) if token == getattr(processor, "image_token_id", None)]
         if ids != bare:
@@ -173,8 +237,15 @@ class ImageFormatter(ChatFormatter):
             )
         self.image_tokens = self.image_tokens or ids[min(places) : max(places) + 1]
         self.images_id = self._store.add(self._images, text, self._read_again)
-        prefix = list(self._special_ids(text)[0]) if is_text else []
-        return (ids if ids[: len(prefix)] == prefix else prefix + ids), None
+        return ids
+
+
+@contextmanager
+def _processor_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Processors and templates raise many unrelated types.
+        raise RowError(f"has images that the processor refuses: {type(error).__name__}: {error}") from error
 
 
 def without_images(row: Row) -> tuple[Row, list[Any]]:
@@ -200,16 +271,21 @@ def without_images(row: Row) -> tuple[Row, list[Any]]:
 
 
 def with_image_parts(messages: list[Message], images: int) -> list[Message]:
-    """Gives each message a list of parts. Images with no place go before the first user message's text."""
+    """Gives each message a list of parts."""
+    return [each | {"content": parts_of(each["content"])} for each in _with_places(messages, images)]
+
+
+def _with_places(messages: list[Message], images: int) -> list[Message]:
+    """Images with no place go before the first user message's text."""
     texts = list(map(text_of, messages))
-    if not any(_IMAGE in text for text in texts):
+    if not any(IMAGE in text for text in texts):
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
         if first is None:
             raise RowError("has images, but no user message to put them in.")
-        texts[first] = _IMAGE * images + texts[first]
-    if sum(text.count(_IMAGE) for text in texts) != images:
+        texts[first] = IMAGE * images + texts[first]
+    if sum(text.count(IMAGE) for text in texts) != images:
         raise RowError("has images in only some of its answers. Put them in the prompt.")
-    return [message | {"content": _parts(text)} for message, text in zip(messages, texts, strict=True)]
+    return [message | {"content": text} for message, text in zip(messages, texts, strict=True)]
 
 
 def shown(content: Content) -> Content:
@@ -217,7 +293,7 @@ def shown(content: Content) -> Content:
     if isinstance(content, str):
         return content
     return [
-        each | {"content": _parts(text)} if _IMAGE in (text := text_of(each)) else each for each in content
+        each | {"content": parts_of(text)} if IMAGE in (text := text_of(each)) else each for each in content
     ]
 
 
@@ -225,13 +301,6 @@ def keeps(ids: Sequence[int], image_tokens: list[int]) -> bool:
     """Whether a sequence that was cut still has all the tokens of its images."""
     starts = (at for at, token in enumerate(ids) if token == image_tokens[0])
     return not image_tokens or any(ids[at : at + len(image_tokens)] == image_tokens for at in starts)
-
-
-def _parts(text: str) -> list[dict[str, str]]:
-    pieces = filter(None, re.split(f"({_IMAGE})", text))
-    return [{"type": "image"} if each == _IMAGE else {"type": "text", "text": each} for each in pieces] or [
-        {"type": "text", "text": ""}
-    ]
 
 
 def _marked(message: Any, found: list[Any]) -> Any:
@@ -245,7 +314,7 @@ def _marked(message: Any, found: list[Any]) -> Any:
             found.append(
                 next((part[key] for key in ("image", "path", "url") if part.get(key) is not None), None)
             )
-        parts.append({"type": "text", "text": _IMAGE} if is_image else part)
+        parts.append({"type": "text", "text": IMAGE} if is_image else part)
     return {**message, "content": parts}
 
 

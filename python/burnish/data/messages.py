@@ -21,6 +21,8 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # OpenAI, axolotl and verl use these keys to say whether a message is trained on. All become `weight`.
 WEIGHT_KEYS = ("weight", "train", "training", "loss_mask", "loss")
 UNSUPPORTED_KEYS = ("train_detail", "training_detail", "image", "images", "audio", "video")
+# While messages are compared and split, this text stands for an image among their parts.
+IMAGE = "\ue000image\ue000"
 # This matches the end of a prompt that asks for its answer, such as "Answer:", "[/INST]" or
 # "<|im_start|>assistant".
 _ASKS_FOR_ANSWER = re.compile(r"(:|\[/INST\]|[|\uff5c]>\w*|_turn>\w*)\Z")
@@ -52,6 +54,12 @@ def read_content(row: Row, name: str, *, tool_calls: bool = True, from_arrow: bo
         return from_arrow or is_array or has_undeclared_null(row, function, arguments)
 
     return [_read_message(message, name, tool_calls, is_null_filled) for message in value]
+
+
+def parts_of(text: str) -> list[dict[str, str]]:
+    """A message's text as the list of parts that a vision model's template reads."""
+    pieces = list(filter(None, re.split(f"({IMAGE})", text))) or [""]
+    return [{"type": "image"} if each == IMAGE else {"type": "text", "text": each} for each in pieces]
 
 
 def parsed(value: Any, name: str) -> Any:

@@ -1,7 +1,7 @@
-"""Tokenises pairs of a chosen and a rejected answer, for DPO and for reward models."""
+"""Tokenises pairs of a chosen and a rejected answer, for DPO, ORPO, CPO and reward models."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from burnish.data.chat import ChatFormatter, has_untrained_message
@@ -23,14 +23,13 @@ from burnish.data.rows import (
     Row,
     RowError,
     cell,
-    enumerate_rows,
     filled_cell,
     find_column,
-    is_stream,
     locate_row_errors,
+    required_cell,
 )
-from burnish.data.storage import Examples, StoredExample, Tokens, materialize, stored_example
-from burnish.data.tokenized import read_ids
+from burnish.data.storage import Examples, StoredExample, Tokens, stored_example
+from burnish.data.tokenized import IGNORED_LABEL, read_ids
 from burnish.data.tokens import (
     PROMPT_CHANGES,
     TokenizerInput,
@@ -42,11 +41,17 @@ from burnish.data.tokens import (
 from burnish.data.unsupported import refuse_random_transform
 
 SIDES = ("chosen", "rejected")
+# TRL has had these names for the ids of a reward pair's side, and for their attention mask.
+_TOKENIZED_COLUMNS = {
+    "{}_ids": "{}_attention_mask",
+    "{}_input_ids": "{}_attention_mask",
+    "input_ids_{}": "attention_mask_{}",
+}
 
 
 def preference_dataset(dataset: Any, tokenizer: Any, args: Any, **options: Any) -> Examples:
-    """Tokenises DPO pairs: chosen then rejected, each as the prompt and its answer with a loss mask."""
-    return _DPOEncoder(dataset, tokenizer, args, **options).build()
+    """Tokenises pairs: chosen then rejected, each as the prompt and its answer with a loss mask."""
+    return _PreferenceEncoder(dataset, tokenizer, args, **options).build()
 
 
 def reward_dataset(dataset: Any, tokenizer: Any, args: Any, **options: Any) -> Examples:
@@ -57,9 +62,9 @@ def reward_dataset(dataset: Any, tokenizer: Any, args: Any, **options: Any) -> E
 class _PairEncoder(RowEncoder):
     def build(self) -> Examples:
         refuse_random_transform(self.rows)
-        return Examples(materialize(self.examples, streaming=is_stream(self.rows)))
+        return Examples(self.materialize(self.examples))
 
-    def examples(self) -> Iterator[StoredExample]:
+    def examples(self, rows: Iterable[tuple[int, Row]]) -> Iterator[StoredExample]:
         raise NotImplementedError
 
     def check_pair(self, row: Row, sides: list[Tokens]) -> None:
@@ -70,74 +75,108 @@ class _PairEncoder(RowEncoder):
             self.warnings.add("nothing to learn, since the tokens of chosen and rejected are the same.")
 
 
-class _DPOEncoder(_PairEncoder):
-    kind = "dpo"
+class AnswerEncoder(RowEncoder):
+    """Tokenises rows of a prompt and some answers to it, and cuts them to length."""
 
-    def format_row(self, row: Row) -> list[TokenizerInput]:
-        prompt, sequences, continues_answer = _read_pair(row, self.formatter)
+    def format_answers(self, row: Row, columns: Sequence[str]) -> list[TokenizerInput]:
+        if cell(row, "prompt_ids") is not None and cell(row, f"{columns[0]}_ids") is not None:
+            start = read_ids(row, "prompt_ids", self.vocab_size) if cell(row, "prompt_ids") else []
+            answers = [read_ids(row, f"{column}_ids", self.vocab_size) for column in columns]
+            return [(start + answer, None) for answer in ([], *answers)]
+        prompt, sequences, continues_answer = _read_answers(row, self.formatter, columns)
         if prompt is None:
-            prompt = _shared_start(*sequences)
+            prompt = _shared_start(sequences[0], sequences[-1])
             if not prompt:
                 self.warnings.add("there is no `prompt`, and chosen and rejected do not begin alike.")
         if any(has_untrained_message(each[len(prompt) - continues_answer :]) for each in sequences):
             raise RowError(
-                "has a message of weight 0 in an answer, but DPO scores whole answers. Remove the weight."
+                f"has a message of weight 0 in an answer, but {self.args.kind.upper()} scores whole answers. "
+                "Remove the weight."
             )
         options = template_options(row, prompt)
         first = self.formatter.format_prompt(prompt, options, may_continue=continues_answer)
         return [first, *(self.formatter.format_complete(each, options) for each in sequences)]
 
-    def examples(self) -> Iterator[StoredExample]:
-        warn, limit, mode = self.warnings.add, self.args.max_length, self.args.truncation_mode
-        max_prompt, max_answer = self.args.max_prompt_length, self.args.max_completion_length
-        needs_end = max_prompt or (limit is not None and mode == "keep_end")
+    def encode_answers(
+        self, rows: Iterable[tuple[int, Row]]
+    ) -> Iterator[tuple[Row, list[int], list[list[int]]]]:
+        """Yields each row with the ids of its prompt, and of that prompt followed by each answer."""
+        limit = self.args.max_length
+        needs_end = self.args.max_prompt_length or (
+            limit is not None and self.args.truncation_mode == "keep_end"
+        )
         needed = None if needs_end else limit or self.context_length
-        for row, encoded in self.encode(enumerate_rows(self.rows), needed):
+        for row, encoded in self.encode(rows, needed):
             prompt, *sequences = (ids for ids, _ in encoded)
             length = min(common_prefix_length(prompt, ids) for ids in sequences)
             if length < min(len(prompt), needed or len(prompt)) and find_column(row, "prompt"):
-                warn(PROMPT_CHANGES)
-            if (excess := length - (max_prompt or length)) > 0:
-                warn(f"the prompt is cut to max_prompt_length={max_prompt} tokens.")
-                length, sequences = length - excess, [ids[excess:] for ids in sequences]
-            if max_answer and max(map(len, sequences)) > length + max_answer:
-                warn(f"an answer is cut to max_completion_length={max_answer} tokens.")
-                sequences = [ids[: length + max_answer] for ids in sequences]
-            if limit is not None and length >= limit and mode == "keep_start":
-                self.warnings.drop(f"since the prompt alone fills max_length={limit} tokens")
-                continue
-            if limit is not None and max(map(len, sequences)) > limit:
-                warn(f"cut to max_length={limit} tokens.")
-            masked = [(ids, [0] * length + [1] * (len(ids) - length)) for ids in sequences]
-            sides = [mask_first_token(*truncated(*each, limit, mode)) for each in masked]
-            if self.cuts_images(*(ids for ids, _ in sides)):
-                self.warnings.drop("since max_length or max_prompt_length would cut its images")
-                continue
-            self.check_pair(row, sides)
-            yield stored_example(sides, self.images_id)
-        self.warnings.report()
+                self.warnings.add(PROMPT_CHANGES)
+            yield row, prompt, sequences
+
+    def cut(self, prompt: list[int], sequences: list[list[int]]) -> list[Tokens] | None:
+        """Returns the sequences within the limits, with masks of their answers, or None to drop the row."""
+        warn, limit, mode = self.warnings.add, self.args.max_length, self.args.truncation_mode
+        max_prompt, max_answer = self.args.max_prompt_length, self.args.max_completion_length
+        if self.args.kind != "dpo":
+            is_too_long = limit is not None and max(map(len, sequences)) > limit
+            max_prompt, max_answer = max_prompt if is_too_long else None, None
+        length = min(common_prefix_length(prompt, ids) for ids in sequences)
+        if (excess := length - (max_prompt or length)) > 0:
+            warn(f"the prompt is cut to max_prompt_length={max_prompt} tokens.")
+            length, sequences = length - excess, [ids[excess:] for ids in sequences]
+        if max_answer and max(map(len, sequences)) > length + max_answer:
+            warn(f"an answer is cut to max_completion_length={max_answer} tokens.")
+            sequences = [ids[: length + max_answer] for ids in sequences]
+        if limit is not None and length >= limit and mode == "keep_start":
+            self.warnings.drop(f"since the prompt alone fills max_length={limit} tokens")
+            return None
+        if limit is not None and max(map(len, sequences)) > limit:
+            warn(f"cut to max_length={limit} tokens.")
+        masked = [(ids, [0] * length + [1] * (len(ids) - length)) for ids in sequences]
+        sides = [mask_first_token(*truncated(*each, limit, mode)) for each in masked]
+        if self.cuts_images(*(ids for ids, _ in sides)):
+            self.warnings.drop("since max_length or max_prompt_length would cut its images")
+            return None
+        return sides
+
+
+class _PreferenceEncoder(_PairEncoder, AnswerEncoder):
+    kind = "dpo"
+
+    def format_row(self, row: Row) -> list[TokenizerInput]:
+        if self.args.kind != "dpo" and cell(row, "chosen_labels") is not None:
+            return _read_labelled_pair(row, self.vocab_size)
+        return self.format_answers(row, SIDES)
+
+    def examples(self, rows: Iterable[tuple[int, Row]]) -> Iterator[StoredExample]:
+        for row, prompt, sequences in self.encode_answers(rows):
+            if self.images_id and self.args.kind == "orpo":
+                raise self.error("has images, but ORPO's loss covers the prompt's tokens. Use CPO or DPO.")
+            if sides := self.cut(prompt, sequences):
+                self.check_pair(row, sides)
+                yield stored_example(sides, self.images_id)
 
 
 class _RewardEncoder(_PairEncoder):
     kind = "reward"
 
     def format_row(self, row: Row) -> list[TokenizerInput]:
-        for suffix in ("_ids", "_input_ids"):
-            if find_column(row, "chosen" + suffix):
-                names = ("prompt", *SIDES) if cell(row, "prompt" + suffix) is not None else SIDES
+        for column, mask in _TOKENIZED_COLUMNS.items():
+            if find_column(row, column.format("chosen")):
+                names = ("prompt", *SIDES) if cell(row, column.format("prompt")) is not None else SIDES
                 ids = {
-                    name: read_ids(row, name + suffix, self.vocab_size, f"{name}_attention_mask")
+                    name: read_ids(row, column.format(name), self.vocab_size, mask.format(name))
                     for name in names
                 }
                 prompt = ids.pop("prompt", [])
                 start = [] if all(each[: len(prompt)] == prompt for each in ids.values()) else prompt
                 return [(start + each, None) for each in ids.values()]
-        _, sequences, _ = _read_pair(row, self.formatter)
+        _, sequences, _ = _read_answers(row, self.formatter, SIDES)
         return [self.formatter.format_complete(each, template_options(row, each)) for each in sequences]
 
-    def examples(self) -> Iterator[StoredExample]:
+    def examples(self, rows: Iterable[tuple[int, Row]]) -> Iterator[StoredExample]:
         limit = self.args.max_length
-        for row, sides in self.encode(enumerate_rows(self.rows), limit or self.context_length):
+        for row, sides in self.encode(rows, limit or self.context_length):
             if limit is not None and any(len(ids) > limit for ids, _ in sides):
                 self.warnings.drop(f"being longer than max_length={limit} tokens")
                 continue
@@ -146,26 +185,42 @@ class _RewardEncoder(_PairEncoder):
             with locate_row_errors(self.warnings.row):
                 margin = _margin(row)
             yield scored, margin
-        self.warnings.report()
 
 
-def _read_pair(row: Row, formatter: ChatFormatter) -> tuple[Content | None, list[Content], bool]:
-    """Returns any explicit prompt, both full sequences, and whether the prompt starts the answers."""
+def _read_labelled_pair(row: Row, vocab_size: int | None) -> list[TokenizerInput]:
+    """Reads a prepared row of ORPO's or CPO's, whose labels say where its prompt ends."""
+    sides = [read_ids(row, f"{side}_input_ids", vocab_size, f"{side}_attention_mask") for side in SIDES]
+    labels = [list(required_cell(row, f"{side}_labels")) for side in SIDES]
+    prompt = sides[0][: labels[0].count(IGNORED_LABEL)]
+    for ids, given in zip(sides, labels, strict=True):
+        if ids[: len(prompt)] != prompt or given != [IGNORED_LABEL] * len(prompt) + ids[len(prompt) :]:
+            raise RowError(
+                f"needs `chosen_labels` and `rejected_labels` that are {IGNORED_LABEL} on a prompt that both "
+                "sides share, and equal the input ids after it. Give the pair as text instead."
+            )
+    return [(ids, None) for ids in (prompt, *sides)]
+
+
+def _read_answers(
+    row: Row, formatter: ChatFormatter, columns: Sequence[str]
+) -> tuple[Content | None, list[Content], bool]:
+    """Returns any explicit prompt, each full sequence, and whether the prompt starts the answers."""
     prompt = formatter.read(row, "prompt") if find_column(row, "prompt") else None
-    sides = [formatter.read_answer(row, side, prompt) for side in SIDES]
-    joined(*sides)
+    sides = [formatter.read_answer(row, side, prompt) for side in columns]
+    joined(sides[0], sides[-1])
     prompt = (
         _chat_as_prompt(row, formatter, sides) if prompt is None else _drop_repeated_prompt(prompt, sides)
     )
     if prompt is None:
         return None, [with_context(row, side) for side in sides], False
     if isinstance(prompt, list):
-        (first, chosen), (second, rejected) = (split_chat(prompt, _as_answer(side)) for side in sides)
+        splits = [split_chat(prompt, _as_answer(side)) for side in sides]
+        first, second = splits[0][0], splits[-1][0]
         if prompt not in (first, second) and roles_and_texts(first) != roles_and_texts(second):
             raise RowError(
                 "has different turns before the answer in `chosen` and in `rejected`. Make them the same."
             )
-        prompt, sides = second if first == prompt else first, [chosen, rejected]
+        prompt, sides = second if first == prompt else first, [answer for _, answer in splits]
     elif isinstance(sides[0], str):
         prompt, texts = split_text(prompt, list(map(str, sides)), formatter.bos_token)
         sides = [*texts]

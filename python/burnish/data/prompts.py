@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import pickle
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
@@ -9,6 +10,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, Protocol
 
+from burnish.data.cache import RecordFile
 from burnish.data.context import template_options, with_context
 from burnish.data.encoder import RowEncoder
 from burnish.data.images import shown, without_images
@@ -30,6 +32,20 @@ def _plain(value: Any) -> Any:
     if isinstance(value, bytes | date | Decimal):
         return repr(value)
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def _summarize(rows: Iterable[tuple[str, list[str]]]) -> RecordFile:
+    """Returns the rows' fingerprint as metadata, and all their column names as the only record."""
+    digest, columns = hashlib.sha256(), {}
+    for at, (text, names) in enumerate(rows):
+        separator = ", " if at % HASHED_ROWS else ("][" if at else "[")
+        digest.update((separator + text).encode())
+        columns.update(dict.fromkeys(names))
+    digest.update(b"]")
+    summary = RecordFile()
+    summary.append(pickle.dumps(list(columns)))
+    summary.metadata["fingerprint"] = digest.hexdigest()
+    return summary
 
 
 @dataclass(frozen=True)
@@ -54,6 +70,7 @@ class PromptDataset(RowEncoder):
     """The engine's dataset for RL. Rows are tokenised as they are fetched, so nothing is stored."""
 
     kind = "prompt"
+    not_in_key = (*RowEncoder.not_in_key, "_scorer", "_source", "_fetched")
 
     def __init__(self, dataset: Any, tokenizer: Any, args: Any, scorer: ColumnNeeds, **options: Any) -> None:
         super().__init__(dataset, tokenizer, args, **options)
@@ -61,6 +78,8 @@ class PromptDataset(RowEncoder):
         self._max_tokens: int = self.context_length or tokenizer.model_max_length
         # An empty row lacks every column that the functions need.
         self._reward_columns = scorer.missing_columns({})
+        # This tells apart, in the cache key, functions that find their ground truth in verl's column.
+        self._columns_beside_verl = scorer.missing_columns({"reward_model": {"ground_truth": "given"}})
         self._columns: dict[str, None] = {}
         self._fetched: dict[int, Prompt] = {}
         if is_stream(rows):
@@ -68,9 +87,7 @@ class PromptDataset(RowEncoder):
             self._source = RowFetcher(shuffled(stream, args.seed) if args.shuffle_dataset else stream)
         else:
             self._source = RowFetcher(LazyList(range(len(rows)), lambda index: (index, rows[index])))
-        self._fingerprint = self._check_rows(
-            islice(enumerate_rows(rows), FIRST_ITEMS if is_stream(rows) else None)
-        )
+        self._fingerprint = self._check_rows()
 
     def size(self) -> int | None:
         return self._source.size()
@@ -95,25 +112,24 @@ class PromptDataset(RowEncoder):
     def columns(self) -> list[str]:
         return list(self._columns)
 
-    def _check_rows(self, rows: Iterable[tuple[int, Row]]) -> str:
+    def _check_rows(self) -> str:
         """Reads the rows once, so that a bad one fails before training. Returns their fingerprint."""
-        digest = hashlib.sha256()
-        for at, item in enumerate(self._read(rows)):
-            separator = ", " if at % HASHED_ROWS else ("][" if at else "[")
-            digest.update(
-                (
-                    separator
-                    + json.dumps(
-                        [*item, self.images_id] if self.images_id else item, skipkeys=True, default=_plain
-                    )
-                ).encode()
-            )
-        digest.update(b"]")
+        if is_stream(self.rows):
+            summary = _summarize(self._as_json(islice(enumerate_rows(self.rows), FIRST_ITEMS)))
+        else:
+            summary = self.process(self._as_json, _summarize)
+        self._columns = dict.fromkeys(pickle.loads(summary[0]))
         if not self._columns:
             raise BurnishError("The dataset has no rows.")
         self._scorer.check_columns(list(self._columns))
         self.warnings.report()
-        return digest.hexdigest()
+        return str(summary.metadata["fingerprint"])
+
+    def _as_json(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[str, list[str]]]:
+        """Yields the JSON of each row with its tokens, and the row's columns."""
+        for item in self._read(rows):
+            hashed = [*item, self.images_id] if self.images_id else item
+            yield json.dumps(hashed, skipkeys=True, default=_plain), list(item[0])
 
     def _read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[tuple[Row, list[int]]]:
         needed = None if self.args.max_prompt_length else self._max_tokens

@@ -106,7 +106,11 @@ def enumerate_rows(rows: Rows) -> Iterator[tuple[int, Row]]:
     length = None if is_stream(rows) else len(rows)
     # Some datasets have a length and yet repeat without end.
     source = islice(rows if hasattr(rows, "__iter__") else map(rows.__getitem__, range(len(rows))), length)
-    for index, row in enumerate(source):
+    yield from numbered(source)
+
+
+def numbered(rows: Iterable[Any], start: int = 0) -> Iterator[tuple[int, Row]]:
+    for index, row in enumerate(rows, start):
         if not isinstance(row, Mapping):
             raise BurnishError(
                 f"Row {index + 1} of the dataset is a {type(row).__name__}, but must be a dict of columns."

@@ -1,12 +1,12 @@
 """Tokenises and packs rows for SFT: text, chats, prompts with completions, or token ids."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any
 
 from burnish.data.chat import has_untrained_message
 from burnish.data.context import template_options, with_context
+from burnish.data.derived import derive
 from burnish.data.encoder import RowEncoder
 from burnish.data.messages import CHAT_COLUMNS, Content, continues, joined, split_chat, split_text
 from burnish.data.rows import (
@@ -18,6 +18,7 @@ from burnish.data.rows import (
     enumerate_rows,
     find_column,
     is_stream,
+    locate_row_errors,
 )
 from burnish.data.storage import (
     DiskList,
@@ -26,8 +27,6 @@ from burnish.data.storage import (
     MaskedTokens,
     StoredExample,
     Tokens,
-    materialize,
-    shuffled,
     stored_example,
 )
 from burnish.data.tokenized import has_loss_mask, read_sequences
@@ -40,6 +39,7 @@ from burnish.data.tokens import (
 )
 from burnish.data.unsupported import refuse_random_transform
 from burnish.errors import BurnishError
+from burnish.logs.progress import counted, task
 
 # TRL packs this many rows at a time, and the rows that share a bin depend on it.
 PACKING_ROWS = 1000
@@ -56,18 +56,17 @@ def sft_dataset(
 ) -> Examples:
     """Builds the SFT dataset. `options` are those of `RowEncoder`."""
     encoder = _SFTEncoder(dataset, tokenizer, args, formatting_func, evaluation, options)
-    streaming = is_stream(encoder.rows)
-    if encoder.unprepared and not streaming:
+    if encoder.unprepared and not is_stream(encoder.rows):
         return _LazyExamples(encoder)
     refuse_random_transform(encoder.rows, ', or set dataset_kwargs={"skip_prepare_dataset": True}')
     if encoder.packing:
-        sequences = materialize(lambda: chain.from_iterable(encoder.all_rows()), streaming=streaming)
-        if args.shuffle_dataset:
-            sequences = shuffled(sequences, args.seed)
-        pack = partial(_packed, sequences, args.max_length, args.packing_strategy, encoder.context_length)
-        examples = materialize(pack, streaming=streaming)
+        sequences = encoder.materialize(lambda rows: chain.from_iterable(encoder.read(rows)))
+        settings = (args.max_length, args.packing_strategy, encoder.context_length)
+        examples = derive(
+            "Packing", sequences, args.seed if args.shuffle_dataset else None, _packed, *settings
+        )
     else:
-        examples = materialize(lambda: map(encoder.example, encoder.all_rows()), streaming=streaming)
+        examples = encoder.materialize(encoder.examples)
     return Examples(examples, args.seed if args.shuffle_dataset and not encoder.unprepared else None)
 
 
@@ -75,23 +74,25 @@ class _LazyExamples(Examples):
     """Reads a row each time it is used, for skip_prepare_dataset, so that a transform can augment it."""
 
     def __init__(self, encoder: "_SFTEncoder") -> None:
-        rows, checked = encoder.rows, DiskList(map(encoder.example, encoder.all_rows()))
+        rows, checked = encoder.rows, encoder.materialize(encoder.examples)
+        encoder.formatted_texts = None
         super().__init__(checked)
         self._items = LazyList(
             range(len(rows)), lambda at: encoder.example(next(encoder.read([(at, rows[at])])))
         )
         # Rows that differ on each read can be fingerprinted only by their number.
-        if any(
-            encoder.example(again) != checked[at]
-            for at, again in enumerate(encoder.read(enumerate_rows(rows)))
-        ):
-            self._fingerprint = f"{len(rows)} random rows"
+        if not checked.file.is_reopened or encoder.has_formatting_func:
+            with task("Checking whether the rows are random", len(rows)) as progress:
+                again = encoder.examples(counted(enumerate_rows(rows), progress))
+                if any(example != checked[at] for at, example in enumerate(again)):
+                    self._fingerprint = f"{len(rows)} random rows"
 
 
 class _SFTEncoder(RowEncoder):
     """Turns each row into token sequences with loss masks, truncated as the options say."""
 
     kind = "sft"
+    not_in_key = (*RowEncoder.not_in_key, "_format")  # `formatted_texts` stands for it.
 
     def __init__(
         self, dataset: Any, tokenizer: Any, args: Any, formatting_func: Any, evaluation: bool, options: Any
@@ -102,7 +103,8 @@ class _SFTEncoder(RowEncoder):
         self.packing = packing and not self.unprepared
         if self.packing and args.max_length is None:
             raise BurnishError("packing fills rows of max_length tokens, so max_length cannot be None.")
-        self._format = formatting_func
+        self._format, self.has_formatting_func = formatting_func, formatting_func is not None
+        self.formatted_texts: DiskList[str | None] | None = None
         self._cuts = not self.packing or args.packing_strategy == "bfd"
         self._mode = "keep_start" if self.packing else args.truncation_mode
 
@@ -113,9 +115,21 @@ class _SFTEncoder(RowEncoder):
             self.images_id,
         )
 
-    def all_rows(self) -> Iterator[list[MaskedTokens]]:
-        yield from self.read(enumerate_rows(self.rows))
-        self.warnings.report()
+    def examples(self, rows: Iterable[tuple[int, Row]]) -> Iterator[StoredExample]:
+        return map(self.example, self.read(rows))
+
+    def call_user_code(self) -> None:
+        def text_of(index: int, row: Row) -> str | None:
+            with locate_row_errors(index):
+                return (
+                    self._formatted(self.formatter.text_row(row)) if cell(row, "input_ids") is None else None
+                )
+
+        if self.has_formatting_func:
+            with task("Calling formatting_func", len(self.rows)) as progress:
+                self.formatted_texts = DiskList(
+                    starmap(text_of, counted(enumerate_rows(self.rows), progress))
+                )
 
     def read(self, rows: Iterable[tuple[int, Row]]) -> Iterator[list[MaskedTokens]]:
         limit = self.args.max_length
@@ -164,7 +178,8 @@ class _SFTEncoder(RowEncoder):
         if cell(row, "input_ids") is not None:
             return list(self._tokenized(row))
         if self._format is not None:
-            text = self._formatted(row, self._format)
+            stored = self.formatted_texts
+            text = self._formatted(row) if stored is None else str(stored[self.warnings.row])
             return [self.formatter.format_complete(text, {}, assistant_only=args.assistant_only_loss)]
         name = self._column(row)
         content = self.formatter.read(row, name)
@@ -221,7 +236,7 @@ class _SFTEncoder(RowEncoder):
             f"{column_advice(row)}"
         )
 
-    def _formatted(self, row: Row, formatting_func: Callable[[Any], str]) -> str:
+    def _formatted(self, row: Row) -> str:
         chosen = self.args.completion_only_loss
         if find_column(row, "prompt") and find_column(row, "completion") if chosen is None else chosen:
             raise BurnishError(
@@ -229,12 +244,12 @@ class _SFTEncoder(RowEncoder):
                 "prompt. Set completion_only_loss=False, or leave out formatting_func."
             )
         try:
-            text = formatting_func(row)
+            text = self._format(row)
         except Exception as error:
             raise RowError(f"made formatting_func raise {type(error).__name__}: {error}") from error
         if not isinstance(text, str):
             raise RowError(f"made formatting_func return a {type(text).__name__}. It must return one string.")
-        return text
+        return "".join([text])  # A subclass of str, such as numpy's, cannot be stored.
 
     def _tokenized(self, row: Row) -> list[MaskedTokens]:
         if self._format is not None:

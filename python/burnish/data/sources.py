@@ -9,15 +9,19 @@ from itertools import accumulate, chain, islice
 from pathlib import Path
 
 from burnish.data import folders
+from burnish.data.cache_keys import files_key
+from burnish.data.disk_cache import cache_folder, cached
 from burnish.data.files import file_type
 from burnish.data.readers import FILE_TYPES, READERS
 from burnish.data.rows import Item, Row, Rows, is_from_arrow, is_stream
 from burnish.data.storage import DiskList, LazyList, Stream
 from burnish.errors import BurnishError
+from burnish.logs.progress import counted, task
 from burnish.notices import notice
 
 # Burnish's readers handle a README config with only these keys. They detect `sep` and `field` themselves.
 _PLAIN_CONFIG = {"data_files", "data_dir", "default", "description", "version", "sep", "delimiter", "field"}
+CACHED_BYTES = 8 << 20  # Smaller files are parsed in a moment.
 SLICED_SPLIT = re.compile(r"(\w+)\[(-?\d+%?)?:(-?\d+%?)?\]")
 
 
@@ -60,6 +64,7 @@ def _select(load: Callable[[str], Rows], split: str) -> Rows:
             range(starts[-1]),
             lambda at: parts[(part := bisect(starts, at) - 1)][at - starts[part]],
             from_arrow=from_arrow,
+            origin=("join", *parts),
         )
     sliced = SLICED_SPLIT.fullmatch(split)
     return _slice(load(sliced[1]), sliced[2], sliced[3]) if sliced else load(split)
@@ -87,9 +92,8 @@ def _slice(rows: Rows, start: str | None, stop: str | None) -> Rows:
             return None
         return round(int(bound[:-1]) * len(rows) / 100) if bound.endswith("%") else int(bound)
 
-    return LazyList(
-        range(len(rows))[position(start) : position(stop)], rows.__getitem__, from_arrow=is_from_arrow(rows)
-    )
+    kept = range(len(rows))[position(start) : position(stop)]
+    return LazyList(kept, rows.__getitem__, from_arrow=is_from_arrow(rows), origin=("slice", kept, rows))
 
 
 def _load_files(files: list[Path], streaming: bool) -> Rows:
@@ -108,10 +112,21 @@ def _load_files(files: list[Path], streaming: bool) -> Rows:
 
     if streaming:
         return Stream(rows)
-    stored = DiskList(map(pickle.dumps, rows()))
+    with task(f"Reading {files[0].name if len(files) == 1 else f'{len(files)} files'}") as reading:
+        is_large = (
+            all(map(Path.is_file, files)) and sum(each.stat().st_size for each in files) >= CACHED_BYTES
+        )
+        key = files_key(files) if is_large and cache_folder() else None
+        stored = DiskList[bytes](
+            cached(
+                key,
+                lambda: DiskList(map(pickle.dumps, counted(rows(), reading))).file,
+                keeps=lambda: files_key(files) == key,  # A file may have been written while it was read.
+            )
+        )
     if not stored:
         raise BurnishError(f"There are no rows in {', '.join(map(str, files))}.")
-    return LazyList(range(len(stored)), lambda index: pickle.loads(stored[index]))
+    return LazyList(range(len(stored)), lambda index: pickle.loads(stored[index]), origin=("files", stored))
 
 
 def _load_parquet(files: list[Path], streaming: bool) -> Rows:

@@ -2,6 +2,7 @@
 
 import hashlib
 import marshal
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeAlias
@@ -18,6 +19,8 @@ MaskedTokens: TypeAlias = tuple[list[int], list[int]]
 # The fields of an `Example` as plain tuples, whose serialised form a dataset's fingerprint depends on.
 # Only a row with images has their id.
 StoredExample: TypeAlias = tuple[list[Tokens], float] | tuple[list[Tokens], float, int]
+# This is a serialised value, and its compressed form if that is what is stored.
+Record: TypeAlias = tuple[bytes, bytes | None]
 
 SHUFFLE_BUFFER = 1000
 # A stream's fingerprint covers this many of its first items.
@@ -56,35 +59,61 @@ class Example(NamedTuple):
     """
 
     sequences: list[TokenSequence | ImageSequence]
-    margin: float = 0.0  # Only a reward model uses this.
+    margin: float = 0.0  # This is a reward model's margin, or KTO's label.
 
 
 class DiskList(Generic[Item]):
-    """A read-only list of plain values in a temporary file."""
+    """A read-only list of plain values in a file. It takes the values, or the file of `write_records`."""
 
-    def __init__(self, items: Iterable[Item]) -> None:
-        self._file = RecordFile()
-        digest = hashlib.sha256()
-        for item in items:
-            record = marshal.dumps(item, MARSHAL_VERSION)  # type: ignore[arg-type]
-            digest.update(record)
-            self._file.append(record)
-        self._file.flush()
-        self.fingerprint = digest.hexdigest()
+    def __init__(self, items: Iterable[Item] | RecordFile) -> None:
+        self.file = items if isinstance(items, RecordFile) else write_records(map(record_of, items))
+        self.fingerprint: str = self.file.metadata["fingerprint"]
+        self._is_compressed = self.file.metadata["compressed"]
 
     def __len__(self) -> int:
-        return len(self._file)
+        return len(self.file)
 
     def __getitem__(self, index: int) -> Item:
-        item: Item = marshal.loads(self._file[index])
+        record = self.file[index]
+        item: Item = marshal.loads(zlib.decompress(record) if self._is_compressed else record)
         return item
 
 
-class LazyList(Generic[Item]):
-    """A list whose items are computed when they are read, as `read(key)` for each key."""
+def record_of(item: Any) -> Record:
+    return marshal.dumps(item, MARSHAL_VERSION), None
 
-    def __init__(self, keys: Sequence[int], read: Callable[[int], Item], *, from_arrow: bool = False) -> None:
-        self.from_arrow = from_arrow
+
+def compressed_record_of(item: Any) -> Record:
+    """Tokens and their loss masks take ten bytes each when serialised, and about two when compressed."""
+    serialized, _ = record_of(item)
+    return serialized, zlib.compress(serialized, 1)
+
+
+def write_records(records: Iterable[Record]) -> RecordFile:
+    file, digest, compressed = RecordFile(), hashlib.sha256(), None
+    for serialized, compressed in records:
+        digest.update(serialized)
+        file.append(compressed or serialized)
+    file.flush()
+    file.metadata = {"fingerprint": digest.hexdigest(), "compressed": compressed is not None}
+    return file
+
+
+class LazyList(Generic[Item]):
+    """A list whose items are computed when they are read, as `read(key)` for each key.
+
+    `origin` holds everything that determines the items. A list without one is never cached.
+    """
+
+    def __init__(
+        self,
+        keys: Sequence[int],
+        read: Callable[[int], Item],
+        *,
+        from_arrow: bool = False,
+        origin: tuple[Any, ...] | None = None,
+    ) -> None:
+        self.from_arrow, self.origin = from_arrow, origin
         self._keys = keys
         self._read = read
 
@@ -111,10 +140,6 @@ class Stream(Generic[Item]):
 
 def stored_example(sequences: list[Tokens], images: int) -> StoredExample:
     return (sequences, 0.0, images) if images else (sequences, 0.0)
-
-
-def materialize(start: Callable[[], Iterable[Item]], *, streaming: bool) -> Rows:
-    return Stream(start) if streaming else DiskList(start())
 
 
 def shuffled(items: Rows, seed: int) -> Rows:
@@ -171,7 +196,7 @@ class RowFetcher:
 
 
 class Examples(RowFetcher):
-    """The engine's `Dataset` over what `materialize` returns, shuffled if there is a seed."""
+    """The engine's `Dataset` over a `DiskList` or a `Stream`, shuffled if there is a seed."""
 
     def __init__(self, examples: Rows, seed: int | None = None) -> None:
         known = DiskList(islice(examples, FIRST_ITEMS)) if is_stream(examples) else examples

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from jinja2 import TemplateError
 
-from burnish.data.messages import Message, is_system, parsed, text_of
+from burnish.data.messages import REASONING_KEYS, Message, is_system, parsed, parts_of, text_of
 from burnish.data.rows import RowError
 from burnish.data.tokens import common_prefix_length
 from burnish.data.tools import Tool, function_of, without_nulls
@@ -20,6 +20,8 @@ Options: TypeAlias = Mapping[str, Any]
 # This replaces a message's text, to show where a template puts it. Letters and digits survive any quoting.
 PLACEHOLDER = "burnish7f3q"
 BLOCK_START, BLOCK_END = f"{PLACEHOLDER}start", f"{PLACEHOLDER}end"
+# With this option, the messages' texts have markers for images, which become parts of their own.
+HAS_IMAGES = f"{PLACEHOLDER}images"
 GENERATION_TAG = re.compile(r"\{%(-?)\s*(end)?generation\s*(-?)%\}")
 # This matches a special token such as <|im_end|> or [/INST], even if the vocabulary lacks it.
 MARKUP = re.compile(r"<[^<>\s]+>|\[/?\w+\]")
@@ -50,7 +52,9 @@ class ChatTemplate:
         return str(self.apply(messages, options, add_generation_prompt=generation_prompt, tokenize=False))
 
     def apply(self, messages: list[Message], options: Options, **flags: Any) -> Any:
-        if self._needs_parts:
+        if options.get(HAS_IMAGES):
+            messages = [each | {"content": parts_of(each["content"])} for each in messages]
+        elif self._needs_parts:
             messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         try:
             return self._tokenizer.apply_chat_template(
@@ -144,7 +148,7 @@ class ChatTemplate:
         """The added tokens that end the assistant's turn."""
         added = [token for token in self._tokenizer.get_added_vocab() if token.strip()]
         endings = [self.last_ending.removesuffix(self.chat_suffix)]
-        thought = {"reasoning_content": placeholder("thought")}
+        thought = dict.fromkeys(REASONING_KEYS, placeholder("thought"))
         question, answer = sample_chat("user", "assistant")
         inside = self._probe([question, answer | thought]).partition(placeholder("thought"))[2]
         # gpt-oss ends an earlier turn with the token that also ends its reasoning.

@@ -8,7 +8,7 @@ import json
 import re
 from typing import TypeAlias
 
-from burnish.data.messages import Message, reasoning_of, text_of, with_text
+from burnish.data.messages import IMAGE, Message, reasoning_of, text_of, with_text
 from burnish.data.rows import RowError
 from burnish.data.template import (
     BLOCK_END,
@@ -193,9 +193,10 @@ def without_empty_thinking(text: str) -> str:
 def _has_words(template: ChatTemplate, text: str, content: str) -> bool:
     """Whether `text` has the words of `content` in order, perhaps quoted as JSON.
 
-    It ignores think tags, and any switch such as /no_think that the template's source names in quotes.
+    It ignores images, think tags, and any switch such as /no_think that the template's source names in
+    quotes.
     """
-    words = THINK_TAG.sub(" ", content).split()
+    words = THINK_TAG.sub(" ", content).replace(IMAGE, " ").split()
     for escape in (
         str,
         lambda word: json.dumps(word, ensure_ascii=False)[1:-1],

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from burnish.data.rows import Row, RowError, Rows, cell, enumerate_rows, filled_cell, is_stream
 from burnish.data.tokenized import IGNORED_LABEL, LOSS_MASKS
 from burnish.errors import BurnishError
+from burnish.logs.progress import counted, task
 
 
 class Rule(NamedTuple):
@@ -71,13 +72,13 @@ RULES = (
     Rule(("label",), _UNDESIRABLE, ("sft",), _is_undesirable_label),
     Rule(("kto_tag",), _UNDESIRABLE, ("sft",), lambda row, value: _is_false(value)),
     Rule(
-        ("ref_chosen_logps", "ref_rejected_logps"),
+        ("ref_chosen_logps", "ref_rejected_logps", "ref_logps", "ref_kl_logps"),
         "Burnish computes these from the reference model",
-        ("dpo",),
+        ("dpo", "kto"),
     ),
     Rule(
         ("agent_name",),
-        "Burnish generates a single turn",
+        "verl's agent loops are not read: give tools or environment_factory",
         ("prompt",),
         lambda row, value: (
             isinstance(value, str) and value.endswith("_agent") and value != "single_turn_agent"
@@ -85,7 +86,7 @@ RULES = (
     ),
     Rule(
         ("extra_info",),
-        "it asks for tools or interactions, and Burnish generates a single turn",
+        "verl's tools and interactions are not read: give tools or environment_factory",
         ("prompt",),
         _has_agent_settings,
     ),
@@ -117,8 +118,13 @@ def refuse_random_transform(rows: Rows, advice: str = "") -> None:
     """Refuses a random `with_transform`, since tokenising once would freeze a single draw of it."""
     if is_stream(rows) or not has_transform(rows):
         return
-    for (_, first), (_, again) in zip(enumerate_rows(rows), enumerate_rows(rows), strict=True):
-        if any(_differ(cell(first, name), cell(again, name)) for name in first):
+    with task("Checking the transform", len(rows)) as progress:
+        pairs = counted(zip(enumerate_rows(rows), enumerate_rows(rows), strict=True), progress)
+        if any(
+            _differ(cell(first, name), cell(again, name))
+            for (_, first), (_, again) in pairs
+            for name in first
+        ):
             raise BurnishError(
                 "The dataset's transform gives different rows each time, but rows are tokenised once. "
                 f"Apply it with Dataset.map{advice}."

@@ -1,4 +1,4 @@
-"""Scores a model's completions with reward functions, alone or against a baseline model."""
+"""Scores a model by reward functions or by its loss, alone or against a baseline model."""
 
 from burnish.configs.evaluation import EvalConfig
 from burnish.evaluation.results import Evaluation

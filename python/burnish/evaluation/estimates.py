@@ -69,6 +69,35 @@ def compare(values: Sequence[float], baseline: Sequence[float], confidence: floa
     return Difference(mean, mean - half, mean + half, count, better, worse, p_value)
 
 
+def weighted_estimate(values: Sequence[float], weights: Sequence[int], confidence: float) -> Estimate:
+    """A weighted mean, with Student's interval by the delta method for a ratio of sums."""
+    count, mean = len(values), statistics.fmean(values, weights)
+    if count == 1:
+        return Estimate(mean, None, None, count)
+    half = _student_width(confidence, count - 1) * _weighted_error(values, weights)
+    return Estimate(mean, mean - half, mean + half, count)
+
+
+def compare_losses(
+    values: Sequence[float], baseline: Sequence[float], weights: Sequence[int], confidence: float
+) -> Difference:
+    """A paired t test of two weighted means, in which lower is better."""
+    changes = [ours - theirs for ours, theirs in zip(values, baseline, strict=True)]
+    change = weighted_estimate(changes, weights, confidence)
+    better, worse = sum(each < 0 for each in changes), sum(each > 0 for each in changes)
+    p_value = _sign_test(better, worse)
+    if len(changes) > 1 and (error := _weighted_error(changes, weights)) > 0:
+        p_value = float(2 * special.stdtr(len(changes) - 1, -abs(change.mean) / error))
+    return Difference(**vars(change), better=better, worse=worse, p_value=p_value)
+
+
+def _weighted_error(values: Sequence[float], weights: Sequence[int]) -> float:
+    mean, usual = statistics.fmean(values, weights), statistics.fmean(weights)
+    return _standard_error(
+        [(value - mean) * weight / usual for value, weight in zip(values, weights, strict=True)]
+    )
+
+
 def _standard_error(values: Sequence[float]) -> float:
     return statistics.stdev(values) / math.sqrt(len(values))
 

@@ -31,8 +31,6 @@ def with_both_scores(
     reward_funcs: Any, weights: list[float] | None, first: Row
 ) -> tuple[list[Any], list[float] | None]:
     """Returns the functions and their weights. Given one GSM8K reward, it adds the other with weight 0."""
-    if not reward_funcs and not is_gsm8k(first):
-        raise BurnishError("Give a reward, as reward_funcs. Only GSM8K's rows need none.")
     given = reward_funcs or gsm8k_reward
     listed = list(given) if isinstance(given, list | tuple) else [given]
     functions = [resolve(each) if isinstance(each, str) else each for each in listed]

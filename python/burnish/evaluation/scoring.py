@@ -1,23 +1,24 @@
 """Generates and scores completions, as an RL trainer's rollouts do."""
 
 import dataclasses
-import itertools
-import json
 import random
 from collections.abc import Iterator
 from typing import Any
 
 from transformers import TrainerState, set_seed
 
-from burnish import _engine, data
+from burnish.agents import Agent
 from burnish.configs import GRPOConfig
 from burnish.configs.evaluation import EvalConfig
-from burnish.data.rows import Rows, enumerate_rows, evaluation_rows
+from burnish.data.rows import Row, Rows, cell, enumerate_rows, evaluation_rows
 from burnish.errors import BurnishError
 from burnish.evaluation import gsm8k
+from burnish.evaluation.losses import fetch_batches, is_sft_row, loss_meters, with_losses
 from burnish.evaluation.results import Evaluation, PromptResult
+from burnish.generation import Rollouts
 from burnish.logs.display import prompt_progress
 from burnish.models import LoadOptions, ModelSource, generation_config, load_model
+from burnish.models.provenance import Provenance
 from burnish.models.tokens import extra_stop_ids, load_processor, load_tokenizer, stop_token_ids, tokenizer_of
 from burnish.rewards import DatasetRewards, Scorer
 
@@ -31,49 +32,77 @@ def evaluate(
     args: EvalConfig | None = None,
     *,
     baseline: Any = None,
+    **agent_arguments: Any,
 ) -> Evaluation:
-    """Evaluates a model or adapter, and perhaps a `baseline`. The other arguments are as for a trainer."""
+    """Evaluates a model or adapter, and perhaps a `baseline`.
+
+    The other arguments are as for a trainer, including `tools`, `environment_factory` and `rollout_func`.
+    """
     args = args or EvalConfig()
     args.validate()
     rows = evaluation_rows(dataset)
     first = next((row for _, row in enumerate_rows(rows)), None)
     if first is None:
         raise BurnishError("The dataset has no rows.")
-    functions, weights = gsm8k.with_both_scores(reward_funcs, args.reward_weights, first)
+    agent = Agent(args.rollout_config(), **agent_arguments)
+    has_rewards = bool(reward_funcs or agent.reward_funcs) or gsm8k.is_gsm8k(first)
+    has_loss = _computes_loss(args, first, has_rewards=has_rewards)
     rows = gsm8k.with_prompts(rows, first)
-    config = dataclasses.replace(args.rollout_config(), reward_weights=weights)
 
-    # The baseline is checked before any time is spent on the model's completions.
-    trust_remote_code = args.trust_remote_code
-    candidate = _Candidate(
-        ModelSource.of(model, args.model_init_kwargs, trust_remote_code), rows, functions, config
+    # The baseline and the data are checked before any time is spent on the model.
+    sources = [ModelSource.of(model, args.model_init_kwargs, args.trust_remote_code)]
+    if baseline is not None:
+        sources.append(ModelSource.of(baseline, _baseline_kwargs(args), args.trust_remote_code))
+    meters = loss_meters(sources, rows, args.sft_config()) if has_loss else []
+    result = Evaluation(args, 0.0, {}, sources[0].name, [], None if baseline is None else sources[1].name)
+    if sources[0].module is None:  # A loaded model may differ from its files.
+        result = dataclasses.replace(result, model_fingerprint=Provenance.of(sources[0]).fingerprint)
+    if has_rewards:
+        functions, weights = list[Any](), args.reward_weights
+        if reward_funcs or not agent.reward_funcs:
+            functions, weights = gsm8k.with_both_scores(reward_funcs, weights, first)
+        config = dataclasses.replace(args.rollout_config(), reward_weights=weights)
+        candidate, *others = (_Candidate(source, rows, functions, config, agent) for source in sources)
+        result = dataclasses.replace(
+            result,
+            temperature=candidate.options["temperature"],
+            weights=dict(zip(candidate.scorer.names, candidate.scorer.weights(weights), strict=True)),
+            answers=candidate.generate_and_score(),
+            baseline_answers=others[0].generate_and_score() if others else None,
+        )
+    return with_losses(result, meters) if meters else result
+
+
+def _computes_loss(args: EvalConfig, first: Row, *, has_rewards: bool) -> bool:
+    """Beside a reward, a chat or a text may be only a prompt, so the default then needs a `completion`."""
+    usual = (
+        cell(first, "completion") is not None if has_rewards else is_sft_row(first, args.dataset_text_field)
     )
-    access = {
+    has_loss = usual if args.compute_loss is None else args.compute_loss
+    if not has_loss and not has_rewards:
+        raise BurnishError(
+            "Give a reward, as reward_funcs. Only GSM8K's rows need none, and rows for SFT, for their loss. "
+            f"These rows have the columns {', '.join(first)}. If they are for SFT, name their roles in "
+            "dataset_columns, as in prompt=question completion=answer."
+        )
+    return has_loss
+
+
+def _baseline_kwargs(args: EvalConfig) -> dict[str, Any]:
+    return {
         name: value
         for name, value in (args.model_init_kwargs or {}).items()
         if name in _HUB_ACCESS or (value is None and name in generation_config.FIELDS)
     }
-    other = (
-        None
-        if baseline is None
-        else _Candidate(ModelSource.of(baseline, access, trust_remote_code), rows, functions, config)
-    )
-    return Evaluation(
-        args=args,
-        temperature=candidate.options["temperature"],
-        weights=dict(zip(candidate.scorer.names, weights or itertools.repeat(1.0), strict=False)),
-        model=candidate.source.name,
-        answers=candidate.generate_and_score(),
-        baseline=other.source.name if other else None,
-        baseline_answers=other.generate_and_score() if other else None,
-    )
 
 
 class _Candidate:
     """A model and the prompts as its tokenizer encodes them. It holds the weights only while it generates."""
 
-    def __init__(self, source: ModelSource, rows: Rows, functions: list[Any], config: GRPOConfig) -> None:
-        self.source, self._config = source, config
+    def __init__(
+        self, source: ModelSource, rows: Rows, functions: list[Any], config: GRPOConfig, agent: Agent
+    ) -> None:
+        self.source, self._config, self._agent = source, config, agent
         self._images = images = load_processor(source)
         self._tokenizer = tokenizer = tokenizer_of(
             (images and images.processor) or load_tokenizer(source, config.trust_remote_code)
@@ -82,12 +111,15 @@ class _Candidate:
         self.options: dict[str, Any] = source.sampling(
             config.engine_options() | {"stop_token_ids": self._stops}
         )
-        self.scorer = Scorer(functions, tokenizer, config, trainer_state=TrainerState())
-        self._prompts = data.PromptDataset(
+        self.scorer = Scorer(
+            functions, tokenizer, config, trainer_state=TrainerState(), environment_funcs=agent.reward_funcs
+        )
+        self._prompts = agent.prompts(
             rows,
             tokenizer,
             config,
             self.scorer,
+            self._stops,
             context_length=source.context_length,
             vocab_size=max(source.text_config.vocab_size, len(tokenizer)),
             images=self._images,
@@ -102,7 +134,8 @@ class _Candidate:
             trainable=False,
             images=self._images,
         )
-        model = load_model(self.source.copied(), load_options, tokens=len(self._tokenizer)).engine
+        model = load_model(self.source.copied(), load_options, tokens=len(self._tokenizer))
+        rollouts = Rollouts(self._agent, model, self._prompts, config, self.scorer, self.options)
         set_seed(config.seed)  # This is for reward functions.
         # The engine's sampling noise depends on a prompt's index in the batch, so each batch needs its own
         # seed.
@@ -110,30 +143,21 @@ class _Candidate:
         answers: list[PromptResult] = []
         with prompt_progress(self.source.name, self._prompts.size()) as show:
             for rows, prompts in self._batches():
-                answers += self._run_batch(model, rows, prompts, seeds.getrandbits(31))
+                answers += self._run_batch(rollouts, rows, prompts, seeds.getrandbits(31))
                 show(len(answers))
         return answers
 
     def _batches(self) -> Iterator[tuple[list[int], list[Any]]]:
         size = max(self._config.per_device_eval_batch_size // self._config.num_generations, 1)
-        total = self._prompts.size()
-        for start in itertools.count(0, size):
-            rows = list(range(start, start + size if total is None else min(start + size, total)))
-            prompts = [each.sequences[0] for each in self._prompts.fetch(rows)] if rows else []
-            if prompts:
-                yield rows[: len(prompts)], prompts
-            if len(prompts) < size:
-                return
+        for rows, examples in fetch_batches(self._prompts, size):
+            yield rows, [each.sequences[0] for each in examples]
 
     def _run_batch(
-        self, model: _engine.Model, rows: list[int], prompts: list[Any], seed: int
+        self, rollouts: Rollouts, rows: list[int], prompts: list[Any], seed: int
     ) -> list[PromptResult]:
-        completions = model.generate(
-            [each.input_ids for each in prompts],
-            json.dumps(self.options | {"seed": seed}),
-            images=[each.images for each in prompts],
-        )
-        rewards = DatasetRewards(self.scorer, self._prompts).rewards(rows, completions)
+        episodes = rollouts.run(rows, seed)
+        completions = [episode.ids for episode in episodes]
+        rewards = DatasetRewards(self.scorer, self._prompts, rollouts.environment).rewards(rows, completions)
         texts = self._tokenizer.batch_decode(completions, skip_special_tokens=True)
         size = self._config.num_generations
         groups = (slice(start, start + size) for start in range(0, len(completions), size))
@@ -141,8 +165,8 @@ class _Candidate:
             PromptResult(
                 prompt=self._tokenizer.decode(prompt.input_ids, skip_special_tokens=True),
                 completions=texts[group],
-                lengths=[len(tokens) for tokens in completions[group]],
-                stopped=[tokens[-1] in self._stops for tokens in completions[group]],
+                lengths=[episode.sampled_tokens for episode in episodes[group]],
+                stopped=[episode.stopped for episode in episodes[group]],
                 rewards=dict(
                     zip(self.scorer.names, map(list, zip(*rewards[group], strict=True)), strict=True)
                 ),

@@ -5,7 +5,7 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -119,6 +119,14 @@ def prepare_output(name: str | Path) -> Path:
     except OSError as error:
         raise _write_error(path, error.strerror) from error
     return path
+
+
+def protect_other_file(path: Path, kind: str, is_kind: Callable[[Path], object]) -> None:
+    """Raises if a command's output would replace anything but its own kind of output, such as its input."""
+    with contextlib.suppress(BurnishError, OSError, ValueError):
+        if not size_of(path) or is_kind(path):
+            return
+    raise _write_error(path, f"it exists, and is not {kind}")
 
 
 def write_output(path: Path, text: str) -> None:

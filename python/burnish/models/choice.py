@@ -6,6 +6,7 @@ from typing import Any
 
 from burnish import _engine
 from burnish.errors import BurnishError, UnsupportedModelError
+from burnish.logs.progress import task
 from burnish.mesh import Mesh
 from burnish.models import modules
 from burnish.models.engine_model import EngineModel, LoadOptions
@@ -20,7 +21,8 @@ def load_model(source: ModelSource, load_options: LoadOptions, **arguments: Any)
     cause = "model_impl is transformers."
     if source.model_impl != "transformers":
         try:
-            return _noting_precision(EngineModel(source, load_options, **arguments))
+            with task(f"Loading {source.name or 'the model'}"):
+                return _noting_precision(EngineModel(source, load_options, **arguments))
         except UnsupportedModelError as error:
             if source.model_impl == "burnish":
                 raise

@@ -56,7 +56,7 @@ def parse_config(values: Mapping[str, Any], where: object) -> PreTrainedConfig:
     if values.get("model_type") not in CONFIG_MAPPING:
         raise BurnishError(
             f"{where} has model_type {values.get('model_type')!r}, which this transformers does not know. "
-            "Upgrade transformers or, if the model brings its own code, set trust_remote_code."
+            "Upgrade transformers or, if the model has custom code, set trust_remote_code."
         )
     if values["model_type"] == "mistral" and "layer_types" in values:  # AutoConfig does the same.
         values = {**values, "model_type": "ministral"}

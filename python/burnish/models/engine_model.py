@@ -399,6 +399,8 @@ class EngineModel:
     def _bind_quantized(self, module: Any, like: torch.Tensor, *, gathers: bool) -> None:
         weights = self.engine.quantized_weights(gathers)
         owners = modules.parameter_owners(module) if weights else {}
+        if weights and (quantization := self.source.quantization) and quantization.quant_type != "fp8":
+            modules.base_of(module).is_loaded_in_4bit = True
         for name, weight in weights.items():
             attribute = name.rpartition(".")[2]
             if not is_of_bitsandbytes(parameter := getattr(owners[name], attribute)):

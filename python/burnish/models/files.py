@@ -11,6 +11,7 @@ from huggingface_hub import errors as hub
 
 from burnish.configs.limits import TOO_DEEP, check_size
 from burnish.errors import BurnishError
+from burnish.logs.progress import downloading
 
 HUB_OPTIONS = ("revision", "token", "cache_dir", "subfolder", "local_files_only", "force_download")
 
@@ -83,7 +84,9 @@ class ModelFiles:
 
     def _download(self, filename: str, *, is_required: bool) -> Path | None:
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename, **self.options))
+            with downloading(filename) as bar:
+                path = huggingface_hub.hf_hub_download(self.name, filename, tqdm_class=bar, **self.options)
+            return Path(path)
         except hub.RemoteEntryNotFoundError:
             return None
         except hub.LocalEntryNotFoundError as error:

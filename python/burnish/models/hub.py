@@ -27,10 +27,14 @@ _METHODS = {
     "sft": "supervised fine-tuning",
     "reward": "preference pairs, as a reward model",
     "dpo": "direct preference optimization (DPO)",
+    "kto": "Kahneman-Tversky optimization (KTO)",
+    "orpo": "odds ratio preference optimization (ORPO)",
+    "cpo": "contrastive preference optimization (CPO)",
     "grpo": "group relative policy optimization (GRPO)",
     "rloo": "REINFORCE with a leave-one-out baseline (RLOO)",
     "ppo": "proximal policy optimization (PPO)",
     "prime": "process reinforcement through implicit rewards (PRIME)",
+    "distillation": "on-policy distillation",
 }
 
 
@@ -96,7 +100,7 @@ class ModelCard:
 
     name: str
     repository: str | None
-    kind: str
+    kind: str | None
     base: str
     base_version: Mapping[str, str]  # This has the base's revision and subfolder, if they were given.
     is_adapter: bool
@@ -104,6 +108,10 @@ class ModelCard:
     tags: Sequence[str]
     options: Mapping[str, Any]
     results: Mapping[str, Any]
+    is_chat: bool = False
+    prompt_format: str | None = None
+    training: str | None = None  # This replaces the `training_phrase` of `kind` and `datasets`.
+    sections: Sequence[str] = ()  # This Markdown follows the example.
 
     def write(self, folder: Path) -> None:
         path = folder / "README.md"
@@ -120,28 +128,43 @@ class ModelCard:
             datasets=list(filter(_is_hub_id, self.datasets)) or None,
             library_name="peft" if self.is_adapter else "transformers",
             pipeline_tag=task,
-            tags=list(dict.fromkeys(["generated_from_trainer", "burnish", self.kind, *self.tags])),
+            tags=list(
+                dict.fromkeys(filter(None, ["generated_from_trainer", "burnish", self.kind, *self.tags]))
+            ),
         )
         base = _named(self.base, "") if self.base else "a model"
         if self.base_version:
-            base += f" ({', '.join(f'{key} {_plain(value)}' for key, value in self.base_version.items())})"
-        data = (
-            f" on {', '.join(_named(name, 'datasets/') for name in self.datasets)}" if self.datasets else ""
-        )
+            base += (
+                f" ({', '.join(f'{key} {plain_text(value)}' for key, value in self.base_version.items())})"
+            )
+        training = training_phrase(self.kind or "", self.datasets) if self.training is None else self.training
+        question = self.prompt_format or "What is the capital of France?"
+        is_chat = self.is_chat and task == "text-generation"
+        prompt = [{"role": "user", "content": question}] if is_chat else "The capital of France is"
         origin = f"A LoRA adapter for {base}," if self.is_adapter else f"A version of {base},"
+        formats = {"dataset_prompt_format": self.prompt_format} if self.prompt_format else {}
         sections = [
             f"---\n{metadata.to_yaml()}\n---\n{CARD_MARK}",
-            f"# {_plain(self.name)}",
-            f"{origin} trained with Burnish{data} by {_METHODS[self.kind]}.",
+            f"# {plain_text(self.name)}",
+            f"{origin} {'trained' if training else 'exported'} with Burnish{training}.",
             "## Use",
+            *["It was trained on prompts of the form below. Fill in the fields that are in braces."]
+            * bool(is_chat and self.prompt_format),
+            *([] if self.repository else ["In this folder:"]),
             "```python\nfrom transformers import pipeline\n\n"
             f"model = pipeline({task!r}, model={self.repository or '.'!r})\n"
-            'print(model("The capital of France is"))\n```',
-            *_table("Training", "Option", self.options),
+            f"print(model({prompt!r}))\n```",
+            *self.sections,
+            *_table("Training", "Option", {**formats, **self.options}),
             *_table("Last logged", "Metric", self.results),
             *_table("Versions", "Package", _versions()),
         ]
         return "\n\n".join(sections) + "\n"
+
+
+def training_phrase(kind: str, datasets: Sequence[str]) -> str:
+    data = f" on {', '.join(_named(name, 'datasets/') for name in datasets)}" if datasets else ""
+    return f"{data} by {_METHODS[kind]}"
 
 
 def _is_hub_id(name: str) -> bool:
@@ -151,11 +174,11 @@ def _is_hub_id(name: str) -> bool:
 
 def _named(name: str, section: str) -> str:
     if _is_hub_id(name):
-        return f"[{_plain(name)}](https://huggingface.co/{section}{name})"
-    return _plain(Path(redacted(name).partition("?")[0]).absolute().name)
+        return f"[{plain_text(name)}](https://huggingface.co/{section}{name})"
+    return plain_text(Path(redacted(name).partition("?")[0]).absolute().name)
 
 
-def _plain(value: Any) -> str:
+def plain_text(value: Any) -> str:
     """Formats a value as one line with Markdown's special characters escaped."""
     text = (
         value if isinstance(value, str) else f"{value:.6g}" if isinstance(value, float) else json.dumps(value)
@@ -164,8 +187,12 @@ def _plain(value: Any) -> str:
 
 
 def _table(title: str, head: str, values: Mapping[str, Any]) -> list[str]:
-    rows = (f"| {_plain(name)} | {_plain(value)} |" for name, value in values.items())
-    return [f"## {title}", "\n".join([f"| {head} | Value |", "|---|---|", *rows])] if values else []
+    return [f"## {title}", markdown_table([(head, "Value"), *values.items()])] if values else []
+
+
+def markdown_table(rows: Sequence[Sequence[Any]]) -> str:
+    heading, *lines = (f"| {' | '.join(map(plain_text, row))} |" for row in rows)
+    return "\n".join([heading, "|---" * len(rows[0]) + "|", *lines])
 
 
 def _versions() -> dict[str, str]:

@@ -37,11 +37,6 @@ def choose_adapter(
 
     `tokens` is the size of the tokenizer, or 0 if the model does not train.
     """
-    if peft_config is not None and source.lora is not None:
-        raise BurnishError(
-            "The model already has an adapter, and peft_config asks for another: "
-            "leave out peft_config to train the first, or merge it into its base."
-        )
     lora = source.lora if peft_config is None else LoraSettings.read(peft_config, has_weights=False)
     if lora is None:
         return None

@@ -6,6 +6,7 @@ import warnings
 from typing import Any
 
 import torch
+from packaging.version import Version
 from transformers import PreTrainedConfig
 
 from burnish.errors import BurnishError, UnsupportedModelError
@@ -13,6 +14,7 @@ from burnish.models import modules, nested
 from burnish.models.lora import LoraSettings, matches, weighted_modules
 
 _HEADS = ("lm_head", "score")
+_EXPERTS_PEFT = Version("0.20")  # Earlier releases transpose these adapters, or cannot load them.
 _OF_EXPERTS = re.compile(r".*\.mlp\.(gate\.weight|experts\.(gate_up_proj|down_proj))")
 _BY_PEFT = ("target_modules", "target_parameters", "rank_pattern", "alpha_pattern")
 
@@ -95,6 +97,11 @@ def _targets_by_peft(lora: LoraSettings, model: torch.nn.Module) -> tuple[LoraSe
         others + [name for name in targets["target_parameters"] if not _OF_EXPERTS.fullmatch(name)],
         projections,
     )
+    if targets["target_parameters"] and Version(version := modules.import_peft().__version__) < _EXPERTS_PEFT:
+        raise BurnishError(
+            f"An adapter on experts needs PEFT {_EXPERTS_PEFT} or later, but {version} is installed. "
+            "Run `pip install --upgrade peft`."
+        )
     converted = LoraSettings.read(wrapped.peft_config["default"], has_weights=True)
     return dataclasses.replace(lora, **{name: getattr(converted, name) for name in _BY_PEFT}), targets
 

@@ -15,7 +15,7 @@ from burnish.models.lora import disk_name
 from burnish.models.tensors import stored_tensors
 from burnish.runs import contents
 
-_ONLY_BURNISH_WRITES = ("state-*.safetensors", "run.json", "process.json")
+_ONLY_BURNISH_WRITES = ("state-*.safetensors", "run.json", "process.json", "optimizer.pt")
 
 
 def update_manifest(checkpoint: Path, policy: EngineModel) -> None:

@@ -231,6 +231,18 @@ def alias_parameters(module: Any, views: Mapping[str, torch.Tensor]) -> dict[str
     }
 
 
+def with_weights(
+    module: Any, parameters: Mapping[str, torch.nn.Parameter], views: Mapping[str, torch.Tensor]
+) -> Any:
+    """Returns a frozen copy of a model, in which each of `parameters` is an alias of the view of its name."""
+    replaced = {
+        id(parameter): torch.nn.Parameter(from_dlpack(views[name]), requires_grad=False)
+        for name, parameter in parameters.items()
+        if name in views
+    }
+    return copy.deepcopy(module, replaced).eval().requires_grad_(False)
+
+
 def run_under_autocast(module: Any, device: torch.device, dtype: torch.dtype) -> None:
     """This is for a model whose trained weights are float32, and whose frozen ones have `dtype`."""
     base = base_of(module)

@@ -272,6 +272,12 @@ class ModelSource:
                 "trust_remote_code would run the model's custom_generate/generate.py, which Burnish's "
                 "sampler does not call: leave trust_remote_code off."
             )
+        if options.get("max_completion_length", 0) is None:
+            options = {
+                **options,
+                "max_completion_length": self.context_length,
+                "max_model_len": self.context_length,
+            }
         return generation_config.sampling_with(self.generation_config, self.module, options)
 
     def adapter(self) -> Tensors | None:

@@ -13,7 +13,7 @@ from burnish.report.runs import Run, is_number, rounded
 
 MAX_STEPS = 64  # This applies to training and to evaluation separately.
 MAX_CHARACTERS = 200_000  # This is per step. A step's first group is always kept.
-_OWN_COLUMNS = ("step", "split", "prompt", "completion", "advantage")
+_OWN_COLUMNS = ("step", "split", "prompt", "completion", "segments", "advantage")
 Item = TypeVar("Item")
 
 
@@ -21,7 +21,7 @@ Item = TypeVar("Item")
 class Completion:
     """`reward` is the weighted sum of the functions' rewards, which are in `details` with any extras."""
 
-    text: str
+    segments: list[tuple[str, bool]]  # Each text says whether it was sampled, or inserted as a tool's result.
     reward: float | None
     advantage: float | None
     details: list[tuple[str, str]]
@@ -96,7 +96,8 @@ def _grouped(rows: Sequence[dict[str, Any]], size: int | None) -> Iterator[list[
 def _fitting(groups: Sequence[list[dict[str, Any]]]) -> Iterator[list[dict[str, Any]]]:
     characters = 0
     for place, rows in enumerate(groups):
-        cells = (value for row in rows for name, value in row.items() if name != "prompt" or row is rows[0])
+        cells = [rows[0].get("prompt"), *(text for row in rows for text, _ in _segments(row))]
+        cells += (value for row in rows for name, value in row.items() if name not in _OWN_COLUMNS)
         characters += sum(len(str(value)) for value in cells)
         if place and characters > MAX_CHARACTERS:
             return
@@ -111,7 +112,15 @@ def _completion(row: Mapping[str, Any], weights: Mapping[str, float]) -> Complet
     parts = [weight * row[name] for name, weight in weights.items() if is_number(row.get(name))]
     details = [(name, _text(value)) for name, value in row.items() if name not in _OWN_COLUMNS]
     reward = rounded(sum(parts)) if parts else None
-    return Completion(_text(row.get("completion")), reward, rounded(row.get("advantage")), details)
+    return Completion(_segments(row), reward, rounded(row.get("advantage")), details)
+
+
+def _segments(row: Mapping[str, Any]) -> list[tuple[str, bool]]:
+    try:
+        segments = [(_text(each["text"]), bool(each["sampled"])) for each in row["segments"]]
+    except (KeyError, TypeError):
+        segments = []
+    return segments or [(_text(row.get("completion")), True)]
 
 
 def _text(value: Any) -> str:

@@ -12,7 +12,7 @@ from plotly.offline import get_plotlyjs
 
 from burnish.errors import BurnishError
 from burnish.logs.display import MEMORY_PURPOSES
-from burnish.logs.files import prepare_output, write_output
+from burnish.logs.files import prepare_output, protect_other_file, write_output
 from burnish.report.completions import read_sample
 from burnish.report.runs import Run
 
@@ -29,8 +29,14 @@ def write_report(
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "default": vars}
     page = templates.get_template("page.html").render(runs=described, plotly=get_plotlyjs())
     path = prepare_output(Path(output_file or folders[0] / "report.html"))
+    protect_other_file(path, "a report", _is_report)
     write_output(path, page)
     return path
+
+
+def _is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"<title>Burnish report</title>" in file.read(4096)
 
 
 def _names(folders: Sequence[Path]) -> list[str]:

@@ -12,6 +12,7 @@ from burnish.errors import BurnishError
 from burnish.logs.files import read_lines
 
 _FINGERPRINT_DIGITS = 12
+_RECORDS = ("run.json", "ctr.json")
 # These are logged once, at the end.
 _TOTALS = ("train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos")
 
@@ -68,13 +69,17 @@ def _curves(entries: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
 
 
 def _read_record(folder: Path) -> dict[str, Any]:
-    """Reads the run's run.json, or else the newest checkpoint's, which a live run may delete at any time."""
-    saved = sorted(folder.glob("checkpoint-*/run.json"), key=lambda path: (len(str(path)), path))
-    for path in (folder / "run.json", *reversed(saved)):
+    """Reads the run's record, or else the newest checkpoint's, which a live run may delete at any time."""
+    saved = [path for name in _RECORDS for path in folder.glob(f"checkpoint-*/{name}")]
+    saved.sort(key=lambda path: (len(str(path)), path))
+    for path in (*(folder / name for name in _RECORDS), *reversed(saved)):
         with contextlib.suppress(FileNotFoundError):
             try:
                 record = dict(json.loads(path.read_bytes()))
-                return record | {name: dict(record.get(name) or {}) for name in ("options", "lora")}
+                record |= {name: dict(record.get(name) or {}) for name in ("options", "lora")}
+                if path.name == "ctr.json":
+                    record |= {"trainer": "ctr", "model_name": record["options"].get("model")}
+                return record
             except (ValueError, TypeError, RecursionError) as error:
                 raise BurnishError(f"{path} is not a run's record ({error}): fix or remove it.") from error
     return {}
@@ -84,7 +89,8 @@ def _options(record: Mapping[str, Any]) -> dict[str, Any]:
     if not record:
         return {}
     named = {"trainer": record.get("trainer"), "model": record.get("model_name")}
-    named["dataset fingerprint"] = str(record.get("dataset"))[:_FINGERPRINT_DIGITS]
+    if record.get("dataset"):
+        named["dataset fingerprint"] = str(record["dataset"])[:_FINGERPRINT_DIGITS]
     lora = {f"lora_{name.removeprefix('lora_')}": value for name, value in record["lora"].items()}
     return named | lora | dict(record["options"])
 

@@ -1,7 +1,9 @@
 """The built-in reward functions, for GSM8K, for mathematical answers, and for format and length."""
 
+import functools
 import math
 import re
+import threading
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -99,21 +101,35 @@ def get_cosine_scaled_reward(
     max_value_correct: float = 1.0,
 ) -> RewardFunction:
     """Scales accuracy by length: short right answers score highest, and long wrong ones lose least."""
+    ends = (min_value_wrong, max_value_wrong), (max_value_correct, min_value_correct)
+    return _configured(cosine_scaled_reward, max_len, ends)
+
+
+def cosine_scaled_reward(
+    max_len: int,
+    ends: tuple[tuple[float, float], ...],
+    /,
+    completions: list[Content],
+    solution: list[str],
+    completion_ids: list[list[int]],
+    **_: Any,
+) -> list[float | None]:
+    """`ends` has the rewards of the shortest and the longest answer, first if wrong and then if right."""
 
     def scaled(correct: float, length: int) -> float:
-        shortest, longest = (
-            (max_value_correct, min_value_correct) if correct else (min_value_wrong, max_value_wrong)
-        )
+        shortest, longest = ends[bool(correct)]
         brevity = (1 + math.cos(math.pi * min(length / max_len, 1))) / 2
         return longest + (shortest - longest) * brevity
 
-    def cosine_scaled_reward(
-        completions: list[Content], solution: list[str], completion_ids: list[list[int]], **_: Any
-    ) -> list[float | None]:
-        graded = zip(accuracy_reward(completions, solution), completion_ids, strict=True)
-        return [None if correct is None else scaled(correct, len(ids)) for correct, ids in graded]
+    graded = zip(accuracy_reward(completions, solution), completion_ids, strict=True)
+    return [None if correct is None else scaled(correct, len(ids)) for correct, ids in graded]
 
-    return cosine_scaled_reward
+
+def _configured(function: RewardFunction, *settings: Any) -> RewardFunction:
+    """Unlike a closure, the result can be pickled for another process."""
+    configured = functools.partial(function, *settings)
+    vars(configured)["__name__"] = function.__name__
+    return configured
 
 
 def _grade(text: str, solution: str) -> _Grade:
@@ -125,7 +141,10 @@ def _grade(text: str, solution: str) -> _Grade:
             "This reward needs math-verify. Install it with `pip install math-verify`."
         ) from None
 
-    gold = parse(str(solution), parsing_timeout=10)
+    # math-verify's timeouts use signals, which only the main thread can handle.
+    is_main = threading.current_thread() is threading.main_thread()
+    to_parse, to_verify = (10, 5) if is_main else (None, None)
+    gold = parse(str(solution), parsing_timeout=to_parse)
     if not gold:
         return _Grade(None, "[unparseable]", "[skipped]")
     boxed_first = LatexExtractionConfig(
@@ -133,8 +152,10 @@ def _grade(text: str, solution: str) -> _Grade:
         boxed_match_priority=0,
         try_extract_without_anchor=False,
     )
-    answer = parse(text, [boxed_first], extraction_mode="first_match", parsing_timeout=10)
-    return _Grade(float(verify(gold, answer, timeout_seconds=5)), str(gold), str(answer or "[unparseable]"))
+    answer = parse(text, [boxed_first], extraction_mode="first_match", parsing_timeout=to_parse)
+    return _Grade(
+        float(verify(gold, answer, timeout_seconds=to_verify)), str(gold), str(answer or "[unparseable]")
+    )
 
 
 def _logged(grades: list[_Grade], solution: list[str], log_extra: LogExtra | None) -> list[float | None]:
@@ -158,28 +179,32 @@ def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0
     """Gives `max_penalty` times the fraction of a completion's token n-grams that repeat an earlier one."""
     if max_penalty > 0:
         raise BurnishError(f"max_penalty must be zero or negative, but is {max_penalty}")
+    return _configured(repetition_penalty_reward, ngram_size, max_penalty)
 
+
+def repetition_penalty_reward(
+    ngram_size: int, max_penalty: float, /, completion_ids: list[list[int]], **_: Any
+) -> list[float]:
     def penalty(ids: list[int]) -> float:
         ngrams = [tuple(ids[start : start + ngram_size]) for start in range(len(ids) - ngram_size + 1)]
         distinct = len(set(ngrams))
         return max_penalty * (1 - distinct / len(ngrams)) if distinct < len(ngrams) else 0.0
 
-    def repetition_penalty_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return [penalty(ids) for ids in completion_ids]
-
-    return repetition_penalty_reward
+    return [penalty(ids) for ids in completion_ids]
 
 
 def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> RewardFunction:
     """DAPO's length penalty, which falls from 0 to -1 over the last `soft_punish_cache` allowed tokens."""
+    return _configured(soft_overlong_punishment_reward, max_completion_len, soft_punish_cache)
 
+
+def soft_overlong_punishment_reward(
+    max_completion_len: int, soft_punish_cache: int, /, completion_ids: list[list[int]], **_: Any
+) -> list[float]:
     def penalty(length: int) -> float:
         if length > max_completion_len:
             return -1.0
         excess = length - (max_completion_len - soft_punish_cache)
         return -excess / soft_punish_cache if excess > 0 else 0.0
 
-    def soft_overlong_punishment_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return [penalty(len(ids)) for ids in completion_ids]
-
-    return soft_overlong_punishment_reward
+    return [penalty(len(ids)) for ids in completion_ids]

@@ -111,7 +111,7 @@ class RewardModel:
         self.device_bytes = model.get_memory_footprint()
         if self._tokenizer.pad_token is None:
             self._tokenizer.pad_token = self._tokenizer.eos_token
-        model.config.pad_token_id = self._tokenizer.pad_token_id
+        model.config.pad_token_id = model.config.get_text_config().pad_token_id = self._tokenizer.pad_token_id
 
         @torch.inference_mode()
         def logits(sequences: list[list[int]]) -> Any:

@@ -55,7 +55,11 @@ def describe_rows(rows: Sequence[int]) -> str:
 
 
 def text_of(completion: Content) -> str:
-    return completion if isinstance(completion, str) else str(completion[0]["content"])
+    """Of an episode with several turns, this is the model's last message."""
+    if isinstance(completion, str):
+        return completion
+    replies = [message for message in completion if message.get("role") != "tool"]
+    return str((replies or completion)[-1]["content"])
 
 
 def wrap_function(function: RewardFunction, timeout: float | None) -> "BatchFunction":
@@ -216,11 +220,13 @@ class VerlFunction(BatchFunction):
 
     def _score(self, batch: RewardBatch, at: int) -> Any:
         row = {name: values[at] for name, values in batch.columns.items()}
+        messages = [] if isinstance(row["completions"], str) else row["completions"]
+        turns = len(messages) + 1 if len(messages) > 1 else None  # verl counts the prompt too.
         arguments = {
             "data_source": cell(row, "data_source"),
             "solution_str": text_of(row["completions"]),
             "ground_truth": ground_truth(row),
-            "extra_info": {"num_turns": None, "rollout_reward_scores": {}} | (cell(row, "extra_info") or {}),
+            "extra_info": {"num_turns": turns, "rollout_reward_scores": {}} | (cell(row, "extra_info") or {}),
         }
         try:
             return self._call_with(arguments)

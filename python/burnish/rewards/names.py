@@ -1,4 +1,5 @@
-"""Finds a reward function by the name that a command line or a recipe gives it."""
+"""Finds a reward function, or another function of the user's, by the name that a command line or a recipe
+gives it."""
 
 import ast
 import difflib
@@ -9,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from burnish.errors import BurnishError
 from burnish.rewards import builtin
@@ -37,22 +39,42 @@ def resolve(spec: str) -> RewardFunction | str:
     call = re.fullmatch(r"(?:(?:trl|burnish)\.rewards\.)?(\w+)(\(.*\))?", spec)
     if call and call[1] in BUILT_IN:
         return _built_in(call[1], call[2])
-    if in_file := re.fullmatch(r"(.+\.py)(?::(\w+))?", spec):
-        path = Path(in_file[1]).expanduser()
-        if not path.is_file():
-            raise BurnishError(
-                f"There is no file {path} for reward_funcs (the working directory is {Path.cwd()})."
-            )
-        return _function(
-            _imported(spec, path.parent, lambda: _run_file(path)), in_file[2] or "compute_score", spec
-        )
     if Path(spec).is_dir():
         return spec
     if call and (near := _nearest(call[1], BUILT_IN, cutoff=0.75)):
         raise BurnishError(f"There is no built-in reward {call[1]}.{near}")
+    return _find(spec, "reward_funcs", "compute_score") or spec
+
+
+def given_or_named(option: str, given: Any, names: str | list[str] | None) -> Any:
+    """Returns a trainer's argument, or else what the option of the same name names. Either may have names."""
+    if given is not None and names:
+        raise BurnishError(f"{option} is both an argument and an option of the config. Give it once.")
+    given = names if given is None else given
+    if isinstance(given, list | tuple):
+        return [given_or_named(option, each, None) for each in given]
+    if not isinstance(given, str):
+        return given
+    if function := _find(given, option, option):
+        return function
+    raise BurnishError(f"{option} has {given!r}. Name a function as module.name or file.py:name.")
+
+
+def _find(spec: str, option: str, default_name: str) -> RewardFunction | None:
+    if in_file := re.fullmatch(r"(.+\.py)(?::(\w+))?", spec):
+        path = Path(in_file[1]).expanduser()
+        if not path.is_file():
+            raise BurnishError(
+                f"There is no file {path} for {option} (the working directory is {Path.cwd()})."
+            )
+        return _function(
+            _imported(spec, option, path.parent, lambda: _run_file(path)), in_file[2] or default_name, spec
+        )
     if dotted := re.fullmatch(r"([A-Za-z_][\w.]*)[.:]([A-Za-z_]\w*)", spec):
-        return _function(_imported(spec, Path(), lambda: importlib.import_module(dotted[1])), dotted[2], spec)
-    return spec
+        return _function(
+            _imported(spec, option, Path(), lambda: importlib.import_module(dotted[1])), dotted[2], spec
+        )
+    return None
 
 
 def _built_in(name: str, arguments: str | None) -> RewardFunction:
@@ -74,14 +96,15 @@ def _built_in(name: str, arguments: str | None) -> RewardFunction:
     return function
 
 
-def _imported(spec: str, folder: Path, load: Callable[[], ModuleType]) -> ModuleType:
+def _imported(spec: str, option: str, folder: Path, load: Callable[[], ModuleType]) -> ModuleType:
     # The folder stays importable, since the function may import its neighbours only when it is called.
     if str(folder.absolute()) not in sys.path:
         sys.path.insert(0, str(folder.absolute()))
     try:
         return load()
     except Exception as error:
-        raise BurnishError(f"Cannot import the reward function {spec}: {describe_error(error)}") from error
+        what = f"the reward function {spec}" if option == "reward_funcs" else f"{spec} for {option}"
+        raise BurnishError(f"Cannot import {what}: {describe_error(error)}") from error
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import inspect
 import itertools
 import math
@@ -9,11 +10,11 @@ import os
 import statistics
 import weakref
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from burnish.data.messages import Content
 from burnish.data.prompts import Prompt, PromptDataset
@@ -65,6 +66,23 @@ class RewardResults:
         return (self.extras.get(name, []) + [None] * self.count)[: self.count]
 
 
+@dataclass
+class Transcripts:
+    """What an environment knows of a rollout's episodes, beyond their tokens."""
+
+    prompts: list[Prompt]
+    contents: list[Content] | None  # These are the completions as the functions get them.
+    is_sampled: list[list[bool]]
+    own: slice  # This rank ran these episodes, so it scores them.
+    columns: dict[str, list[Any]] = field(default_factory=dict)  # These have items only for its own.
+    scored: RewardResults | None = None  # This is what `score_group` has made of its own.
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class Environment(Protocol):
+    def transcripts(self) -> Transcripts | None: ...
+
+
 def local_slice(rows: Sequence[int], launch: Launch) -> slice:
     """Returns this rank's part of a batch. A row's completions stay together, as a function may rank them."""
     ends = [0, *itertools.accumulate(len(list(group)) for _, group in itertools.groupby(rows))]
@@ -93,8 +111,10 @@ class Scorer:
         reward_processing_classes: Any = None,
         trainer_state: Any = None,
         mesh: "Mesh | None" = None,
+        environment_funcs: Sequence[RewardFunction] = (),
     ) -> None:
-        self._mesh = mesh
+        """`environment_funcs` follow the user's, with a weight of 1."""
+        self._mesh, self._environment_funcs = mesh, environment_funcs
         self._ranks = mesh.ranks if mesh and mesh.ranks.launch.size > 1 else None
         self._tokenizer = tokenizer
         self._metrics: defaultdict[str, list[float]] = defaultdict(list)
@@ -109,7 +129,7 @@ class Scorer:
 
     def set_functions(self, reward_funcs: Any, reward_processing_classes: Any, args: Any) -> None:
         sources = as_list(reward_funcs)
-        if not sources:
+        if not sources and not self._environment_funcs and args.kind != "distillation":
             raise BurnishError("reward_funcs is empty. Name a reward function or a reward model.")
         tokenizers = as_list(reward_processing_classes) or [None] * len(sources)
         for option, values in {
@@ -117,7 +137,9 @@ class Scorer:
             "reward_weights": args.reward_weights,
         }.items():
             if values is not None and len(values) != len(sources):
-                raise BurnishError(f"{option} has {len(values)} items, but reward_funcs has {len(sources)}.")
+                raise BurnishError(
+                    f"{option} has {len(values)} items, but reward_funcs has {len(sources)}. They must match."
+                )
         self._timeout = args.reward_timeout
         if self._timeout is not None and not 0 < self._timeout < math.inf:
             raise BurnishError(f"reward_timeout is {self._timeout}. Give seconds above 0, or leave it unset.")
@@ -125,11 +147,17 @@ class Scorer:
             _load(source, tokenizer, args, self._mesh)
             for source, tokenizer in zip(sources, tokenizers, strict=True)
         ]
+        loaded += self._environment_funcs
+        self._models = [at for at, function in enumerate(loaded) if hasattr(function, "is_sharded")]
         self._functions = [wrap_function(function, self._timeout) for function in loaded]
         self._sharded = [at for at, function in enumerate(loaded) if getattr(function, "is_sharded", False)]
         self.model_bytes = sum(getattr(function, "device_bytes", 0) for function in loaded)
+        self.tokenizers = [getattr(function, "_tokenizer", None) for function in loaded]
         self.names = _distinct([function.name for function in self._functions])
         self._given = sources, as_list(reward_processing_classes)
+
+    def weights(self, reward_weights: Sequence[float] | None) -> list[float]:
+        return [*(reward_weights or ()), *[1.0] * (len(self.names) - len(reward_weights or ()))]
 
     def check_columns(self, columns: list[str]) -> None:
         """Raises if a function needs a column that is not among these."""
@@ -141,15 +169,25 @@ class Scorer:
         return [name for function in self._functions for name in function.missing_columns(row)]
 
     def score(
-        self, prompts: Sequence[Prompt], completions: list[list[int]], columns: Sequence[str]
+        self,
+        prompts: Sequence[Prompt],
+        completions: list[list[int]],
+        columns: Sequence[str],
+        transcripts: Transcripts | None = None,
     ) -> list[list[float]]:
         """Returns the rewards as [completions, functions], with NaN where a function returned None."""
+        prompts = transcripts.prompts if transcripts else prompts
         rows = [prompt.index for prompt in prompts]
 
         def score_part(indices: Sequence[int], part: slice) -> RewardResults:
-            return self._score(indices, prompts[part], completions[part], columns)
+            given = (
+                {"completions": transcripts.contents[part]} if transcripts and transcripts.contents else {}
+            )
+            if transcripts and part == transcripts.own:
+                given |= transcripts.columns
+            return self._score(indices, prompts[part], completions[part], columns, given)
 
-        scored = self._score_across_ranks(score_part, rows)
+        scored = self._score_across_ranks(score_part, rows, transcripts)
         rewards = [scored.rewards.get(str(at), []) for at in range(len(self._functions))]
         for name, values in scored.metrics.items():
             self._metrics[name] += values
@@ -161,9 +199,33 @@ class Scorer:
         }
         for name in scored.extras:
             self.last_batch.setdefault(name, scored.column(name))
-        by_completion = [list(values) for values in zip(*rewards, strict=True)]
+        if transcripts:
+            self._log_transcripts(transcripts, completions)
+        by_completion = [[values[at] for values in rewards] for at in range(len(prompts))]
         self._warn_unscored(by_completion, rows)
         return by_completion
+
+    async def score_group(
+        self,
+        prompts: Sequence[Prompt],
+        completions: list[list[int]],
+        columns: Sequence[str],
+        given: dict[str, list[Any]],
+        on_main_thread: Callable[[Callable[[], Any]], Awaitable[Any]],
+    ) -> RewardResults:
+        """Runs all functions but the reward models on one group, while the others are being generated."""
+        scored = RewardResults(len(prompts))
+        batch = self._batch(prompts, completions, columns, given, scored)
+
+        async def call(at: int) -> None:
+            function = self._functions[at]
+            result = await on_main_thread(lambda: function.start(batch))
+            scored.rewards[str(at)] = function.finish(
+                await result if inspect.isawaitable(result) else result, batch
+            )
+
+        await gather_or_cancel([call(at) for at in range(len(self._functions)) if at not in self._models])
+        return scored
 
     def take_metrics(self) -> dict[str, float]:
         """Returns the mean of each value given to `log_metric` since the last call."""
@@ -171,15 +233,38 @@ class Scorer:
         self._metrics.clear()
         return means
 
+    def _log_transcripts(self, transcripts: Transcripts, completions: list[list[int]]) -> None:
+        for name, value in transcripts.metrics.items():
+            self._metrics[name].append(value)
+
+        def segments(ids: list[int], mask: list[bool]) -> Iterator[dict[str, Any]]:
+            for is_sampled, pairs in itertools.groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
+                text = self._tokenizer.decode([token for token, _ in pairs], skip_special_tokens=True)
+                yield {"text": text, "sampled": is_sampled}
+
+        self.last_batch["segments"] = list(map(list, map(segments, completions, transcripts.is_sampled)))
+
     def _score_across_ranks(
-        self, score: Callable[[Sequence[int], slice], RewardResults], rows: list[int]
+        self,
+        score: Callable[[Sequence[int], slice], RewardResults],
+        rows: list[int],
+        transcripts: Transcripts | None,
     ) -> RewardResults:
-        indices, ranks, operation = range(len(self._functions)), self._ranks, "computing rewards"
+        ranks, operation = self._ranks, "computing rewards"
+        done = transcripts and transcripts.scored
+        indices = self._models if done else range(len(self._functions))
+
+        def score_share(indices: Sequence[int], share: slice) -> RewardResults:
+            scored = score(indices, share)
+            return dataclasses.replace(done, rewards=done.rewards | scored.rewards) if done else scored
+
         if ranks is None:
-            return score(indices, slice(None))
+            return score_share(indices, slice(0, len(rows)))
         by_models = ranks.run_on_all(operation, lambda: score(self._sharded, slice(None)))
-        others, share = [at for at in indices if at not in self._sharded], local_slice(rows, ranks.launch)
-        own = ranks.run_on_all(operation, lambda: score(others, share))
+        share = transcripts.own if transcripts else local_slice(rows, ranks.launch)
+        own = ranks.run_on_all(
+            operation, lambda: score_share([at for at in indices if at not in self._sharded], share)
+        )
         scored = RewardResults.joined(
             [RewardResults(**each) for each in ranks.all_gather(vars(own), operation)]
         )
@@ -192,10 +277,11 @@ class Scorer:
         prompts: Sequence[Prompt],
         completions: list[list[int]],
         columns: Sequence[str],
+        given: dict[str, list[Any]],
     ) -> RewardResults:
         scored = RewardResults(len(prompts))
         if indices and prompts:
-            batch = self._batch(prompts, completions, columns, scored)
+            batch = self._batch(prompts, completions, columns, given, scored)
             for at, result in self._call_all(indices, batch).items():
                 scored.rewards[str(at)] = self._functions[at].finish(result, batch)
         return scored
@@ -205,14 +291,17 @@ class Scorer:
         prompts: Sequence[Prompt],
         completions: list[list[int]],
         columns: Sequence[str],
+        given: dict[str, list[Any]],
         scored: RewardResults,
     ) -> RewardBatch:
-        given = [name for name in columns if name.strip().lower() not in ("prompt", "completion")]
+        """`given` has an environment's columns, which replace any others."""
+        names = [name for name in columns if name.strip().lower() not in ("prompt", "completion")]
         lists: dict[str, list[Any]] = {
-            **{name: [prompt.row.get(name) for prompt in prompts] for name in given},
+            **{name: [prompt.row.get(name) for prompt in prompts] for name in names},
             "prompts": [prompt.content for prompt in prompts],
-            "completions": [self._decode(*pair) for pair in zip(prompts, completions, strict=True)],
+            "completions": given.get("completions") or list(map(self._decode, prompts, completions)),
             "completion_ids": completions,
+            **given,
         }
         shared = {
             "trainer_state": self.trainer_state,
@@ -272,7 +361,7 @@ class Scorer:
 
     def _warn_unscored(self, rewards: list[list[float]], rows: list[int]) -> None:
         unscored = [row for row, values in zip(rows, rewards, strict=True) if all(map(math.isnan, values))]
-        if unscored and not self._warned_unscored:
+        if unscored and self._functions and not self._warned_unscored:
             self._warned_unscored = True
             notice(f"Every reward function returned None for a completion of {describe_rows(unscored[:1])}.")
 
@@ -297,12 +386,14 @@ class DatasetRewards:
 
     scorer: Scorer
     dataset: PromptDataset
+    environment: Environment | None = None
 
     def rewards(self, rows: list[int], completions: list[list[int]]) -> list[list[float]]:
         """`rows` names the row of each completion, or of each equal group of them."""
         group = len(completions) // len(rows)
         prompts = [self.dataset.fetched(row) for row in rows for _ in range(group)]
-        return self.scorer.score(prompts, completions, self.dataset.columns)
+        transcripts = self.environment.transcripts() if self.environment else None
+        return self.scorer.score(prompts, completions, self.dataset.columns, transcripts)
 
     def log_advantages(self, advantages: list[float]) -> None:
         self.scorer.last_batch["advantage"] = list(advantages)

@@ -32,7 +32,7 @@ def checkpoint_problem(checkpoint: Path) -> str | None:
         _engine.verify_checkpoint(str(checkpoint))
     except _engine.Error as error:
         return str(error)
-    if not any(checkpoint.glob("state-*.safetensors")):
+    if not any(checkpoint.glob("state-*.safetensors")) and not (checkpoint / "optimizer.pt").exists():
         return (
             f"{checkpoint} was saved with save_only_model, so it can be loaded as a model but cannot be "
             "resumed."

@@ -136,25 +136,28 @@ def _bags(batch: pa.RecordBatch, name: str, schema: Schema) -> tuple[NDArray[Any
     """
     if name == BIAS_SLOT:
         return np.ones(len(batch), np.int64), _NO_OFFSETS
-    cells = batch[name]
     try:
-        if name in schema.lists and is_text(cells):
-            cells = pc.split_pattern(trimmed(cells), schema.list_separator)
-        is_list = hasattr(cells.type, "value_field")
-        items = cells.flatten() if is_list else cells
-        if pa.types.is_floating(items.type):
-            items = _floats_as_text(items)
-        if not pa.types.is_integer(items.type):
-            items = trimmed(items, schema.null_values)
+        cells, items = category_items(batch[name], name, schema)
     except pa.ArrowException as error:
         raise _CellError(0, f"the column {name!r} cannot be a category ({error})") from None
+    is_list = hasattr(cells.type, "value_field")
     if not is_list and not items.null_count:
-        return _keys(items), _NO_OFFSETS
+        return category_keys(items), _NO_OFFSETS
     lengths = (
         np.asarray(pc.list_value_length(cells).fill_null(0)) if is_list else np.ones(len(cells), np.int64)
     )
     present = np.concatenate([[0], np.cumsum(np.asarray(items.is_valid()))])
-    return _keys(items.drop_null()), present[np.concatenate([[0], np.cumsum(lengths)])]
+    return category_keys(items.drop_null()), present[np.concatenate([[0], np.cumsum(lengths)])]
+
+
+def category_items(cells: pa.Array, name: str, schema: Schema) -> tuple[pa.Array, pa.Array]:
+    """Returns the cells with any lists split, and all their items as integers or text, null if missing."""
+    if name in schema.lists and is_text(cells):
+        cells = pc.split_pattern(trimmed(cells), schema.list_separator)
+    items = cells.flatten() if hasattr(cells.type, "value_field") else cells
+    if pa.types.is_floating(items.type):
+        items = _floats_as_text(items)
+    return cells, items if pa.types.is_integer(items.type) else trimmed(items, schema.null_values)
 
 
 def _floats_as_text(items: pa.Array) -> pa.Array:
@@ -165,7 +168,7 @@ def _floats_as_text(items: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_nan(wide), None, text)
 
 
-def _keys(items: pa.Array) -> NDArray[Any]:
+def category_keys(items: pa.Array) -> NDArray[Any]:
     if pa.types.is_integer(items.type) or not len(items):
         return np.asarray(items).astype(np.int64, copy=False)
     _, offsets, text = items.buffers()

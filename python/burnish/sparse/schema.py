@@ -67,7 +67,7 @@ class Schema:
             where = " and ".join(role for role, names in roles.items() if twice[0] in names)
             raise BurnishError(f"The column {twice[0]!r} is named more than once, in {where}.")
 
-        rest = [name for name in summary.columns if name not in named]
+        rest = [name for name in summary.columns if name not in named and not is_only_id(name, config)]
         decimals = [] if config.category_columns else [name for name in rest if name in summary.decimals]
         rest = [name for name in rest if name not in decimals]
         numeric = [*roles["numeric_columns"], *decimals]
@@ -96,6 +96,11 @@ class Schema:
 
     def needed(self, *, labelled: bool) -> list[str]:
         return [*([self.label] if labelled else []), *filter(None, self.widths), *self.numeric]
+
+
+def is_only_id(name: str, config: CTRConfig) -> bool:
+    """Whether id_columns names the column, and no option makes it a feature."""
+    return name.lower() in map(str.lower, config.id_columns or ()) and name not in named_columns(config)
 
 
 def named_columns(config: CTRConfig) -> list[str]:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -19,14 +19,15 @@ from burnish.data.csv_files import CsvFile
 from burnish.data.files import file_type
 from burnish.data.rows import find_column
 from burnish.errors import BurnishError
+from burnish.logs.progress import Task, task
 from burnish.notices import notice
 from burnish.ranks.collectives import Ranks, single_process
 from burnish.sparse.blocks import Block, RawBlock, parse_blocks
 from burnish.sparse.column_types import ColumnTypes
 from burnish.sparse.columns import read_columns
 from burnish.sparse.generated import generated_clicks
-from burnish.sparse.schema import USUAL_LABELS, DataSummary, Schema, named_columns
-from burnish.sparse.text import find_format, is_criteo, read_text, summarize_text
+from burnish.sparse.schema import USUAL_LABELS, DataSummary, Schema, is_only_id, named_columns
+from burnish.sparse.text import criteo_cells, find_format, is_criteo, read_text, summarize_text
 
 Purpose = Literal["train", "evaluate", "predict"]
 GENERATED = "generated"
@@ -164,6 +165,8 @@ class ClickDataset:
         self._path, self._files = Path(), list[Path]()
         self._rows: InMemory | None = None
         self._column_types: ColumnTypes | None = None
+        self._ids: tuple[Sequence[str], Callable[[pa.RecordBatch], None]] | None = None
+        self._progress: Task | None = None
         self.format: str | None = None
         self._is_stream = callable(data) or (hasattr(data, "with_format") and not isinstance(data, Sized))
         self._is_generated = is_generated(data)
@@ -184,7 +187,12 @@ class ClickDataset:
     @property
     def can_be_shuffled_whole(self) -> bool:
         """False for synthetic clicks, which are already random, and for a stream that may never end."""
-        return not self._is_generated and not (self._is_stream and self._config.max_steps > 0)
+        return not self._is_generated and not self.is_endless
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether it is a stream that only `max_steps` may end."""
+        return self._is_stream and self._config.max_steps > 0
 
     @property
     def is_one_day(self) -> bool:
@@ -205,6 +213,7 @@ class ClickDataset:
             self._column_types = None
             return dataclasses.replace(summary, decimals=decimals)
         roles = set(named).difference(self._config.slot_widths or ())
+        roles.update(name for name in summary.columns if is_only_id(name, self._config))
         unnamed = (
             [] if self._config.category_columns else [name for name in summary.columns if name not in roles]
         )
@@ -220,11 +229,47 @@ class ClickDataset:
         """Reads the first block, so that a dataset that does not fit the model fails before training."""
         next(self.blocks(schema, single_process()), None)
 
+    def cells(self, names: list[str], schema: Schema) -> Iterator[pa.RecordBatch]:
+        """Yields some of the model's columns as they are stored. Slot text has none."""
+        if self.text_format:
+            yield from (batch for file in self._files for batch in criteo_cells(file, names))
+            return
+        spellings = schema.needed(labelled=True)
+        for _, part in self._parts(spellings):
+            yield from (batch.select(names) for batch in _batches(part, spellings))
+
+    def check_ids(self, names: Sequence[str], schema: Schema) -> None:
+        if names and self.text_format:
+            raise BurnishError(
+                f"id_columns needs CSV, TSV, Parquet or rows in memory, but {self._path} is "
+                f"{self.text_format} text. Match its predictions by their row numbers."
+            )
+        for file, part in self._parts(schema.needed(labelled=True)) if names else ():
+            _summarize_columns(file, _match_case(part.columns, names)).require(
+                list(names), "which id_columns names"
+            )
+
+    def send_ids(self, names: Sequence[str], take: Callable[[pa.RecordBatch], None]) -> None:
+        """From now on, `take` gets these columns of each batch that is read, so they match the examples."""
+        self._ids = names, take
+
     def reader(self, schema: Schema, ranks: Ranks) -> Callable[[], Callable[[], _sparse.Examples | None]]:
         return lambda: partial(next, (block.examples for block in self.blocks(schema, ranks)), None)
 
     def blocks(self, schema: Schema, ranks: Ranks) -> Iterator[Block]:
-        return parse_blocks(self._raw_blocks(schema), schema, ranks, prefetch=self._config.prefetch)
+        for block in parse_blocks(self._raw_blocks(schema), schema, ranks, prefetch=self._config.prefetch):
+            if self._progress:
+                self._progress.done += block.rows
+            yield block
+
+    @contextmanager
+    def showing_progress(self, title: str) -> Iterator[None]:
+        """Counts the rows that are read meanwhile."""
+        with task(title) as self._progress:
+            try:
+                yield
+            finally:
+                self._progress = None
 
     def _raw_blocks(self, schema: Schema) -> Iterator[RawBlock]:
         for file, blocks in self._by_file(schema):
@@ -242,7 +287,12 @@ class ClickDataset:
                 batch, raw.place, schema, labelled=labelled, decimal_comma=_has_decimal_comma(part)
             )
 
-        return (RawBlock(raw.content, partial(parse, raw)) for raw in part.raw_batches())
+        for raw in part.raw_batches():
+            if self._ids:
+                (ids, take), raw = self._ids, raw._replace(read=cache(raw.read))
+                if len(batch := _renamed(raw.read(), _renaming(part, ids)).select(ids)):
+                    take(batch)
+            yield RawBlock(raw.content, partial(parse, raw))
 
     def _by_file(self, schema: Schema) -> Iterator[tuple[Path | None, Iterator[RawBlock]]]:
         labelled = self._purpose != "predict"

@@ -72,6 +72,7 @@ class SparseTable(torch.nn.Module):
         self._engine, self._lock = engine, threading.RLock()
         self._options = json.loads(engine.options)
         self.widths: list[int] = self._options["widths"]
+        self.first_order: bool = self._options["first_order"]
         self.columns = engine.columns
         # Autograd calls `backward` only if an input needs a gradient. This is not a Parameter, so DDP and
         # optimizers ignore it.

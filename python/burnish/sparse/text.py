@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
+
 from burnish import _sparse
 from burnish.data.files import read_lines
 from burnish.errors import BurnishError
@@ -94,6 +96,14 @@ def _counts(words: list[str]) -> list[int]:
         counts.append(int(words[at]) if words[at].isdecimal() and len(words[at]) < 10 else len(words))
         at += 1 + counts[-1]
     return counts
+
+
+def criteo_cells(file: Path, names: list[str]) -> Iterator[pa.RecordBatch]:
+    """Yields some columns as text. They are counted from a line's end, since it may have no label."""
+    places = [CRITEO_COLUMNS.index(name) - len(CRITEO_COLUMNS) for name in names]
+    for block, _ in read_lines(file):
+        lines = [cells for line in block.split("\n") if len(cells := line.split("\t")) >= -min(places)]
+        yield pa.record_batch([pa.array([cells[at] for cells in lines], pa.string()) for at in places], names)
 
 
 def read_text(

@@ -13,43 +13,52 @@ from typing import Any, Generic, TypeVar
 
 from huggingface_hub import CommitInfo
 from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerControl, TrainerState
-from transformers.trainer_utils import TrainOutput, set_seed
+from transformers.trainer_utils import PredictionOutput, TrainOutput, set_seed
 
 from burnish import _engine
 from burnish.configs import TrainingConfig
-from burnish.errors import BurnishError
+from burnish.configs.batches import check_rollout_size
+from burnish.data.images import ImageStore
+from burnish.errors import BurnishError, BurnishTypeError
 from burnish.generation import Prompt, complete, encode_prompts, sampling_options
 from burnish.logs.display import print_metrics, print_plan
 from burnish.logs.files import make_writable
+from burnish.logs.progress import showing
 from burnish.mesh import Layout, Mesh
 from burnish.models import LoadOptions, ModelSource
 from burnish.models.config import config_json
+from burnish.models.merging import for_new_adapter
 from burnish.models.tokens import load_processor, load_tokenizer, tokenizer_of
 from burnish.ranks import current_launch
 from burnish.runs.folder import Resume
 from burnish.trainers.callbacks import Callbacks, call_event, set_best_metric_defaults
 from burnish.trainers.changes import ChangeTracker
+from burnish.trainers.collators import DefaultCollator
 from burnish.trainers.compatibility import (
     AcceleratorView,
-    CheckedAttributes,
     refuse_arguments,
     refuse_overrides,
 )
+from burnish.trainers.custom_loss import CustomLoss, check_custom_loss
 from burnish.trainers.datasets import PreparedData, check_datasets, print_rows
 from burnish.trainers.hub import HubUploader
 from burnish.trainers.logger import RunLogger
 from burnish.trainers.loop import TrainingLoop
 from burnish.trainers.models import ModelSet
+from burnish.trainers.optimizer import TorchOptimizer
 from burnish.trainers.outputs import OutputDir
+from burnish.trainers.predictions import check_predicts, predict
+from burnish.trainers.prepared import PreparedRows, UntokenizedRows, is_for_collator
 from burnish.trainers.record import RunRecorder
 from burnish.trainers.rewards import TrainerRewards
 from burnish.trainers.saving import ModelSaver
+from burnish.trainers.torch_api import TorchMembers
 
 Config = TypeVar("Config", bound=TrainingConfig)
 
 
-class Trainer(CheckedAttributes, Generic[Config]):
-    """The base of the seven language-model trainers.
+class Trainer(TorchMembers, Generic[Config]):
+    """The base of the language-model trainers.
 
     A subclass says how its rows are tokenised (`_tokenize_dataset`) and which models it needs
     (`_load_models`). The loss and the training loop are in the engine.
@@ -71,17 +80,29 @@ class Trainer(CheckedAttributes, Generic[Config]):
         peft_config: Any = None,
         quantization_config: Any = None,
         tokenizer: Any = None,
+        data_collator: Any = None,
+        compute_loss_func: Any = None,
+        compute_metrics: Any = None,
+        preprocess_logits_for_metrics: Any = None,
+        optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None = None,
         **unsupported: Any,
     ) -> None:
         refuse_arguments(unsupported, type(self).__name__)
         refuse_overrides(type(self))
         args.validate()
+        if optimizers[0] is not None and optimizer_cls_and_kwargs is not None:
+            raise BurnishError(
+                "optimizers and optimizer_cls_and_kwargs each give an optimizer. Give only one."
+            )
         if args.device_memory is None:
             check_datasets(args, train_dataset, eval_dataset)
         layout = Layout.of(args, current_launch())
         source = ModelSource.of(
             model, _init_kwargs(args, quantization_config), args.trust_remote_code, args.model_impl
         )
+        if peft_config is not None and source.lora is not None:
+            source, peft_config = for_new_adapter(source, peft_config)
         if layout.pipeline > 1:
             _require_native(source)
         has_adapter = peft_config is not None or source.lora is not None
@@ -96,14 +117,20 @@ class Trainer(CheckedAttributes, Generic[Config]):
         set_best_metric_defaults(args)
         set_seed(args.seed)  # This is for reward functions and callbacks. The engine has its own generators.
         self.args, self.train_dataset, self.eval_dataset = args, train_dataset, eval_dataset
-        self.accelerator = AcceleratorView(mesh.ranks)
+        self.accelerator = AcceleratorView(mesh.ranks, args.device)
+        self.compute_loss_func, self.compute_metrics = compute_loss_func, compute_metrics
+        self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
+        (self.optimizer, self.lr_scheduler), self.optimizer_cls_and_kwargs = (
+            optimizers,
+            optimizer_cls_and_kwargs,
+        )
         self.control = TrainerControl()
         self.state = TrainerState(
             train_batch_size=args.per_device_train_batch_size,
             is_world_process_zero=self.accelerator.is_main_process,
             is_local_process_zero=self.accelerator.is_local_main_process,
         )
-        with mesh.ranks.propagate_errors():
+        with mesh.ranks.propagate_errors(), showing(wants_bar=not args.disable_tqdm):
             # Everything that can be checked is checked before the slow part, which is loading the weights.
             self._output = output = OutputDir(self)
             now = datetime.fromisoformat(mesh.ranks.run_on_main("sharing the time", datetime.now().isoformat))
@@ -113,15 +140,25 @@ class Trainer(CheckedAttributes, Generic[Config]):
             images = load_processor(source, given)
             given = (images and images.processor) or given
             self.processing_class = self._load_tokenizer(source, given)
+            self.data_collator = data_collator or self._default_collator(source, images)
+            is_distributed = layout.pipeline > 1 or mesh.layout.shards > 1
+            check_custom_loss(self, is_distributed=is_distributed)
+            if compute_metrics is not None:
+                check_predicts("compute_metrics", args, is_distributed=is_distributed)
             self._rewards = rewards = self._make_rewards()
-            self._data = data = PreparedData(self, source, self._tokenize_dataset, now, images)
+            self._data = data = PreparedData(self, source, self._prepare_rows, now, images)
             self._models = models = ModelSet(args, len(self.tokenizer), mesh, images)
-            self._changes = ChangeTracker(self, mesh.ranks, models, data, rewards, output)
+            self._custom_loss = CustomLoss(self, mesh.ranks, models)
+            self._torch_optimizer = TorchOptimizer(self, models)
+            self._changes = ChangeTracker(
+                self, mesh.ranks, models, data, rewards, output, self._torch_optimizer
+            )
             if rewards:
                 source.sampling(self._changes.engine_options)
+            check_rollout_size(self._changes.engine_options, layout.replicas)
             _engine.check_options(args.kind, json.dumps(self._changes.engine_options), layout.replicas)
             self._run_logger = RunLogger(self, mesh.ranks, output, rewards)
-            self._hub = HubUploader(self, mesh.ranks, models, output)
+            self._hub = HubUploader(self, mesh.ranks, models, output, source)
             self._saver = ModelSaver(self, mesh.ranks, models, output, self._hub)
             self._recorder = RunRecorder(self, mesh.ranks, models, data, rewards)
             self.callback_handler = Callbacks(args, models.module_for_callbacks, self.processing_class)
@@ -135,6 +172,7 @@ class Trainer(CheckedAttributes, Generic[Config]):
             data.limit_context(models.context_length)
             self._saver.check_keeps_adapter_bases()
             models.engine(self._changes.engine_options)
+            self._torch_optimizer.check()
             self._is_constructed = True
             call_event(self, "init_end")
 
@@ -156,25 +194,41 @@ class Trainer(CheckedAttributes, Generic[Config]):
         """Evaluates on the trainer's datasets, on one of them by name, or on the given ones."""
         self._changes.sync()
         metrics: dict[str, float] = {}
-        for name, rows in self._data.to_evaluate(eval_dataset).items():
+        for name, (rows, given) in self._to_evaluate(eval_dataset).items():
             started = time.perf_counter()
-            scores = self.engine.evaluate(rows, self._rewards.for_dataset(rows) if self._rewards else None)
+            scores = self._score(rows, given)
+            if self.compute_metrics is not None and not self.args.prediction_loss_only:
+                scores = (self._predict("compute_metrics", rows, given).metrics or {}) | scores
             scores["runtime"] = time.perf_counter() - started
             if size := rows.size():
                 scores["samples_per_second"] = size / scores["runtime"]
             scores |= self._run_logger.end_evaluation()
             prefix = f"{metric_key_prefix}_{name}" if name else metric_key_prefix
-            scores = {f"{prefix}_{key}": value for key, value in scores.items()}
+            scores = _with_prefix(prefix, scores)
             self.log(scores)
             call_event(self, "evaluate", metrics=scores)
             metrics |= scores
         return metrics | {"epoch": self.state.epoch or 0.0}
 
+    def predict(
+        self, test_dataset: Any, ignore_keys: Any = None, metric_key_prefix: str = "test"
+    ) -> PredictionOutput:
+        """Returns a dataset's logits, labels and metrics. The logits go through any preprocessing first."""
+        self._changes.sync()
+        started, (rows, given) = time.perf_counter(), self._to_evaluate({"": test_dataset})[""]
+        output = self._predict("predict", rows, given)
+        scores = (
+            (output.metrics or {}) | self._score(rows, given) | {"runtime": time.perf_counter() - started}
+        )
+        metrics = _with_prefix(metric_key_prefix, scores)
+        call_event(self, "predict", metrics=metrics)
+        return output._replace(metrics=metrics)
+
     def generate(self, prompts: Sequence[Prompt], **sampling: Any) -> list[str]:
         """Completes texts or chats with the weights that train, sampling as an RL trainer's rollouts do.
 
         `sampling` overrides max_new_tokens, num_generations, temperature (0 is greedy), top_k, top_p, min_p,
-        repetition_penalty, stop_token_ids or seed.
+        repetition_penalty, stop_token_ids, stop_strings or seed.
         """
         self._changes.sync()
         options = self._changes.engine_options | {"num_generations": 1} | sampling_options(sampling)
@@ -187,7 +241,7 @@ class Trainer(CheckedAttributes, Generic[Config]):
     def preview(self) -> None:
         """Shows the first rows as tokens, with those that are trained on marked, and the memory plan."""
         if self.accelerator.is_main_process:
-            print_rows(self._data.train, self.tokenizer, paired=self.args.kind in ("dpo", "reward"))
+            print_rows(self._data.train, self.tokenizer, kind=self.args.kind)
         self._run_logger.display.memory(self.engine_model.device, self.engine.memory_plan())
 
     # The model
@@ -198,11 +252,18 @@ class Trainer(CheckedAttributes, Generic[Config]):
 
         A sharded or pipelined model has no weights here until `gather_model` copies them in.
         """
-        return self._models.policy.module
+        module, kind = self._models.policy.module, self.args.kind
+        if (tag := "reward-trainer" if kind == "reward" else kind) not in (module.model_tags or ()):
+            module.add_model_tags(["burnish", "trl", tag])
+        return module
 
     @model.setter
     def model(self, module: Any) -> None:
         self._models.replace_policy(module)
+
+    @property
+    def model_wrapped(self) -> Any:
+        return self.model
 
     @property
     def tokenizer(self) -> Any:
@@ -320,13 +381,38 @@ class Trainer(CheckedAttributes, Generic[Config]):
 
     def _load_tokenizer(self, source: ModelSource, given: Any) -> Any:
         if not isinstance(getattr(given, "tokenizer", given), PreTrainedTokenizerBase | None):
-            raise BurnishError(
+            raise BurnishTypeError(
                 f"processing_class must be a tokenizer or a processor, not a {type(given).__name__}."
             )
         return load_tokenizer(source, self.args.trust_remote_code) if given is None else given
 
+    def _default_collator(self, source: ModelSource, images: ImageStore | None) -> DefaultCollator:
+        return DefaultCollator(self.args.kind, self.tokenizer)
+
     def _make_rewards(self) -> TrainerRewards | None:
         return None
+
+    def _prepare_rows(self, dataset: Any, *, evaluation: bool) -> _engine.Dataset:
+        if is_for_collator(self, dataset):
+            return UntokenizedRows(dataset)
+        return self._tokenize_dataset(dataset, evaluation=evaluation)
+
+    def _score(self, rows: _engine.Dataset, given: Any) -> dict[str, float]:
+        engine = self.engine
+        self._torch_optimizer.set_mode("eval")
+        rewards = self._rewards.for_dataset(rows) if self._rewards else None
+        with (
+            self._custom_loss.over(engine, rows, given, evaluation=True) as dataset,
+            self._run_logger.display.counting("Evaluating", dataset) as counted,
+        ):
+            return engine.evaluate(counted, rewards)
+
+    def _predict(self, what: str, rows: _engine.Dataset, given: Any) -> PredictionOutput:
+        check_predicts(what, self.args, is_distributed=self.engine_model.is_distributed)
+        self._torch_optimizer.set_mode("eval")
+        output = predict(self, self._models.policy, PreparedRows(self.args, rows, given, evaluation=True))
+        self._metrics["eval"].clear()
+        return output
 
     def _show_plan_for_device(self) -> None:
         options = self.args.engine_options()
@@ -336,9 +422,12 @@ class Trainer(CheckedAttributes, Generic[Config]):
 
     def _run_training(self, resume: Resume, save: Callable[[TrainOutput], None] | None = None) -> TrainOutput:
         collaborators = self._models, self._data, self._changes, self._output, self._saver, self._recorder
-        return TrainingLoop(self, self._mesh, *collaborators, self._run_logger, self._rewards).run(
-            resume, save
-        )
+        hooks = self._rewards, self._torch_optimizer, self._custom_loss
+        return TrainingLoop(self, self._mesh, *collaborators, self._run_logger, *hooks).run(resume, save)
+
+
+def _with_prefix(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {f"{prefix}_{name.removeprefix(f'{prefix}_')}": value for name, value in metrics.items()}
 
 
 def _init_kwargs(args: TrainingConfig, quantization_config: Any) -> dict[str, Any]:
@@ -358,19 +447,22 @@ def _require_native(source: ModelSource) -> None:
         )
 
 
-def train_and_save(trainer: Trainer[Any], dataset_names: Sequence[str]) -> dict[str, dict[str, float]]:
+def train_and_save(
+    trainer: Trainer[Any], dataset_names: Sequence[str], prompt_format: str | None = None
+) -> dict[str, dict[str, float]]:
     """Trains, saves, evaluates and uploads, as a training command does. Returns each split's metrics."""
 
     def save(output: TrainOutput) -> None:
         # Saving comes before the evaluation and the upload, so that a failure in either loses no training.
-        trainer._hub.set_card_details(dataset_name=dataset_names)
         trainer._saver.save(trainer._output.path)
         trainer.save_state()
         trainer.save_metrics("train", output.metrics)
 
+    trainer._hub.set_card_details(dataset_name=dataset_names)
+    trainer._hub.prompt_format = prompt_format
     results = {"train": trainer._run_training(None, save).metrics}
     trainer._hub.upload_if_enabled(trainer._output.path)
-    if trainer.eval_dataset is not None:
+    if trainer.given_eval_dataset is not None:
         results["eval"] = trainer.evaluate()
         trainer.save_metrics("eval", results["eval"])
         trainer.create_model_card()

@@ -31,24 +31,28 @@ _STATE_OF_PROGRESS = {
     "save_steps": "save_steps",
 }
 _TIMINGS = ("runtime", "samples_per_second")
+_OF_ANSWERS = ("logps/chosen", "logps/rejected", "rewards/margins", "rewards/chosen", "rewards/rejected")
 # These are the metrics of the offline trainers. In RL, reward functions may log any metric.
 EVAL_METRICS: dict[str, tuple[str, ...]] = {
     "sft": ("loss", "entropy", "mean_token_accuracy"),
     "reward": ("loss", "accuracy", "margin", "min_reward", "mean_reward", "max_reward"),
-    "dpo": (
-        *("loss", "entropy", "mean_token_accuracy", "logps/chosen", "logps/rejected"),
-        *("rewards/accuracies", "rewards/margins", "rewards/chosen", "rewards/rejected"),
-    ),
+    "dpo": ("loss", "entropy", "mean_token_accuracy", "rewards/accuracies", *_OF_ANSWERS),
+    "kto": ("loss", "entropy", "kl", *_OF_ANSWERS),
+    "orpo": ("loss", "nll_loss", "log_odds_ratio", "log_odds_chosen", "rewards/accuracies", *_OF_ANSWERS),
+    "cpo": ("loss", "nll_loss", "rewards/accuracies", *_OF_ANSWERS),
 }
 
 
 class _ReadOnlyGroup(dict[str, Any]):
     def __setitem__(self, name: str, value: Any) -> NoReturn:
-        raise BurnishError(f"The optimizer's {name!r} cannot be set: change the option in args instead.")
+        raise BurnishError(
+            f"The optimizer's {name!r} cannot be set: change the option in args instead, or call "
+            "trainer.create_optimizer() before training to use PyTorch's."
+        )
 
 
 class OptimizerView:
-    """The `optimizer` and `lr_scheduler` that callbacks receive. Both report the latest learning rate."""
+    """The engine's own `optimizer` and `lr_scheduler`, which report only the latest learning rate."""
 
     learning_rate = 0.0
 
@@ -60,14 +64,17 @@ class OptimizerView:
         return [self.learning_rate]
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"The engine runs the optimizer and the schedule, so they have no {name} here.")
+        raise AttributeError(
+            f"The engine runs the optimizer and the schedule, so they have no {name} here. To use PyTorch's, "
+            "call trainer.create_optimizer() before training."
+        )
 
 
 class Callbacks(CallbackHandler):
     """transformers' `CallbackHandler`, changed to build the model only if a callback will receive it."""
 
     def __init__(self, args: TrainingConfig, model: Callable[[], Any], tokenizer: Any) -> None:
-        super().__init__([DefaultFlowCallback], None, tokenizer, view := OptimizerView(), view)
+        super().__init__([DefaultFlowCallback], None, tokenizer, None, None)
         # The engine decides when to log, evaluate and save.
         self.remove_callback(DefaultFlowCallback)
         self._get_model = model
@@ -128,9 +135,26 @@ class TrainerAPI(Protocol):
     callback_handler: Callbacks
     processing_class: Any
     tokenizer: Any
-    train_dataset: Any
-    eval_dataset: Any
+    data_collator: Any
+    compute_loss_func: Any
+    compute_metrics: Any
+    preprocess_logits_for_metrics: Any
+    optimizer: Any
+    lr_scheduler: Any
+    optimizer_cls_and_kwargs: Any
+    loss_is_scaled_for_ga: bool | None
+    model_accepts_loss_kwargs: bool
+    router_aux_loss_coef: float
 
+    @property
+    def given_train_dataset(self) -> Any: ...
+    @property
+    def given_eval_dataset(self) -> Any: ...
+    @property
+    def aux_loss_enabled(self) -> bool: ...
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False) -> Any: ...
+    def create_optimizer_and_scheduler(self, num_training_steps: int) -> None: ...
+    def get_decay_parameter_names(self, model: Any) -> list[str]: ...
     def log(self, logs: Mapping[str, Any]) -> None: ...
     def evaluate(self) -> dict[str, float]: ...
 
@@ -204,7 +228,14 @@ def check_best_metric(trainer: TrainerAPI, datasets: Collection[str]) -> None:
 
 def _may_add_metrics(trainer: TrainerAPI) -> bool:
     """Whether any of the user's code receives an evaluation's metrics, and so could add to them."""
-    methods = [trainer.evaluate, trainer.log, *(c.on_evaluate for c in trainer.callback_handler.callbacks)]
+    if trainer.compute_metrics is not None:
+        return True
+    methods = [
+        trainer.evaluate,
+        trainer.log,
+        trainer.compute_loss,
+        *(c.on_evaluate for c in trainer.callback_handler.callbacks),
+    ]
     packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods}
     is_wrapped = any(hasattr(method, "__wrapped__") for method in methods)
     return is_wrapped or not packages <= {"burnish", "transformers"}

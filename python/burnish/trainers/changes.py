@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from burnish import _engine
@@ -17,21 +17,25 @@ from burnish.trainers.callbacks import TrainerAPI
 from burnish.trainers.compatibility import GENERATION_OPTIONS
 from burnish.trainers.datasets import PreparedData, dataset_version
 from burnish.trainers.models import ModelSet
+from burnish.trainers.optimizer import TorchOptimizer
 from burnish.trainers.outputs import OutputDir
+from burnish.trainers.prepared import has_own_collator
 from burnish.trainers.rewards import TrainerRewards
 
 # Python reads these options each time that they are used, or they only label the run.
 _READ_WHEN_USED = """
-    warmup_ratio rpo_alpha generation_kwargs stop_token stop_token_id reward_label reward_timeout
+    warmup_ratio rpo_alpha generation_kwargs stop_token stop_token_id stop_strings reward_label reward_timeout
+    max_tool_calling_iterations tool_timeout max_tool_response_length tool_threads
     log_completions num_completions_to_print do_eval metric_for_best_model greater_is_better
     save_only_model load_best_model_at_end save_merged_model push_to_hub hub_model_id hub_revision
     hub_token hub_strategy hub_always_push hub_private_repo report_to run_name project trackio_space_id
-    trackio_bucket_id trackio_static_space_id disable_tqdm
+    trackio_bucket_id trackio_static_space_id disable_tqdm remove_unused_columns
+    batch_eval_metrics eval_do_concat_batches include_for_metrics prediction_loss_only
 """.split()  # noqa: SIM905
 # These are read when `train` starts.
 _READ_BY_TRAIN = """
     output_dir resume_from_checkpoint overwrite_output_dir allow_dataset_change dry_run save_total_limit
-    profile group_by_length accelerator_config
+    profile group_by_length accelerator_config label_smoothing_factor
 """.split()  # noqa: SIM905
 # Changing one of these tokenises the rows again.
 _DATA_OPTIONS = """
@@ -48,6 +52,8 @@ _FIXED_IN_A_RUN = """
     max_live_sequences activation_checkpointing reuse_rollout_activations tf32 adap_kl_ctrl
     precompute_ref_log_probs full_determinism optim activation_offloading device_memory
 """.split()  # noqa: SIM905
+# With the second option set, the first is only where the engine's own value starts.
+_ADAPTED_BY = {"kl_coef": "adap_kl_ctrl", "entropy_coef": "use_adaptive_entropy"}
 
 
 class ChangeTracker:
@@ -61,9 +67,11 @@ class ChangeTracker:
         data: PreparedData,
         rewards: TrainerRewards | None,
         output: OutputDir,
+        optimizer: TorchOptimizer,
     ) -> None:
         self._trainer, self._ranks, self._models, self._data = trainer, ranks, models, data
-        self._rewards, self._output = rewards, output
+        self._rewards, self._output, self._optimizer = rewards, output, optimizer
+        self._had_own_collator = has_own_collator(trainer)
         self._options = OptionChanges(trainer.args)
         self._pending: set[str] = set()  # These have changed, and are not yet in `engine_options`.
         self._rewards_in_checkpoint: list[str] | None = None
@@ -78,11 +86,16 @@ class ChangeTracker:
         trainer, pending, in_run = self._trainer, self._pending, self._models.is_training
         if not isinstance(trainer.args, trainer.config_class):
             trainer.args = trainer.config_class.adopt(trainer.args)
-        if in_run and dataset_version(trainer.train_dataset) != self._dataset_at_start:
+        if in_run and dataset_version(trainer.given_train_dataset) != self._dataset_at_start:
             raise BurnishError(
                 "train_dataset cannot change during training: stop the run, assign it, and call train again."
             )
-        pending |= self._options.take(trainer.args, in_run=in_run)
+        pending |= self._options.take(trainer.args, in_run=in_run, check=self._optimizer.check_changes)
+        if self._had_own_collator != has_own_collator(trainer):
+            if in_run:
+                raise BurnishError("data_collator cannot be added or removed during training.")
+            self._had_own_collator = not self._had_own_collator
+            self._data.invalidate()
         if self._rewards and self._rewards.sync(pending):
             pending.add("reward_funcs")
         may_have_edits = not in_run or trainer.callback_handler.has_user_callbacks()
@@ -92,13 +105,14 @@ class ChangeTracker:
             pending.add(name)
         if pending:
             self.engine_options = self._make_engine_options()
-            if not in_run and pending & {*_DATA_OPTIONS, "reward_funcs", "processing_class"}:
+            of_kto = ["per_device_train_batch_size"] * (trainer.args.kind == "kto")  # It pairs the rows.
+            if not in_run and pending & {*_DATA_OPTIONS, *of_kto, "reward_funcs", "processing_class"}:
                 self._data.invalidate()
             pending.clear()
 
     def begin_run(self) -> None:
         self._options.begin_run()
-        self._dataset_at_start: object = dataset_version(self._trainer.train_dataset)
+        self._dataset_at_start: object = dataset_version(self._trainer.given_train_dataset)
         self._rewards_at_start, self._rewards_in_checkpoint = self._reward_names(), None
 
     def apply_before_step(self) -> None:
@@ -141,6 +155,7 @@ class ChangeTracker:
             scorer = self._rewards.scorer
             stop_ids = list(dict.fromkeys(stop_ids + extra_stop_ids(self._trainer.tokenizer, args)))
             options |= {"reward_names": scorer.names, "reward_model_bytes": scorer.model_bytes}
+            options["reward_weights"] = scorer.weights(options.get("reward_weights"))
         return options | {"stop_token_ids": stop_ids}
 
 
@@ -176,7 +191,7 @@ class OptionChanges:
                 self._values_at_start = self._values_at_start | {name: first}
                 self._changed_in_run.add(name)
 
-    def take(self, args: TrainingConfig, *, in_run: bool) -> set[str]:
+    def take(self, args: TrainingConfig, *, in_run: bool, check: Callable[[set[str]], None]) -> set[str]:
         """Returns the names of the options that changed since the last call. It is fast if none did."""
         self._sync_from_trl_config(args)
         if self._as_text(args) == self._text:
@@ -189,6 +204,7 @@ class OptionChanges:
         ]
         if problems := problems + _overridden(args, changed):
             raise OptionsError(*problems)
+        check(changed)
         self._text, self._values = self._as_text(args), values
         self._changed_in_run |= changed
         return changed
@@ -207,7 +223,7 @@ class OptionChanges:
         if name in _READ_WHEN_USED:
             return None
         if self._uses[name] is Use.ENGINE:
-            is_adapted = name == "kl_coef" and getattr(args, "adap_kl_ctrl", False)
+            is_adapted = name in _ADAPTED_BY and getattr(args, _ADAPTED_BY[name], False)
             may_change_in_run = name not in _FIXED_IN_A_RUN and not is_adapted
         elif name in _READ_BY_TRAIN or name in _DATA_OPTIONS:
             may_change_in_run = False

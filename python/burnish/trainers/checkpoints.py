@@ -21,6 +21,7 @@ from transformers import TrainerState
 from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.logs.files import explain_write_errors
+from burnish.logs.progress import task
 from burnish.models.adapter_base import ensure_base_saved
 from burnish.models.files import read_json
 from burnish.models.frozen import frozen_checksums
@@ -34,6 +35,7 @@ from burnish.runs.folder import checkpoint_problem, staging_dir
 from burnish.runs.signals import StopSignals
 from burnish.trainers.callbacks import TrainerAPI, call_event
 from burnish.trainers.models import ModelSet
+from burnish.trainers.optimizer import TorchOptimizer
 from burnish.trainers.record import RunRecord
 from burnish.trainers.saving import ModelSaver
 
@@ -50,6 +52,7 @@ class Checkpointer:
     record: RunRecord
     rotation: CheckpointRotation
     signals: StopSignals
+    optimizer: TorchOptimizer
     extra_state: Callable[[], dict[str, Any]]
     saved_step: int | None = None  # This is the step of the newest checkpoint in output_dir.
     frozen: dict[str, int] | None = None  # These are the checksums of its frozen weights.
@@ -95,7 +98,7 @@ class Checkpointer:
         checkpoint = self.rotation.path(state.global_step)
         if self.trainer.args.metric_for_best_model and state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(checkpoint)
-        with self.signals.interruptible(False):
+        with self.signals.interruptible(False), task(f"Saving {checkpoint.name}"):
             ranks.barrier("saving")
             if (frozen := frozen_checksums(self.models.policy)) != self.frozen:
                 ensure_base_saved(self.models.policy, checkpoint.parent)  # A callback may have edited it.
@@ -104,7 +107,9 @@ class Checkpointer:
             takes_part = ranks.is_main_process or policy.engine.is_distributed
             write_model = policy.gather_for_saving(merged=False) if takes_part else None
             rng_states = ranks.all_gather(_rng_state(), "saving")
-            obsolete = ranks.run_on_main("saving", lambda: self._stage(checkpoint, rng_states, write_model))
+            obsolete = ranks.run_on_main(
+                "saving", lambda: self._stage(checkpoint, rng_states, write_model, only_model)
+            )
             staging = staging_dir(checkpoint)
             self.engine.save_checkpoint(str(staging), str(checkpoint), obsolete, only_model, wait)
         self.saved_step = state.global_step
@@ -138,11 +143,16 @@ class Checkpointer:
             notice("no step was evaluated, so load_best_model_at_end leaves the last weights")
             return
         self.models.drop_gathered_weights()
-        self.engine.load_weights(best)
+        with task(f"Loading {Path(best).name}"):
+            self.engine.load_weights(best)
         notice(f"the model now has the weights of {best}, which evaluated best")
 
     def _stage(
-        self, checkpoint: Path, rng_states: list[Any], write_model: Callable[[Path], None] | None
+        self,
+        checkpoint: Path,
+        rng_states: list[Any],
+        write_model: Callable[[Path], None] | None,
+        only_model: bool,
     ) -> list[str]:
         """Writes the Python files into the staging folder, and returns the checkpoints to delete."""
         self.engine.finish_saving()
@@ -160,6 +170,8 @@ class Checkpointer:
                 state.stateful_callbacks = trainer.callback_handler.states()
                 state.save_to_json(str(staging / "trainer_state.json"))
                 self.record.write(staging)
+                if not only_model:
+                    self.optimizer.save(staging)
                 stored = {
                     "generators": rng_states[0],
                     "other_generators": rng_states[1:],

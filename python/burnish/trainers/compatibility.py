@@ -1,9 +1,11 @@
 """The arguments, attributes and overrides of TRL's trainers, each of which is honoured or refused."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypedDict
 
+import torch
 from transformers import TrainerCallback
 
 from burnish.configs import TrainingConfig
@@ -11,21 +13,10 @@ from burnish.configs.base import OptionsError, unknown_option
 from burnish.errors import BurnishError
 from burnish.ranks.collectives import Ranks
 
-_ENGINE_LOSS = "losses are computed in the engine; see loss_type"
-_ENGINE_BATCHES = "the engine orders and packs the rows; see train_sampling_strategy"
-_ENGINE_OPTIMIZER = "the engine runs the optimizer and the schedule, which the config's options set"
-_NO_LOGITS = "all the logits are never held at once; score trainer.generate's text in a callback"
-_SINGLE_TURN = "a completion is one turn, which the engine generates"
+_ENGINE_LOSS = "the engine runs the step; see docs/customizing.md for a loss of your own"
+_ENGINE_BATCHES = "the engine orders and packs the rows; see train_sampling_strategy and data_collator"
+_ENGINE_OPTIMIZER = "the engine clips the gradients; for an optimizer of your own, override create_optimizer"
 UNSUPPORTED_ARGUMENTS = {
-    "data_collator": "batches are packed; use completion_only_loss, assistant_only_loss or a labels column",
-    "compute_loss_func": _ENGINE_LOSS,
-    "compute_metrics": _NO_LOGITS,
-    "preprocess_logits_for_metrics": _NO_LOGITS,
-    "optimizers": _ENGINE_OPTIMIZER,
-    "optimizer_cls_and_kwargs": _ENGINE_OPTIMIZER,
-    "tools": _SINGLE_TURN,
-    "rollout_func": _SINGLE_TURN,
-    "environment_factory": _SINGLE_TURN,
     "trial": "there is no hyperparameter search",
     "model_init": "there is no hyperparameter search",
 }
@@ -34,27 +25,28 @@ UNSUPPORTED_ARGUMENTS = {
 # change the result.
 _UNUSED_BY_REASON = {
     _ENGINE_LOSS: """
-        compute_loss _compute_loss compute_liger_loss training_step prediction_step dpo_loss
+        _compute_loss compute_liger_loss training_step prediction_step dpo_loss
+        kto_loss _compute_kl_logps calculate_KL odds_ratio_loss cpo_loss aux_loss_coef store_metrics
         concatenated_forward concatenated_inputs get_batch_loss_metrics get_batch_logps
         compute_ref_log_probs _precompute_ref_logps _get_per_token_logps
         _get_per_token_logps_and_entropies _get_last_hidden_state get_gamma_weights
         get_high_entropy_mask get_off_policy_mask null_ref_context _get_num_items_in_batch
-        label_smoother model_accepts_loss_kwargs loss_is_scaled_for_ga _loss_shifts_labels
+        label_smoother _loss_shifts_labels
         compute_loss_context_manager autocast_smart_context_manager aux_loss_enabled""",
     _ENGINE_OPTIMIZER: """
-        optimizer lr_scheduler create_optimizer create_scheduler create_optimizer_and_scheduler
-        get_decay_parameter_names get_optimizer_cls_and_kwargs _clip_grad_norm _get_grad_norm
-        _get_learning_rate _mixed_mesh_grad_norm""",
+        get_optimizer_cls_and_kwargs _clip_grad_norm _get_grad_norm _get_learning_rate
+        _mixed_mesh_grad_norm""",
     _ENGINE_BATCHES: """
         get_train_dataloader get_eval_dataloader get_test_dataloader get_resumed_dataloader
         _get_dataloader _get_train_sampler _get_eval_sampler get_batch_samples _prepare_dataset
         _prepare_packed_dataloader _prepare_non_packed_dataloader _prepare_inputs _prepare_input
         _prepare_context_parallel_inputs tokenize_row process_row _tokenize_prompts
+        build_tokenized_answer
         _remove_unused_columns _get_collator_with_removed_columns _train_batch_size num_examples
         get_total_train_batch_size set_initial_training_values chat_template _skip_prepare_dataset""",
-    _SINGLE_TURN: """
+    "the engine generates; give tools, an environment_factory or a rollout_func to the constructor": """
         _generate _generate_single_turn _generate_and_score_completions _tool_call_loop
-        _get_tool_suffix_ids generate_completions environments environment_factories eos_token_ids
+        _get_tool_suffix_ids generate_completions environment_factories eos_token_ids
         vllm_generation""",
     "give it to the constructor": "formatting_func",
     "rewards come from reward_funcs alone": "_calculate_rewards reward_func_names",
@@ -80,14 +72,28 @@ _SAME_NAME = """
     entropy_coef mask_truncated_completions reward_weights normalize_advantages reward_clip_range
     shuffle_dataset chat_template_kwargs generation_kwargs completion_only_loss log_completions
     num_completions_to_print ld_alpha use_weighting f_divergence_type top_entropy_quantile
-    off_policy_mask_threshold use_adaptive_entropy neftune_noise_alpha router_aux_loss_coef"""
+    off_policy_mask_threshold max_tool_calling_iterations use_adaptive_entropy neftune_noise_alpha
+    router_aux_loss_coef f_alpha_divergence_coef desirable_weight undesirable_weight cpo_alpha simpo_gamma
+    alpha"""
 OPTION_ATTRIBUTES = {name: name for name in _SAME_NAME.split()} | {
     "epsilon_low": "epsilon",
     "loss_types": "loss_type",
     "precompute_ref_logps": "precompute_ref_log_probs",
 }
 # These cannot be replaced once the constructor has used them.
-FIXED = ("processing_class", "_tokenizer", "ref_model", "reward_model", "accelerator")
+FIXED = (
+    "processing_class",
+    "_tokenizer",
+    "ref_model",
+    "reward_model",
+    "accelerator",
+    "tools",
+    "environments",
+    "rollout_func",
+    "environment_factory",
+    "policy_loss",
+    "teacher_model",
+)
 GENERATION_OPTIONS = {"max_new_tokens": "max_completion_length"} | {
     name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 }
@@ -98,6 +104,11 @@ class CommonArguments(TypedDict, total=False):
     peft_config: Any
     quantization_config: Any
     tokenizer: Any  # This is the older name of processing_class.
+    optimizers: tuple[Any, Any]
+    optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None
+    compute_loss_func: Any
+    compute_metrics: Any
+    preprocess_logits_for_metrics: Any
 
 
 def refuse_arguments(arguments: Mapping[str, Any], where: str) -> None:
@@ -123,8 +134,8 @@ class CheckedAttributes:
 
         def __getattr__(self, name):
             if option := self._option_for_attribute(name):
-                if option == "reward_weights" and self.args.reward_weights is None:
-                    self.args.reward_weights = [1.0] * len(self.reward_funcs)  # Scripts edit them in place.
+                if option == "router_aux_loss_coef" and self.args.router_aux_loss_coef is None:
+                    return getattr(self._models.policy.source.text_config, option, None) or 0.0
                 return getattr(self.args, option)
             if name in UNUSED:
                 raise AttributeError(f"Burnish's trainers have no {name}: {UNUSED[name]}.")
@@ -132,7 +143,11 @@ class CheckedAttributes:
 
         def __setattr__(self, name, value):
             if option := self._option_for_attribute(name):
-                setattr(self.args, option, value.tolist() if hasattr(value, "tolist") else value)
+                value = value.tolist() if hasattr(value, "tolist") else value
+                if option == "reward_weights" and value is not None and self._is_constructed:
+                    self.reward_weights[:] = value
+                else:
+                    setattr(self.args, option, value)
                 vars(self).pop(name, None)
                 return
             if name in UNUSED and value is not None:
@@ -170,6 +185,7 @@ class AcceleratorView:
     """The part of accelerate's `Accelerator` that scripts use through `trainer.accelerator`."""
 
     ranks: Ranks
+    device: torch.device
 
     @property
     def is_main_process(self) -> bool:
@@ -187,6 +203,13 @@ class AcceleratorView:
     def process_index(self) -> int:
         return self.ranks.launch.rank
 
+    def gather(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Concatenates the ranks' tensors. It goes through the host, so it suits metrics."""
+        parts = self.ranks.all_gather(torch.atleast_1d(tensor.detach()).tolist(), "gathering a tensor")
+        return torch.cat([tensor.new_tensor(part) for part in parts]) if len(parts) > 1 else tensor
+
+    gather_for_metrics = gather
+
     def wait_for_everyone(self) -> None:
         self.ranks.barrier("waiting for everyone")
 
@@ -198,9 +221,16 @@ class AcceleratorView:
         return model
 
 
+def is_overridden(trainer: Any, name: str) -> bool:
+    """Whether a subclass, or an assignment, has replaced a member that Burnish's trainers have or lack."""
+    member = inspect.getattr_static(trainer, name, None)
+    package = str(getattr(getattr(member, "fget", member), "__module__", "")).partition(".")[0]
+    return member is not None and package != "burnish"
+
+
 def refuse_overrides(trainer: type) -> None:
     """Refuses a subclass that overrides a member which Burnish never uses, since it would have no effect."""
-    reasons = {name: why for name, why in UNUSED.items() if getattr(trainer, name, None) is not None}
+    reasons = {name: why for name, why in UNUSED.items() if is_overridden(trainer, name)}
     # An override from another TRL release is recognised by its call to a `super()` method that does not
     # exist.
     for position, owner in enumerate(trainer.__mro__):

@@ -12,7 +12,7 @@ from burnish import _engine
 from burnish.configs import TrainingConfig
 from burnish.data.images import ImageStore
 from burnish.data.rows import Rows, evaluation_rows, training_rows
-from burnish.errors import BurnishError
+from burnish.errors import BurnishError, BurnishTypeError
 from burnish.models import EngineModel, ModelSource
 from burnish.models.tokens import align_special_tokens, stop_token_ids
 from burnish.trainers.callbacks import TrainerAPI
@@ -63,13 +63,13 @@ class PreparedData:
 
     @property
     def train(self) -> _engine.Dataset:
-        dataset, max_steps = self._trainer.train_dataset, self._trainer.args.max_steps
+        dataset, max_steps = self._trainer.given_train_dataset, self._trainer.args.max_steps
         return self._get(self._cache, None, dataset, lambda given: training_rows(given, max_steps))
 
     @property
     def eval(self) -> dict[str, _engine.Dataset]:
         """The evaluation datasets by name. The name is empty for one that is not in a mapping."""
-        return self._get_all(self._cache, self._trainer.eval_dataset)
+        return self._get_all(self._cache, self._trainer.given_eval_dataset)
 
     def to_evaluate(self, wanted: Any) -> dict[str, _engine.Dataset]:
         """The datasets that `evaluate` was asked for: all of the trainer's, one by name, or new ones."""
@@ -83,7 +83,12 @@ class PreparedData:
 
     def prepare(self) -> None:
         """Tokenises all the datasets now, so that a bad row is found before training."""
-        _ = self.train, self.eval
+        streams = [rows for rows in (self.train, *self.eval.values()) if rows.size() is None]
+        if streams and getattr(self._trainer.args, "precompute_ref_log_probs", False):
+            raise BurnishError(
+                "precompute_ref_log_probs is not supported with IterableDataset or any other stream, since "
+                "it scores every row before training. Unset it, or load train_dataset and eval_dataset whole."
+            )
 
     def invalidate(self) -> None:
         self._settings_version += 1
@@ -139,6 +144,11 @@ class PreparedData:
 def check_datasets(args: TrainingConfig, train_dataset: Any, eval_dataset: Any) -> None:
     if train_dataset is None:
         raise BurnishError("train_dataset is missing: give the rows to train on.")
+    if isinstance(train_dataset, Mapping):
+        raise BurnishTypeError(
+            f"train_dataset is a mapping with the keys {', '.join(map(str, train_dataset))}, but rows are "
+            "needed. Pass one split, as in dataset['train'], or a list of dicts."
+        )
     if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
         raise BurnishError("There is no eval_dataset: give one, or unset eval_strategy and eval_on_start.")
     if args.saves_best and args.eval_strategy == "no":
@@ -160,15 +170,17 @@ def _cells_hash(dataset: Any) -> int | None:
     return hash(tuple(hash(cell) if isinstance(cell, str) else id(cell) for row in cells for cell in row))
 
 
-def print_rows(rows: _engine.Dataset, tokenizer: Any, *, paired: bool) -> None:
+def print_rows(rows: _engine.Dataset, tokenizer: Any, *, kind: str) -> None:
     """Prints the first rows for `dry_run`, with a line for each span that is trained on or only read."""
     first_rows = list(range(min(rows.size() or _PREVIEW_ROWS, _PREVIEW_ROWS)))
     for index, example in enumerate(rows.fetch(first_rows)):
-        sequences = example.sequences
+        # KTO's second sequence is not trained on.
+        sequences = example.sequences[:1] if kind == "kto" else example.sequences
+        label = (", desirable" if example.margin else ", undesirable") if kind == "kto" else ""
         for place, sequence in enumerate(sequences):
             ids, loss_mask = sequence.input_ids, sequence.loss_mask
-            part = ("chosen", "rejected")[place] if paired else f"sequence {place + 1}"
-            title = f"Example {index + 1}, {part}" if len(sequences) > 1 else f"Example {index + 1}"
+            part = ("chosen", "rejected")[place] if kind != "sft" else f"sequence {place + 1}"
+            title = f"Example {index + 1}, {part}" if len(sequences) > 1 else f"Example {index + 1}{label}"
             trained = "" if loss_mask is None else f", {sum(loss_mask)} trained"
             print(f"{title}: {len(ids)} tokens{trained}")
             pairs = zip(ids, loss_mask or [0] * len(ids), strict=True)

@@ -1,8 +1,10 @@
 """Writes a trainer's model card, and uploads its models and checkpoints to the Hugging Face Hub."""
 
+import dataclasses
+import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,13 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 from burnish.configs import TrainingConfig
 from burnish.configs.declare import Use, declarations
 from burnish.errors import BurnishError
+from burnish.models import ModelSource
 from burnish.models.hub import ModelCard, Repository
 from burnish.models.manifest import update_manifest
+from burnish.models.provenance import Provenance
 from burnish.notices import notice
 from burnish.ranks.collectives import Ranks
+from burnish.redaction import redacted
 from burnish.rewards.scorer import as_list
 from burnish.trainers.callbacks import TrainerAPI
 from burnish.trainers.models import ModelSet
@@ -24,13 +29,17 @@ from burnish.trainers.outputs import OutputDir
 
 _CARD_METRICS = ("loss", "reward", "accuracy", "mean_token_accuracy", "rewards/accuracies", "kl")
 _ALWAYS_LISTED = ("learning_rate", "per_device_train_batch_size", "gradient_accumulation_steps", "seed")
-_ONLY_FOR_RESUMING = ("state-*.safetensors", "checkpoint.json", "process.json", "trainer_state.json")
+_ONLY_FOR_RESUMING = (
+    *("state-*.safetensors", "optimizer.pt", "checkpoint.json", "process.json", "trainer_state.json"),
+)
 
 
 class HubUploader:
     """Uploads run in order on one background thread. Only the main process writes a card or uploads."""
 
-    def __init__(self, trainer: TrainerAPI, ranks: Ranks, models: ModelSet, output: OutputDir) -> None:
+    def __init__(
+        self, trainer: TrainerAPI, ranks: Ranks, models: ModelSet, output: OutputDir, source: ModelSource
+    ) -> None:
         self._trainer, self._ranks, self._models, self._output = trainer, ranks, models, output
         self._repository: Repository | None = None
         self._thread = ThreadPoolExecutor(1)
@@ -38,10 +47,23 @@ class HubUploader:
         self._card_name: str | None = None
         self._card_datasets: list[str] = []
         self._card_tags: list[str] = []
+        self.prompt_format: str | None = None
+        # These are found now, since the working directory and the model's folder may change.
+        self._provenance = Provenance.of(source)
+        self._base_paths = {source.files.name: _absolute(source.files.name)}
 
     @property
     def repository_id(self) -> str | None:
         return self._repository.name if self._repository else None
+
+    @property
+    def card_details(self) -> dict[str, Any]:
+        """For run.json, from which an export writes its card. A URL's query may hold a credential."""
+        return {
+            "dataset_names": [redacted(name).partition("?")[0] for name in self._card_datasets],
+            "dataset_prompt_format": self.prompt_format,
+            "started_from": dataclasses.asdict(self._provenance),
+        }
 
     def connect(self) -> TrainerCallback | None:
         """With `push_to_hub`, returns the callback that uploads checkpoints.
@@ -109,7 +131,7 @@ class HubUploader:
         tags: str | Sequence[str] | None = None,
     ) -> None:
         self._card_name = model_name or self._card_name
-        self._card_datasets = as_list(dataset_name) or self._card_datasets
+        self._card_datasets = [_absolute(str(name)) for name in as_list(dataset_name)] or self._card_datasets
         self._card_tags = as_list(tags) or self._card_tags
 
     def write_card(self, folder: Path, *, of_checkpoint: bool = False) -> None:
@@ -117,21 +139,21 @@ class HubUploader:
             return
         args, policy = self._trainer.args, self._models.policy
         files = policy.source.files
-        logged = {name: value for entry in self._trainer.state.log_history for name, value in entry.items()}
-        names = ["step", "epoch", *(prefix + name for prefix in ("", "eval_") for name in _CARD_METRICS)]
         ModelCard(
             name=self._card_name or Path(args.hub_model_id or self._output.path).name,
             repository=self.repository_id,
             kind=args.kind,
-            base=files.name,
+            base=self._base_paths.get(files.name, files.name),
             base_version={
                 key: str(files.options[key]) for key in ("revision", "subfolder") if files.options.get(key)
             },
             is_adapter=policy.lora is not None and (of_checkpoint or not args.save_merged_model),
             datasets=self._card_datasets,
             tags=self._card_tags,
-            options=_card_options(args),
-            results={name: logged[name] for name in names if name in logged},
+            options=card_options(type(args), args.to_dict()),
+            results=card_results(self._trainer.state.log_history),
+            is_chat=bool(self._trainer.tokenizer.chat_template),
+            prompt_format=self.prompt_format,
         ).write(folder)
 
     def _open_repository(
@@ -173,11 +195,23 @@ class CheckpointUploads(TrainerCallback):
         self._hub.wait()
 
 
-def _card_options(args: TrainingConfig) -> dict[str, Any]:
+def _absolute(name: str) -> str:
+    """A relative path would pass for a hub id in another working directory."""
+    return os.path.abspath(name) if os.path.exists(name) else name
+
+
+def card_options(config: type[TrainingConfig], values: Mapping[str, Any]) -> dict[str, Any]:
     """The engine's options that are not at their defaults. None of these is a path or a token."""
-    values = args.to_dict()
     return {
         name: values[name]
-        for name, declared in declarations(type(args)).items()
-        if declared.help.use is Use.ENGINE and (name in _ALWAYS_LISTED or values[name] != declared.default)
+        for name, declared in declarations(config).items()
+        if declared.help.use is Use.ENGINE
+        and name in values
+        and (name in _ALWAYS_LISTED or values[name] != declared.default)
     }
+
+
+def card_results(history: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    logged = {name: value for entry in history for name, value in entry.items()}
+    names = ["step", "epoch", *(prefix + name for prefix in ("", "eval_") for name in _CARD_METRICS)]
+    return {name: logged[name] for name in names if name in logged}

@@ -1,6 +1,6 @@
 """Sends a trainer's metrics and completions to its history, its log files, the terminal and its callbacks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ class RunLogger:
     ) -> None:
         self._trainer, self._ranks, self._output, self._rewards = trainer, ranks, output, rewards
         self.display = Display(wants_bar=not trainer.args.disable_tqdm)
+        # These are the option, and the value that use_adaptive_entropy has since made of it.
+        self.entropy_coefs: Sequence[float | None] = (None, None)
 
     def log(self, logs: Mapping[str, Any]) -> None:
         state = self._trainer.state
@@ -41,6 +43,7 @@ class RunLogger:
         if self._ranks.is_main_process:
             replace_lines(self._output.path / "metrics.jsonl", state.log_history)
         self.display.begin(state.global_step)
+        self.entropy_coefs = saved.get("entropy_coefs", (None, None))
         if rewards := self._rewards:
             rewards.take_new()  # A step that failed may have left something.
             rewards.pending_metrics = saved.get("metrics", {})
@@ -54,12 +57,18 @@ class RunLogger:
         if not (rewards := self._rewards):
             return {}
         pending = {"metrics": rewards.pending_metrics, "completions": rewards.pending_completions}
-        return pending | {"completions_bytes": size_of(self._completions_file)}
+        return pending | {
+            "completions_bytes": size_of(self._completions_file),
+            "entropy_coefs": self.entropy_coefs,
+        }
 
     def end_step(self, metrics: Mapping[str, float]) -> None:
         if self._rewards:
             self._rewards.end_step()
-        self.display.step(self._trainer.state.global_step, self._trainer.state.max_steps, metrics)
+        if "entropy_coef" in metrics and (args := self._trainer.args).use_adaptive_entropy:
+            self.entropy_coefs = args.entropy_coef, metrics["entropy_coef"]
+        state, logged = self._trainer.state, self._trainer.control.should_log
+        self.display.step(state.global_step, state.max_steps, metrics, logged)
 
     def log_training(self, metrics: dict[str, float]) -> None:
         reward_metrics, completions = self._rewards.take_pending() if self._rewards else ({}, [])

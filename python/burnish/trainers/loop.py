@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -30,9 +31,11 @@ from burnish.trainers.callbacks import (
 from burnish.trainers.changes import ChangeTracker
 from burnish.trainers.checkpoints import Checkpointer
 from burnish.trainers.compatibility import refuse_overrides
+from burnish.trainers.custom_loss import CustomLoss, check_custom_loss
 from burnish.trainers.datasets import PreparedData, check_datasets
 from burnish.trainers.logger import RunLogger
 from burnish.trainers.models import ModelSet
+from burnish.trainers.optimizer import TorchOptimizer
 from burnish.trainers.outputs import OutputDir
 from burnish.trainers.record import RunRecorder
 from burnish.trainers.rewards import TrainerRewards
@@ -40,6 +43,10 @@ from burnish.trainers.saving import ModelSaver, folders_of
 
 # A stop signal takes effect at these events: no step is under way, and what comes next may take long.
 _STOP_EVENTS = ("step_begin", "evaluate", "train_end")
+_PRECOMPUTING = "Reference log-probabilities"
+_NOT_IN_SUMMARY = re.compile(
+    r"loss|grad_norm|learning_rate|epoch|step|step_time|tokens_per_second|gemm_share|state_bytes|(time|memory)/.*"
+)
 
 
 @dataclass
@@ -54,6 +61,8 @@ class TrainingLoop:
     recorder: RunRecorder
     logger: RunLogger
     rewards: TrainerRewards | None
+    optimizer: TorchOptimizer
+    custom_loss: CustomLoss
 
     def run(self, resume: Resume, save: Callable[[TrainOutput], None] | None) -> TrainOutput:
         """Trains and then calls `save`. A stop signal cannot end the process between the two."""
@@ -63,6 +72,7 @@ class TrainingLoop:
         resume = trainer.args.resume_from_checkpoint if resume is None else resume
         overwrite = trainer.args.overwrite_output_dir or output.holds_own_run()
         self._signals, self._resumes_newest = StopSignals(), resume is True
+        self._late_metrics: dict[str, float] = {}
         with ranks.propagate_errors(), ExitStack() as held:
             self._resumed = held.enter_context(
                 open_output_dir(output.path, ranks, resume, overwrite=overwrite)
@@ -70,12 +80,12 @@ class TrainingLoop:
             ranks.run_on_main("opening output_dir", lambda: self.saver.check_keeps_inputs(self._resumed))
             held.enter_context(output.holding_lock())
             engine = self._prepare_run()
-            with self.models.training(), self.logger.display.training():
+            with self.models.training(), self.optimizer.training(), self.logger.display.training():
                 self._precompute(engine)
                 held.enter_context(self._signals.handling())
                 summary = self._train(engine)
             trainer.state.total_flos = summary["total_flos"]
-            trainer.log(summary)
+            trainer.log(self._late_metrics | summary)
             call_event(trainer, "train_end")
             metrics = summary | {"epoch": trainer.state.epoch or 0.0}
             result = TrainOutput(trainer.state.global_step, summary["train_loss"], metrics)
@@ -92,7 +102,9 @@ class TrainingLoop:
         trainer = self.trainer
         refuse_overrides(type(trainer))
         self.changes.sync()
-        check_datasets(trainer.args, trainer.train_dataset, trainer.eval_dataset)
+        check_datasets(trainer.args, trainer.given_train_dataset, trainer.given_eval_dataset)
+        check_custom_loss(trainer, is_distributed=self.models.current_policy().engine.is_distributed)
+        self.optimizer.check()
         check_options_match(self.mesh.ranks, trainer.args, self.mesh.layout)
         self.changes.begin_run()
         check_best_metric(trainer, self.data.eval)
@@ -113,6 +125,7 @@ class TrainingLoop:
             self.recorder.begin_run(self._resumed),
             CheckpointRotation(self.output.path, args.save_total_limit),
             self._signals,
+            self.optimizer,
             extra_state=lambda: {"logs": logger.state_dict(), "changes": changes.state_dict()},
         )
         self._warnings = MetricWarnings(has_groups=getattr(args, "num_generations", 1) > 1)
@@ -123,17 +136,23 @@ class TrainingLoop:
     def _precompute(self, engine: _engine.Trainer) -> None:
         """Lets the engine compute what needs the untrained model, such as reference log-probabilities."""
         for rows in self.data.eval.values():
-            engine.prepare(rows)
+            with self.logger.display.counting(_PRECOMPUTING, rows) as counted:
+                engine.prepare(counted)
         is_from_checkpoint = any((path / MANIFEST).exists() for path in folders_of(self.models.policy))
         is_untrained = not is_from_checkpoint and not self.output.has_trained()
         if self._resumed and self.trainer.args.allow_dataset_change and is_untrained:
-            engine.prepare(self.data.train)  # The checkpoint has nothing precomputed for new rows.
+            with self.logger.display.counting(_PRECOMPUTING, self.data.train) as counted:
+                engine.prepare(counted)  # The checkpoint has nothing precomputed for new rows.
 
     def _train(self, engine: _engine.Trainer) -> dict[str, float]:
         rows, checkpoint = self.data.train, str(self._resumed) if self._resumed else None
         rewards = self.rewards.for_dataset(rows) if self.rewards else None
+        precomputes = getattr(self.trainer.args, "precompute_ref_log_probs", False)
+        title = "Resuming" if checkpoint else _PRECOMPUTING if precomputes else "Preparing to train"
+        batching = self.custom_loss.over(engine, rows, self.trainer.given_train_dataset, evaluation=False)
         try:
-            with self._signals.interruptible():
+            with batching as rows, self._signals.interruptible():
+                rows = self.logger.display.counting_until_begin(title, rows)
                 summary = engine.train(rows, rewards, self._on_event, checkpoint)
         except Terminated as interruption:
             step, saved = self.trainer.state.global_step, self._saved_after_error
@@ -152,7 +171,7 @@ class TrainingLoop:
         self, event: _engine.Event, progress: _engine.Progress, metrics: dict[str, float]
     ) -> float | None:
         trainer = self.trainer
-        trainer.callback_handler.optimizer.learning_rate = progress.learning_rate
+        self.optimizer.follow(event, progress.learning_rate, metrics)
         with exposing_progress(progress, trainer.state, trainer.control):
             if event in _STOP_EVENTS and (signal := self._signal_on_any_rank()):
                 raise Stopped(signal, trainer.state.global_step, self._checkpointer.save_for_resuming())
@@ -177,7 +196,7 @@ class TrainingLoop:
                     self.logger.end_step(metrics)
                     call_event(trainer, event)
                 case "log":
-                    self.logger.log_training(metrics)
+                    self._log(metrics)
                 case "evaluate":
                     return self._evaluate()
                 case "save":
@@ -198,6 +217,9 @@ class TrainingLoop:
             self._resumed,
             self._checkpointer,
         )
+        self.mesh.ranks.run_on_all(
+            "making the optimizer", lambda: self.optimizer.begin_run(state.max_steps, resumed)
+        )
         state.best_metric = state.best_global_step = state.best_model_checkpoint = None
         if self.output.has_trained():
             state.log_history = []
@@ -209,7 +231,8 @@ class TrainingLoop:
         checkpointer.saved_step = state.global_step if resumes_in_place else None
         with self._signals.interruptible(False):
             plan = self.changes.engine().memory_plan()  # `burnish report` shows it.
-            self.saver.begin_run(resumed, lambda folder: checkpointer.record.write(folder, memory_plan=plan))
+            more = {"memory_plan": plan, **self.saver.hub.card_details}
+            self.saver.begin_run(resumed, lambda folder: checkpointer.record.write(folder, **more))
         self.logger.begin_run(stored.get("logs", {}), resumes_in_place=resumes_in_place)
         stopped_early = resumed and trainer.callback_handler.has_stopped_early()
         has_ended = trainer.control.should_training_stop or stopped_early
@@ -221,9 +244,18 @@ class TrainingLoop:
             notice(f"the run had already ended at step {state.global_step}, so nothing is trained")
             trainer.control.should_training_stop = True
 
+    def _log(self, metrics: dict[str, float]) -> None:
+        args, state = self.trainer.args, self.trainer.state
+        self.logger.log_training(metrics)
+        # TRL does not log the steps after the last full interval, and adds their metrics to the summary.
+        is_late = args.logging_strategy == "steps" and state.global_step % state.logging_steps
+        entry = state.log_history[-1] if is_late and state.log_history else {}
+        self._late_metrics = {name: entry[name] for name in entry if not _NOT_IN_SUMMARY.fullmatch(name)}
+
     def _evaluate(self) -> float | None:
         trainer, state = self.trainer, self.trainer.state
         value = update_best_metric(trainer.args, state, trainer.evaluate())
+        self.optimizer.observe(value)
         if trainer.args.saves_best and state.best_global_step == state.global_step:
             trainer.control.should_save = True
         return value

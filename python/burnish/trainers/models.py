@@ -28,6 +28,8 @@ _CHANGED_IN_RUN = (
     "training began. To unfreeze one later, leave it trainable and freeze it in on_train_begin."
 )
 
+_REFERENCE_FREE = ("orpo", "cpo")
+
 
 class ModelSet:
     """The policy and, where the algorithm needs them, a reference, a critic and a reward model.
@@ -57,6 +59,9 @@ class ModelSet:
         self.reference: EngineModel | None = None
         self.critic: EngineModel | None = None  # PPO has one, unless the critic is a head on the policy.
         self.reward_model: EngineModel | None = None  # This is PRIME's process reward model.
+        self.teachers: list[EngineModel] = []
+        self.teacher_names: list[str] = []
+        self.functions: dict[str, Any] = {}  # These are a user's `policy_loss` and `advantages`.
         self._trained_policy: Callable[[], EngineModel | None] = lambda: None
         self._engine: _engine.Trainer | None = None
         self._options: Mapping[str, Any] = {}
@@ -65,12 +70,18 @@ class ModelSet:
         self._reference_edits: WeightEdits | None = None
         # For each model that trains, these are the parameters that were frozen at any time in this run.
         self._ever_frozen: list[set[str]] = [set(), set()]
+        self._skipped: set[str] = set()  # A callback has taken these parameters out of the coming update.
+        self._reference_view: tuple[list[int], Any] = [], None
         self.is_training = False
         self._trained_before_reset = False  # The policy trained before `_state` was replaced.
 
     @property
     def loaded(self) -> list[EngineModel]:
-        return [model for model in (self.policy, self.reference, self.critic, self.reward_model) if model]
+        return [
+            model
+            for model in (self.policy, self.reference, self.critic, self.reward_model, *self.teachers)
+            if model
+        ]
 
     @property
     def context_length(self) -> int:
@@ -89,28 +100,37 @@ class ModelSet:
         """Returns None for an adapter if PEFT is not installed, since trackers work without a model."""
         return self.policy.module if self.policy.lora is None or importlib.util.find_spec("peft") else None
 
-    def source_of(self, model: Any) -> ModelSource:
-        return ModelSource.of(model, None, self._trust_remote_code, self._model_impl)
+    def source_of(self, model: Any, init_kwargs: dict[str, Any] | None = None) -> ModelSource:
+        return ModelSource.of(model, init_kwargs, self._trust_remote_code, self._model_impl)
 
     def load_policy(self, source: ModelSource, peft_config: Any, head: Head = "language") -> None:
         if source.has_dropout:
             notice("the dropout in the model's config is off during training")
         _require_adapter_if_4bit(source, peft_config)
         self._initial_weights = InitialWeights(source)
+        # In these two of TRL's trainers, the balance loss is off unless the model's config turns it on.
+        is_on = self._kind not in _REFERENCE_FREE or getattr(source.config, "output_router_logits", False)
+        if not is_on and self._load_options.router_aux_loss_coef is None:
+            self._load_options = dataclasses.replace(self._load_options, router_aux_loss_coef=0.0)
         self.policy = self._load(source, head, peft_config, **self._policy_options)
         if not self._load_options.is_meta:
             self._initial_weights.record(self.policy)
         self.policy.share_weights()
 
-    def load_reference(self, model: Any, policy: ModelSource) -> None:
+    def load_reference(
+        self, model: Any, policy: ModelSource, init_kwargs: dict[str, Any] | None = None
+    ) -> None:
         if model is None:
             return
         if model is policy.module:
             raise BurnishError("ref_model is the model itself, which will change: leave ref_model out.")
-        self.reference = self._load(self.source_of(model).copied(), "language", trainable=False)
+        self.reference = self._load(self.source_of(model, init_kwargs).copied(), "language", trainable=False)
         # On the general path the module itself computes, so its edits need no copying.
         if (module := self.reference.source.module) is not None and type(self.reference) is EngineModel:
             self._reference_edits = WeightEdits(module, self.reference.engine)
+
+    def load_teacher(self, source: ModelSource) -> None:
+        self.teachers.append(self._load(source.copied(), "language", trainable=False))
 
     def load_critic(self, model: Any) -> None:
         self.critic = self._load(self.source_of(model), "scores")
@@ -213,7 +233,7 @@ class ModelSet:
         """Returns the engine's trainer for these options, rebuilding it if they or the models changed."""
         policy = self.current_policy()
         if "reward_names" in options:
-            options = policy.sampling(options)
+            options = policy.sampling(options) | {"teacher_names": self.teacher_names}
         if auxiliary := self.critic or self.reward_model:
             auxiliary.sync_frozen()
             if auxiliary.is_outdated():
@@ -231,21 +251,60 @@ class ModelSet:
         self._send_frozen()
         return self._engine
 
+    @property
+    def latest_engine(self) -> _engine.Trainer:
+        """The engine's trainer without a check for changes, which is safe to use in the middle of a step."""
+        assert self._engine
+        return self._engine
+
+    def reference_module(self) -> Any:
+        """The reference as a transformers model that shares its weights. As in TRL, an adapter has none."""
+        if not self.reference and (not self._state.has_reference or self.policy.lora is not None):
+            return None
+        if self.policy.engine.is_distributed:
+            raise BurnishError(
+                "The reference is sharded or pipelined, so no rank has it as trainer.ref_model."
+            )
+        if self.reference:
+            if self._reference_edits:  # From here on, the module shares the engine's weights.
+                self._reference_edits.sync()
+                self._reference_edits = None
+            return self.reference.module
+        views = self._state.reference().parameters()
+        addresses = [view.data_ptr() for view in views.values()]
+        if addresses != self._reference_view[0]:
+            self._reference_view = (
+                addresses,
+                modules.with_weights(self.policy.module, self.policy.parameters(), views),
+            )
+        return self._reference_view[1]
+
+    def set_custom_update(self, update: Callable[[], None] | None) -> None:
+        self._state.set_custom_update(update)
+
     @contextmanager
     def exposing_gradients(self) -> Iterator[None]:
+        """For `on_pre_optimizer_step`. The update skips a parameter whose `.grad` was set to None."""
+        with self.gradients_on_parameters() as skipped:
+            yield
+        self._send_frozen(skipped)
+
+    @contextmanager
+    def gradients_on_parameters(self, *, without_skipped: bool = False) -> Iterator[set[str]]:
         """Sets `.grad` on the policy's parameters, and afterwards copies back any that were replaced.
 
-        The update skips a parameter whose `.grad` was set to None.
+        The set that it yields then has the names of those that were set to None.
         """
         policy = self.policy
         gradients, named = policy.engine.gradients(), policy.parameters()
-        parameters = {name: named[name] for name in gradients if name in named and name not in policy.frozen}
-        skipped = set()
+        left_out = policy.frozen | (self._skipped if without_skipped else set())
+        parameters = {name: named[name] for name in gradients if name in named and name not in left_out}
+        skipped: set[str] = set()
         for name, parameter in parameters.items():
             parameter.grad_dtype = torch.float32
             parameter.grad = gradients[name]
         try:
-            yield
+            yield skipped
         finally:
             for name, parameter in parameters.items():
                 if parameter.grad is None:
@@ -253,12 +312,12 @@ class ModelSet:
                 elif parameter.grad.data_ptr() != gradients[name].data_ptr():
                     gradients[name].copy_(parameter.grad)
                 parameter.grad = None
-        self._send_frozen(skipped)
 
     def _send_frozen(self, in_this_update: Iterable[str] = ()) -> None:
+        self._skipped = set(in_this_update)
         for model, names in zip(self._trained(), self._ever_frozen, strict=False):
             names |= model.frozen
-        self._state.set_frozen("policy", {*self.policy.frozen, *in_this_update})
+        self._state.set_frozen("policy", self.policy.frozen | self._skipped)
         for role, other in {"critic": self.critic, "reward_model": self.reward_model}.items():
             if other:
                 self._state.set_frozen(role, other.frozen)
@@ -273,14 +332,21 @@ class ModelSet:
         if (mesh := policy.load_options.mesh) and not policy.load_options.loads_on_all_ranks:
             mesh.ranks.broadcast_from_main(policy.engine.parameters())
         others = {"reference": self.reference, "critic": self.critic, "reward_model": self.reward_model}
-        engines = {role: model.engine for role, model in others.items() if model}
+        engines: dict[str, Any] = {role: model.engine for role, model in others.items() if model}
+        engines |= {"teachers": [teacher.engine for teacher in self.teachers], **self.functions}
         return _engine.Trainer(self._kind, json.dumps(options), policy.engine, state=self._state, **engines)
 
     def _load_reference_late(self, options: Mapping[str, Any]) -> None:
         """Loads the initial weights as the reference when beta rises from 0 after some training."""
         state, weight = self._state, options.get("beta") or options.get("kl_coef")
-        is_needed = weight and not (options.get("precompute_ref_log_probs") and state.has_trained)
+        is_needed = (
+            weight
+            and not self.teachers
+            and not (options.get("precompute_ref_log_probs") and state.has_trained)
+        )
         has_trained = state.has_trained or self._trained_before_reset
+        if self._kind in _REFERENCE_FREE:
+            return
         if not is_needed or not has_trained or self.reference or state.has_reference:
             return
         load = partial(self._load, head="language", trainable=False)

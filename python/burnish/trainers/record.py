@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import math
 import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -44,9 +45,9 @@ _UNRECORDED = (
 class RunRecord:
     """The content of run.json. `model`, `reference` and `dataset` are fingerprints, so their files may move.
 
-    `template_time` is the time that chat templates were given, in ISO format. Version 1 has none.
-    `loaded_model` is the fingerprint from before a trainer's earlier calls of `train`, and is also accepted
-    when resuming.
+    In distillation, `reference` identifies the teachers. `template_time` is the time that chat templates were
+    given, in ISO format. Version 1 has none. `loaded_model` is the fingerprint from before a trainer's
+    earlier calls of `train`, and is also accepted when resuming.
     """
 
     trainer: str
@@ -113,7 +114,9 @@ class RunRecord:
                 "quantisation"
             )
         if self.reference != earlier.reference:
-            found.append("ref_model is not the same")
+            found.append(
+                f"{'the teacher' if self.trainer == 'distillation' else 'ref_model'} is not the same"
+            )
         if self.lora and earlier.lora:
             lora = self.lora
             if earlier.template_time is None:  # Version 1 left out added tokens that fitted in spare rows.
@@ -167,15 +170,18 @@ class RunRecorder:
 
     def _describe(self) -> RunRecord:
         args, policy, reference = self._trainer.args, self._models.policy, self._models.reference
+        references = [reference] if reference else self._models.teachers
         options = {name: value for name, value in args.honoured_values().items() if name not in _UNRECORDED}
         options |= {"bf16": policy.engine.bf16, "reward_funcs": self._rewards and self._rewards.scorer.names}
         options["replicas"] = policy.load_options.mesh.layout.replicas if policy.load_options.mesh else 1
+        if loss := self._models.functions.get("policy_loss"):
+            options["policy_loss"] = getattr(loss.function, "__qualname__", type(loss.function).__name__)
         options["lora_dropout"] = policy.lora and policy.lora.lora_dropout
         return RunRecord(
             trainer=args.kind,
             model_name=policy.source.name,
             model=_fingerprint(policy),
-            reference=_fingerprint(reference) if reference else None,
+            reference=" ".join(map(_fingerprint, references)) or None,
             lora=_adapter(policy),
             dataset=self._dataset_fingerprint(),
             options=options,
@@ -193,17 +199,22 @@ class RunRecorder:
             self._data.template_time = datetime.fromisoformat(earlier.template_time)
 
 
-def _fingerprint(model: EngineModel) -> str:
+def layers_digest(shapes: Mapping[str, list[int]], sample_of: Callable[[str, int], torch.Tensor]) -> Any:
     """Hashes a sample of the layers' weights in bfloat16, so that the hash is the same in any precision."""
     digest = hashlib.sha256()
-    for name, shape in sorted(model.engine.shapes().items()):
+    for name, shape in sorted(shapes.items()):
         if re.search(r"\.\d+\.", name) and ".lora_" not in name:
-            sample = model.engine.sample(name, math.prod(shape) // _SAMPLES_PER_TENSOR + 1).to(torch.bfloat16)
+            sample = sample_of(name, math.prod(shape) // _SAMPLES_PER_TENSOR + 1).to(torch.bfloat16)
             digest.update(f"{name} {shape} {sample.tolist()}".encode())
+    return digest
+
+
+def _fingerprint(model: EngineModel) -> str:
+    digest = layers_digest(model.engine.shapes(), model.engine.sample)
     for name, weight in sorted(model.engine.quantized_weights(gathers=False).items()):
         sample = model.engine.sample(name, math.prod(weight.shape) // _SAMPLES_PER_TENSOR + 1)
         digest.update(f"{name} {weight.shape} {sample.tolist()}".encode())
-    return digest.hexdigest()
+    return str(digest.hexdigest())
 
 
 def _adapter(model: EngineModel) -> dict[str, Any] | None:

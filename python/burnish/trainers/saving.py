@@ -10,6 +10,7 @@ from typing import Any
 
 from burnish.configs import OnlineConfig
 from burnish.errors import BurnishError
+from burnish.logs.progress import task
 from burnish.models import EngineModel
 from burnish.models.adapter_base import ensure_base_saved, update_peft_base_name, with_base_saved
 from burnish.models.files import ModelFiles
@@ -53,6 +54,7 @@ class ModelSaver:
         if is_checkpoint and not (merged and policy.lora):
             staging, base_folder = partial(staging_in_checkpoint, folder), output.path
         with defer_signals(folder), ExitStack() as held:
+            held.enter_context(task("Saving the model", wants_bar=not args.disable_tqdm))
             for model in () if merged else models.values():
                 held.enter_context(with_base_saved(model, base_folder))
             save_models(models, self._trainer.processing_class, folder, staging, merged=merged)

@@ -1,32 +1,25 @@
-// The curves of metrics, and where each step's time and memory went.
+// The curves of metrics.
 
-const HEADLINES = new Map([
+// The metrics that get a chart without being asked for, in order.
+const TITLES = new Map([
   ["reward", "Reward"],
   ["loss", "Loss"],
+  ["auc", "AUC"],
+  ["logloss", "Log loss"],
+  ["accuracy", "Accuracy"],
+  ["rewards/accuracies", "Preference accuracy"],
+  ["mean_token_accuracy", "Token accuracy"],
+  ["margin", "Margin"],
+  ["rewards/margins", "Reward margin"],
   ["kl", "KL"],
   ["entropy", "Entropy"],
   ["completions/mean_length", "Completion length"],
+  ["tools/turns", "Turns per episode"],
+  ["tools/call_frequency", "Tool calls"],
+  ["tools/failure_frequency", "Failed tool calls"],
+  ["tools/wait_time", "Seconds waiting for tools"],
   ["grad_norm", "Gradient norm"],
 ]);
-// What SFT, reward models and DPO have in place of a reward.
-const OFFLINE_HEADLINES = new Map([
-  ["mean_token_accuracy", "Token accuracy"],
-  ["accuracy", "Accuracy"],
-  ["margin", "Margin"],
-  ["rewards/accuracies", "Preference accuracy"],
-  ["rewards/margins", "Reward margin"],
-]);
-const PHASE_COLOURS = new Map([
-  ["data", "#b58900"],
-  ["generate", "#3d8fb0"],
-  ["reward", "#d1695f"],
-  ["score", "#9b7fd1"],
-  ["train", "#58a06e"],
-  ["optimize", "#e8a33d"],
-  ["other", "#b4bac6"],
-]);
-// Bars are too thin to see, and slow to draw, beyond this.
-const MOST_BARS = 150;
 
 // Plotly reads tags and entities in a name.
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
@@ -65,7 +58,7 @@ function smoothed(values, weight) {
 }
 
 function tracesOf(run, metric) {
-  const [trained, evaluated] = [curveOf(run, metric), curveOf(run, `eval_${metric}`)];
+  const trained = curveOf(run, metric);
   const trace = (curve, name, style) => ({
     x: curve.steps,
     y: curve.values,
@@ -79,97 +72,43 @@ function tracesOf(run, metric) {
   const weight = Number(byId("smoothing").value);
   if (trained && weight) traces.push(trace(trained, run.name, { opacity: 0.2, hoverinfo: "skip" }));
   if (trained) traces.push(trace(trained, run.name, { y: smoothed(trained.values, weight) }));
-  if (evaluated) {
-    const marker = { color: run.colour, symbol: "diamond", size: 8, line: { color: "white", width: 1 } };
-    traces.push(trace(evaluated, `${run.name}, evaluation`, { mode: "markers", marker }));
+  for (const { dataset, curve } of evaluationsOf(run, metric)) {
+    const marker = { color: run.colour, symbol: "diamond", size: 9, line: { color: "white", width: 1 } };
+    const style = { mode: "lines+markers", marker, line: { color: run.colour, width: 1, dash: "dot" } };
+    traces.push(trace(curve, `${run.name}, evaluation${dataset && ` on ${dataset}`}`, style));
   }
   return traces;
 }
 
+// The name of each metric that a run logged, in training or in an evaluation.
+function metricsOf(run) {
+  const prefixes = evaluationSets(run).map(evaluationPrefix).toSorted((left, right) => right.length - left.length);
+  return Object.keys(run.curves).map((name) => name.slice(prefixes.find((each) => name.startsWith(each))?.length));
+}
+
 function showCurves(runs) {
-  const logged = distinct(runs.flatMap((run) => Object.keys(run.curves)));
-  const metrics = distinct(logged.map((name) => name.replace(/^eval_/, "")));
-  const titles = new Map([...HEADLINES, ...OFFLINE_HEADLINES]);
+  const metrics = distinct(runs.flatMap(metricsOf));
   const redraws = [];
   const chart = (parent, names) => {
     const plots = names.map((name) => {
-      const title = titles.get(name) ?? name;
+      const title = TITLES.get(name) ?? name;
       return figure(parent, title, title.toLowerCase() === name.toLowerCase() ? "" : name);
     });
     const redraw = () => names.forEach((name, at) => draw(plots[at], runs.flatMap((run) => tracesOf(run, name))));
     redraws.push(redraw);
     redraw();
   };
-  chart(byId("headlines"), [...titles.keys()].filter((name) => metrics.includes(name)));
+  const titled = [...TITLES.keys()].filter((name) => metrics.includes(name));
+  const leading = titled.filter((name) => name === "auc" || runs.some((run) => leadingMetric(run) === name));
+  const headlines = titled.filter((name) => !leading.includes(name));
+  byId("curves").hidden = !headlines.length;
+  chart(byId("leading"), leading);
+  chart(byId("headlines"), headlines);
+  if (!leading.length) byId("guide").textContent = "No step has been logged yet.";
 
-  const unlogged = [...HEADLINES].filter(([name]) => !metrics.includes(name)).map(([, title]) => title);
-  if (!metrics.length) byId("unlogged").append("No step has been logged yet.");
-  else if (unlogged.length) byId("unlogged").append(`Not logged: ${unlogged.join(", ")}.`);
-
-  const others = metrics.filter((name) => !titles.has(name) && !/^(time|memory)\//.test(name)).sort();
+  const others = metrics.filter((name) => !TITLES.has(name) && !/^(time|memory)\//.test(name)).sort();
   const drawer = byId("others");
   drawer.hidden = !others.length;
-  drawer.addEventListener("toggle", () => chart(drawer.lastChild, others), { once: true });
+  whenOpened(drawer, () => chart(drawer.lastChild, others));
   byId("smoothing").addEventListener("change", () => redraws.forEach((redraw) => redraw()));
-}
-
-// The curves whose names start with the prefix, by the rest of the name, in the order of a step.
-function phasesOf(run, prefix) {
-  const names = Object.keys(run.curves).filter((name) => name.startsWith(prefix));
-  const phases = distinct([...PHASE_COLOURS.keys(), ...names.map((name) => name.slice(prefix.length))]);
-  return phases.map((phase) => [phase, curveOf(run, prefix + phase)]).filter(([, curve]) => curve);
-}
-
-const phaseColour = (phase, place) => PHASE_COLOURS.get(phase) ?? COLOURS[place % COLOURS.length];
-
-function timeTraces(run) {
-  const { steps, values } = run.curves.step_time;
-  const phases = phasesOf(run, "time/").map(([phase, curve]) => {
-    const byStep = new Map(curve.steps.map((step, at) => [step, curve.values[at]]));
-    return [phase, steps.map((step) => byStep.get(step) ?? 0)];
-  });
-  const rest = values.map((whole, at) => Math.max(whole - sum(phases.map(([, seconds]) => seconds[at])), 0));
-  const parts = [...phases, ["other", rest]];
-  const total = sum(parts.map(([, seconds]) => sum(seconds)));
-  return parts.map(([phase, seconds], place) => {
-    const colour = phaseColour(phase, place);
-    const area = { stackgroup: "step", mode: "none", fillcolor: colour };
-    const name = `${plain(phase)} ${Math.round((100 * sum(seconds)) / total)}%`;
-    const bars = { type: "bar", marker: { color: colour } };
-    return { x: steps, y: seconds, name, ...(steps.length > MOST_BARS ? area : bars) };
-  });
-}
-
-function memoryTraces(run) {
-  return phasesOf(run, "memory/").map(([phase, { steps, values }], place) => ({
-    x: steps,
-    y: values,
-    name: plain(phase),
-    mode: steps.length > 1 ? "lines" : "markers",
-    line: { color: phaseColour(phase, place), width: 1.8 },
-  }));
-}
-
-function drawPlan(plot, run) {
-  const x = Object.values(run.memory_plan).map((bytes) => bytes / 2 ** 30);
-  const bars = { type: "bar", orientation: "h", x, y: Object.keys(run.memory_plan), text: x.map(shown) };
-  draw(plot, [{ ...bars, marker: { color: run.colour }, textposition: "outside", cliponaxis: false }], {
-    xaxis: { dtick: undefined, range: [0, 1.15 * Math.max(...x)] },
-    yaxis: { autorange: "reversed", ticksuffix: " " },
-    hovermode: false,
-  });
-}
-
-function showCosts(runs) {
-  const timed = runs.filter((run) => curveOf(run, "step_time"));
-  byId("costs").hidden = !timed.length;
-  for (const run of timed) {
-    const row = element("div", { className: "charts" });
-    byId("costs").append(element("h3", {}, badge(run)), row);
-    const layout = { showlegend: true, barmode: "stack", yaxis: { rangemode: "tozero" } };
-    const usual = duration(mean(run.curves.step_time.values) ?? 0);
-    draw(figure(row, "Seconds in a step", `${usual} on average`), timeTraces(run), layout);
-    draw(figure(row, "Memory held", "GiB, after each phase"), memoryTraces(run), layout);
-    if (Object.keys(run.memory_plan).length) drawPlan(figure(row, "Memory plan", "GiB"), run);
-  }
 }

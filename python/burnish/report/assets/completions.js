@@ -5,11 +5,11 @@ function choose(select, labels, chosen) {
   select.selectedIndex = chosen;
 }
 
-function isWanted(prompt, { text, reward }) {
+function isWanted(prompt, { segments, reward }) {
   const [lowest, highest] = [byId("lowest").valueAsNumber, byId("highest").valueAsNumber];
   if (reward == null ? !isNaN(lowest) || !isNaN(highest) : reward < lowest || reward > highest) return false;
   const words = byId("search").value.toLowerCase();
-  return [prompt, text].some((each) => each.toLowerCase().includes(words));
+  return [prompt, segments.map(([text]) => text).join("")].some((each) => each.toLowerCase().includes(words));
 }
 
 // Those with no reward come last.
@@ -21,14 +21,18 @@ function ordered(items) {
 
 const meanReward = (completions) => mean(completions.map(({ reward }) => reward));
 
-function completionCard({ text, reward, advantage, details }) {
+const segment = ([text, isSampled]) =>
+  isSampled ? text : element("span", { className: "inserted", title: "Inserted, not sampled" }, text);
+
+function completionCard({ segments, reward, advantage, details }) {
   const verdict = advantage > 0 ? "better" : advantage < 0 ? "worse" : "";
+  const words = segments.filter(([text]) => text).map(segment);
   const facts = [["advantage", shown(advantage)], ...details].map((pair) => element("span", {}, pair.join(" ")));
   return element(
     "div",
     { className: "completion" },
     element("div", { className: `reward ${verdict}`, title: "Reward" }, shown(reward)),
-    element("div", { className: "words" }, text),
+    element("div", { className: segments.length > 1 ? "words episode" : "words" }, ...words),
     element("div", { className: "details" }, ...facts),
   );
 }
@@ -109,6 +113,9 @@ function showCompletions(runs) {
   const section = byId("completions");
   const sampled = runs.filter((run) => run.rollouts.length);
   if (sampled.length) {
+    const groups = sampled.flatMap((run) => run.rollouts.flatMap((rollout) => rollout.groups));
+    const hasInserted = ({ segments }) => segments.some(([, isSampled]) => !isSampled);
+    byId("legend").hidden = !groups.some(({ completions }) => completions.some(hasInserted));
     section.querySelector(".panes").append(pane(sampled, false), pane(sampled, true));
   } else {
     section.replaceChildren(element("h2", {}, "Completions"), note("None were logged. Set log_completions."));

@@ -34,3 +34,21 @@ function mean(numbers) {
 
 // A metric may have any name, such as "constructor".
 const curveOf = (run, name) => (Object.hasOwn(run.curves, name) ? run.curves[name] : undefined);
+
+// Evaluations on a named dataset are logged as eval_NAME_loss, and those on the only one as eval_loss.
+const evaluationPrefix = (dataset) => (dataset ? `eval_${dataset}_` : "eval_");
+
+function evaluationSets(run) {
+  return distinct(["", ...Object.keys(run.curves).map((name) => name.match(/^eval_(.+)_runtime$/)?.[1] ?? "")]);
+}
+
+function evaluationsOf(run, metric) {
+  const withCurve = (dataset) => ({ dataset, curve: curveOf(run, evaluationPrefix(dataset) + metric) });
+  return evaluationSets(run).map(withCurve).filter(({ curve }) => curve);
+}
+
+const leadingMetric = (run) =>
+  ["reward", "loss"].find((name) => curveOf(run, name) || evaluationsOf(run, name).length);
+
+// Plotly cannot size a chart that is folded away.
+const whenOpened = (drawer, fill) => drawer.addEventListener("toggle", fill, { once: true });

@@ -1,0 +1,282 @@
+"""A user's compute_loss, compute_loss_func and data_collator train as they do in TRL."""
+
+import gc
+import weakref
+
+import datasets
+import multi_rank
+import peer
+import pytest
+import runs
+import tiny
+import torch
+import traces
+import transformers
+import trl
+import vision
+from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
+
+import burnish
+from burnish import BurnishError
+
+ACCUMULATED = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+
+
+def with_z_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    """Uses the model's own loss."""
+    outputs = model(**inputs, num_items_in_batch=num_items_in_batch)
+    z_loss = outputs.logits.logsumexp(-1).square()[inputs["attention_mask"].bool()].mean()
+    self._metrics["train" if model.training else "eval"]["z_loss"].append(z_loss.item())
+    loss = outputs.loss + 0.01 * z_loss
+    return (loss, outputs) if return_outputs else loss
+
+
+def on_top(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    """A function of the trainer's own loss, and a term of its own."""
+    loss = super(type(self), self).compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
+    logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+    return loss.square() + 0.1 * logits[:, 0].square().mean()
+
+
+def against_reference(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+    batch = {name: inputs[name] for name in ("input_ids", "attention_mask")}
+    with torch.no_grad():
+        reference = self.ref_model(**batch).logits
+    return (model(**batch).logits - 0.5 * reference)[inputs["completion_mask"].bool()].square().mean()
+
+
+def focal(outputs, labels, num_items_in_batch=None):
+    losses = torch.nn.functional.cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="none")
+    return (losses * (1 - (-losses).exp())).sum() / (num_items_in_batch or (labels[:, 1:] != -100).sum())
+
+
+def every_other_label(rows):
+    batch = DataCollatorForLanguageModeling(pad_token_id=0)(rows)
+    batch["labels"][:, ::2] = -100
+    return batch
+
+
+def override(monkeypatch, kind, **members):
+    for package in (burnish, trl):
+        base = getattr(package, f"{kind}Trainer")
+        mine = type("Mine", (base,), members | {"__module__": __name__})
+        monkeypatch.setattr(package, f"{kind}Trainer", mine, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "more"),
+    [
+        ("SFT", with_z_loss, {"unlike": ["num_tokens"]}),
+        ("SFT", on_top, {"adapter": "new"}),
+        ("SFT", on_top, {"family": "qwen3_moe", "unlike": ["aux_loss"]}),
+        ("Reward", on_top, {}),
+        ("DPO", on_top, {"adapter": "trained"}),
+        ("DPO", on_top, {"ours": {"model_impl": "transformers"}}),
+        ("DPO", against_reference, {"unlike": ["num_tokens"]}),
+    ],
+)
+def test_an_overridden_compute_loss_equals_trls(kind, loss, more, monkeypatch, tmp_path):
+    override(monkeypatch, kind, compute_loss=loss)
+    found = peer.compare(kind, tmp_path, ACCUMULATED, **more)
+    assert bool(found.logged("z_loss")) == (loss is with_z_loss)
+
+
+@traces.cases(
+    "given",
+    function=({}, {"compute_loss_func": focal}),
+    collator=({}, {"data_collator": every_other_label}),
+    dft=({"loss_type": "dft"}, {"data_collator": every_other_label}),
+    smoothing=({"label_smoothing_factor": 0.1}, {}),
+    packed=(
+        {"packing": True, "max_length": 48, "per_device_train_batch_size": 1},
+        {"compute_loss_func": focal},
+    ),
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_sft_arguments_equal_trls(given, tmp_path):
+    options, arguments = given
+    peer.compare(
+        "SFT", tmp_path, ACCUMULATED | options, unlike=["num_tokens"] * ("packing" in options), **arguments
+    )
+
+
+@pytest.mark.parametrize("kind", ["Reward", "DPO"])
+def test_a_collator_of_pairs_equals_trls(kind, tmp_path):
+    pad = getattr(trl.trainer, f"{kind.lower()}_trainer").DataCollatorForPreference(pad_token_id=0)
+
+    def swapped(rows):
+        return pad(
+            [row | {"chosen_ids": row["rejected_ids"], "rejected_ids": row["chosen_ids"]} for row in rows]
+        )
+
+    peer.compare(kind, tmp_path, ACCUMULATED, data_collator=swapped)
+
+
+@pytest.mark.parametrize("skips_preparation", [False, True])
+def test_a_collator_can_read_other_columns(skips_preparation, tmp_path):
+    tokenizer = tiny.tokenizer()
+
+    def from_column(rows):
+        ids = [tokenizer(row["title"] * row["repeats"]).input_ids for row in rows]
+        return DataCollatorForLanguageModeling(pad_token_id=0)([{"input_ids": each} for each in ids])
+
+    rows = [row | {"title": row["text"][:9], "repeats": 1 + at % 2} for at, row in enumerate(runs.TEXTS)]
+    options = {"remove_unused_columns": False, "dataset_kwargs": {"skip_prepare_dataset": skips_preparation}}
+    peer.compare("SFT", tmp_path, options, data_collator=from_column, train_dataset=rows)
+
+
+def test_evaluation_uses_the_loss_and_a_resumed_run_equals_an_unbroken_one(model_folder, tmp_path):
+    options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1, "eval_strategy": "steps"}
+    arguments = {"compute_loss_func": focal, "eval_dataset": runs.TEXTS, "peft_config": runs.LORA}
+    whole = runs.trained("SFT", model_folder(), tmp_path / "whole", options, **arguments)
+    resumed = runs.trainer("SFT", model_folder(), tmp_path / "resumed", options, **arguments)
+    resumed.train(tmp_path / "whole/checkpoint-1")
+    assert not runs.changed(runs.weights(whole), runs.weights(resumed))
+    batch = whole.data_collator([whole.get_eval_dataloader().dataset[at] for at in range(8)])
+    expected = focal(whole.model.eval()(batch["input_ids"], batch["attention_mask"]), batch["labels"])
+    assert whole.evaluate(runs.TEXTS[:8])["eval_loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"bf16": True}, {"bf16": True, "model_impl": "transformers"}], ids=["native", "general"]
+)
+@pytest.mark.parametrize("peft_config", [None, runs.LORA | {"lora_dropout": 0.0}], ids=["full", "lora"])
+def test_bfloat16_agrees_with_the_engines_loss(setting, peft_config, model_folder, tmp_path):
+    pad = DataCollatorForLanguageModeling(pad_token_id=0)
+    plain, custom = (
+        runs.trained(
+            "SFT", model_folder(), tmp_path, setting, peft_config=peft_config, data_collator=collator
+        )
+        for collator in (None, pad)
+    )
+    for name in ("loss", "grad_norm"):
+        assert custom.state.log_history[1][name] == pytest.approx(plain.state.log_history[1][name], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "arguments", "message"),
+    [
+        ("GRPO", {}, {"compute_loss_func": focal}, "works only in SFTTrainer"),
+        ("DPO", {}, {"compute_loss_func": focal}, "only for SFTTrainer"),
+        ("DPO", {"sync_ref_model": True}, {"data_collator": list}, "cannot be used with sync_ref_model"),
+        ("SFT", {"loss_type": "dft"}, {"compute_loss_func": focal}, "only one of"),
+        ("SFT", {"packing": True}, {"data_collator": list}, "packing_strategy to wrapped"),
+        ("SFT", {}, {"data_collator": list}, "must return a dict of tensors, not a list"),
+        ("SFT", {}, {"compute_loss_func": lambda *_, **__: torch.ones(())}, "depends on the model's trained"),
+        ("DPO", {}, {"data_collator": lambda _: {"input_ids": torch.ones(2, 2)}}, "has no attention_mask"),
+        (
+            "SFT",
+            {"remove_unused_columns": False, "shuffle_dataset": True},
+            {"data_collator": every_other_label},
+            "cannot get the other columns",
+        ),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(kind, options, arguments, message, model_folder, tmp_path):
+    with pytest.raises(BurnishError, match=message):
+        runs.trained(kind, model_folder(), tmp_path, options, **arguments)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_compute_metrics_and_predict_get_what_they_get_in_trl(kind, model_folder, tmp_path):
+    seen = []
+
+    def score(prediction):
+        seen.append(prediction)
+        return {"largest": prediction.predictions.max()}
+
+    rows = datasets.Dataset.from_list(runs.rows(kind))
+    arguments = {"train_dataset": rows, "eval_dataset": rows, "compute_metrics": score}
+    if kind == "SFT":
+        arguments["preprocess_logits_for_metrics"] = lambda logits, _: logits.logsumexp(-1)
+    options = {"per_device_eval_batch_size": 4, "use_cpu": True, "bf16": False}
+    ours = runs.trainer(kind, model_folder(), tmp_path, options, **arguments)
+    args = getattr(trl, f"{kind}Config")(tmp_path, pad_to_multiple_of=None, **options)
+    theirs = getattr(trl, f"{kind}Trainer")(model_folder(), args=args, **arguments)
+    assert ours.evaluate()["eval_largest"] == pytest.approx(theirs.evaluate()["eval_largest"], rel=1e-5)
+    output = ours.predict(ours.eval_dataset)
+    assert output.metrics["test_loss"] == ours.evaluate()["eval_loss"]
+    for found in (seen[0], output):
+        count = len(seen[1].label_ids)  # TRL loses the rejected answers of the last batch.
+        torch.testing.assert_close(found.predictions[:count], seen[1].predictions, rtol=1e-5, atol=1e-5)
+        assert found.label_ids[:count].tolist() == seen[1].label_ids.tolist()
+
+
+def test_a_metric_of_compute_metrics_can_choose_the_best_model(model_folder, tmp_path):
+    calls = []
+
+    def in_batches(prediction, compute_result):
+        calls.append((len(prediction.losses), compute_result))
+        return {"calls": -len(calls)}
+
+    options = {"eval_strategy": "steps", "metric_for_best_model": "calls", "batch_eval_metrics": True}
+    options |= {"include_for_metrics": ["loss"], "per_device_eval_batch_size": 3}
+    arguments = {"eval_dataset": runs.PAIRS[:5], "compute_metrics": in_batches}
+    run = runs.trained("Reward", model_folder(), tmp_path, options, **arguments)
+    assert calls == [(3, False), (2, True)] * 2
+    assert (run.state.best_global_step, run.state.best_metric) == (1, -2)
+
+
+def padded_pairs(rows):
+    return trl.trainer.dpo_trainer.DataCollatorForPreference(pad_token_id=0)(rows)
+
+
+def refusal_when_sharded(case, folder):
+    with pytest.raises(BurnishError) as raised:
+        multi_rank.trainer(case, folder, {"fsdp": "full_shard"})
+    return str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "given"), [("SFT", ("compute_loss_func", focal)), ("DPO", ("data_collator", padded_pairs))]
+)
+def test_two_ranks_equal_one(kind, given, launch, model_folder, tmp_path):
+    case = multi_rank.Case(kind, model_folder(), options=(("optim", "sgd"),), others=(given,))
+    expected = multi_rank.alone(case)
+    for found in launch(2).run(multi_rank.train, case, str(tmp_path), {}):
+        traces.assert_same_tensors(found.changes, expected.changes, "change")
+        assert found.last("train_loss") == pytest.approx(expected.last("train_loss"), rel=1e-5)
+    assert (
+        f"{given[0]} cannot be used with fsdp" in launch(2).run(refusal_when_sharded, case, str(tmp_path))[0]
+    )
+
+
+@pytest.mark.parametrize("source", ["images", "stream", "quantised", "prompt tuning", "gpt2"])
+def test_a_collator_that_changes_nothing_gives_the_engines_result(source, model_folder, tmp_path):
+    model, collator = (
+        model_folder("gpt2" if source == "gpt2" else "llama"),
+        DataCollatorForLanguageModeling(0),
+    )
+    options, arguments = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}, {}
+    if source == "images":
+        model = vision.save("llava", tmp_path / "model")
+        processor = transformers.AutoProcessor.from_pretrained(model)
+        collator = trl.trainer.sft_trainer.DataCollatorForVisionLanguageModeling(
+            processor, completion_only_loss=True
+        )
+        arguments = {"train_dataset": datasets.Dataset.from_list(vision.rows("SFT"))}
+        options |= {"remove_unused_columns": False, "max_length": None}
+    elif source == "stream":
+        arguments = {"train_dataset": datasets.Dataset.from_list(runs.TEXTS).to_iterable_dataset()}
+    elif source == "quantised":
+        four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        arguments = {"quantization_config": four_bits, "peft_config": runs.LORA | {"lora_dropout": 0.0}}
+    elif source == "prompt tuning":
+        arguments = {"peft_config": {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 3}}
+    plain, custom = (
+        runs.trained(
+            "SFT", model, tmp_path / "run", options, data_collator=each, **arguments
+        ).state.log_history
+        for each in (None, collator)
+    )
+    for name in ("loss", "grad_norm"):
+        assert custom[1][name] == pytest.approx(plain[1][name], rel=1e-3)
+
+
+def test_a_trainer_is_freed_after_a_run_with_python_in_its_step(model_folder, tmp_path):
+    run = weakref.ref(
+        runs.trained("SFT", model_folder(), tmp_path, {"optim": "sgd"}, compute_loss_func=focal)
+    )
+    gc.collect()
+    assert run() is None

@@ -23,6 +23,10 @@ class Size:
     stops_early: bool = False  # whether completions may end before `new_tokens`
     median_new_tokens: int = 0  # if so, for random weights: their median length
     questions: tuple[str, ...] = ()  # if given, the prompts, whatever their lengths
+    turns: tuple[int, int] = (1, 1)  # the fewest and the most in an episode, each of `new_tokens`
+    inserted_tokens: int = 0  # after each turn but the last
+    tool_seconds: tuple[float, float] = (0, 0)  # of most calls, and of one in ten
+    teacher: str | None = None  # for distillation
 
 
 @dataclass(frozen=True)

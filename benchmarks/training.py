@@ -1,4 +1,4 @@
-"""GRPO, SFT and DPO. Burnish and TRL share an interface, so one script drives both."""
+"""GRPO, SFT, DPO and distillation. Burnish and TRL share an interface, so one script drives both."""
 
 import importlib
 import itertools
@@ -37,7 +37,7 @@ class StepClock(transformers.TrainerCallback):
         return [end - start for start, end in itertools.pairwise(self._times)]
 
 
-def grpo(job: Job) -> Measurement:
+def grpo(job: Job, **arguments: Any) -> Measurement:
     size, draws = job.size, random.Random(0)
     generated: list[int] = []
 
@@ -52,20 +52,12 @@ def grpo(job: Job) -> Measurement:
         "beta": LORA_BETA if size.lora_rank else 0.0,
     }
     stop_ids = _stop_ids(job)
-    # No token has the id that is past the vocabulary.
-    peer_stop_ids = stop_ids or [models.read_config(job).vocab_size]
-    if job.is_peer and stop_ids is not None:
-        options["generation_kwargs"] = (
-            {"ignore_eos": True, "stop_token_ids": stop_ids}
-            if job.options.get("use_vllm")
-            else {"eos_token_id": peer_stop_ids}
-        )
     completions = len(size.lengths) * size.samples
-    run = Run(job, "GRPO", RowGenerator.prompts, completions, options, reward_funcs=random_reward)
-    if stop_ids is not None and job.is_peer:
-        run.trainer.eos_token_ids = peer_stop_ids
-    elif stop_ids is not None:
-        run.trainer._data.stop_token_ids = run.trainer._changes.engine_options["stop_token_ids"] = stop_ids
+    options |= _peer_stop_options(job, stop_ids)
+    run = Run(
+        job, "GRPO", RowGenerator.prompts, completions, options, reward_funcs=random_reward, **arguments
+    )
+    run.set_stop_ids(stop_ids)
 
     # With LoRA the reference's pass takes the place of the weight gradients.
     measured = run.measure(passes=3)
@@ -80,6 +72,55 @@ def grpo(job: Job) -> Measurement:
         flops=models.needed_flops(job, 3, (prompt_tokens, new_tokens)),
         is_uneven=True,
     )
+
+
+def grpo_with_python_loss(job: Job) -> Measurement:
+    from burnish import policy_loss
+
+    @policy_loss(per_token=True, zero_without_advantage=True)
+    def clipped(
+        log_probs: torch.Tensor, old_log_probs: torch.Tensor, advantages: torch.Tensor
+    ) -> torch.Tensor:
+        ratio = (log_probs - old_log_probs).exp()
+        return -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+
+    return grpo(job, policy_loss=clipped)
+
+
+def distillation(job: Job) -> Measurement:
+    size = job.size
+    assert size.teacher
+    teacher = replace(job, size=replace(size, model=size.teacher))
+    options = {"shuffle_dataset": False, "max_completion_length": size.new_tokens} | _peer_stop_options(
+        job, []
+    )
+    run = Run(
+        job,
+        "Distillation",
+        RowGenerator.prompts,
+        len(size.lengths),
+        options,
+        teacher_model=models.locate(teacher)[0],
+    )
+    run.set_stop_ids([])
+    measured = run.measure(passes=3)
+    losses = [f"{log['loss']:.3f}" for log in run.trainer.state.log_history if "loss" in log]
+    return replace(
+        measured, flops=measured.flops + models.needed_flops(teacher, 1), note=f"losses {', '.join(losses)}"
+    )
+
+
+def _peer_stop_ids(job: Job, stop_ids: list[int]) -> list[int]:
+    # No token has the id that is past the vocabulary.
+    return stop_ids or [models.read_config(job).vocab_size]
+
+
+def _peer_stop_options(job: Job, stop_ids: list[int] | None) -> dict[str, Any]:
+    if not job.is_peer or stop_ids is None:
+        return {}
+    if job.options.get("use_vllm"):
+        return {"generation_kwargs": {"ignore_eos": True, "stop_token_ids": stop_ids}}
+    return {"generation_kwargs": {"eos_token_id": _peer_stop_ids(job, stop_ids)}}
 
 
 def _stop_ids(job: Job) -> list[int] | None:
@@ -120,6 +161,7 @@ class Run:
         library = importlib.import_module("trl" if job.is_peer else "burnish")
         config_class, trainer_class = getattr(library, f"{kind}Config"), getattr(library, f"{kind}Trainer")
         name, tokenizer = models.locate(job)
+        arguments.setdefault("processing_class", tokenizer)
         rows = datasets.Dataset.from_list(write(RowGenerator(tokenizer), job.size) * job.all_steps)
         if job.size.lora_rank:
             arguments["peft_config"] = peft.LoraConfig(
@@ -141,10 +183,17 @@ class Run:
             model=name,
             args=config_class(**_common_options(job, batch) | options | job.options),
             train_dataset=rows,
-            processing_class=tokenizer,
             callbacks=[self._clock],
             **arguments,
         )
+
+    def set_stop_ids(self, stop_ids: list[int] | None) -> None:
+        """None keeps the model's own."""
+        trainer = self.trainer
+        if stop_ids is not None and self._job.is_peer:
+            trainer.eos_token_ids = _peer_stop_ids(self._job, stop_ids)
+        elif stop_ids is not None:
+            trainer._data.stop_token_ids = trainer._changes.engine_options["stop_token_ids"] = stop_ids
 
     def measure(self, passes: int) -> Measurement:
         job = self._job

@@ -22,6 +22,8 @@ class Scale:
 
     grpo: Size
     natural: Size
+    agent: Size
+    distillation: Size
     sft: Size
     dpo: Size
     head: Size
@@ -40,6 +42,19 @@ CPU = Scale(
     natural=Size(
         SMOL, (100,) * 4, samples=8, new_tokens=256, micro_batch=4, stops_early=True, questions=QUESTIONS
     ),
+    agent=Size(
+        SMOL,
+        (100,) * 4,
+        samples=8,
+        new_tokens=16,
+        micro_batch=2,
+        turns=(2, 6),
+        inserted_tokens=48,
+        tool_seconds=(0.1, 2),
+    ),
+    distillation=Size(
+        SMOL, (100,) * 8, new_tokens=256, micro_batch=2, teacher="HuggingFaceTB/SmolLM2-360M-Instruct"
+    ),
     sft=Size(SMOL, (240, 64, 460, 124, 640, 90, 332, 172), max_length=512),
     dpo=Size(SMOL, (128,) * 4, samples=2, new_tokens=64),
     head=Size(SMOL, (2048,)),
@@ -55,6 +70,17 @@ GPU = Scale(
     natural=Size(
         QWEN, (128,) * 16, samples=8, new_tokens=4096, micro_batch=4, stops_early=True, median_new_tokens=500
     ),
+    agent=Size(
+        QWEN,
+        (128,) * 16,
+        samples=8,
+        new_tokens=128,
+        micro_batch=4,
+        turns=(2, 6),
+        inserted_tokens=512,
+        tool_seconds=(0.1, 2),
+    ),
+    distillation=Size(QWEN, (128,) * 64, new_tokens=256, micro_batch=32, teacher="qwen2.5-1.5b"),
     sft=Size(QWEN, (1024,) * 16, max_length=1024, micro_batch=16),
     dpo=Size(QWEN, (512,) * 32, samples=2, new_tokens=256, micro_batch=8),
     head=Size(QWEN, (16384,)),
@@ -71,6 +97,8 @@ TOY = Scale(
     natural=Size(
         "toy", (16, 16), samples=4, new_tokens=24, micro_batch=4, stops_early=True, median_new_tokens=6
     ),
+    agent=Size("toy", (16, 16), samples=2, new_tokens=3, micro_batch=4, turns=(2, 3), inserted_tokens=24),
+    distillation=Size("toy", (16, 16), new_tokens=6, micro_batch=2, teacher="toy"),
     sft=Size("toy", (20, 48, 27, 16), max_length=32),
     dpo=Size("toy", (12, 12), samples=2, new_tokens=6),
     head=Size("toy", (96,)),
@@ -108,9 +136,35 @@ def grpo(scale: Scale, on_gpu: bool) -> list[Job]:
     return [
         ours,
         replace(ours, side=f"Burnish, {word} memory_budget", options={"memory_budget": budget}),
+        replace(ours, side="Burnish, loss in Python", runner="training.grpo_with_python_loss"),
         on_general_path(ours),
         *peers,
     ]
+
+
+def agent(scale: Scale, on_gpu: bool) -> list[Job]:
+    ours = Job("Burnish", "agent.agent", scale.agent)
+    simple = replace(ours, side="Burnish, prefilling each turn", options={"keep_episode_cache": False})
+    return [ours, simple, peer("TRL", "agent.agent", scale.agent, "trl")]
+
+
+def more_turns(scale: Scale, on_gpu: bool) -> list[Job]:
+    one_group = replace(scale.agent, lengths=scale.agent.lengths[:1], samples=4, tool_seconds=(0, 0))
+    return [
+        Job(
+            f"{turns} turns",
+            "agent.agent",
+            replace(one_group, turns=(turns, turns)),
+            steps=1,
+            warm_up_steps=0,
+        )
+        for turns in ((2, 4) if scale is TOY else (4, 40))
+    ]
+
+
+def distillation(scale: Scale, on_gpu: bool) -> list[Job]:
+    run = "training.distillation"
+    return [Job("Burnish", run, scale.distillation), peer("TRL", run, scale.distillation, "trl")]
 
 
 def with_lora(size: Size, model: str | None) -> Size:
@@ -253,6 +307,9 @@ WORKLOADS: dict[str, Callable[[Scale, bool], list[Job]]] = {
     "grpo-natural": lambda scale, on_gpu: grpo_sides(scale.natural, on_gpu),
     "grpo-qlora": partial(in_4_bits, grpo_lora),
     **{f"grpo-{name}": partial(grpo_of, model) for name, model in FAMILIES.items()},
+    "agent": agent,
+    "agent-turns": more_turns,
+    "distillation": distillation,
     "sft": sft,
     **{f"sft-{name}": partial(sft_of, model) for name, model in FAMILIES.items()},
     "sft-lora": sft_lora,

@@ -1,6 +1,7 @@
 """Real chat templates, from TRL's package: their calls are parsed, and results are joined as TRL joins
 them."""
 
+import json
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -33,6 +34,7 @@ STOPS = {
     ),
     **dict.fromkeys(["glm4moe", "glm4_7", "glm5_1"], ("<|observation|>", "<|user|>")),
     **dict.fromkeys(["llama3_1", "llama3_2"], ("<|eot_id|>",)),
+    **dict.fromkeys(["deepseekv3", "deepseekv3_v5"], ("<｜end▁of▁sentence｜>",)),
     "gptoss": ("<|call|>", "<|return|>"),
     "gemma4": ("<|tool_response>", "<turn|>"),
     "mistral_medium_3_5": ("</s>",),
@@ -52,7 +54,7 @@ def make(name, edit=str):
     tokenizer.chat_template = edit(source)
     tokenizer.add_special_tokens({"eos_token": STOPS[name][0], "bos_token": tiny.START})
     tokenizer.add_tokens(
-        [*STOPS[name], *re.findall(r"<\|[\w\"]+\|>|\[/?[A-Z_]{4,}\]", source)], special_tokens=True
+        [*STOPS[name], *re.findall(r"<[|｜][\w▁\"]+[|｜]>|\[/?[A-Z_]{4,}\]", source)], special_tokens=True
     )
     tokenizer.add_tokens(
         [tag for tag in ("<tool_response>", "</tool_response>", "<think>", "</think>") if tag in source]
@@ -68,6 +70,10 @@ def name(request):
 def sampled_call(name, tokenizer, call=CALL):
     """The prompt, and the tokens that a model would sample to make the call."""
     prompt = tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True, tokenize=False)
+    if name.startswith("deepseek"):  # Its templates take the arguments as text.
+        call = call | {
+            "function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}
+        }
     chat = [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result("5")]
     whole = tokenizer.apply_chat_template(chat, tokenize=False).partition("QUESTION")[2]
     header = prompt.partition("QUESTION")[2].partition("<think>")[0]

@@ -76,9 +76,8 @@ class ToolChat:
                 "content": self._tokenizer.decode(ids, skip_special_tokens=True),
             }, True
         calls = self._format["fields"].get("tool_calls", {})
-        first_tag = re.match(
-            r"<[^<>]+>", calls.get("open_pattern", "").removeprefix(r"\n?").replace("\\", "")
-        )
+        opening = calls.get("open_pattern", "").removeprefix(r"\n?").removeprefix("(?:")
+        first_tag = re.match(r"<[^<>]+>", opening.replace("\\", ""))
         return message, bool(
             first_tag and not message.get("tool_calls") and first_tag[0] in message["content"]
         )

@@ -48,6 +48,12 @@ def call_formats(reply: str, turn_end: str) -> Iterator[Field]:
     yield _json_arguments(r"\[TOOL_CALLS\](?P<name>[\w.-]+)\[ARGS\]", rf"(?=\[TOOL_CALLS\])|{turn_end}")
     # gpt-oss, which may name the function before or after the channel.
     yield _json_arguments(r"to=functions\.(?P<name>[\w.-]+).*?<\|message\|>", r"<\|call\|>")
+    # DeepSeek-V3 has a type and a code fence, which V3.1 has not.
+    yield _json_arguments(
+        r"(?:<｜tool▁calls▁begin｜>)?<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?"
+        r"(?P<name>[\w.-]+)(?:<｜tool▁sep｜>|\n```json)",
+        r"(?:```)?<｜tool▁call▁end｜>\s*(?:<｜tool▁calls▁end｜>)?",
+    )
     # Gemma 4.
     yield _json_arguments(
         r"<\|tool_call>call:(?P<name>[\w.-]+)",

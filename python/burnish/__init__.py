@@ -41,6 +41,8 @@ __all__ = [
     "DPOConfig",
     "DPOTrainer",
     "DataCollatorForCompletionOnlyLM",
+    "DataCollatorForLanguageModeling",
+    "DataCollatorForPreference",
     "DatasetConfig",
     "DatasetMixtureConfig",
     "DistillationConfig",
@@ -120,8 +122,12 @@ if TYPE_CHECKING:
         RLOOTrainer,
         SFTTrainer,
     )
-    from burnish.trainers.trl_helpers import (
+    from burnish.trainers.trl_collators import (
         DataCollatorForCompletionOnlyLM,
+        DataCollatorForLanguageModeling,
+        DataCollatorForPreference,
+    )
+    from burnish.trainers.trl_helpers import (
         RichProgressCallback,
         clone_chat_template,
         create_reference_model,
@@ -138,7 +144,8 @@ else:
             return importlib.import_module("burnish.rewards")
         if module := {"SparseTable": "table", "CTRTrainer": "trainer"}.get(name):
             return getattr(importlib.import_module(f"burnish.sparse.{module}"), name)
-        for module in ("data.mixtures", "data.conversions", "custom", "trainers", "trainers.trl_helpers"):
+        helpers = ("trainers.trl_collators", "trainers.trl_helpers")
+        for module in ("data.mixtures", "data.conversions", "custom", "trainers", *helpers):
             if name in __all__ and hasattr(found := importlib.import_module(f"burnish.{module}"), name):
                 return getattr(found, name)
         if name in INSTEAD:

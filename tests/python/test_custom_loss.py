@@ -1,7 +1,10 @@
 """A user's compute_loss, compute_loss_func and data_collator train as they do in TRL."""
 
 import gc
+import importlib
+import random
 import weakref
+from types import SimpleNamespace
 
 import datasets
 import multi_rank
@@ -280,3 +283,75 @@ def test_a_trainer_is_freed_after_a_run_with_python_in_its_step(model_folder, tm
     )
     gc.collect()
     assert run() is None
+
+
+@pytest.mark.parametrize(
+    ("family", "peft_config"),
+    [
+        ("qwen3_5_text", None),
+        ("lfm2", None),
+        ("llama", {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 3}),
+    ],
+)
+def test_packed_sequences_do_not_see_each_other(family, peft_config, model_folder, tmp_path):
+    options = {"packing": True, "max_length": 64, "per_device_train_batch_size": 2, "max_steps": 1}
+
+    def trainer(**arguments):
+        return runs.trainer(
+            "SFT", model_folder(family), tmp_path, options, peft_config=peft_config, **arguments
+        )
+
+    def cross_entropy(outputs, labels, num_items_in_batch=None):
+        logits = outputs.logits[:, -labels.shape[1] : -1].transpose(1, 2)
+        return torch.nn.functional.cross_entropy(logits, labels[:, 1:], reduction="sum") / num_items_in_batch
+
+    plain, custom = trainer(), trainer(compute_loss_func=cross_entropy)
+    predicted = plain.predict(runs.TEXTS)
+    outputs = SimpleNamespace(logits=torch.tensor(predicted.predictions))
+    labels = torch.tensor(predicted.label_ids)
+    if peft_config is None:
+        loss = cross_entropy(outputs, labels, (labels[:, 1:] != -100).sum())
+        assert float(loss) == pytest.approx(predicted.metrics["test_loss"], rel=1e-4)
+    plain.train()
+    custom.train()
+    for name in ("loss", "grad_norm"):
+        assert custom.state.log_history[0][name] == pytest.approx(plain.state.log_history[0][name], rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "columns", "options"),
+    [
+        ("sft", "LanguageModeling", ["input_ids"], {}),
+        ("reward", "Preference", ["chosen_ids", "rejected_ids"], {}),
+        *(
+            ("dpo", "Preference", ["prompt_ids", "chosen_ids", "rejected_ids"], options)
+            for options in ({}, {"max_length": 7}, {"max_length": 7, "truncation_mode": "keep_end"})
+        ),
+    ],
+)
+def test_the_collator_classes_equal_trls(module, name, columns, options):
+    generator = random.Random(0)
+    for multiple in [None, 1, 4, 16] * 5:
+        rows = [
+            {column: generator.choices(range(9), k=generator.randint(1, 6)) for column in columns}
+            for _ in range(generator.randint(1, 4))
+        ]
+        ours, theirs = (
+            getattr(importlib.import_module(f"{package}.trainer.{module}_trainer"), f"DataCollatorFor{name}")(
+                pad_token_id=9, pad_to_multiple_of=multiple, **options
+            )(rows)
+            for package in ("burnish", "trl")
+        )
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_a_subclass_of_a_collator_class_is_trained_with(tmp_path):
+    class EveryOther(burnish.DataCollatorForLanguageModeling):
+        def torch_call(self, examples):
+            batch = super().torch_call(examples)
+            batch["labels"][:, ::2] = -100
+            return batch
+
+    rows = [{"input_ids": [1, 2, 3], "labels": [1, -100, 3]}, {"input_ids": [4, 5], "labels": [4, 5]}]
+    torch.testing.assert_close(EveryOther(0)(rows), every_other_label(rows))
+    peer.compare("SFT", tmp_path, ACCUMULATED, data_collator=EveryOther(0, pad_to_multiple_of=8))

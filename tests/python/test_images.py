@@ -298,7 +298,7 @@ def test_a_bad_row_is_named(change, options, message, llava, tmp_path):
 def test_images_need_a_processor_and_a_model_that_reads_them(llava, model_folder, tmp_path):
     with pytest.raises(BurnishError, match="Pass the model's processor"):
         first_loss(llava, tmp_path, vision.rows("SFT"), processing_class=tiny.tokenizer())
-    with pytest.raises(BurnishError, match="images need a model that reads them"):
+    with pytest.raises(BurnishError, match="images need a vision-language model"):
         first_loss(model_folder("llama"), tmp_path, vision.rows("SFT"))
     with pytest.raises(BurnishError, match="has no vision tower"):
         first_loss(model_folder("llama"), tmp_path, runs.TEXTS, {"freeze_vision_tower": True})

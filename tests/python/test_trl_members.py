@@ -370,3 +370,20 @@ def test_generation_kwargs_of_beam_search_count_only_with_beams():
     assert config.without_effect() == [f"generation_kwargs's {key}" for key in keys]
     with pytest.raises(BurnishError, match="no beam search"):
         burnish.GRPOConfig(generation_kwargs=keys | {"num_beams": 2})
+
+
+def test_generation_config_shows_every_stop_token(model_folder, tmp_path):
+    trainer = runs.trainer("GRPO", model_folder(), tmp_path, {"stop_token_id": 77})
+    assert {trainer.tokenizer.eos_token_id, 77} <= {*trainer.generation_config.eos_token_id}
+    assert trainer.generation_config.pad_token_id == trainer.tokenizer.pad_token_id
+    with pytest.raises(BurnishError, match="not eos_token_id"):
+        trainer.generation_config.eos_token_id = 5
+
+
+def test_a_dict_of_environments_needs_rows_that_choose(tmp_path):
+    class Game:
+        def reset(self, **_):
+            return "Play."
+
+    with pytest.raises(BurnishError, match="needs a train_dataset whose `environment` column"):
+        runs.trainer("GRPO", tool_use.model(), tmp_path, environment_factory={"a": Game}, train_dataset=None)

@@ -46,7 +46,7 @@ def _is_undesirable_label(row: Row, label: Any) -> bool:
 
 _UNDESIRABLE = "False or 0 there marks an undesirable answer in KTO's format, and SFT would learn to give it"
 RULES = (
-    Rule(("image", "images"), "images need a model that reads them, and a trainer other than RewardTrainer"),
+    Rule(("image", "images"), "images need a vision-language model, and a reward model cannot be one"),
     Rule(
         ("video", "videos", "audio", "audios", "pixel_values", "multi_modal_data"),
         "Burnish trains only on text and on the columns `image` and `images`",

@@ -410,7 +410,8 @@ class Trainer(TorchMembers, Generic[Config]):
     def _predict(self, what: str, rows: _engine.Dataset, given: Any) -> PredictionOutput:
         check_predicts(what, self.args, is_distributed=self.engine_model.is_distributed)
         self._torch_optimizer.set_mode("eval")
-        output = predict(self, self._models.policy, PreparedRows(self.args, rows, given, evaluation=True))
+        prepared = PreparedRows(self.args, rows, given, evaluation=True)
+        output = predict(self, self._models.policy, prepared, self._custom_loss.batch)
         self._metrics["eval"].clear()
         return output
 

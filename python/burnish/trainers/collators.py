@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, compress
+from itertools import accumulate, chain, compress, pairwise
 from typing import Any
 
 import torch
@@ -117,6 +117,12 @@ def _collate_sft(rows: Sequence[Row], pad_token: int) -> Batch:
         batch["position_ids"] = _padded((chain.from_iterable(map(range, each)) for each in spans), 0)
         batch["labels"][batch["position_ids"] == 0] = IGNORED_LABEL
     return batch
+
+
+def unpacked(row: Row) -> list[Row]:
+    """Each sequence of one of SFT's packed rows, as a row of its own."""
+    spans = pairwise([0, *accumulate(row.get("seq_lengths") or [len(row["input_ids"])])])
+    return [{name: row[name][start:end] for name in ("input_ids", "labels")} for start, end in spans]
 
 
 def _collate_answers(pairs: Sequence[tuple[list[int], list[int]]], pad_token: int) -> Batch:

@@ -162,12 +162,15 @@ class CheckedAttributes:
 
 
 class GenerationConfigView:
-    """TRL's `trainer.generation_config`, as a view of the config's sampling options."""
+    """TRL's `trainer.generation_config`, as a view of the config's sampling options.
+
+    Its `eos_token_id` and `pad_token_id` can be read, but not assigned.
+    """
 
     _args: TrainingConfig
 
-    def __init__(self, args: TrainingConfig) -> None:
-        vars(self)["_args"] = args
+    def __init__(self, args: TrainingConfig, stop_ids: list[int], pad_token_id: int | None) -> None:
+        vars(self).update(_args=args, eos_token_id=stop_ids, pad_token_id=pad_token_id)
 
     def __getattr__(self, name: str) -> Any:
         if name not in GENERATION_OPTIONS:
@@ -176,7 +179,7 @@ class GenerationConfigView:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in GENERATION_OPTIONS:
-            raise BurnishError(f"generation_config has only {', '.join(GENERATION_OPTIONS)}, not {name}.")
+            raise BurnishError(f"generation_config can set only {', '.join(GENERATION_OPTIONS)}, not {name}.")
         setattr(self._args, GENERATION_OPTIONS[name], value)
 
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 import inspect
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from burnish import _engine
 from burnish.configs.base import OptionsError
+from burnish.data.rows import Row
 from burnish.data.storage import RowFetcher
 from burnish.data.tokenized import IGNORED_LABEL
 from burnish.errors import BurnishError
@@ -26,7 +27,7 @@ from burnish.models.general import overrides
 from burnish.models.general.structure import adapter_dropouts
 from burnish.ranks.collectives import Ranks
 from burnish.trainers.callbacks import TrainerAPI
-from burnish.trainers.collators import Batch, pairs_of
+from burnish.trainers.collators import Batch, pairs_of, unpacked
 from burnish.trainers.compatibility import is_overridden
 from burnish.trainers.models import ModelSet
 from burnish.trainers.prepared import PreparedRows, collate, has_own_collator
@@ -164,6 +165,27 @@ class CustomLoss:
             if not is_nested:
                 engine.set_custom_loss(None)  # The garbage collector cannot see what the engine holds.
 
+    def batch(self, rows: Sequence[Row]) -> Batch:
+        """Collates rows for the module, unpacking them if it would let their sequences see each other."""
+        is_packed = any(len(row.get("seq_lengths") or ()) > 1 for row in rows)
+        if is_packed and not has_own_collator(self._trainer) and not self._separates_sequences:
+            rows = [each for row in rows for each in unpacked(row)]
+        return collate(self._trainer, rows, self._models.policy.module.device)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _separates_sequences(self) -> bool:
+        """Attention does so by `position_ids`, but convolutions, delta nets and prompt tuning do not."""
+        policy, tokens = self._models.policy, [10, 11, 12, 13]
+        rows = [{"input_ids": first + tokens, "seq_lengths": [4, 4]} for first in (tokens, tokens[::-1])]
+        batch = collate(self._trainer, rows, policy.module.device)
+        with (
+            running_module(policy, self._trainer.args, training=False) as module,
+            torch.no_grad(),
+            autocast(policy),
+        ):
+            one, other = forward(module, batch).logits[:, -len(tokens) :]
+        return torch.allclose(one, other, rtol=0, atol=1e-5 * float(one.abs().max()))
+
     def default_loss(
         self, model: Any, inputs: Batch, num_items: Any, *, with_outputs: bool
     ) -> tuple[torch.Tensor, Any]:
@@ -222,19 +244,14 @@ class CustomLoss:
 
     def _run(self, indices: list[int], is_training: bool, loss_scale: float) -> dict[str, float]:
         """Batches go to the ranks in turn. A rank that has none repeats one, in case the loss gathers."""
-        trainer, args, launch, policy = (
-            self._trainer,
-            self._trainer.args,
-            self._ranks.launch,
-            self._models.policy,
-        )
+        trainer, args, launch = self._trainer, self._trainer.args, self._ranks.launch
         rows = self._training_rows if is_training else self._evaluation_rows
         assert rows
         size = args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size
         parts = [indices[first : first + size] for first in range(0, len(indices), size)]
         own, self.accumulated_batches = parts[launch.rank :: launch.size], -(-len(parts) // launch.size)
         padded = own + parts[:1] * (self.accumulated_batches - len(own))
-        batches = [collate(trainer, rows.latest(part), policy.module.device) for part in padded]
+        batches = [self.batch(rows.latest(part)) for part in padded]
         counts = self._sum_over_ranks([sum(map(count, batches[: len(own)])) for count in (_labels, _tokens)])
         keywords = self._keywords(counts[0] if is_training and "labels" in batches[0] else None)
         weight = 1 / (launch.size if self._is_scaled(keywords) else len(parts))

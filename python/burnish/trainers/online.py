@@ -15,6 +15,7 @@ from burnish.errors import BurnishError
 from burnish.generation import Prompt, Sampler
 from burnish.models import ModelSource
 from burnish.models.loading import Head
+from burnish.models.tokens import extra_stop_ids
 from burnish.notices import notice
 from burnish.rewards.names import given_or_named
 from burnish.rewards.scorer import as_list
@@ -53,11 +54,17 @@ class OnlineTrainer(Trainer[Config]):
             raise BurnishError(UNDECLARED)
         if train_dataset is None and agent.makes_own_prompts:
             train_dataset = _empty_prompts(args)
+        elif train_dataset is None and environment_factory:
+            raise BurnishError(
+                "environment_factory is a dict, so it needs a train_dataset whose `environment` column "
+                "chooses among its keys."
+            )
         super().__init__(model, args, train_dataset, eval_dataset, processing_class, **common)
 
     @property
     def generation_config(self) -> GenerationConfigView:
-        return GenerationConfigView(self.args)
+        stops = self._data.stop_token_ids + extra_stop_ids(self.tokenizer, self.args)
+        return GenerationConfigView(self.args, list(dict.fromkeys(stops)), self.tokenizer.pad_token_id)
 
     @property
     def environments(self) -> list[Any] | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,14 @@ from transformers import EvalPrediction
 from transformers.trainer_pt_utils import EvalLoopContainer
 from transformers.trainer_utils import PredictionOutput, denumpify_detensorize
 
+from burnish.data.rows import Row
 from burnish.errors import BurnishError
 from burnish.models import EngineModel
 from burnish.trainers.callbacks import TrainerAPI, call_event
 from burnish.trainers.collators import FORMATS, Batch
 from burnish.trainers.compatibility import is_overridden
 from burnish.trainers.custom_loss import autocast, forward, running_module
-from burnish.trainers.prepared import PreparedRows, collate
+from burnish.trainers.prepared import PreparedRows
 
 
 def check_predicts(what: str, args: Any, *, is_distributed: bool) -> None:
@@ -31,7 +32,9 @@ def check_predicts(what: str, args: Any, *, is_distributed: bool) -> None:
         )
 
 
-def predict(trainer: TrainerAPI, policy: EngineModel, rows: PreparedRows) -> PredictionOutput:
+def predict(
+    trainer: TrainerAPI, policy: EngineModel, rows: PreparedRows, collate: Callable[[Sequence[Row]], Batch]
+) -> PredictionOutput:
     """Returns the logits, the labels and what `compute_metrics` makes of them. Each rank computes all."""
     args, score = trainer.args, trainer.compute_metrics
     names = ["predictions", "label_ids"]
@@ -43,7 +46,7 @@ def predict(trainer: TrainerAPI, policy: EngineModel, rows: PreparedRows) -> Pre
     batches = rows.batches(args.per_device_eval_batch_size)
     part = next(batches, None)
     while part:
-        values = _predict_batch(trainer, policy, collate(trainer, part, policy.module.device), len(part))
+        values = _predict_batch(trainer, policy, collate(part), len(part))
         part = next(batches, None)
         if score and args.batch_eval_metrics:
             metrics = score(EvalPrediction(**{name: values[name] for name in names}), compute_result=not part)

@@ -1,20 +1,14 @@
-"""TRL's helpers for models, tokenizers and batches, including older ones that scripts still call."""
+"""TRL's helpers for models and tokenizers, including older ones that scripts still call."""
 
 import copy
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 from transformers import TrainerCallback
 
-from burnish.data.rows import Row
-from burnish.data.tokenized import IGNORED_LABEL
 from burnish.errors import BurnishError
 from burnish.models.tokens import set_chat_template
-from burnish.notices import notice
-from burnish.trainers.collators import Batch, DefaultCollator
 
 _START, _END = "<|im_start|>", "<|im_end|>"
 _CHATML = (
@@ -78,44 +72,3 @@ def init_zero_verbose() -> None:
 
 class RichProgressCallback(TrainerCallback):
     """Does nothing more, since every trainer already shows its progress with rich."""
-
-
-@dataclass
-class DataCollatorForCompletionOnlyLM:
-    """Trains on what follows the last `response_template`.
-
-    With an `instruction_template`, it trains on each response up to the next instruction.
-    """
-
-    response_template: str | list[int]
-    instruction_template: str | list[int] | None = None
-    tokenizer: Any = None
-    mlm: bool = False
-
-    def __post_init__(self) -> None:
-        if self.tokenizer is None or self.mlm:
-            raise BurnishError("DataCollatorForCompletionOnlyLM needs a tokenizer, and mlm must be False.")
-
-    def __call__(self, rows: Sequence[Row]) -> Batch:
-        labelled = [{"input_ids": row["input_ids"], "labels": self._labels(row["input_ids"])} for row in rows]
-        return DefaultCollator("sft", self.tokenizer)(labelled)  # type: ignore[no-any-return]
-
-    def _labels(self, ids: list[int]) -> list[int]:
-        labels = [IGNORED_LABEL] * len(ids)
-        starts = [end for _, end in self._find(self.response_template, ids)]
-        if not starts:
-            notice(f"a row does not have the tokens of {self.response_template!r}, so it is not trained on")
-        instructions = [start for start, _ in self._find(self.instruction_template, ids)]
-        for start in starts if self.instruction_template else starts[-1:]:
-            end = next((each for each in instructions if each >= start), len(ids))
-            labels[start:end] = ids[start:end]
-        return labels
-
-    def _find(self, template: str | list[int] | None, ids: list[int]) -> list[tuple[int, int]]:
-        wanted = (
-            self.tokenizer.encode(template, add_special_tokens=False)
-            if isinstance(template, str)
-            else template
-        )
-        spans = ((start, start + len(wanted)) for start in range(len(ids))) if wanted else ()
-        return [(start, end) for start, end in spans if list(ids[start:end]) == wanted]

@@ -3,6 +3,7 @@
 import json
 import os
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -75,7 +76,7 @@ class Sampler:
         self, owner: Any, model: Callable[[], EngineModel], options: Callable[[], Mapping[str, Any]]
     ) -> None:
         self._owner, self._model, self.options = owner, model, options
-        self._calls = 0
+        self._rollout, self._calls = [0, 0], 0
 
     @property
     def args(self) -> Any:
@@ -85,9 +86,14 @@ class Sampler:
     def is_distributed(self) -> bool:
         return self._model().engine.is_distributed
 
-    def bind(self, rollout_func: Callable[[list[Any], Any], Any]) -> Callable[[list[Any]], Any]:
+    def bind(self, rollout_func: Callable[[list[Any], Any], Any], rank: int) -> Callable[[list[Any]], Any]:
+        """Equal prompts get other samples in each rollout of a step, and on each rank that samples alone."""
+        rollouts = Counter[int]()
+
         def call(prompts: list[Any]) -> Any:
-            self._calls = 0
+            step = self._owner.state.global_step
+            rollouts[step] += 1
+            self._rollout, self._calls = [0 if self.is_distributed else rank, rollouts[step]], 0
             return rollout_func(prompts, self._owner)
 
         return call
@@ -106,9 +112,8 @@ class Sampler:
             )
         # Each call needs new random numbers, and a resumed run the same ones.
         self._calls += 1
-        seed = zlib.crc32(
-            json.dumps([owner.args.seed, owner.state.global_step, self._calls, encoded.tokens]).encode()
-        )
+        key = [owner.args.seed, owner.state.global_step, self._rollout, self._calls, encoded.tokens]
+        seed = zlib.crc32(json.dumps(key).encode())
         options = model.sampling(
             {**self.options(), "num_generations": 1, "seed": seed, **sampling_options(sampling)}
         )

@@ -182,3 +182,11 @@ def test_a_malformed_call_is_plain_text(text):
     tokenizer, chat = make("qwen2_5")
     message, is_malformed = chat.parse(tokenizer.encode(f"<tool_call>{text}<|im_end|>"), [], SCHEMAS)
     assert (message, is_malformed) == ({"role": "assistant", "content": f"<tool_call>{text}"}, True)
+
+
+def test_a_call_that_was_cut_is_not_made(name):
+    tokenizer, chat = make(name)
+    prompt, reply = sampled_call(name, tokenizer)
+    text = tokenizer.decode(reply)
+    cut = tokenizer.encode(text[: text.index("3", text.index("add"))])
+    assert not chat.parse(cut, prompt, SCHEMAS)[0].get("tool_calls")

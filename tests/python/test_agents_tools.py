@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import json
 import signal
 import threading
@@ -12,6 +13,7 @@ import runs
 import tiny
 import tool_use
 import traces
+from PIL import Image
 
 import burnish
 from burnish import BurnishError
@@ -246,6 +248,21 @@ class FailingReset(tool_use.Counter):
         raise KeyError("lost")
 
 
+class OutOfTasks:
+    def reset(self, **_):
+        return next(iter(()))
+
+
+async def blocking_reward(completions, **_):
+    time.sleep(0.1)
+    return [0.0] * len(completions)
+
+
+def returning(ids, **more):
+    keys = ["prompt_ids", "completion_ids", "logprobs"]
+    return lambda prompts, _: dict.fromkeys(keys, [ids] * len(prompts)) | more
+
+
 def failing_reward(**_):
     raise KeyError("lost")
 
@@ -258,6 +275,20 @@ def failing_reward(**_):
     failing_reset=({"environment_factory": FailingReset}, r"FailingReset.reset failed on row \d"),
     failing_reward=({"reward_funcs": failing_reward}, "failing_reward failed on row"),
     image=({"tools": [as_add(lambda **_: [{"type": "image", "image": None}])]}, "add returned an image"),
+    bare_image=({"tools": [as_add(lambda **_: Image.new("RGB", (1, 1)))]}, "add returned an image"),
+    tasks_run_out=({"environment_factory": OutOfTasks}, "OutOfTasks.reset failed on .* has run out"),
+    blocking_reward=(
+        {"reward_funcs": blocking_reward, "options": {"reward_timeout": 0.05}},
+        "exceeded reward_timeout",
+    ),
+    other_tools=(
+        {"train_dataset": [tool_use.PROMPTS[0] | {"tools": [{"name": "other", "parameters": {}}]}] * 2},
+        "lists the tools other, which the trainer does not have",
+    ),
+    flat_mask=({"rollout_func": returning([3], env_mask=[1] * 8)}, "of 0 or 1 in env_mask"),
+    one_mask=({"rollout_func": returning([3], env_mask=1)}, "must return lists in"),
+    huge_id=({"rollout_func": returning([2**40])}, "token id 1099511627776"),
+    remax=({"rollout_func": returning([3]), "options": {"adv_estimator": "remax"}}, "remax needs greedy"),
     no_calls_in_template=({"processing_class": tiny.tokenizer()}, "does not write tool calls"),
     unused_tools=({"tools": [tool_use.add], "rollout_func": print}, "rollout_func replaces generation"),
     missing_keys=({"rollout_func": lambda *_: {"prompt_ids": []}}, r"keys \['completion_ids', 'logprobs'\]"),
@@ -383,3 +414,61 @@ def test_the_cache_of_a_large_dataset_knows_the_tools(tmp_path):
         """Does nothing."""
 
     assert fingerprint(tool_use.add) == fingerprint(tool_use.add) != fingerprint(other)
+
+
+def test_a_list_of_records_is_not_taken_for_content_blocks(tmp_path):
+    files = [{"type": "text", "name": "a.txt"}, {"type": "image", "name": "b.png"}]
+    found = tool_use.train("GRPO", tmp_path, ONE_STEP, tools=[as_add(lambda **_: files)])
+    assert str(files) in results(found)
+
+
+def test_a_rows_template_arguments_hold_for_every_turn(tmp_path):
+    tokenizer = tool_use.tokenizer()
+    tokenizer.chat_template += "{% if add_generation_prompt and enable_thinking is false %}Quick:{% endif %}"
+    rows = [row | {"enable_thinking": False} for row in tool_use.PROMPTS]
+    found = tool_use.train("GRPO", tmp_path, ONE_STEP, processing_class=tokenizer, train_dataset=rows)
+    rounds = [tokenizer.decode(ids).count("<|start|>assistant\n") for *_, ids in found.episodes]
+    assert [tokenizer.decode(ids).count("Quick:") for *_, ids in found.episodes] == rounds
+    assert any(rounds)
+
+
+def test_an_environment_with_an_abandoned_call_is_not_used_again(tmp_path):
+    stuck, reset_while_stuck, release = [], [], threading.Event()
+
+    class Slow(tool_use.Counter):
+        def reset(self, **row):
+            reset_while_stuck.append(self in stuck)
+            return super().reset(**row)
+
+        @as_add
+        def add(self, **_):
+            stuck.append(self)
+            release.wait(60)
+
+    options = {"tool_threads": 8, "tool_timeout": 0.05, "max_tool_calling_iterations": 1}
+    Slow.add.__signature__ = inspect.signature(tool_use.Counter.add)
+    tool_use.train("GRPO", tmp_path, options, environment_factory=Slow)
+    release.set()
+    assert stuck and reset_while_stuck == [False] * 16
+
+
+def samples_of_one_prompt(model, folder):
+    """Each rollout's samples. Their rewards are all equal, so `filter_groups` asks for several."""
+    samples = []
+
+    def rollout(prompts, trainer):
+        episodes = trainer.generate_rollouts(prompts)
+        samples.append(repr(episodes["completion_ids"]))
+        return episodes
+
+    options = ONE_STEP | {"filter_groups": True, "max_num_gen_batches": 3}
+    rows, constant = [{"prompt": "The"}] * 16, lambda completions, **_: [0.0] * len(completions)
+    runs.trained(
+        "GRPO", model, folder, options, train_dataset=rows, rollout_func=rollout, reward_funcs=constant
+    )
+    return samples
+
+
+def test_a_rollout_func_gets_new_samples_in_each_rollout_and_on_each_rank(launch, model_folder, tmp_path):
+    one, other = launch(2).run(samples_of_one_prompt, str(model_folder()), str(tmp_path))
+    assert len({*one, *other}) == 6

@@ -75,7 +75,7 @@ class Agent:
 
         stop_ids = sampler.options()["stop_token_ids"]
         if self.rollout_func:
-            function = sampler.bind(self.rollout_func)
+            function = sampler.bind(self.rollout_func, ranks.launch.rank)
             return RolloutFunction(
                 function, dataset, ranks, stop_ids, stop_strings, is_distributed=sampler.is_distributed
             )

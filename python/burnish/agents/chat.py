@@ -8,10 +8,10 @@ from datetime import datetime
 from functools import cache
 from typing import Any
 
-from burnish.agents.formats import call_formats, response_template
+from burnish.agents.formats import Field, call_formats, response_template
 from burnish.data.messages import Message
 from burnish.data.rows import RowError
-from burnish.data.template import ChatTemplate, placeholder, sample_chat
+from burnish.data.template import ChatTemplate, Options, placeholder, sample_chat
 from burnish.data.tokens import common_prefix_length
 from burnish.data.tools import Tool, function_of
 from burnish.errors import BurnishError
@@ -82,13 +82,18 @@ class ToolChat:
             first_tag and not message.get("tool_calls") and first_tag[0] in message["content"]
         )
 
-    def results_ids(self, results: Sequence[Message], last_token: int) -> list[int]:
-        """The tokens between a turn that ended with `last_token` and the next turn."""
+    def results_ids(
+        self, results: Sequence[Message], last_token: int, row_options: Options | None = None
+    ) -> list[int]:
+        """The tokens between a turn that ended with `last_token` and the next turn.
+
+        `row_options` are the row's own arguments for the template, such as `enable_thinking`.
+        """
         as_text = [
             result | {key: self._as_text(result[key]) for key in ("name", "content")} for result in results
         ]
         closing = self._closing(as_text[0]["name"])
-        first, *others = self._tail(as_text[0]["name"], as_text).split(_CUT)
+        first, *others = self._tail(as_text[0]["name"], as_text, row_options).split(_CUT)
         ids = self._encode(first)
         # A piece follows a special token, since a tokenizer may put a space before the start of a text.
         for piece in others:
@@ -114,18 +119,20 @@ class ToolChat:
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _render(self, name: str, results: Sequence[Message]) -> str:
+    def _render(self, name: str, results: Sequence[Message], options: Options | None = None) -> str:
         call: Tool = {"type": "function", "function": {"name": name, "arguments": _ARGUMENTS}}
         if self._template.argument_form is str:
             call["function"]["arguments"] = json.dumps(_ARGUMENTS)
         if self._needs_ids:
             call["id"], results = _CALL_ID, [result | {"tool_call_id": _CALL_ID} for result in results]
         chat = [*sample_chat("user"), {"role": "assistant", "content": "", "tool_calls": [call]}, *results]
-        return self._template.render(chat, self._options, generation_prompt=bool(results))
+        return self._template.render(
+            chat, {**self._options, **(options or {})}, generation_prompt=bool(results)
+        )
 
-    def _tail(self, name: str, results: Sequence[Message]) -> str:
+    def _tail(self, name: str, results: Sequence[Message], options: Options | None = None) -> str:
         """What follows a sample call's argument. Earlier text may differ once results follow, as in Qwen3."""
-        return self._render(name, results).partition(placeholder("argument"))[2]
+        return self._render(name, results, options).partition(placeholder("argument"))[2]
 
     def _closing_of(self, name: str) -> list[int]:
         return self._encode(self._tail(name, []))
@@ -177,7 +184,21 @@ class ToolChat:
                 raise ValueError("the call has no name")
             if function.get("arguments") is None:
                 function["arguments"] = {}
+        if message.get("tool_calls") and _is_unclosed(
+            self._tokenizer.decode(ids), format["fields"]["tool_calls"]
+        ):
+            raise ValueError("the call has no end")
         return message
+
+
+def _is_unclosed(text: str, calls: Field) -> bool:
+    """The parser takes what there is of tagged arguments, whereas it refuses JSON that was cut."""
+    if calls.get("content") != "xml-inline":
+        return False
+    opening, closing = (
+        calls.get(f"{end}_pattern") or re.escape(calls.get(end, "")) for end in ("open", "close")
+    )
+    return not re.search(closing, re.split(opening, text, flags=re.DOTALL)[-1], re.DOTALL)
 
 
 def calls_of(message: Message) -> list[Tool]:

@@ -1,5 +1,6 @@
 """Prompts that list the tools, and that an environment's `reset` may add to."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from burnish.agents.tools import Toolbox
@@ -8,6 +9,7 @@ from burnish.data.messages import Content
 from burnish.data.prompts import ColumnNeeds, Prompt, PromptDataset
 from burnish.data.rows import Row, RowError, cell
 from burnish.data.tokens import TokenizerInput
+from burnish.data.tools import Tool, function_of
 
 
 class AgentPrompts(PromptDataset):
@@ -46,8 +48,15 @@ class AgentPrompts(PromptDataset):
             raise RowError("has token ids, but tools and environments need its messages in `prompt`.")
         content, tools = self._content(row), self._toolbox.schemas(row)
         options = {"tools": tools} if self._lists_tools else {}
-        options |= (self.args.chat_template_kwargs or {}) | template_options(row, content)
-        return [self.formatter.format_prompt(content, options)]
+        own = template_options(row, content)
+        if tools and "chat_template" in own:
+            raise RowError("has a chat template of its own, but tools need one template for all rows.")
+        if missing := tools and _names(own.get("tools", ())) - _names(tools):
+            raise RowError(
+                f"lists the tools {', '.join(sorted(missing))}, which the trainer does not have. Give it "
+                "those, or remove the row's `tools`."
+            )
+        return [self.formatter.format_prompt(content, options | (self.args.chat_template_kwargs or {}) | own)]
 
     def _content(self, row: Row) -> Content:
         content: Content = [{"role": "user", "content": ""}]
@@ -64,3 +73,7 @@ class AgentPrompts(PromptDataset):
         last = content[-1]["content"]
         added = self._observation if isinstance(last, str) else [{"type": "text", "text": self._observation}]
         return [*content[:-1], content[-1] | {"content": last + added}]
+
+
+def _names(tools: Iterable[Tool]) -> set[str]:
+    return {str(function_of(tool).get("name")) for tool in tools}

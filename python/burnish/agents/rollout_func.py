@@ -71,8 +71,12 @@ class RolloutFunction(SingleTurn):
         if missing := [key for key in _REQUIRED if not isinstance(output, Mapping) or key not in output]:
             raise BurnishError(f"rollout_func must return a dict with the keys {missing}.")
         given = {key: value for key, value in output.items() if key != "logprobs" and value is not None}
-        if not all(isinstance(given.get(key), Sized) for key in _REQUIRED[:2]):
-            raise BurnishError("rollout_func must return lists in prompt_ids and completion_ids.")
+        if not all(
+            isinstance(each, Sized) for each in (*map(given.get, _REQUIRED[:2]), given.get("env_mask", ()))
+        ):
+            raise BurnishError(
+                "rollout_func must return lists in prompt_ids, completion_ids and any env_mask."
+            )
         for key, value in given.items():
             if key not in (*_REQUIRED, "env_mask") and (
                 isinstance(value, str | Mapping) or not isinstance(value, Sized)
@@ -91,14 +95,21 @@ class RolloutFunction(SingleTurn):
     def _episode(self, prompt: Any, completion: Any, mask: Any) -> GivenEpisode:
         try:
             prompt, completion = (list(map(operator.index, ids)) for ids in (prompt, completion))
+            is_sampled = [True] * len(completion) if mask is None else list(map(bool, mask))
         except TypeError as error:
-            raise BurnishError(f"rollout_func must return lists of token ids: {error}.") from None
+            raise BurnishError(
+                f"rollout_func must return lists of token ids, and of 0 or 1 in env_mask: {error}."
+            ) from None
+        size = self._dataset.vocab_size or len(self._tokenizer)
+        if wrong := [token for token in prompt + completion if not 0 <= token < size]:
+            raise BurnishError(
+                f"rollout_func returned the token id {wrong[0]}, but the model has {size:,} tokens."
+            )
         if (length := len(prompt) + len(completion)) > (self._dataset.context_length or length):
             raise BurnishError(
                 f"rollout_func returned an episode of {length:,} tokens, but the model has "
                 f"{self._dataset.context_length:,} positions."
             )
-        is_sampled = [True] * len(completion) if mask is None else list(map(bool, mask))
         if not prompt or not completion:
             raise BurnishError("rollout_func returned a prompt or a completion with no tokens.")
         if len(is_sampled) != len(completion):

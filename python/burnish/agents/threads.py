@@ -32,6 +32,9 @@ def _fill(future: "Future[T]", work: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(work())
+        except StopIteration as error:  # An asyncio future cannot hold one, so its task would never wake.
+            stopped = RuntimeError("an iterator has run out (StopIteration)")
+            future.set_exception(stopped.with_traceback(error.__traceback__))
         except Exception as error:
             future.set_exception(error)
 

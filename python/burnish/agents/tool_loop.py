@@ -17,6 +17,7 @@ from burnish.agents.single_turn import SingleTurn
 from burnish.agents.threads import TaskGroup
 from burnish.agents.tools import Toolbox, ToolCaller
 from burnish.configs import OnlineConfig
+from burnish.data.context import template_options
 from burnish.data.messages import Content, Message
 from burnish.data.prompts import Prompt
 from burnish.errors import BurnishError
@@ -84,7 +85,7 @@ class ToolLoop(SingleTurn):
     def reset(self, rows: list[int], first: int, end: int) -> list[list[int]]:
         self._tasks.cancel()
         self._tasks = TaskGroup()
-        self._caller = ToolCaller(self._args, self._tasks)
+        self._caller = ToolCaller(self._args, self._tasks, self._toolbox.retire)
         self._prompts, self._own = [self._dataset.fetched(row) for row in rows], slice(first, end)
         own = self._prompts[self._own]
         environments = self._toolbox.environments([prompt.row for prompt in own])
@@ -199,7 +200,9 @@ class ToolLoop(SingleTurn):
         record.rounds += 1
         record.calls += len(calls)
         record.failures += failures
-        inserted = chat.results_ids(results, tokens[-1])
+        inserted = chat.results_ids(
+            results, tokens[-1], template_options(episode.prompt.row, episode.prompt.content)
+        )
         length = len(episode.prompt.ids) + len(record.ids) + len(inserted)
         if len(inserted) > room or length >= (dataset.context_length or length + 1):
             return None

@@ -99,6 +99,11 @@ class Toolbox:
         self.latest_environments = list(instances)
         return instances
 
+    def retire(self, environment: Any) -> None:
+        """Keeps an instance out of later rollouts, since an abandoned call may still change it."""
+        for pool in self._pools.values():
+            pool[:] = [each for each in pool if each is not environment]
+
     def reset_arguments(self, row: Row) -> dict[str, Any]:
         """They are copies, so that an environment cannot change the dataset."""
         return {
@@ -152,11 +157,16 @@ def _reward_function(kind: type[Any]) -> RewardFunction:
     return function
 
 
-def _are_blocks(value: Any) -> bool:
-    """Whether a result is a list of content blocks, as in a multimodal message."""
-    if not isinstance(value, list) or not value:
-        return False
-    return all(isinstance(each, dict) and each.get("type") in ("text", "image") for each in value)
+def _is_text_block(value: Any) -> bool:
+    """A dict with any other key is data, which joining the texts would lose."""
+    return isinstance(value, dict) and value.keys() == {"type", "text"} and value["type"] == "text"
+
+
+def _is_image(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return type(value).__module__.startswith("PIL.")
+    is_reference = value.keys() - {"type"} in ({"url"}, {"path"})
+    return value.get("type") == "image" and (is_reference or bool(value.keys() & {"image", "data", "source"}))
 
 
 class Outcome(NamedTuple):
@@ -167,7 +177,9 @@ class Outcome(NamedTuple):
 class ToolCaller:
     """Makes the calls of one rollout. Whatever goes wrong in one becomes the result that the model sees."""
 
-    def __init__(self, args: OnlineConfig, tasks: TaskGroup) -> None:
+    def __init__(self, args: OnlineConfig, tasks: TaskGroup, on_abandoned: Callable[[Any], None]) -> None:
+        """`on_abandoned` gets the object whose method has timed out on a thread."""
+        self._on_abandoned = on_abandoned
         self._timeout, self._limit, self._tasks = args.tool_timeout, args.max_tool_response_length, tasks
         # Only the main thread can be interrupted.
         threads = args.tool_threads or int(threading.current_thread() is not threading.main_thread())
@@ -200,20 +212,28 @@ class ToolCaller:
             outcome = self._attempt(invoke)
         else:
             async with in_turn:
-                outcome = await self._call_plain(name, invoke)
+                outcome = await self._call_plain(function, invoke)
         if inspect.isawaitable(outcome.value):
             outcome = await self._awaited(outcome.value)
-        if _are_blocks(outcome.value):
-            return Outcome(self._text_blocks(name, outcome.value))
+        is_list = isinstance(outcome.value, list) and bool(outcome.value)
+        if any(map(_is_image, outcome.value if is_list else [outcome.value])):
+            raise BurnishError(
+                f"The tool {name} returned an image, but Burnish inserts only text into an episode."
+            )
+        if is_list and all(map(_is_text_block, outcome.value)):
+            return Outcome(self._text_blocks(outcome.value))
         text = self._attempt(partial(str, outcome.value))
         return Outcome(self._shortened(str(text.value)), outcome.has_failed or text.has_failed)
 
-    async def _call_plain(self, name: str, invoke: Callable[[], Any]) -> Outcome:
+    async def _call_plain(self, function: Function, invoke: Callable[[], Any]) -> Outcome:
         if self._threads is None:
-            return await self._tasks.on_main_thread(partial(self._interruptible, name, invoke))
+            return await self._tasks.on_main_thread(partial(self._interruptible, function.__name__, invoke))
         async with self._threads:
             waited = await self._awaited(on_new_thread(partial(self._attempt, invoke)))
-        outcome: Outcome = waited if waited.has_failed else waited.value
+        if waited.has_failed:
+            self._on_abandoned(getattr(function, "__self__", None))
+            return waited
+        outcome: Outcome = waited.value
         return outcome
 
     def _interruptible(self, name: str, invoke: Callable[[], Any]) -> Outcome:
@@ -253,12 +273,8 @@ class ToolCaller:
             has_failed=True,
         )
 
-    def _text_blocks(self, name: str, blocks: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
-        if any(block["type"] == "image" for block in blocks):
-            raise BurnishError(
-                f"The tool {name} returned an image, but Burnish inserts only text into an episode."
-            )
-        blocks = [block | {"text": str(block.get("text", ""))} for block in blocks]
+    def _text_blocks(self, blocks: list[dict[str, Any]]) -> str | list[dict[str, Any]]:
+        blocks = [block | {"text": str(block["text"])} for block in blocks]
         whole = "".join(block["text"] for block in blocks)
         return blocks if (shortened := self._shortened(whole)) == whole else shortened
 

@@ -2,7 +2,6 @@
 
 # ruff: noqa: RUF009 - the calls in defaults make dataclass fields.
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -189,8 +188,10 @@ class OnlineConfig(TrainingConfig, GenerationCompatibility):
             for name, bound in least.items()
             if (value := getattr(self, name)) is not None and value < bound
         ]
-        if self.tool_timeout is not None and not 0 < self.tool_timeout < math.inf:
-            problems.append(f"tool_timeout is {self.tool_timeout}. Give seconds above 0, or None.")
+        if self.tool_timeout is not None and not 0 < self.tool_timeout < 1e9:
+            problems.append(
+                f"tool_timeout is {self.tool_timeout}. Give seconds above 0 and below 1e9, or None."
+            )
         is_normalized_by_it = getattr(self, "loss_type", None) == "dr_grpo"
         if self.max_completion_length is None and (is_normalized_by_it or self.overlong_buffer_len):
             needs = "loss_type dr_grpo" if is_normalized_by_it else "overlong_buffer_len"

@@ -80,12 +80,16 @@ def _start_alarms(seconds: float, handler: Callable[..., None]) -> Callable[[], 
 async def await_with_timeout(seconds: float | None, pending: Awaitable[Any]) -> Any:
     try:
         async with asyncio.timeout(seconds) as limit:
-            return await pending
+            result = await pending
     except TimeoutError as error:
         if not limit.expired():
             raise
         # The cancellation's traceback shows the line at which the function was waiting.
         raise RewardTimeout().with_traceback((error.__cause__ or error).__traceback__) from None
+    # A coroutine that blocks the loop cannot be cancelled.
+    if (deadline := limit.when()) is not None and asyncio.get_running_loop().time() > deadline:
+        raise RewardTimeout
+    return result
 
 
 def describe_error(error: BaseException) -> str:

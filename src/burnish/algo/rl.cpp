@@ -144,6 +144,8 @@ std::vector<Episode> RlAlgorithm::own_rollouts(const RolloutRequest& request,
     rows.insert(rows.end(), generation.num_generations, example.row);
   std::vector<Episode> episodes = request.environment->rollouts(rows);
   if (episodes.empty()) return {};
+  require(generation.temperature > 0,
+          "adv_estimator remax needs greedy completions, which rollout_func does not give. Choose another.");
   require(episodes.size() == rows.size(), "The environment gave {} episodes for {} rows.", episodes.size(),
           rows.size());
   std::vector<Sequence> sequences;

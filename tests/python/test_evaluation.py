@@ -359,3 +359,22 @@ def test_the_output_file_of_each_version_opens_whole(version, tmp_path):
     (tmp_path / "later.json").write_text('{"version": 3}')
     with pytest.raises(BurnishError, match="has version 3"):
         Evaluation.read(tmp_path / "later.json")
+
+
+def test_chat_template_kwargs_apply_to_the_loss(tokenizer, tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    tokenizer.chat_template = "{{ greeting | default('') }}" + tiny.CHAT_TEMPLATE
+    tokenizer.save_pretrained(tmp_path)
+    rows, own = (
+        [{"messages": said(text) + said(text, "assistant")} for text in tiny.SENTENCES],
+        {"greeting": "Hi"},
+    )
+    plain, by_option, by_row = (
+        evaluate(tmp_path, rows, args=args).scores["loss"].model.mean
+        for rows, args in [
+            (rows, config()),
+            (rows, config(chat_template_kwargs=own)),
+            ([row | {"chat_template_kwargs": own} for row in rows], config()),
+        ]
+    )
+    assert plain != by_option == by_row

@@ -304,3 +304,66 @@ def test_a_mistake_writes_nothing(words, message, adapter, tmp_path, monkeypatch
     )
     assert re.search(message, capsys.readouterr().err)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("saved", ["embed_tokens", "lm_head"])
+def test_an_adapter_may_untie_its_base(saved, tmp_path):
+    base = tiny.save(tiny.model(tie_word_embeddings=True), tmp_path / "base")
+    run = saved_run(base, tmp_path / "run", peft_config=LORA | {"modules_to_save": [saved]})
+    export(tmp_path / "run", tmp_path / "out", config())
+    runs.assert_computes_as(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), run)
+
+
+def test_a_run_that_has_trained_on_since_its_model_gives_its_checkpoint(model_folder, tmp_path):
+    options, folder = {"save_strategy": "steps", "save_steps": 1}, tmp_path / "run"
+    saved_run(model_folder(), folder, options)
+    runs.trainer("SFT", model_folder(), folder, options | {"max_steps": 3}).train(True)
+    export(folder, tmp_path / "out", config())
+    torch.testing.assert_close(weights(tmp_path / "out"), weights(folder / "checkpoint-3"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_run_that_loads_its_best_model_gives_that_one(is_saved, model_folder, tmp_path):
+    options = {"save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1, "eval_steps": 1}
+    options |= {"load_best_model_at_end": True, "greater_is_better": True, "max_steps": 3}
+    run = runs.trained("SFT", model_folder(), tmp_path / "run", options, eval_dataset=runs.TEXTS)
+    if is_saved:
+        run.save_model()
+        assert "| step | 1 |" in (tmp_path / "run/README.md").read_text()
+    export(tmp_path / "run", tmp_path / "out", config())
+    torch.testing.assert_close(
+        weights(tmp_path / "out"), weights(tmp_path / "run/checkpoint-1"), rtol=0, atol=0
+    )
+    assert "| step | 1 |" in (tmp_path / "out/README.md").read_text()
+
+
+def test_a_checkpoint_needs_intact_weights_but_no_optimizer(model_folder, tmp_path):
+    runs.trained("SFT", model_folder(), tmp_path / "run", {"save_strategy": "steps", "save_only_model": True})
+    export(tmp_path / "run", tmp_path / "intact", config(check=False))
+    file = tmp_path / "run/checkpoint-2/model.safetensors"
+    file.write_bytes(file.read_bytes()[:-64] + bytes(64))
+    with pytest.raises(BurnishError, match="To export its weights as they are"):
+        export(file.parent, tmp_path / "damaged", config())
+
+
+def test_an_export_stops_where_its_rl_run_did(model_folder, tokenizer, tmp_path, caplog):
+    saved_run(model_folder(), tmp_path / "run", {"stop_token_id": 77, "stop_strings": ["</a>"]}, "GRPO")
+    export(tmp_path / "run", tmp_path / "out", config())
+    source = ModelSource.of(tmp_path / "out")
+    assert source.generation_config.eos_token_id == [tokenizer.eos_token_id, 77]
+    assert "the run stopped at ['</a>']" in caplog.text
+    assert '\nPARAMETER stop "</a>"\n' in modelfile("model.gguf", source, tokenizer, {}, ["</a>"])
+
+
+def test_the_card_tells_the_stages_before_an_earlier_export(tmp_path, caplog):
+    base = tiny.save(tiny.model().bfloat16(), tmp_path / "my_base")
+    run = saved_run(base, tmp_path / "first")
+    export(tmp_path / "first", tmp_path / "served", config(check=False))
+    saved_run(str(tmp_path / "served"), tmp_path / "second", kind="DPO")
+    assert export(tmp_path / "second", tmp_path / "out", config(check=False)).dtype == "bfloat16"
+    expected = "A version of my_base, trained with Burnish by supervised fine-tuning"
+    assert f"{expected}, then by direct" in (tmp_path / "out/README.md").read_text()
+    run.save_model(tmp_path / "elsewhere")
+    export(tmp_path / "elsewhere", tmp_path / "other", config(check=False))
+    assert expected in (tmp_path / "other/README.md").read_text()
+    assert "the dtype of my_base, which training started from, is unknown" in caplog.text

@@ -21,6 +21,11 @@ def _as_in_training(name: str) -> Any:
 
 
 @dataclass(kw_only=True)
+class _LossConfig(SFTConfig):
+    chat_template_kwargs: dict[str, Any] | None = _as_in_training("chat_template_kwargs")
+
+
+@dataclass(kw_only=True)
 class EvalConfig(Options):
     """How an evaluation samples and scores."""
 
@@ -93,7 +98,8 @@ class EvalConfig(Options):
 
     def sft_config(self) -> SFTConfig:
         """Returns the config of a trainer that would tokenise rows and compute their loss in the same way."""
-        return SFTConfig(**{name: getattr(self, name) for name in declarations(EvalConfig) if name in _SFT})
+        names = declarations(EvalConfig).keys() & declarations(_LossConfig)
+        return _LossConfig(**{name: getattr(self, name) for name in names})
 
     def _problems(self) -> list[str]:
         counts = ("num_generations", "per_device_eval_batch_size")

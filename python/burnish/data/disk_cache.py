@@ -25,7 +25,7 @@ _KEY = "[0-9a-f]" * 64
 def cache_folder() -> Path | None:
     """Returns None if the user has turned the cache off."""
     given = os.environ.get("BURNISH_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "burnish")
-    return None if given == "off" else Path(os.path.expanduser(given))
+    return None if str(given).lower() in ("off", "0", "false", "no") else Path(os.path.expanduser(given))
 
 
 def cached(

@@ -189,7 +189,7 @@ class _SFTEncoder(RowEncoder):
             whole = joined(content, answer)
         else:
             answer, whole = None, with_context(row, content)
-        options = template_options(row, whole)
+        options = (getattr(args, "chat_template_kwargs", None) or {}) | template_options(row, whole)
         with_mask = args.assistant_only_loss or has_untrained_message(whole)
         assistant_only = args.assistant_only_loss
         full = self.formatter.format_complete(

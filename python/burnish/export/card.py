@@ -7,7 +7,7 @@ from pathlib import Path
 
 from burnish.configs import TRAINER_CONFIGS
 from burnish.evaluation import Evaluation
-from burnish.export.origin import Origin, own_card
+from burnish.export.origin import Origin
 from burnish.models import ModelSource
 from burnish.models.hub import ModelCard, markdown_table, plain_text, training_phrase
 from burnish.trainers.hub import card_options, card_results
@@ -30,9 +30,13 @@ def export_card(
     phrases = [
         # A script names its data in the card, perhaps only after training.
         _training_in(stage.card)
-        or training_phrase(stage.record["trainer"], stage.record.get("dataset_names") or ())
-        for stage in stages
-    ] or [_training_in(own_card(Path(source.name)))]
+        or (
+            training_phrase(stage.record["trainer"], stage.record.get("dataset_names") or ())
+            if stage in stages
+            else ""
+        )
+        for stage in origin.stages
+    ]
     sections = [_OLLAMA] * has_gguf
     if evaluation:
         cells = [[cell.strip() for cell in row] for row in evaluation.table()]
@@ -61,7 +65,7 @@ def export_card(
         options={},
         results={},
         is_chat=is_chat,
-        training=", then".join(phrases),
+        training=", then".join(filter(None, phrases)),
         sections=sections,
     )
     if not stages:

@@ -45,9 +45,9 @@ class TrainedOutputs:
         try:
             engine = load_model(source.copied(), options, head=head_of(source)).engine
         except BurnishError as error:
-            raise BurnishError(
-                f"{error} If only memory is lacking, set check to false, which loads no model."
-            ) from error
+            if "memory" not in str(error):
+                raise
+            raise BurnishError(f"{error} Or set check to false, which loads no model.") from error
         if source.is_classifier:
             return cls(
                 texts,

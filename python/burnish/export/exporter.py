@@ -5,10 +5,12 @@ import dataclasses
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from burnish.configs import GRPOConfig
 from burnish.configs.export import ExportConfig
 from burnish.errors import BurnishError
 from burnish.evaluation import Evaluation
@@ -21,7 +23,7 @@ from burnish.export.origin import Origin, trained_model
 from burnish.logs.files import make_writable
 from burnish.models import ModelSource
 from burnish.models.provenance import Provenance, folder_fingerprint
-from burnish.models.tokens import load_processor, load_tokenizer, tokenizer_of
+from burnish.models.tokens import extra_stop_ids, load_processor, load_tokenizer, stop_token_ids, tokenizer_of
 from burnish.notices import notice, printable
 from burnish.runs import contents
 from burnish.runs.archive import archive_files
@@ -29,6 +31,7 @@ from burnish.runs.folder import lock_folder
 from burnish.runs.signals import defer_signals
 
 _MODELFILE = "Modelfile"
+_STOP_OPTIONS = ("stop_token", "stop_token_id", "stop_strings", "generation_kwargs")
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,9 @@ def export(
     images = load_processor(source)
     processing_class = (images and images.processor) or load_tokenizer(source, args.trust_remote_code)
     tokenizer = tokenizer_of(processing_class)
-    template_options = (
-        origin.stages and origin.stages[-1].record["options"].get("chat_template_kwargs")
-    ) or {}
+    options = origin.stages[-1].options if origin.stages else {}
+    template_options = options.get("chat_template_kwargs") or {}
+    stop_strings = _adopt_stops(source, tokenizer, options)
     name, checks, gguf = folder.resolve().name, [], None
 
     _check_output_dir(folder, source, origin)
@@ -87,7 +90,7 @@ def export(
             _announce(f"Converting to GGUF of type {llama_cpp.type}")
             file = llama_cpp.convert(staged, source.dtype, name)
             (staged / _MODELFILE).write_text(
-                modelfile(file.name, source, tokenizer, template_options), encoding="utf-8"
+                modelfile(file.name, source, tokenizer, template_options, stop_strings), encoding="utf-8"
             )
             gguf = folder / file.name
             if trained:
@@ -106,10 +109,21 @@ def _choose_dtype(args: ExportConfig, source: ModelSource, origin: Origin) -> st
     if (dtype := origin.dtype()) in ("float32", "bfloat16", "float16"):
         return str(dtype)
     notice(
-        f"the dtype of {origin.base.name!r}, which training started from, is unknown, so the "
+        f"the dtype of {Path(origin.base_name()).name}, which training started from, is unknown, so the "
         f"export is in {source.dtype}"
     )
     return source.dtype
+
+
+def _adopt_stops(source: ModelSource, tokenizer: Any, options: Mapping[str, Any]) -> list[str]:
+    """Adds an RL run's stop tokens to the generation config, and returns its stop strings."""
+    config = GRPOConfig(**{name: options[name] for name in _STOP_OPTIONS if name in options})
+    if extra := extra_stop_ids(tokenizer, config):
+        source.generation_config.eos_token_id = list(dict.fromkeys(stop_token_ids(tokenizer, source) + extra))
+    strings: list[str] = config.engine_options().get("stop_strings") or []
+    if strings:
+        notice(f"the run stopped at {strings}, so give those to any server that does not read a Modelfile")
+    return strings
 
 
 def _check_evaluated(evaluation: Evaluation, source: ModelSource, staged: Path) -> None:

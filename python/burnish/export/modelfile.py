@@ -42,16 +42,20 @@ class _Separators(NamedTuple):
 
 
 def modelfile(
-    gguf_name: str, source: ModelSource, tokenizer: Any, template_options: Mapping[str, Any]
+    gguf_name: str,
+    source: ModelSource,
+    tokenizer: Any,
+    template_options: Mapping[str, Any],
+    stop_strings: Sequence[str] = (),
 ) -> str:
     lines = [f"FROM ./{gguf_name}"]
     if template := _template(tokenizer, template_options):
         lines.append(f'TEMPLATE """{template}"""')
-    for stop in tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer, source)):
-        if stop and '"' not in stop:
+    for stop in [*tokenizer.convert_ids_to_tokens(stop_token_ids(tokenizer, source)), *stop_strings]:
+        if stop and '"' not in stop and stop.isprintable():
             lines.append(f'PARAMETER stop "{stop}"')
         else:
-            notice(f"the Modelfile lacks the stop token {stop!r}, which it cannot quote")
+            notice(f"the Modelfile does not stop at {stop!r}, which it cannot quote")
     # Ollama would otherwise apply a repetition penalty of 1.1, which the model was not trained under.
     generation = source.generation_config
     lines.append(f"PARAMETER repeat_penalty {float(generation.repetition_penalty or 1):g}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.logs.files import read_lines
 from burnish.models.files import ModelFiles, read_json
@@ -12,14 +13,13 @@ from burnish.models.provenance import Provenance
 from burnish.models.tensors import stored_tensors
 from burnish.notices import notice
 from burnish.runs import contents
-from burnish.runs.folder import checkpoint_problem
 from burnish.trainers.record import layers_digest
 
 _ONLY_IN_RUN = {"dataset": ("dataset_names", "dataset_prompt_format"), "model": ("started_from",)}
 
 
 def trained_model(name: str) -> str:
-    """Returns a folder with weights, or a hub id. A run with no model gives its newest checkpoint."""
+    """Returns a folder with weights, or a hub id. A run with no current model gives a checkpoint."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         files = ModelFiles(name)
@@ -34,19 +34,65 @@ def trained_model(name: str) -> str:
         raise BurnishError(
             f"{name} is a click model. Export it with the options of `burnish ctr`, such as save_embeddings."
         )
-    if contents.weights_in(folder):
-        return str(folder)
-    for checkpoint in reversed(contents.checkpoints_in(folder).values()):
-        if not (problem := checkpoint_problem(checkpoint)):
-            notice(f"{name} has no final model, so its {checkpoint.name} is exported")
+    if (folder / contents.MANIFEST).is_file() and (problem := _damage(folder)):
+        raise BurnishError(f"{problem} To export its weights as they are, remove its {contents.MANIFEST}.")
+    has_model = bool(contents.weights_in(folder))
+    for checkpoint in _checkpoints_after_model(folder):
+        if not (problem := _damage(checkpoint)):
+            checkpoint = _best_instead_of(checkpoint)
+            why = "has trained on since it saved its model" if has_model else "has no final model"
+            notice(f"{name} {why}, so its {checkpoint.name} is exported")
             return str(checkpoint)
         notice(problem)
-    raise BurnishError(f"{name} has no model, adapter or intact checkpoint. Give a run's output_dir.")
+    if not has_model:
+        raise BurnishError(f"{name} has no model, adapter or intact checkpoint. Give a run's output_dir.")
+    return str(folder)
+
+
+def _damage(checkpoint: Path) -> str | None:
+    try:
+        _engine.verify_checkpoint(str(checkpoint))
+    except _engine.Error as error:
+        return str(error)
+    return None
+
+
+def _checkpoints_after_model(folder: Path) -> list[Path]:
+    """The newest is first. Copying may change the times, and the logs may miss a step, so both count."""
+    checkpoints = contents.checkpoints_in(folder)
+    if weights := contents.weights_in(folder):
+        time = max(path.stat().st_mtime_ns for path in weights)
+        saved_step = _step_in(own_card(folder)) or contents.final_step(folder) or 0
+        checkpoints = {
+            step: path
+            for step, path in checkpoints.items()
+            if step > saved_step and path.stat().st_mtime_ns > time
+        }
+    return [*reversed(checkpoints.values())]
+
+
+def _best_instead_of(checkpoint: Path) -> Path:
+    """A run with load_best_model_at_end stands for the checkpoint that evaluated best."""
+    stage, state = Stage.read(checkpoint), checkpoint / "trainer_state.json"
+    if not stage or not stage.options.get("load_best_model_at_end") or not state.is_file():
+        return checkpoint
+    best = checkpoint.with_name(Path(read_json(state).get("best_model_checkpoint") or checkpoint).name)
+    if problem := _damage(best):
+        raise BurnishError(f"The run's best checkpoint cannot be exported, so name another. {problem}")
+    return best
+
+
+def _step_in(card: str) -> int | None:
+    found = re.search(r"^\| step \| (\d+) \|$", card, re.MULTILINE)
+    return int(found[1]) if found else None
 
 
 @dataclass(frozen=True)
 class Stage:
-    """One run. `record` is its run.json, and `logs` end at the model's step."""
+    """One run. `record` is its run.json, and `logs` end at the model's step.
+
+    An export, or a model that was saved outside its run, has only a `card`.
+    """
 
     record: dict[str, Any]
     logs: list[dict[str, Any]]
@@ -58,7 +104,8 @@ class Stage:
             return None
         record = read_json(folder / "run.json")
         if not (folder / contents.MANIFEST).is_file():
-            return cls(record, list(read_lines(folder / "metrics.jsonl")), own_card(folder))
+            logs, step = read_lines(folder / "metrics.jsonl"), _step_in(card := own_card(folder))
+            return cls(record, [each for each in logs if step is None or each.get("step", 0) <= step], card)
         # Only the run's own record names the data and the initial model's folder.
         run = cls.read(folder.resolve().parent)
         for fingerprint, keys in _ONLY_IN_RUN.items():
@@ -66,6 +113,10 @@ class Stage:
                 record |= {key: run.record.get(key) for key in keys}
         state = folder / "trainer_state.json"
         return cls(record, read_json(state)["log_history"] if state.is_file() else [])
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.record.get("options") or {}
 
     def provenance(self) -> Provenance | None:
         """A run that was resumed with a checkpoint as its model has recorded that checkpoint, so has none."""
@@ -107,6 +158,8 @@ class Origin:
             seen.add(place)
             if stage := Stage.read(place):
                 stages.insert(0, stage)
+            elif card := own_card(place):
+                stages.insert(0, Stage({}, [], card))
             if not base.is_local and len(seen) > 1:
                 break
             earlier = _started_from(base, stage)
@@ -126,15 +179,23 @@ class Origin:
             base = earlier
         return cls(stages, base)
 
+    @property
+    def _base_card(self) -> str:
+        """Burnish's card in `base`, which is then a trained model whose own base cannot be found."""
+        return own_card(Path(self.base.name)) if self.base.is_local and not self.is_lost else ""
+
     def base_name(self) -> str:
         """The base for a card. A name that no record or config shows to be a hub id is given as a path."""
+        if named := re.search(r"^A version of (.*?), trained with Burnish", self._base_card, re.MULTILINE):
+            return str(Path(re.sub(r"\\(.)", r"\1", named[1])).absolute())
         provenance = self.stages[0].provenance() if self.stages else None
         is_on_hub = (provenance and not provenance.folder) or self.dtype()
         return self.base.name if is_on_hub else str(Path(self.base.name).absolute())
 
     def dtype(self) -> str | None:
         """The base model's dtype, or None if its config can no longer be read."""
-        if self.is_lost:
+        # Only an export has kept the dtype of the base that its card names.
+        if self.is_lost or (self._base_card and "\n## Export\n" not in self._base_card):
             return None
         try:
             config = read_json(self.base.require("config.json", "it has been removed"))

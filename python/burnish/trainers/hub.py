@@ -1,6 +1,7 @@
 """Writes a trainer's model card, and uploads its models and checkpoints to the Hugging Face Hub."""
 
 import dataclasses
+import math
 import os
 import shutil
 import tempfile
@@ -138,7 +139,11 @@ class HubUploader:
         if not self._ranks.is_main_process:
             return
         args, policy = self._trainer.args, self._models.policy
-        files = policy.source.files
+        files, state = policy.source.files, self._trainer.state
+        has_best = (
+            args.load_best_model_at_end and state.best_model_checkpoint and not self._models.is_training
+        )
+        step = (has_best and state.best_global_step) or math.inf
         ModelCard(
             name=self._card_name or Path(args.hub_model_id or self._output.path).name,
             repository=self.repository_id,
@@ -151,7 +156,7 @@ class HubUploader:
             datasets=self._card_datasets,
             tags=self._card_tags,
             options=card_options(type(args), args.to_dict()),
-            results=card_results(self._trainer.state.log_history),
+            results=card_results(each for each in state.log_history if each.get("step", 0) <= step),
             is_chat=bool(self._trainer.tokenizer.chat_template),
             prompt_format=self.prompt_format,
         ).write(folder)

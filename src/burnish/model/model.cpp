@@ -51,7 +51,8 @@ Model::Model(ModelConfig config, ModelOptions options)
   config_.vocabulary = std::max(config_.vocabulary, options_.vocab_size);
   if (config_.routing.experts > 0)
     config_.routing.aux_loss_coef = options_.router_aux_loss_coef.value_or(config_.routing.aux_loss_coef);
-  config_.tied = config_.tied && !adapter_unties(config_, options_.lora);
+  is_untied_by_adapter_ = config_.tied && adapter_unties(config_, options_.lora);
+  config_.tied = config_.tied && !is_untied_by_adapter_;
 
   const auto next_builder = [&] { return BlockBuilder(weights_, config_, options_, block_count()); };
   const auto embedding = std::make_shared<Embedding>(config_, next_builder());

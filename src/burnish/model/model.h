@@ -52,6 +52,8 @@ class Model {
 
   /// Whether the language head's weight is in block 0.
   bool has_tied_head() const { return module_ || (config_.tied && !heads().is_classifier()); }
+  /// Whether the base model's head is tied, but the adapter trains its own copy of one of the pair.
+  bool is_untied_by_adapter() const { return is_untied_by_adapter_; }
 
   /// Null on the native path.
   Module* module() const { return module_.get(); }
@@ -116,6 +118,7 @@ class Model {
   ModelConfig config_;
   ModelOptions options_;
   bool has_added_tokens_ = false;
+  bool is_untied_by_adapter_ = false;
   Weights weights_;
   ops::Backend backend_;
   std::shared_ptr<Module> module_;

@@ -305,7 +305,10 @@ Tensor read_parameter(const Model& model, const Parameter& parameter, const Stor
 }  // namespace
 
 WeightReader weight_reader(Model& model, const NamedTensors& checkpoint, const NamedTensors& adapter) {
-  const StoredWeights stored(checkpoint, model.config());
+  ModelConfig config = model.config();
+  // The files hold only one of a pair that an adapter has untied.
+  config.tied = config.tied || model.is_untied_by_adapter();
+  const StoredWeights stored(checkpoint, std::move(config));
   stored.names_of({language_head_weight});  // A file may repeat a tied head.
   for (const Parameter& parameter : model.weights().parameters()) stored.names_of(parameter);
   stored.require_all_used(model.options());

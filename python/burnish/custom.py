@@ -14,7 +14,8 @@ from burnish.rewards.timeouts import describe_error
 Tensors = Mapping[str, torch.Tensor]
 
 _OWN_METRICS = re.compile(
-    r"loss|policy_loss|grad_norm|learning_rate|epoch|step|num_tokens|entropy|kl|reward(_std)?|(rewards|completions|tools|time)/.*"
+    r"loss|policy_loss|grad_norm|learning_rate|epoch|step|num_tokens|entropy|kl|aux_loss"
+    r"|reward(_std)?|frac_reward_zero_std|(rewards|completions|tools|time|memory)/.*"
 )
 UNDECLARED = (
     "policy_loss must say whether it is a sum over tokens: put @burnish.policy_loss(per_token=True) "
@@ -110,7 +111,8 @@ class PolicyLoss:
         return torch.stack([losses.detach(), *(each[mask] for each in gradients)])
 
     def _evaluate(self, tensors: Tensors) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        result = _call("policy_loss", self.function, tensors)
+        # A loss that divides by the lengths must stay finite on the padding.
+        result = _call("policy_loss", self.function, {**tensors, "lengths": tensors["lengths"].clamp(min=1)})
         losses, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         mask = tensors["mask"]
         if not isinstance(losses, torch.Tensor) or losses.shape not in (
@@ -171,7 +173,9 @@ class AdvantageFunction:
 
 def _call(option: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """Passes the arguments that the function names, or all of them if it takes `**kwargs`."""
-    parameters = inspect.signature(function).parameters
+    parameters = inspect.signature(
+        function.forward if isinstance(function, torch.nn.Module) else function
+    ).parameters
     for name, each in parameters.items():
         if (
             name not in arguments

@@ -355,3 +355,33 @@ def test_a_subclass_of_a_collator_class_is_trained_with(tmp_path):
     rows = [{"input_ids": [1, 2, 3], "labels": [1, -100, 3]}, {"input_ids": [4, 5], "labels": [4, 5]}]
     torch.testing.assert_close(EveryOther(0)(rows), every_other_label(rows))
     peer.compare("SFT", tmp_path, ACCUMULATED, data_collator=EveryOther(0, pad_to_multiple_of=8))
+
+
+@traces.cases(
+    "change, message",
+    option=(lambda trainer, model: setattr(trainer, "beta", 0.5), "an option"),
+    hook=(lambda trainer, model: model.lm_head.register_forward_hook(lambda *_: None) and None, "a hook"),
+    weight=(lambda trainer, model: model.model.norm.weight.data.add_(1).numel() and None, "a weight"),
+    model=(lambda trainer, model: tiny.model(), "the model"),
+)
+def test_a_change_that_the_engines_loss_would_miss_is_refused(
+    change, message, model_folder, tmp_path, monkeypatch
+):
+    base = burnish.DPOTrainer
+
+    def compute_loss(self, model, inputs, **keywords):
+        return base.compute_loss(self, change(self, model) or model, inputs, **keywords)
+
+    override(monkeypatch, "DPO", compute_loss=compute_loss)
+    with pytest.raises(BurnishError, match=f"compute_loss has changed {message} around"):
+        runs.trained("DPO", model_folder(), tmp_path)
+
+
+def test_a_hole_in_a_pairs_attention_mask_is_refused(model_folder, tmp_path):
+    def with_hole(rows):
+        batch = padded_pairs(rows)
+        batch["attention_mask"][:, 1] = 0
+        return batch
+
+    with pytest.raises(BurnishError, match="a 0 between tokens"):
+        runs.trained("DPO", model_folder(), tmp_path, data_collator=with_hole)

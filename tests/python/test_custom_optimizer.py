@@ -129,3 +129,30 @@ def test_an_optimizer_that_would_not_train_the_model_is_refused(model_folder, tm
     run.optimizer = run.lr_scheduler = None
     run.train()
     assert run.state.log_history[0]["learning_rate"] == 1
+
+
+class Extrapolating(torch.optim.Optimizer):
+    """It keeps the last gradient without a copy, and assigns `.data`."""
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr})
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for each in group["params"]:
+                last, self.state[each]["last"] = self.state[each].get("last", 0), each.grad
+                each.data = each.data - group["lr"] * (2 * each.grad - last)
+
+
+def test_an_optimizer_may_keep_gradients_and_assign_data(tmp_path):
+    peer.compare("SFT", tmp_path, {"max_steps": 3}, optimizer_cls_and_kwargs=(Extrapolating, {"lr": 0.05}))
+
+
+def test_a_callback_may_keep_gradients(model_folder, tmp_path):
+    run, kept = runs.trainer("SFT", model_folder(), tmp_path, {"max_grad_norm": 0}), []
+    run.add_callback(
+        runs.at("pre_optimizer_step", 0, lambda: kept.extend(each.grad for each in run.model.parameters()))
+    )
+    run.train()
+    norm = torch.cat([each.flatten() for each in kept]).norm()
+    assert float(norm) == pytest.approx(run.state.log_history[0]["grad_norm"], rel=1e-4)

@@ -160,3 +160,14 @@ def test_a_command_line_names_several_teachers_in_json():
     assert burnish.DistillationConfig(teacher_model_name_or_path='{"a": "b"}').teacher_model_name_or_path == {
         "a": "b"
     }
+
+
+def test_a_callback_can_edit_a_loaded_teacher(tmp_path):
+    teacher = tiny.model(seed=1)
+    run = runs.trainer(
+        "Distillation", tiny.model(), tmp_path, teacher_model=teacher, processing_class=tiny.tokenizer()
+    )
+    run.add_callback(runs.at("step_end", 1, lambda: teacher.load_state_dict(run.model.state_dict())))
+    run.train()
+    first, second = (entry["loss"] for entry in run.state.log_history[:2])
+    assert first > 0.1 and abs(second) < 1e-5

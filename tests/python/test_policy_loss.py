@@ -154,3 +154,26 @@ def test_adaptive_entropy_resumes(model_folder, tmp_path):
     resumed = runs.trainer("GRPO", model_folder(), tmp_path / "resumed", options)
     resumed.train(tmp_path / "whole/checkpoint-1")
     assert not runs.changed(runs.weights(whole), runs.weights(resumed))
+
+
+def test_a_loss_may_be_a_module_and_divide_by_the_lengths(model_folder, tmp_path):
+    class ByLengths(torch.nn.Module):
+        def forward(self, log_probs, advantages, lengths, mask):
+            return -(log_probs / lengths * mask).sum(1, keepdim=True) * advantages[:, :1]
+
+    def by_mask(log_probs, advantages, mask):
+        return -(log_probs * mask).sum(1, keepdim=True) / mask.sum(1, keepdim=True) * advantages[:, :1]
+
+    found, expected = (
+        runs.weights(
+            runs.trained(
+                "GRPO",
+                model_folder(),
+                tmp_path,
+                {"optim": "sgd"},
+                policy_loss=burnish.policy_loss(per_token=False)(each),
+            )
+        )
+        for each in (ByLengths(), by_mask)
+    )
+    torch.testing.assert_close(found, expected)

@@ -26,7 +26,7 @@ class DistillationConfig(OnlineConfig):
 
     beta: float = engine(
         1.0,
-        "1 is KL(student || teacher), 0 is KL(teacher || student), and between is their Jensen-Shannon mix.",
+        "1 is the reverse KL divergence, 0 is the forward one, and between is their Jensen-Shannon mix.",
     )
     teacher_model_name_or_path: dict[str, Any] | str | None = option(
         None, "The teacher, or a dict of teachers from which a row's `teacher_id` chooses."

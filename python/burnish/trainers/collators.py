@@ -246,6 +246,10 @@ def pairs_of(batch: Mapping[str, Any], *, has_completions: bool) -> list[Example
             f"The batch has {', '.join(sorted(others))}, but the trainer's own loss reads only {needed}. "
             "Override compute_loss with a loss that uses them."
         )
+    if any(0 in mask[mask.index(1) :][: sum(mask)] for mask in batch["attention_mask"].tolist() if 1 in mask):
+        raise BurnishError(
+            "attention_mask has a 0 between tokens, but the trainer's own loss takes it only for padding."
+        )
     sequences = [
         TokenSequence(list(compress(ids, kept)), list(compress(mask[0], kept)) if mask else None)
         for ids, kept, *mask in zip(*(batch[name].tolist() for name in needed), strict=True)

@@ -132,6 +132,7 @@ class CustomLoss:
         self._evaluation_rows: PreparedRows | None = None
         # Each is a batch, and the engine's loss on it as a leaf. The engine continues that leaf's gradient.
         self._engine_losses: list[tuple[RowFetcher, torch.Tensor]] | None = None
+        self._state_at_start: dict[str, object] | None = None
         self._seed = 0
 
     @contextmanager
@@ -196,6 +197,7 @@ class CustomLoss:
         metrics = self.metrics["train" if model.training else "eval"]
         if kind == "sft":
             return self._language_loss(model, inputs, num_items, metrics)
+        self._require_unchanged(model)
         batch = RowFetcher(pairs_of(inputs, has_completions=kind == "dpo"))
         with torch.autocast(model.device.type, enabled=False), torch.no_grad():
             values = self._models.latest_engine.batch_loss(batch, None, self._seed)
@@ -205,6 +207,35 @@ class CustomLoss:
         if self._engine_losses is not None and torch.is_grad_enabled():
             self._engine_losses.append((batch, loss.requires_grad_()))
         return loss.clone(), forward(model, inputs) if with_outputs else None
+
+    def _require_unchanged(self, model: Any) -> None:
+        """The engine computes a pair's loss, and later its gradient, with the batch's first state."""
+        changed = ["the model"] * (model is not self._models.policy.module)
+        if self._state_at_start:
+            changed += [name for name, now in self._state().items() if now != self._state_at_start[name]]
+        if changed:
+            raise BurnishError(
+                f"compute_loss has changed {' and '.join(changed)} around super().compute_loss, which the "
+                "engine computes. Make that change in a callback's on_step_begin, or compute the loss from "
+                "the model's own outputs."
+            )
+
+    def _state(self) -> dict[str, object]:
+        module = self._models.policy.module
+        hooks = (
+            hook
+            for each in module.modules()
+            for hook in (*each._forward_hooks.values(), *each._forward_pre_hooks.values())
+        )
+        sums = [each.detach().sum() for each in module.parameters() if each.requires_grad]
+        return {
+            "an option": repr(self._trainer.args.engine_options()),
+            # transformers adds hooks of its own when it first records outputs.
+            "a hook": [
+                hook for hook in hooks if not str(getattr(hook, "__module__", "")).startswith("transformers.")
+            ],
+            "a weight": repr(torch.stack(sums).tolist() if sums else None),
+        }
 
     def _language_loss(
         self, model: Any, inputs: Batch, num_items: Any, metrics: dict[str, list[float]]
@@ -280,8 +311,11 @@ class CustomLoss:
                 models.gradients_on_parameters() if is_training else nullcontext(),
                 torch.set_grad_enabled(is_training),
             ):
+                self._state_at_start = None if self._trainer.args.kind == "sft" else self._state()
                 with autocast(models.policy):
                     loss = self._trainer.compute_loss(module, batch, **keywords)
+                if engine_losses:
+                    self._require_unchanged(module)
                 if not torch.is_tensor(loss) or loss.numel() != 1 or (is_training and not loss.requires_grad):
                     raise BurnishError(
                         "The loss must be a tensor with one element that depends on the model's trained "
@@ -290,7 +324,7 @@ class CustomLoss:
                 if gradient_scale is not None:
                     (loss * gradient_scale).backward()
         finally:
-            self._engine_losses = None
+            self._engine_losses = self._state_at_start = None
         for pairs, leaf in engine_losses:
             if leaf.grad is not None:
                 models.latest_engine.batch_loss(pairs, leaf.grad.item(), self._seed)

@@ -33,10 +33,11 @@ class DistillationTrainer(OnlineTrainer[DistillationConfig]):
         args = DistillationConfig.adopt(args)
         if (teacher_model is None) == (args.teacher_model_name_or_path is None):
             raise BurnishError("Give the teacher once: as teacher_model, or as teacher_model_name_or_path.")
-        if common.get("policy_loss") is not None:
-            raise BurnishError(
-                "policy_loss is given, but the loss of distillation is a divergence. Leave it out."
-            )
+        for name in ("policy_loss", "reward_funcs"):
+            if common.pop(name, None) is not None:
+                raise BurnishError(
+                    f"{name} is given, but the loss of distillation is a divergence. Leave it out."
+                )
         self.teacher_model = args.teacher_model_name_or_path if teacher_model is None else teacher_model
         self.teacher_names = list(self.teacher_model) if isinstance(self.teacher_model, Mapping) else []
         super().__init__(model, None, args, train_dataset, eval_dataset, processing_class, **common)

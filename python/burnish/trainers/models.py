@@ -68,6 +68,7 @@ class ModelSet:
         self._state = _engine.TrainingState()
         self._initial_weights: InitialWeights | None = None
         self._reference_edits: WeightEdits | None = None
+        self._teacher_edits: list[WeightEdits] = []
         # For each model that trains, these are the parameters that were frozen at any time in this run.
         self._ever_frozen: list[set[str]] = [set(), set()]
         self._skipped: set[str] = set()  # A callback has taken these parameters out of the coming update.
@@ -130,7 +131,9 @@ class ModelSet:
             self._reference_edits = WeightEdits(module, self.reference.engine)
 
     def load_teacher(self, source: ModelSource) -> None:
-        self.teachers.append(self._load(source.copied(), "language", trainable=False))
+        self.teachers.append(teacher := self._load(source.copied(), "language", trainable=False))
+        if source.module is not None and type(teacher) is EngineModel:
+            self._teacher_edits.append(WeightEdits(source.module, teacher.engine))
 
     def load_critic(self, model: Any) -> None:
         self.critic = self._load(self.source_of(model), "scores")
@@ -223,11 +226,14 @@ class ModelSet:
             self._initial_weights = None  # That checkpoint does not hold the run's initial weights.
 
     def sync_weight_edits(self) -> None:
-        """Copies the weights that a callback may have edited to the bfloat16 copies and the reference."""
+        """Copies the weights that a callback may have edited to the bfloat16 copies and the frozen models."""
         for model in self._trained():
             model.engine.refresh()
-        if self._reference_edits:
-            self._reference_edits.sync()
+        self._sync_frozen_models()
+
+    def _sync_frozen_models(self) -> None:
+        for edits in filter(None, [self._reference_edits, *self._teacher_edits]):
+            edits.sync()
 
     def engine(self, options: Mapping[str, Any]) -> _engine.Trainer:
         """Returns the engine's trainer for these options, rebuilding it if they or the models changed."""
@@ -246,8 +252,8 @@ class ModelSet:
                 self._engine = None
                 self._engine = self._make_engine(options)
             self._options = options
-        if self._reference_edits and not self.is_training:
-            self._reference_edits.sync()
+        if not self.is_training:
+            self._sync_frozen_models()
         self._send_frozen()
         return self._engine
 
@@ -285,15 +291,18 @@ class ModelSet:
     @contextmanager
     def exposing_gradients(self) -> Iterator[None]:
         """For `on_pre_optimizer_step`. The update skips a parameter whose `.grad` was set to None."""
-        with self.gradients_on_parameters() as skipped:
+        with self.gradients_on_parameters(copies=True) as skipped:
             yield
         self._send_frozen(skipped)
 
     @contextmanager
-    def gradients_on_parameters(self, *, without_skipped: bool = False) -> Iterator[set[str]]:
+    def gradients_on_parameters(
+        self, *, without_skipped: bool = False, copies: bool = False
+    ) -> Iterator[set[str]]:
         """Sets `.grad` on the policy's parameters, and afterwards copies back any that were replaced.
 
-        The set that it yields then has the names of those that were set to None.
+        The set that it yields then has the names of those that were set to None. `copies` is for code that
+        may keep a gradient, since the engine uses its buffers again.
         """
         policy = self.policy
         gradients, named = policy.engine.gradients(), policy.parameters()
@@ -302,7 +311,7 @@ class ModelSet:
         skipped: set[str] = set()
         for name, parameter in parameters.items():
             parameter.grad_dtype = torch.float32
-            parameter.grad = gradients[name]
+            parameter.grad = gradients[name].clone() if copies else gradients[name]
         try:
             yield skipped
         finally:

@@ -227,5 +227,13 @@ class TorchOptimizer:
             raise BurnishError("The scheduler belongs to another optimizer. Give both in optimizers.")
 
     def _update(self) -> None:
-        with self._models.gradients_on_parameters(without_skipped=True):
-            self._trainer.optimizer.step()
+        optimizer = self._trainer.optimizer
+        may_keep = not type(optimizer).__module__.startswith(("torch.optim.", "transformers."))
+        views = [(each, each.data) for group in optimizer.param_groups for each in group["params"]]
+        with self._models.gradients_on_parameters(without_skipped=True, copies=may_keep):
+            optimizer.step()
+        for parameter, view in views:
+            if (
+                parameter.requires_grad and parameter.data_ptr() != view.data_ptr()
+            ):  # It has assigned `.data`.
+                parameter.data = view.copy_(parameter.data)

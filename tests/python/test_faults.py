@@ -64,9 +64,9 @@ def test_a_failed_background_save_does_not_hide_the_first_error(model_folder, tm
 
 def corrupting_gradients(run, steps):
     """Makes the gradient of each of these steps not finite."""
-    gradient = run.engine_model.gradients()["model.norm.weight"]
+    weight = run.model.get_parameter("model.norm.weight")
     for step in steps:
-        run.add_callback(runs.at("pre_optimizer_step", step - 1, lambda: gradient.fill_(math.nan)))
+        run.add_callback(runs.at("pre_optimizer_step", step - 1, lambda: weight.grad.fill_(math.nan)))
     return run
 
 

@@ -184,9 +184,8 @@ class ToolChat:
                 raise ValueError("the call has no name")
             if function.get("arguments") is None:
                 function["arguments"] = {}
-        if message.get("tool_calls") and _is_unclosed(
-            self._tokenizer.decode(ids), format["fields"]["tool_calls"]
-        ):
+        calls = format["fields"].get("tool_calls", {})
+        if message.get("tool_calls") and _is_unclosed(self._tokenizer.decode(ids), calls):
             raise ValueError("the call has no end")
         return message
 

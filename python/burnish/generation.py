@@ -23,6 +23,7 @@ from burnish.data.rows import RowError
 from burnish.data.tokens import encode
 from burnish.errors import BurnishError
 from burnish.models import EngineModel, LoadOptions, ModelSource, load_model
+from burnish.models.from_run import model_or_checkpoint
 from burnish.models.tokens import load_tokenizer, stop_token_ids
 from burnish.ranks.collectives import single_process
 from burnish.rewards import Scorer
@@ -194,7 +195,7 @@ def stream_reply(
     `sampling` may have max_new_tokens, temperature, top_k, top_p, min_p, repetition_penalty, stop_strings and
     seed. `agent_options` has `tools` and the other options of episodes, as in a trainer's config.
     """
-    source = ModelSource.of(model, model_init_kwargs)
+    source = ModelSource.of(model_or_checkpoint(model, model_init_kwargs), model_init_kwargs)
     tokenizer = load_tokenizer(source)
     chat = _as_chat(tokenizer, prompt, system)
     encode_prompts(tokenizer, [chat], {})  # Its errors speak of a prompt, and the dataset's of a row.

@@ -378,3 +378,32 @@ def test_chat_template_kwargs_apply_to_the_loss(tokenizer, tmp_path):
         ]
     )
     assert plain != by_option == by_row
+
+
+def test_a_run_with_no_model_is_read_from_its_newest_intact_checkpoint(
+    model_folder, tmp_path, capsys, caplog
+):
+    def loss(model):
+        return evaluate(model, runs.TEXTS, args=config()).scores["loss"].model.mean
+
+    def reply(model):
+        capsys.readouterr()
+        assert main(["generate", "--model", str(model), "--prompt", "Hi", "--max_new_tokens", "4"]) == 0
+        return capsys.readouterr().out
+
+    options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 1}
+    runs.trained("SFT", model_folder(), tmp_path, options)
+    (tmp_path / "checkpoint-3/model.safetensors").write_bytes(b"")
+    assert loss(tmp_path) == loss(tmp_path / "checkpoint-2") != loss(tmp_path / "checkpoint-1")
+    assert reply(tmp_path) == reply(tmp_path / "checkpoint-2")
+    assert "has no final model, so its checkpoint-2 is used" in caplog.text
+
+
+def test_a_model_that_is_older_than_its_runs_checkpoint_gets_a_notice(model_folder, tmp_path, caplog):
+    options = {"max_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    runs.trained("SFT", model_folder(), tmp_path, options).save_model()
+    before = evaluate(tmp_path, runs.TEXTS, args=config()).scores["loss"]
+    assert "has trained on" not in caplog.text
+    runs.trainer("SFT", model_folder(), tmp_path, options | {"max_steps": 2}).train(True)
+    assert evaluate(tmp_path, runs.TEXTS, args=config()).scores["loss"] == before
+    assert f"newest weights are in {tmp_path / 'checkpoint-2'}" in caplog.text

@@ -18,6 +18,7 @@ from burnish.evaluation.results import Evaluation, PromptResult
 from burnish.generation import Rollouts
 from burnish.logs.display import prompt_progress
 from burnish.models import LoadOptions, ModelSource, generation_config, load_model
+from burnish.models.from_run import model_or_checkpoint
 from burnish.models.provenance import Provenance
 from burnish.models.tokens import extra_stop_ids, load_processor, load_tokenizer, stop_token_ids, tokenizer_of
 from burnish.rewards import DatasetRewards, Scorer
@@ -50,9 +51,13 @@ def evaluate(
     rows = gsm8k.with_prompts(rows, first)
 
     # The baseline and the data are checked before any time is spent on the model.
-    sources = [ModelSource.of(model, args.model_init_kwargs, args.trust_remote_code)]
-    if baseline is not None:
-        sources.append(ModelSource.of(baseline, _baseline_kwargs(args), args.trust_remote_code))
+    named = [(model, args.model_init_kwargs)] + (
+        [] if baseline is None else [(baseline, _baseline_kwargs(args))]
+    )
+    sources = [
+        ModelSource.of(model_or_checkpoint(each, kwargs), kwargs, args.trust_remote_code)
+        for each, kwargs in named
+    ]
     meters = loss_meters(sources, rows, args.sft_config()) if has_loss else []
     result = Evaluation(args, 0.0, {}, sources[0].name, [], None if baseline is None else sources[1].name)
     if sources[0].module is None:  # A loaded model may differ from its files.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.logs.files import read_lines
 from burnish.models.files import ModelFiles, read_json
+from burnish.models.from_run import current_checkpoint, damage
 from burnish.models.provenance import Provenance
 from burnish.models.tensors import stored_tensors
 from burnish.notices import notice
@@ -34,57 +34,16 @@ def trained_model(name: str) -> str:
         raise BurnishError(
             f"{name} is a click model. Export it with the options of `burnish ctr`, such as save_embeddings."
         )
-    if (folder / contents.MANIFEST).is_file() and (problem := _damage(folder)):
+    if (folder / contents.MANIFEST).is_file() and (problem := damage(folder)):
         raise BurnishError(f"{problem} To export its weights as they are, remove its {contents.MANIFEST}.")
     has_model = bool(contents.weights_in(folder))
-    for checkpoint in _checkpoints_after_model(folder):
-        if not (problem := _damage(checkpoint)):
-            checkpoint = _best_instead_of(checkpoint)
-            why = "has trained on since it saved its model" if has_model else "has no final model"
-            notice(f"{name} {why}, so its {checkpoint.name} is exported")
-            return str(checkpoint)
-        notice(problem)
+    if checkpoint := current_checkpoint(folder):
+        why = "has trained on since it saved its model" if has_model else "has no final model"
+        notice(f"{name} {why}, so its {checkpoint.name} is exported")
+        return str(checkpoint)
     if not has_model:
         raise BurnishError(f"{name} has no model, adapter or intact checkpoint. Give a run's output_dir.")
     return str(folder)
-
-
-def _damage(checkpoint: Path) -> str | None:
-    try:
-        _engine.verify_checkpoint(str(checkpoint))
-    except _engine.Error as error:
-        return str(error)
-    return None
-
-
-def _checkpoints_after_model(folder: Path) -> list[Path]:
-    """The newest is first. Copying may change the times, and the logs may miss a step, so both count."""
-    checkpoints = contents.checkpoints_in(folder)
-    if weights := contents.weights_in(folder):
-        time = max(path.stat().st_mtime_ns for path in weights)
-        saved_step = _step_in(own_card(folder)) or contents.final_step(folder) or 0
-        checkpoints = {
-            step: path
-            for step, path in checkpoints.items()
-            if step > saved_step and path.stat().st_mtime_ns > time
-        }
-    return [*reversed(checkpoints.values())]
-
-
-def _best_instead_of(checkpoint: Path) -> Path:
-    """A run with load_best_model_at_end stands for the checkpoint that evaluated best."""
-    stage, state = Stage.read(checkpoint), checkpoint / "trainer_state.json"
-    if not stage or not stage.options.get("load_best_model_at_end") or not state.is_file():
-        return checkpoint
-    best = checkpoint.with_name(Path(read_json(state).get("best_model_checkpoint") or checkpoint).name)
-    if problem := _damage(best):
-        raise BurnishError(f"The run's best checkpoint cannot be exported, so name another. {problem}")
-    return best
-
-
-def _step_in(card: str) -> int | None:
-    found = re.search(r"^\| step \| (\d+) \|$", card, re.MULTILINE)
-    return int(found[1]) if found else None
 
 
 @dataclass(frozen=True)
@@ -104,8 +63,9 @@ class Stage:
             return None
         record = read_json(folder / "run.json")
         if not (folder / contents.MANIFEST).is_file():
-            logs, step = read_lines(folder / "metrics.jsonl"), _step_in(card := own_card(folder))
-            return cls(record, [each for each in logs if step is None or each.get("step", 0) <= step], card)
+            lines, step = read_lines(folder / "metrics.jsonl"), contents.step_in_card(folder)
+            logs = [each for each in lines if step is None or each.get("step", 0) <= step]
+            return cls(record, logs, contents.own_card(folder))
         # Only the run's own record names the data and the initial model's folder.
         run = cls.read(folder.resolve().parent)
         for fingerprint, keys in _ONLY_IN_RUN.items():
@@ -158,7 +118,7 @@ class Origin:
             seen.add(place)
             if stage := Stage.read(place):
                 stages.insert(0, stage)
-            elif card := own_card(place):
+            elif card := contents.own_card(place):
                 stages.insert(0, Stage({}, [], card))
             if not base.is_local and len(seen) > 1:
                 break
@@ -182,7 +142,7 @@ class Origin:
     @property
     def _base_card(self) -> str:
         """Burnish's card in `base`, which is then a trained model whose own base cannot be found."""
-        return own_card(Path(self.base.name)) if self.base.is_local and not self.is_lost else ""
+        return contents.own_card(Path(self.base.name)) if self.base.is_local and not self.is_lost else ""
 
     def base_name(self) -> str:
         """The base for a card. A name that no record or config shows to be a hub id is given as a path."""
@@ -213,7 +173,9 @@ def _started_from(files: ModelFiles, stage: Stage | None) -> ModelFiles | None:
     # A run records the path as it was typed, whereas an adapter has its base's absolute path and revision.
     if not ModelFiles(name).is_local and (base := _adapter_base(files)):
         return base
-    if not stage and (found := re.search(r"^base_model: (\S+)$", own_card(Path(files.name)), re.MULTILINE)):
+    if not stage and (
+        found := re.search(r"^base_model: (\S+)$", contents.own_card(Path(files.name)), re.MULTILINE)
+    ):
         name = found[1]
     return ModelFiles(name) if name else None
 
@@ -237,8 +199,3 @@ def _adapter_base(files: ModelFiles) -> ModelFiles | None:
     return ModelFiles(
         adapter["base_model_name_or_path"], {key: value for key, value in place.items() if value}
     )
-
-
-def own_card(folder: Path) -> str:
-    """The model card that Burnish wrote in a folder, if any. A folder of `save_model` has no other record."""
-    return "".join(path.read_text(encoding="utf-8") for path in contents.card_in(folder))

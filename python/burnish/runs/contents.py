@@ -81,6 +81,17 @@ def card_in(folder: Path) -> list[Path]:
     return [path for path in folder.glob("README.md") if CARD_MARK.encode() in path.read_bytes()]
 
 
+def own_card(folder: Path) -> str:
+    """The model card that Burnish wrote in a folder, if any. A folder of `save_model` has no other record."""
+    return "".join(path.read_text(encoding="utf-8") for path in card_in(folder))
+
+
+def step_in_card(folder: Path) -> int | None:
+    """The step at which the folder's model was saved."""
+    found = re.search(r"^\| step \| (\d+) \|$", own_card(folder), re.MULTILINE)
+    return int(found[1]) if found else None
+
+
 def holds_run(folder: Path) -> bool:
     logs = read_lines(folder / "metrics.jsonl")
     return bool(checkpoints_in(folder)) or any(entry.get("step") for entry in logs)

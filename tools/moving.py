@@ -19,7 +19,6 @@ from transformers.training_args import OptimizerNames
 import burnish
 from burnish import _engine
 from burnish.configs.declare import Use, declarations, other_names
-from burnish.trainers import custom_loss
 from burnish.trainers.compatibility import UNSUPPORTED_ARGUMENTS, CommonArguments
 
 PAGE = Path(__file__).parents[1] / "docs/moving.md"
@@ -50,8 +49,6 @@ def argument_fates(kind: str) -> dict[str, str]:
         *CommonArguments.__annotations__,
     ]
     fates = dict.fromkeys(taken, HONOURED) | dict.fromkeys(UNSUPPORTED_ARGUMENTS, REFUSED)
-    if kind.lower() not in custom_loss.KINDS:
-        fates["data_collator"] = REFUSED
     return {name: fates[name] for name in inspect.signature(getattr(trl, f"{kind}Trainer")).parameters}
 
 

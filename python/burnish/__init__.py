@@ -43,6 +43,7 @@ __all__ = [
     "DataCollatorForCompletionOnlyLM",
     "DataCollatorForLanguageModeling",
     "DataCollatorForPreference",
+    "DataCollatorForUnpairedPreference",
     "DatasetConfig",
     "DatasetMixtureConfig",
     "DistillationConfig",
@@ -126,6 +127,7 @@ if TYPE_CHECKING:
         DataCollatorForCompletionOnlyLM,
         DataCollatorForLanguageModeling,
         DataCollatorForPreference,
+        DataCollatorForUnpairedPreference,
     )
     from burnish.trainers.trl_helpers import (
         RichProgressCallback,

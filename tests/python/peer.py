@@ -47,9 +47,12 @@ def compare(
     return found
 
 
+def module_of_trl(kind):
+    return importlib.import_module(f"trl.experimental.{kind.lower()}") if kind in ("ORPO", "CPO") else trl
+
+
 def of_trl(kind, what):
-    module = importlib.import_module(f"trl.experimental.{kind.lower()}") if kind in ("ORPO", "CPO") else trl
-    return getattr(module, kind + what)
+    return getattr(module_of_trl(kind), kind + what)
 
 
 def _model_arguments(kind, family, adapter, prepare):

@@ -3,6 +3,7 @@
 import gc
 import importlib
 import random
+import re
 import weakref
 from types import SimpleNamespace
 
@@ -37,7 +38,8 @@ def with_z_loss(self, model, inputs, return_outputs=False, num_items_in_batch=No
 def on_top(self, model, inputs, return_outputs=False, num_items_in_batch=None):
     """A function of the trainer's own loss, and a term of its own."""
     loss = super(type(self), self).compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
-    logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+    side = "" if "input_ids" in inputs else "rejected_"
+    logits = model(**{name: inputs[side + name] for name in ("input_ids", "attention_mask")}).logits
     return loss.square() + 0.1 * logits[:, 0].square().mean()
 
 
@@ -60,7 +62,7 @@ def every_other_label(rows):
 
 
 def override(monkeypatch, kind, **members):
-    for package in (burnish, trl):
+    for package in (burnish, peer.module_of_trl(kind)):
         base = getattr(package, f"{kind}Trainer")
         mine = type("Mine", (base,), members | {"__module__": __name__})
         monkeypatch.setattr(package, f"{kind}Trainer", mine, raising=False)
@@ -76,6 +78,9 @@ def override(monkeypatch, kind, **members):
         ("DPO", on_top, {"adapter": "trained"}),
         ("DPO", on_top, {"ours": {"model_impl": "transformers"}}),
         ("DPO", against_reference, {"unlike": ["num_tokens"]}),
+        ("KTO", on_top, {"train_dataset": runs.PAIRS, "adapter": "trained"}),
+        ("ORPO", on_top, {"train_dataset": runs.PAIRS}),
+        ("CPO", on_top, {"train_dataset": runs.PAIRS, "adapter": "new"}),
     ],
 )
 def test_an_overridden_compute_loss_equals_trls(kind, loss, more, monkeypatch, tmp_path):
@@ -113,6 +118,66 @@ def test_a_collator_of_pairs_equals_trls(kind, tmp_path):
         )
 
     peer.compare(kind, tmp_path, ACCUMULATED, data_collator=swapped)
+
+
+@pytest.mark.parametrize("loss_type", ["kto", "apo_zero_unpaired"])
+def test_a_collator_of_labelled_rows_equals_trls(loss_type, tmp_path):
+    def changed(rows):
+        assert ("KL_completion_ids" in rows[0]) == (loss_type == "kto")
+        shorter = [row | {name: row[name][:3] for name in row if "completion" in name} for row in rows]
+        batch = burnish.DataCollatorForUnpairedPreference(0, pad_to_multiple_of=8)(shorter)
+        return batch | {"label": ~batch["label"]}
+
+    options = ACCUMULATED | {"loss_type": loss_type, "learning_rate": 2e-3}
+    found = peer.compare("KTO", tmp_path, options, data_collator=changed, train_dataset=runs.PAIRS)
+    assert any(found.logged("kl")) == (loss_type == "kto")
+
+
+@pytest.mark.parametrize("kind", ["ORPO", "CPO"])
+def test_a_collator_of_labelled_pairs_equals_trls(kind, tmp_path):
+    def swapped(rows):
+        batch = importlib.import_module("trl.experimental.utils").DPODataCollatorWithPadding()(rows)
+        others = {"chosen": "rejected", "rejected": "chosen"}
+        return {re.sub("chosen|rejected", lambda side: others[side[0]], name): batch[name] for name in batch}
+
+    options = ACCUMULATED | {"remove_unused_columns": False}
+    peer.compare(kind, tmp_path, options, data_collator=swapped, train_dataset=runs.PAIRS)
+
+
+@pytest.mark.parametrize("kind", ["Reward", "DPO", "KTO", "ORPO", "CPO"])
+def test_the_engines_loss_can_be_read_outside_training_but_has_no_gradient(kind, model_folder, tmp_path):
+    options = {"include_for_metrics": ["loss"], "per_device_train_batch_size": 8}
+    losses = []
+    run = runs.trainer(
+        kind,
+        model_folder(),
+        tmp_path,
+        options,
+        eval_dataset=runs.PAIRS[:2],
+        compute_metrics=lambda prediction: losses.extend(prediction.losses) or {},
+    )
+    expected = pytest.approx(run.evaluate()["eval_loss"], rel=1e-5)
+    loss = run.compute_loss(run.model, next(iter(run.get_eval_dataloader())))
+    assert loss.item() == expected and losses[0] == expected
+    with pytest.raises(BurnishError, match="only in a step of train"):
+        (loss + sum(weight.sum() for weight in run.model.parameters())).backward()
+
+
+@traces.cases(
+    "kind, change, message",
+    label=("KTO", lambda batch: {"label": batch["label"] + 2}, "must be true or false"),
+    rows=("KTO", lambda batch: {"label": batch["label"][1:]}, r"have \d rows, but others"),
+    reference=("KTO", lambda batch: {"ref_KL_logps": batch["label"]}, "has ref_KL_logps, but"),
+    shape=("KTO", lambda batch: {"KL_input_ids": batch["KL_input_ids"][:, 1:]}, "must have one shape"),
+    labels=("ORPO", lambda batch: {"chosen_labels": batch["chosen_labels"] * 0}, "needs chosen_labels"),
+)
+def test_a_batch_that_the_engines_loss_cannot_follow_is_refused(
+    kind, change, message, model_folder, tmp_path
+):
+    run = runs.trainer(kind, model_folder(), tmp_path)
+    batch = next(iter(run.get_train_dataloader()))
+    with pytest.raises(BurnishError, match=message):
+        run.compute_loss(run.model, batch | change(batch))
 
 
 @pytest.mark.parametrize("skips_preparation", [False, True])
@@ -159,7 +224,7 @@ def test_bfloat16_agrees_with_the_engines_loss(setting, peft_config, model_folde
 @pytest.mark.parametrize(
     ("kind", "options", "arguments", "message"),
     [
-        ("GRPO", {}, {"compute_loss_func": focal}, "works only in SFTTrainer"),
+        ("GRPO", {}, {"compute_loss_func": focal}, "does not work in a trainer that generates"),
         ("DPO", {}, {"compute_loss_func": focal}, "only for SFTTrainer"),
         ("DPO", {"sync_ref_model": True}, {"data_collator": list}, "cannot be used with sync_ref_model"),
         ("SFT", {"loss_type": "dft"}, {"compute_loss_func": focal}, "only one of"),
@@ -245,6 +310,16 @@ def test_two_ranks_equal_one(kind, given, launch, model_folder, tmp_path):
     )
 
 
+def refusal_of_kto(model, folder):
+    with pytest.raises(BurnishError) as raised:
+        runs.trainer("KTO", model, folder, data_collator=list)
+    return str(raised.value)
+
+
+def test_a_collator_is_refused_where_ktos_estimate_spans_ranks(launch, model_folder, tmp_path):
+    assert "estimates KL over those of all" in launch(2).run(refusal_of_kto, model_folder(), str(tmp_path))[0]
+
+
 @pytest.mark.parametrize("source", ["images", "stream", "quantised", "prompt tuning", "gpt2"])
 def test_a_collator_that_changes_nothing_gives_the_engines_result(source, model_folder, tmp_path):
     model, collator = (
@@ -327,6 +402,13 @@ def test_packed_sequences_do_not_see_each_other(family, peft_config, model_folde
             ("dpo", "Preference", ["prompt_ids", "chosen_ids", "rejected_ids"], options)
             for options in ({}, {"max_length": 7}, {"max_length": 7, "truncation_mode": "keep_end"})
         ),
+        ("kto", "UnpairedPreference", ["prompt_ids", "completion_ids"], {}),
+        (
+            "kto",
+            "UnpairedPreference",
+            ["prompt_ids", "completion_ids", "KL_completion_ids"],
+            {"max_length": 7},
+        ),
     ],
 )
 def test_the_collator_classes_equal_trls(module, name, columns, options):
@@ -334,6 +416,7 @@ def test_the_collator_classes_equal_trls(module, name, columns, options):
     for multiple in [None, 1, 4, 16] * 5:
         rows = [
             {column: generator.choices(range(9), k=generator.randint(1, 6)) for column in columns}
+            | ({"label": generator.random() < 0.5} if module == "kto" else {})
             for _ in range(generator.randint(1, 4))
         ]
         ours, theirs = (

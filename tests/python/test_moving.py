@@ -86,8 +86,8 @@ def test_each_argument_of_a_trainer_is_accepted_or_refused_by_name(kind, model_f
     assert runs.trainer(kind, model_folder(), tmp_path, **defaults).args.kind == kind.lower()
     for name, fate in moving.argument_fates(kind).items():
         if fate == moving.REFUSED:
-            assert name in LACKED or (kind, name) == ("KTO", "data_collator")
-            why = f"is not supported: {UNSUPPORTED_ARGUMENTS[name]}" if name in LACKED else "works only in"
+            assert name in LACKED
+            why = f"is not supported: {UNSUPPORTED_ARGUMENTS[name]}"
             with pytest.raises(burnish.BurnishError, match=f"^{name} {why}"):
                 runs.trainer(kind, model_folder(), tmp_path, **{name: print})
 

@@ -29,16 +29,21 @@ def test_rows_and_batches_equal_trls_and_train_as_the_given_rows(
     rows = datasets.Dataset.from_list(rows)
     ours = runs.trainer(kind, model_folder(), tmp_path, train_dataset=rows, eval_dataset=rows)
     module = trl if kind == "KTO" else importlib.import_module(f"trl.experimental.{kind.lower()}")
-    args = getattr(module, f"{kind}Config")(tmp_path / "theirs", use_cpu=True, bf16=False)
+    size = ours.args.per_device_train_batch_size
+    args = getattr(module, f"{kind}Config")(
+        tmp_path / "theirs", use_cpu=True, bf16=False, per_device_train_batch_size=size
+    )
     theirs = getattr(module, f"{kind}Trainer")(
         model_folder(), args=args, train_dataset=rows, eval_dataset=rows, processing_class=tiny.tokenizer()
     )
     shown, expected = ours.train_dataset, theirs.eval_dataset
     names = {*shown.column_names} - {"completion"}  # TRL adds EOS to that text.
-    assert {name for name in expected.column_names if "_" in name} - names <= {"KL_completion_ids"}
+    assert {name for name in expected.column_names if "_" in name} <= names
     for name in names & {*expected.column_names}:
-        assert shown[:][name] == ours.eval_dataset[:][name] == expected[:][name], name
-    found, wanted = ours.data_collator(list(shown)), theirs.data_collator(list(expected))
+        assert ours.eval_dataset[:][name] == expected[:][name], name
+        # Training rows exchange their completions once they are shuffled.
+        assert name == "KL_completion_ids" or shown[:][name] == expected[:][name], name
+    found, wanted = ours.data_collator(list(ours.eval_dataset)), theirs.data_collator(list(expected))
     assert len(found) >= 4 and all(torch.equal(found[name], wanted[name]) for name in found)
     again = runs.trained(kind, model_folder(), tmp_path / "again", train_dataset=list(shown))
     ours.train()
@@ -57,6 +62,17 @@ def test_ktos_loader_keeps_each_rows_own_columns_and_edited_labels_are_used(mode
     flipped = [row | {"label": not row["label"]} for row in LABELLED]
     expected = runs.trained("KTO", model_folder(), tmp_path / "flipped", train_dataset=flipped)
     assert not runs.changed(runs.weights(expected), runs.weights(run))
+
+
+def test_kto_estimates_kl_from_the_completions_that_its_rows_show(model_folder, tmp_path):
+    rows = datasets.Dataset.from_list(LABELLED[:4])
+    given = {"train_dataset": rows, "eval_dataset": rows, "ref_model": model_folder(seed=1)}
+    run = runs.trainer("KTO", model_folder(), tmp_path, **given)
+    prompt = run.eval_dataset[0]["prompt_ids"]
+    policy, reference = (tiny.logits(each, prompt)[-1].log_softmax(-1) for each in (run.model, run.ref_model))
+    ratio, token = (policy - reference).max(0)
+    edited = run.eval_dataset.map(lambda _: {"prompt_ids": prompt, "KL_completion_ids": [int(token)]})
+    assert run.evaluate(edited)["eval_kl"] == pytest.approx(float(ratio), rel=1e-4)
 
 
 def test_kto_shows_a_stream_and_gives_compute_metrics_the_logits(model_folder, tmp_path):

@@ -19,7 +19,7 @@ _BY_ADVICE = {
     "Give the trainer rows with `images`, and it places them in the messages": "prepare_multimodal_messages",
     "Give the trainer no data_collator, and it makes its own batches": """
         DataCollatorForVisionLanguageModeling DataCollatorForVisionPreference
-        DataCollatorForUnpairedPreference DataCollatorForVisionUnpairedPreference""",
+        DataCollatorForVisionUnpairedPreference""",
     "Set assistant_only_loss, which finds the assistant's turns by itself": "get_training_chat_template",
     "Give GRPOTrainer its tools, and it checks the template and parses the calls": """
         add_response_schema supports_tool_calling""",

@@ -8,8 +8,20 @@ import numpy as np
 
 from burnish.data.derived import derive
 from burnish.data.pairs import SIDES, AnswerEncoder
-from burnish.data.rows import Row, RowError, Rows, batches, cell, current_epoch, is_stream, required_cell
+from burnish.data.rows import (
+    Row,
+    RowError,
+    Rows,
+    batches,
+    cell,
+    current_epoch,
+    filled_cell,
+    is_stream,
+    locate_row_errors,
+    required_cell,
+)
 from burnish.data.storage import Examples, StoredExample, Tokens
+from burnish.data.tokenized import read_ids
 from burnish.data.tokens import TokenizerInput, common_prefix_length
 from burnish.data.unsupported import refuse_random_transform
 from burnish.notices import notice
@@ -26,6 +38,7 @@ class _Completion(NamedTuple):
     answer: list[int]  # After a shorter prompt, more of it fits.
     label: bool
     images: int
+    mismatched: list[int] | None  # A prepared row brings its own completion for the KL estimate.
 
 
 def unpaired_dataset(
@@ -72,8 +85,14 @@ class _UnpairedEncoder(AnswerEncoder):
                 self.check_fits(len(cut[0][0]))
                 self.check_length_column(row, len(cut[0][0]))
                 answer = ids[common_prefix_length(prompt, ids) :][: self.args.max_length]
-                kept.append(tuple(_Completion(cut[0], answer, label, self.images_id)))
+                kept.append(tuple(_Completion(cut[0], answer, label, self.images_id, self._mismatched(row))))
             yield kept
+
+    def _mismatched(self, row: Row) -> list[int] | None:
+        if not (_has_ids(row) and filled_cell(row, "KL_completion_ids")):
+            return None
+        with locate_row_errors(self.warnings.row):
+            return read_ids(row, "KL_completion_ids", self.vocab_size)[: self.args.max_length]
 
 
 def _unpaired(rows: Rows, stream_seed: int | None, *, labels: dict[str, int]) -> Iterator[tuple[Any, ...]]:
@@ -94,7 +113,7 @@ def _with_mismatched(rows: Rows, rows_in_batch: int, limit: int | None) -> Itera
         for own, other in zip(batch, [batch[-1], *batch], strict=False):
             ids, mask = own.sequence
             start = mask.index(1) if mask and 1 in mask else len(ids)
-            mismatched = (ids[:start] + other.answer)[:limit]
+            mismatched = (ids[:start] + (own.mismatched or other.answer))[:limit]
             sequences = [own.sequence, (mismatched, [0] * start + [1] * (len(mismatched) - start))]
             yield sequences, float(own.label), own.images
 

@@ -1,10 +1,10 @@
-"""Turns the engine's examples into TRL's prepared rows and padded batches, and such batches back again."""
+"""Turns the engine's examples into TRL's prepared rows and padded batches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, compress, pairwise
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from burnish.data.images import ImageStore
 from burnish.data.rows import Row, cell
-from burnish.data.storage import Example, TokenSequence
+from burnish.data.storage import Example
 from burnish.data.tokenized import IGNORED_LABEL, LOSS_MASKS
 from burnish.errors import BurnishError
 
@@ -24,6 +24,7 @@ _COLUMNS_OF_SIDES = tuple(
 # These columns of a given row describe its tokens as they were before any were cut.
 PER_TOKEN_COLUMNS = (
     *("attention_mask", "completion_mask", "position_ids", "token_type_ids", "prompt_ids", *LOSS_MASKS),
+    "KL_completion_ids",
     *_COLUMNS_OF_SIDES,
     *(f"{what}_{side}" for side in ("chosen", "rejected") for what in ("input_ids", "attention_mask")),
 )
@@ -79,7 +80,10 @@ def _reward_row(example: Example, _: Row) -> dict[str, Any]:
 
 def _kto_row(example: Example, _: Row) -> dict[str, Any]:
     prompt, completion = _split_prompt(example.sequences[0])
-    return {"prompt_ids": prompt, "completion_ids": completion, "label": bool(example.margin)}
+    mismatched = example.sequences[1].input_ids[len(prompt) :]
+    return dict(
+        zip(FORMATS["kto"].columns, (prompt, completion, mismatched, bool(example.margin)), strict=True)
+    )
 
 
 def _labelled_pair_row(example: Example, _: Row) -> dict[str, Any]:
@@ -144,8 +148,15 @@ def _collate_reward(rows: Sequence[Row], pad_token: int) -> Batch:
 
 
 def _collate_kto(rows: Sequence[Row], pad_token: int) -> Batch:
-    batch = _collate_answers([(row["prompt_ids"], row["completion_ids"]) for row in rows], pad_token)
+    batch: Batch = {}
+    for prefix in ("", "KL_") if "KL_completion_ids" in rows[0] else ("",):
+        answers = [(row["prompt_ids"], row[f"{prefix}completion_ids"]) for row in rows]
+        batch |= {prefix + name: values for name, values in _collate_answers(answers, pad_token).items()}
     return batch | {"label": torch.tensor([row["label"] for row in rows])}
+
+
+def _own_completions(batch: Batch) -> Batch:
+    return {name: values for name, values in batch.items() if not name.startswith("KL_")}
 
 
 def _collate_labelled_pairs(rows: Sequence[Row], pad_token: int) -> Batch:
@@ -176,7 +187,13 @@ _LABELLED_PAIRS = RowFormat(
 FORMATS = {
     "orpo": _LABELLED_PAIRS,
     "cpo": _LABELLED_PAIRS,
-    "kto": RowFormat(("prompt_ids", "completion_ids", "label"), _kto_row, _collate_kto, "input_ids"),
+    "kto": RowFormat(
+        ("prompt_ids", "completion_ids", "KL_completion_ids", "label"),
+        _kto_row,
+        _collate_kto,
+        "input_ids",
+        _own_completions,
+    ),
     "sft": RowFormat(("input_ids", "labels", "seq_lengths", IMAGES_ID), _sft_row, _collate_sft, "labels"),
     "reward": RowFormat(("chosen_ids", "rejected_ids", "margin"), _reward_row, _collate_reward, None),
     "dpo": RowFormat(("prompt_ids", "chosen_ids", "rejected_ids"), _dpo_row, _collate_dpo, "input_ids"),
@@ -234,28 +251,3 @@ def _concatenated(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     for part, place in zip(parts, joined.split(list(map(len, parts))), strict=True):
         place[tuple(map(slice, part.shape))] = part
     return joined
-
-
-def pairs_of(batch: Mapping[str, Any], *, has_completions: bool) -> list[Example]:
-    """Reads a batch whose first half is the chosen sequences, and whose second half is the rejected ones."""
-    needed = ["input_ids", "attention_mask", *["completion_mask"] * has_completions]
-    if missing := [name for name in needed if name not in batch]:
-        raise BurnishError(f"The batch has no {', '.join(missing)}. Have data_collator return {needed}.")
-    if others := batch.keys() & {"pixel_values", "position_ids", "ref_chosen_logps", "inputs_embeds"}:
-        raise BurnishError(
-            f"The batch has {', '.join(sorted(others))}, but the trainer's own loss reads only {needed}. "
-            "Override compute_loss with a loss that uses them."
-        )
-    if any(0 in mask[mask.index(1) :][: sum(mask)] for mask in batch["attention_mask"].tolist() if 1 in mask):
-        raise BurnishError(
-            "attention_mask has a 0 between tokens, but the trainer's own loss takes it only for padding."
-        )
-    sequences = [
-        TokenSequence(list(compress(ids, kept)), list(compress(mask[0], kept)) if mask else None)
-        for ids, kept, *mask in zip(*(batch[name].tolist() for name in needed), strict=True)
-    ]
-    if len(sequences) % 2:
-        raise BurnishError(f"The batch has {len(sequences)} sequences, but needs two for each pair.")
-    count = len(sequences) // 2
-    margins = batch["margin"].tolist() if "margin" in batch else [0.0] * count
-    return [Example([sequences[at], sequences[count + at]], margins[at]) for at in range(count)]

@@ -26,13 +26,13 @@ from burnish.models import EngineModel, modules
 from burnish.models.general import overrides
 from burnish.models.general.structure import adapter_dropouts
 from burnish.ranks.collectives import Ranks
+from burnish.trainers.batch_examples import examples_of
 from burnish.trainers.callbacks import TrainerAPI
-from burnish.trainers.collators import Batch, pairs_of, unpacked
+from burnish.trainers.collators import FORMATS, Batch, unpacked
 from burnish.trainers.compatibility import is_overridden
 from burnish.trainers.models import ModelSet
 from burnish.trainers.prepared import PreparedRows, collate, has_own_collator
 
-KINDS = ("sft", "reward", "dpo")
 _NOT_FOR_THE_MODEL = ("labels", "shift_labels", "completion_mask", "margin", "label")
 
 
@@ -51,10 +51,10 @@ def check_custom_loss(trainer: TrainerAPI, *, is_distributed: bool) -> None:
     args, reason = trainer.args, reason_for_custom_loss(trainer)
     if reason is None:
         return
-    if args.kind not in KINDS:
+    if args.kind not in FORMATS:
         raise BurnishError(
-            f"{reason} works only in SFTTrainer, RewardTrainer and DPOTrainer. The engine builds the batches "
-            "and computes the loss of the others: see docs/customizing.md."
+            f"{reason} does not work in a trainer that generates, since the engine builds its batches. "
+            "For a loss of your own in RL, give policy_loss: see docs/customizing.md."
         )
     has_function, is_dft = trainer.compute_loss_func is not None, getattr(args, "loss_type", None) == "dft"
     is_bfd = getattr(args, "packing", False) and args.packing_strategy != "wrapped"
@@ -73,6 +73,11 @@ def check_custom_loss(trainer: TrainerAPI, *, is_distributed: bool) -> None:
     if not 0 <= (args.label_smoothing_factor or 0) <= 1:
         problems.append(
             f"label_smoothing_factor must be between 0 and 1, but is {args.label_smoothing_factor}."
+        )
+    if args.kind == "kto" and args.loss_type == "kto" and args.world_size > 1:
+        problems.append(
+            f"{reason} sees one process's rows, but the kto loss estimates KL over those of all processes. "
+            "Use one process, or loss_type apo_zero_unpaired."
         )
     if is_bfd and has_own_collator(trainer):
         problems.append("data_collator would join a packed row's sequences. Set packing_strategy to wrapped.")
@@ -192,24 +197,28 @@ class CustomLoss:
     ) -> tuple[torch.Tensor, Any]:
         """What `Trainer.compute_loss` returns: the trainer's own loss on a padded batch, and the outputs."""
         kind = self._trainer.args.kind
-        if kind not in KINDS:
+        if kind not in FORMATS:
             raise BurnishError("This trainer has no compute_loss, since the engine builds its batches.")
         metrics = self.metrics["train" if model.training else "eval"]
         if kind == "sft":
             return self._language_loss(model, inputs, num_items, metrics)
         self._require_unchanged(model)
-        batch = RowFetcher(pairs_of(inputs, has_completions=kind == "dpo"))
+        batch = RowFetcher(examples_of(inputs, self._trainer.args))
         with torch.autocast(model.device.type, enabled=False), torch.no_grad():
             values = self._models.latest_engine.batch_loss(batch, None, self._seed)
         loss = torch.tensor(values.pop("loss"), device=model.device)
         for name, value in values.items():
             metrics[name].append(value)
-        if self._engine_losses is not None and torch.is_grad_enabled():
+        if self._engine_losses is None:
+            loss.requires_grad_().register_hook(_refuse_backward)
+        elif torch.is_grad_enabled():
             self._engine_losses.append((batch, loss.requires_grad_()))
-        return loss.clone(), forward(model, inputs) if with_outputs else None
+        if kind in ("orpo", "cpo"):  # TRL's give their metrics in place of the outputs.
+            return loss.clone(), values
+        return loss.clone(), forward(model, FORMATS[kind].for_model(inputs)) if with_outputs else None
 
     def _require_unchanged(self, model: Any) -> None:
-        """The engine computes a pair's loss, and later its gradient, with the batch's first state."""
+        """The engine computes the loss, and later its gradient, with the batch's first state."""
         changed = ["the model"] * (model is not self._models.policy.module)
         if self._state_at_start:
             changed += [name for name, now in self._state().items() if now != self._state_at_start[name]]
@@ -325,9 +334,9 @@ class CustomLoss:
                     (loss * gradient_scale).backward()
         finally:
             self._engine_losses = self._state_at_start = None
-        for pairs, leaf in engine_losses:
+        for examples, leaf in engine_losses:
             if leaf.grad is not None:
-                models.latest_engine.batch_loss(pairs, leaf.grad.item(), self._seed)
+                models.latest_engine.batch_loss(examples, leaf.grad.item(), self._seed)
         return float(loss.item())
 
     def _keywords(self, labels: int | None) -> dict[str, Any]:
@@ -351,6 +360,13 @@ class CustomLoss:
         return [sum(each) for each in zip(*self._ranks.all_gather(counts, "counting tokens"), strict=True)]
 
 
+def _refuse_backward(_gradient: torch.Tensor) -> None:
+    raise BurnishError(
+        "The engine adds the gradient of this trainer's own loss, and only in a step of train. Override "
+        "compute_loss and call train, or compute the loss from the model's own outputs."
+    )
+
+
 def _targets(batch: Batch) -> torch.Tensor:
     """The token that each position should predict."""
     if "shift_labels" in batch:
@@ -363,7 +379,11 @@ def _labels(batch: Batch) -> int:
 
 
 def _tokens(batch: Batch) -> int:
-    mask, ids = batch.get("attention_mask"), batch.get("input_ids")
+    return sum(_tokens_of_side(batch, side) for side in ("", "chosen_", "rejected_"))
+
+
+def _tokens_of_side(batch: Batch, side: str) -> int:
+    mask, ids = batch.get(f"{side}attention_mask"), batch.get(f"{side}input_ids")
     if isinstance(mask, torch.Tensor) and mask.dim() == 2:
         return int(mask.count_nonzero())
     return ids.numel() if isinstance(ids, torch.Tensor) else 0

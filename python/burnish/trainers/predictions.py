@@ -64,14 +64,14 @@ def predict(
 
 
 def _predict_batch(trainer: TrainerAPI, policy: EngineModel, batch: Batch, rows: int) -> dict[str, Any]:
-    args = trainer.args
-    batch = FORMATS[args.kind].for_model(batch)
-    values = {"label_ids": batch.get(FORMATS[args.kind].labels or ""), "inputs": batch.get("input_ids")}
+    args, outputs = trainer.args, {}
+    inputs = FORMATS[args.kind].for_model(batch)
+    values = {"label_ids": inputs.get(FORMATS[args.kind].labels or ""), "inputs": inputs.get("input_ids")}
     with running_module(policy, args, training=False) as module, torch.no_grad(), autocast(policy):
         if is_overridden(trainer, "compute_loss") or "loss" in args.include_for_metrics:
             loss, outputs = trainer.compute_loss(module, batch, return_outputs=True)
             values["losses"] = loss.repeat(rows)
-        else:
-            outputs = forward(module, batch)
+        if "logits" not in outputs:
+            outputs = forward(module, inputs)
     logits, reduce = outputs["logits"], trainer.preprocess_logits_for_metrics
     return values | {"predictions": reduce(logits, values["label_ids"]) if reduce else logits}

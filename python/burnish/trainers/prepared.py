@@ -116,6 +116,8 @@ class PreparedRows:
         row = FORMATS[self._args.kind].to_row(example, given)
         if len(example.sequences) == 1 and not self._shows_lengths:
             row.pop("seq_lengths", None)
+        if self._args.kind == "kto" and self._args.loss_type != "kto":
+            del row["KL_completion_ids"]
         return {name: value for name, value in given.items() if name not in PER_TOKEN_COLUMNS} | row
 
 

@@ -24,13 +24,12 @@ class _PaddingCollator:
 
     def torch_call(self, examples: Sequence[Row]) -> Batch:
         batch = self._collate(examples)
-        more = -batch["input_ids"].shape[1] % (self.pad_to_multiple_of or 1)
-        paddings = {"input_ids": self.pad_token_id, "labels": IGNORED_LABEL}
-        return batch | {
-            name: torch.nn.functional.pad(values, (0, more), value=paddings.get(name, 0))
-            for name, values in batch.items()
-            if values.dim() == 2
-        }
+        return batch | {name: self._widened(name, each) for name, each in batch.items() if each.dim() == 2}
+
+    def _widened(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        padding = {"input_ids": self.pad_token_id, "labels": IGNORED_LABEL}.get(name.removeprefix("KL_"), 0)
+        more = -values.shape[1] % (self.pad_to_multiple_of or 1)
+        return torch.nn.functional.pad(values, (0, more), value=padding)
 
     def _collate(self, rows: Sequence[Row]) -> Batch:
         raise NotImplementedError
@@ -69,6 +68,17 @@ class DataCollatorForPreference(_PaddingCollator):
         kept = torch.arange(min(self.max_length, batch["input_ids"].shape[1]))
         kept = kept + excess * (self.truncation_mode == "keep_end")
         return batch | {name: values.gather(1, kept) for name, values in batch.items() if values.dim() == 2}
+
+
+@dataclass(kw_only=True)
+class DataCollatorForUnpairedPreference(_PaddingCollator):
+    """Pads KTO's rows. Their `KL_completion_ids` give the batch a second set of entries, prefixed `KL_`."""
+
+    max_length: int | None = None
+
+    def _collate(self, rows: Sequence[Row]) -> Batch:
+        batch = FORMATS["kto"].collate(rows, self.pad_token_id)
+        return batch | {name: each[:, : self.max_length] for name, each in batch.items() if each.dim() == 2}
 
 
 @dataclass

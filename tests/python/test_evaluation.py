@@ -406,4 +406,16 @@ def test_a_model_that_is_older_than_its_runs_checkpoint_gets_a_notice(model_fold
     assert "has trained on" not in caplog.text
     runs.trainer("SFT", model_folder(), tmp_path, options | {"max_steps": 2}).train(True)
     assert evaluate(tmp_path, runs.TEXTS, args=config()).scores["loss"] == before
-    assert f"newest weights are in {tmp_path / 'checkpoint-2'}" in caplog.text
+    assert f"For its result, name {tmp_path / 'checkpoint-2'}" in caplog.text
+
+
+def test_a_checkpoint_needs_only_intact_weights(model_folder, tmp_path):
+    runs.trained("SFT", model_folder(), tmp_path, {"max_steps": 1, "save_strategy": "steps", "save_steps": 1})
+    checkpoint = tmp_path / "checkpoint-1"
+    weights, before = checkpoint / "model.safetensors", evaluate(checkpoint, runs.TEXTS, args=config())
+    (checkpoint / "trainer_state.json").unlink()
+    assert evaluate(checkpoint, runs.TEXTS, args=config()).scores == before.scores
+    weights.write_bytes(weights.read_bytes()[:-8] + bytes(8))
+    for model, message in {checkpoint: "has changed since", tmp_path: "or intact checkpoint"}.items():
+        with pytest.raises(BurnishError, match=message):
+            evaluate(model, runs.TEXTS, args=config())

@@ -1,6 +1,7 @@
 """Finds the weights that a run's folder stands for, which after a stop are those of a checkpoint."""
 
 import os
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,14 @@ def model_or_checkpoint(model: Any, init_kwargs: Mapping[str, Any] | None) -> An
         return model
     folder = Path(model).expanduser()
     if contents.weights_in(folder):
-        if newer := _checkpoints_after_model(folder):
-            notice(f"{model} has trained on since it saved this model. Its newest weights are in {newer[0]}")
+        _require_intact_weights(folder)
+        if checkpoint := current_checkpoint(folder):
+            notice(f"{model} has trained on since it saved this model. For its result, name {checkpoint}")
     elif checkpoint := current_checkpoint(folder):
         notice(f"{model} has no final model, so its {checkpoint.name} is used")
         return str(checkpoint)
+    elif contents.checkpoints_in(folder):
+        raise BurnishError(f"{model} has no model, adapter or intact checkpoint.")
     return model
 
 
@@ -41,6 +45,21 @@ def damage(checkpoint: Path) -> str | None:
     except _engine.Error as error:
         return str(error)
     return None
+
+
+def _require_intact_weights(folder: Path) -> None:
+    """People delete a checkpoint's optimizer and edit its configs, so its other files are not checked."""
+    manifest = folder / contents.MANIFEST
+    listed = read_json(manifest).get("files", {}) if manifest.is_file() else {}
+    for path in (path for path in contents.weights_in(folder) if path.name in listed):
+        checksum = 0
+        with path.open("rb") as file:
+            while block := file.read(2**24):
+                checksum = zlib.crc32(block, checksum)
+        if checksum != listed[path.name]["crc32"]:
+            raise BurnishError(
+                f"{path} has changed since it was written. To use it as it is, remove {manifest}."
+            )
 
 
 def _checkpoints_after_model(folder: Path) -> list[Path]:

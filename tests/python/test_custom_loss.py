@@ -163,6 +163,38 @@ def test_the_engines_loss_can_be_read_outside_training_but_has_no_gradient(kind,
         (loss + sum(weight.sum() for weight in run.model.parameters())).backward()
 
 
+@pytest.mark.parametrize("kind", ["DPO", "KTO"])
+@pytest.mark.parametrize("is_assigned", [False, True])
+def test_precomputing_changes_nothing_beside_a_collator(kind, is_assigned, model_folder, tmp_path):
+    unpaired = burnish.DataCollatorForUnpairedPreference
+    collator = (unpaired if kind == "KTO" else burnish.DataCollatorForPreference)(0, return_tensors="pt")
+
+    def shortened(rows):
+        return collator([row | {"prompt_ids": row["prompt_ids"][1:]} for row in rows])
+
+    given = {} if is_assigned else {"data_collator": shortened}
+    run = runs.trainer(kind, model_folder(), tmp_path / "on", {"precompute_ref_log_probs": True}, **given)
+    run.data_collator = shortened
+    run.train()
+    expected = runs.trained(kind, model_folder(), tmp_path / "off", data_collator=shortened)
+    assert not runs.changed(runs.weights(expected), runs.weights(run))
+
+
+@pytest.mark.parametrize(("kind", "options"), [("KTO", {}), ("ORPO", {}), ("DPO", {"loss_type": ["sft"]})])
+def test_a_hook_keeps_the_names_of_the_metrics(kind, options, model_folder, tmp_path):
+    # Each of KTO's batches has one label.
+    options = options | {"per_device_eval_batch_size": 2}
+    run = runs.trainer(kind, model_folder(), tmp_path, options, eval_dataset=runs.PAIRS[:2])
+    expected, collator = run.evaluate(), run.data_collator
+    run.data_collator = lambda rows: collator(rows)
+    assert run.evaluate().keys() == expected.keys()
+
+
+def with_labelled_padding(batch):
+    added = {"chosen_input_ids": 2, "chosen_attention_mask": 0, "chosen_labels": 2}
+    return {name: torch.nn.functional.pad(batch[name], (0, 1), value=added[name]) for name in added}
+
+
 @traces.cases(
     "kind, change, message",
     label=("KTO", lambda batch: {"label": batch["label"] + 2}, "must be true or false"),
@@ -170,6 +202,7 @@ def test_the_engines_loss_can_be_read_outside_training_but_has_no_gradient(kind,
     reference=("KTO", lambda batch: {"ref_KL_logps": batch["label"]}, "has ref_KL_logps, but"),
     shape=("KTO", lambda batch: {"KL_input_ids": batch["KL_input_ids"][:, 1:]}, "must have one shape"),
     labels=("ORPO", lambda batch: {"chosen_labels": batch["chosen_labels"] * 0}, "needs chosen_labels"),
+    padding=("CPO", with_labelled_padding, "and on padding"),
 )
 def test_a_batch_that_the_engines_loss_cannot_follow_is_refused(
     kind, change, message, model_folder, tmp_path

@@ -36,14 +36,13 @@ def test_rows_and_batches_equal_trls_and_train_as_the_given_rows(
     theirs = getattr(module, f"{kind}Trainer")(
         model_folder(), args=args, train_dataset=rows, eval_dataset=rows, processing_class=tiny.tokenizer()
     )
-    shown, expected = ours.train_dataset, theirs.eval_dataset
+    shown, expected = ours.train_dataset, theirs.train_dataset
     names = {*shown.column_names} - {"completion"}  # TRL adds EOS to that text.
     assert {name for name in expected.column_names if "_" in name} <= names
     for name in names & {*expected.column_names}:
-        assert ours.eval_dataset[:][name] == expected[:][name], name
-        # Training rows exchange their completions once they are shuffled.
-        assert name == "KL_completion_ids" or shown[:][name] == expected[:][name], name
-    found, wanted = ours.data_collator(list(ours.eval_dataset)), theirs.data_collator(list(expected))
+        assert ours.eval_dataset[:][name] == theirs.eval_dataset[:][name], name
+        assert shown[:][name] == expected[:][name], name
+    found, wanted = ours.data_collator(list(shown)), theirs.data_collator(list(expected))
     assert len(found) >= 4 and all(torch.equal(found[name], wanted[name]) for name in found)
     again = runs.trained(kind, model_folder(), tmp_path / "again", train_dataset=list(shown))
     ours.train()
@@ -54,10 +53,9 @@ def test_ktos_loader_keeps_each_rows_own_columns_and_edited_labels_are_used(mode
     rows = datasets.Dataset.from_list(LABELLED)
     run = runs.trainer("KTO", model_folder(), tmp_path, train_dataset=rows)
     loaded = run.get_train_dataloader().dataset
-    assert sorted((loaded[at] for at in range(len(rows))), key=lambda row: row["id"]) == list(
-        run.train_dataset
-    )
-    run.train_dataset = run.train_dataset.map(lambda row: {"label": not row["label"]})
+    assert [loaded[at] for at in range(len(rows))] == list(run.train_dataset)
+    run.train_dataset = edited = run.train_dataset.map(lambda row: {"label": not row["label"]})
+    assert list(run.train_dataset) == list(edited)
     run.train()
     flipped = [row | {"label": not row["label"]} for row in LABELLED]
     expected = runs.trained("KTO", model_folder(), tmp_path / "flipped", train_dataset=flipped)
@@ -139,3 +137,8 @@ def test_a_dataset_of_the_wrong_type_is_also_a_type_error(model_folder, tmp_path
     with pytest.raises(TypeError, match="Pass one split") as raised:
         runs.trainer("SFT", model_folder(), tmp_path, train_dataset={"train": runs.TEXTS})
     assert isinstance(raised.value, burnish.BurnishError)
+
+
+def test_kto_refuses_an_empty_dataset(model_folder, tmp_path):
+    with pytest.raises(BurnishError, match="has no rows"):
+        runs.trainer("KTO", model_folder(), tmp_path, train_dataset=datasets.Dataset.from_list([]))

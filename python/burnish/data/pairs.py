@@ -196,7 +196,8 @@ def _read_labelled_pair(row: Row, vocab_size: int | None) -> list[TokenizerInput
         if ids[: len(prompt)] != prompt or given != [IGNORED_LABEL] * len(prompt) + ids[len(prompt) :]:
             raise RowError(
                 f"needs `chosen_labels` and `rejected_labels` that are {IGNORED_LABEL} on a prompt that both "
-                "sides share, and equal the input ids after it. Give the pair as text instead."
+                "sides share, and equal the input ids after it. truncation_mode keep_end may have cut the "
+                "prompt differently for each side. Give the pair as text instead."
             )
     return [(ids, None) for ids in (prompt, *sides)]
 

@@ -55,11 +55,17 @@ def unpaired_dataset(
     stream_seed = args.seed if streaming and not evaluation else None
     rows = encoder.materialize(encoder.completions)
     rows = derive("Unpairing", rows, None, partial(_unpaired, labels=labels), stream_seed, counts=labels)
-    seed = None if streaming or evaluation else args.seed
-    if seed is not None:
+    seed = None
+    if not streaming and not evaluation:
         _advise_weights(labels["desirable"], labels["undesirable"], args)
+        seed = None if is_prepared(next(iter(encoder.rows), {})) else args.seed
     limit = min(filter(None, (args.max_length, encoder.context_length)), default=None)
     return Examples(derive("Mismatching answers", rows, seed, _with_mismatched, args.rows_in_batch, limit))
+
+
+def is_prepared(row: Row) -> bool:
+    """Such a row has its completion for the KL estimate, so it was shuffled before, and keeps its place."""
+    return _has_ids(row) and filled_cell(row, "KL_completion_ids") is not None
 
 
 class _UnpairedEncoder(AnswerEncoder):
@@ -89,7 +95,7 @@ class _UnpairedEncoder(AnswerEncoder):
             yield kept
 
     def _mismatched(self, row: Row) -> list[int] | None:
-        if not (_has_ids(row) and filled_cell(row, "KL_completion_ids")):
+        if not is_prepared(row):
             return None
         with locate_row_errors(self.warnings.row):
             return read_ids(row, "KL_completion_ids", self.vocab_size)[: self.args.max_length]

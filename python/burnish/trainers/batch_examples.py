@@ -56,13 +56,14 @@ def _labelled_pairs(batch: Batch) -> list[Example]:
 
 
 def _labelled(batch: Batch, names: Sequence[str]) -> list[TokenSequence]:
-    sequences = []
-    for ids, labels in _without_padding(batch, names):
+    rows, sequences = _without_padding(batch, names), []
+    labels_padding = (batch[names[2]][batch[names[1]] == 0] != IGNORED_LABEL).any()
+    for ids, labels in rows:
         start = labels.count(IGNORED_LABEL)
-        if labels[start:] != ids[start:]:
+        if labels[start:] != ids[start:] or labels_padding:
             raise BurnishError(
-                f"The trainer's own loss needs {names[2]} that are {IGNORED_LABEL} on the prompt, and equal "
-                f"{names[0]} after it."
+                f"The trainer's own loss needs {names[2]} that are {IGNORED_LABEL} on the prompt and on "
+                f"padding, and equal {names[0]} elsewhere."
             )
         sequences.append(TokenSequence(*mask_first_token(ids, [int(at >= start) for at in range(len(ids))])))
     return sequences

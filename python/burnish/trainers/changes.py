@@ -12,6 +12,7 @@ from burnish.configs.declare import Use, declarations
 from burnish.configs.training import own_attributes
 from burnish.errors import BurnishError
 from burnish.models.tokens import extra_stop_ids
+from burnish.notices import notice
 from burnish.ranks.collectives import Ranks
 from burnish.trainers.callbacks import TrainerAPI
 from burnish.trainers.compatibility import GENERATION_OPTIONS
@@ -96,6 +97,7 @@ class ChangeTracker:
                 raise BurnishError("data_collator cannot be added or removed during training.")
             self._had_own_collator = not self._had_own_collator
             self._data.invalidate()
+            pending.add("data_collator")
         if self._rewards and self._rewards.sync(pending):
             pending.add("reward_funcs")
         may_have_edits = not in_run or trainer.callback_handler.has_user_callbacks()
@@ -151,6 +153,12 @@ class ChangeTracker:
         options: dict[str, Any] = args.engine_options()
         if args.profile:
             options["profile_path"] = str(self._output.path / "trace.json")
+        if options.get("precompute_ref_log_probs") and has_own_collator(self._trainer):
+            notice(
+                "data_collator may change a row's tokens, so the reference scores each batch, and "
+                "precompute_ref_log_probs saves no memory."
+            )
+            options["precompute_ref_log_probs"] = False
         if self._rewards:
             scorer = self._rewards.scorer
             stop_ids = list(dict.fromkeys(stop_ids + extra_stop_ids(self._trainer.tokenizer, args)))

@@ -159,8 +159,9 @@ class CustomLoss:
         if wants_columns and not rows.keeps_columns and not rows.is_packed:
             raise BurnishError(
                 "remove_unused_columns is off, but data_collator cannot get the other columns of a stream, "
-                "or once shuffle_dataset has moved rows or max_length has dropped some. Turn it on, or "
-                'tokenise the rows yourself and set dataset_kwargs={"skip_prepare_dataset": True}.'
+                "or once shuffle_dataset has moved rows, max_length has dropped some or KTO has split pairs. "
+                "Turn it on, or do that to the dataset yourself. SFT also takes tokenised rows as they are, "
+                'with dataset_kwargs={"skip_prepare_dataset": True}.'
             )
         setattr(self, name, rows)
         engine.set_custom_loss(self._run)

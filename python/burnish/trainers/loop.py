@@ -147,7 +147,7 @@ class TrainingLoop:
     def _train(self, engine: _engine.Trainer) -> dict[str, float]:
         rows, checkpoint = self.data.train, str(self._resumed) if self._resumed else None
         rewards = self.rewards.for_dataset(rows) if self.rewards else None
-        precomputes = getattr(self.trainer.args, "precompute_ref_log_probs", False)
+        precomputes = self.changes.engine_options.get("precompute_ref_log_probs")
         title = "Resuming" if checkpoint else _PRECOMPUTING if precomputes else "Preparing to train"
         batching = self.custom_loss.over(engine, rows, self.trainer.given_train_dataset, evaluation=False)
         try:

@@ -9,7 +9,6 @@ from itertools import count
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from transformers import DataCollatorForLanguageModeling
 
@@ -17,6 +16,7 @@ from burnish import _engine
 from burnish.data.images import ImageStore
 from burnish.data.rows import Row, Rows, cell, enumerate_rows, is_stream
 from burnish.data.storage import Example, RowFetcher, TokenSequence, shuffled
+from burnish.data.unpaired import is_prepared
 from burnish.errors import BurnishError
 from burnish.trainers.callbacks import TrainerAPI
 from burnish.trainers.collators import FORMATS, IMAGES_ID, PER_TOKEN_COLUMNS, DefaultCollator
@@ -71,8 +71,8 @@ class PreparedRows:
         is_unpaired = is_whole and args.kind == "kto" and cell(given[0], "chosen") is not None
         self._given = given if is_whole and not (self.is_packed or is_shuffled or is_unpaired) else None
         # KTO's training rows are shuffled as they are tokenised. This has each one's place before that.
-        size = self.size() if args.kind == "kto" and not evaluation else None
-        self.places = None if size is None else shuffled(range(size), args.seed)
+        has_moved = args.kind == "kto" and not evaluation and self._given and not is_prepared(given[0])
+        self.places = shuffled(range(len(given)), args.seed) if has_moved else None
         self.keeps_columns = self._given is not None or isinstance(tokenized, UntokenizedRows)
         self._latest: dict[int, Any] = {}
 
@@ -235,14 +235,16 @@ def _as_dataset(datasets: Any, rows: PreparedRows, given: Any, columns: Sequence
     tokens = datasets.concatenate_datasets(list(parts))
     empty = [name for name in columns if tokens.data[name].null_count == len(tokens)]
     tokens = tokens.remove_columns(empty)
-    if rows.places is not None:
-        tokens = tokens.select(np.argsort(list(rows.places))).flatten_indices()
     if not rows.keeps_columns:
         return tokens
     others = given.with_format(None).remove_columns(
         list({*columns, *PER_TOKEN_COLUMNS} & {*given.column_names})
     )
-    return datasets.concatenate_datasets([others, tokens], axis=1) if others.column_names else tokens
+    if not others.column_names:
+        return tokens
+    if rows.places is not None:
+        others = others.select(list(rows.places), keep_in_memory=True).flatten_indices(keep_in_memory=True)
+    return datasets.concatenate_datasets([others, tokens], axis=1)
 
 
 class _Indexed(torch.utils.data.Dataset[Row]):

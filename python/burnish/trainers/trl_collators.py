@@ -18,8 +18,11 @@ class _PaddingCollator:
     pad_token_id: int
     _: KW_ONLY
     pad_to_multiple_of: int | None = None
+    return_tensors: str = "pt"
 
     def __call__(self, rows: Sequence[Row]) -> Batch:
+        if self.return_tensors != "pt":
+            raise BurnishError(f"return_tensors must be 'pt', but is {self.return_tensors!r}.")
         return self.torch_call(rows)
 
     def torch_call(self, examples: Sequence[Row]) -> Batch:

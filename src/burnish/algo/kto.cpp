@@ -11,8 +11,11 @@ class Kto final : public ReferenceAlgorithm {
       : ReferenceAlgorithm(models, options, options.reference, options.precompute_ref_log_probs),
         options_(options) {}
 
-  Metrics evaluate(ModelRunner& runner, const Task& task) override {
-    return with_margin(ReferenceAlgorithm::evaluate(runner, task));
+  /// The rows may lack either label, and then have no margin.
+  Metrics with_derived_metrics(Metrics metrics) const override {
+    if (metrics.contains("rewards/chosen") && metrics.contains("rewards/rejected"))
+      metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"];
+    return metrics;
   }
 
  private:
@@ -25,13 +28,6 @@ class Kto final : public ReferenceAlgorithm {
     for (size_t index = completion == Completion::own ? 0 : 1; index < rows.sequences.size(); index += 2)
       sequences.push_back(rows.sequences[index]);
     return sequences;
-  }
-
-  /// A batch may lack either label, and then has no margin.
-  static Metrics with_margin(Metrics metrics) {
-    if (metrics.contains("rewards/chosen") && metrics.contains("rewards/rejected"))
-      metrics["rewards/margins"] = metrics["rewards/chosen"] - metrics["rewards/rejected"];
-    return metrics;
   }
 
   bool estimates_kl() const { return options_.loss_type == "kto"; }
@@ -94,7 +90,7 @@ class Kto final : public ReferenceAlgorithm {
       metrics["rewards/" + side] = mean_of(rewards.masked_select(has_label));
       metrics["logps/" + side] = mean_of(sums.masked_select(has_label));
     }
-    return with_margin(metrics);
+    return with_derived_metrics(metrics);
   }
 
   KtoOptions options_;

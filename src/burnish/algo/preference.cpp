@@ -76,8 +76,9 @@ Tensor ReferenceAlgorithm::reference_log_probs(ModelRunner& runner, const std::v
 
   require(
       reference_.model() != nullptr || !state_->has_trained(),
-      "With precompute_ref_log_probs, a dataset can be scored after training has begun only if the trainer "
-      "was given it as its eval_dataset, and only with the options that training began with.");
+      "With precompute_ref_log_probs, no reference is left to score new sequences once training has begun. "
+      "Give the trainer a dataset as its eval_dataset, keep the options that training began with, and change "
+      "no tokens in compute_loss.");
   const Model& model = reference_.model() ? *reference_.model() : policy();
   Tensor log_probs =
       runner.run(model, sequences, {.keep_together = keep_together}, Mode::evaluate).outputs.log_probs;

@@ -90,4 +90,10 @@ Metrics SupervisedAlgorithm::evaluate(ModelRunner& runner, const Task& task) {
   return totals;
 }
 
+Metrics SupervisedAlgorithm::batch_loss(ModelRunner& runner, const std::vector<Example>& batch, Mode mode) {
+  Metrics metrics = compute_loss(runner, Batches(batch, std::ssize(batch)), mode);
+  metrics.erase(token_term);
+  return metrics;
+}
+
 }  // namespace burnish

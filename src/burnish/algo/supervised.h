@@ -13,9 +13,7 @@ class SupervisedAlgorithm : public Algorithm {
   BatchShape batch_shape() const final;
   Metrics step(Step& step) override;
   Metrics evaluate(ModelRunner& runner, const Task& task) override;
-  Metrics batch_loss(ModelRunner& runner, const std::vector<Example>& batch, Mode mode) final {
-    return compute_loss(runner, Batches(batch, std::ssize(batch)), mode);
-  }
+  Metrics batch_loss(ModelRunner& runner, const std::vector<Example>& batch, Mode mode) final;
 
  protected:
   /// A step's rows. TRL takes them in batches of `batch_rows`, and averages those batches' losses.

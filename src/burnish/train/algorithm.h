@@ -85,6 +85,9 @@ class Algorithm {
   Metrics custom_step(Step& step, const CustomLoss& loss) const;
   Metrics custom_evaluate(const Task& task, const CustomLoss& loss, const World& world) const;
 
+  /// Adds the metrics that are functions of an evaluation's totals.
+  virtual Metrics with_derived_metrics(Metrics totals) const { return totals; }
+
   /// Its own loss and metrics on one batch, which a custom loss may build on.
   virtual Metrics batch_loss(ModelRunner& /*runner*/, const std::vector<Example>& /*batch*/, Mode /*mode*/) {
     fail("This trainer's loss needs a rollout.");

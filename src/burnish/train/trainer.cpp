@@ -137,8 +137,9 @@ Metrics Trainer::evaluate(const Task& task) {
   ModelRunner runner(plan_.limits, profiler, mesh_);
   if (loop_) loop_->release_rollout_memory();
   Algorithm& algorithm = next_algorithm_ ? *next_algorithm_ : *algorithm_;
-  return custom_loss_ ? algorithm.custom_evaluate(task, custom_loss_, mesh_.world)
-                      : algorithm.evaluate(runner, task);
+  return algorithm.with_derived_metrics(custom_loss_
+                                            ? algorithm.custom_evaluate(task, custom_loss_, mesh_.world)
+                                            : algorithm.evaluate(runner, task));
 }
 
 Metrics Trainer::batch_loss(Dataset& batch, std::optional<double> gradient_scale, RandomKey dropout_key) {

@@ -1,13 +1,11 @@
 """The prepared rows and padded batches of KTO, ORPO and CPO, and those of SFT with images."""
 
-import importlib
-
 import datasets
+import peer
 import pytest
 import runs
 import tiny
 import torch
-import trl
 import vision
 
 import burnish
@@ -28,12 +26,11 @@ def test_rows_and_batches_equal_trls_and_train_as_the_given_rows(
     monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
     rows = datasets.Dataset.from_list(rows)
     ours = runs.trainer(kind, model_folder(), tmp_path, train_dataset=rows, eval_dataset=rows)
-    module = trl if kind == "KTO" else importlib.import_module(f"trl.experimental.{kind.lower()}")
     size = ours.args.per_device_train_batch_size
-    args = getattr(module, f"{kind}Config")(
+    args = peer.of_trl(kind, "Config")(
         tmp_path / "theirs", use_cpu=True, bf16=False, per_device_train_batch_size=size
     )
-    theirs = getattr(module, f"{kind}Trainer")(
+    theirs = peer.of_trl(kind, "Trainer")(
         model_folder(), args=args, train_dataset=rows, eval_dataset=rows, processing_class=tiny.tokenizer()
     )
     shown, expected = ours.train_dataset, theirs.train_dataset

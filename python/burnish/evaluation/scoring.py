@@ -51,9 +51,9 @@ def evaluate(
     rows = gsm8k.with_prompts(rows, first)
 
     # The baseline and the data are checked before any time is spent on the model.
-    named = [(model, args.model_init_kwargs)] + (
-        [] if baseline is None else [(baseline, _baseline_kwargs(args))]
-    )
+    named = [(model, args.model_init_kwargs)]
+    if baseline is not None:
+        named.append((baseline, _baseline_kwargs(args)))
     sources = [
         ModelSource.of(model_or_checkpoint(each, kwargs), kwargs, args.trust_remote_code)
         for each, kwargs in named

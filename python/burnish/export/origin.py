@@ -8,11 +8,12 @@ from typing import Any, Self
 from burnish.errors import BurnishError
 from burnish.logs.files import read_lines
 from burnish.models.files import ModelFiles, read_json
-from burnish.models.from_run import current_checkpoint, damage
+from burnish.models.from_run import current_checkpoint
 from burnish.models.provenance import Provenance
 from burnish.models.tensors import stored_tensors
 from burnish.notices import notice
 from burnish.runs import contents
+from burnish.runs.integrity import damage
 from burnish.trainers.record import layers_digest
 
 _ONLY_IN_RUN = {"dataset": ("dataset_names", "dataset_prompt_format"), "model": ("started_from",)}

@@ -1,16 +1,15 @@
 """Finds the weights that a run's folder stands for, which after a stop are those of a checkpoint."""
 
 import os
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.models.files import read_json
 from burnish.notices import notice
 from burnish.runs import contents
+from burnish.runs.integrity import damage, file_checksum
 
 
 def model_or_checkpoint(model: Any, init_kwargs: Mapping[str, Any] | None) -> Any:
@@ -39,24 +38,12 @@ def current_checkpoint(folder: Path) -> Path | None:
     return None
 
 
-def damage(checkpoint: Path) -> str | None:
-    try:
-        _engine.verify_checkpoint(str(checkpoint))
-    except _engine.Error as error:
-        return str(error)
-    return None
-
-
 def _require_intact_weights(folder: Path) -> None:
     """People delete a checkpoint's optimizer and edit its configs, so its other files are not checked."""
     manifest = folder / contents.MANIFEST
     listed = read_json(manifest).get("files", {}) if manifest.is_file() else {}
-    for path in (path for path in contents.weights_in(folder) if path.name in listed):
-        checksum = 0
-        with path.open("rb") as file:
-            while block := file.read(2**24):
-                checksum = zlib.crc32(block, checksum)
-        if checksum != listed[path.name]["crc32"]:
+    for path in contents.weights_in(folder):
+        if path.name in listed and file_checksum(path) != listed[path.name]["crc32"]:
             raise BurnishError(
                 f"{path} has changed since it was written. To use it as it is, remove {manifest}."
             )

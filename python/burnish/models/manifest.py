@@ -1,7 +1,6 @@
 """Updates a checkpoint's manifest of checksums after `on_save` callbacks have written into it."""
 
 import json
-import zlib
 from pathlib import Path
 
 import torch
@@ -14,6 +13,7 @@ from burnish.models.files import read_json
 from burnish.models.lora import disk_name
 from burnish.models.tensors import stored_tensors
 from burnish.runs import contents
+from burnish.runs.integrity import file_checksum
 
 _ONLY_BURNISH_WRITES = ("state-*.safetensors", "run.json", "process.json", "optimizer.pt")
 
@@ -52,11 +52,7 @@ def _has_changed(file: Path, entry: dict[str, int], since: int) -> bool:
 
 
 def _describe(file: Path) -> dict[str, int]:
-    checksum = 0
-    with file.open("rb") as stream:
-        while block := stream.read(1 << 20):
-            checksum = zlib.crc32(block, checksum)
-    return {"bytes": file.stat().st_size, "crc32": checksum}
+    return {"bytes": file.stat().st_size, "crc32": file_checksum(file)}
 
 
 def _same_weights(checkpoint: Path, policy: EngineModel) -> list[str]:

@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnish import _engine
 from burnish.errors import BurnishError
 from burnish.logs.files import explain_write_errors, make_writable, read_lines, replace_text
 from burnish.notices import notice
 from burnish.ranks.collectives import Ranks
 from burnish.runs.archive import finish_moving
 from burnish.runs.contents import checkpoints_in, final_step, holds_run, is_inside
+from burnish.runs.integrity import damage
 
 Resume = str | os.PathLike[str] | bool | None
 _LAUNCH_FILE = ".launch.json"
@@ -28,10 +28,8 @@ def staging_dir(checkpoint: Path) -> Path:
 
 def checkpoint_problem(checkpoint: Path) -> str | None:
     """Returns the reason why a checkpoint cannot be resumed, or None if it can."""
-    try:
-        _engine.verify_checkpoint(str(checkpoint))
-    except _engine.Error as error:
-        return str(error)
+    if problem := damage(checkpoint):
+        return problem
     if not any(checkpoint.glob("state-*.safetensors")) and not (checkpoint / "optimizer.pt").exists():
         return (
             f"{checkpoint} was saved with save_only_model, so it can be loaded as a model but cannot be "
